@@ -1,0 +1,1 @@
+"""Look up, lock, compile and publish; and say why a lookup missed."""

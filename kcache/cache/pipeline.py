@@ -1,0 +1,225 @@
+"""The one way from a job to an entry: look up, lock, compile, publish."""
+
+import logging
+import os
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import cached_property
+from typing import TYPE_CHECKING, NamedTuple, Protocol
+
+from kcache.cache import explain
+from kcache.compiler import pch, toolchain
+from kcache.compiler.includes import Checker, Watch
+from kcache.entry import Entry
+from kcache.errors import DamagedError, FrozenMissError
+from kcache.request import Job
+from kcache.settings import Settings
+from kcache.store import ledger
+from kcache.store.files import Address, Store
+
+if TYPE_CHECKING:
+    from kcache.compiler.pool import Pool
+
+log = logging.getLogger("kcache")
+
+_RELATIVES = 24  # how many earlier builds are compared to explain a miss
+
+
+class Remote(Protocol):
+    def entries(self, request: str) -> Iterator[Entry]:
+        """The checked entries of a request. Never raises, and never waits long."""
+
+
+class Answer(NamedTuple):
+    entry: Entry
+    origin: str  # store, layer, remote or compiler
+    watch: Watch | None  # None if it is out of date already
+    reason: str | None = None  # why it was compiled
+    unstored: str | None = None  # why it is in no store
+
+
+class Miss(NamedTuple):
+    kind: str
+    reason: str
+    seconds: float = 0  # what the same source took to compile before, if it ever was
+
+
+class Pipeline:
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.store = Store(settings.dir)
+        layers = dict.fromkeys(path for path in settings.layers if path != settings.dir)
+        self.stores = {self.store.root: self.store} | {p: Store(p, is_layer=True) for p in layers}
+        self.checker = Checker()
+        self.on_request: Callable[[Job], None] | None = None
+        self.remote: Remote | None = None
+        self._warned: set[str] = set()
+        self._groups_seen: set[str] = set()
+        self._pool: Pool | None = None
+        self._start_afresh()
+        after_fork = weakref.WeakMethod(self._start_afresh)
+        os.register_at_fork(after_in_child=lambda: (method := after_fork()) and method())
+
+    def _start_afresh(self) -> None:
+        """Also in a forked child, to which the parent's threads, locks and workers are no use."""
+        self.ledger = ledger.Ledger(self.store)
+        self._lock = threading.Lock()
+        if self._pool:
+            self._pool.forget()
+        self._pool = None
+
+    def close(self) -> None:
+        with self._lock:
+            pool, self._pool = self._pool, None
+        if pool:
+            pool.close()
+        self.ledger.flush()
+
+    @cached_property
+    def toolchain(self) -> toolchain.Toolchain:
+        return toolchain.find()
+
+    def new_pool(self, slots: int | None = None) -> "Pool":
+        from kcache.compiler.pool import Pool
+
+        return Pool(self.toolchain, self.settings.timeout, slots)
+
+    def get(self, job: Job) -> Answer:
+        """For a running program, which gets its kernel whatever is wrong with the store."""
+        if self.on_request:
+            self.on_request(job)
+        answer = self.find(job) or self.fetch(job)
+        if not answer:
+            miss = self.explain(job)
+            if self.settings.frozen:
+                self.ledger.count(f"{ledger.MISS}frozen")
+                raise FrozenMissError(
+                    f"kcache is frozen, and {job.name} for {job.request.arch} is not in"
+                    f" {self.store.root}: {miss.reason}. Build it with `kcache warm`."
+                )
+            answer = self.build(job, miss, self._compile_on_demand)
+        if answer.unstored:
+            self.warn_once(
+                "unstored", f"{answer.unstored}; kernels will be compiled again next time"
+            )
+        return answer
+
+    def _compile_on_demand(self, job: Job) -> Entry:
+        """The future is unknown, so headers are precompiled when they come a second time."""
+        with self._lock:
+            pool = self._pool = self._pool or self.new_pool()
+            group = pch.group(job) if self.settings.pch else ""
+            is_repeat = bool(group) and group in self._groups_seen
+            self._groups_seen.add(group)
+        return pool.compile(job, is_repeat)
+
+    def find(self, job: Job, count: bool = True) -> Answer | None:
+        """Look in the store, then in the layers."""
+        for store in self.stores.values():
+            for entry in self._entries(store, job):
+                if watch := self.match(entry, job):
+                    if count:
+                        self.count_hit(job, entry)
+                    log.debug("%s: hit %.12s in %s", job.name, entry.key, store.root)
+                    return Answer(entry, "layer" if store.is_layer else "store", watch)
+        log.debug("%s: request %.12s has no fresh entry", job.name, job.request.digest)
+        return None
+
+    def fetch(self, job: Job) -> Answer | None:
+        for entry in self.remote.entries(job.request.digest) if self.remote else ():
+            if watch := self.match(entry, job):
+                log.debug("%s: fetched %.12s", job.name, entry.key)
+                unstored = self.publish(entry)
+                self.count_hit(job, entry)
+                return Answer(entry, "remote", watch, unstored=unstored)
+        return None
+
+    def match(self, entry: Entry, job: Job) -> Watch | None:
+        """The freshness check that every entry passes, wherever it comes from."""
+        if entry.compiler != self.toolchain.compiler:
+            return None
+        with suppress(DamagedError):
+            return self.checker.check(
+                entry.includes_digest, lambda: entry.inputs.includes, job.site
+            )
+        return None
+
+    def count_hit(self, job: Job, entry: Entry) -> None:
+        self.ledger.used(entry, job.site)
+        self.ledger.count(ledger.HITS)
+        self.ledger.count(ledger.SECONDS_SAVED, entry.built.seconds)
+
+    def build(self, job: Job, miss: Miss, compiler: Callable[[Job], Entry]) -> Answer:
+        with self.store.lock(job.request.digest, self.settings.timeout + 5):
+            if answer := self.find(job):
+                return answer
+            log.info("%s: compiling for %s: %s", job.name, job.request.arch, miss.reason)
+            self.ledger.count(ledger.MISS + miss.kind)
+            entry = compiler(job)
+            if not entry.includes_digest:
+                problem = f"can't tell which headers {job.name} was compiled from"
+                return Answer(
+                    entry, "compiler", None, miss.reason, f"{problem} (see `kcache doctor`)"
+                )
+            unstored = self.publish(entry)
+        self.ledger.used(entry, job.site, hit=False)
+        return Answer(entry, "compiler", self.match(entry, job), miss.reason, unstored)
+
+    def publish(self, entry: Entry) -> str | None:
+        """Returns what went wrong, if anything did."""
+        address = Address(entry.request_digest, entry.key)
+        try:
+            self.store.publish(address, entry.file)
+        except OSError as error:
+            return f"can't write to the store {self.store.root}: {error.strerror}"
+        self.ledger.published(address)
+        return None
+
+    def explain(self, job: Job) -> Miss:
+        damaged: list[Address] = []
+        own = [e for store in self.stores.values() for e in self._entries(store, job, damaged)]
+        if damaged:
+            return Miss("damaged", f"entry {damaged[0].key[:12]} was damaged")
+        entries, changes = own[:_RELATIVES] or list(self._relatives(job)), []
+        with suppress(DamagedError):
+            changes = explain.nearest(entries, job, self.toolchain.compiler, self.checker)
+        source = job.request.source_digest
+        seconds = next((e.built.seconds for e in entries if e.source_digest == source), 0)
+        return Miss(changes[0].kind if changes else explain.NEW, explain.reason(changes), seconds)
+
+    def _relatives(self, job: Job) -> Iterator[Entry]:
+        """Earlier builds of the same text or file, or of the same name if there is no file."""
+        from kcache.store.index import Index, equal
+
+        same_text = equal("source", job.request.source_digest)
+        same_place = equal("file", job.site.file) if job.site.file else equal("name", job.name)
+        for store in self.stores.values():
+            with Index(store, as_is=True) as index:
+                rows = [*index.rows(same_text, "built", True, _RELATIVES)]
+                rows += index.rows(
+                    same_place & equal("arch", job.request.arch), "built", True, _RELATIVES
+                )
+                rows = rows or [*index.rows(same_place, "built", True, 1)]
+            for address in dict.fromkeys(row.address for row in rows):
+                with suppress(OSError, DamagedError):
+                    if entry := store.read(address):
+                        yield entry
+
+    def _entries(
+        self, store: Store, job: Job, damaged: list[Address] | None = None
+    ) -> Iterator[Entry]:
+        for address in store.candidates(job.request.digest):
+            try:
+                if entry := store.read(address):
+                    yield entry
+            except (DamagedError, OSError) as error:
+                self.warn_once("damaged", f"ignoring the entry {store.path(address)}: {error}")
+                if damaged is not None:
+                    damaged.append(address)
+
+    def warn_once(self, topic: str, message: str) -> None:
+        if topic not in self._warned:
+            self._warned.add(topic)
+            log.warning("%s", message)

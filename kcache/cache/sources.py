@@ -1,0 +1,68 @@
+"""From what `warm` is given to its jobs."""
+
+import logging
+import os
+from collections.abc import Iterable, Iterator, Sequence
+
+from kcache import targets, text
+from kcache.cache import kernel, manifest, recording
+from kcache.cache.kernel import Kernel, PathLike, Recipe
+from kcache.cache.pipeline import Pipeline
+from kcache.compiler import driver
+from kcache.errors import UsageError
+from kcache.request import Job
+
+log = logging.getLogger("kcache")
+
+
+def jobs(
+    pipeline: Pipeline,
+    sources: Sequence[Kernel | PathLike],
+    arch: str | Sequence[str],
+    include: Iterable[PathLike],
+) -> list[Job]:
+    cwd, settings = os.getcwd(), pipeline.settings
+    recipes = [recipe for source in sources for recipe in _recipes(pipeline, source, cwd)]
+    folders = [text.absolute(os.fspath(folder), cwd) for folder in include]
+    toolchain = pipeline.toolchain
+    overriding = targets.parse(arch) or (
+        settings.arch if settings.origins["arch"] == "KCACHE_ARCH" else ()
+    )
+    targets_of: dict[tuple[str, ...], list[str]] = {}
+    found = {}
+    for recipe in recipes:
+        wanted = overriding or recipe.arch or settings.arch or (targets.NATIVE,)
+        if wanted not in targets_of:
+            targets_of[wanted] = [target for word in wanted for target in resolved(word)]
+        for target in targets_of[wanted]:
+            job = recipe.job(toolchain, target, folders)
+            found[job.request.digest, job.site, job.name] = job
+    return list(found.values())
+
+
+def _recipes(pipeline: Pipeline, source: Kernel | PathLike, cwd: str) -> list[Recipe]:
+    if isinstance(source, Kernel):
+        return [kernel.read(source, cwd)]
+    path = text.absolute(os.fspath(source), cwd)
+    if path.endswith((".cu", ".cuh")):
+        raise UsageError(f"{source} is a source, not a manifest; use `kcache build`")
+    if not recording.is_recording(path):
+        return manifest.read(manifest.find(path) if os.path.isdir(path) else path)
+    recipes, versions = recording.read(path)
+    if other := sorted(versions - {installed := pipeline.toolchain.cupy}):
+        log.warning(
+            "%s was recorded with CuPy %s, but this is %s; record it again with the deployed one",
+            source,
+            ", ".join(other),
+            f"CuPy {installed}" if installed else "an environment with no CuPy",
+        )
+    return recipes
+
+
+def resolved(target: str) -> Iterator[str]:
+    if target != targets.NATIVE:
+        yield target
+        return
+    if not (gpus := driver.gpus()):
+        raise UsageError("no GPU here to take a target from; name one, as in --arch sm_80,sm_90")
+    yield from (f"sm_{gpu.capability}" for gpu in gpus)

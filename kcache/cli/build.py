@@ -1,0 +1,84 @@
+import os
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from kcache import targets
+from kcache.api import Cache
+from kcache.cache.kernel import Kernel, define_option
+from kcache.cache.warm import Outcome, Progress
+from kcache.cli import batch, shared
+from kcache.cli.output import Output
+from kcache.errors import UsageError
+
+
+def define_options(defines: list[str] | None) -> list[str]:
+    parts = (define.partition("=") for define in defines or ())
+    return [define_option(name, value if equals else None) for name, equals, value in parts]
+
+
+def command(
+    files: Annotated[list[str], typer.Argument(metavar="FILE...", help="CUDA source files.")],
+    arch: shared.Arch = None,
+    define: shared.Define = None,
+    include: shared.Include = None,
+    option: shared.Option = None,
+    name_expression: Annotated[
+        list[str] | None,
+        typer.Option(metavar="EXPR", help="Instantiate a template, as in 'scale<float>'."),
+    ] = None,
+    emit: Annotated[
+        str | None,
+        typer.Option(
+            metavar="KIND",
+            help="cubin (the default), ptx or ltoir.",
+            autocompletion=shared.complete_from(*targets.EMITS),
+        ),
+    ] = None,
+    no_cupy_defaults: Annotated[
+        bool,
+        typer.Option("--no-cupy-defaults", help="Add none of RawModule's options and headers."),
+    ] = False,
+    destination: Annotated[
+        str | None,
+        typer.Option("-o", "--output", metavar="FILE", help="Also write the binary here."),
+    ] = None,
+    jobs: shared.Jobs = None,
+    timeout: shared.Timeout = None,
+    cache_dir: shared.CacheDir = None,
+    as_json: shared.Json = False,
+    quiet: shared.Quiet = False,
+) -> None:
+    """Compile source files into the store."""
+    output = Output(as_json, quiet)
+    output.reserve_stdout(destination)
+    several = UsageError("-o takes one binary, so give one file and one target")
+    if destination and (len(files) > 1 or len(targets.parse(arch or ())) > 1):
+        raise several
+    if destination and os.path.realpath(destination) == os.path.realpath(files[0]):
+        raise UsageError(f"-o {destination} would overwrite the source")
+    kernels = [
+        Kernel(
+            Path(file),
+            include=include or (),
+            options=[*(option or ()), *define_options(define)],
+            name_expressions=name_expression or (),
+            emit=emit,
+            cupy_defaults=not no_cupy_defaults,
+        )
+        for file in files
+    ]
+    with Cache(cache_dir, timeout=timeout) as cache:
+
+        def work(progress: Progress) -> list[Outcome]:
+            outcomes = cache.build(*kernels, arch=arch or (), jobs=jobs, progress=progress)
+            if destination and len(outcomes) > 1:
+                raise several
+            if destination and outcomes[0].binary:
+                output.save(destination, outcomes[0].binary)
+            return outcomes
+
+        raise typer.Exit(
+            batch.exit_status(batch.run(output, work, cache.directory, lists_hits=True))
+        )

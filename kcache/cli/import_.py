@@ -1,0 +1,36 @@
+import sys
+from typing import Annotated
+
+import typer
+
+from kcache import units
+from kcache.cli import shared
+from kcache.cli.output import Output
+from kcache.errors import UsageError
+
+
+def command(
+    path: Annotated[
+        str, typer.Argument(metavar="BUNDLE", help="The file to read, or - for a pipe.")
+    ],
+    cache_dir: shared.CacheDir = None,
+    as_json: shared.Json = False,
+    quiet: shared.Quiet = False,
+) -> None:
+    """Check a bundle, then add its entries to the store."""
+    from kcache.sharing import bundle
+
+    output = Output(as_json, quiet)
+    pipeline = shared.open_pipeline(cache_dir)
+    try:
+        with open(sys.stdin.fileno() if path == "-" else path, "rb") as stream:
+            result = bundle.read(stream, pipeline)
+    except OSError as error:
+        raise UsageError(f"can't read {path}: {error.strerror}") from None
+    finally:
+        pipeline.close()
+    imported = units.count(result.imported, "entry")
+    output.line(
+        f"Imported {imported}, {result.present} there already; store: {pipeline.store.root}"
+    )
+    output.result(**result._asdict())

@@ -1,0 +1,201 @@
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from kcache import text, units
+from kcache.cache import explain, sources
+from kcache.cache.inspection import Inspection, Inspector, header_tree
+from kcache.cache.kernel import Kernel
+from kcache.cache.pipeline import Pipeline
+from kcache.cli import list_, shared
+from kcache.cli.build import define_options
+from kcache.cli.output import Output, one_line, timestamp, width
+from kcache.compiler import binary
+from kcache.entry import Entry
+from kcache.errors import KcacheError, UsageError
+from kcache.request import Job
+
+
+def command(
+    subject: Annotated[
+        str,
+        typer.Argument(
+            metavar="KEY | NAME | FILE",
+            help="The start of a key, a kernel's name, or a source file.",
+            autocompletion=shared.complete_subject,
+        ),
+    ],
+    source: Annotated[
+        bool, typer.Option("--source", help="Print the source as it was built.")
+    ] = False,
+    log: Annotated[bool, typer.Option("--log", help="Print the compiler's log.")] = False,
+    destination: Annotated[
+        str | None, typer.Option("-o", "--output", metavar="FILE", help="Write the binary here.")
+    ] = None,
+    arch: shared.Arch = None,
+    define: shared.Define = None,
+    include: shared.Include = None,
+    option: shared.Option = None,
+    cache_dir: shared.CacheDir = None,
+    as_json: shared.Json = False,
+    quiet: shared.Quiet = False,
+) -> None:
+    """Show whether a kernel is fresh, and if not, what changed.
+
+    With a FILE, it also says why a build would miss: the one that --arch, -D, -I and --option
+    describe, or else those of the nearest manifest.
+    """
+    output = Output(as_json, quiet)
+    output.reserve_stdout(destination)
+    pipeline = shared.open_pipeline(cache_dir)
+    found = Inspector(pipeline).inspect(subject)
+    asked = None
+    if arch or define or include or option:
+        if not os.path.isfile(subject):
+            raise UsageError("--arch, -D, -I and --option describe a build of a file; name one")
+        options = [*(option or ()), *define_options(define)]
+        asked = Kernel(
+            Path(subject), arch=arch or found[0].row.arch, include=include or (), options=options
+        )
+    misses = _misses(pipeline, subject, asked, arch or [])
+    if destination:
+        output.save(destination, _only(found, subject).binary)
+    if as_json:
+        output.result(entries=[_fields(i, source, log) for i in found], misses=misses)
+    elif source or log:
+        _print_texts(output, found, source, log)
+    elif not destination:
+        for number, inspection in enumerate(found):
+            if number:
+                output.line()
+            _print(output, inspection)
+        for miss in misses:
+            output.line()
+            output.field(
+                "missing", f"{miss['name']} for {miss['arch']}: {miss['reason']}", status="missing"
+            )
+
+
+def _misses(
+    pipeline: Pipeline, subject: str, asked: Kernel | None, arch: list[str]
+) -> list[dict[str, str]]:
+    """The wanted builds of a file that miss for a reason which no entry's own state shows."""
+    jobs: list[Job] = []
+    if asked:
+        jobs = sources.jobs(pipeline, [asked], arch, ())
+    elif os.path.isfile(subject):
+        with suppress(KcacheError):  # a manifest is only a help here
+            listed = sources.jobs(pipeline, ["."], (), ())
+            jobs = [job for job in listed if os.path.samefile(job.site.file, subject)]
+    misses = ((job, pipeline.explain(job)) for job in jobs if not pipeline.find(job, count=False))
+    return [
+        {"name": job.name, "arch": job.request.arch, "reason": miss.reason}
+        for job, miss in misses
+        if asked or miss.kind not in ("source", "header")
+    ]
+
+
+def _only(found: list[Inspection], subject: str) -> Entry:
+    best = [i for i in found if i.state == "fresh"] or found
+    if len({i.row.key for i in best}) > 1:
+        listed = "".join(f"\n  {i.row.key[:12]}  {i.row.arch}  {i.state}" for i in best[:20])
+        raise UsageError(f"-o takes one entry, and {subject} has several; give a key:{listed}")
+    if best[0].entry is None:
+        raise KcacheError(f"{subject} is {best[0].note}")
+    return best[0].entry
+
+
+def _print_texts(output: Output, found: list[Inspection], source: bool, log: bool) -> None:
+    texts: dict[str, str] = {}
+    for inspection in found:
+        entry = inspection.entry or _only([inspection], inspection.row.key[:12])
+        content = (entry.inputs.request.source if source else "") + (entry.log if log else "")
+        texts.setdefault(content, entry.key)
+    for content, key in texts.items():
+        heading = f"==> {key[:12]} <==\n" if len(texts) > 1 else ""
+        output.write(text.encode(heading + content))
+
+
+def _resources(entry: Entry) -> list[binary.Resources]:
+    spelled = {lowered: name for name, lowered in entry.lowered_names.items()}
+    kernels = binary.kernels(entry.binary) or list(spelled)
+    return [binary.resources(k, entry.report)._replace(name=spelled.get(k, k)) for k in kernels]
+
+
+def _toolkit_headers(entry: Entry) -> int:
+    return sum(not header.own for header in entry.inputs.includes.headers)
+
+
+def _fields(inspection: Inspection, source: bool, log: bool) -> dict[str, Any]:
+    row, entry, state, changes, note = inspection
+    fields = list_.fields(row) | {"state": state, "note": note or None}
+    fields["changes"] = [change._asdict() for change in changes]
+    if entry is None:
+        return fields
+    request = entry.inputs.request
+    return fields | {
+        "file": entry.built.site.file or entry.built.site.line or None,
+        "host": entry.built.host,
+        "compile_seconds": entry.built.seconds,
+        "precompiled_header": entry.built.pch,
+        "compiler": entry.compiler,
+        "options": request.options,
+        "name_expressions": entry.lowered_names,
+        "headers": [{"path": path, "depth": depth} for depth, path in header_tree(entry)],
+        "toolkit_headers": _toolkit_headers(entry),
+        "kernels": [resources._asdict() for resources in _resources(entry)],
+        **({"source": request.source} if source else {}),
+        **({"log": entry.log} if log else {}),
+    }
+
+
+def _print(output: Output, inspection: Inspection) -> None:
+    row, entry, state, changes, note = inspection
+    output.line(f"{state}  {row.key[:12]}  {row.arch}  {one_line(row.name)}", state)
+    if note:
+        output.field("  why", note)
+    for change in changes:
+        output.field("  why", str(change))
+        if change.diff:
+            output.diff(change.diff)
+    if entry is None:
+        return
+    built, request = entry.built, entry.inputs.request
+    output.field("  from", explain.shown(built.site.file or built.site.line) or "a string")
+    output.field(
+        "  built", f"{_when(built.time)} on {built.host}, in {units.format_duration(built.seconds)}"
+    )
+    output.field("  used", f"{units.count(row.hits, 'hit')}, last {_when(row.last_used)}")
+    output.field("  stored", f"{entry.emit}, {units.format_size(row.size)}, in {row.store}")
+    output.field("  compiler", entry.compiler)
+    output.field("  options", " ".join(request.options) or "none")
+    headers = [f"{'  ' * depth}{explain.shown(path)}" for depth, path in header_tree(entry)]
+    headers += [f"{name} (in memory)" for name, _ in request.headers]
+    if count := _toolkit_headers(entry):
+        headers.append(f"{count} from the toolkit")
+    for number, line in enumerate(headers):
+        output.line(f"{'' if number else '  headers':<11}{line}")
+    if entry.log.strip():
+        output.field("  log", "the compiler had something to say; see --log")
+    _print_kernels(output, _resources(entry))
+
+
+def _print_kernels(output: Output, kernels: list[binary.Resources]) -> None:
+    name_width = min(max([6, *(len(kernel.name) for kernel in kernels)]), width() - 45)
+    rows = [("kernel", "registers", "shared", "stack", "spills")] if kernels else []
+    for name, *numbers in kernels:
+        registers, shared_bytes, stack, stores, loads = (
+            "-" if n is None else str(n) for n in numbers
+        )
+        rows.append(
+            (one_line(name, name_width), registers, shared_bytes, stack, f"{stores}/{loads}")
+        )
+    for name, *cells in rows:
+        output.line(f"  {name:<{name_width}}" + "".join(f"{cell:>10}" for cell in cells))
+
+
+def _when(seconds: float) -> str:
+    return f"{timestamp(seconds)[:19].replace('T', ' ')} UTC"

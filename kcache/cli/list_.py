@@ -1,0 +1,95 @@
+import json
+import time
+from collections.abc import Iterator
+from itertools import islice
+from typing import Annotated, Any
+
+import typer
+
+from kcache import units
+from kcache.cache import catalog
+from kcache.cache.inspection import Inspector
+from kcache.cli import shared
+from kcache.cli.output import Output, one_line, timestamp, width
+from kcache.errors import UsageError, suggestion
+from kcache.store.index import ORDERS, Row
+
+
+def command(
+    pattern: shared.Pattern = None,
+    arch: shared.Arch = None,
+    stale: Annotated[
+        bool, typer.Option("--stale", help="Only entries whose inputs have changed.")
+    ] = False,
+    sort: Annotated[
+        str,
+        typer.Option(
+            metavar="ORDER",
+            help="used, size, name or built.",
+            autocompletion=shared.complete_from(*ORDERS),
+        ),
+    ] = "used",
+    limit: Annotated[int | None, typer.Option(metavar="N", min=0, help="Show at most N.")] = None,
+    cache_dir: shared.CacheDir = None,
+    as_json: shared.Json = False,
+    quiet: shared.Quiet = False,
+) -> None:
+    """List the entries of the store and its layers."""
+    if sort not in ORDERS:
+        raise UsageError(f"can't sort by {sort!r}; {suggestion(sort, ORDERS)}")
+    output = Output(as_json, quiet)
+    output.closed_pipe_status = 0
+    pipeline = shared.open_pipeline(cache_dir)
+    rows = catalog.rows(pipeline, pattern, arch or (), sort, None if stale else limit)
+    if stale:
+        inspector = Inspector(pipeline)
+        rows = (row for row in rows if inspector.judge(row).state == "stale")
+    totals = catalog.totals(pipeline)
+    if as_json:
+        _print_json(output, islice(rows, limit), *totals)
+    else:
+        _print_table(output, islice(rows, limit), list(pipeline.stores), *totals)
+
+
+def fields(row: Row) -> dict[str, Any]:
+    plain = ("key", "request", "name", "arch", "emit", "size", "hits", "store")
+    times = {"last_used": timestamp(row.last_used), "built": timestamp(row.built)}
+    return {name: getattr(row, name) for name in plain} | times
+
+
+def _print_json(output: Output, rows: Iterator[Row], entries: int, size: int) -> None:
+    """A piece at a time, since a store can hold more than is wise to keep in memory."""
+    first = list(islice(rows, 500))  # so that an early failure still prints one object
+    output.write(f'{{"total_entries": {entries}, "total_bytes": {size}, "entries": [')
+    output.write(", ".join(json.dumps(fields(row)) for row in first))
+    while some := list(islice(rows, 500)):
+        output.write("".join(f", {json.dumps(fields(row))}" for row in some))
+    output.write("]}\n")
+
+
+def _print_table(
+    output: Output, rows: Iterator[Row], stores: list[str], entries: int, size: int
+) -> None:
+    labels = {root: f"L{number}" if number else "own" for number, root in enumerate(stores)}
+    has_layers = len(stores) > 1
+    name_width = min(width(), 120) - 49 - 4 * has_layers
+
+    def line(key: str, name: str, arch: str, size: str, hits: str, used: str, store: str) -> None:
+        cells = f"{key:<12.12} {name:<{name_width}} {arch:<11} {size:>9} {hits:>5} {used:>7}"
+        output.line(f"{cells} {store}" if has_layers else cells)
+
+    shown = shown_size = 0
+    now = time.time()
+    for row in rows:
+        if not shown:
+            line("KEY", "NAME", "TARGET", "SIZE", "HITS", "USED", "IN")
+        shown, shown_size = shown + 1, shown_size + row.size
+        hits = str(row.hits) if row.hits < 100_000 else f"{min(row.hits // 1000, 9999)}k"
+        used = units.format_duration(max(0, round(now - row.last_used)))
+        name = one_line(row.name, name_width)
+        line(row.key, name, row.arch, units.format_size(row.size), hits, used, labels[row.store])
+    total = f"{units.count(entries, 'entry')}, {units.format_size(size)}"
+    part = f"{shown:,} ({units.format_size(shown_size)}) of " if shown != entries else ""
+    output.line(part + total if entries else f"No entries in {stores[0]}")
+    for root in stores if has_layers else ():
+        output.line(f"{labels[root]}: {root}")

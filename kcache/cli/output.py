@@ -1,0 +1,151 @@
+"""Results go to stdout and everything else to stderr. Colour appears only on a terminal."""
+
+import json
+import os
+import re
+import shutil
+import signal
+import sys
+import textwrap
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import UTC, datetime
+from typing import TextIO
+
+import typer
+
+from kcache.errors import UsageError
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_COLOURS = {
+    **dict.fromkeys(("built", "fresh", "ok"), "green"),
+    **dict.fromkeys(("failed", "stale", "missing", "error", "fault"), "red"),
+    **dict.fromkeys(("unknown", "warning", "note"), "yellow"),
+}
+
+
+def printable(text: str) -> str:
+    """Users' text with nothing left in it that a terminal would obey."""
+    return _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
+
+
+def one_line(text: str, width: int = 200) -> str:
+    """Shortened in the middle, where generated names differ least."""
+    text = printable(text).replace("\n", "\\n").replace("\t", "\\t")
+    if len(text) <= width:
+        return text
+    return f"{text[: (width - 1) // 2]}..{text[len(text) - (width - 2) // 2 :]}"
+
+
+def timestamp(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="milliseconds")
+
+
+def width() -> int:
+    return max(60, shutil.get_terminal_size().columns)
+
+
+class Output:
+    def __init__(self, as_json: bool = False, quiet: bool = False) -> None:
+        self.as_json = as_json
+        self.quiet = quiet
+        self.shows_text = not (as_json or quiet)
+        self.closed_pipe_status = 128 + signal.SIGPIPE
+
+    def line(self, text: str = "", status: str = "") -> None:
+        """A line of the result. The word `status` in it is coloured."""
+        if self.shows_text:
+            self.write(_styled(text, status, sys.stdout) + "\n")
+
+    def field(self, label: str, text: str, indent: int = 11, status: str = "") -> None:
+        """A label with wrapped text beside it. Paths stay whole."""
+        first, rest = label.ljust(indent - 1) + " ", " " * indent
+        lines = textwrap.wrap(
+            text, width(), initial_indent=first, subsequent_indent=rest,
+            break_long_words=False, break_on_hyphens=False,
+        )  # fmt: skip
+        self.line("\n".join(lines), status)
+
+    def diff(self, text: str) -> None:
+        for line in text.split("\n") if self.shows_text else ():
+            colour = {"+": "green", "-": "red", "@": "cyan"}.get(line[:1])
+            self.write(f"    {_coloured(printable(line), colour, sys.stdout)}\n")
+
+    def note(self, text: str, status: str = "") -> None:
+        if not self.quiet:
+            print(_styled(text, status, sys.stderr), file=sys.stderr)
+
+    def problem(self, text: str, status: str = "") -> None:
+        """A finding, which even --quiet shows."""
+        if not self.as_json:
+            self.write(_styled(text, status, sys.stdout) + "\n")
+
+    def error(self, text: str) -> None:
+        print(_styled(f"kcache: error: {text}", "error", sys.stderr), file=sys.stderr, flush=True)
+
+    def failure(self, message: str, status: int) -> int:
+        self.error(message)
+        self.result(error=message)
+        return status
+
+    def result(self, **fields: object) -> None:
+        if self.as_json:
+            self.write(json.dumps(fields) + "\n")
+
+    def write(self, data: str | bytes) -> None:
+        try:
+            if isinstance(data, str):
+                sys.stdout.write(data)
+            else:
+                sys.stdout.buffer.write(data)
+            sys.stdout.flush()
+        except BrokenPipeError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            raise SystemExit(self.closed_pipe_status) from None
+
+    def save(self, path: str, data: bytes) -> None:
+        if path == "-":
+            self.write(data)
+        else:
+            with open(path, "wb") as file:
+                file.write(data)
+
+    def reserve_stdout(self, path: str | None) -> None:
+        """For a command that is about to write a file, where `-` is stdout."""
+        if path == "-":
+            if self.as_json or sys.stdout.isatty():
+                raise UsageError("`-` writes binary data, so it needs a pipe and no --json")
+            self.shows_text = False
+
+    @contextmanager
+    def progress(self, label: str) -> Iterator[Callable[[int], None]]:
+        """Yields a function to call after each item, with the number of all items."""
+        if self.quiet or not sys.stderr.isatty():
+            yield lambda total: None
+            return
+        from rich import console, progress
+
+        columns = (
+            label,
+            progress.BarColumn(),
+            progress.MofNCompleteColumn(),
+            progress.TimeElapsedColumn(),
+        )
+        terminal = console.Console(stderr=True, soft_wrap=True)
+        with progress.Progress(
+            *columns, console=terminal, transient=True, redirect_stdout=sys.stdout.isatty()
+        ) as bar:
+            task = bar.add_task(label, total=None)
+            yield lambda total: bar.update(task, total=total, advance=1)
+
+
+def _styled(text: str, status: str, stream: TextIO) -> str:
+    text = printable(text)
+    return (
+        text.replace(status, _coloured(status, _COLOURS.get(status), stream), 1) if status else text
+    )
+
+
+def _coloured(text: str, colour: str | None, stream: TextIO) -> str:
+    wanted = colour and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+    return typer.style(text, fg=colour) if wanted and stream.isatty() else text

@@ -1,0 +1,89 @@
+import time
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+
+from kcache import units
+from kcache.cache.inspection import Inspector
+from kcache.cli import shared
+from kcache.cli.output import Output, one_line
+from kcache.store import pins
+from kcache.store.index import Filter, Index, Row
+from kcache.store.prune import Pruner
+
+
+def command(
+    max_size: Annotated[
+        str | None,
+        typer.Option(
+            metavar="SIZE", help="Remove the least recently used, down to 500M or 5G, say."
+        ),
+    ] = None,
+    older_than: Annotated[
+        str | None, typer.Option(metavar="AGE", help="Remove what was last used over 30d ago, say.")
+    ] = None,
+    stale: Annotated[
+        bool, typer.Option("--stale", help="Remove entries whose inputs have changed.")
+    ] = False,
+    unpin: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME", help="Release a pin first.", autocompletion=shared.complete_pin
+        ),
+    ] = None,
+    everything: Annotated[bool, typer.Option("--all", help="Remove every entry and pin.")] = False,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="List what would go; remove nothing.")
+    ] = False,
+    cache_dir: shared.CacheDir = None,
+    as_json: shared.Json = False,
+    quiet: shared.Quiet = False,
+) -> None:
+    """Remove entries and debris.
+
+    With nothing chosen, it keeps the store to the configured size (default: 5 GiB).
+    """
+    output = Output(as_json, quiet)
+    pipeline = shared.open_pipeline(cache_dir)
+    size = None if max_size is None else units.parse_size(max_size)
+    age = None if older_than is None else units.parse_duration(older_than)
+    if size is None and age is None and not stale:
+        size = pipeline.settings.max_size
+
+    def report(row: Row) -> None:
+        if dry_run:
+            size = units.format_size(row.size)
+            output.line(f"{row.key[:12]} {size:>9} {row.arch:<6} {one_line(row.name, 45)}")
+
+    with Index(pipeline.store) as index:
+        released = {*(unpin or ()), *(pins.read_all(pipeline.store) if everything else ())}
+        pruner = Pruner(index, sorted(released), dry_run, report)
+        pruner.begin()
+        if everything:
+            pruner.remove()
+        if age is not None:
+            pruner.remove(where=Filter("last_used < ?", (time.time() - age,)))
+        if stale:
+            inspector = Inspector(pipeline)
+            pruner.remove(test=lambda row: inspector.judge(row).state == "stale")
+        if size is not None:
+            pruner.remove(down_to=size)
+        result = pruner.finish()
+
+    removed, released_verb = (
+        ("Would remove", "Would release") if dry_run else ("Removed", "Released")
+    )
+    for name in result.unpinned:
+        output.line(f"{released_verb} the pin {name!r}")
+    freed = units.format_size(result.freed_bytes)
+    debris = f" and {units.count(result.debris, 'leftover')}" if result.debris else ""
+    output.line(
+        f"{removed} {units.count(result.removed, 'entry')} ({freed})"
+        f"{debris}, leaving {result.remaining:,} ({units.format_size(result.remaining_bytes)})"
+    )
+    if result.pinned:
+        output.line(
+            f"Spared {units.count(result.pinned, 'pinned entry')}; --unpin NAME releases a pin"
+        )
+    output.result(**asdict(result), dry_run=dry_run)

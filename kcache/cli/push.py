@@ -1,0 +1,29 @@
+import typer
+
+from kcache import units
+from kcache.cli import shared
+from kcache.cli.output import Output
+from kcache.errors import UsageError
+
+
+def command(
+    cache_dir: shared.CacheDir = None, as_json: shared.Json = False, quiet: shared.Quiet = False
+) -> None:
+    """Upload the entries that the remote lacks."""
+    from kcache.sharing.remote import Remote
+
+    output = Output(as_json, quiet)
+    pipeline = shared.open_pipeline(cache_dir)
+    if not isinstance(remote := pipeline.remote, Remote):
+        raise UsageError(
+            "no remote is set; set KCACHE_REMOTE to s3://bucket/prefix or file:///folder"
+        )
+    result = remote.push(pipeline.store)
+    pushed = f"{units.count(result.pushed, 'entry')} ({units.format_size(result.pushed_bytes)})"
+    output.line(f"Pushed {pushed}, {result.present} there already; remote: {remote.url}")
+    output.result(**result._asdict())
+    if result.damaged:
+        output.error(
+            f"left out {units.count(result.damaged, 'damaged entry')}; run `kcache verify --repair`"
+        )
+        raise typer.Exit(1)

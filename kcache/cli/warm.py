@@ -1,0 +1,61 @@
+from typing import Annotated
+
+import typer
+
+from kcache.api import Cache
+from kcache.cache.warm import Outcome, Progress
+from kcache.cli import batch, shared
+from kcache.cli.output import Output
+
+
+def command(
+    sources: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[MANIFEST | RECORDING]...",
+            help="Default: the nearest kcache.toml, or pyproject.toml with [tool.kcache].",
+            show_default=False,
+        ),
+    ] = None,
+    arch: shared.Arch = None,
+    include: shared.Include = None,
+    jobs: shared.Jobs = None,
+    check: Annotated[
+        bool, typer.Option("--check", help="Build nothing; exit 1 if anything is missing or stale.")
+    ] = False,
+    pin: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME",
+            help="Protect these entries from prune, in place of the pin's earlier ones.",
+            autocompletion=shared.complete_pin,
+        ),
+    ] = None,
+    scheduler: Annotated[
+        str | None, typer.Option(metavar="URL", help="Compile on this Dask cluster.")
+    ] = None,
+    timeout: shared.Timeout = None,
+    cache_dir: shared.CacheDir = None,
+    as_json: shared.Json = False,
+    quiet: shared.Quiet = False,
+) -> None:
+    """Build every kernel of manifests and recordings."""
+    output = Output(as_json, quiet)
+    with Cache(cache_dir, timeout=timeout) as cache:
+
+        def work(progress: Progress) -> list[Outcome]:
+            return cache.warm(
+                *(sources or ()),
+                arch=arch or (),
+                include=include or (),
+                jobs=jobs,
+                check=check,
+                pin=pin,
+                scheduler=scheduler,
+                progress=progress,
+            )
+
+        status = batch.exit_status(batch.run(output, work, cache.directory, lists_hits=False))
+    if status and pin:
+        output.error(f"the pin {pin!r} was left as it was")
+    raise typer.Exit(status)

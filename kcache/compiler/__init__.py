@@ -1,0 +1,1 @@
+"""NVRTC, its worker processes, and the tracking of what it reads."""

@@ -1,0 +1,48 @@
+"""How many compiles this process may run at once."""
+
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+_BYTES_PER_WORKER = 600 << 20
+
+
+def workers(root: Path = Path("/")) -> int:
+    """The least that affinity, free memory and every enclosing cgroup allow."""
+    limits: list[float] = [len(os.sched_getaffinity(0))]
+    if available := _field(root / "proc/meminfo", "MemAvailable:"):
+        limits.append(available * 1024 // _BYTES_PER_WORKER)
+    for group in _cgroups(root):
+        cpu = _numbers(group, "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
+        if len(cpu) == 2:
+            limits.append(math.ceil(cpu[0] / cpu[1]))
+        if memory := _numbers(group, "memory.max", "memory.limit_in_bytes"):
+            used = _field(group / "memory.stat", "anon") or _field(group / "memory.stat", "rss")
+            limits.append((memory[0] - used) // _BYTES_PER_WORKER)
+    return max(1, int(min(limits)))
+
+
+def _cgroups(root: Path) -> Iterator[Path]:
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        inner = Path(path.lstrip("/"))
+        for folder in (inner, *inner.parents):
+            yield root / "sys/fs/cgroup" / controllers / folder
+
+
+def _numbers(group: Path, *names: str) -> list[int]:
+    """Those in version 2's file or version 1's. "max" and -1 mean no limit, and are left out."""
+    return [int(word) for name in names for word in _read(group / name).split() if word.isdigit()]
+
+
+def _field(path: Path, name: str) -> int:
+    rows = (line.split() for line in _read(path).splitlines())
+    return next((int(row[1]) for row in rows if row[:1] == [name]), 0)
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""

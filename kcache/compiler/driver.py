@@ -1,0 +1,51 @@
+"""The few questions that kcache puts to the CUDA driver."""
+
+import ctypes
+from typing import NamedTuple
+
+_CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76
+
+
+class Gpu(NamedTuple):
+    name: str
+    capability: int
+
+
+def _library() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
+
+
+def version() -> str:
+    """The newest CUDA that the driver runs; empty if there is no driver."""
+    number = ctypes.c_int()
+    try:
+        _library().cuDriverGetVersion(ctypes.byref(number))
+    except OSError:
+        return ""
+    return f"{number.value // 1000}.{number.value % 1000 // 10}"
+
+
+def gpus() -> list[Gpu]:
+    count = ctypes.c_int()
+    if not version() or _library().cuInit(0) or _library().cuDeviceGetCount(ctypes.byref(count)):
+        return []
+    return [_gpu(_library(), number) for number in range(count.value)]
+
+
+def _gpu(cuda: ctypes.CDLL, number: int) -> Gpu:
+    device, major, minor = ctypes.c_int(), ctypes.c_int(), ctypes.c_int()
+    name = ctypes.create_string_buffer(256)
+    cuda.cuDeviceGet(ctypes.byref(device), number)
+    cuda.cuDeviceGetName(name, len(name), device)
+    cuda.cuDeviceGetAttribute(ctypes.byref(major), _CAPABILITY_MAJOR, device)
+    cuda.cuDeviceGetAttribute(ctypes.byref(minor), _CAPABILITY_MINOR, device)
+    return Gpu(name.value.decode(), major.value * 10 + minor.value)
+
+
+def variable(module: int, name: str) -> tuple[int, int] | None:
+    """The address and size of a variable in a loaded module."""
+    address, size = ctypes.c_uint64(), ctypes.c_size_t()
+    status = _library().cuModuleGetGlobal_v2(
+        ctypes.byref(address), ctypes.byref(size), ctypes.c_void_p(module), name.encode()
+    )
+    return None if status else (address.value, size.value)

@@ -1,0 +1,83 @@
+"""Just enough of 64-bit little-endian ELF to read NVRTC's library and its cubins."""
+
+import mmap
+import re
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+MAGIC = b"\x7fELF"
+
+_SECTION = struct.Struct("<IIQQQQIIQQ")
+_SYMBOL = struct.Struct("<IBBHQQ")
+_RELOCATION = struct.Struct("<QIIq")
+_NO_BITS = 8
+
+
+class Section(NamedTuple):
+    type: int
+    offset: int
+    size: int
+    link: int
+
+
+class Symbol(NamedTuple):
+    name: str
+    type: int
+    other: int
+    size: int
+
+
+class Elf:
+    def __init__(self, data: bytes | mmap.mmap) -> None:
+        self._data = data
+        (table,) = struct.unpack_from("<Q", data, 0x28)
+        count, names = struct.unpack_from("<HH", data, 0x3C)
+        rows = [_SECTION.unpack_from(data, table + i * _SECTION.size) for i in range(count)]
+        self._numbered = [Section(row[1], row[4], row[5], row[6]) for row in rows]
+        self.sections = {
+            self._name(names, row[0]): section
+            for row, section in zip(rows, self._numbered, strict=True)
+        }
+
+    def content(self, name: str) -> bytes:
+        section = self.sections.get(name)
+        if section is None or section.type == _NO_BITS:
+            return b""
+        return self._data[section.offset : section.offset + section.size]
+
+    def search(self, name: str, pattern: bytes) -> str:
+        """The first group of the first match in a section, which is not copied for it."""
+        _, offset, size, _ = self.sections[name]
+        match = re.compile(pattern).search(self._data, offset, offset + size)
+        return match[1].decode() if match else ""
+
+    def symbols(self, table: str) -> list[Symbol]:
+        return [
+            Symbol(self._name(self.sections[table].link, name), info & 15, other, size)
+            for name, info, other, _, _, size in _SYMBOL.iter_unpack(self.content(table))
+        ]
+
+    def imports(self) -> Iterator[tuple[str, int]]:
+        """Each imported name, with the address at which the loader stores a pointer to it."""
+        symbols = self.symbols(".dynsym")
+        for name in self.sections.keys() & {".rela.plt", ".rela.dyn"}:
+            section = self.sections[name]
+            # Backwards, to stop short of the 200,000 relocations that name no symbol.
+            for start in reversed(range(0, section.size, _RELOCATION.size)):
+                address, _, symbol, _ = _RELOCATION.unpack_from(self._data, section.offset + start)
+                if symbol:
+                    yield symbols[symbol].name, address
+                elif name == ".rela.dyn":
+                    break
+
+    def _name(self, table: int, offset: int) -> str:
+        start = self._numbered[table].offset + offset
+        return self._data[start : self._data.find(b"\0", start)].decode(errors="replace")
+
+
+@contextmanager
+def mapped(path: str) -> Iterator[Elf]:
+    with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
+        yield Elf(data)

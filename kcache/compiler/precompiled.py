@@ -1,0 +1,140 @@
+"""Precompiled headers, shared through a folder by the workers that one process forks.
+
+NVRTC uses one whatever has happened to its headers, so each is kept with the trace of its
+making. That trace is checked before every use, and is where the user's trace starts from.
+"""
+
+import marshal
+import os
+import re
+import time
+from contextlib import suppress
+from dataclasses import replace
+from typing import NamedTuple
+
+from kcache.compiler import pch
+from kcache.compiler.includes import File, Watch
+from kcache.compiler.session import Result, Session
+from kcache.compiler.tracer import Trace
+from kcache.locks import locked
+from kcache.request import Job, Site, line_directive
+
+_HEAP_BYTES = 512 << 20  # of address space; CUB fills 180 MB
+_SHELF_BYTES = 1 << 30
+_KEPT_IN_MEMORY = 8
+_QUIET = "--pch-messages=false"
+
+
+class _Header(NamedTuple):
+    path: str  # empty if making it failed
+    seconds: float
+    trace: Trace
+    watch: Watch
+    macros: frozenset[str]
+
+
+class Shelf:
+    def __init__(self, session: Session, folder: str) -> None:
+        self._session = session
+        self._folder = folder
+        self._known: dict[str, _Header] = {}
+
+    def prime(self) -> bool:
+        """A PCH is an image of one heap. Set up before forking, it has one address in all forks."""
+        return self._session.nvrtc.reserve_pch_heap(_HEAP_BYTES)
+
+    def compile(self, job: Job, timeout: float) -> tuple[Result, float] | None:
+        """The result, and the seconds that the header stands for. None on any doubt."""
+        prefix, rest, hoisted_over = pch.split(job.request.source)
+        header = self._fresh_header(job, prefix, timeout)
+        if header is None or not header.path:
+            return None
+        if hoisted_over and (hoisted_over & header.macros or _reads_own_headers(header.trace)):
+            return None
+        started = time.perf_counter()
+        result = self._session.compile(
+            job.request,
+            f"{prefix}#line 1\n{line_directive(job.site.line)}{rest}",
+            _continued(header.trace, job.site),
+            f"--use-pch={header.path}",
+            _QUIET,
+        )
+        if not result.binary or "precompiled header" in result.log:
+            return None
+        return result, header.seconds + time.perf_counter() - started
+
+    def _fresh_header(self, job: Job, prefix: str, timeout: float) -> _Header | None:
+        group = pch.group(job)
+        header = self._known.pop(group, None)
+        if not _usable(header):
+            stem = f"{self._folder}/{group}"
+            try:
+                with locked(f"{stem}.lock", timeout) as held:
+                    header = _load(stem, job.site) if held else None
+                    if held and not _usable(header):
+                        self._make(job, prefix, stem)
+                        header = _load(stem, job.site)
+            except OSError:  # such as a full disk
+                return None
+        if header:
+            self._known = dict([*self._known.items(), (group, header)][-_KEPT_IN_MEMORY:])
+        return header
+
+    def _make(self, job: Job, prefix: str, stem: str) -> None:
+        self._make_room()
+        started = time.perf_counter()
+        path = f"{stem}-{time.monotonic_ns()}.pch"  # never reused, so never mistaken
+        request = replace(job.request, name_expressions=())
+        made = self._session.compile(
+            request, prefix, Trace(job.site), f"--create-pch={path}", _QUIET
+        )
+        trace = made.trace
+        # A warning in a header would be lost on those who use the result.
+        usable = made.binary and not made.log and trace.reliable and os.path.exists(path)
+        files = {name: file and tuple(file) for name, file in trace.files.items()}
+        notes = (trace.site.file, files, trace.read, trace.searched, trace.direct, trace.absolute)
+        with open(f"{stem}.new", "wb") as file:
+            marshal.dump((path if usable else "", time.perf_counter() - started, notes), file)
+        os.replace(f"{stem}.new", f"{stem}.trace")
+
+    def _make_room(self) -> None:
+        with suppress(FileNotFoundError):  # another worker is doing the same
+            files = [file for file in os.scandir(self._folder) if not file.name.endswith(".lock")]
+            room = _SHELF_BYTES
+            for file in sorted(files, key=lambda file: -file.stat().st_mtime):
+                room -= file.stat().st_size
+                if room < 0:
+                    os.unlink(file)
+
+
+def _usable(header: _Header | None) -> bool:
+    return bool(
+        header and header.watch.holds() and (not header.path or os.path.exists(header.path))
+    )
+
+
+def _load(stem: str, site: Site) -> _Header | None:
+    try:
+        with open(f"{stem}.trace", "rb") as stream:
+            path, seconds, (source, rows, *notes) = marshal.loads(stream.read())
+    except FileNotFoundError:
+        return None
+    files = {name: row and File(*row) for name, row in rows.items()}
+    trace = Trace(site._replace(file=source), None, files, *notes)
+    definitions = (re.findall(rb"define\s+(\w+)", files[name].raw) for name in trace.read)
+    macros = frozenset(name.decode() for names in definitions for name in names)
+    on_disk = {name: file for name, file in files.items() if name.startswith("/")}
+    return _Header(path, seconds, trace, Watch(on_disk, site), macros)
+
+
+def _reads_own_headers(trace: Trace) -> bool:
+    return not all(path.startswith(trace.site.toolkit_prefixes) for path in trace.read)
+
+
+def _continued(trace: Trace, site: Site) -> Trace:
+    direct = {
+        (site.file if asker == trace.site.file else asker, path) for asker, path in trace.direct
+    }
+    return Trace(
+        site, None, dict(trace.files), {*trace.read}, {*trace.searched}, direct, {*trace.absolute}
+    )

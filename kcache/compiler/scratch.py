@@ -1,0 +1,44 @@
+"""A private folder that is deleted after use, or else by the next process that wants one."""
+
+import fcntl
+import glob
+import os
+import shutil
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+_PREFIX = "kcache-worker-"
+
+
+def parent() -> str:
+    try:
+        return tempfile.gettempdir()
+    except OSError:  # a read-only container
+        return "/dev/shm"
+
+
+@contextmanager
+def folder() -> Iterator[str]:
+    _sweep()
+    path = os.path.realpath(tempfile.mkdtemp(prefix=_PREFIX, dir=parent()))
+    try:
+        with suppress(OSError):
+            fcntl.flock(os.open(path, os.O_RDONLY), fcntl.LOCK_SH)  # until the last fork ends
+        yield path
+    finally:
+        shutil.rmtree(path, ignore_errors=True)
+
+
+def _sweep() -> None:
+    for path in glob.glob(f"{glob.escape(parent())}/{_PREFIX}*"):
+        with suppress(OSError):
+            fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+            try:
+                status = os.fstat(fd)
+                if status.st_uid == os.getuid() and time.time() - status.st_mtime > 10:
+                    fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    shutil.rmtree(path)
+            finally:
+                os.close(fd)

@@ -1,0 +1,176 @@
+"""Stand between NVRTC and the file system, and note every place that it looks.
+
+NVRTC gets each header from a snapshot in canonical form. So it compiles exactly the text that
+is hashed, even if the file is saved meanwhile, and never meets a byte-order mark or UTF-16.
+"""
+
+import ctypes
+import errno
+import os
+from collections.abc import Callable, Mapping
+from ctypes import CFUNCTYPE, c_char_p, c_int, c_long, c_void_p
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from kcache import text
+from kcache.compiler.includes import File, read_header
+from kcache.compiler.interpose import interpose, libc
+from kcache.compiler.nvrtc import Nvrtc
+from kcache.errors import UsageError
+from kcache.request import Site
+
+# An empty folder at the front of the search path: what is asked of it gives away the spelling.
+BEACON = "/dev/null/kcache"
+
+_MTIME_OFFSET = 88  # in struct stat, on x86-64 and AArch64
+
+
+@dataclass
+class Trace:
+    """What one compile asked of the file system."""
+
+    site: Site
+    stand_ins: Mapping[str, str] | None = None  # if given, the only files outside the toolkit
+    files: dict[str, File | None] = field(default_factory=dict)
+    read: set[str] = field(default_factory=set)  # not merely probed
+    searched: set[str] = field(default_factory=set)  # spellings that went down the search path
+    direct: set[tuple[str, str]] = field(default_factory=set)  # other probes: asking file, path
+    absolute: set[str] = field(default_factory=set)
+    refusals: list[str] = field(default_factory=list)  # headers that are not text
+    reliable: bool = True
+
+    def real_path(self, path: str) -> str:
+        if self.stand_ins is None or path.startswith(self.site.toolkit_prefixes):
+            return path
+        return self.stand_ins.get(path, BEACON)
+
+    def snapshot(self, path: str) -> File | None:
+        if path not in self.files:
+            self.files[path] = read_header(self.real_path(path))
+        return self.files[path]
+
+
+class Tracer:
+    """Install once for a library, then call `start` before each compile."""
+
+    def __init__(self, nvrtc: Nvrtc, scratch: str) -> None:
+        self._scratch = f"{scratch}/"
+        self.start(Trace(Site()))
+        for function in (libc.fopen, libc.fdopen):
+            function.restype = c_void_p
+        libc.ftell.restype = c_long
+        self._callbacks = {
+            "fclose": CFUNCTYPE(c_int, c_void_p)(self._guarded(self._close, 0)),
+            "time": CFUNCTYPE(c_long, ctypes.POINTER(c_long))(_epoch),
+        }
+        for suffix in ("", "64"):
+            self._callbacks[f"fopen{suffix}"] = CFUNCTYPE(
+                c_void_p, c_char_p, c_char_p, use_errno=True
+            )(self._guarded(self._open, None))
+            # Libraries built against a glibc before 2.33 pass a version number first.
+            for name, first in ((f"stat{suffix}", []), (f"__xstat{suffix}", [c_int])):
+                if real := getattr(libc, name, None):
+                    self._callbacks[name] = CFUNCTYPE(
+                        c_int, *first, c_char_p, c_void_p, use_errno=True
+                    )(self._guarded(partial(self._stat, real), -1))
+        interpose(nvrtc.library, nvrtc.path, self._callbacks)
+
+    def start(self, trace: Trace) -> None:
+        self._trace = trace
+        self._streams: dict[int, str] = {}  # open headers, innermost last
+        self._chain: set[str] = set()  # where the current search may go on to
+        self._last = self._statted = ""
+
+    def _guarded(self, hook: Callable[..., Any], failure: int | None) -> Callable[..., Any]:
+        def call(*arguments: Any) -> Any:
+            try:
+                return hook(*arguments)
+            except Exception as error:  # it can't be raised through C
+                self._trace.reliable = False
+                self._trace.refusals.append(f"can't follow an include: {error}")
+                return failure
+
+        return call
+
+    def _stat(self, real: Callable[..., int], *arguments: Any) -> int:
+        *version, name, buffer = arguments
+        path, trace = text.decode(name), self._trace
+        if path.startswith(self._scratch):
+            return real(*version, name, c_void_p(buffer))
+        status, self._statted = -1, path
+        if path.startswith("/") and not path.startswith(BEACON):
+            status = real(*version, text.encode(trace.real_path(path)), c_void_p(buffer))
+        if status == 0:
+            ctypes.memset(buffer + _MTIME_OFFSET, 0, 16)  # for __TIMESTAMP__
+            # A guarded header that NVRTC knows by its inode is never opened again.
+            if path != trace.site.file and trace.snapshot(path):
+                self._note(path)
+        else:
+            if trace.files.get(path):
+                trace.reliable = False  # deleted under us
+            trace.files.setdefault(path, None)
+            ctypes.set_errno(errno.ENOENT)
+        return status
+
+    def _open(self, name: bytes, mode: bytes) -> int | None:
+        path, trace = text.decode(name), self._trace
+        if path.startswith((self._scratch, "/proc/", "/sys/")):
+            return int(libc.fopen(name, mode) or 0)
+        if mode not in (b"r", b"rb"):
+            ctypes.set_errno(errno.EACCES)
+            return None
+        if path != self._statted and path not in trace.files:  # a search calls stat first
+            trace.absolute.add(path)
+            self._last = path
+        file = trace.snapshot(path) if path.startswith("/") else None
+        if not file or path == trace.site.file:
+            self._note(path)
+        try:
+            content = text.canonical(file.raw, path) if file else None
+        except UsageError as error:
+            trace.refusals.append(str(error))
+            content = b"#error this file is not text\n"
+        if content is None:
+            ctypes.set_errno(errno.ENOENT)
+            return None
+        fd = os.memfd_create("header")
+        os.pwrite(fd, content, 0)
+        stream: int = libc.fdopen(fd, b"r")
+        self._streams[stream] = self._last = path
+        if not content:
+            trace.read.add(path)
+        return stream
+
+    def _close(self, stream: int) -> int:
+        if path := self._streams.pop(stream, None):
+            self._chain, self._last = set(), ""
+            if libc.ftell(c_void_p(stream)) > 0:
+                self._trace.read.add(path)
+        return int(libc.fclose(c_void_p(stream)))
+
+    def _note(self, path: str) -> None:
+        trace = self._trace
+        if path == self._last:
+            return
+        self._last = path
+        if path.startswith(f"{BEACON}/"):
+            spelling = path.removeprefix(f"{BEACON}/")
+            if not spelling.endswith(".stdh") or spelling[:-5] not in trace.searched:
+                trace.searched.add(spelling)
+                self._chain = {
+                    f"{folder}/{spelling}{extension}"
+                    for folder in trace.site.search
+                    for extension in ("", ".stdh")
+                }
+        elif path in self._chain:
+            self._chain.discard(path)
+        else:
+            trace.direct.add((next(reversed(self._streams.values()), trace.site.file), path))
+
+
+def _epoch(result: Any) -> int:
+    """Hold the clock at zero, so that __DATE__ and __TIME__ are the same in every build."""
+    if result:
+        result[0] = 0
+    return 0

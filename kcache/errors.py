@@ -1,0 +1,64 @@
+"""What can go wrong. Each message names the cause and, where there is one, the remedy."""
+
+from collections.abc import Iterable
+
+
+class KcacheError(Exception):
+    """The base of everything that kcache raises."""
+
+
+class UsageError(KcacheError):
+    """A call, an input file, a manifest or a setting is wrong."""
+
+
+class NoCompilerError(KcacheError):
+    """NVRTC is not installed, or does not load."""
+
+
+class CompileError(KcacheError):
+    """The compiler refused the kernel, crashed or ran out of time. `log` is what it said."""
+
+    def __init__(self, message: str, log: str = "") -> None:
+        super().__init__(message, log)
+        self.log = log
+
+    def __str__(self) -> str:
+        return f"{self.args[0]}\n{self.log}".rstrip()
+
+
+class FrozenMissError(KcacheError):
+    """A kernel would have been compiled while the cache is frozen."""
+
+
+class LoadError(KcacheError):
+    """A binary could not be put on a device, or its module can't be used here."""
+
+
+class KernelNotFoundError(KcacheError):
+    """A module has no such kernel or variable. `available` holds the names that it has."""
+
+    def __init__(self, name: str, available: Iterable[str] = ()) -> None:
+        self.available = tuple(available)
+        super().__init__(name, self.available)
+
+    def __str__(self) -> str:
+        known = f"; it has {', '.join(self.available)}" if self.available else ""
+        return f"the module has no {self.args[0]!r}{known}"
+
+
+class DamagedError(KcacheError):
+    """Stored bytes are not what was written."""
+
+
+class CannotCheck(KcacheError):
+    """`verify` lacks something that a check needs. This is no fault of the entry."""
+
+
+def suggestion(word: str, valid: Iterable[str]) -> str:
+    """The end of a message about a word that is not among the valid ones."""
+    import difflib
+
+    choices = sorted(valid)
+    if nearest := difflib.get_close_matches(word, choices, n=1):
+        return f"did you mean {nearest[0]!r}?"
+    return f"choose from {', '.join(choices)}"

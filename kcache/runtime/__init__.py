@@ -1,0 +1,1 @@
+"""Running from the store: loading modules, and the drop-in for CuPy."""

@@ -1,0 +1,114 @@
+"""Send an unmodified program's compiles through the pipeline."""
+
+import importlib
+import logging
+import os
+import sys
+from collections.abc import Sequence
+
+from kcache import options as nvrtc_options
+from kcache import targets, text
+from kcache.cache.kernel import first_kernel
+from kcache.cache.pipeline import Pipeline
+from kcache.entry import Entry
+from kcache.errors import FrozenMissError, KcacheError, LoadError, NoCompilerError, UsageError
+from kcache.request import Job, Site
+from kcache.runtime import cupy_private, launch
+from kcache.store import ledger
+
+log = logging.getLogger("kcache")
+
+_LIBRARIES = ("kcache", "cupy", "cupyx", "cupy_backends", "contextlib", "functools")
+
+
+def install(pipeline: Pipeline) -> None:
+    try:
+        if "cupy.cuda.compiler" not in sys.modules:
+            importlib.import_module("cupy.cuda.compiler")
+    except ImportError as error:
+        raise LoadError(f"the drop-in needs CuPy: {error}") from None
+    if cupy_private.is_recognised():
+        cupy_private.patch(DropIn(pipeline))
+        launch.leave_mark(launch.HOOKED)
+        return
+    problem = "kcache does not recognise this CuPy (it knows 13.6 to 14.3)"
+    if pipeline.settings.frozen:
+        raise KcacheError(f"{problem}, so it can't keep it from compiling")
+    log.warning("%s; CuPy will compile and cache by itself", problem)
+    cupy_private.count_unrecognised(lambda: pipeline.ledger.count(f"{ledger.BYPASS}unknown CuPy"))
+
+
+class DropIn:
+    def __init__(self, pipeline: Pipeline) -> None:
+        self._pipeline = pipeline
+
+    def declines(self, backend: str, jitify: bool, options: Sequence[str], lto: bool) -> str | None:
+        if backend != "nvrtc":
+            return "nvcc"
+        if jitify or "-DCUPY_USE_JITIFY" in options:
+            return "jitify"
+        try:
+            parsed = nvrtc_options.parse(options).options
+        except UsageError:
+            return "options"
+        if "--relocatable-device-code=true" in parsed and not lto:
+            return "device linking"
+        return "options" if "--dlink-time-opt" in parsed and not lto else None
+
+    def compile(
+        self, source: str, options: Sequence[str], emit: str, names: Sequence[str]
+    ) -> Entry | str:
+        try:
+            return self._pipeline.get(self._job(source, options, emit, names)).entry
+        except UsageError as error:  # NVRTC's own words are what the program expects
+            log.debug("left to CuPy: %s", error)
+            return "options"
+        except NoCompilerError as error:
+            self._pipeline.warn_once("compiler", f"{error}; CuPy will compile by itself")
+            return "no worker"
+        except FrozenMissError:
+            launch.leave_mark(launch.MISSED)
+            raise
+
+    def _job(self, source: str, options: Sequence[str], emit: str, names: Sequence[str]) -> Job:
+        parsed = nvrtc_options.parse(options)
+        if not parsed.target or len(found := targets.parse(parsed.target)) != 1:
+            raise UsageError("no target among the options")
+        try:
+            cwd = os.getcwd()
+        except FileNotFoundError:
+            cwd = "/dev/null"
+        search = tuple(dict.fromkeys(text.absolute(folder, cwd) for folder in parsed.folders))
+        toolkit = tuple(folder for folder in self._pipeline.toolchain.folders if folder in search)
+        site = Site("", search, toolkit, cwd)
+        return Job.of(
+            source, parsed.options, *targets.with_output(found[0], emit), site, _name(source), names
+        )
+
+    def bypassed(self, reason: str) -> None:
+        log.debug("left to CuPy: %s", reason)
+        self._pipeline.ledger.count(ledger.BYPASS + reason)
+
+    def before_stock_compile(self, source: str, reason: str) -> None:
+        if self._pipeline.settings.frozen:
+            launch.leave_mark(launch.MISSED)
+            raise FrozenMissError(
+                f"kcache is frozen, and CuPy would compile {_name(source)} by itself ({reason})."
+                " kcache can't warm it; ship CuPy's own cache for it, or run unfrozen."
+            )
+        if self._pipeline.on_request:
+            self._pipeline.warn_once(
+                reason, f"{_name(source)} is not recorded: CuPy compiles it by itself ({reason})"
+            )
+
+
+def _name(source: str) -> str:
+    """The source's first kernel, and the module that called into CuPy."""
+    frame = sys._getframe()
+    while frame.f_back and str(frame.f_globals.get("__name__")).partition(".")[0] in _LIBRARIES:
+        frame = frame.f_back
+    caller = str(frame.f_globals.get("__name__"))
+    if caller in ("__main__", "__mp_main__"):
+        script = os.path.basename(frame.f_globals.get("__file__") or "main")
+        caller = script.removesuffix(".py")
+    return f"{first_kernel(source)}@{caller}"

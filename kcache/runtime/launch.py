@@ -1,0 +1,72 @@
+"""`kcache run`: start a command so that each Python under it installs the drop-in."""
+
+import os
+import signal
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import NoReturn
+
+from kcache.settings import Settings
+
+RECORDING = "KCACHE_RUN_RECORDING"
+MARKS = "KCACHE_RUN_MARKS"  # a folder in which the command's processes say what happened
+HOOKED, MISSED = "hooked", "missed"
+
+_FORWARDED = {
+    signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM,
+    signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM,
+}  # fmt: skip
+_IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
+_FROM_THE_TERMINAL = 0x80  # SI_KERNEL
+
+
+def environment(settings: Settings) -> dict[str, str]:
+    """With absolute paths, since the command may change its working directory."""
+    boot = os.path.join(os.path.dirname(os.path.abspath(__file__)), "boot")
+    inherited = os.environ.get("PYTHONPATH")
+    added = {
+        "PYTHONPATH": f"{boot}{os.pathsep}{inherited}" if inherited else boot,
+        "KCACHE_DIR": settings.dir,
+        "KCACHE_LAYERS": os.pathsep.join(settings.layers),
+        "KCACHE_FROZEN": "1" if settings.frozen else "",
+    }
+    return os.environ | {name: value for name, value in added.items() if value}
+
+
+def leave_mark(name: str) -> None:
+    if folder := os.environ.get(MARKS):
+        with suppress(OSError):
+            os.close(os.open(f"{folder}/{name}", os.O_CREAT | os.O_WRONLY, 0o600))
+
+
+def become(command: Sequence[str], env: Mapping[str, str]) -> NoReturn:
+    for number in _IGNORED_BY_PYTHON:
+        signal.signal(number, signal.SIG_DFL)
+    os.execvpe(command[0], list(command), env)
+
+
+def supervise(command: Sequence[str], env: Mapping[str, str]) -> int:
+    """Run the command and pass signals on. Returns its status, negative if a signal ended it."""
+    waited = {*_FORWARDED, signal.SIGCHLD}
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, waited)
+    pid = os.posix_spawnp(
+        command[0], [*command], env, setsigmask=mask, setsigdef=_IGNORED_BY_PYTHON
+    )
+    while True:
+        received = signal.sigwaitinfo(waited)
+        if received.si_signo == signal.SIGCHLD:
+            ended, status = os.waitpid(pid, os.WNOHANG)
+            if ended:
+                return os.waitstatus_to_exitcode(status)
+        elif received.si_code != _FROM_THE_TERMINAL or received.si_signo == signal.SIGHUP:
+            os.kill(pid, received.si_signo)  # Ctrl-C has reached it already
+
+
+def exit_like(status: int) -> NoReturn:
+    if status < 0:
+        with suppress(OSError):
+            signal.signal(-status, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [-status])
+        os.kill(os.getpid(), -status)
+    raise SystemExit(status if status >= 0 else 128 - status)

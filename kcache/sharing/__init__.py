@@ -1,0 +1,1 @@
+"""Entries from and for other machines: bundles, remotes and clusters."""

@@ -1,0 +1,1 @@
+"""Entry files, their index, and what keeps both in order."""

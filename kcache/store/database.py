@@ -1,0 +1,155 @@
+"""The index's SQLite file: its schema, and how it is opened, written and thrown away."""
+
+import json
+import os
+import sqlite3
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from kcache.entry import Entry
+from kcache.errors import DamagedError
+from kcache.request import Site
+from kcache.store.files import Address, Store
+
+FAILURES = (sqlite3.Error, OSError, DamagedError, UnicodeError, MemoryError)
+
+# MIGRATIONS[n] takes schema version n to n + 1. Released ones never change.
+MIGRATIONS = [
+    [
+        """CREATE TABLE entries (
+            key TEXT PRIMARY KEY, request TEXT NOT NULL, name TEXT NOT NULL, arch TEXT NOT NULL,
+            emit TEXT NOT NULL, source TEXT NOT NULL, size INTEGER NOT NULL, built REAL NOT NULL,
+            last_used REAL NOT NULL, hits INTEGER NOT NULL, file TEXT NOT NULL, site TEXT NOT NULL
+        )""",
+        "CREATE INDEX by_name ON entries (name, key)",
+        "CREATE INDEX by_size ON entries (size, key)",
+        "CREATE INDEX by_built ON entries (built, key)",
+        "CREATE INDEX by_last_used ON entries (last_used, key)",
+        "CREATE INDEX by_source ON entries (source, built)",
+        "CREATE INDEX by_file ON entries (file, built)",
+        "CREATE INDEX by_request ON entries (request)",
+        "CREATE TABLE counters (name TEXT PRIMARY KEY, value NUMERIC NOT NULL)",
+        "CREATE TABLE totals (arch TEXT PRIMARY KEY, entries INTEGER, size INTEGER)",
+        """CREATE TRIGGER added AFTER INSERT ON entries BEGIN
+            INSERT INTO totals VALUES (new.arch, 1, new.size) ON CONFLICT (arch)
+            DO UPDATE SET entries = entries + 1, size = size + new.size;
+        END""",
+        """CREATE TRIGGER removed AFTER DELETE ON entries BEGIN
+            UPDATE totals SET entries = entries - 1, size = size - old.size WHERE arch = old.arch;
+        END""",
+    ],
+]
+
+
+class NewerSchemaError(sqlite3.OperationalError):
+    pass
+
+
+def path_in(store: Store) -> str:
+    return f"{store.base}/index.sqlite"
+
+
+def open_shared(store: Store, timeout: float) -> sqlite3.Connection:
+    if not os.path.exists(path := path_in(store)):
+        os.close(store.create(path))  # SQLite would not make it group-writable
+    return connect(path, timeout)
+
+
+def connect(target: str, timeout: float = 0) -> sqlite3.Connection:
+    # The rollback journal, unlike WAL, works on network and read-only file systems.
+    db = sqlite3.connect(target, timeout, isolation_level=None, uri=target.startswith("file:"))
+    try:
+        db.execute("PRAGMA synchronous = OFF")  # what a power cut breaks is rebuilt
+        db.execute("PRAGMA cache_size = -32768")
+        if _version(db) < len(MIGRATIONS):
+            with transaction(db):
+                for migration in MIGRATIONS[_version(db) :]:
+                    for statement in migration:
+                        db.execute(statement)
+                db.execute(f"PRAGMA user_version = {len(MIGRATIONS)}")
+    except BaseException:
+        db.close()
+        raise
+    return db
+
+
+def _version(db: sqlite3.Connection) -> int:
+    version: int = db.execute("PRAGMA user_version").fetchone()[0]
+    if version > len(MIGRATIONS):
+        raise NewerSchemaError("a newer kcache wrote the index")
+    return version
+
+
+@contextmanager
+def transaction(db: sqlite3.Connection) -> Iterator[None]:
+    db.execute("BEGIN IMMEDIATE")
+    with db:
+        yield
+
+
+def is_corrupt(error: Exception) -> bool:
+    """As against merely out of reach: locked, read-only, on a full disk, or newer."""
+    if not isinstance(error, sqlite3.OperationalError):
+        return not isinstance(error, OSError)
+    code = getattr(error, "sqlite_errorcode", sqlite3.SQLITE_ERROR)
+    return code == sqlite3.SQLITE_ERROR and not isinstance(error, NewerSchemaError)
+
+
+def discard(store: Store) -> None:
+    for suffix in ("-journal", ""):
+        with suppress(OSError):
+            os.unlink(path_in(store) + suffix)
+
+
+def storable(value: str) -> str:
+    """SQLite takes only valid Unicode, and file names need not be."""
+    return value.encode(errors="backslashreplace").decode()
+
+
+def refresh(db: sqlite3.Connection, store: Store, address: Address) -> bool:
+    """Make an entry's row say what its file says. False if the file is damaged."""
+    try:
+        entry, size = store.read(address), store.size(address)
+    except DamagedError:
+        drop(db, address.key)
+        return False
+    except OSError:
+        return True
+    if entry and size:
+        _put(db, entry, size)
+    else:
+        drop(db, address.key)
+    return True
+
+
+def _put(db: sqlite3.Connection, entry: Entry, size: int) -> None:
+    site = entry.built.site
+    known = db.execute("SELECT last_used, hits, file, site FROM entries WHERE key = ?", [entry.key])
+    use = known.fetchone() or (time.time(), 0, storable(site.file), json.dumps(site))
+    drop(db, entry.key)
+    row = (entry.key, entry.request_digest, storable(entry.name), entry.arch, entry.emit)
+    db.execute(
+        "INSERT INTO entries VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+        (*row, entry.source_digest, size, entry.built.time, *use),
+    )
+
+
+def drop(db: sqlite3.Connection, key: str) -> None:
+    db.execute("DELETE FROM entries WHERE key = ?", [key])
+
+
+def note_use(db: sqlite3.Connection, key: str, hits: int, when: float, site: Site) -> None:
+    db.execute(
+        "UPDATE entries SET hits = hits + ?, last_used = max(last_used, ?), site = ?,"
+        " file = coalesce(nullif(?, ''), file) WHERE key = ?",
+        (hits, when, json.dumps(site), storable(site.file), key),
+    )
+
+
+def add_to_counter(db: sqlite3.Connection, name: str, amount: float) -> None:
+    db.execute(
+        "INSERT INTO counters VALUES (?, ?)"
+        " ON CONFLICT (name) DO UPDATE SET value = value + excluded.value",
+        (name, amount),
+    )

@@ -1,0 +1,255 @@
+"""The files of a store, which are the truth.
+
+CACHEDIR.TAG
+v1/entries/ab/abcd.../KEY   an entry, in the folder of its request
+v1/pending/REQUEST-KEY      empty: the index may not know this entry's latest fate
+v1/pins/NAME.pin            keys that prune spares
+v1/locks/, v1/tmp/          held while in use, debris otherwise
+v1/index.sqlite
+"""
+
+import errno
+import fcntl
+import os
+import re
+import stat
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import NamedTuple, TypeVar
+
+from kcache import entryfile, locks, text
+from kcache.entry import Entry
+from kcache.errors import DamagedError, KcacheError
+
+DIGEST = re.compile(r"[0-9a-f]{64}")
+SHARDS = tuple(f"{number:02x}" for number in range(256))
+
+_PENDING = re.compile(r"[0-9a-f]{64}-[0-9a-f]{64}")
+_TAG = b"Signature: 8a477f597d28d172789f06886806bc55\n# This folder is a cache made by kcache.\n"
+_PASSING = (errno.ESTALE, errno.EBUSY, errno.EEXIST, errno.ENOENT, errno.EAGAIN)
+
+T = TypeVar("T")
+
+
+class Address(NamedTuple):
+    request: str
+    key: str
+
+
+def _retried(action: Callable[[], T]) -> T:
+    """For the errors of a network file system, and of a prune that takes a folder away."""
+    for pause in (0, 0.01, 0.05, 0.2):
+        try:
+            return action()
+        except OSError as error:
+            if error.errno not in _PASSING:
+                raise
+            time.sleep(pause)
+    return action()
+
+
+class Store:
+    def __init__(self, root: str, is_layer: bool = False) -> None:
+        self.root = root
+        self.base = f"{root}/v1"
+        self.is_layer = is_layer
+
+    def folder(self, request: str) -> str:
+        return f"{self.base}/entries/{request[:2]}/{request}"
+
+    def path(self, address: Address) -> str:
+        return f"{self.folder(address.request)}/{address.key}"
+
+    def candidates(self, request: str) -> list[Address]:
+        """The entries of a request, newest first."""
+        with suppress(OSError):
+            keys = list(filter(DIGEST.fullmatch, os.listdir(folder := self.folder(request))))
+            if len(keys) > 1:
+                with suppress(OSError):
+                    keys = sorted(keys, key=lambda key: -os.stat(f"{folder}/{key}").st_mtime)
+            return [Address(request, key) for key in keys]
+        return []
+
+    def read_bytes(self, address: Address) -> bytes | None:
+        """None if it is gone. Raises OSError if it is there but can't be read."""
+
+        def attempt() -> bytes | None:
+            with suppress(FileNotFoundError):
+                return text.read_regular(self.path(address), entryfile.MAX_BYTES)[0]
+            return None
+
+        return _retried(attempt)
+
+    def read(self, address: Address) -> Entry | None:
+        if (data := self.read_bytes(address)) is None:
+            return None
+        entry = entryfile.decode(data)
+        if (entry.request_digest, entry.key) != address:
+            raise DamagedError("filed under another entry's name")
+        return entry
+
+    def owns(self, address: Address) -> bool:
+        """False if a link stands on the way to an entry, which is then not kcache's to delete."""
+        path = self.path(address)
+        while path != self.base:
+            if os.path.islink(path):
+                return False
+            path = os.path.dirname(path)
+        return True
+
+    def size(self, address: Address) -> int | None:
+        try:
+            return os.stat(self.path(address)).st_size
+        except OSError:
+            return None
+
+    def publish(self, address: Address, data: bytes) -> None:
+        if len(data) > entryfile.MAX_BYTES:
+            raise OSError(errno.EFBIG, f"the entry is over {entryfile.MAX_BYTES >> 20} MiB")
+        with self._changing(address):
+            try:
+                self.write(self.path(address), data)
+            except OSError as error:
+                # A rename over NFS may be reported as failed although it, or a rival's, worked.
+                if error.errno not in _PASSING or self.size(address) is None:
+                    raise
+
+    def remove(self, address: Address) -> bool:
+        """Whether this call is the one that removed it."""
+        if not self.owns(address):
+            return False
+        with self._changing(address):
+            removed = _retried(lambda: _unlink(self.path(address)))
+        with suppress(OSError):
+            os.rmdir(self.folder(address.request))
+        return removed
+
+    def scan(self, shard: str) -> Iterator[Address]:
+        for folder in self.children(f"entries/{shard}", DIGEST):
+            if folder.name.startswith(shard) and folder.is_dir(follow_symlinks=False):
+                for file in _listed(folder.path, DIGEST):
+                    if file.is_file(follow_symlinks=False):
+                        yield Address(folder.name, file.name)
+
+    def children(self, relative: str, pattern: re.Pattern[str]) -> list[os.DirEntry[str]]:
+        """What has one of kcache's names in one of its folders. Nothing lies behind a link."""
+        path = self.base
+        if os.path.islink(path):
+            raise KcacheError(f"{path} is a link; name the real store with --cache-dir")
+        for part in relative.split("/"):
+            if os.path.islink(path := f"{path}/{part}"):
+                return []
+        return _listed(path, pattern)
+
+    def pending(self) -> list[Address]:
+        return [Address(*file.name.split("-")) for file in self.children("pending", _PENDING)]
+
+    def is_pending(self, address: Address) -> bool:
+        return os.path.exists(self._marker(address))
+
+    def settle(self, address: Address) -> None:
+        with suppress(OSError):
+            os.unlink(self._marker(address))
+
+    def _marker(self, address: Address) -> str:
+        return f"{self.base}/pending/{address.request}-{address.key}"
+
+    @contextmanager
+    def _changing(self, address: Address) -> Iterator[None]:
+        def mark() -> None:
+            with suppress(OSError):  # removing must work on a full disk
+                os.close(self.create(self._marker(address)))
+
+        mark()
+        yield
+        mark()  # again, in case a reader settled it before the change
+
+    @contextmanager
+    def lock(self, name: str, timeout: float) -> Iterator[bool]:
+        with locks.locked(path := f"{self.base}/locks/{name}", timeout, self.create) as held:
+            try:
+                yield held
+            finally:
+                if held:
+                    with suppress(OSError):
+                        os.unlink(path)
+
+    def write(self, path: str, data: bytes, durable: bool = False) -> None:
+        """Replace `path` in one step."""
+
+        def attempt() -> None:
+            temporary = f"{self.base}/tmp/{os.urandom(32).hex()}"
+            try:
+                with open(self.create(temporary), "wb") as file:
+                    with suppress(OSError):
+                        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)  # tells prune it's in use
+                    file.write(data)
+                    file.flush()
+                    if durable:
+                        os.fsync(file)
+                    os.close(os.dup(file.fileno()))  # NFS reports a full disk at close
+                    self.make_folder(os.path.dirname(path))
+                    os.replace(temporary, path)
+            except BaseException:
+                with suppress(OSError):
+                    os.unlink(temporary)
+                raise
+
+        _retried(attempt)
+
+    def create(self, path: str) -> int:
+        """Open for writing, making the file and its folders if need be."""
+        flags = os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW
+        try:
+            fd = os.open(path, flags, 0o666)
+        except FileNotFoundError:
+            self.make_folder(os.path.dirname(path))
+            fd = os.open(path, flags, 0o666)
+        self._share(fd, stat.S_IRGRP | stat.S_IWGRP)
+        return fd
+
+    def make_folder(self, path: str) -> None:
+        if os.path.isdir(path):
+            return
+        if path == self.base:
+            os.makedirs(self.root, exist_ok=True)
+        else:
+            self.make_folder(os.path.dirname(path))
+        with suppress(FileExistsError):
+            os.mkdir(path)
+            self._share(path, stat.S_IRWXG)
+            if path == self.base:
+                self._tag()
+
+    def _tag(self) -> None:
+        # Backups skip a tagged folder, so one that holds other files must not be tagged.
+        alone = set(os.listdir(self.root)) <= {"v1", "CACHEDIR.TAG", "lost+found"}
+        with (
+            suppress(OSError),
+            open(f"{self.root if alone else self.base}/CACHEDIR.TAG", "xb") as f,
+        ):
+            f.write(_TAG)
+
+    def _share(self, target: int | str, bits: int) -> None:
+        """Keep a group-writable store so, whatever the umask."""
+        with suppress(OSError):
+            root = os.stat(self.root)
+            if root.st_mode & stat.S_IWGRP and not root.st_mode & stat.S_ISVTX:
+                os.chmod(target, stat.S_IMODE(os.stat(target).st_mode) | bits)
+                os.chown(target, -1, root.st_gid)
+
+
+def _unlink(path: str) -> bool:
+    with suppress(FileNotFoundError):
+        os.unlink(path)
+        return True
+    return False
+
+
+def _listed(folder: str, pattern: re.Pattern[str]) -> list[os.DirEntry[str]]:
+    try:
+        with os.scandir(folder) as listing:
+            return [child for child in listing if pattern.fullmatch(child.name)]
+    except (FileNotFoundError, NotADirectoryError):
+        return []

@@ -1,0 +1,271 @@
+"""Questions about a whole store. They are answered whatever state its SQLite file is in."""
+
+import json
+import logging
+import os
+import shutil
+import sqlite3
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, suppress
+from typing import Any, NamedTuple, Self, TypeVar
+from urllib.parse import quote
+
+from kcache.errors import DamagedError, KcacheError
+from kcache.request import Site
+from kcache.store import database
+from kcache.store.files import DIGEST, SHARDS, Address, Store
+
+log = logging.getLogger("kcache")
+
+PAGE = 1000
+ORDERS = {"used": "last_used", "size": "size", "name": "name", "built": "built"}
+
+_COMPLETE = "index complete"  # a counter that is set once every file has been seen
+
+T = TypeVar("T")
+
+
+class Row(NamedTuple):
+    key: str
+    request: str
+    name: str
+    arch: str
+    emit: str
+    source: str  # the digest of its text
+    size: int
+    built: float
+    last_used: float
+    hits: int
+    file: str  # the last source file that it was used for
+    site_json: str
+    store: str
+
+    @property
+    def address(self) -> Address:
+        return Address(self.request, self.key)
+
+    @property
+    def site(self) -> Site | None:
+        """Where it was last used. None if that part of the index is damaged."""
+        with suppress(ValueError, TypeError):
+            return Site.from_json(dict(zip(Site._fields, json.loads(self.site_json), strict=True)))
+        return None
+
+
+_TYPES = [*Row.__annotations__.values()][:-1]
+
+
+class Filter(NamedTuple):
+    """An SQL condition. Values are always bound, never pasted in."""
+
+    sql: str = "1"
+    values: tuple[object, ...] = ()
+
+    def __and__(self, other: "Filter") -> "Filter":
+        return Filter(f"({self.sql}) AND ({other.sql})", self.values + other.values)
+
+    def __or__(self, other: "Filter") -> "Filter":
+        return Filter(f"({self.sql}) OR ({other.sql})", self.values + other.values)
+
+
+def equal(column: str, value: str) -> Filter:
+    return Filter(f"{column} = ?", (database.storable(value),))
+
+
+def starting(column: str, prefix: str) -> Filter:
+    prefix = database.storable(prefix)
+    return Filter(f"{column} >= ? AND {column} < ?", (prefix, f"{prefix}\U0010ffff"))
+
+
+def named(name: str) -> Filter:
+    """A kernel that came through the drop-in is `name@caller`."""
+    return equal("name", name) | starting("name", f"{name}@")
+
+
+def matching(pattern: str | None, targets: Sequence[str] = ()) -> Filter:
+    """A glob over whole names, or else a part of a name or the start of a key."""
+    found = Filter()
+    if pattern:
+        pattern = database.storable(pattern)
+        found = Filter("instr(lower(name), lower(?))", (pattern,))
+        if len(pattern) >= 4:
+            found |= starting("key", pattern)
+        found |= Filter("name GLOB ? OR name GLOB ?", (pattern, f"{pattern}@*"))
+    if targets:
+        found &= Filter(f"arch IN ({', '.join('?' * len(targets))})", tuple(targets))
+    return found
+
+
+class Index:
+    """Uses the store's own file if it can, then a private copy of it, then only the entries.
+
+    With `as_is`, nothing is ever brought up to date, and a failure gives no rows.
+    """
+
+    def __init__(self, store: Store, as_is: bool = False) -> None:
+        self.store = store
+        self.was_corrupt = False
+        self._as_is = as_is
+        self._db: sqlite3.Connection | None = None
+        self._is_private = False
+        self._ways = (
+            [self._open_own] if as_is else [self._open_own, self._open_copy, self._open_new]
+        )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        if self._db:
+            self._db.close()
+        self._db = None
+
+    def rows(
+        self, where: Filter | None = None, order: str = "name", descending: bool = False,
+        limit: int | None = None,
+    ) -> Iterator[Row]:  # fmt: skip
+        """In pages, so that neither memory nor a lock is held for the length of the store."""
+        after = None
+        while limit is None or limit > 0:
+            size = min(PAGE, limit or PAGE)
+            page = self.page(where or Filter(), order, descending, after, size)
+            yield from page
+            if len(page) < size:
+                return
+            after, limit = page[-1], limit and limit - size
+
+    def page(
+        self, where: Filter, order: str, descending: bool, after: Row | None, size: int = PAGE
+    ) -> list[Row]:
+        column, direction = ORDERS[order], "DESC" if descending else "ASC"
+        if after:
+            position = (getattr(after, column), after.key)
+            where &= Filter(f"({column}, key) {'<' if descending else '>'} (?, ?)", position)
+        return self._select(where, f"ORDER BY {column} {direction}, key {direction} LIMIT {size}")
+
+    def in_shard(self, shard: str) -> dict[Address, Row]:
+        return {row.address: row for row in self._select(starting("request", shard))}
+
+    def _select(self, where: Filter, ending: str = "") -> list[Row]:
+        def select(db: sqlite3.Connection) -> list[Row]:
+            found = db.execute(f"SELECT * FROM entries WHERE {where.sql} {ending}", where.values)
+            return [self._checked(values) for values in found]
+
+        return self._run(select) or []
+
+    def _checked(self, values: tuple[Any, ...]) -> Row:
+        if [*map(type, values)] != _TYPES or not all(map(DIGEST.fullmatch, values[:2])):
+            raise DamagedError("a row of the index is malformed")
+        return Row._make((*values, self.store.root))
+
+    def totals(self) -> dict[str, tuple[int, int]]:
+        """Entries and bytes, by target."""
+        rows = self._fetch("SELECT * FROM totals WHERE entries > 0 ORDER BY length(arch), arch")
+        return {arch: (entries, size) for arch, entries, size in rows}
+
+    def counters(self) -> dict[str, float]:
+        return dict(self._fetch("SELECT * FROM counters"))
+
+    def distinct(self, column: str, prefix: str, limit: int) -> list[str]:
+        where = starting(column, prefix)
+        sql = f"SELECT DISTINCT {column} FROM entries WHERE {where.sql} ORDER BY 1 LIMIT {limit}"
+        return [value for (value,) in self._fetch(sql, where.values)]
+
+    def _fetch(self, sql: str, values: Sequence[object] = ()) -> list[Any]:
+        return self._run(lambda db: db.execute(sql, values).fetchall()) or []
+
+    def check(self) -> None:
+        """Look for damage that queries would not notice. Finding any sets `was_corrupt`."""
+
+        def examine(db: sqlite3.Connection) -> None:
+            sums = "SELECT (SELECT total(size) FROM entries) - (SELECT total(size) FROM totals)"
+            if (
+                db.execute("PRAGMA integrity_check(1)").fetchone() != ("ok",)
+                or (db.execute(sums).fetchone()[0])
+            ):
+                raise DamagedError("the index fails its own check")
+
+        self._run(examine)
+
+    def refresh(self, addresses: Sequence[Address]) -> None:
+        """Make these entries' rows say what their files say."""
+        self._run(lambda db: self._refresh(db, addresses))
+
+    def synchronise(self) -> list[Address]:
+        """Compare with every file. Returns those that can't be indexed, being damaged."""
+        return self._run(self._synchronise) or []
+
+    def _run(self, action: Callable[[sqlite3.Connection], T]) -> T | None:
+        while self._ways:
+            try:
+                if self._db is None:
+                    self._db = self._ways[0]()
+                    if not self._as_is:
+                        self._catch_up(self._db)
+                return action(self._db)
+            except database.FAILURES as error:
+                log.debug("index of %s: %s", self.store.root, error)
+                self.close()
+                first_damage = database.is_corrupt(error) and not self.was_corrupt
+                self.was_corrupt |= first_damage
+                if first_damage and not (self._is_private or self._as_is or self.store.is_layer):
+                    database.discard(self.store)
+                elif len(self._ways) > 1 or self._as_is:
+                    del self._ways[0]
+                else:
+                    raise KcacheError(f"can't read the store {self.store.root}: {error}") from None
+        return None
+
+    def _open_own(self) -> sqlite3.Connection:
+        if self.store.is_layer or self._as_is or not os.path.isdir(self.store.base):
+            path = quote(os.fsencode(database.path_in(self.store)))
+            return database.connect(f"file:{path}?mode=ro", 0.02 if self._as_is else 1)
+        return database.open_shared(self.store, 3)
+
+    def _open_copy(self) -> sqlite3.Connection:
+        """Read past any lock. A torn copy fails like a corrupt index, or is put right."""
+        with tempfile.NamedTemporaryFile() as copy:
+            shutil.copyfile(database.path_in(self.store), copy.name)
+            db = self._open_new()
+            with closing(database.connect(copy.name)) as source:
+                source.backup(db)
+        return db
+
+    def _open_new(self) -> sqlite3.Connection:
+        self._is_private = True
+        return database.connect("")
+
+    def _catch_up(self, db: sqlite3.Connection) -> None:
+        if not db.execute("SELECT 1 FROM counters WHERE name = ?", [_COMPLETE]).fetchone():
+            self._synchronise(db)
+        self._refresh(db, self.store.pending())
+
+    def _synchronise(self, db: sqlite3.Connection) -> list[Address]:
+        damaged = []
+        for shard in SHARDS:
+            on_disk = {(*address, self.store.size(address)) for address in self.store.scan(shard)}
+            where = starting("request", shard)
+            sql = f"SELECT request, key, size FROM entries WHERE {where.sql}"
+            indexed = set(db.execute(sql, where.values))
+            damaged += self._refresh(db, list({Address(*row[:2]) for row in on_disk ^ indexed}))
+        with database.transaction(db):
+            database.add_to_counter(db, _COMPLETE, 1)
+        return damaged
+
+    def _refresh(self, db: sqlite3.Connection, addresses: Sequence[Address]) -> list[Address]:
+        damaged = []
+        for start in range(0, len(addresses), PAGE):
+            with database.transaction(db):
+                for address in addresses[start : start + PAGE]:
+                    if not self.store.owns(address):
+                        database.drop(db, address.key)
+                    elif not database.refresh(db, self.store, address):
+                        damaged.append(address)
+            if not self._is_private:
+                for address in addresses[start : start + PAGE]:
+                    self.store.settle(address)
+        return damaged

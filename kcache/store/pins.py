@@ -1,0 +1,66 @@
+"""Named sets of keys that `prune` spares. A pin is a file: a key a line, then their checksum."""
+
+import hashlib
+import os
+import re
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, suppress
+from typing import NamedTuple
+from urllib.parse import quote, unquote
+
+from kcache.errors import UsageError, suggestion
+from kcache.store.files import Store
+
+_FILE = re.compile(r"[\w.~%-]+\.pin", re.ASCII)
+
+
+class Pin(NamedTuple):
+    keys: frozenset[str]  # of a damaged pin, those that can still be read
+    intact: bool
+
+
+def lock(store: Store) -> AbstractContextManager[bool]:
+    """Held to change a pin, and to remove entries in the light of the pins."""
+    return store.lock("pins", 10)
+
+
+def check_name(name: str) -> None:
+    if not 0 < len(quote(name, safe="", errors="surrogateescape")) <= 200:
+        raise UsageError("a pin's name must be 1 to 200 characters long")
+
+
+def read_all(store: Store) -> dict[str, Pin]:
+    pins = {}
+    for file in sorted(store.children("pins", _FILE), key=lambda file: file.name):
+        with suppress(FileNotFoundError), open(file, "rb") as stream:
+            data = stream.read()
+            keys = frozenset(key.decode() for key in re.findall(rb"(?<!:)[0-9a-f]{64}", data))
+            name = unquote(file.name.removesuffix(".pin"), errors="surrogateescape")
+            pins[name] = Pin(keys, data == _encoded(keys))
+    return pins
+
+
+def read(store: Store, name: str) -> Pin:
+    pins = read_all(store)
+    if name not in pins:
+        hint = suggestion(name, pins) if pins else "`warm --pin NAME` makes one"
+        raise UsageError(f"there is no pin {name!r}; {hint}")
+    return pins[name]
+
+
+def write(store: Store, name: str, keys: Iterable[str]) -> None:
+    store.write(_path(store, name), _encoded(frozenset(keys)), durable=True)
+
+
+def remove(store: Store, name: str) -> None:
+    with suppress(FileNotFoundError):
+        os.unlink(_path(store, name))
+
+
+def _path(store: Store, name: str) -> str:
+    return f"{store.base}/pins/{quote(name, safe='', errors='surrogateescape')}.pin"
+
+
+def _encoded(keys: frozenset[str]) -> bytes:
+    lines = "".join(f"{key}\n" for key in sorted(keys)).encode()
+    return lines + f"sha256:{hashlib.sha256(lines).hexdigest()}\n".encode()

@@ -1,0 +1,55 @@
+"""GPU targets: `sm_90` for machine code, `compute_90` for PTX and LTO IR."""
+
+import re
+from collections.abc import Iterable
+
+from kcache.errors import UsageError, suggestion
+
+NATIVE = "native"
+EMITS = ("cubin", "ptx", "ltoir")
+
+_TARGET = re.compile(r"(sm|compute)?[_-]?(?:(\d{2,3})|(\d{1,2})\.(\d))([af]?)(\+ptx)?", re.ASCII)
+
+
+def parse(spellings: str | Iterable[str]) -> tuple[str, ...]:
+    """The canonical targets in `90`, `8.0;9.0+PTX`, `sm_90a,native` and their like."""
+    targets = []
+    joined = spellings if isinstance(spellings, str) else ",".join(map(str, spellings))
+    for word in re.findall(r"[^\s,;]+", joined):
+        if word.lower() == NATIVE:
+            targets.append(NATIVE)
+        elif match := _TARGET.fullmatch(word.lower()):
+            kind, digits, major, minor, variant, with_ptx = match.groups()
+            version = f"{digits or major + minor}{variant}"
+            targets.append(f"{kind or 'sm'}_{version}")
+            if with_ptx:
+                targets.append(f"compute_{version}")
+        else:
+            raise UsageError(f"{word!r} is not a target; write sm_90, 9.0, compute_90 or native")
+    return tuple(dict.fromkeys(targets))
+
+
+def with_output(target: str, emit: str | None) -> tuple[str, str]:
+    """The target and the kind of output, each settled by the other."""
+    kind, version = target.split("_")
+    emit = emit or ("ptx" if kind == "compute" else "cubin")
+    if emit not in EMITS:
+        raise UsageError(f"can't emit {emit!r}; {suggestion(emit, EMITS)}")
+    if emit == "cubin" and kind == "compute":
+        raise UsageError(f"{target} gives PTX, not a cubin; use sm_{version}")
+    return (target if emit == "cubin" else f"compute_{version}"), emit
+
+
+def number(target: str) -> int:
+    """90 for sm_90, sm_90a and compute_90."""
+    return int(target.split("_")[1].rstrip("af"))
+
+
+def runs_on(target: str, capability: int) -> bool:
+    """Whether a GPU of this compute capability can load code for `target`."""
+    built = number(target)
+    if target.endswith("a"):
+        return built == capability
+    if target.startswith("compute") and not target.endswith("f"):
+        return built <= capability
+    return built // 10 == capability // 10 and built <= capability
