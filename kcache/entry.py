@@ -76,7 +76,7 @@ class Provenance(NamedTuple):
     site: Site
     host: str
     time: float
-    seconds: float  # with all of the time for a precompiled header that it shared
+    seconds: float
     pch: bool
 
 

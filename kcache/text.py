@@ -32,7 +32,8 @@ def canonical(data: bytes, name: str) -> bytes:
         raise UsageError(f"{name} is larger than the limit of {MAX_BYTES >> 20} MiB")
     if b"\0" in data:
         data = _narrowed(data, name)
-    data = data.removeprefix(codecs.BOM_UTF8)
+    while data.startswith(codecs.BOM_UTF8):
+        data = data[3:]
     if b"\r" in data:
         data = data.replace(b"\r\r\n", b"\n").replace(b"\r\n", b"\n").replace(b"\r", b"\n")
     return data

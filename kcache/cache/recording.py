@@ -28,7 +28,7 @@ VERSION = 1
 _MAX_BYTES = 1 << 30
 _HEADER = {"format": "kcache-recording", "version": VERSION}
 _FIELDS: dict[str, type] = {
-    **dict.fromkeys(("name", "source", "emit", "file", "line", "cwd"), str),
+    **dict.fromkeys(("cupy", "name", "source", "emit", "file", "line", "cwd"), str),
     **dict.fromkeys(("options", "name_expressions", "include"), list),
     "headers": dict,
     "cupy_headers": bool,

@@ -18,7 +18,7 @@ def plan(
 ) -> list[Step]:
     """Longest first. `recorded` has the seconds that earlier builds took, by source digest."""
     seconds = [
-        recorded.get(job.request.source_digest) or pch.estimated_seconds(job) for job in jobs
+        max(recorded.get(job.request.source_digest, 0), pch.estimated_seconds(job)) for job in jobs
     ]
     groups = defaultdict(list)
     for number in sorted(range(len(jobs)), key=lambda number: -seconds[number]):

@@ -19,7 +19,7 @@ def define_options(defines: list[str] | None) -> list[str]:
 
 
 def command(
-    files: Annotated[list[str], typer.Argument(metavar="FILE...", help="CUDA source files.")],
+    files: Annotated[list[str], typer.Argument(metavar="FILE", hidden=True)],
     arch: shared.Arch = None,
     define: shared.Define = None,
     include: shared.Include = None,

@@ -15,9 +15,7 @@ from kcache.store import pins
 
 
 def command(
-    path: Annotated[
-        str, typer.Argument(metavar="BUNDLE", help="The file to write, or - for a pipe.")
-    ],
+    path: Annotated[str, typer.Argument(metavar="BUNDLE", hidden=True)],
     pattern: shared.Pattern = None,
     arch: shared.Arch = None,
     pin: Annotated[
@@ -30,7 +28,10 @@ def command(
     as_json: shared.Json = False,
     quiet: shared.Quiet = False,
 ) -> None:
-    """Write entries to one file, for `kcache import` elsewhere."""
+    """Write entries to one file, for `kcache import` elsewhere.
+
+    A BUNDLE of - is standard output. PATTERN is as for `kcache list`.
+    """
     from kcache.sharing import bundle
 
     output = Output(as_json, quiet)

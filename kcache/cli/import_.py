@@ -10,14 +10,15 @@ from kcache.errors import UsageError
 
 
 def command(
-    path: Annotated[
-        str, typer.Argument(metavar="BUNDLE", help="The file to read, or - for a pipe.")
-    ],
+    path: Annotated[str, typer.Argument(metavar="BUNDLE", hidden=True)],
     cache_dir: shared.CacheDir = None,
     as_json: shared.Json = False,
     quiet: shared.Quiet = False,
 ) -> None:
-    """Check a bundle, then add its entries to the store."""
+    """Check a bundle, then add its entries to the store.
+
+    A BUNDLE of - is standard input.
+    """
     from kcache.sharing import bundle
 
     output = Output(as_json, quiet)

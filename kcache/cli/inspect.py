@@ -23,9 +23,7 @@ def command(
     subject: Annotated[
         str,
         typer.Argument(
-            metavar="KEY | NAME | FILE",
-            help="The start of a key, a kernel's name, or a source file.",
-            autocompletion=shared.complete_subject,
+            metavar="KEY | NAME | FILE", hidden=True, autocompletion=shared.complete_subject
         ),
     ],
     source: Annotated[
@@ -45,8 +43,8 @@ def command(
 ) -> None:
     """Show whether a kernel is fresh, and if not, what changed.
 
-    With a FILE, it also says why a build would miss: the one that --arch, -D, -I and --option
-    describe, or else those of the nearest manifest.
+    The start of a KEY will do. With a FILE, it also says why a build would miss: the one that
+    --arch, -D, -I and --option describe, or else those of the nearest manifest.
     """
     output = Output(as_json, quiet)
     output.reserve_stdout(destination)

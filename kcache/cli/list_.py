@@ -34,7 +34,10 @@ def command(
     as_json: shared.Json = False,
     quiet: shared.Quiet = False,
 ) -> None:
-    """List the entries of the store and its layers."""
+    """List the entries of the store and its layers.
+
+    PATTERN is a part of a name, a glob, or the start of a key.
+    """
     if sort not in ORDERS:
         raise UsageError(f"can't sort by {sort!r}; {suggestion(sort, ORDERS)}")
     output = Output(as_json, quiet)

@@ -14,9 +14,7 @@ from kcache.runtime import launch
 
 
 def command(
-    program: Annotated[
-        list[str], typer.Argument(metavar="-- COMMAND...", help="Such as: python app.py")
-    ],
+    program: Annotated[list[str], typer.Argument(metavar="COMMAND", hidden=True)],
     record: Annotated[
         str | None,
         typer.Option(metavar="FILE", help="Add each kernel that it asks for to this recording."),
@@ -26,7 +24,10 @@ def command(
     as_json: shared.Json = False,
     quiet: shared.Quiet = False,
 ) -> None:
-    """Run a CuPy program, with its compiles going through kcache."""
+    """Run a CuPy program, with its compiles going through kcache.
+
+    For example: kcache run --frozen -- python app.py
+    """
     output = Output(as_json, quiet)
     chosen = settings.load(dir=cache_dir, frozen=frozen or None)
     environment = launch.environment(chosen)

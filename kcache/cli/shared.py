@@ -88,10 +88,5 @@ Timeout = Annotated[
 ]
 Pattern = Annotated[
     str | None,
-    typer.Argument(
-        metavar="[PATTERN]",
-        help="A part of a name, a glob, or the start of a key.",
-        autocompletion=complete_name,
-        show_default=False,
-    ),
+    typer.Argument(metavar="PATTERN", hidden=True, autocompletion=complete_name),
 ]

@@ -11,11 +11,7 @@ from kcache.cli.output import Output
 def command(
     sources: Annotated[
         list[str] | None,
-        typer.Argument(
-            metavar="[MANIFEST | RECORDING]...",
-            help="Default: the nearest kcache.toml, or pyproject.toml with [tool.kcache].",
-            show_default=False,
-        ),
+        typer.Argument(metavar="MANIFEST | RECORDING", hidden=True),
     ] = None,
     arch: shared.Arch = None,
     include: shared.Include = None,
@@ -39,7 +35,10 @@ def command(
     as_json: shared.Json = False,
     quiet: shared.Quiet = False,
 ) -> None:
-    """Build every kernel of manifests and recordings."""
+    """Build every kernel of manifests and recordings.
+
+    The default is the nearest kcache.toml, or pyproject.toml with [tool.kcache].
+    """
     output = Output(as_json, quiet)
     with Cache(cache_dir, timeout=timeout) as cache:
 

@@ -23,20 +23,23 @@ _HOST_HEADER = re.compile(
 
 class Builder:
     def __init__(self, library: str, compiler: str, scratch: str) -> None:
-        os.mkdir(shelf := f"{scratch}/pch")
-        os.environ["TMPDIR"] = shelf  # the one place where NVRTC may write
+        """`scratch` is the one place where NVRTC may write. It need not exist."""
+        os.environ["TMPDIR"] = scratch
         self._compiler = compiler
-        self._session = Session(library, shelf)
-        self._shelf = Shelf(self._session, shelf)
+        self._session = Session(library, scratch)
+        self._shelf = Shelf(self._session, scratch)
         self.capabilities = self._session.nvrtc.capabilities()
-        self.tracks_includes = tracking_works(self._session, scratch)
+        self.tracks_includes = tracking_works(self._session)
         self.has_pch = self.tracks_includes and self._shelf.prime()
 
     def build(
         self, job: Job, timeout: float, precompile: bool, stand_ins: Mapping[str, str] | None
     ) -> Entry:
+        started = time.perf_counter()
+        source = line_directive(job.site.line) + job.request.source
         fast = self._shelf.compile(job, timeout) if precompile and self.has_pch else None
-        result, seconds = fast or self._plain(job, stand_ins)
+        result = fast or self._session.compile(job.request, source, Trace(job.site, stand_ins))
+        seconds = round(time.perf_counter() - started, 3)
         if not result.binary or result.trace.refusals:
             raise CompileError(f"{job.name} failed to compile", _explained(result))
         inputs = Inputs(job.request, Includes(), {})
@@ -53,18 +56,10 @@ class Builder:
             lowered_names=result.lowered_names,
             log=result.log,
             report=result.report,
-            built=Provenance(
-                job.site, os.uname().nodename, time.time(), round(seconds, 3), bool(fast)
-            ),
+            built=Provenance(job.site, os.uname().nodename, time.time(), seconds, bool(fast)),
             binary=result.binary,
             load_inputs=lambda: inputs,
         )
-
-    def _plain(self, job: Job, stand_ins: Mapping[str, str] | None) -> tuple[Result, float]:
-        started = time.perf_counter()
-        source = line_directive(job.site.line) + job.request.source
-        result = self._session.compile(job.request, source, Trace(job.site, stand_ins))
-        return result, time.perf_counter() - started
 
 
 def _explained(result: Result) -> str:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from kcache import text
 from kcache.entry import ABSENT, SOURCE, Includes, Kind, Lookup
 from kcache.errors import UsageError
-from kcache.request import Site
+from kcache.request import Site, content_digest
 
 
 class File(NamedTuple):

@@ -1,6 +1,7 @@
 """Worker processes, started on demand. Any thread may call `compile`."""
 
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -22,6 +23,7 @@ _BOOT = (
     "from kcache.compiler.worker import main; main(*sys.argv[2:]); os._exit(0)"
 )
 _ANSWER_SECONDS = 120
+_REFUSED_TARGET = re.compile("invalid value for --gpu-architecture|with --nv_arch flag")  # sm_80a
 _ENVIRONMENT = {
     "TZ": "UTC",  # for __DATE__ and __TIME__
     # NVRTC frees and takes back the same memory for every kernel; keep it mapped.
@@ -140,7 +142,7 @@ class Pool:
         except ConnectionError as error:
             raise CompileError(f"the compiler crashed on {job.name} ({error})") from None
         if "error" in reply:
-            if "invalid value for --gpu-architecture" in reply["error"][-1]:
+            if _REFUSED_TARGET.search(reply["error"][-1]):
                 raise self._unknown_target(job.request.arch)
             raise CompileError(*reply["error"])
         return entryfile.decode(payload)

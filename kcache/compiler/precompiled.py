@@ -27,7 +27,6 @@ _QUIET = "--pch-messages=false"
 
 class _Header(NamedTuple):
     path: str  # empty if making it failed
-    seconds: float
     trace: Trace
     watch: Watch
     macros: frozenset[str]
@@ -43,15 +42,14 @@ class Shelf:
         """A PCH is an image of one heap. Set up before forking, it has one address in all forks."""
         return self._session.nvrtc.reserve_pch_heap(_HEAP_BYTES)
 
-    def compile(self, job: Job, timeout: float) -> tuple[Result, float] | None:
-        """The result, and the seconds that the header stands for. None on any doubt."""
+    def compile(self, job: Job, timeout: float) -> Result | None:
+        """None on any doubt, so that a plain compile has the last word."""
         prefix, rest, hoisted_over = pch.split(job.request.source)
         header = self._fresh_header(job, prefix, timeout)
         if header is None or not header.path:
             return None
         if hoisted_over and (hoisted_over & header.macros or _reads_own_headers(header.trace)):
             return None
-        started = time.perf_counter()
         result = self._session.compile(
             job.request,
             f"{prefix}#line 1\n{line_directive(job.site.line)}{rest}",
@@ -59,9 +57,7 @@ class Shelf:
             f"--use-pch={header.path}",
             _QUIET,
         )
-        if not result.binary or "precompiled header" in result.log:
-            return None
-        return result, header.seconds + time.perf_counter() - started
+        return result if result.binary and "precompiled header" not in result.log else None
 
     def _fresh_header(self, job: Job, prefix: str, timeout: float) -> _Header | None:
         group = pch.group(job)
@@ -82,7 +78,6 @@ class Shelf:
 
     def _make(self, job: Job, prefix: str, stem: str) -> None:
         self._make_room()
-        started = time.perf_counter()
         path = f"{stem}-{time.monotonic_ns()}.pch"  # never reused, so never mistaken
         request = replace(job.request, name_expressions=())
         made = self._session.compile(
@@ -94,7 +89,7 @@ class Shelf:
         files = {name: file and tuple(file) for name, file in trace.files.items()}
         notes = (trace.site.file, files, trace.read, trace.searched, trace.direct, trace.absolute)
         with open(f"{stem}.new", "wb") as file:
-            marshal.dump((path if usable else "", time.perf_counter() - started, notes), file)
+            marshal.dump((path if usable else "", notes), file)
         os.replace(f"{stem}.new", f"{stem}.trace")
 
     def _make_room(self) -> None:
@@ -116,7 +111,7 @@ def _usable(header: _Header | None) -> bool:
 def _load(stem: str, site: Site) -> _Header | None:
     try:
         with open(f"{stem}.trace", "rb") as stream:
-            path, seconds, (source, rows, *notes) = marshal.loads(stream.read())
+            path, (source, rows, *notes) = marshal.loads(stream.read())
     except FileNotFoundError:
         return None
     files = {name: row and File(*row) for name, row in rows.items()}
@@ -124,7 +119,7 @@ def _load(stem: str, site: Site) -> _Header | None:
     definitions = (re.findall(rb"define\s+(\w+)", files[name].raw) for name in trace.read)
     macros = frozenset(name.decode() for names in definitions for name in names)
     on_disk = {name: file for name, file in files.items() if name.startswith("/")}
-    return _Header(path, seconds, trace, Watch(on_disk, site), macros)
+    return _Header(path, trace, Watch(on_disk, site), macros)
 
 
 def _reads_own_headers(trace: Trace) -> bool:

@@ -22,9 +22,10 @@ def parent() -> str:
 @contextmanager
 def folder() -> Iterator[str]:
     _sweep()
-    path = os.path.realpath(tempfile.mkdtemp(prefix=_PREFIX, dir=parent()))
+    path = f"{os.path.realpath(parent())}/{_PREFIX}{os.urandom(8).hex()}"
     try:
-        with suppress(OSError):
+        with suppress(OSError):  # only precompiled headers need it
+            os.mkdir(path, 0o700)
             fcntl.flock(os.open(path, os.O_RDONLY), fcntl.LOCK_SH)  # until the last fork ends
         yield path
     finally:

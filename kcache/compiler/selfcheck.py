@@ -5,32 +5,37 @@ import os
 from kcache.compiler.session import Session
 from kcache.compiler.tracer import Trace
 from kcache.compiler.tracking import derive
+from kcache.entry import ABSENT
 from kcache.request import Request, Site
 
+_SOURCE = """
+#include "near.h"
+#include "/check/src/fixed.h"
+#if __has_include("no.h")
+#endif
+"""
+_FILES = ("/check/src/near.h", "/check/inc/far.h", "/check/src/fixed.h")
+_EXPECTED = {
+    ("beside", "near.h", "/check/src/near.h"),
+    ("search", "far.h", "/check/inc/far.h"),
+    ("beside", "far.h", "/check/inc/far.h"),  # which far.h could have asked for unseen
+    ("absolute", "/check/src/fixed.h", "/check/src/fixed.h"),
+    ("beside", "no.h", None),
+    ("search", "no.h", None),
+}
 
-def tracking_works(session: Session, scratch: str) -> bool:
-    files = {"src/near.h": "#include <far.h>", "inc/far.h": "// far", "src/fixed.h": "// fixed"}
-    for name, content in files.items():
-        os.makedirs(os.path.dirname(f"{scratch}/{name}"), exist_ok=True)
-        with open(f"{scratch}/{name}", "w") as file:
-            file.write(content)
-    source = (
-        f'#include "near.h"\n#include "{scratch}/src/fixed.h"\n#if __has_include("no.h")\n#endif\n'
-    )
-    request = Request(source, (), f"compute_{session.nvrtc.capabilities()[-1]}", "ptx")
-    trace = Trace(Site(f"{scratch}/src/check.cu", (f"{scratch}/inc",)))
-    if session.compile(request, source, trace).binary is None:
+
+def tracking_works(session: Session) -> bool:
+    # Shipped files stand in, so that this needs no room on any disk.
+    shipped = f"{os.path.dirname(__file__)}/selfcheck_headers"
+    stand_ins = {path: f"{shipped}/{os.path.basename(path)}" for path in _FILES}
+    trace = Trace(Site("/check/src/check.cu", ("/check/inc",)), stand_ins)
+    request = Request("", (), f"compute_{session.nvrtc.capabilities()[-1]}", "ptx")
+    if session.compile(request, _SOURCE, trace).binary is None:
         return False
-    includes, copies = derive(trace, Request("", (), request.arch, request.emit))
+    includes, copies = derive(trace, request)
     answers = {
-        (kind, spelling, copies[found].text if found in copies else None)
+        (kind, spelling, None if found == ABSENT else copies[found].path)
         for kind, _, spelling, found in includes.lookups
     }
-    return answers == {
-        ("beside", "near.h", "#include <far.h>"),
-        ("search", "far.h", "// far"),
-        ("beside", "far.h", "// far"),  # which far.h could have asked for unseen
-        ("absolute", f"{scratch}/src/fixed.h", "// fixed"),
-        ("beside", "no.h", None),
-        ("search", "no.h", None),
-    }
+    return answers == _EXPECTED and trace.read == set(_FILES)

@@ -23,11 +23,11 @@ class Result(NamedTuple):
 
 
 class Session:
-    def __init__(self, library: str, pch_folder: str) -> None:
+    def __init__(self, library: str, scratch: str) -> None:
         self.nvrtc = Nvrtc(library)
         self._tracer: Tracer | None = None
         with suppress(OSError):  # the self-check then fails
-            self._tracer = Tracer(self.nvrtc, pch_folder)
+            self._tracer = Tracer(self.nvrtc, scratch)
 
     def compile(self, request: Request, source: str, trace: Trace, *extra: str) -> Result:
         if self._tracer:

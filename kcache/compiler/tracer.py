@@ -6,9 +6,8 @@ is hashed, even if the file is saved meanwhile, and never meets a byte-order mar
 
 import ctypes
 import errno
-import os
 from collections.abc import Callable, Mapping
-from ctypes import CFUNCTYPE, c_char_p, c_int, c_long, c_void_p
+from ctypes import CFUNCTYPE, c_char_p, c_int, c_long, c_size_t, c_void_p
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -22,8 +21,6 @@ from kcache.request import Site
 
 # An empty folder at the front of the search path: what is asked of it gives away the spelling.
 BEACON = "/dev/null/kcache"
-
-_MTIME_OFFSET = 88  # in struct stat, on x86-64 and AArch64
 
 
 @dataclass
@@ -57,7 +54,7 @@ class Tracer:
     def __init__(self, nvrtc: Nvrtc, scratch: str) -> None:
         self._scratch = f"{scratch}/"
         self.start(Trace(Site()))
-        for function in (libc.fopen, libc.fdopen):
+        for function in (libc.fopen, libc.fmemopen):
             function.restype = c_void_p
         libc.ftell.restype = c_long
         self._callbacks = {
@@ -79,6 +76,7 @@ class Tracer:
     def start(self, trace: Trace) -> None:
         self._trace = trace
         self._streams: dict[int, str] = {}  # open headers, innermost last
+        self._buffers: dict[int, bytes] = {}  # which libc reads from, and so must live
         self._chain: set[str] = set()  # where the current search may go on to
         self._last = self._statted = ""
 
@@ -102,7 +100,6 @@ class Tracer:
         if path.startswith("/") and not path.startswith(BEACON):
             status = real(*version, text.encode(trace.real_path(path)), c_void_p(buffer))
         if status == 0:
-            ctypes.memset(buffer + _MTIME_OFFSET, 0, 16)  # for __TIMESTAMP__
             # A guarded header that NVRTC knows by its inode is never opened again.
             if path != trace.site.file and trace.snapshot(path):
                 self._note(path)
@@ -134,10 +131,9 @@ class Tracer:
         if content is None:
             ctypes.set_errno(errno.ENOENT)
             return None
-        fd = os.memfd_create("header")
-        os.pwrite(fd, content, 0)
-        stream: int = libc.fdopen(fd, b"r")
+        stream: int = libc.fmemopen(content, c_size_t(len(content)), b"r")
         self._streams[stream] = self._last = path
+        self._buffers[stream] = content
         if not content:
             trace.read.add(path)
         return stream

@@ -1,0 +1,198 @@
+"""Time kcache beside its peers, from cold caches, and print medians and ratios.
+
+    python benchmarks/compare.py [SCRIPT.py | RECORDING.jsonl]
+
+A script needs a GPU. With no argument it takes workload.py, or with no GPU, generated kernels.
+"""
+
+import argparse
+import itertools
+import json
+import os
+import pickle
+import re
+import sys
+import tempfile
+from pathlib import Path
+
+from measure import KCACHE, median, run
+
+import kcache
+from kcache.api import pipeline_of
+from kcache.cache import sources
+from kcache.compiler import driver
+
+HERE = Path(__file__).resolve().parent
+PEER = [sys.executable, HERE / "peers.py"]
+RANKS = 16
+# What is compared: its label, then kcache's measurement and field, then the peer's and a factor.
+RATIOS = [
+    ("Cold warm, CPU time", "warm", "cpu", "plain NVRTC", "cpu", 1),
+    ("Cold warm, 2 cores", "warm, 2 cores", "wall", "plain NVRTC", "wall", 1),
+    ("Cold warm, all cores", "warm", "wall", "plain NVRTC", "wall", 1),
+    ("Cold warm, all cores", "warm", "wall", "process pool", "wall", 1),
+    ("Cold warm, all cores", "warm", "wall", "CuPy, cold", "inner", 1),
+    ("Cold warm, three targets", "warm, three targets", "wall", "CuPy, cold", "inner", 3),
+    ("Second warm", "second warm", "wall", "plain NVRTC", "wall", 1),
+    ("Warm from the remote", "warm, remote", "wall", "plain NVRTC", "wall", 1),
+    ("First run", "run, cold", "wall", "CuPy with PCH, cold", "wall", 1),
+    ("First run", "run, cold", "wall", "CuPy, cold", "wall", 1),
+    ("16 ranks, CPU time", "run, 16 ranks", "cpu", "CuPy, 16 ranks", "cpu", 1),
+    ("Hits, compile path", "run, full", "inner", "CuPy, full", "inner", 1),
+    ("Hits, compile path", "run, full", "inner", "cuda.core, full", "inner", 1),
+    ("Hits, compile path", "run, full", "inner", "from memory", "inner", 1),
+    ("Hits, whole process", "run, full", "wall", "CuPy, full", "wall", 1),
+]
+
+
+def generated_recording(path):
+    """Small kernels over CuPy's headers, which is what most of a CuPy program's are."""
+    head = "#include <cupy/complex.cuh>\n#include <cupy/carray.cuh>\n#include <cupy/atomics.cuh>\n"
+    lines = [{"format": "kcache-recording", "version": 1}]
+    for kind, function, rank in itertools.product(
+        ["float", "double"], ["sin", "exp", "log1p", "erf", "tanh", "cbrt", "rint"], [1, 2, 3, 4]
+    ):
+        source = f"""{head}
+            extern "C" __global__ void map(CArray<{kind}, {rank}> x, CIndexer<{rank}> at) {{
+                CUPY_FOR(i, at.size()) {{ at.set(i); x[at.get()] = {function}(x[at.get()]); }}
+            }}"""
+        options = ["--std=c++17", "--ftz=true", "--device-as-default-execution-space"]
+        lines.append({"name": "map", "source": source, "options": options, "cupy_headers": True})
+    path.write_text("".join(json.dumps(line) + "\n" for line in lines))
+
+
+class Benchmark:
+    def __init__(self, folder, arguments):
+        self.folder, self.arguments = folder, arguments
+        self.results = {}
+        self._numbers = itertools.count()
+
+    def caches(self, name=None):
+        """Every cache that could help, the driver's too: new ones, unless they are named."""
+        root = self.folder / (name or f"cold-{next(self._numbers)}")
+        names = ("KCACHE_DIR", "CUPY_CACHE_DIR", "CUDA_CACHE_PATH")
+        return {name: root / name for name in names} | {"KCACHE_REMOTE": "", "KCACHE_LAYERS": ""}
+
+    def time(self, *contenders):
+        """Each is a name and a function. They take turns, so that drift hits them all alike."""
+        costs = {name: [] for name, _ in contenders if re.search(self.arguments.only, name)}
+        for _ in range(self.arguments.repeat):
+            for name, measure in contenders:
+                if (
+                    name in costs
+                    and sum(cost.wall for cost in costs[name]) < self.arguments.seconds
+                ):
+                    costs[name].append(measure(len(costs[name])))
+        for name, each in costs.items():
+            cost = self.results[name] = median(each)
+            inner = f"{cost.inner:10.6f} s inside" if cost.inner > 0 else ""
+            print(
+                f"{name:<22}{cost.wall:8.3f} s {cost.cpu:8.2f} s CPU  n={len(each):<2}{inner}",
+                flush=True,
+            )
+
+    def compiling(self, recording, arch):
+        warm, kernels = [*KCACHE, "warm", recording, "-q", "--arch"], self.folder / "kernels.pickle"
+        with kcache.Cache(self.caches("full")["KCACHE_DIR"], remote="", layers=()) as cache:
+            outcomes = cache.warm(recording, arch=arch)
+            jobs = sources.jobs(pipeline_of(cache), [recording], arch, ())
+        plain = [
+            (request.source, [*(f"-I{d}" for d in site.search), *request.options, f"-arch={arch}"],
+             request.name_expressions, outcome.binary)
+            for (request, site, _), outcome in zip(jobs, outcomes, strict=True)
+            if request.emit == "cubin"
+        ]  # fmt: skip
+        kernels.write_bytes(pickle.dumps(plain))
+        toolchain, cores = pipeline_of(cache).toolchain, len(os.sched_getaffinity(0))
+        print(
+            f"{len(jobs)} kernels, {arch}, {cores} cores, {toolchain.name}, CuPy {toolchain.cupy}\n"
+        )
+        self.time(
+            ("plain NVRTC", lambda _: run([*PEER, "plain", kernels], self.caches())),
+            ("process pool", lambda _: run([*PEER, "pool", kernels], self.caches())),
+            ("warm", lambda _: run([*warm, arch], self.caches())),
+            ("warm, 2 cores", lambda _: run([*warm, arch], self.caches(), cores=2)),
+            ("warm, three targets", lambda _: run([*warm, "80,86,90"], self.caches())),
+            ("second warm", lambda _: run([*warm, arch], self.caches("full"))),
+        )
+        if self.arguments.remote:
+            remote = {"KCACHE_REMOTE": self.arguments.remote}
+            run([*KCACHE, "push"], self.caches("full") | remote)
+            self.time(("warm, remote", lambda _: run([*warm, arch], self.caches() | remote)))
+        return kernels
+
+    def running(self, script):
+        stock = [*PEER, "program", script]
+        ours, pch = [*KCACHE, "run", "--", *stock], {"CUPY_NVRTC_USE_PCH": 1}
+        self.time(
+            ("CuPy, cold", lambda turn: run(stock, self.caches(None if turn else "stock"))),
+            ("CuPy with PCH, cold", lambda _: run(stock, self.caches() | pch)),
+            ("run, cold", lambda _: run(ours, self.caches())),
+            ("CuPy, 16 ranks", lambda _: run(stock, self.caches(), copies=RANKS)),
+            ("run, 16 ranks", lambda _: run(ours, self.caches(), copies=RANKS)),
+        )
+        if re.search(self.arguments.only, "CuPy, full"):
+            run(stock, self.caches("stock"))
+        self.time(
+            ("CuPy, full", lambda _: run(stock, self.caches("stock"))),
+            ("run, full", lambda _: run(ours, self.caches("full"))),
+        )
+
+    def loading(self, kernels):
+        core = [*PEER, "cuda_core", kernels, self.folder / "cuda-core"]
+        self.time(
+            ("from memory", lambda _: run([*PEER, "floor", kernels])),
+            ("repeated load", lambda _: run([*PEER, "repeated_load"], self.caches("load"))),
+        )
+        try:
+            run(core)
+            self.time(("cuda.core, full", lambda _: run(core)))
+        except RuntimeError as error:
+            print(f"cuda.core's program cache was not measured: {str(error).splitlines()[-1]}")
+
+    def print_ratios(self):
+        print(f"\n{'':<26}{'kcache':>10}{'peer':>10}{'ratio':>8}")
+        for label, ours, our_field, peer, peer_field, factor in RATIOS:
+            if ours in self.results and peer in self.results:
+                mine = getattr(self.results[ours], our_field)
+                theirs = factor * getattr(self.results[peer], peer_field)
+                times = f"{factor} x " if factor > 1 else ""
+                print(
+                    f"{label:<26}{mine:8.3f} s{theirs:8.3f} s{theirs / mine:7.2f}x  {times}{peer}"
+                )
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("subject", nargs="?", type=lambda path: Path(path).resolve())
+    parser.add_argument("--repeat", type=int, default=5, help="runs of each measurement")
+    parser.add_argument("--seconds", type=float, default=120, help="stop repeating one after this")
+    parser.add_argument("--only", default="", help="a pattern for the measurements to take")
+    parser.add_argument("--remote", help="also push to this remote, and time a warm from it")
+    arguments = parser.parse_args()
+    gpus = driver.gpus()
+    subject = arguments.subject or (HERE / "workload.py" if gpus else None)
+    script = subject if subject and subject.suffix == ".py" else None
+    if script and not gpus:
+        parser.error("a script needs a GPU; give its recording")
+    with tempfile.TemporaryDirectory() as folder:
+        benchmark = Benchmark(Path(folder), arguments)
+        recording = subject if subject and not script else Path(folder, "kernels.jsonl")
+        if script:
+            record = [*KCACHE, "run", "--record", recording, "--", sys.executable, script]
+            run(record, benchmark.caches("full"))
+        elif not subject:
+            generated_recording(recording)
+        print(gpus[0].name if gpus else "No GPU: only compiling is measured")
+        kernels = benchmark.compiling(recording, f"sm_{gpus[0].capability if gpus else 90}")
+        if script:
+            benchmark.running(script)
+        if gpus:
+            benchmark.loading(kernels)
+        benchmark.print_ratios()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,52 @@
+"""What the benchmarks share: running a process, and measuring all that it started."""
+
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from typing import NamedTuple
+
+KCACHE = [sys.executable, "-m", "kcache"]
+
+
+class Cost(NamedTuple):
+    wall: float
+    cpu: float  # with every descendant that was waited for
+    megabytes: float
+    inner: float  # the last word on stderr, if that is a number: a time taken inside the process
+
+
+def run(command, env=None, cores=None, copies=1):
+    """Start `copies` of a command together, and wait for them all."""
+    pinned = sorted(os.sched_getaffinity(0))[:cores]
+    with tempfile.TemporaryFile("w+") as errors:
+        started = time.perf_counter()
+        processes = [
+            subprocess.Popen(
+                [*map(str, command)],
+                env=os.environ | {name: str(value) for name, value in (env or {}).items()},
+                stdout=subprocess.DEVNULL,
+                stderr=errors,
+                preexec_fn=lambda: os.sched_setaffinity(0, pinned),
+            )
+            for _ in range(copies)
+        ]
+        endings = [os.wait4(process.pid, 0) for process in processes]
+        wall = time.perf_counter() - started
+        errors.seek(0)
+        said = errors.read()
+    if any(status for _, status, _ in endings):
+        raise RuntimeError(f"{' '.join(map(str, command))} failed:\n{said[-2000:]}")
+    last = (said.split() or [""])[-1]
+    return Cost(
+        wall,
+        sum(usage.ru_utime + usage.ru_stime for _, _, usage in endings),
+        max(usage.ru_maxrss for _, _, usage in endings) / 1024,
+        float(last) if last.replace(".", "").isdigit() else float("nan"),
+    )
+
+
+def median(costs):
+    return Cost(*map(statistics.median, zip(*costs, strict=True)))

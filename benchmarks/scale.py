@@ -1,0 +1,90 @@
+"""How each command's time and memory grow with the store.
+
+    python benchmarks/scale.py [SMALL LARGE]
+
+One kernel is compiled; the other entries are copies of it under other requests. Needs about
+12 kB of disk for each entry. Exits 1 if a command misses its target.
+"""
+
+import multiprocessing
+import sys
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+from measure import KCACHE, median, run
+
+from kcache import entryfile
+from kcache.store.files import Address, Store
+
+MOST_MEGABYTES = 300
+LINEAR_SLACK = 1.1  # for noise between single runs
+
+
+def fill(store, count):
+    (path,) = store.glob("v1/entries/*/*/*")
+    entry = entryfile.decode(path.read_bytes())
+    for number in range(count - 1):
+        request = replace(entry.inputs.request, source=f"{entry.inputs.request.source}// {number}")
+        inputs = entry.inputs._replace(request=request)
+        copy = replace(
+            entry,
+            request_digest=request.digest,
+            source_digest=request.source_digest,
+            name=f"kernel_{number % 5000}",
+            load_inputs=lambda inputs=inputs: inputs,
+        )
+        target = Path(Store(str(store)).path(Address(request.digest, copy.key)))
+        target.parent.mkdir(parents=True)
+        target.write_bytes(entryfile.encode(copy))
+
+
+def measure(count):
+    with tempfile.TemporaryDirectory() as folder:
+        store, source = Path(folder, "store"), Path(folder, "k.cu")
+        source.write_text('extern "C" __global__ void k(float* x) { *x += 1; }')
+
+        def kcache(*arguments, repeat=1):
+            return median(
+                [run([*KCACHE, *arguments], {"KCACHE_DIR": store}) for _ in range(repeat)]
+            )
+
+        kcache("build", source, "--arch=90")
+        (path,) = store.glob("v1/entries/*/*/*")
+        # In another process, since a child's peak memory starts from its parent's.
+        (filler := multiprocessing.Process(target=fill, args=(store, count))).start()
+        filler.join()
+        (store / "v1/index.sqlite").unlink()
+        return {
+            "index rebuild": kcache("list", "--limit=1"),
+            "hit": kcache("build", source, "--arch=90", repeat=11),
+            "list --limit 50": kcache("list", "--limit=50", repeat=11),
+            "inspect KEY": kcache("inspect", path.name[:12], repeat=11),
+            "list --json": kcache("list", "--json"),
+            "verify": kcache("verify"),
+            "prune, nothing": kcache("prune"),
+            "prune, half": kcache("prune", f"--max-size={count * path.stat().st_size // 2}B"),
+        }
+
+
+def main():
+    sizes = [*map(int, sys.argv[1:])] or [20_000, 200_000]
+    small, large = map(measure, sizes)
+    print(f"{'':<17}{sizes[0]:>10,}{sizes[1]:>10,}   ratio  target  memory")
+    missed = False
+    for name in small:
+        ratio = large[name].wall / small[name].wall
+        is_constant = name in ("hit", "list --limit 50", "inspect KEY")
+        target = 1.5 if is_constant else sizes[1] / sizes[0]
+        misses = ratio > target * (1 if is_constant else LINEAR_SLACK)
+        misses |= large[name].megabytes > MOST_MEGABYTES
+        missed |= misses
+        print(
+            f"{name:<17}{small[name].wall:8.2f} s{large[name].wall:8.2f} s{ratio:8.2f}{target:8.1f}"
+            f"{large[name].megabytes:5.0f} MB{'  MISSED' * misses}"
+        )
+    sys.exit(missed)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,78 @@
+"""Readers, builders, prunes and verifies on one store, killed at random.
+
+    python benchmarks/stress.py [SECONDS]
+
+Exits 1 on a wrong binary, a traceback, a hang or an unexpected failure, or if `verify` is not
+clean after one `prune`.
+"""
+
+import os
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from measure import KCACHE
+
+BASE = 0x5EED0000
+HANG_SECONDS = 60
+CHORES = {
+    "prune": [["prune", "--max-size=60K"], ["prune", "--stale"], ["prune", "--all"], ["prune"]],
+    "verify": [["verify"], ["verify", "--repair"], ["list"], ["stats"]],
+}
+
+
+def actor(role, folder, deadline, seed):
+    """All builders ask for the same requests, each with a header of its own that it keeps editing."""
+    rng, tally = random.Random(seed), Counter()
+    (project := folder / f"project-{seed}").mkdir()
+    (project / "k.cu").write_text('#include "v.h"\n__global__ void k(int* x) { *x = V + N; }')
+    while time.monotonic() < deadline:
+        header, number = (rng.randrange(4), rng.randrange(6)) if role == "builder" else (0, 0)
+        (project / "v.h").write_text(f"#define V {BASE + 256 * header}")
+        build = ["build", "k.cu", "--arch=90", f"-DN={number}", "-o", "-"]
+        command = rng.choice(CHORES.get(role, [build]))
+        process = subprocess.Popen(
+            [*KCACHE, *command], cwd=project, stdout=subprocess.PIPE, stderr=subprocess.PIPE
+        )
+        is_doomed = rng.random() < 0.4
+        try:
+            stdout, stderr = process.communicate(
+                timeout=rng.uniform(0.2, 2) if is_doomed else HANG_SECONDS
+            )
+        except subprocess.TimeoutExpired:
+            process.kill()
+            stdout, stderr = process.communicate()
+            tally["killed" if is_doomed else f"FAULT: {command[0]} hung"] += 1
+        tally[role] += 1
+        expected = (BASE + 256 * header + number).to_bytes(4, "little")
+        if b"Traceback" in stderr or process.returncode not in (0, -9):
+            tally[f"FAULT: {command}: {(stderr or stdout)[-400:]}"] += 1
+        elif command is build and process.returncode == 0 and expected not in stdout:
+            tally["FAULT: wrong binary"] += 1
+    return tally
+
+
+def main():
+    deadline = time.monotonic() + float(sys.argv[1] if sys.argv[1:] else 300)
+    roles = ["builder", "builder", "builder", "reader", "reader", "prune", "prune", "verify"]
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(len(roles)) as threads:
+        os.environ["KCACHE_DIR"] = f"{folder}/store"
+        actors = [
+            threads.submit(actor, role, Path(folder), deadline, n) for n, role in enumerate(roles)
+        ]
+        tally = sum((future.result() for future in actors), Counter())
+        for command in ("stats", "prune", "verify"):
+            if subprocess.call([*KCACHE, command]):
+                tally[f"FAULT: the final {command} failed"] += 1
+    for name, number in sorted(tally.items()):
+        print(f"{number:6} {name}")
+    sys.exit(any(name.startswith("FAULT") for name in tally))
+
+
+if __name__ == "__main__":
+    main()

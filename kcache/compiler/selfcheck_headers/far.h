@@ -1,0 +1,1 @@
+// Found along the search path.

@@ -1,0 +1,1 @@
+// Named by its absolute path.

@@ -1,0 +1,47 @@
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+from support import Project
+
+from kcache.compiler import driver, elf, toolchain
+
+
+def pytest_collection_modifyitems(items):
+    needing = [item for item in items if item.get_closest_marker("gpu")]
+    if needing and not driver.gpus():
+        for item in needing:
+            item.add_marker(pytest.mark.skip(reason="no NVIDIA GPU or driver here"))
+
+
+@pytest.fixture(autouse=True)
+def isolated_settings(tmp_path, monkeypatch):
+    for name in list(os.environ):
+        if name.startswith(("KCACHE_", "AWS_", "CUPY_")):
+            monkeypatch.delenv(name)
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
+    monkeypatch.setenv("KCACHE_DIR", str(tmp_path / "store"))
+    monkeypatch.setenv("CUPY_CACHE_DIR", str(tmp_path / "cupy-cache"))
+    monkeypatch.setenv("COLUMNS", "80")
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    """An empty project folder, which is also the working directory, and a store beside it."""
+    (tmp_path / "project").mkdir()
+    monkeypatch.chdir(tmp_path / "project")
+    return Project(tmp_path / "project", tmp_path / "store")
+
+
+@pytest.fixture(scope="session")
+def other_nvrtc(tmp_path_factory):
+    """An environment whose NVRTC is this one with another build id, as a patch release has."""
+    library, folder = Path(toolchain.find().library), tmp_path_factory.mktemp("nvrtc")
+    for companion in library.parent.glob("libnvrtc-builtins.so*"):
+        (folder / companion.name).symlink_to(companion)
+    with elf.mapped(str(library)) as file, open(shutil.copy(library, folder), "r+b") as copy:
+        copy.seek(file.sections[".note.gnu.build-id"].offset + 16)
+        copy.write(b"\xfe\xed")
+    yield {"LD_PRELOAD": str(folder / library.name)}
+    shutil.rmtree(folder)

@@ -1,0 +1,142 @@
+"""Real servers on loopback, started and stopped by the tests."""
+
+import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+from contextlib import ExitStack, suppress
+
+import pytest
+from support import wait_until
+
+
+def need(is_there, what):
+    """CI sets TEST_REQUIRE_SERVERS, so that these tests can't be skipped unnoticed."""
+    if not is_there:
+        (pytest.fail if os.environ.get("TEST_REQUIRE_SERVERS") else pytest.skip)(f"needs {what}")
+
+
+def free_ports(count):
+    with ExitStack() as stack:
+        sockets = [
+            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
+        ]
+        return [server.getsockname()[1] for server in sockets]
+
+
+def listens(port):
+    with suppress(OSError), socket.create_connection(("127.0.0.1", port), 1):
+        return True
+    return False
+
+
+def start(command, log, **keywords):
+    with open(log, "ab") as file:
+        return subprocess.Popen(
+            command, stdout=file, stderr=file, start_new_session=True, **keywords
+        )
+
+
+def stop(process):
+    with suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
+    process.wait()
+
+
+class SeaweedFS:
+    def __init__(self, folder):
+        need(shutil.which("weed"), "SeaweedFS (`weed`)")
+        identity = {
+            "name": "tests",
+            "credentials": [{"accessKey": "test-key-id", "secretKey": "test-secret"}],
+            "actions": ["Admin", "Read", "Write", "List"],
+        }
+        (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
+        names = [
+            f"{part}.port{kind}"
+            for part in ("master", "volume", "filer", "s3")
+            for kind in ("", ".grpc")
+        ]
+        ports = dict(zip(names, free_ports(len(names)), strict=True))
+        self.port = ports["s3.port"]
+        flags = [f"-{name}={port}" for name, port in ports.items()]
+        flags += [
+            "-ip=127.0.0.1",
+            "-ip.bind=127.0.0.1",
+            "-master.telemetry=false",
+            f"-dir={folder}",
+        ]
+        flags += [
+            "-s3",
+            f"-s3.config={folder}/s3.json",
+            "-master.volumeSizeLimitMB=64",
+            "-volume.max=50",
+        ]
+        flags += ["-s3.port.iceberg=0", "-master.raftHashicorp"]
+        self.process = start(["weed", "server", *flags], folder / "log", cwd=folder)
+        self.environment = {
+            "AWS_ENDPOINT_URL": f"http://127.0.0.1:{self.port}",
+            "AWS_ACCESS_KEY_ID": "test-key-id",
+            "AWS_SECRET_ACCESS_KEY": "test-secret",
+            "AWS_REGION": "us-east-1",
+        }
+        try:
+            wait_until(lambda: listens(self.port))
+            master = f"-master=127.0.0.1:{ports['master.port']}.{ports['master.port.grpc']}"
+            command = b"s3.bucket.create -name kernels"
+            subprocess.run(
+                ["weed", "shell", master],
+                input=command,
+                capture_output=True,
+                timeout=60,
+                check=True,
+            )
+        except BaseException:
+            self.close()
+            raise
+
+    def client(self):
+        from obstore.store import S3Store
+
+        config = {"access_key_id": "test-key-id", "secret_access_key": "test-secret"}
+        config["endpoint"] = self.environment["AWS_ENDPOINT_URL"]
+        return S3Store("kernels", config=config, client_options={"allow_http": True})
+
+    def close(self):
+        stop(self.process)
+
+
+class Dask:
+    def __init__(self, folder):
+        self._folder, self.workers = folder, {}
+        (port,) = free_ports(1)
+        self.address = f"tcp://127.0.0.1:{port}"
+        flags = [
+            f"--port={port}",
+            "--host=127.0.0.1",
+            "--no-dashboard",
+            "--dashboard-address=127.0.0.1:0",
+        ]
+        self._scheduler = start([sys.executable, "-m", "dask", "scheduler", *flags], folder / "log")
+        wait_until(lambda: listens(port))
+
+    def add_worker(self, name, **environment):
+        flags = [
+            f"--name={name}",
+            "--nthreads=1",
+            "--host=127.0.0.1",
+            "--no-nanny",
+            "--no-dashboard",
+        ]
+        flags += ["--dashboard-address=127.0.0.1:0", f"--local-directory={self._folder}"]
+        log = self._folder / f"{name}.log"
+        command = [sys.executable, "-m", "dask", "worker", self.address, *flags]
+        self.workers[name] = start(command, log, env=os.environ | environment)
+        wait_until(lambda: "Registered to" in log.read_text())
+
+    def close(self):
+        for process in (*self.workers.values(), self._scheduler):
+            stop(process)

@@ -1,0 +1,132 @@
+"""Helpers that drive kcache as its users do."""
+
+import ctypes
+import json
+import os
+import re
+import sqlite3
+import subprocess
+import sys
+import time
+from contextlib import closing
+from pathlib import Path
+
+import kcache
+
+REPOSITORY = Path(__file__).resolve().parent.parent
+KCACHE = [sys.executable, "-m", "kcache"]
+A, B = 0x5EED1234, 0x7E57ABCD
+KERNEL = '\nextern "C" __global__ void k(int* out) { *out = V; }\n'
+# Keeps the preprocessor busy for hours, in little memory.
+ENDLESS = "#if __INCLUDE_LEVEL__ < 9\n" + '#include "endless.cu"\n' * 30 + "#endif\n"
+
+
+def value_in(binary):
+    """Which of A and B a binary of KERNEL stores."""
+    (value,) = [v for v in (A, B) if v.to_bytes(4, "little") in binary or b"%d" % v in binary]
+    return value
+
+
+def obey_permissions():
+    """For `preexec_fn`: take from root the right to ignore file modes."""
+    if os.geteuid() == 0:
+        drop_capability, dac_override, dac_read_search, fowner = 24, 1, 2, 3
+        for capability in (dac_override, dac_read_search, fowner):
+            ctypes.CDLL(None).prctl(drop_capability, capability, 0, 0, 0)
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.02)
+    return result
+
+
+def children(pid):
+    found = []
+    for stat in Path("/proc").glob("[0-9]*/stat"):
+        try:
+            state, parent = stat.read_text().rpartition(")")[2].split()[:2]
+        except (OSError, ValueError):
+            continue
+        if int(parent) == pid and state != "Z":
+            found.append(int(stat.parent.name))
+    return found
+
+
+def workers_of(pid):
+    return [worker for supervisor in children(pid) for worker in children(supervisor)]
+
+
+def is_running(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except OSError:
+        return False
+
+
+class Project:
+    def __init__(self, root, store):
+        self.root, self.store = root, store
+
+    def write(self, files):
+        for name, content in files.items():
+            path = self.root / name
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(content if isinstance(content, bytes) else content.encode())
+
+    def with_header(self, value=A):
+        """k.cu, which stores the V of v.h beside it, and a manifest that lists it."""
+        self.write({"k.cu": '#include "v.h"' + KERNEL, "v.h": f"#define V {value}\n"})
+        self.write({"kcache.toml": '[[kernel]]\nsource = "k.cu"\narch = "sm_90"'})
+
+    def with_matrix(self, count):
+        self.write({"k.cu": KERNEL})
+        matrix = f"matrix.V = {list(range(count))}"
+        self.write({"kcache.toml": f'[[kernel]]\nsource = "k.cu"\narch = "sm_90"\n{matrix}'})
+
+    def build(self, source="k.cu", arch="sm_90", store=None, **arguments):
+        """With a new Cache, which remembers no more than a new process would."""
+        with kcache.Cache(store or self.store) as cache:
+            (outcome,) = cache.build(kcache.Kernel(source, **arguments), arch=arch)
+        return outcome
+
+    def start(self, *arguments, env=None, program=KCACHE, **popen):
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        env = {**os.environ, **{name: str(value) for name, value in (env or {}).items()}}
+        return subprocess.Popen([*program, *map(str, arguments)], env=env, **(pipes | popen))
+
+    def run(self, *arguments, status=0, **keywords):
+        return finish(self.start(*arguments, **keywords), status)
+
+    def json(self, command, *arguments, **keywords):
+        return json.loads(self.run(command, "--json", *arguments, **keywords).stdout)
+
+    def entry_files(self):
+        return sorted(self.store.glob("v1/entries/*/*/*"))
+
+    def keys(self):
+        return {path.name for path in self.entry_files()}
+
+    def sql(self, statement, *values):
+        with closing(sqlite3.connect(self.store / "v1/index.sqlite")) as db, db:
+            return db.execute(statement, values).fetchall()
+
+
+def finish(process, status=0):
+    try:
+        stdout, stderr = process.communicate(timeout=180)
+    finally:
+        process.kill()
+    assert "Traceback" not in str(stderr) or status is None, stderr
+    assert status is None or process.returncode == status, f"{stdout}\n{stderr}"
+    return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
+
+
+def counts(result):
+    return result["built"], result["cached"], result["failed"]
+
+
+def unwrapped(text):
+    return re.sub(r"\s+", " ", text)

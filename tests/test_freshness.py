@@ -1,0 +1,127 @@
+import random
+import shutil
+from pathlib import Path
+
+import pytest
+from freshness_cases import CASES, IS_A, IS_B, steps_of
+from support import KERNEL, A, B, value_in
+
+import kcache
+from kcache.api import pipeline_of
+from kcache.cache import sources
+from kcache.compiler import binary
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_case(project, name):
+    case = CASES[name]
+    kernel = kcache.Kernel("src/k.cu", options=case.options.split())
+    with kcache.Cache() as long_lived:
+        for value, is_cached in steps_of(case, project.root):
+            (checked,) = long_lived.warm(kernel, arch="sm_90", check=True)
+            outcome = project.build("src/k.cu", options=kernel.options)
+            assert (outcome.error, outcome.status) == (None, "cached" if is_cached else "built")
+            assert value_in(outcome.binary) == value
+            assert (checked.status == "cached") == is_cached
+            assert long_lived.build(kernel, arch="sm_90")[0].key == outcome.key
+
+
+def test_random_projects_never_get_a_stale_binary(project):
+    """Every answer is compared with a compile that uses no store."""
+    rng = random.Random(7)
+    folders, names = ["src", "a", "b", "a/d", "b/d"], ["p.h", "q.h", "r.h"]
+
+    def asks():
+        spelling = rng.choice(["", "", "d/"]) + rng.choice(names)
+        name = rng.choice([f'"{spelling}"', f"<{spelling}>"])
+        return f"#if __INCLUDE_LEVEL__ < 3 && __has_include({name})\n#include {name}\n#endif\n"
+
+    hits = 0
+    with kcache.Cache() as cache:
+        pool = pipeline_of(cache).new_pool()
+        for _ in range(5):
+            texts = [f"x = x * 31 + {n};\n{asks()}{asks()}" for n in range(3)]
+            body = f"unsigned x = 1;\n{asks()}{asks()}{asks()}*out = x;"
+            project.write({"src/k.cu": f"__global__ void k(unsigned* out) {{\n{body} }}"})
+            for _ in range(25):
+                path = Path(rng.choice(folders), rng.choice(names))
+                if path.exists() and rng.random() < 0.4:
+                    path.unlink()
+                else:
+                    project.write({path: rng.choice(texts)})
+                kernel = kcache.Kernel("src/k.cu", include=rng.sample(["a", "b", "a/d"], 2))
+                (job,) = sources.jobs(pipeline_of(cache), [kernel], "compute_90", ())
+                fresh, stored = pool.compile(job), pipeline_of(cache).find(job)
+                hits += bool(stored)
+                assert not stored or stored.entry.binary == fresh.binary
+                assert pipeline_of(cache).match(fresh, job)
+                pipeline_of(cache).publish(fresh)
+        pool.close()
+    assert hits > 10
+
+
+def test_moving_the_project_and_the_store_still_hits(project, tmp_path, monkeypatch):
+    project.write({"inc/v.h": IS_A, "k.cu": '#include "v.h"\n#include <cuda_fp16.h>' + KERNEL})
+    first = project.build(include=["inc"])
+    monkeypatch.chdir(project.root.rename(tmp_path / "moved"))
+    again = project.build(include=["unrelated", "inc"], store=project.store.rename(tmp_path / "s"))
+    assert (again.status, again.key) == ("cached", first.key)
+
+
+@pytest.mark.parametrize(
+    "head", ['#include "{}/v.h"', '#include "v.h"\n#undef V\n#include "{}/v.h"']
+)
+def test_a_copy_of_the_project_still_follows_an_absolute_include(project, tmp_path, head):
+    project.write({"v.h": IS_A, "k.cu": head.format(project.root) + KERNEL})
+    project.build()
+    copy = shutil.copytree(project.root, tmp_path / "copy")
+    project.write({"v.h": IS_B})
+    assert value_in(project.build(copy / "k.cu").binary) == B
+
+
+def test_a_file_is_a_hit_for_the_same_text_as_a_string(project):
+    source = '#include "near.h"\n#include "far.h"' + KERNEL
+    project.write({"k.cu": source, "near.h": "", "inc/far.h": '#include "v.h"', "inc/v.h": IS_A})
+    first = project.build(include=["inc"])
+    as_string = project.build(f'#line 1 "/some/where.cu"\n{source}', include=[".", "inc"])
+    assert (as_string.status, as_string.key) == ("cached", first.key)
+
+
+def test_a_string_never_searches_the_working_directory(project):
+    project.with_header()
+    project.build()
+    assert "v.h" in project.build(Path("k.cu").read_text()).error
+
+
+def test_a_string_is_no_hit_for_a_file_with_another_header_beside_it(project):
+    project.with_header(B)
+    project.write({"inc/v.h": IS_A})
+    assert value_in(project.build(Path("k.cu").read_text(), include=["inc"]).binary) == A
+    assert value_in(project.build(include=["inc"]).binary) == B
+
+
+@pytest.mark.parametrize("option", ["-G", "-lineinfo"])
+def test_paths_are_inputs_of_a_debug_build(project, option):
+    project.write({"a/k.cu": IS_A + KERNEL, "b/k.cu": IS_A + KERNEL})
+    assert project.build("a/k.cu", options=[option]).status == "built"
+    other = project.build("b/k.cu", options=[option])
+    assert other.status == "built" and b"/b" in other.binary and "moved" in other.reason
+
+
+def test_in_memory_headers_outrank_files_and_are_inputs(project):
+    project.with_header(A)
+    project.write({"inc/w.h": IS_B})
+    arguments = {"headers": {"v.h": '#include "w.h"'}, "include": ["inc"]}
+    assert value_in(project.build(**arguments).binary) == B
+    project.write({"inc/w.h": IS_A})
+    assert value_in(project.build(**arguments).binary) == A
+    assert value_in(project.build(headers={"v.h": IS_B}).binary) == B
+
+
+def test_date_and_time_are_those_of_the_epoch(project):
+    body = '__DATE__ "|" __TIME__'
+    project.write(
+        {"k.cu": f"__constant__ char t[] = {body}; __global__ void k(int* i) {{ *i = t[*i]; }}"}
+    )
+    data = b"".join(binary.code(project.build().binary).values())
+    assert b"Jan  1 1970|00:00:00" in data
