@@ -1,6 +1,5 @@
 """The ways of getting kernels that `compare.py` times, each in a process of its own."""
 
-import ctypes
 import multiprocessing
 import os
 import pickle
@@ -20,7 +19,7 @@ def _compile(kernel):
         nvrtc.nvrtcAddNameExpression(program, name.encode())
     (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [o.encode() for o in options])
     assert status == nvrtc.nvrtcResult.NVRTC_SUCCESS
-    binary = ctypes.create_string_buffer(nvrtc.nvrtcGetCUBINSize(program)[1])
+    binary = bytes(nvrtc.nvrtcGetCUBINSize(program)[1])
     nvrtc.nvrtcGetCUBIN(program, binary)
     nvrtc.nvrtcDestroyProgram(program)
 

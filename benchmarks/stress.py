@@ -27,7 +27,7 @@ CHORES = {
 
 
 def actor(role, folder, deadline, seed):
-    """All builders ask for the same requests, each with a header of its own that it keeps editing."""
+    """Builders make the same requests, each with a header of its own that it keeps editing."""
     rng, tally = random.Random(seed), Counter()
     (project := folder / f"project-{seed}").mkdir()
     (project / "k.cu").write_text('#include "v.h"\n__global__ void k(int* x) { *x = V + N; }')

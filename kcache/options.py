@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from functools import lru_cache
 from typing import NamedTuple
 
 from kcache.errors import UsageError
@@ -53,6 +54,11 @@ class Parsed(NamedTuple):
 
 def parse(arguments: Iterable[str]) -> Parsed:
     """Split off `-I` and `-arch`, and put the rest in canonical form."""
+    return _parse(tuple(arguments))
+
+
+@lru_cache(256)  # a program's kernels mostly have the same options
+def _parse(arguments: tuple[str, ...]) -> Parsed:
     options: list[str] = []
     folders: list[str] = []
     target = None

@@ -3,6 +3,7 @@
 import codecs
 import os
 import stat
+from functools import lru_cache
 from typing import Any
 
 from kcache.errors import UsageError
@@ -96,6 +97,7 @@ def read_toml(path: str) -> dict[str, Any]:
         raise UsageError(f"{path} is not valid TOML: {error}") from None
 
 
+@lru_cache(256)
 def absolute(path: str, base: str) -> str:
     """`path` seen from `base`. `..` stays, since past a link it is not the parent that it seems."""
     parts = os.path.join(base, path).split("/")

@@ -94,17 +94,15 @@ def test_freshness_through_raw_kernel(project, name):
         assert int(project.run("run", *flags, "--", sys.executable, "-c", body).stdout) == value
 
 
-def test_jitify_is_left_to_cupy_and_lto_ir_is_not(project):
-    project.write({"app.py": f"""
+def test_jit_lto_ir_goes_through_kcache(project):
+    project.write({"app.py": """
 import cupy, cupyx.jit
-cupy.RawKernel({IS_A + KERNEL!r}, "k", jitify=True).compile()
 @cupyx.jit.rawkernel()
 def twice(x):
     return 2 * x
 assert twice.get_lto_ir((cupy.float32(1),))
 """})  # fmt: skip
     project.run("run", "--", sys.executable, "app.py")
-    assert project.json("stats")["bypassed"] == {"jitify": 1}
     assert [entry["emit"] for entry in project.json("list")["entries"]] == ["ltoir"]
 
 

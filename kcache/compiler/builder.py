@@ -5,6 +5,7 @@ import re
 import time
 from collections.abc import Mapping
 
+from kcache.compiler.heap import Heap
 from kcache.compiler.precompiled import Shelf
 from kcache.compiler.selfcheck import tracking_works
 from kcache.compiler.session import Result, Session
@@ -28,9 +29,10 @@ class Builder:
         self._compiler = compiler
         self._session = Session(library, scratch)
         self._shelf = Shelf(self._session, scratch)
+        self._heap = Heap(self._session.nvrtc)
         self.capabilities = self._session.nvrtc.capabilities()
         self.tracks_includes = tracking_works(self._session)
-        self.has_pch = self.tracks_includes and self._shelf.prime()
+        self.has_pch = self.tracks_includes and self._heap.reserve()
 
     def build(
         self, job: Job, timeout: float, precompile: bool, stand_ins: Mapping[str, str] | None

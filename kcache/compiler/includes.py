@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator, Mapping
+from functools import cache
 from typing import NamedTuple
 
 from kcache import text
@@ -143,6 +144,7 @@ class Checker:
 
     def __init__(self) -> None:
         self._toolkit: dict[str, File | None] = {}
+        self._is_folder = cache(os.path.isdir)
         self._watches: dict[tuple[str, str, tuple[str, ...], str], Watch] = {}
 
     def replay(self, site: Site, stand_ins: Mapping[str, str] | None = None) -> Replay:
@@ -152,8 +154,10 @@ class Checker:
         def read(path: str) -> File | None:
             if not path.startswith(prefixes):
                 return read_header(path if stand_ins is None else stand_ins.get(path, ""))
-            if path not in self._toolkit:
-                self._toolkit[path] = read_header(path)
+            if path not in self._toolkit:  # most places are in folders that are not even there
+                self._toolkit[path] = (
+                    read_header(path) if self._is_folder(folder_of(path)) else None
+                )
             return self._toolkit[path]
 
         return Replay(site, read)

@@ -15,11 +15,10 @@ from typing import NamedTuple
 from kcache.compiler import pch
 from kcache.compiler.includes import File, Watch
 from kcache.compiler.session import Result, Session
-from kcache.compiler.tracer import Trace
+from kcache.compiler.tracer import BEACON, Trace
 from kcache.locks import locked
 from kcache.request import Job, Site, line_directive
 
-_HEAP_BYTES = 512 << 20  # of address space; CUB fills 180 MB
 _SHELF_BYTES = 1 << 30
 _KEPT_IN_MEMORY = 8
 _QUIET = "--pch-messages=false"
@@ -37,10 +36,6 @@ class Shelf:
         self._session = session
         self._folder = folder
         self._known: dict[str, _Header] = {}
-
-    def prime(self) -> bool:
-        """A PCH is an image of one heap. Set up before forking, it has one address in all forks."""
-        return self._session.nvrtc.reserve_pch_heap(_HEAP_BYTES)
 
     def compile(self, job: Job, timeout: float) -> Result | None:
         """None on any doubt, so that a plain compile has the last word."""
@@ -118,8 +113,12 @@ def _load(stem: str, site: Site) -> _Header | None:
     trace = Trace(site._replace(file=source), None, files, *notes)
     definitions = (re.findall(rb"define\s+(\w+)", files[name].raw) for name in trace.read)
     macros = frozenset(name.decode() for names in definitions for name in names)
-    on_disk = {name: file for name, file in files.items() if name.startswith("/")}
+    on_disk = {name: file for name, file in files.items() if _is_on_disk(name)}
     return _Header(path, trace, Watch(on_disk, site), macros)
+
+
+def _is_on_disk(name: str) -> bool:
+    return name.startswith("/") and not name.startswith(BEACON)
 
 
 def _reads_own_headers(trace: Trace) -> bool:

@@ -90,13 +90,12 @@ def _wrap(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
 
 def patch(handler: Handler) -> None:
     compiler, route = _compiler(), _Route()
-    module_signature = inspect.signature(compiler._compile_with_cache_cuda)
+    parameters = inspect.signature(compiler._compile_with_cache_cuda).parameters
+    defaults = {name: p.default for name, p in parameters.items() if p.default is not p.empty}
 
     @_wrap(compiler, "_compile_with_cache_cuda")
     def make_module(original: Any, *args: Any, **kwargs: Any) -> Any:
-        call = module_signature.bind(*args, **kwargs)
-        call.apply_defaults()
-        given = call.arguments
+        given = defaults | dict(zip(parameters, args, strict=False)) | kwargs
         lto = given.get("to_ltoir", False)
         if reason := handler.declines(given["backend"], given["jitify"], given["options"], lto):
             handler.bypassed(reason)
