@@ -1,27 +1,31 @@
 """The `kcache` command."""
 
+import os
 import sys
 
 
 def main() -> None:
     arguments = sys.argv[1:]
-    if arguments[:2] == ["run", "--"] and arguments[2:]:
-        _become_if_plain(arguments[2:])
+    if arguments[:2] == ["run", "--"] and arguments[2:] and _has_no_settings():
+        from kcache.runtime import hook
+
+        # Typer and the settings would add 100 ms to the start of every program.
+        try:  # noqa: SIM105
+            hook.become(arguments[2:], hook.environment())
+        except (OSError, ValueError):
+            pass  # the full command explains
     from kcache.cli.app import main
 
     sys.exit(main(arguments))
 
 
-def _become_if_plain(command: list[str]) -> None:
-    """Start a program without the 60 ms of typer. The full command deals with any trouble."""
-    from contextlib import suppress
-
-    from kcache import errors, settings
-    from kcache.runtime import launch
-
-    with suppress(errors.KcacheError, OSError, ValueError):
-        if not (chosen := settings.load()).frozen:
-            launch.become(command, launch.environment(chosen))
+def _has_no_settings() -> bool:
+    """None, that is, which `run` itself would have to check or act on."""
+    given = {name for name, value in os.environ.items() if name.startswith("KCACHE_") and value}
+    if os.path.isabs(os.environ.get("KCACHE_DIR", "")):
+        given.remove("KCACHE_DIR")
+    homes = (os.environ.get("XDG_CONFIG_HOME", ""), os.path.expanduser("~/.config"))
+    return not given and not any(os.path.exists(f"{home}/kcache") for home in homes)
 
 
 if __name__ == "__main__":

@@ -101,7 +101,9 @@ class Cache:
         if jobs is not None and jobs < 1:
             raise UsageError(f"jobs must be at least 1, not {jobs}")
         if not scheduler:
-            return self._pipeline.new_pool(jobs)
+            pool = self._pipeline.new_pool(jobs)
+            pool.start()  # while the misses are explained and put in order
+            return pool
         from kcache.sharing.cluster import Cluster
 
         return Cluster(self._pipeline, scheduler, jobs)

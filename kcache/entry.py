@@ -76,7 +76,7 @@ class Provenance(NamedTuple):
     site: Site
     host: str
     time: float
-    seconds: float
+    seconds: float  # of CPU, so that waiting is left out
     pch: bool
 
 

@@ -119,6 +119,18 @@ def test_cupys_switches_for_debug_and_ptx(project):
     ]
 
 
+def test_lto_ir_as_cupyx_jit_asks_for_it(project):
+    body = "program = compiler._NVRTCProgram('__device__ int f() { return 1; }', method='lto')\n"
+    body += "print(program.compile(('-dlto', '-arch=compute_90'))[0][:4])"
+    assert project.run("run", *python(body)).stdout == "b'\\xedCN\\x7f'\n"
+    assert [entry["emit"] for entry in project.json("list")["entries"]] == ["ltoir"]
+
+
+def test_a_kernel_that_does_not_compile_is_not_recorded(project):
+    project.run("run", "--record=r.jsonl", *python("raw_module('wrong;')"), status=None)
+    assert "wrong" not in Path("r.jsonl").read_text()
+
+
 def test_entries_are_named_for_kernel_and_caller(project):
     source = 'extern "C" __global__ void __launch_bounds__(64) blur(int* x) {}'
     project.write({"filters.py": f"{PRELUDE}\nraw_module({source!r})", "app.py": "import filters"})

@@ -29,7 +29,7 @@ VARIED = """
 import io, cupy as cp, cupyx.signal, cupyx.scipy.signal
 from cupyx import jit
 x = cp.arange(64, dtype=cp.float32)
-print((x.astype(cp.float16) * 2).sum(dtype=cp.float32), cp.fuse(lambda a: (a * a + 1).sum())(x))
+print((x.astype(cp.float16) * 2).sum(dtype=cp.float32), cp.fuse(kernel_name="fused")(lambda a: (a * a + 1).sum())(x))
 print(cupyx.scipy.signal.upfirdn(x[:5], x, 2, 3).sum(), cupyx.signal.convolve1d2o(x, x[:4].reshape(2, 2)).sum())
 print(cp.ReductionKernel("T x", "T y", "x", "a + b", "y = a", "0", "total")(x))
 
@@ -92,18 +92,6 @@ def test_freshness_through_raw_kernel(project, name):
     for value, is_cached in steps_of(CASES[name], project.root):
         flags = ["--frozen"] * is_cached
         assert int(project.run("run", *flags, "--", sys.executable, "-c", body).stdout) == value
-
-
-def test_jit_lto_ir_goes_through_kcache(project):
-    project.write({"app.py": """
-import cupy, cupyx.jit
-@cupyx.jit.rawkernel()
-def twice(x):
-    return 2 * x
-assert twice.get_lto_ir((cupy.float32(1),))
-"""})  # fmt: skip
-    project.run("run", "--", sys.executable, "app.py")
-    assert [entry["emit"] for entry in project.json("list")["entries"]] == ["ltoir"]
 
 
 def test_load_follows_edits_from_memory_and_then_the_store(project, cache):

@@ -14,7 +14,7 @@ from kcache.compiler import pch, toolchain
 from kcache.compiler.includes import Checker, Watch
 from kcache.entry import Entry
 from kcache.errors import DamagedError, FrozenMissError
-from kcache.request import Job
+from kcache.request import Job, Site
 from kcache.settings import Settings
 from kcache.store import ledger
 from kcache.store.files import Address, Store
@@ -88,8 +88,6 @@ class Pipeline:
 
     def get(self, job: Job) -> Answer:
         """For a running program, which gets its kernel whatever is wrong with the store."""
-        if self.on_request:
-            self.on_request(job)
         answer = self.find(job) or self.fetch(job)
         if not answer:
             miss = self.explain(job)
@@ -100,6 +98,8 @@ class Pipeline:
                     f" {self.store.root}: {miss.reason}. Build it with `kcache warm`."
                 )
             answer = self.build(job, miss, self._compile_on_demand)
+        if self.on_request:  # only now, or a kernel that never compiles would spoil a recording
+            self.on_request(job)
         if answer.unstored:
             self.warn_once(
                 "unstored", f"{answer.unstored}; kernels will be compiled again next time"
@@ -138,12 +138,12 @@ class Pipeline:
 
     def match(self, entry: Entry, job: Job) -> Watch | None:
         """The freshness check that every entry passes, wherever it comes from."""
-        if entry.compiler != self.toolchain.compiler:
-            return None
+        same_compiler = entry.compiler == self.toolchain.compiler
+        return self.includes_hold(entry, job.site) if same_compiler else None
+
+    def includes_hold(self, entry: Entry, site: Site) -> Watch | None:
         with suppress(DamagedError):
-            return self.checker.check(
-                entry.includes_digest, lambda: entry.inputs.includes, job.site
-            )
+            return self.checker.check(entry.includes_digest, lambda: entry.inputs.includes, site)
         return None
 
     def count_hit(self, job: Job, entry: Entry) -> None:

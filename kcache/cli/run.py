@@ -1,6 +1,7 @@
 import os
 import tempfile
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Annotated
 
 import typer
@@ -10,7 +11,7 @@ from kcache.cli import shared
 from kcache.cli.output import Output
 from kcache.compiler import scratch
 from kcache.errors import KcacheError, UsageError
-from kcache.runtime import launch
+from kcache.runtime import hook, launch
 
 
 def command(
@@ -34,7 +35,8 @@ def command(
     if not program[0]:
         raise UsageError("the command is empty")
     if record is None and not chosen.frozen:
-        _start(output, lambda: launch.become(program, environment), program)
+        with _starting(output, program[0]):
+            hook.become(program, environment)
 
     from kcache.cache import recording
 
@@ -43,7 +45,8 @@ def command(
         recording.tidy(record)
     with tempfile.TemporaryDirectory(prefix="kcache-run-", dir=scratch.parent()) as folder:
         environment[launch.MARKS] = folder
-        status = _start(output, lambda: launch.supervise(program, environment), program)
+        with _starting(output, program[0]):
+            status = launch.supervise(program, environment)
         marks = os.listdir(folder)
     if record is not None:
         output.note(
@@ -62,11 +65,10 @@ def command(
     launch.exit_like(status)
 
 
-def _start(output: Output, start: Callable[[], int], program: list[str]) -> int:
+@contextmanager
+def _starting(output: Output, program: str) -> Iterator[None]:
     try:
-        return start()
+        yield
     except OSError as error:
         status = 127 if isinstance(error, FileNotFoundError) else 126  # as a shell has it
-        raise typer.Exit(
-            output.failure(f"can't run {program[0]}: {error.strerror}", status)
-        ) from None
+        raise typer.Exit(output.failure(f"can't run {program}: {error.strerror}", status)) from None

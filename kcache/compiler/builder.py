@@ -37,11 +37,11 @@ class Builder:
     def build(
         self, job: Job, timeout: float, precompile: bool, stand_ins: Mapping[str, str] | None
     ) -> Entry:
-        started = time.perf_counter()
+        started = time.process_time()
         source = line_directive(job.site.line) + job.request.source
         fast = self._shelf.compile(job, timeout) if precompile and self.has_pch else None
         result = fast or self._session.compile(job.request, source, Trace(job.site, stand_ins))
-        seconds = round(time.perf_counter() - started, 3)
+        seconds = round(time.process_time() - started, 3)
         if not result.binary or result.trace.refusals:
             raise CompileError(f"{job.name} failed to compile", _explained(result))
         inputs = Inputs(job.request, Includes(), {})

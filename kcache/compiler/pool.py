@@ -15,7 +15,7 @@ from kcache import entryfile, targets
 from kcache.compiler import capacity, wire
 from kcache.compiler.toolchain import Toolchain
 from kcache.entry import Entry
-from kcache.errors import CompileError, NoCompilerError, UsageError
+from kcache.errors import CompileError, KcacheError, NoCompilerError, UsageError
 from kcache.request import Job
 
 _BOOT = (
@@ -109,6 +109,15 @@ class Pool:
         self._lock = threading.RLock()
         self._supervisor: _Supervisor | None = None
         self._closed = False
+
+    def start(self) -> None:
+        """Load the compiler in the background. A failure is met again by the first compile."""
+
+        def load() -> None:
+            with suppress(KcacheError):
+                self._running()
+
+        threading.Thread(target=load, daemon=True).start()
 
     @property
     def features(self) -> Features:

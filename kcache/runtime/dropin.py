@@ -10,6 +10,7 @@ from kcache import options as nvrtc_options
 from kcache import targets, text
 from kcache.cache.kernel import first_kernel
 from kcache.cache.pipeline import Pipeline
+from kcache.cache.prefetch import Prefetch
 from kcache.entry import Entry
 from kcache.errors import FrozenMissError, KcacheError, LoadError, NoCompilerError, UsageError
 from kcache.request import Job, Site
@@ -41,6 +42,7 @@ def install(pipeline: Pipeline) -> None:
 class DropIn:
     def __init__(self, pipeline: Pipeline) -> None:
         self._pipeline = pipeline
+        self._prefetch = Prefetch(pipeline, os.path.dirname(sys.modules["cupy"].__file__ or ""))
 
     def declines(self, backend: str, jitify: bool, options: Sequence[str], lto: bool) -> str | None:
         if backend != "nvrtc":
@@ -58,6 +60,7 @@ class DropIn:
     def compile(
         self, source: str, options: Sequence[str], emit: str, names: Sequence[str]
     ) -> Entry | str:
+        self._prefetch.stop()
         try:
             return self._pipeline.get(self._job(source, options, emit, names)).entry
         except UsageError as error:  # NVRTC's own words are what the program expects

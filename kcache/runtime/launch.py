@@ -1,4 +1,4 @@
-"""`kcache run`: start a command so that each Python under it installs the drop-in."""
+"""`kcache run`: what it tells the command's processes, and how it watches over them."""
 
 import os
 import signal
@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import NoReturn
 
+from kcache.runtime import hook
 from kcache.settings import Settings
 
 RECORDING = "KCACHE_RUN_RECORDING"
@@ -16,21 +17,17 @@ _FORWARDED = {
     signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM,
     signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM,
 }  # fmt: skip
-_IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
 _FROM_THE_TERMINAL = 0x80  # SI_KERNEL
 
 
 def environment(settings: Settings) -> dict[str, str]:
     """With absolute paths, since the command may change its working directory."""
-    boot = os.path.join(os.path.dirname(os.path.abspath(__file__)), "boot")
-    inherited = os.environ.get("PYTHONPATH")
     added = {
-        "PYTHONPATH": f"{boot}{os.pathsep}{inherited}" if inherited else boot,
         "KCACHE_DIR": settings.dir,
         "KCACHE_LAYERS": os.pathsep.join(settings.layers),
         "KCACHE_FROZEN": "1" if settings.frozen else "",
     }
-    return os.environ | {name: value for name, value in added.items() if value}
+    return hook.environment() | {name: value for name, value in added.items() if value}
 
 
 def leave_mark(name: str) -> None:
@@ -39,19 +36,13 @@ def leave_mark(name: str) -> None:
             os.close(os.open(f"{folder}/{name}", os.O_CREAT | os.O_WRONLY, 0o600))
 
 
-def become(command: Sequence[str], env: Mapping[str, str]) -> NoReturn:
-    for number in _IGNORED_BY_PYTHON:
-        signal.signal(number, signal.SIG_DFL)
-    os.execvpe(command[0], list(command), env)
-
-
 def supervise(command: Sequence[str], env: Mapping[str, str]) -> int:
     """Run the command and pass signals on. Returns its status, negative if a signal ended it."""
     waited = {*_FORWARDED, signal.SIGCHLD}
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, waited)
     pid = os.posix_spawnp(
-        command[0], [*command], env, setsigmask=mask, setsigdef=_IGNORED_BY_PYTHON
+        command[0], [*command], env, setsigmask=mask, setsigdef=hook.IGNORED_BY_PYTHON
     )
     while True:
         received = signal.sigwaitinfo(waited)

@@ -1,0 +1,45 @@
+"""Check the toolkit's headers while a program waits for its CUDA context, not afterwards.
+
+The entries that were used last are a guess at what it will ask for. A wrong guess costs idle
+time only: whatever is checked here just fills the memory that lookups would fill themselves.
+"""
+
+import os
+import threading
+from contextlib import suppress
+
+from kcache.cache.pipeline import Pipeline
+from kcache.errors import KcacheError
+
+_ENTRIES = 256
+
+
+class Prefetch:
+    def __init__(self, pipeline: Pipeline, cupy_folder: str) -> None:
+        self._pipeline = pipeline
+        self._cupy_folder = cupy_folder
+        self._stopped = False
+        self._thread = threading.Thread(target=self._run, name="kcache prefetch", daemon=True)
+        with suppress(RuntimeError):
+            self._thread.start()
+            os.register_at_fork(before=self._finish)  # or the child could inherit a held lock
+
+    def stop(self) -> None:
+        self._stopped = True
+
+    def _finish(self) -> None:
+        self.stop()
+        self._thread.join(2)
+
+    def _run(self) -> None:
+        from kcache.store.index import Index
+
+        for store in self._pipeline.stores.values():
+            with suppress(OSError, KcacheError), Index(store, as_is=True) as index:
+                for row in list(index.rows(order="used", descending=True, limit=_ENTRIES)):
+                    if self._stopped:
+                        return
+                    site = row.site
+                    is_ours = site and any(f.startswith(self._cupy_folder) for f in site.toolkit)
+                    if site and is_ours and (entry := store.read(row.address)):
+                        self._pipeline.includes_hold(entry, site)
