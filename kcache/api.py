@@ -52,7 +52,7 @@ class Cache:
             from kcache.cache.recording import Recorder
 
             pipeline.on_request = Recorder(path, lambda: pipeline.toolchain.cupy).add
-        weakref.finalize(self, pipeline.close)
+        weakref.finalize(self, pipeline.stop_workers)
 
     @property
     def directory(self) -> str:
@@ -126,9 +126,9 @@ class Cache:
             source,
             name=name,
             defines=defines or {},
-            include=include,
-            options=options,
-            name_expressions=name_expressions,
+            include=include or (),
+            options=options or (),
+            name_expressions=name_expressions or (),
             headers=headers or {},
             cupy_defaults=cupy_defaults,
         )

@@ -11,7 +11,7 @@ from kcache.request import Request, Site, digest_of
 SOURCE = -1  # in place of a header's number: the source itself
 ABSENT = -1  # in place of a header's number: nothing was found
 
-Kind = Literal["search", "beside", "next", "first", "absolute"]
+Kind = Literal["search", "beside", "next", "first", "absolute", "site"]
 
 
 class Lookup(NamedTuple):
@@ -22,6 +22,7 @@ class Lookup(NamedTuple):
     next      along the search path after the folder that `origin` came from
     first     in the working directory, then along the search path, as for --pre-include
     absolute  at that very path
+    site      no question: the entry holds only for the site that `spelling` names
     """
 
     kind: Kind

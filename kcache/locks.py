@@ -4,7 +4,18 @@ import fcntl
 import os
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+
+_held: set[int] = set()
+
+
+def _drop_inherited() -> None:
+    """A fork shares its parent's locks, and would keep them held after the parent's death."""
+    while _held:
+        os.close(_held.pop())
+
+
+os.register_at_fork(after_in_child=_drop_inherited)
 
 
 def _create(path: str) -> int:
@@ -23,18 +34,19 @@ def locked(path: str, timeout: float, opener: Callable[[str], int] = _create) ->
         yield fd is not None
     finally:
         if fd is not None:
-            try:
-                fcntl.flock(fd, fcntl.LOCK_UN)  # closing is not enough if a fork shares it
-            except OSError:
-                pass
-            finally:
-                os.close(fd)
+            _release(fd)
+
+
+def _release(fd: int) -> None:
+    with suppress(KeyError):
+        _held.remove(fd)
+        os.close(fd)
 
 
 def _acquire(path: str, deadline: float, opener: Callable[[str], int]) -> int | None:
     while True:
         try:
-            fd = opener(path)
+            _held.add(fd := opener(path))
         except OSError:
             return None
         try:
@@ -45,7 +57,7 @@ def _acquire(path: str, deadline: float, opener: Callable[[str], int]) -> int | 
             pass  # the last holder deleted it, so lock its successor
         except OSError:
             deadline = 0
-        os.close(fd)
+        _release(fd)
         if time.monotonic() >= deadline:
             return None
 

@@ -92,7 +92,7 @@ def _parse(arguments: tuple[str, ...]) -> Parsed:
 def _split(word: str) -> tuple[str, str]:
     if word[:2] in ("-D", "-U", "-I"):
         return word[1], word[2:].lstrip().removeprefix("=")
-    match = re.fullmatch(r"--?([\w-]+)(?:[= ]\s*(.*))?", word, re.DOTALL)
+    match = re.fullmatch(r"--?([\w-]+)(?:=(.*))?", word, re.DOTALL)
     return (match[1], match[2] or "") if match else ("", "")
 
 

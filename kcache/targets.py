@@ -11,10 +11,14 @@ EMITS = ("cubin", "ptx", "ltoir")
 _TARGET = re.compile(r"(sm|compute)?[_-]?(?:(\d{2,3})|(\d{1,2})\.(\d))([af]?)(\+ptx)?", re.ASCII)
 
 
-def parse(spellings: str | Iterable[str]) -> tuple[str, ...]:
+def parse(spellings: str | float | Iterable[str]) -> tuple[str, ...]:
     """The canonical targets in `90`, `8.0;9.0+PTX`, `sm_90a,native` and their like."""
     targets = []
-    joined = spellings if isinstance(spellings, str) else ",".join(map(str, spellings))
+    joined = (
+        str(spellings)
+        if isinstance(spellings, str | int | float)
+        else ",".join(map(str, spellings))
+    )
     for word in re.findall(r"[^\s,;]+", joined):
         if word.lower() == NATIVE:
             targets.append(NATIVE)

@@ -60,7 +60,7 @@ def test_nvrtc_gets_what_this_cupy_would_give_it(project, cupy_path):
     project.write({"k.cu": SOURCE, "inc/v.h": IS_A})
     body = f"raw_module({SOURCE!r}, ' -Iinc', '-DN=1')\n"
     body += f"raw_module({SOURCE!r}, '-Iinc', '-std=c++17', prepend_cupy_headers=True)\n"
-    body += f"raw_module({SOURCE!r}, '-Iinc', '-ftz=false', translate_cucomplex=True)\n"
+    body += f"raw_module({SOURCE!r}, '-Iinc', '-ftz=false', '-w', translate_cucomplex=True)\n"
     project.run(*python(SPY + body)[2:], program=[sys.executable], env=env)
     project.run("run", *python(body), env=env)
 
@@ -357,3 +357,22 @@ def test_malformed_recordings_are_refused_clearly(project):
         except kcache.UsageError as error:
             assert "r.jsonl" in str(error)
     assert 0 < accepted < 300
+
+
+def test_a_debug_kernel_with_a_relative_line_replays_in_place(project):
+    program = python(f"""raw_module('#line 1 "k.cu"\\n' + {IS_A + KERNEL!r}, "-lineinfo")""")
+    assert "paths are inputs" in project.run("run", "--record=r.jsonl", *program).stderr
+    project.run("warm", "r.jsonl", "--arch=90", "--cache-dir=new")
+    project.run("run", "--frozen", "--cache-dir=new", *program)
+
+
+def test_a_frozen_miss_that_the_program_swallows_is_reported(project):
+    body = f"try: raw_module({IS_A + KERNEL!r})\nexcept Exception: pass"
+    assert "missed while frozen" in project.run("run", "-q", "--frozen", *python(body)).stderr
+
+
+def test_cupys_nvrtc_is_used_when_another_is_loaded_too(project, other_nvrtc):
+    other = other_nvrtc["LD_PRELOAD"]
+    body = f"compiler._get_nvrtc_version(); import ctypes; ctypes.CDLL({other!r})\n"
+    project.run("run", *python(f"{body}raw_module({IS_A + KERNEL!r})"))
+    assert project.json("inspect", "k")["entries"][0]["compiler"] == toolchain.find().compiler

@@ -8,6 +8,7 @@ import resource
 import shutil
 import signal
 import sqlite3
+import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -32,6 +33,7 @@ from support import (
 )  # fmt: skip
 
 import kcache
+from kcache import locks
 
 BUILD = ("build", "k.cu", "--arch=90")
 DAMAGE = {
@@ -339,3 +341,75 @@ def test_prune_all_takes_only_what_is_kcaches(project, tmp_path):
     assert project.json("prune", "--all")["removed"] == 1
     assert all(path.exists() for path in [*foreign, tmp_path / "outside" / linked.name])
     assert not (project.store / "CACHEDIR.TAG").exists()
+
+
+def test_a_fork_does_not_keep_a_dead_builders_lock(project):
+    script = """if True:
+        import os, sys, time
+        from kcache.locks import locked
+        with locked("lock", 1):
+            if os.fork():
+                os.kill(os.getpid(), 9)
+            print(flush=True)
+            sys.stdin.read()
+    """
+    process = project.start("-c", script, program=[sys.executable], stdin=subprocess.PIPE)
+    process.stdout.readline()
+    process.wait()
+    with locks.locked("lock", 0) as held:
+        assert held
+    finish(process, -9)
+
+
+def test_collecting_a_cache_in_the_middle_of_a_flush_does_not_hang(project):
+    project.with_header()
+    project.build()
+    script = """if True:
+        import gc, sys, kcache
+        gc.disable()
+        cache = kcache.Cache()
+        cache.warm()
+        cache.cycle = cache
+        del cache
+        sys.addaudithook(lambda event, _: event == "sqlite3.connect" and gc.collect())
+    """
+    project.run("-c", script, program=[sys.executable])
+    assert project.json("stats")["hits"] == 1
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "totals SET size = size * 1000",
+        "totals SET size = 'x'",
+        "entries SET size = 1e9",
+        "entries SET last_used = 1e300",
+        "counters SET value = 'x'",
+    ],
+)
+def test_wrong_values_in_the_index_evict_nothing(project, change):
+    project.with_matrix(2)
+    project.run("warm")
+    project.run("list")
+    project.sql(f"UPDATE {change}")
+    assert len(project.json("list")["entries"]) == project.json("stats")["entries"] == 2
+    assert project.json("prune", "--max-size=100K")["removed"] == 0
+
+
+def test_a_damaged_pin_stays_a_problem_until_it_is_warmed_again(project):
+    project.with_matrix(2)
+    project.run("warm", "--pin=p")
+    os.truncate(project.store / "v1/pins/p.pin", 70)
+    project.run("verify", "--repair", status=1)
+    assert (
+        "damaged" in project.run("prune", "-q", "--max-size=0").stderr and len(project.keys()) == 1
+    )
+    project.run("warm", "--pin=p")
+    project.run("verify")
+
+
+def test_one_undeletable_entry_does_not_stop_a_prune(project):
+    project.with_matrix(3)
+    project.run("warm")
+    project.entry_files()[0].parent.chmod(0o555)
+    assert project.json("prune", "--all", preexec_fn=obey_permissions, status=1)["removed"] == 2

@@ -125,3 +125,36 @@ def test_date_and_time_are_those_of_the_epoch(project):
     )
     data = b"".join(binary.code(project.build().binary).values())
     assert b"Jan  1 1970|00:00:00" in data
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"k.cu": "#include <lib/w.h>", "a/lib/w.h": "#include_next <v.h>"},
+        {"k.cu": "#include <o.h>", "a/o.h": '#include "d/w.h"', "a/d/w.h": "#include_next <v.h>"},
+        {
+            "k.cu": "#include <o.h>",
+            "a/o.h": '#include "d/p.h"',
+            "a/d/p.h": '#include "w.h"',
+            "a/d/w.h": "#include_next <v.h>",
+        },
+    ],
+)
+def test_a_copy_of_the_project_never_rests_on_the_originals_headers(
+    project, tmp_path, monkeypatch, files
+):
+    project.write(files | {"k.cu": files["k.cu"] + KERNEL, "b/v.h": IS_A})
+    assert value_in(project.build(include=["a", "b", "a/lib"]).binary) == A
+    monkeypatch.chdir(shutil.copytree(project.root, tmp_path / "copy"))
+    Path("b/v.h").write_text(IS_B)
+    assert value_in(project.build(include=["a", "b", "a/lib"]).binary) == B
+
+
+@pytest.mark.parametrize("far", ["far", "../far"])
+def test_a_probe_that_cannot_be_explained_ties_the_entry_to_its_site(project, far):
+    project.write({"k.cu": "#include <v.h>" + KERNEL, f"{far}/v.h": IS_A})
+    options = [f"-Xcudafe=--include_directory={Path(far).resolve()}"]
+    assert [project.build(options=options).status for _ in range(2)] == ["built", "cached"]
+    assert project.build(options=options, include=["more"]).status == "built"
+    project.write({f"{far}/v.h": IS_B})
+    assert value_in(project.build(options=options).binary) == B

@@ -288,3 +288,11 @@ def test_completion_of_keys_names_and_targets(project):
     assert complete("kcache inspect sten") == ["stencil"]
     assert complete(f"kcache inspect {key[:3]}") == [key[:12]]
     assert complete("kcache warm --arch sm_80,sm_9") == ["sm_80,sm_90", "sm_80,sm_90a"]
+
+
+def test_inspect_beside_a_binary_of_the_same_name_and_never_over_the_source(project):
+    project.with_header()
+    project.build()
+    project.run("inspect", "k", "-o", "./k")
+    assert project.json("inspect", "k")["entries"][0]["state"] == "fresh"
+    project.run("inspect", "k.cu", "-o", "k.cu", status=2)

@@ -42,23 +42,28 @@ class Inspector:
     def inspect(self, subject: str) -> list[Inspection]:
         """The entries that a source file, a name or the start of a key stands for."""
         file = text.absolute(subject, os.getcwd())
-        source = _source_in(file) if os.path.isfile(file) else None
-        rows = self._rows_of_file(file, source)
-        if not rows:
-            file, rows = "", self._rows(named(subject)) or self._rows_of_key(subject.lower())
-        if not rows:
+        source = None
+        with suppress(UsageError):  # then it is no source, and may be a name or a key
+            source = _source_in(file)
+        if rows := self._rows_of_file(file, source):
+            found = self._nearest_builds(rows, file, source)
+        elif rows := self._rows(named(subject)) or self._rows_of_key(subject.lower()):
+            found = [self.judge(row, diffs=True) for row in rows]
+        else:
             what = "was built from" if source is not None else "has the key, name or file"
             raise KcacheError(f"no entry {what} {subject}; `kcache list` shows what there is")
-        found = [self.judge(row, file, diffs=True) for row in rows]
-        if (
-            source is not None
-            and file
-            and (current := [i for i in found if i.row.source == _digest(source)])
-        ):
-            found = current
-        elif file:  # an edited file: the nearest earlier build for each target and set of options
-            found = list({_variant(i): i for i in reversed(found)}.values())[::-1]
         return sorted(found, key=lambda inspection: inspection.state != "fresh")
+
+    def _nearest_builds(self, rows: list[Row], file: str, source: str | None) -> list[Inspection]:
+        """Those of today's text. Failing that, the latest for each target and set of options."""
+        digest = source is not None and _digest(source)
+        if current := [row for row in rows if row.source == digest]:
+            return [self.judge(row, file, diffs=True) for row in current]
+        latest: dict[object, Inspection] = {}
+        for row in rows:
+            inspection = self.judge(row, file, diffs=True)
+            latest.setdefault(_variant(inspection), inspection)
+        return list(latest.values())
 
     def _rows_of_file(self, file: str, source: str | None) -> list[Row]:
         paths = {file, os.path.normpath(file), os.path.realpath(file)}
@@ -107,11 +112,7 @@ class Inspector:
                 return Inspection(row, entry, "unknown", [], str(error))
             changes.append(Change("source", explain.shown(site.file), "is gone, or is not text"))
         job = Job(request, site, entry.name)
-        if (
-            request != entry.inputs.request or not pipeline.match(entry, job)
-            if self._compiler
-            else True
-        ):
+        if not self._compiler or request != entry.inputs.request or not pipeline.match(entry, job):
             compiler = self._compiler or entry.compiler
             changes += explain.changes(entry, job, compiler, pipeline.checker, diffs)
         if self._compiler != entry.compiler:

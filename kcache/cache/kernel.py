@@ -74,8 +74,8 @@ def read(kernel: Kernel, base: str) -> Recipe:
     if not isinstance(kernel.source, str | os.PathLike):
         raise UsageError(f"a source is a path or text, not {type(kernel.source).__name__}")
     for name in ("include", "options", "name_expressions"):
-        if isinstance(getattr(kernel, name), str | os.PathLike):
-            raise UsageError(f"{name} takes a list, as in {name}=[{getattr(kernel, name)!r}]")
+        if isinstance(getattr(kernel, name), str | os.PathLike | None):
+            raise UsageError(f"{name} takes a list, not {getattr(kernel, name)!r}")
     if is_text(kernel.source):
         file, source = "", str(kernel.source)
     else:

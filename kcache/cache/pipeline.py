@@ -70,11 +70,14 @@ class Pipeline:
             self._pool.forget()
         self._pool = None
 
-    def close(self) -> None:
-        with self._lock:
-            pool, self._pool = self._pool, None
+    def stop_workers(self) -> None:
+        """Takes none of this object's locks: the garbage collector calls it, on any thread."""
+        pool, self._pool = self._pool, None
         if pool:
             pool.close()
+
+    def close(self) -> None:
+        self.stop_workers()
         self.ledger.flush()
 
     @cached_property

@@ -10,6 +10,7 @@ Processes append whole lines under a lock, and `tidy` sorts them afterwards.
 import json
 import logging
 import os
+import re
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -28,7 +29,7 @@ VERSION = 1
 _MAX_BYTES = 1 << 30
 _HEADER = {"format": "kcache-recording", "version": VERSION}
 _FIELDS: dict[str, type] = {
-    **dict.fromkeys(("cupy", "name", "source", "emit", "file", "line", "cwd"), str),
+    **dict.fromkeys(("cupy", "name", "source", "emit", "file", "line", "line_name", "cwd"), str),
     **dict.fromkeys(("options", "name_expressions", "include"), list),
     "headers": dict,
     "cupy_headers": bool,
@@ -83,7 +84,13 @@ def _recipe(line: Line, path: str, missing: set[str]) -> Recipe:
     file, cwd, line_path = (place(line.get(key, "")) for key in ("file", "cwd", "line"))
     return Recipe(
         line["source"],
-        Site(file, search, (), cwd or os.path.dirname(path), line_path.replace('"', "")),
+        Site(
+            file,
+            search,
+            (),
+            cwd or os.path.dirname(path),
+            re.sub('["\n]', "", line_path or line.get("line_name", "")),
+        ),
         name,
         parsed.options,
         tuple(line.get("name_expressions", [])),
@@ -213,6 +220,10 @@ class Recorder:
         for path in options.values(request.options, "--pre-include"):
             if path.startswith("/"):
                 self._warn(f"the recording holds the absolute path {path}; use -I and its name")
+        if request.paths:
+            self._warn(
+                "paths are inputs under -G and -lineinfo, so warm where the program will run"
+            )
         home = os.path.dirname(self._path)
         line = {
             "name": job.name,
@@ -223,7 +234,8 @@ class Recorder:
             "include": list(filter(None, map(self._portable, site.own_folders))),
             "file": site.file and self._portable(site.file),
             "cwd": site.cwd and portable.encode(site.cwd, home),
-            "line": site.line and self._portable(os.path.abspath(site.line)),
+            "line": site.line.startswith("/") and self._portable(site.line),
+            "line_name": not site.line.startswith("/") and site.line,
             "headers": dict(request.headers),
         }
         return {key: value for key, value in line.items() if value} | {"source": request.source}

@@ -7,6 +7,8 @@ from typing import NamedTuple
 from kcache.compiler import pch
 from kcache.request import Job
 
+_SLOW_SECONDS = 1
+
 
 class Step(NamedTuple):
     number: int  # the job's
@@ -24,16 +26,21 @@ def plan(
     for number in sorted(range(len(jobs)), key=lambda number: -seconds[number]):
         groups[pch.group(jobs[number]) if use_pch else ""].append(number)
     share = sum(seconds) / slots
-    leaders: list[tuple[float, Step]] = []
-    followers: list[tuple[bool, float, Step]] = []
+    first: list[Step] = []
+    later: list[Step] = []
+    last: list[Step] = []
     for group, members in groups.items():
         shortest = seconds[members[-1]]
         # Making a header takes half again as long as compiling it once. That does not pay for a
         # few kernels that could run side by side and would then hold up the end.
         if not group or len(members) < 2 or (len(members) <= slots and 1.5 * shortest > share / 2):
-            leaders += [(-seconds[number], Step(number, False)) for number in members]
+            first += [Step(number, False) for number in members]
         else:
-            leaders.append((-1.5 * seconds[members[0]], Step(members[0], True)))
-            # Last come those whose header takes longest to make, so that none waits for it.
-            followers += [(shortest > 1, -seconds[n], Step(n, True)) for n in members[1:]]
-    return [step for _, step in sorted(leaders)] + [step for _, _, step in sorted(followers)]
+            maker, *users = (Step(number, True) for number in members)
+            first.append(maker)
+            # So that no worker sits waiting for a header that is slow to make.
+            (last if shortest > _SLOW_SECONDS else later).extend(users)
+    stages = (
+        sorted(stage, key=lambda step: -seconds[step.number]) for stage in (first, later, last)
+    )
+    return [step for stage in stages for step in stage]

@@ -1,4 +1,3 @@
-import os
 from pathlib import Path
 from typing import Annotated
 
@@ -52,12 +51,10 @@ def command(
 ) -> None:
     """Compile source files into the store."""
     output = Output(as_json, quiet)
-    output.reserve_stdout(destination)
+    output.will_write(destination, files[0])
     several = UsageError("-o takes one binary, so give one file and one target")
     if destination and (len(files) > 1 or len(targets.parse(arch or ())) > 1):
         raise several
-    if destination and os.path.realpath(destination) == os.path.realpath(files[0]):
-        raise UsageError(f"-o {destination} would overwrite the source")
     kernels = [
         Kernel(
             Path(file),

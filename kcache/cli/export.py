@@ -35,7 +35,7 @@ def command(
     from kcache.sharing import bundle
 
     output = Output(as_json, quiet)
-    output.reserve_stdout(path)
+    output.will_write(path)
     pipeline = shared.open_pipeline(cache_dir)
     pinned = None if pin is None else pins.read(pipeline.store, pin).keys
     rows = catalog.rows(pipeline, pattern, arch or (), "name")

@@ -47,7 +47,7 @@ def command(
     --arch, -D, -I and --option describe, or else those of the nearest manifest.
     """
     output = Output(as_json, quiet)
-    output.reserve_stdout(destination)
+    output.will_write(destination, subject)
     pipeline = shared.open_pipeline(cache_dir)
     found = Inspector(pipeline).inspect(subject)
     asked = None

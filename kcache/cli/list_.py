@@ -1,4 +1,5 @@
 import json
+import sys
 import time
 from collections.abc import Iterator
 from itertools import islice
@@ -40,6 +41,7 @@ def command(
     """
     if sort not in ORDERS:
         raise UsageError(f"can't sort by {sort!r}; {suggestion(sort, ORDERS)}")
+    limit = limit and min(limit, sys.maxsize)
     output = Output(as_json, quiet)
     output.closed_pipe_status = 0
     pipeline = shared.open_pipeline(cache_dir)

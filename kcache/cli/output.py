@@ -110,8 +110,10 @@ class Output:
             with open(path, "wb") as file:
                 file.write(data)
 
-    def reserve_stdout(self, path: str | None) -> None:
+    def will_write(self, path: str | None, source: str = "") -> None:
         """For a command that is about to write a file, where `-` is stdout."""
+        if path and os.path.isfile(source) and os.path.realpath(path) == os.path.realpath(source):
+            raise UsageError(f"-o {path} would overwrite the source")
         if path == "-":
             if self.as_json or sys.stdout.isatty():
                 raise UsageError("`-` writes binary data, so it needs a pipe and no --json")

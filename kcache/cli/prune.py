@@ -87,3 +87,9 @@ def command(
             f"Spared {units.count(result.pinned, 'pinned entry')}; --unpin NAME releases a pin"
         )
     output.result(**asdict(result), dry_run=dry_run)
+    if result.undeletable:
+        path, why = next(iter(result.undeletable.items()))
+        output.error(
+            f"can't remove {units.count(len(result.undeletable), 'entry')} ({why}), such as {path}"
+        )
+        raise typer.Exit(1)

@@ -59,9 +59,7 @@ def command(
             " Its Python needs kcache installed, PYTHONPATH passed on, and no -I, -E or -S."
         )
     if status == 0 and launch.MISSED in marks:
-        output.note(
-            "kcache: warning: a kernel missed while frozen, and the program carried on", "warning"
-        )
+        Output().note("kcache: warning: a kernel missed while frozen, and the program carried on")
     launch.exit_like(status)
 
 

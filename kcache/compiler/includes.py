@@ -35,21 +35,23 @@ def folder_of(path: str) -> str:
     return path.rpartition("/")[0]
 
 
-def places(site: Site, kind: Kind, origin: str, spelling: str) -> Iterator[str]:
-    """The paths that NVRTC tries, in order. `origin` is the path of the file that asks."""
+def site_name(site: Site) -> str:
+    return "\n".join((folder_of(site.file), site.cwd, *site.search))
+
+
+def places(
+    site: Site, kind: Kind, origin: str, spelling: str, origin_name: str = ""
+) -> Iterator[str]:
+    """The paths that NVRTC tries, in order, for the file at `origin` that was asked for by name."""
     if kind == "absolute":
         yield spelling
-        return
-    folders = site.search
+    folders = () if kind in ("absolute", "site") else site.search
     if kind == "first":
         folders = (site.cwd, *folders)
     elif kind == "beside" and origin:
         folders = (folder_of(origin), *folders)
-    elif kind == "next":
-        homes = [folder for folder in folders if origin.startswith(f"{folder}/")]
-        if homes:
-            named_alike = (home for home in homes if origin == f"{home}/{spelling}")
-            folders = folders[folders.index(next(named_alike, max(homes, key=len))) + 1 :]
+    elif kind == "next" and (home := origin.removesuffix(f"/{origin_name}")) in folders:
+        folders = folders[folders.index(home) + 1 :]
     has_extension = "." in spelling.rpartition("/")[2]
     for folder in folders:
         yield f"{folder}/{spelling}"
@@ -77,9 +79,9 @@ class Replay:
             self.seen[path] = self._read(path)
         return self.seen[path]
 
-    def find(self, kind: Kind, origin: str, spelling: str) -> str:
+    def find(self, kind: Kind, origin: str, spelling: str, origin_name: str = "") -> str:
         """The path that a lookup gives, or an empty string."""
-        return next(filter(self.at, places(self._site, kind, origin, spelling)), "")
+        return next(filter(self.at, places(self._site, kind, origin, spelling, origin_name)), "")
 
     def mismatches(self, includes: Includes) -> Iterator[Mismatch]:
         paths = {SOURCE: self._site.file}
@@ -88,7 +90,10 @@ class Replay:
             kind, origin, spelling, number = lookup
             if origin not in paths:
                 continue  # that file is gone, which has been reported
-            path = self.find(kind, paths[origin], spelling)
+            if kind == "site" and spelling != site_name(self._site):
+                yield Mismatch(lookup, "relinked", "search path")
+            asker = includes.headers[origin].name if origin != SOURCE else ""
+            path = self.find(kind, paths[origin], spelling, asker)
             file = self.seen[path] if path else None
             if number == ABSENT:
                 if file:
@@ -99,7 +104,7 @@ class Replay:
                 continue
             header = includes.headers[number]
             if header.digest not in ("", file.digest):
-                tried = places(self._site, kind, paths[origin], spelling)
+                tried = places(self._site, kind, paths[origin], spelling, asker)
                 alike = (p for p in tried if (f := self.at(p)) and f.digest == header.digest)
                 yield Mismatch(lookup, "edited", path, next(alike, ""))
                 paths.setdefault(number, path)

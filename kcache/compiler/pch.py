@@ -52,5 +52,7 @@ def group(job: Job) -> str:
 def estimated_seconds(job: Job) -> float:
     """A guess that is good enough to start the long compiles first."""
     source = job.request.source
-    heavy = re.search(r"#\s*include\s*.(cub|thrust|cuda/std|cooperative_groups)", source)
+    heavy = re.search(
+        r"#\s*include\s*.(cub|thrust|cuda/std|cooperative_groups|cupy/float16)", source
+    )
     return 0.1 + (2 if heavy else 0) + 0.03 * source.count("#include") + len(source) / 50_000

@@ -10,7 +10,7 @@ import re
 import time
 from contextlib import suppress
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from kcache.compiler import pch
 from kcache.compiler.includes import File, Watch
@@ -21,6 +21,7 @@ from kcache.request import Job, Site, line_directive
 
 _SHELF_BYTES = 1 << 30
 _KEPT_IN_MEMORY = 8
+_NOTES = ("read", "searched", "direct", "absolute")  # the sets of a trace
 _QUIET = "--pch-messages=false"
 
 
@@ -82,9 +83,9 @@ class Shelf:
         # A warning in a header would be lost on those who use the result.
         usable = made.binary and not made.log and trace.reliable and os.path.exists(path)
         files = {name: file and tuple(file) for name, file in trace.files.items()}
-        notes = (trace.site.file, files, trace.read, trace.searched, trace.direct, trace.absolute)
+        notes = {name: getattr(trace, name) for name in _NOTES}
         with open(f"{stem}.new", "wb") as file:
-            marshal.dump((path if usable else "", notes), file)
+            marshal.dump((path if usable else "", trace.site.file, files, notes), file)
         os.replace(f"{stem}.new", f"{stem}.trace")
 
     def _make_room(self) -> None:
@@ -106,11 +107,11 @@ def _usable(header: _Header | None) -> bool:
 def _load(stem: str, site: Site) -> _Header | None:
     try:
         with open(f"{stem}.trace", "rb") as stream:
-            path, (source, rows, *notes) = marshal.loads(stream.read())
+            path, source, rows, notes = marshal.loads(stream.read())
     except FileNotFoundError:
         return None
     files = {name: row and File(*row) for name, row in rows.items()}
-    trace = Trace(site._replace(file=source), None, files, *notes)
+    trace = Trace(site._replace(file=source), files=files, **notes)
     definitions = (re.findall(rb"define\s+(\w+)", files[name].raw) for name in trace.read)
     macros = frozenset(name.decode() for names in definitions for name in names)
     on_disk = {name: file for name, file in files.items() if _is_on_disk(name)}
@@ -129,6 +130,6 @@ def _continued(trace: Trace, site: Site) -> Trace:
     direct = {
         (site.file if asker == trace.site.file else asker, path) for asker, path in trace.direct
     }
-    return Trace(
-        site, None, dict(trace.files), {*trace.read}, {*trace.searched}, direct, {*trace.absolute}
-    )
+    notes: dict[str, Any] = {name: set(getattr(trace, name)) for name in _NOTES}
+    notes["direct"] = direct
+    return Trace(site, files=dict(trace.files), **notes)

@@ -61,7 +61,7 @@ class Toolchain(NamedTuple):
 
 def find() -> Toolchain:
     package, cupy = _cupy()
-    library = _loaded_library() or _library_to_load(package, cupy)
+    library = _loaded_library(package, cupy) or _library_to_load(package, cupy)
     if not library:
         raise NoCompilerError(f"NVRTC is not installed; {INSTALL_HINT}")
     try:
@@ -83,17 +83,26 @@ def _cupy() -> tuple[str, str]:
     return "", ""
 
 
-def _loaded_library() -> str:
+def _loaded_library(package: str, cupy: str) -> str:
     with open("/proc/self/maps", errors="surrogateescape") as maps:
-        lines = [line for line in maps if "/libnvrtc.so" in line]
-    return lines[0][lines[0].index("/") : -1] if lines else ""
+        loaded = {line[line.index("/") : -1] for line in maps if "/libnvrtc.so" in line}
+    if cupy.startswith("13."):
+        return min((path for path in loaded if _soname(package) in path), default="")
+    if len(loaded) > 1:  # PyTorch may have brought another; pathfinder remembers which is CuPy's
+        from cuda import pathfinder
+
+        return str(pathfinder.load_nvidia_dynamic_lib("nvrtc").abs_path)
+    return min(loaded, default="")
+
+
+def _soname(package: str) -> str:
+    """What CuPy 13 asks the system's loader for."""
+    return f"libnvrtc.so.{13 if glob.glob(f'{glob.escape(package)}_cuda13x-*') else 12}"
 
 
 def _library_to_load(package: str, cupy: str) -> str:
-    if cupy.startswith("13."):  # which leaves the choice to the system's loader
-        major = "13" if glob.glob(f"{glob.escape(package)}_cuda13x-*") else "12"
-        if library := _ask_python(_ASK_LOADER, f"libnvrtc.so.{major}"):
-            return library
+    if cupy.startswith("13.") and (library := _ask_python(_ASK_LOADER, _soname(package))):
+        return library
     sites = [folder for folder in sys.path if folder.endswith("-packages")]
     wheels = [
         path for site in sites for path in glob.glob(f"{glob.escape(site)}/{_WHEEL_LIBRARIES}")

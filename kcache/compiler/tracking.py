@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from kcache import options, text
-from kcache.compiler.includes import Replay, folder_of, places
+from kcache.compiler.includes import Replay, folder_of, places, site_name
 from kcache.compiler.tracer import BEACON, Trace
 from kcache.entry import ABSENT, SOURCE, Copy, Header, Includes, Kind, Lookup
 from kcache.request import Request
@@ -31,11 +31,13 @@ def derive(trace: Trace, request: Request) -> tuple[Includes, dict[int, Copy]]:
         if path.startswith("/"):
             record.ask("absolute", SOURCE, path)
     record.follow()
-    # The safety net: whatever else the compiler looked at must stay just where it is.
-    while unexplained := sorted(
-        path for _, path in trace.direct if path.startswith("/") and path not in record.replay.seen
-    ) or sorted(trace.read - record.replay.seen.keys()):
-        record.ask("absolute", SOURCE, unexplained[0])
+    if any(o.startswith("-Xcudafe") and not options.is_harmless(o) for o in request.options):
+        record.ask("site", SOURCE, site_name(trace.site))  # it may add folders behind our back
+    # The safety net. If the compiler looked somewhere for a reason that we can't name, then that
+    # place has to stay as it is, and the entry holds for this very site alone.
+    while unexplained := record.unexplained():
+        record.ask("site", SOURCE, site_name(trace.site))
+        record.ask("absolute", SOURCE, min(unexplained))
         record.follow()
     return record.finish()
 
@@ -84,12 +86,18 @@ class _Record:
     def ask(self, kind: Kind, origin: int, spelling: str, origin_path: str = "") -> None:
         if (kind, origin, spelling) in self._lookups:
             return
-        path = self.replay.find(kind, origin_path, spelling)
+        path = self.replay.find(
+            kind, origin_path, spelling, self._names[origin] if origin != SOURCE else ""
+        )
         if path and path not in self.paths:
             self.paths[path] = len(self.paths)
             self._names.append(spelling)
             self._unvisited.append((path, self.paths[path]))
         self._lookups[kind, origin, spelling] = self.paths[path] if path else ABSENT
+
+    def unexplained(self) -> set[str]:
+        probed = {path for _, path in self._trace.direct if path.startswith("/")}
+        return (probed | self._trace.read) - self.replay.seen.keys()
 
     def follow(self) -> None:
         """Ask what each file found so far may have asked."""

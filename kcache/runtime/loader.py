@@ -20,6 +20,7 @@ from kcache.runtime import cupy_private, launch
 from kcache.runtime import device as devices
 from kcache.runtime.module import Link, Module
 
+_REMEMBERED = 1024  # distinct calls; a program that generates source can make any number
 _PTX = re.compile(r"(?:\s|//.*\n|/\*(?s:.*?)\*/)*+\.version\s")
 
 
@@ -63,6 +64,9 @@ class Loader:
             known = self._loaded.get(call)
             if known is None or not known.is_fresh():
                 known = self._loaded[call] = self._from_store(kernels.read(kernel, cwd), device)
+                for oldest in list(self._locks)[:-_REMEMBERED]:
+                    self._loaded.pop(oldest, None)
+                    self._locks.pop(oldest, None)
         return Module(known.link)
 
     def _from_store(self, recipe: Recipe, device: int) -> _Loaded:

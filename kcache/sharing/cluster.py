@@ -57,6 +57,7 @@ class Cluster:
 
     def compile(self, job: Job, precompile: bool = False) -> Entry:
         pipeline = self._pipeline
+        suspects: set[str] = set()
         while True:
             address, data = self._on_some_worker(job, precompile)
             if data is None:
@@ -68,6 +69,9 @@ class Cluster:
             entry = entryfile.decode(data)
             if pipeline.match(entry, job):
                 return entry
+            if address not in suspects:  # a header may just have been saved meanwhile
+                suspects.add(address)
+                continue
             differing = explain.reason(
                 explain.changes(entry, job, pipeline.toolchain.compiler, pipeline.checker)
             )

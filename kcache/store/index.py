@@ -22,6 +22,7 @@ PAGE = 1000
 ORDERS = {"used": "last_used", "size": "size", "name": "name", "built": "built"}
 
 _COMPLETE = "index complete"  # a counter that is set once every file has been seen
+_FAR_FUTURE = 1e11
 
 T = TypeVar("T")
 
@@ -53,7 +54,9 @@ class Row(NamedTuple):
         return None
 
 
-_TYPES = [*Row.__annotations__.values()][:-1]
+def _require(condition: bool) -> None:
+    if not condition:
+        raise DamagedError("a row of the index is malformed")
 
 
 class Filter(NamedTuple):
@@ -158,25 +161,40 @@ class Index:
         return self._run(select) or []
 
     def _checked(self, values: tuple[Any, ...]) -> Row:
-        if [*map(type, values)] != _TYPES or not all(map(DIGEST.fullmatch, values[:2])):
-            raise DamagedError("a row of the index is malformed")
-        return Row._make((*values, self.store.root))
+        row = Row._make((*values, self.store.root))
+        _require(
+            all(type(getattr(row, name)) is kind for name, kind in Row.__annotations__.items())
+        )
+        _require(bool(DIGEST.fullmatch(row.key) and DIGEST.fullmatch(row.request)))
+        _require(0 <= row.built < _FAR_FUTURE and 0 <= row.last_used < _FAR_FUTURE)
+        return row
 
     def totals(self) -> dict[str, tuple[int, int]]:
         """Entries and bytes, by target."""
-        rows = self._fetch("SELECT * FROM totals WHERE entries > 0 ORDER BY length(arch), arch")
+        rows = self._fetch(
+            "SELECT * FROM totals WHERE entries > 0 ORDER BY length(arch), arch", numbers=2
+        )
         return {arch: (entries, size) for arch, entries, size in rows}
 
     def counters(self) -> dict[str, float]:
-        return dict(self._fetch("SELECT * FROM counters"))
+        return dict(self._fetch("SELECT * FROM counters", numbers=1))
 
     def distinct(self, column: str, prefix: str, limit: int) -> list[str]:
         where = starting(column, prefix)
         sql = f"SELECT DISTINCT {column} FROM entries WHERE {where.sql} ORDER BY 1 LIMIT {limit}"
         return [value for (value,) in self._fetch(sql, where.values)]
 
-    def _fetch(self, sql: str, values: Sequence[object] = ()) -> list[Any]:
-        return self._run(lambda db: db.execute(sql, values).fetchall()) or []
+    def _fetch(self, sql: str, values: Sequence[object] = (), numbers: int = 0) -> list[Any]:
+        """Rows of a name and then so many numbers."""
+
+        def fetch(db: sqlite3.Connection) -> list[Any]:
+            rows = db.execute(sql, values).fetchall()
+            for name, *counts in rows:
+                are_counts = [isinstance(n, int | float) and 0 <= n < 2**63 for n in counts]
+                _require(isinstance(name, str) and are_counts == [True] * numbers)
+            return rows
+
+        return self._run(fetch) or []
 
     def check(self) -> None:
         """Look for damage that queries would not notice. Finding any sets `was_corrupt`."""
@@ -190,6 +208,7 @@ class Index:
                 raise DamagedError("the index fails its own check")
 
         self._run(examine)
+        self.counters()
 
     def refresh(self, addresses: Sequence[Address]) -> None:
         """Make these entries' rows say what their files say."""
@@ -254,6 +273,12 @@ class Index:
             damaged += self._refresh(db, list({Address(*row[:2]) for row in on_disk ^ indexed}))
         with database.transaction(db):
             database.add_to_counter(db, _COMPLETE, 1)
+            db.execute(
+                "DELETE FROM totals"
+            )  # prune evicts by these, so they are not taken on trust
+            db.execute(
+                "INSERT INTO totals SELECT arch, count(*), sum(size) FROM entries GROUP BY 1"
+            )
         return damaged
 
     def _refresh(self, db: sqlite3.Connection, addresses: Sequence[Address]) -> list[Address]:

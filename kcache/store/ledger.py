@@ -1,6 +1,7 @@
 """What this process has to tell the index, written in batches and never in a caller's way."""
 
 import logging
+import os
 import threading
 import time
 from collections import defaultdict
@@ -20,12 +21,17 @@ BYPASS = "bypass: "
 _DELAY_SECONDS = 2.0
 _LOCK_SECONDS = 2.0
 
+# A fork waits for a write to end, or its child would inherit an import or a transaction half done.
+_writing = threading.Lock()
+os.register_at_fork(
+    before=_writing.acquire, after_in_parent=_writing.release, after_in_child=_writing.release
+)
+
 
 class Ledger:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._lock = threading.Lock()
-        self._writing = threading.Lock()
         self._scheduled = False
         self._published: list[Address] = []
         self._uses: dict[str, tuple[int, float, Site]] = {}
@@ -62,7 +68,7 @@ class Ledger:
 
     def flush(self) -> None:
         """If the index is out of reach, use counts are lost. New entries stay pending."""
-        with self._writing:
+        with _writing:
             with self._lock:
                 published, uses, counters = self._published, self._uses, self._counters
                 self._published, self._uses, self._counters = [], {}, defaultdict(int)

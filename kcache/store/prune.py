@@ -7,7 +7,7 @@ import re
 import time
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from kcache.store import pins
 from kcache.store.files import DIGEST, SHARDS, Address, Store
@@ -27,6 +27,7 @@ class Pruned:
     remaining_bytes: int = 0
     debris: int = 0  # files that were not entries, or no longer
     pinned: int = 0  # entries that would have gone but for a pin
+    undeletable: dict[str, str] = field(default_factory=dict)  # why, by path
     unpinned: tuple[str, ...] = ()
 
 
@@ -77,24 +78,28 @@ class Pruner:
         absent = {row.address for row in rows if self._store.size(row.address) is None}
         self._index.refresh(list(absent))
         remaining, removed = self._remaining_bytes(), []
+        for row in rows:
+            if remaining <= down_to:
+                break
+            if any(row.key in pin.keys for pin in kept):
+                self._spared.add(row.key)
+            elif row.address not in absent and self._delete(row.address):
+                remaining -= row.size
+                removed.append(row.address)
+                result.removed += 1
+                result.freed_bytes += row.size
+                self._report(row)
+        if self._dry_run:
+            self._gone.update(address.key for address in removed)
+        else:
+            self._index.refresh(removed)
+
+    def _delete(self, address: Address) -> bool:
         try:
-            for row in rows:
-                if remaining <= down_to:
-                    break
-                if any(row.key in pin.keys for pin in kept):
-                    self._spared.add(row.key)
-                elif row.address not in absent:
-                    remaining -= row.size
-                    removed.append(row.address)
-                    if self._dry_run or self._store.remove(row.address):
-                        result.removed += 1
-                        result.freed_bytes += row.size
-                        self._report(row)
-        finally:
-            if self._dry_run:
-                self._gone.update(address.key for address in removed)
-            else:
-                self._index.refresh(removed)
+            return self._dry_run or self._store.remove(address)
+        except OSError as error:  # one entry of another user's must not stop the rest
+            self._result.undeletable[self._store.path(address)] = error.strerror or str(error)
+            return False
 
     def _remaining_bytes(self) -> int:
         indexed = sum(size for _, size in self._index.totals().values())
@@ -111,7 +116,7 @@ class Pruner:
     def _clear_debris(self, damaged: list[Address]) -> None:
         store = self._store
         for address in damaged:
-            self._result.debris += self._dry_run or store.remove(address)
+            self._result.debris += self._delete(address)
         self._index.refresh(damaged)
         for file in [*store.children("tmp", DIGEST), *store.children("locks", _LOCK)]:
             with suppress(OSError):

@@ -30,9 +30,8 @@ def check(index: Index, repair: bool, visit: Callable[[Entry], None]) -> Iterato
         yield Problem(None, None, "the index was corrupt, and was rebuilt from the files", repair)
     for name, pin in pins.read_all(index.store).items():
         if not pin.intact:
-            if repair:
-                pins.write(index.store, name, pin.keys)
-            yield Problem(None, name, "damaged pin; make it again with `warm --pin`", repair)
+            # No repair can bring back the keys that it has lost.
+            yield Problem(None, name, "damaged pin; make it again with `warm --pin`")
 
 
 def _check_entry(
