@@ -115,7 +115,7 @@ def _merged(defaults: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
 
 
 def _expanded(table: dict[str, Any], base: str, room: int) -> Iterator[Recipe]:
-    if "source" not in table:
+    if not table.get("source"):
         raise UsageError("'source' is missing")
     files, matrix = _files(table.pop("source"), base), table.pop("matrix")
     if (count := len(files) * math.prod(map(len, matrix.values()))) > room:

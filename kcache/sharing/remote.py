@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 log = logging.getLogger("kcache")
 
 _UPLOADS_AT_ONCE = 16
+_PUSH_PATIENCE = 6  # times the limit for a fetch
 _CANDIDATES = 64  # of one request, newest first
 
 
@@ -108,15 +109,18 @@ class Remote:
         with self._loudly(), ThreadPoolExecutor(_UPLOADS_AT_ONCE) as threads:
             if self.url.startswith("file://"):
                 os.makedirs(self.url.removeprefix("file://"), exist_ok=True)
-            client = self._connect()
-            there = {item["path"] for page in client.list("v1/", chunk_size=1000) for item in page}
+            pages = self._connect().list("v1/", chunk_size=1000)
+            there = {item["path"] for page in pages for item in page}
+            # Nothing can stand in for an upload, so it gets more time and more tries.
+            client = _client(self.url, _PUSH_PATIENCE * self._timeout, retries=5)
             missing = []
             for address in (address for shard in SHARDS for address in store.scan(shard)):
                 if _path(address) in there:
                     present += 1
                 else:
                     missing.append(address)
-            for start in range(0, len(missing), 1000):
+            sent += map(upload, missing[:1])  # alone: a new bucket may stall on a crowd
+            for start in range(1, len(missing), 1000):
                 sent += threads.map(upload, missing[start : start + 1000])
         sizes = [size for size in sent if size > 0]
         return Pushed(len(sizes), present, sum(sizes), sent.count(-1))
@@ -130,7 +134,7 @@ class Remote:
 
     def _connect(self) -> "ObjectStore":
         with self._lock:
-            self._client = self._client or _client(self.url, self._timeout)
+            self._client = self._client or _client(self.url, self._timeout, retries=2)
             return self._client
 
     def _described(self, error: Exception) -> str:
@@ -138,20 +142,20 @@ class Remote:
         if isinstance(error, ImportError):
             return f"{self.url} needs the remote extra, as in: pip install '.[remote]'"
         message = str(error)
-        code = re.search(r"<Code>(\w+)</Code>", message)
+        code = re.search(r"(?<=<Code>)\w+|TimedOut|ConnectionRefused|ConnectionReset", message)
         message = message.partition("\n")[0].partition("<")[0].rstrip(": ")
         message = re.sub(r"(https?://)(?:[^\s/]*@)?([^\s/]*)\S*", r"\1\2", message)
         for name, value in os.environ.items():
             if re.fullmatch(r"AWS_.*(KEY|SECRET|TOKEN).*", name) and value:
                 message = message.replace(value, f"${name}")
-        return f"can't use the remote {self.url}: {message}" + (f" ({code[1]})" if code else "")
+        return f"can't use the remote {self.url}: {message}" + (f" ({code[0]})" if code else "")
 
 
 def _path(address: Address) -> str:
     return f"v1/{address.request}/{address.key}"
 
 
-def _client(url: str, timeout: float) -> "ObjectStore":
+def _client(url: str, timeout: float, retries: int) -> "ObjectStore":
     from obstore.store import LocalStore, S3Store
 
     if url.startswith("file://"):
@@ -170,7 +174,7 @@ def _client(url: str, timeout: float) -> "ObjectStore":
             "allow_http": endpoint.startswith("http://"),
         },
         retry_config={
-            "max_retries": 2,
+            "max_retries": retries,
             "retry_timeout": limit / 2,  # so a request that timed out is not made again
             "backoff": {"init_backoff": pause, "max_backoff": 5 * pause, "base": 2},
         },
