@@ -50,6 +50,7 @@ class Output:
         self.as_json = as_json
         self.quiet = quiet
         self.shows_text = not (as_json or quiet)
+        self._diffs: set[str] = set()
         self.closed_pipe_status = 128 + signal.SIGPIPE
 
     def line(self, text: str = "", status: str = "") -> None:
@@ -58,16 +59,14 @@ class Output:
             self.write(_styled(text, status, sys.stdout) + "\n")
 
     def field(self, label: str, text: str, indent: int = 11, status: str = "") -> None:
-        """A label with wrapped text beside it. Paths stay whole."""
-        first, rest = label.ljust(indent - 1) + " ", " " * indent
-        lines = textwrap.wrap(
-            text, width(), initial_indent=first, subsequent_indent=rest,
-            break_long_words=False, break_on_hyphens=False,
-        )  # fmt: skip
-        self.line("\n".join(lines), status)
+        """A label with wrapped text beside it."""
+        self.line(_wrapped(text, label.ljust(indent - 1) + " ", " " * indent), status)
 
     def diff(self, text: str) -> None:
-        for line in text.split("\n") if self.shows_text else ():
+        """Each diff is shown once, however many entries it spoils."""
+        lines = ["(the diff is above)"] if text in self._diffs else text.split("\n")
+        self._diffs.add(text)
+        for line in lines if self.shows_text else ():
             colour = {"+": "green", "-": "red", "@": "cyan"}.get(line[:1])
             self.write(f"    {_coloured(printable(line), colour, sys.stdout)}\n")
 
@@ -81,7 +80,10 @@ class Output:
             self.write(_styled(text, status, sys.stdout) + "\n")
 
     def error(self, text: str) -> None:
-        print(_styled(f"kcache: error: {text}", "error", sys.stderr), file=sys.stderr, flush=True)
+        first, newline, rest = f"kcache: error: {text}".partition("\n")
+        if sys.stderr.isatty():  # a log is better searched with its lines whole
+            first = _wrapped(first, "", "  ")
+        print(_styled(first + newline + rest, "error", sys.stderr), file=sys.stderr, flush=True)
 
     def failure(self, message: str, status: int) -> int:
         self.error(message)
@@ -139,6 +141,18 @@ class Output:
         ) as bar:
             task = bar.add_task(label, total=None)
             yield lambda total: bar.update(task, total=total, advance=1)
+
+
+def _wrapped(text: str, first: str, rest: str) -> str:
+    """Paths and options stay whole."""
+    return textwrap.fill(
+        text,
+        width(),
+        initial_indent=first,
+        subsequent_indent=rest,
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
 
 
 def _styled(text: str, status: str, stream: TextIO) -> str:
