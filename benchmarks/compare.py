@@ -15,6 +15,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import chart
 from measure import KCACHE, median, run
 
 import kcache
@@ -171,6 +172,7 @@ def main():
     parser.add_argument("--seconds", type=float, default=120, help="stop repeating one after this")
     parser.add_argument("--only", default="", help="a pattern for the measurements to take")
     parser.add_argument("--remote", help="also push to this remote, and time a warm from it")
+    parser.add_argument("--chart", type=Path, help="draw the cold times into this SVG file")
     arguments = parser.parse_args()
     gpus = driver.gpus()
     subject = arguments.subject or (HERE / "workload.py" if gpus else None)
@@ -192,6 +194,8 @@ def main():
         if gpus:
             benchmark.loading(kernels)
         benchmark.print_ratios()
+        if arguments.chart:
+            arguments.chart.write_text(chart.bars(benchmark.results))
 
 
 if __name__ == "__main__":

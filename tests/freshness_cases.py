@@ -119,7 +119,7 @@ CASES = {
     ),
     "only probed, then edited": Case(
         '#if __has_include("t.h")' + EITHER, "",
-        [built(B, {"src/t.h": "// 1"}), cached(B, {"src/t.h": "// 2"})],
+        [built(B, {"src/t.h": "not\0text"}), cached(B, {"src/t.h": "// 2"})],
     ),
     "dead branch": Case(
         f'#if 0\n#include "t.h"\n#if __has_include("u.h")\n#endif\n#endif\n{IS_A}', "",

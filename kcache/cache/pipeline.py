@@ -198,12 +198,11 @@ class Pipeline:
 
         same_text = equal("source", job.request.source_digest)
         same_place = equal("file", job.site.file) if job.site.file else equal("name", job.name)
+        same_target = equal("arch", job.request.arch)
         for store in self.stores.values():
             with Index(store, as_is=True) as index:
                 rows = [*index.rows(same_text, "built", True, _RELATIVES)]
-                rows += index.rows(
-                    same_place & equal("arch", job.request.arch), "built", True, _RELATIVES
-                )
+                rows += index.rows(same_place & same_target, "built", True, _RELATIVES)
                 rows = rows or [*index.rows(same_place, "built", True, 1)]
             for address in dict.fromkeys(row.address for row in rows):
                 with suppress(OSError, DamagedError):

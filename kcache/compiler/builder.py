@@ -42,7 +42,7 @@ class Builder:
         fast = self._shelf.compile(job, timeout) if precompile and self.has_pch else None
         result = fast or self._session.compile(job.request, source, Trace(job.site, stand_ins))
         seconds = round(time.process_time() - started, 3)
-        if not result.binary or result.trace.refusals:
+        if not result.binary or result.trace.refusals():
             raise CompileError(f"{job.name} failed to compile", _explained(result))
         inputs = Inputs(job.request, Includes(), {})
         if tracked := self.tracks_includes and result.trace.reliable:
@@ -65,8 +65,8 @@ class Builder:
 
 
 def _explained(result: Result) -> str:
-    if result.trace.refusals:
-        return "\n".join(dict.fromkeys(result.trace.refusals))
+    if refusals := result.trace.refusals():
+        return "\n".join(refusals)
     if match := _HOST_HEADER.search(result.log):
         return (
             f"{result.log.rstrip()}\nhint: NVRTC has no host headers such as <{match[1]}>. printf,"

@@ -81,7 +81,13 @@ class Shelf:
         )
         trace = made.trace
         # A warning in a header would be lost on those who use the result.
-        usable = made.binary and not made.log and trace.reliable and os.path.exists(path)
+        usable = (
+            made.binary
+            and not made.log
+            and trace.reliable
+            and not trace.refusals()
+            and os.path.exists(path)
+        )
         files = {name: file and tuple(file) for name, file in trace.files.items()}
         notes = {name: getattr(trace, name) for name in _NOTES}
         with open(f"{stem}.new", "wb") as file:

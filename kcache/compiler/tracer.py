@@ -34,8 +34,14 @@ class Trace:
     searched: set[str] = field(default_factory=set)  # spellings that went down the search path
     direct: set[tuple[str, str]] = field(default_factory=set)  # other probes: asking file, path
     absolute: set[str] = field(default_factory=set)
-    refusals: list[str] = field(default_factory=list)  # headers that are not text
+    not_text: dict[str, str] = field(default_factory=dict)  # why, by path
+    failure: str = ""  # of the tracer itself
     reliable: bool = True
+
+    def refusals(self) -> list[str]:
+        """Why the compile can't stand. A file that is not text may still be probed for."""
+        reasons = [why for path, why in self.not_text.items() if path in self.read]
+        return [*reasons, self.failure] if self.failure else reasons
 
     def real_path(self, path: str) -> str:
         if self.stand_ins is None or path.startswith(self.site.toolkit_prefixes):
@@ -85,8 +91,7 @@ class Tracer:
             try:
                 return hook(*arguments)
             except Exception as error:  # it can't be raised through C
-                self._trace.reliable = False
-                self._trace.refusals.append(f"can't follow an include: {error}")
+                self._trace.failure = f"can't follow an include: {error}"
                 return failure
 
         return call
@@ -112,7 +117,8 @@ class Tracer:
 
     def _open(self, name: bytes, mode: bytes) -> int | None:
         path, trace = text.decode(name), self._trace
-        if path.startswith((self._scratch, "/proc/", "/sys/")):
+        is_about_the_machine = path.startswith(("/proc/", "/sys/")) and path != self._statted
+        if path.startswith(self._scratch) or is_about_the_machine:
             return int(libc.fopen(name, mode) or 0)
         if mode not in (b"r", b"rb"):
             ctypes.set_errno(errno.EACCES)
@@ -126,7 +132,7 @@ class Tracer:
         try:
             content = text.canonical(file.raw, path) if file else None
         except UsageError as error:
-            trace.refusals.append(str(error))
+            trace.not_text[path] = str(error)
             content = b"#error this file is not text\n"
         if content is None:
             ctypes.set_errno(errno.ENOENT)

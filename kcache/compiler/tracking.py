@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 from kcache import options, text
 from kcache.compiler.includes import Replay, folder_of, places, site_name
-from kcache.compiler.tracer import BEACON, Trace
+from kcache.compiler.tracer import Trace
 from kcache.entry import ABSENT, SOURCE, Copy, Header, Includes, Kind, Lookup
 from kcache.request import Request
 
@@ -44,14 +44,9 @@ def derive(trace: Trace, request: Request) -> tuple[Includes, dict[int, Copy]]:
 
 def _spelled_absolute(trace: Trace, request: Request) -> Iterator[str]:
     """Absolute includes of files that were reached another way first, and so left no trace."""
-    texts = [
-        text.encode("\n".join([request.source, *request.options, *dict(request.headers).values()]))
-    ]
-    toolkit = trace.site.toolkit_prefixes
-    texts += [
-        f.raw for path in trace.read if not path.startswith(toolkit) and (f := trace.files[path])
-    ]
-    for content in texts:
+    given = [request.source, *request.options, *dict(request.headers).values()]
+    own = [trace.files[p] for p in trace.read if not p.startswith(trace.site.toolkit_prefixes)]
+    for content in [*map(text.encode, given), *(file.raw for file in own if file)]:
         for name in map(text.decode, _ABSOLUTE_NAME.findall(content)):
             if name != trace.site.file and trace.files.get(name):
                 yield name
@@ -77,7 +72,8 @@ class _Record:
         if path.endswith(".stdh") and (asker, path[:-5]) in self._trace.direct:
             return
         if not path.startswith("/"):  # from a string or an in-memory header, which have no folder
-            self._beside["" if not site.file else BEACON].add(path)
+            if not site.file:
+                self._beside[""].add(path)  # asked beside the source, should it become a file
         elif asker and path.startswith(f"{folder_of(asker)}/"):
             self._beside[folder_of(asker)].add(path[len(folder_of(asker)) + 1 :])
         elif asker != site.file and (homes := [f for f in site.search if path.startswith(f"{f}/")]):
@@ -86,9 +82,8 @@ class _Record:
     def ask(self, kind: Kind, origin: int, spelling: str, origin_path: str = "") -> None:
         if (kind, origin, spelling) in self._lookups:
             return
-        path = self.replay.find(
-            kind, origin_path, spelling, self._names[origin] if origin != SOURCE else ""
-        )
+        origin_name = self._names[origin] if origin != SOURCE else ""
+        path = self.replay.find(kind, origin_path, spelling, origin_name)
         if path and path not in self.paths:
             self.paths[path] = len(self.paths)
             self._names.append(spelling)

@@ -157,7 +157,7 @@ def count_unrecognised(bypassed: Callable[[], None]) -> None:
     if hasattr(_compiler(), "_compile_module_with_cache"):
 
         @_wrap(_compiler(), "_compile_module_with_cache")
-        def make_module(original: Any, *args: Any, **kwargs: Any) -> Any:
+        def count(original: Any, *args: Any, **kwargs: Any) -> Any:
             bypassed()
             return original(*args, **kwargs)
 

@@ -128,9 +128,12 @@ class Index:
         self._db = None
 
     def rows(
-        self, where: Filter | None = None, order: str = "name", descending: bool = False,
+        self,
+        where: Filter | None = None,
+        order: str = "name",
+        descending: bool = False,
         limit: int | None = None,
-    ) -> Iterator[Row]:  # fmt: skip
+    ) -> Iterator[Row]:
         """In pages, so that neither memory nor a lock is held for the length of the store."""
         after = None
         while limit is None or limit > 0:
