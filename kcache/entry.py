@@ -88,6 +88,7 @@ class Entry:
     includes_digest: str  # empty if the includes could not be followed; never stored then
     source_digest: str
     name: str
+    defines: str  # to tell the variants of a matrix apart
     arch: str
     emit: str
     lowered_names: Mapping[str, str]

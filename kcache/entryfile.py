@@ -24,7 +24,7 @@ _MAGIC = b"kcache 1\n"
 _BODY = len(_MAGIC) + 32
 _LENGTHS = struct.Struct("<II")
 _TEXTS: tuple[str, ...] = ("request_digest", "compiler", "includes_digest", "source_digest")
-_TEXTS += ("name", "arch", "emit", "log", "report")
+_TEXTS += ("name", "defines", "arch", "emit", "log", "report")
 _MALFORMED = (ValueError, KeyError, TypeError, AttributeError, struct.error, zlib.error)
 
 

@@ -58,6 +58,10 @@ class Request:
     def source_digest(self) -> str:
         return content_digest(text.encode(self.source))
 
+    @property
+    def defines(self) -> tuple[str, ...]:
+        return tuple(option[2:] for option in self.options if option.startswith("-D"))
+
     def to_json(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self.__dataclass_fields__}
 

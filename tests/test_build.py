@@ -229,3 +229,9 @@ def test_limits_bound_the_workers(project, monkeypatch, files):
     assert capacity.workers(project.root) == 8
     project.write(files)
     assert capacity.workers(project.root) == 1
+
+
+def test_likely_slips_get_a_warning(project):
+    project.write({"k.cu": "template <int> __global__ void k() {}"})
+    said = project.run("build", "k.cu", "--arch=90", "--option=-DA=1 -DB=2").stderr
+    assert "holds no kernel" in said and "taken as one macro" in said

@@ -48,9 +48,7 @@ def test_inspect_compares_an_edited_file_with_its_latest_build(project):
 def test_inspect_names_a_shadowing_file_an_option_and_a_target(project):
     project.write({"k.cu": "#include <v.h>" + KERNEL, "b/v.h": IS_A, "a/x": ""})
     project.build(include=["a", "b"], defines={"N": 1})
-    asked = project.json("inspect", "k.cu", "-Ia", "-Ib", "-DN=2", "--arch=80")["misses"][0][
-        "reason"
-    ]
+    asked = project.json("inspect", "k.cu", "-DN=2", "--arch=80")["misses"][0]["reason"]
     assert asked == "target sm_80 is not built, only sm_90; option -DN=2 was -DN=1"
     project.write({"kcache.toml": '[[kernel]]\nsource = "k.cu"\narch = "90"\ninclude = "b"'})
     project.write({"a/v.h": IS_B})
@@ -296,3 +294,12 @@ def test_inspect_beside_a_binary_of_the_same_name_and_never_over_the_source(proj
     project.run("inspect", "k", "-o", "./k")
     assert project.json("inspect", "k")["entries"][0]["state"] == "fresh"
     project.run("inspect", "k.cu", "-o", "k.cu", status=2)
+
+
+def test_variants_of_a_matrix_are_told_apart_and_a_lost_one_is_missing(project):
+    project.with_matrix(2)
+    project.run("warm", "--pin=p")
+    assert "k V=0" in project.run("list").stdout
+    project.entry_files()[0].unlink()
+    assert project.json("verify", "--repair")["short_pins"] == {"p": 1}
+    assert project.json("warm", "--check", status=1)["missing"] == 1

@@ -8,13 +8,14 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 
 from kcache import text
+from kcache.cache import catalog
 from kcache.cache.pipeline import Pipeline
 from kcache.compiler import binary
 from kcache.compiler.pool import Pool
 from kcache.entry import Entry
 from kcache.errors import CannotCheck, CompileError, KernelNotFoundError, LoadError, NoCompilerError
 from kcache.request import Job
-from kcache.store import verify
+from kcache.store import pins, verify
 from kcache.store.files import Address
 from kcache.store.index import Index
 from kcache.store.verify import Problem
@@ -27,6 +28,8 @@ class Verified:
     loaded: int = 0
     problems: list[Problem] = field(default_factory=list)
     unchecked: Counter[str] = field(default_factory=Counter)  # entries, by reason
+
+    short_pins: dict[str, int] = field(default_factory=dict)  # entries that each lacks
 
     @property
     def repaired(self) -> int:
@@ -60,6 +63,11 @@ class Audit:
                 result.checked += problem.problem.startswith(("damaged:", "unreadable:"))
                 result.problems.append(problem)
             self._collect(leave=0)
+        if pinned := pins.read_all(self._pipeline.store):
+            stored = {row.key for row in catalog.rows(self._pipeline, None, (), "name")}
+            result.short_pins = {
+                n: len(p.keys - stored) for n, p in pinned.items() if p.keys - stored
+            }
         return result
 
     def _rebuilder(self, stack: ExitStack) -> Callable[[Entry], Future[Entry]]:

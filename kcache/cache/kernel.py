@@ -1,5 +1,6 @@
 """A kernel as its user describes it, and the job that it means for one target."""
 
+import logging
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -10,6 +11,8 @@ from kcache import targets, text
 from kcache.compiler.toolchain import Toolchain
 from kcache.errors import UsageError
 from kcache.request import Job, Site
+
+log = logging.getLogger("kcache")
 
 Define = str | int | float | bool | None
 PathLike = str | os.PathLike[str]
@@ -83,6 +86,9 @@ def read(kernel: Kernel, base: str) -> Recipe:
         source = text.read(file)
     defines = [define_option(name, value) for name, value in kernel.defines.items()]
     options, folders, target = nvrtc_options.parse([*kernel.options, *defines])
+    for option in options:
+        if re.match(r"-D.*\s(-[DUI]\w|--[a-z])", option):
+            log.warning("%r is taken as one macro; give each option by itself", option)
     if target:
         raise UsageError(f"give the target {target} with --arch (or `arch`), not among the options")
     search = (text.absolute(os.fspath(folder), base) for folder in (*kernel.include, *folders))

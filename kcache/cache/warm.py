@@ -66,7 +66,7 @@ class Warm:
     def check(self) -> list[Outcome]:
         for number in self._look_up(count=False):
             kind, reason, _ = self._pipeline.explain(self._jobs[number])
-            status = "stale" if kind in ("source", "header", "compiler", "option") else "missing"
+            status = "stale" if kind in ("source", "header", "compiler") else "missing"
             self._finish(number, status, reason=reason)
         return self._in_order()
 
@@ -140,8 +140,9 @@ class Warm:
 
     def _finish(self, number: int, status: str, **details: Any) -> None:
         job = self._jobs[number]
-        defines = tuple(option[2:] for option in job.request.options if option.startswith("-D"))
-        outcome = Outcome(job.name, job.request.arch, status, defines=defines, **details)
+        outcome = Outcome(
+            job.name, job.request.arch, status, defines=job.request.defines, **details
+        )
         self._outcomes[number] = outcome
         if self._progress:
             self._progress(outcome, len(self._jobs))
@@ -151,6 +152,10 @@ class Warm:
 
     def _pin(self, name: str) -> None:
         store = self._pipeline.store
+        if any(outcome.origin == "layer" for outcome in self._outcomes.values()):
+            self._pipeline.warn_once(
+                "pin", "a pin can't protect entries in a layer; pin them there"
+            )
         try:
             with pins.lock(store):
                 pins.write(store, name, (o.key for o in self._outcomes.values() if o.key))

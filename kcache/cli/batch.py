@@ -7,6 +7,7 @@ from collections.abc import Callable
 from kcache import units
 from kcache.cache.warm import Outcome, Progress
 from kcache.cli.output import Output, one_line
+from kcache.compiler import binary
 
 _JSON_FIELDS = (
     "name",
@@ -33,11 +34,11 @@ def run(
 
         def show(outcome: Outcome, total: int) -> None:
             advance(total)
-            if outcome.status != "cached" or lists_hits:
-                (output.problem if outcome.status in ("missing", "stale") else output.line)(
-                    _line(outcome), outcome.status
-                )
-            message = outcome.error or (outcome.log.rstrip() if outcome.status == "built" else "")
+            if outcome.status in ("missing", "stale"):
+                output.problem(_line(outcome), outcome.status)
+            elif outcome.status != "cached" or lists_hits:
+                output.line(_line(outcome), outcome.status)
+            message = outcome.error or _warnings(outcome)
             if message and message not in said:
                 said.add(message)
                 (output.error if outcome.error else output.note)(message)
@@ -48,17 +49,24 @@ def run(
     parts = [
         f"{counts[s]} {s}" for s in ("built", "cached", "missing", "stale", "failed") if counts[s]
     ]
-    if fetched := sum(outcome.origin == "remote" for outcome in outcomes):
-        parts.append(f"{fetched} of them fetched")
-    output.line(
-        f"{', '.join(parts)} in {units.format_duration(time.monotonic() - started)}; store: {store}"
-    )
+    took = units.format_duration(time.monotonic() - started)
+    fetched = sum(outcome.origin == "remote" for outcome in outcomes)
+    remote = f"; {fetched} came from the remote" if fetched else ""
+    output.line(f"{', '.join(parts)} in {took}{remote}; store: {store}")
     output.result(
         **{status: counts[status] for status in ("built", "cached", "failed", "missing", "stale")},
         store=store,
         kernels=[{name: getattr(outcome, name) for name in _JSON_FIELDS} for outcome in outcomes],
     )
     return outcomes
+
+
+def _warnings(outcome: Outcome) -> str:
+    if outcome.status != "built":
+        return ""
+    is_empty = outcome.arch.startswith("sm_") and not binary.kernels(outcome.binary)
+    hint = f"kcache: warning: {outcome.name} holds no kernel; a template needs a name expression"
+    return outcome.log.rstrip() or (hint if is_empty else "")
 
 
 def _line(outcome: Outcome) -> str:

@@ -52,6 +52,8 @@ def command(
     """Compile source files into the store."""
     output = Output(as_json, quiet)
     output.will_write(destination, files[0])
+    if listed := [file for file in files if file.endswith((".toml", ".jsonl"))]:
+        raise UsageError(f"{listed[0]} is not a source; use `kcache warm`")
     several = UsageError("-o takes one binary, so give one file and one target")
     if destination and (len(files) > 1 or len(targets.parse(arch or ())) > 1):
         raise several

@@ -10,7 +10,7 @@ from kcache import atomic, units
 from kcache.cache import catalog
 from kcache.cli import shared
 from kcache.cli.output import Output
-from kcache.errors import DamagedError, KcacheError
+from kcache.errors import DamagedError, KcacheError, UsageError
 from kcache.store import pins
 
 
@@ -36,6 +36,8 @@ def command(
 
     output = Output(as_json, quiet)
     output.will_write(path)
+    if path != "-" and not bundle.may_replace(path):
+        raise UsageError(f"{path} exists and is not a bundle; the bundle's name comes first")
     pipeline = shared.open_pipeline(cache_dir)
     pinned = None if pin is None else pins.read(pipeline.store, pin).keys
     rows = catalog.rows(pipeline, pattern, arch or (), "name")

@@ -1,22 +1,19 @@
 import os
-from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from kcache import text, units
-from kcache.cache import explain, sources
+from kcache import targets, text, units
+from kcache.cache import explain, wanted
 from kcache.cache.inspection import Inspection, Inspector, header_tree
 from kcache.cache.kernel import Kernel
-from kcache.cache.pipeline import Pipeline
 from kcache.cli import list_, shared
 from kcache.cli.build import define_options
 from kcache.cli.output import Output, one_line, timestamp, width
 from kcache.compiler import binary
 from kcache.entry import Entry
 from kcache.errors import KcacheError, UsageError
-from kcache.request import Job
 
 
 def command(
@@ -43,26 +40,32 @@ def command(
 ) -> None:
     """Show whether a kernel is fresh, and if not, what changed.
 
-    The start of a KEY will do. With a FILE, it also says why a build would miss: the one that
-    --arch, -D, -I and --option describe, or else those of the nearest manifest.
+    The start of a KEY will do. With a FILE, it also says why a build would miss: its latest
+    one as --arch, -D, -I and --option change it, or else those of the nearest manifest.
     """
     output = Output(as_json, quiet)
     output.will_write(destination, subject)
     pipeline = shared.open_pipeline(cache_dir)
     found = Inspector(pipeline).inspect(subject)
-    asked = None
-    if arch or define or include or option:
-        if not os.path.isfile(subject):
-            raise UsageError("--arch, -D, -I and --option describe a build of a file; name one")
-        options = [*(option or ()), *define_options(define)]
-        asked = Kernel(
-            Path(subject), arch=arch or found[0].row.arch, include=include or (), options=options
-        )
-    misses = _misses(pipeline, subject, asked, arch or [])
+    wanted_targets = targets.parse(arch or ())
+    found = [i for i in found if i.row.arch in wanted_targets] or found
+    options = [*(option or ()), *define_options(define)]
+    misses = []
+    if not os.path.isfile(subject):
+        if options or include:
+            raise UsageError("-D, -I and --option describe a build of a file; name one")
+    elif (arch or options or include) and found[0].entry:
+        changes = Kernel(Path(subject), arch=wanted_targets, include=include or (), options=options)
+        misses = wanted.by_changing(pipeline, found[0].entry, changes)
+    else:
+        misses = wanted.by_manifest(pipeline, subject)
     if destination:
         output.save(destination, _only(found, subject).binary)
     if as_json:
-        output.result(entries=[_fields(i, source, log) for i in found], misses=misses)
+        output.result(
+            entries=[_fields(i, source, log) for i in found],
+            misses=[miss._asdict() for miss in misses],
+        )
     elif source or log:
         _print_texts(output, found, source, log)
     elif not destination:
@@ -70,36 +73,17 @@ def command(
             if number:
                 output.line()
             _print(output, inspection)
-        for miss in misses:
+        for name, target, reason in misses:
             output.line()
-            output.field(
-                "missing", f"{miss['name']} for {miss['arch']}: {miss['reason']}", status="missing"
-            )
-
-
-def _misses(
-    pipeline: Pipeline, subject: str, asked: Kernel | None, arch: list[str]
-) -> list[dict[str, str]]:
-    """The wanted builds of a file that miss for a reason which no entry's own state shows."""
-    jobs: list[Job] = []
-    if asked:
-        jobs = sources.jobs(pipeline, [asked], arch, ())
-    elif os.path.isfile(subject):
-        with suppress(KcacheError):  # a manifest is only a help here
-            listed = sources.jobs(pipeline, ["."], (), ())
-            jobs = [job for job in listed if os.path.samefile(job.site.file, subject)]
-    misses = ((job, pipeline.explain(job)) for job in jobs if not pipeline.find(job, count=False))
-    return [
-        {"name": job.name, "arch": job.request.arch, "reason": miss.reason}
-        for job, miss in misses
-        if asked or miss.kind not in ("source", "header")
-    ]
+            output.field("missing", f"{name} for {target}: {reason}", status="missing")
 
 
 def _only(found: list[Inspection], subject: str) -> Entry:
     best = [i for i in found if i.state == "fresh"] or found
     if len({i.row.key for i in best}) > 1:
-        listed = "".join(f"\n  {i.row.key[:12]}  {i.row.arch}  {i.state}" for i in best[:20])
+        listed = "".join(
+            f"\n  {i.row.key[:12]}  {i.row.arch}  {i.row.emit}  {i.row.defines}" for i in best[:20]
+        )
         raise UsageError(f"-o takes one entry, and {subject} has several; give a key:{listed}")
     if best[0].entry is None:
         raise KcacheError(f"{subject} is {best[0].note}")
@@ -112,6 +96,8 @@ def _print_texts(output: Output, found: list[Inspection], source: bool, log: boo
         entry = inspection.entry or _only([inspection], inspection.row.key[:12])
         content = (entry.inputs.request.source if source else "") + (entry.log if log else "")
         texts.setdefault(content, entry.key)
+    if not any(texts):
+        output.note("kcache: it is empty")
     for content, key in texts.items():
         heading = f"==> {key[:12]} <==\n" if len(texts) > 1 else ""
         output.write(text.encode(heading + content))
@@ -152,7 +138,7 @@ def _fields(inspection: Inspection, source: bool, log: bool) -> dict[str, Any]:
 
 def _print(output: Output, inspection: Inspection) -> None:
     row, entry, state, changes, note = inspection
-    output.line(f"{state}  {row.key[:12]}  {row.arch}  {one_line(row.name)}", state)
+    output.line(f"{state}  {row.key[:12]}  {row.arch}  {one_line(row.label)}", state)
     if note:
         output.field("  why", note)
     for change in changes:

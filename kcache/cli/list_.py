@@ -57,7 +57,7 @@ def command(
 
 
 def fields(row: Row) -> dict[str, Any]:
-    plain = ("key", "request", "name", "arch", "emit", "size", "hits", "store")
+    plain = ("key", "request", "name", "defines", "arch", "emit", "size", "hits", "store")
     times = {"last_used": timestamp(row.last_used), "built": timestamp(row.built)}
     return {name: getattr(row, name) for name in plain} | times
 
@@ -87,14 +87,14 @@ def _print_table(
     now = time.time()
     for row in rows:
         if not shown:
-            line("KEY", "NAME", "TARGET", "SIZE", "HITS", "USED", "IN")
+            line("KEY", "NAME", "TARGET", "SIZE", "HITS", "IDLE", "IN")
         shown, shown_size = shown + 1, shown_size + row.size
         hits = str(row.hits) if row.hits < 100_000 else f"{min(row.hits // 1000, 9999)}k"
         used = units.format_duration(max(0, round(now - row.last_used)))
-        name = one_line(row.name, name_width)
+        name = one_line(row.label, name_width)
         line(row.key, name, row.arch, units.format_size(row.size), hits, used, labels[row.store])
     total = f"{units.count(entries, 'entry')}, {units.format_size(size)}"
-    part = f"{shown:,} ({units.format_size(shown_size)}) of " if shown != entries else ""
+    part = f"{shown:,} shown, {units.format_size(shown_size)}; in all " if shown != entries else ""
     output.line(part + total if entries else f"No entries in {stores[0]}")
     for root in stores if has_layers else ():
         output.line(f"{labels[root]}: {root}")

@@ -17,11 +17,12 @@ def command(
     max_size: Annotated[
         str | None,
         typer.Option(
-            metavar="SIZE", help="Remove the least recently used, down to 500M or 5G, say."
+            metavar="SIZE", help="Remove the least recently used, down to this size (500M, 5G)."
         ),
     ] = None,
     older_than: Annotated[
-        str | None, typer.Option(metavar="AGE", help="Remove what was last used over 30d ago, say.")
+        str | None,
+        typer.Option(metavar="AGE", help="Remove what has not been used for this long (12h, 30d)."),
     ] = None,
     stale: Annotated[
         bool, typer.Option("--stale", help="Remove entries whose inputs have changed.")
@@ -54,7 +55,7 @@ def command(
     def report(row: Row) -> None:
         if dry_run:
             size = units.format_size(row.size)
-            output.line(f"{row.key[:12]} {size:>9} {row.arch:<6} {one_line(row.name, 45)}")
+            output.line(f"{row.key[:12]} {size:>9} {row.arch:<6} {one_line(row.label, 45)}")
 
     with Index(pipeline.store) as index:
         released = {*(unpin or ()), *(pins.read_all(pipeline.store) if everything else ())}

@@ -80,7 +80,13 @@ Option = Annotated[
 ]
 Jobs = Annotated[
     int | None,
-    typer.Option("-j", "--jobs", metavar="N", min=1, help="Compile N at once. Default: all cores."),
+    typer.Option(
+        "-j",
+        "--jobs",
+        metavar="N",
+        min=1,
+        help="Compile N at once. Default: as cores and memory allow.",
+    ),
 ]
 Timeout = Annotated[
     str | None,

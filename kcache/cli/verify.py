@@ -1,3 +1,4 @@
+import os
 from typing import Annotated
 
 import typer
@@ -10,7 +11,7 @@ from kcache.cli.output import Output, one_line
 def command(
     repair: Annotated[
         bool,
-        typer.Option("--repair", help="Remove or rebuild what is damaged, and mend the index."),
+        typer.Option("--repair", help="Remove damaged entries, and mend the index."),
     ] = False,
     rebuild: Annotated[
         bool, typer.Option("--rebuild", help="Compile each entry again, and compare the code.")
@@ -33,7 +34,12 @@ def command(
     pipeline.close()
     for key, name, problem, repaired in result.problems:
         subject = " ".join(filter(None, [key and key[:12], name and one_line(name, 40)]))
-        output.problem(f"{subject and subject + ': '}{problem}{' (repaired)' if repaired else ''}")
+        outcome = " (removed)" if problem.startswith("damaged:") else " (repaired)"
+        output.problem(f"{subject and subject + ': '}{problem}{outcome if repaired else ''}")
+    for name, number in result.short_pins.items():
+        output.line(f"The pin {name!r} lacks {units.count(number, 'entry')}; warm it again")
+    if not os.path.isdir(pipeline.store.base):
+        output.line(f"There is no store in {pipeline.store.root}")
     for reason, number in result.unchecked.items():
         output.line(f"{units.count(number, 'entry')} {reason}")
     layers = list(pipeline.stores)[1:]
@@ -53,5 +59,6 @@ def command(
         problems=[problem._asdict() for problem in result.problems],
         unchecked=result.unchecked,
         unchecked_layers=layers,
+        short_pins=result.short_pins,
     )
     raise typer.Exit(1 if left else 0)

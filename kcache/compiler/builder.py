@@ -53,6 +53,7 @@ class Builder:
             includes_digest=inputs.includes.digest if tracked else "",
             source_digest=job.request.source_digest,
             name=job.name,
+            defines=" ".join(job.request.defines),
             arch=job.request.arch,
             emit=job.request.emit,
             lowered_names=result.lowered_names,

@@ -147,7 +147,7 @@ class Pool:
                     reply, payload = self._ask(order | {"precompile": False})
         except TimeoutError:
             raise CompileError(
-                f"{job.name} took over {self._timeout:g} s to compile; raise KCACHE_TIMEOUT"
+                f"{job.name} took over {self._timeout:g} s to compile; raise the timeout"
             ) from None
         except ConnectionError as error:
             raise CompileError(f"the compiler crashed on {job.name} ({error})") from None

@@ -16,9 +16,10 @@ import tarfile
 import tempfile
 import zlib
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import IO, Any, NamedTuple
 
-from kcache import entryfile
+from kcache import entryfile, text
 from kcache.cache.pipeline import Pipeline
 from kcache.errors import DamagedError, KcacheError
 from kcache.store.files import Address
@@ -35,6 +36,12 @@ _BLOCK = tarfile.BLOCKSIZE
 class Imported(NamedTuple):
     imported: int
     present: int  # were in the store already
+
+
+def may_replace(path: str) -> bool:
+    with suppress(OSError):
+        return _GZIP_HEADER.startswith(text.read_regular(path, 8)[0])
+    return True
 
 
 def write(stream: IO[bytes], entries: Iterable[tuple[str, bytes]]) -> None:

@@ -109,7 +109,7 @@ class Cluster:
         ]:
             return workers
         reasons = "".join(f"\n{reason}" for reason in self._refused.values())
-        raise KcacheError(f"the cluster has no worker that can be used{reasons}")
+        raise KcacheError(f"the cluster has no {'other ' if reasons else ''}worker{reasons}")
 
     def _refuse(self, address: str, reason: str) -> None:
         with self._lock:

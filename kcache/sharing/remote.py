@@ -159,7 +159,9 @@ def _client(url: str, timeout: float, retries: int) -> "ObjectStore":
     from obstore.store import LocalStore, S3Store
 
     if url.startswith("file://"):
-        return LocalStore(url.removeprefix("file://"))
+        if not os.path.isdir(folder := url.removeprefix("file://")):
+            raise OSError("there is no such folder; `kcache push` makes it")
+        return LocalStore(folder)
     names = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT")
     endpoint = next(filter(None, map(os.environ.get, names)), "")
     bucket, _, prefix = url.removeprefix("s3://").partition("/")

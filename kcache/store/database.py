@@ -18,9 +18,10 @@ FAILURES = (sqlite3.Error, OSError, DamagedError, UnicodeError, MemoryError)
 MIGRATIONS = [
     [
         """CREATE TABLE entries (
-            key TEXT PRIMARY KEY, request TEXT NOT NULL, name TEXT NOT NULL, arch TEXT NOT NULL,
-            emit TEXT NOT NULL, source TEXT NOT NULL, size INTEGER NOT NULL, built REAL NOT NULL,
-            last_used REAL NOT NULL, hits INTEGER NOT NULL, file TEXT NOT NULL, site TEXT NOT NULL
+            key TEXT PRIMARY KEY, request TEXT NOT NULL, name TEXT NOT NULL, defines TEXT NOT NULL,
+            arch TEXT NOT NULL, emit TEXT NOT NULL, source TEXT NOT NULL, size INTEGER NOT NULL,
+            built REAL NOT NULL, last_used REAL NOT NULL, hits INTEGER NOT NULL,
+            file TEXT NOT NULL, site TEXT NOT NULL
         )""",
         "CREATE INDEX by_name ON entries (name, key)",
         "CREATE INDEX by_size ON entries (size, key)",
@@ -128,10 +129,10 @@ def _put(db: sqlite3.Connection, entry: Entry, size: int) -> None:
     known = db.execute("SELECT last_used, hits, file, site FROM entries WHERE key = ?", [entry.key])
     use = known.fetchone() or (time.time(), 0, storable(site.file), json.dumps(site))
     drop(db, entry.key)
-    row = (entry.key, entry.request_digest, storable(entry.name), entry.arch, entry.emit)
+    row = (entry.key, entry.request_digest, storable(entry.name), storable(entry.defines))
     db.execute(
-        "INSERT INTO entries VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
-        (*row, entry.source_digest, size, entry.built.time, *use),
+        "INSERT INTO entries VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+        (*row, entry.arch, entry.emit, entry.source_digest, size, entry.built.time, *use),
     )
 
 

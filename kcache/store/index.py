@@ -31,6 +31,7 @@ class Row(NamedTuple):
     key: str
     request: str
     name: str
+    defines: str
     arch: str
     emit: str
     source: str  # the digest of its text
@@ -41,6 +42,10 @@ class Row(NamedTuple):
     file: str  # the last source file that it was used for
     site_json: str
     store: str
+
+    @property
+    def label(self) -> str:
+        return f"{self.name} {self.defines}".rstrip()
 
     @property
     def address(self) -> Address:

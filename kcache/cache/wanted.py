@@ -1,0 +1,55 @@
+"""Builds of a file that someone wants and the store lacks, and why it lacks them."""
+
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from typing import NamedTuple
+
+from kcache.cache import sources
+from kcache.cache.kernel import Kernel
+from kcache.cache.pipeline import Pipeline
+from kcache.entry import Entry
+from kcache.errors import KcacheError
+from kcache.request import Job
+
+
+class Lack(NamedTuple):
+    name: str
+    arch: str
+    reason: str
+
+
+def by_manifest(pipeline: Pipeline, file: str) -> list[Lack]:
+    """Edits are left out, since the entries' own states show those."""
+    with suppress(KcacheError):  # a manifest is only a help here
+        listed = sources.jobs(pipeline, ["."], (), ())
+        jobs = [job for job in listed if os.path.samefile(job.site.file, file)]
+        return list(_lacking(pipeline, jobs, ignored=("source", "header")))
+    return []
+
+
+def by_changing(pipeline: Pipeline, entry: Entry, changes: Kernel) -> list[Lack]:
+    """The build that made `entry`, with the targets, folders and options of `changes` on top."""
+    request, site = entry.inputs.request, entry.built.site
+    replaced = {option.partition("=")[0] for option in changes.options}
+    kept = [option for option in request.options if option.partition("=")[0] not in replaced]
+    kernel = replace(
+        changes,
+        arch=changes.arch or entry.arch,
+        include=[*changes.include, *site.own_folders],
+        options=[*kept, *changes.options],
+        name_expressions=request.name_expressions,
+        headers=dict(request.headers),
+        emit="ltoir" if entry.emit == "ltoir" else None,
+        cupy_defaults=bool(site.toolkit),
+    )
+    return list(_lacking(pipeline, sources.jobs(pipeline, [kernel], kernel.arch, ()), ignored=()))
+
+
+def _lacking(pipeline: Pipeline, jobs: list[Job], ignored: tuple[str, ...]) -> Iterator[Lack]:
+    for job in jobs:
+        if not pipeline.find(job, count=False):
+            kind, reason, _ = pipeline.explain(job)
+            if kind not in ignored:
+                yield Lack(job.name, job.request.arch, reason)
