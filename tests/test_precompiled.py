@@ -7,7 +7,14 @@ from support import KERNEL, A, B, value_in
 import kcache
 from kcache.api import pipeline_of
 from kcache.cache import schedule, sources
-from kcache.compiler import binary
+from kcache.compiler import binary, pch
+
+CUPY_HEAD = "#include <cupy/complex.cuh>\n#include <cupy/carray.cuh>\n"
+
+
+def jobs_of(*texts, defines=({},)):
+    kernels = [kcache.Kernel(text, defines=each) for text in texts for each in defines]
+    return sources.jobs(pipeline_of(kcache.Cache()), kernels, "sm_90", ())
 
 
 @pytest.fixture
@@ -58,11 +65,52 @@ def test_a_source_in_another_folder_gets_its_own_header(project, compile_in_one_
     assert [value_in(compile_in_one_worker(f"{d}/k.cu").binary) for d in "ab"] == [A, B]
 
 
-def test_an_include_is_not_moved_above_a_typedef_that_it_affects(project, compile_in_one_worker):
-    project.write({"inc/h.h": "#define short int"})
-    body = f"\n#define V (sizeof(T) == 2 ? {A} : {B}){KERNEL}"
-    entry = compile_in_one_worker(f"typedef short T;\n#include <h.h>{body}", include=["inc"])
+@pytest.fixture(params=["on disk", "in memory"])
+def with_header(request, project):
+    """Gives the arguments for a header of the user's. Its name may look like the toolkit's."""
+
+    def arguments(name, content):
+        project.write({f"inc/{name}": content})
+        return {"include": ["inc"]} if request.param == "on disk" else {"headers": {name: content}}
+
+    return arguments
+
+
+@pytest.mark.parametrize("name", ["h.h", "cuda_h.h"])
+def test_an_include_is_not_moved_above_a_typedef_that_it_affects(
+    compile_in_one_worker, with_header, name
+):
+    source = f"#include <cupy/complex.cuh>\ntypedef short T;\n#include <{name}>\n"
+    source += f"#define V (sizeof(T) == 2 ? {A} : {B}){KERNEL}"
+    entry = compile_in_one_worker(source, **with_header(name, "#define short int"))
     assert value_in(entry.binary) == A
+    assert entry.built.pch or name != "h.h"
+
+
+def test_the_passes_of_a_reduction_share_a_header(project, compile_in_one_worker):
+    source = f"#include <cupy/complex.cuh>\n#if FIRST_PASS\n{IS_A}\n#else\n{IS_B}\n#endif{KERNEL}"
+    passes = [{"FIRST_PASS": 1}, {"SECOND_PASS": 1}, {}]
+    assert len({pch.group(job) for job in jobs_of(source, defines=passes)}) == 1
+    for defines, value in zip(passes, [A, B, B], strict=True):
+        plain, fast = (compile_in_one_worker(source, way, defines=defines) for way in (False, True))
+        assert (fast.built.pch, value_in(fast.binary), fast.key) == (True, value, plain.key)
+
+
+def test_a_header_that_asks_for_the_pass_sees_it(compile_in_one_worker, with_header):
+    header = f"#define JOIN(a, b) a##b\n#if JOIN(FIRST_, PASS)\n{IS_A}\n#else\n{IS_B}\n#endif"
+    entry = compile_in_one_worker(
+        f"#include <h.h>{KERNEL}", defines={"FIRST_PASS": 1}, **with_header("h.h", header)
+    )
+    assert value_in(entry.binary) == A
+
+
+def test_a_pass_that_is_defined_again_gives_the_plain_warning(compile_in_one_worker):
+    source = "#include <cupy/complex.cuh>\n#define FIRST_PASS 2\n"
+    plain, fast = (
+        compile_in_one_worker(source, way, defines={"FIRST_PASS": 1}).log for way in (False, True)
+    )
+    assert "FIRST_PASS" in plain
+    assert fast == plain
 
 
 def test_warnings_of_headers_and_errors_are_the_plain_ones(project, compile_in_one_worker):
@@ -90,7 +138,36 @@ def test_warm_shares_one_among_workers_and_entries_depend_on_it(project, setting
 
 
 def test_long_compiles_start_first_and_a_lone_kernel_gets_no_header(project):
-    texts = ["int a;\n", "#include <cub/cub.cuh>\n", "int b;\n"]
-    jobs = sources.jobs(pipeline_of(kcache.Cache()), [*map(kcache.Kernel, texts)], "90", ())
+    jobs = jobs_of("int a;\n", "#include <cub/cub.cuh>\n", "int b;\n")
     steps = schedule.plan(jobs, 2, True, {jobs[2].request.source_digest: 30})
     assert steps == [(2, False), (1, False), (0, False)]
+
+
+@pytest.mark.parametrize(
+    ("slots", "reductions", "without_header"),
+    [(2, 4, set()), (16, 4, {"cub"}), (16, 12, set()), (128, 4, {"cub"})],
+)
+def test_only_a_few_kernels_that_would_end_last_go_without_a_header(
+    project, slots, reductions, without_header
+):
+    kinds = {
+        "plain": (110, ""),
+        "filter": (11, "#include <cupy/cuda_workaround.h>\n"),
+        "cub": (reductions, "#include <cub/block/block_reduce.cuh>\n"),
+    }
+    names = [name for name, (count, _) in kinds.items() for _ in range(count)]
+    jobs = jobs_of(*(f"{CUPY_HEAD}{kinds[name][1]}int a{n};\n" for n, name in enumerate(names)))
+    steps = schedule.plan(jobs, slots, True, {})
+    assert sorted(step.number for step in steps) == list(range(len(jobs)))
+    assert {names[step.number] for step in steps if not step.precompile} == without_header
+    assert names[steps[0].number] == "cub"
+
+
+@pytest.mark.usefixtures("compile_in_one_worker")
+@pytest.mark.parametrize(
+    ("head", "first"), [(CUPY_HEAD, True), ("#include <cuda_fp16.h>\n", False)]
+)
+def test_a_program_precompiles_cupys_headers_at_once_and_others_when_they_recur(head, first):
+    with kcache.Cache() as cache:
+        answers = map(pipeline_of(cache).get, jobs_of(f"{head}int a;\n", f"{head}int b;\n"))
+        assert [answer.entry.built.pch for answer in answers] == [first, True]

@@ -3,6 +3,7 @@
 import logging
 import os
 import threading
+import time
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -25,6 +26,8 @@ if TYPE_CHECKING:
 log = logging.getLogger("kcache")
 
 _RELATIVES = 24  # how many earlier builds are compared to explain a miss
+_JUST_BUILT_SECONDS = 1
+_HEAD_START_SECONDS = 0.05
 
 
 class Remote(Protocol):
@@ -57,6 +60,7 @@ class Pipeline:
         self.remote: Remote | None = None
         self._warned: set[str] = set()
         self._groups_seen: set[str] = set()
+        self._is_following = False  # the last kernel had just been built by another process
         self._pool: Pool | None = None
         self._start_afresh()
         after_fork = weakref.WeakMethod(self._start_afresh)
@@ -93,14 +97,17 @@ class Pipeline:
         """For a running program, which gets its kernel whatever is wrong with the store."""
         answer = self.find(job) or self.fetch(job)
         if not answer:
-            miss = self.explain(job)
             if self.settings.frozen:
                 self.ledger.count(f"{ledger.MISS}frozen")
                 raise FrozenMissError(
                     f"kcache is frozen, and {job.name} for {job.request.arch} is not in"
-                    f" {self.store.root}: {miss.reason}. Build it with `kcache warm`."
+                    f" {self.store.root}: {self.explain(job).reason}. Build it with `kcache warm`."
                 )
-            answer = self.build(job, miss, self._compile_on_demand)
+            if self._is_following:  # that rank has precompiled headers, so leave the lock to it
+                time.sleep(_HEAD_START_SECONDS)
+            answer = self.build(job, self._compile_on_demand)
+        age = time.time() - answer.entry.built.time
+        self._is_following = answer.origin == "store" and 0 <= age < _JUST_BUILT_SECONDS
         if self.on_request:  # only now, or a kernel that never compiles would spoil a recording
             self.on_request(job)
         if answer.unstored:
@@ -110,13 +117,13 @@ class Pipeline:
         return answer
 
     def _compile_on_demand(self, job: Job) -> Entry:
-        """The future is unknown, so headers are precompiled when they come a second time."""
+        """Headers are precompiled if they are likely to come again, or else once they have."""
         with self._lock:
             pool = self._pool = self._pool or self.new_pool()
             group = pch.group(job) if self.settings.pch else ""
-            is_repeat = bool(group) and group in self._groups_seen
+            pays = bool(group) and (group in self._groups_seen or pch.has_siblings(job))
             self._groups_seen.add(group)
-        return pool.compile(job, is_repeat)
+        return pool.compile(job, pays)
 
     def find(self, job: Job, count: bool = True) -> Answer | None:
         """Look in the store, then in the layers."""
@@ -154,10 +161,11 @@ class Pipeline:
         self.ledger.count(ledger.HITS)
         self.ledger.count(ledger.SECONDS_SAVED, entry.built.seconds)
 
-    def build(self, job: Job, miss: Miss, compiler: Callable[[Job], Entry]) -> Answer:
+    def build(self, job: Job, compiler: Callable[[Job], Entry], miss: Miss | None = None) -> Answer:
         with self.store.lock(job.request.digest, self.settings.timeout + 5):
             if answer := self.find(job):
                 return answer
+            miss = miss or self.explain(job)
             log.info("%s: compiling for %s: %s", job.name, job.request.arch, miss.reason)
             self.ledger.count(ledger.MISS + miss.kind)
             entry = compiler(job)

@@ -8,6 +8,8 @@ from kcache.compiler import pch
 from kcache.request import Job
 
 _SLOW_SECONDS = 1
+_BYTES_PER_SECOND = 200_000
+_MAKING, _USING = 1.3, 0.2  # what a precompiled header costs, where parsing its text costs 1
 
 
 class Step(NamedTuple):
@@ -15,32 +17,60 @@ class Step(NamedTuple):
     precompile: bool
 
 
+class _Group(NamedTuple):
+    members: list[int]  # longest first
+    parse: float  # the seconds of each that go into the headers that they share
+
+    @property
+    def saving(self) -> float:
+        return self.parse * (len(self.members) * (1 - _USING) - _MAKING)
+
+
 def plan(
     jobs: Sequence[Job], slots: int, use_pch: bool, recorded: Mapping[str, float]
 ) -> list[Step]:
     """Longest first. `recorded` has the seconds that earlier builds took, by source digest."""
     seconds = [
-        max(recorded.get(job.request.source_digest, 0), pch.estimated_seconds(job)) for job in jobs
+        max(recorded.get(job.request.source_digest, 0), _estimate(job.request.source))
+        for job in jobs
     ]
-    groups = defaultdict(list)
-    for number in sorted(range(len(jobs)), key=lambda number: -seconds[number]):
-        groups[pch.group(jobs[number]) if use_pch else ""].append(number)
-    share = sum(seconds) / slots
-    first: list[Step] = []
-    later: list[Step] = []
-    last: list[Step] = []
-    for group, members in groups.items():
-        shortest = seconds[members[-1]]
-        # Making a header takes half again as long as compiling it once. That does not pay for a
-        # few kernels that could run side by side and would then hold up the end.
-        if not group or len(members) < 2 or (len(members) <= slots and 1.5 * shortest > share / 2):
-            first += [Step(number, False) for number in members]
-        else:
-            maker, *users = (Step(number, True) for number in members)
-            first.append(maker)
-            # So that no worker sits waiting for a header that is slow to make.
-            (last if shortest > _SLOW_SECONDS else later).extend(users)
-    stages = (
-        sorted(stage, key=lambda step: -seconds[step.number]) for stage in (first, later, last)
-    )
-    return [step for stage in stages for step in stage]
+    order = sorted(range(len(jobs)), key=lambda number: -seconds[number])
+    alike = defaultdict(list)
+    for number in order if use_pch else ():
+        alike[pch.group(jobs[number])].append(number)
+    groups = [
+        _Group(members, pch.parse_seconds(pch.split(jobs[members[0]].request).prefix))
+        for name, members in alike.items()
+        if name and len(members) > 1
+    ]
+    precompiled: set[int] = set()
+    stage: dict[int, int] = {}
+    for members, parse in _worth_a_header(groups, seconds, slots):
+        precompiled.update(members)
+        # The first makes the header. So that no worker sits waiting for it, the rest come later.
+        stage |= dict.fromkeys(members[1:], 2 if parse > _SLOW_SECONDS else 1)
+    order.sort(key=lambda number: stage.get(number, 0))
+    return [Step(number, number in precompiled) for number in order]
+
+
+def _estimate(source: str) -> float:
+    return pch.parse_seconds(source) + len(source) / _BYTES_PER_SECOND
+
+
+def _worth_a_header(groups: list[_Group], seconds: list[float], slots: int) -> list[_Group]:
+    """A header saves CPU time, but its group ends later than if it were compiled side by side.
+
+    So the last to end may go without, for as long as that gains a greater share of the time than
+    it loses of the CPU time.
+    """
+    plain, longest = sum(seconds), max(seconds, default=0)
+
+    def end(group: _Group) -> float:
+        return seconds[group.members[0]] + group.parse * (_MAKING + _USING - 1)
+
+    def cost(chosen: list[_Group]) -> float:
+        cpu = plain - sum(group.saving for group in chosen)
+        return cpu * max(cpu / slots, longest, *map(end, chosen))
+
+    groups = sorted(groups, key=end, reverse=True)
+    return min((groups[skipped:] for skipped in range(slots)), key=cost)

@@ -101,7 +101,7 @@ class Warm:
 
         def build(job: Job, miss: Miss, precompile: bool) -> Answer | tuple[Miss, CompileError]:
             try:
-                return pipeline.build(job, miss, lambda job: executor.compile(job, precompile))
+                return pipeline.build(job, lambda job: executor.compile(job, precompile), miss)
             except CompileError as error:
                 return miss, error
 

@@ -1,4 +1,4 @@
-"""Which part of a source can be precompiled, and which jobs can share it."""
+"""Which part of a job can be precompiled, and which jobs can share it."""
 
 import json
 import re
@@ -6,53 +6,80 @@ from typing import NamedTuple
 
 from kcache import options
 from kcache.compiler.includes import folder_of
-from kcache.request import Job, digest_of
+from kcache.request import Job, Request, digest_of, line_directive
+
+# CuPy builds a CUB reduction with each of these in turn. They are meant for its own text alone.
+PASS_MACROS = ("FIRST_PASS", "SECOND_PASS")
 
 _INCLUDE = re.compile(r'\s*#\s*include\s*(<[^>]+>|"[^"]+")\s*(?://[^\\]*)?')
+_TOOLKIT_NAME = re.compile(r".(cupy/|cub/|thrust/|cuda[/_]|cooperative_groups)")
 _BLANK = re.compile(r"\s*(?://[^\\]*)?")
 _PLAIN_TYPEDEF = re.compile(r"\s*typedef [\w :<>,]+;\s*")
 _LINES_SCANNED = 200
+_SLOW_HEADERS = (  # with the seconds that they take
+    (r"cub/", 1.6),
+    (r"thrust/|cuda/std/|cooperative_groups|cupy/cuda_workaround", 1.0),
+)
 
 
 class Split(NamedTuple):
-    """A source as its leading includes and the rest, in which every line keeps its number."""
+    """A request as its leading includes and the rest, in which every line keeps its number."""
 
     prefix: str
     rest: str
+    options: tuple[str, ...]  # for both parts
     hoisted_over: frozenset[str]  # the words of any typedefs that an include was moved above
+    deferred: str  # a macro that was taken out of the options, to be defined after the prefix
+
+    def joined(self, line_path: str) -> str:
+        definition = f"#define {self.deferred} 1\n#line 1\n" if self.deferred else ""
+        return f"{self.prefix}#line 1\n{definition}{line_directive(line_path)}{self.rest}"
 
 
-def split(source: str) -> Split:
-    lines = source.split("\n", _LINES_SCANNED)
+def split(request: Request) -> Split:
+    lines = request.source.split("\n", _LINES_SCANNED)
+    may_reorder = not request.headers  # an in-memory header could pose as the toolkit's
     includes: list[str] = []
     typedef_words: set[str] = set()
     hoisted_over: frozenset[str] = frozenset()
     for number, line in enumerate(lines[:_LINES_SCANNED]):
         if match := _INCLUDE.fullmatch(line):
+            if typedef_words and not _TOOLKIT_NAME.match(match[1]):
+                break
             includes.append(f"#include {match[1]}\n")
             lines[number] = ""
             hoisted_over = frozenset(typedef_words)
-        elif _PLAIN_TYPEDEF.fullmatch(line):  # as CuPy puts before a kernel's preamble
+        elif may_reorder and _PLAIN_TYPEDEF.fullmatch(line):  # as CuPy puts before a preamble
             typedef_words.update(re.findall(r"\w+", line))
         elif not _BLANK.fullmatch(line):
             break
-    return Split("".join(includes), "\n".join(lines), hoisted_over)
+    kept, deferred = _without_pass(request.options) if may_reorder else (request.options, "")
+    return Split("".join(includes), "\n".join(lines), kept, hoisted_over, deferred)
+
+
+def _without_pass(given: tuple[str, ...]) -> tuple[tuple[str, ...], str]:
+    for macro in PASS_MACROS:
+        if [option for option in given if macro in option] == [f"-D{macro}=1"]:
+            return tuple(option for option in given if macro not in option), macro
+    return given, ""
 
 
 def group(job: Job) -> str:
     """Equal for jobs that can use one precompiled header; empty if the job can use none."""
     request, site = job.request, job.site
-    prefix = split(request.source).prefix
-    if not prefix or request.paths or options.values(request.options, "--pre-include"):
+    parts = split(request)
+    if not parts.prefix or request.paths or options.values(request.options, "--pre-include"):
         return ""
-    shared = (prefix, request.options, request.arch, request.emit, request.headers, site.search)
+    shared = (parts.prefix, parts.options, request.arch, request.emit, request.headers, site.search)
     return digest_of([("group", json.dumps([shared, folder_of(site.file)]))])[:16]
 
 
-def estimated_seconds(job: Job) -> float:
-    """A guess that is good enough to start the long compiles first."""
-    source = job.request.source
-    heavy = re.search(
-        r"#\s*include\s*.(cub|thrust|cuda/std|cooperative_groups|cupy/float16)", source
-    )
-    return 0.1 + (2 if heavy else 0) + 0.03 * source.count("#include") + len(source) / 50_000
+def has_siblings(job: Job) -> bool:
+    """CuPy's own kernels come in families, one for each operation, type and rank."""
+    return "cupy/carray.cuh" in split(job.request).prefix
+
+
+def parse_seconds(source: str) -> float:
+    """A guess at the time that a source's headers take, good enough to put compiles in order."""
+    slow = (s for names, s in _SLOW_HEADERS if re.search(rf"#\s*include\s*.(?:{names})", source))
+    return 0.1 + next(slow, 0)

@@ -17,7 +17,7 @@ from kcache.compiler.includes import File, Watch
 from kcache.compiler.session import Result, Session
 from kcache.compiler.tracer import BEACON, Trace
 from kcache.locks import locked
-from kcache.request import Job, Site, line_directive
+from kcache.request import Job, Site
 
 _SHELF_BYTES = 1 << 30
 _KEPT_IN_MEMORY = 8
@@ -29,7 +29,8 @@ class _Header(NamedTuple):
     path: str  # empty if making it failed
     trace: Trace
     watch: Watch
-    macros: frozenset[str]
+    macros: frozenset[str]  # those that it defines
+    knows_passes: bool
 
 
 class Shelf:
@@ -40,22 +41,23 @@ class Shelf:
 
     def compile(self, job: Job, timeout: float) -> Result | None:
         """None on any doubt, so that a plain compile has the last word."""
-        prefix, rest, hoisted_over = pch.split(job.request.source)
-        header = self._fresh_header(job, prefix, timeout)
-        if header is None or not header.path:
-            return None
-        if hoisted_over and (hoisted_over & header.macros or _reads_own_headers(header.trace)):
+        parts = pch.split(job.request)
+        header = self._fresh_header(job, parts, timeout)
+        if header is None or not header.path or _order_matters(parts, header):
             return None
         result = self._session.compile(
-            job.request,
-            f"{prefix}#line 1\n{line_directive(job.site.line)}{rest}",
+            replace(job.request, options=parts.options),
+            parts.joined(job.site.line),
             _continued(header.trace, job.site),
             f"--use-pch={header.path}",
             _QUIET,
         )
-        return result if result.binary and "precompiled header" not in result.log else None
+        doubt = "precompiled header" in result.log or (
+            parts.deferred and parts.deferred in result.log
+        )
+        return result if result.binary and not doubt else None
 
-    def _fresh_header(self, job: Job, prefix: str, timeout: float) -> _Header | None:
+    def _fresh_header(self, job: Job, parts: pch.Split, timeout: float) -> _Header | None:
         group = pch.group(job)
         header = self._known.pop(group, None)
         if not _usable(header):
@@ -64,7 +66,7 @@ class Shelf:
                 with locked(f"{stem}.lock", timeout) as held:
                     header = _load(stem, job.site) if held else None
                     if held and not _usable(header):
-                        self._make(job, prefix, stem)
+                        self._make(job, parts, stem)
                         header = _load(stem, job.site)
             except OSError:  # such as a full disk
                 return None
@@ -72,12 +74,12 @@ class Shelf:
             self._known = dict([*self._known.items(), (group, header)][-_KEPT_IN_MEMORY:])
         return header
 
-    def _make(self, job: Job, prefix: str, stem: str) -> None:
+    def _make(self, job: Job, parts: pch.Split, stem: str) -> None:
         self._make_room()
         path = f"{stem}-{time.monotonic_ns()}.pch"  # never reused, so never mistaken
-        request = replace(job.request, name_expressions=())
+        request = replace(job.request, options=parts.options, name_expressions=())
         made = self._session.compile(
-            request, prefix, Trace(job.site), f"--create-pch={path}", _QUIET
+            request, parts.prefix, Trace(job.site), f"--create-pch={path}", _QUIET
         )
         trace = made.trace
         # A warning in a header would be lost on those who use the result.
@@ -118,18 +120,27 @@ def _load(stem: str, site: Site) -> _Header | None:
         return None
     files = {name: row and File(*row) for name, row in rows.items()}
     trace = Trace(site._replace(file=source), files=files, **notes)
-    definitions = (re.findall(rb"define\s+(\w+)", files[name].raw) for name in trace.read)
-    macros = frozenset(name.decode() for names in definitions for name in names)
+    content = b"\n".join(files[name].raw for name in trace.read)
+    macros = frozenset(map(bytes.decode, re.findall(rb"define\s+(\w+)", content)))
+    knows_passes = any(macro.encode() in content for macro in pch.PASS_MACROS)
     on_disk = {name: file for name, file in files.items() if _is_on_disk(name)}
-    return _Header(path, trace, Watch(on_disk, site), macros)
+    return _Header(path, trace, Watch(on_disk, site), macros, knows_passes)
 
 
 def _is_on_disk(name: str) -> bool:
     return name.startswith("/") and not name.startswith(BEACON)
 
 
-def _reads_own_headers(trace: Trace) -> bool:
-    return not all(path.startswith(trace.site.toolkit_prefixes) for path in trace.read)
+def _order_matters(parts: pch.Split, header: _Header) -> bool:
+    """Whether the includes may mean something else where `parts` has moved them."""
+    if not parts.hoisted_over and not parts.deferred:
+        return False
+    toolkit = header.trace.site.toolkit_prefixes
+    return bool(
+        parts.hoisted_over & header.macros
+        or (parts.deferred and header.knows_passes)
+        or not all(path.startswith(toolkit) for path in header.trace.read)
+    )
 
 
 def _continued(trace: Trace, site: Site) -> Trace:
