@@ -1,22 +1,49 @@
-"""The `kcache` command."""
+"""The `kcache` command.
+
+Typer takes as long to start as CuPy does to import, so a plain call of `run` goes around it.
+"""
 
 import os
 import sys
 
+_SWITCHES = {"--frozen": "--frozen", "--quiet": "--quiet", "-q": "--quiet"}
+_WITH_VALUE = ("--record", "--cache-dir")
+
 
 def main() -> None:
-    arguments = sys.argv[1:]
-    if arguments[:2] == ["run", "--"] and arguments[2:] and _has_no_settings():
+    options, program = plain_run(sys.argv[1:])
+    if not program:
+        from kcache.cli.app import main
+
+        sys.exit(main(sys.argv[1:]))
+    if not options and _has_no_settings():
         from kcache.runtime import hook
 
-        # Typer and the settings would add 100 ms to the start of every program.
         try:  # noqa: SIM105
-            hook.become(arguments[2:], hook.environment())
+            hook.become(program, hook.environment())
         except (OSError, ValueError):
-            pass  # the full command explains
-    from kcache.cli.app import main
+            pass  # the runner explains
+    from kcache.cli import runner
+    from kcache.cli.output import Output, reported
 
-    sys.exit(main(arguments))
+    output = Output(quiet="--quiet" in options)
+    given = (options.get("--record"), "--frozen" in options, options.get("--cache-dir"))
+    sys.exit(reported(output, lambda: runner.run(output, program, *given)))
+
+
+def plain_run(arguments: list[str]) -> tuple[dict[str, str], list[str]]:
+    """The options and the program of a call of `run`. No program if it takes typer to tell."""
+    options = {}
+    words = arguments[1:] if arguments[:1] == ["run"] else []
+    while words and words[0].startswith("-") and (word := words.pop(0)) != "--":
+        name, equals, value = word.partition("=")
+        if word in _SWITCHES:
+            options[_SWITCHES[word]] = ""
+        elif name in _WITH_VALUE and (equals or words):
+            options[name] = value if equals else words.pop(0)
+        else:
+            return {}, []
+    return options, words
 
 
 def _has_no_settings() -> bool:

@@ -10,12 +10,15 @@ import sys
 from pathlib import Path
 
 import pytest
+import typer
 from freshness_cases import IS_A, IS_B
 from support import KERNEL, A, B, counts, finish, value_in
 
 import kcache
 from kcache import entryfile, options
+from kcache.__main__ import plain_run
 from kcache.cache import recording
+from kcache.cli.app import app
 from kcache.compiler import binary, toolchain
 
 # Folders that each hold one more CuPy, made with `pip install --no-deps --target`.
@@ -192,6 +195,52 @@ def test_run_keeps_sitecustomize_and_imports_nothing_early(project):
     assert (
         project.run("run", *python(body, ""), env={"PYTHONPATH": "site"}).stdout == "True set()\n"
     )
+
+
+@pytest.mark.parametrize(
+    "flags", [(), ("--frozen", "-q"), ("--record", "r.jsonl", "--cache-dir=s")]
+)
+def test_run_starts_a_program_without_typer(project, flags):
+    traced = [sys.executable, "-X", "importtime", "-m", "kcache"]
+    env = {"KCACHE_LAYERS": "layer"}
+    result = project.run("run", *flags, "sh", "-c", "exit 7", program=traced, env=env, status=7)
+    assert "kcache.settings" in result.stderr
+    assert "typer" not in result.stderr
+
+
+def test_a_call_of_run_that_goes_around_typer_means_the_same():
+    words = "--frozen -q --quiet --record --record=a=b --record= --cache-dir --cache-dir=d"
+    words = [*words.split(), "--", "--", "-", "", "--json", "--froz", "--frozen=1", "app", "app"]
+    command, rng = typer.main.get_command(app).commands["run"], random.Random(5)
+    calls = [rng.choices(words, k=rng.randint(0, 6)) for _ in range(1000)]
+    plain = [(call, *parsed) for call in calls if (parsed := plain_run(["run", *call]))[1]]
+    assert len(plain) > 200
+    for call, given, program in plain:
+        parsed = command.make_context("run", call).params
+        assert parsed | {"program": list(parsed["program"])} == {
+            "program": program,
+            "record": given.get("--record"),
+            "cache_dir": given.get("--cache-dir"),
+            "frozen": "--frozen" in given,
+            "quiet": "--quiet" in given,
+            "as_json": False,
+        }
+
+
+def test_toolkit_headers_are_checked_while_the_program_waits(project):
+    kernel = f"raw_module({IS_A + KERNEL!r}, prepend_cupy_headers=True)"
+    project.run("run", *python(kernel))
+    body = """
+import threading
+opened = set()
+def note(event, arguments):
+    if event == "open" and str(arguments[0]).endswith("cupy/carray.cuh") and arguments[1] is None:
+        opened.add(threading.current_thread().name)
+"""
+    wait = "[t.join() for t in threading.enumerate() if t.name == 'kcache prefetch']"
+    prelude = f"import sys{body}sys.addaudithook(note){PRELUDE}"
+    result = project.run("run", "--frozen", *python(f"{wait}\n{kernel}\nprint(opened)", prelude))
+    assert result.stdout == "{'kcache prefetch'}\n"
 
 
 def test_run_says_when_the_programs_python_has_no_kcache(project):

@@ -1,12 +1,16 @@
 """Speed never changes a result."""
 
+import time
+from types import SimpleNamespace
+from unittest.mock import Mock
+
 import pytest
 from freshness_cases import IS_A, IS_B
 from support import KERNEL, A, B, value_in
 
 import kcache
 from kcache.api import pipeline_of
-from kcache.cache import schedule, sources
+from kcache.cache import pipeline, schedule, sources
 from kcache.compiler import binary, pch
 
 CUPY_HEAD = "#include <cupy/complex.cuh>\n#include <cupy/carray.cuh>\n"
@@ -171,3 +175,18 @@ def test_a_program_precompiles_cupys_headers_at_once_and_others_when_they_recur(
     with kcache.Cache() as cache:
         answers = map(pipeline_of(cache).get, jobs_of(f"{head}int a;\n", f"{head}int b;\n"))
         assert [answer.entry.built.pch for answer in answers] == [first, True]
+
+
+def test_a_rank_that_follows_another_gives_it_a_head_start(monkeypatch):
+    shared, second, third, fourth = jobs_of(*(f"int a{n};\n" for n in range(4)))
+    with kcache.Cache() as one, kcache.Cache() as other:
+        leader, follower = pipeline_of(one), pipeline_of(other)
+        leader.get(shared)
+        # The leader gets to the second kernel during the pause, and never asks for the others.
+        pause = Mock(side_effect=lambda _: leader.get(second))
+        clock = SimpleNamespace(time=time.time, sleep=pause)
+        monkeypatch.setattr(pipeline, "time", clock)
+        monkeypatch.setattr(pipeline, "_JUST_BUILT_SECONDS", 600)
+        origins = [follower.get(job).origin for job in (shared, second, third, fourth)]
+    assert origins == ["store", "store", "compiler", "compiler"]
+    assert pause.call_count == 2

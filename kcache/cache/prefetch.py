@@ -4,14 +4,17 @@ The entries that were used last are a guess at what it will ask for. A wrong gue
 time only: whatever is checked here just fills the memory that lookups would fill themselves.
 """
 
+import gc
 import os
 import threading
+import time
 from contextlib import suppress
 
 from kcache.cache.pipeline import Pipeline
 from kcache.errors import KcacheError
 
 _ENTRIES = 256
+_LULL_SECONDS = 0.005
 
 
 class Prefetch:
@@ -31,7 +34,16 @@ class Prefetch:
         self.stop()
         self._thread.join(2)
 
+    def _wait_for_a_lull(self) -> None:
+        """Until no object comes or goes. Any sooner, this would fight the program for the GIL."""
+        before = None
+        while not self._stopped and before != (before := gc.get_count()):
+            time.sleep(_LULL_SECONDS)
+
     def _run(self) -> None:
+        self._wait_for_a_lull()
+        if self._stopped:
+            return
         from kcache.store.index import Index
 
         for store in self._pipeline.stores.values():

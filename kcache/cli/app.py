@@ -1,8 +1,5 @@
-"""The commands put together, and every error turned into a message and an exit status."""
+"""The commands put together."""
 
-import os
-import signal
-import sys
 from typing import Annotated
 
 import typer
@@ -22,8 +19,8 @@ from kcache.cli import (
     verify,
     warm,
 )  # fmt: skip
-from kcache.cli.output import Output
-from kcache.errors import KcacheError, UsageError
+from kcache.cli.output import INTERRUPTED, Output, reported
+from kcache.errors import UsageError
 
 app = typer.Typer(
     name="kcache",
@@ -68,30 +65,24 @@ def _options(
 
 
 def main(arguments: list[str]) -> int:
-    for stream in (sys.stdout, sys.stderr):
-        if hasattr(stream, "reconfigure"):
-            stream.reconfigure(errors="backslashreplace")
     own = arguments[: arguments.index("--")] if "--" in arguments else arguments
-    output = Output(as_json="--json" in own)
+    return reported(Output(as_json="--json" in own), lambda: _call(arguments))
+
+
+def _call(arguments: list[str]) -> int:
     try:
         status = app(
             _command_first(arguments) or ["--help"], prog_name="kcache", standalone_mode=False
         )
-    except KcacheError as error:
-        return output.failure(str(error), 2 if isinstance(error, UsageError) else 1)
-    except OSError as error:
-        where = f"{error.filename}: " if error.filename else ""
-        return output.failure(f"{where}{error.strerror or error}", 1)
-    except (KeyboardInterrupt, typer.Abort):
-        status = 130
+    except typer.Abort:
+        raise KeyboardInterrupt from None
     except Exception as error:
         if not hasattr(error, "format_message"):  # click's errors, wherever typer keeps them
             raise
         path = getattr(getattr(error, "ctx", None), "command_path", "kcache")
-        return output.failure(f"{error.format_message()}\nSee `{path} --help`.", 2)
-    if status == 128 + signal.SIGINT:
-        output.failure("interrupted", status)
-        os._exit(status)  # threads may still be waiting for a lock or a remote
+        raise UsageError(f"{error.format_message()}\nSee `{path} --help`.") from None
+    if status == INTERRUPTED:  # which is what typer makes of Ctrl-C
+        raise KeyboardInterrupt
     return int(status or 0)
 
 

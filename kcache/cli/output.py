@@ -12,9 +12,9 @@ from contextlib import contextmanager
 from datetime import UTC, datetime
 from typing import TextIO
 
-import typer
+from kcache.errors import KcacheError, UsageError
 
-from kcache.errors import UsageError
+INTERRUPTED = 128 + signal.SIGINT
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _COLOURS = {
@@ -143,6 +143,23 @@ class Output:
             yield lambda total: bar.update(task, total=total, advance=1)
 
 
+def reported(output: Output, command: Callable[[], int]) -> int:
+    """A command's exit status, with every error turned into a message."""
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(errors="backslashreplace")
+    try:
+        return command()
+    except KcacheError as error:
+        return output.failure(str(error), 2 if isinstance(error, UsageError) else 1)
+    except OSError as error:
+        where = f"{error.filename}: " if error.filename else ""
+        return output.failure(f"{where}{error.strerror or error}", 1)
+    except KeyboardInterrupt:
+        # Threads may still be waiting for a lock or a remote.
+        os._exit(output.failure("interrupted", INTERRUPTED))
+
+
 def _wrapped(text: str, first: str, rest: str) -> str:
     """Paths and options stay whole."""
     return textwrap.fill(
@@ -164,4 +181,8 @@ def _styled(text: str, status: str, stream: TextIO) -> str:
 
 def _coloured(text: str, colour: str | None, stream: TextIO) -> str:
     wanted = colour and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
-    return typer.style(text, fg=colour) if wanted and stream.isatty() else text
+    if not (wanted and stream.isatty()):
+        return text
+    import typer
+
+    return typer.style(text, fg=colour)
