@@ -6,6 +6,7 @@ A script needs a GPU. With no argument it takes workload.py, or with no GPU, gen
 """
 
 import argparse
+import compileall
 import itertools
 import json
 import os
@@ -14,6 +15,7 @@ import re
 import sys
 import tempfile
 from pathlib import Path
+from typing import NamedTuple
 
 import chart
 from measure import KCACHE, median, run
@@ -25,24 +27,38 @@ from kcache.compiler import driver
 
 HERE = Path(__file__).resolve().parent
 PEER = [sys.executable, HERE / "peers.py"]
+CORES = len(os.sched_getaffinity(0))
 RANKS = 16
-# What is compared: its label, then kcache's measurement and field, then the peer's and a factor.
+HIT_REPEATS = 5  # times as many runs, since these differ by less than one run does from the next
+
+
+class Ratio(NamedTuple):
+    """The peer's cost over kcache's. Each is a measurement's name and one of its fields."""
+
+    label: str
+    ours: tuple[str, str]
+    peer: tuple[str, str]
+    target: float | None = None
+    times: int = 1  # how often the peer would have to run
+    cores: int = 1  # the fewest for which the target holds
+
+
 RATIOS = [
-    ("Cold warm, CPU time", "warm", "cpu", "plain NVRTC", "cpu", 1),
-    ("Cold warm, 2 cores", "warm, 2 cores", "wall", "plain NVRTC", "wall", 1),
-    ("Cold warm, all cores", "warm", "wall", "plain NVRTC", "wall", 1),
-    ("Cold warm, all cores", "warm", "wall", "process pool", "wall", 1),
-    ("Cold warm, all cores", "warm", "wall", "CuPy, cold", "inner", 1),
-    ("Cold warm, three targets", "warm, three targets", "wall", "CuPy, cold", "inner", 3),
-    ("Second warm", "second warm", "wall", "plain NVRTC", "wall", 1),
-    ("Warm from the remote", "warm, remote", "wall", "plain NVRTC", "wall", 1),
-    ("First run", "run, cold", "wall", "CuPy with PCH, cold", "wall", 1),
-    ("First run", "run, cold", "wall", "CuPy, cold", "wall", 1),
-    ("16 ranks, CPU time", "run, 16 ranks", "cpu", "CuPy, 16 ranks", "cpu", 1),
-    ("Hits, compile path", "run, full", "inner", "CuPy, full", "inner", 1),
-    ("Hits, compile path", "run, full", "inner", "cuda.core, full", "inner", 1),
-    ("Hits, compile path", "run, full", "inner", "from memory", "inner", 1),
-    ("Hits, whole process", "run, full", "wall", "CuPy, full", "wall", 1),
+    Ratio("Cold warm, CPU time", ("warm", "cpu"), ("plain NVRTC", "cpu"), 1.5),
+    Ratio("Cold warm, 2 cores", ("warm, 2 cores", "wall"), ("plain NVRTC", "wall"), 2.6, cores=2),
+    Ratio("Cold warm", ("warm", "wall"), ("CuPy, cold", "inner"), 12, cores=16),
+    Ratio("Cold warm", ("warm", "wall"), ("plain NVRTC", "wall")),
+    Ratio("Cold warm", ("warm", "wall"), ("process pool", "wall")),
+    Ratio("Three targets", ("warm, three targets", "wall"), ("CuPy, cold", "inner"), 20, 3, 16),
+    Ratio("Second warm", ("second warm", "wall"), ("plain NVRTC", "wall")),
+    Ratio("Warm from the remote", ("warm, remote", "wall"), ("plain NVRTC", "wall")),
+    Ratio("First run", ("run, cold", "wall"), ("CuPy with PCH, cold", "wall"), 1),
+    Ratio("First run", ("run, cold", "wall"), ("CuPy, cold", "wall")),
+    Ratio("16 ranks, CPU time", ("run, 16 ranks", "cpu"), ("CuPy, 16 ranks", "cpu"), 8),
+    Ratio("Hits, compile path", ("run, full", "inner"), ("CuPy, full", "inner"), 1),
+    Ratio("Hits, compile path", ("run, full", "inner"), ("cuda.core, full", "inner")),
+    Ratio("Hits, compile path", ("run, full", "inner"), ("from memory", "inner")),
+    Ratio("Hits, whole process", ("run, full", "wall"), ("CuPy, full", "wall"), 1 / 1.05),
 ]
 
 
@@ -74,15 +90,13 @@ class Benchmark:
         names = ("KCACHE_DIR", "CUPY_CACHE_DIR", "CUDA_CACHE_PATH")
         return {name: root / name for name in names} | {"KCACHE_REMOTE": "", "KCACHE_LAYERS": ""}
 
-    def time(self, *contenders):
+    def time(self, *contenders, repeats=1):
         """Each is a name and a function. They take turns, so that drift hits them all alike."""
         costs = {name: [] for name, _ in contenders if re.search(self.arguments.only, name)}
-        for _ in range(self.arguments.repeat):
+        seconds = self.arguments.seconds * repeats
+        for _ in range(self.arguments.repeat * repeats):
             for name, measure in contenders:
-                if (
-                    name in costs
-                    and sum(cost.wall for cost in costs[name]) < self.arguments.seconds
-                ):
+                if name in costs and sum(cost.wall for cost in costs[name]) < seconds:
                     costs[name].append(measure(len(costs[name])))
         for name, each in costs.items():
             cost = self.results[name] = median(each)
@@ -104,9 +118,9 @@ class Benchmark:
             if request.emit == "cubin"
         ]  # fmt: skip
         kernels.write_bytes(pickle.dumps(plain))
-        toolchain, cores = pipeline_of(cache).toolchain, len(os.sched_getaffinity(0))
+        toolchain = pipeline_of(cache).toolchain
         print(
-            f"{len(jobs)} kernels, {arch}, {cores} cores, {toolchain.name}, CuPy {toolchain.cupy}\n"
+            f"{len(jobs)} kernels, {arch}, {CORES} cores, {toolchain.name}, CuPy {toolchain.cupy}\n"
         )
         self.time(
             ("plain NVRTC", lambda _: run([*PEER, "plain", kernels], self.caches())),
@@ -137,6 +151,7 @@ class Benchmark:
         self.time(
             ("CuPy, full", lambda _: run(stock, self.caches("stock"))),
             ("run, full", lambda _: run(ours, self.caches("full"))),
+            repeats=HIT_REPEATS,
         )
 
     def loading(self, kernels):
@@ -152,14 +167,17 @@ class Benchmark:
             print(f"cuda.core's program cache was not measured: {str(error).splitlines()[-1]}")
 
     def print_ratios(self):
-        print(f"\n{'':<26}{'kcache':>10}{'peer':>10}{'ratio':>8}")
-        for label, ours, our_field, peer, peer_field, factor in RATIOS:
+        print(f"\n{'':<22}{'kcache':>10}{'peer':>10}{'ratio':>8}{'target':>8}")
+        for label, (ours, our_field), (peer, peer_field), target, times, cores in RATIOS:
             if ours in self.results and peer in self.results:
                 mine = getattr(self.results[ours], our_field)
-                theirs = factor * getattr(self.results[peer], peer_field)
-                times = f"{factor} x " if factor > 1 else ""
+                theirs = times * getattr(self.results[peer], peer_field)
+                verdict = ""
+                if target and cores <= CORES:
+                    verdict = f"{target:7.2f}x {'met' if theirs / mine >= target else 'MISSED'}"
                 print(
-                    f"{label:<26}{mine:8.3f} s{theirs:8.3f} s{theirs / mine:7.2f}x  {times}{peer}"
+                    f"{label:<22}{mine:8.3f} s{theirs:8.3f} s{theirs / mine:7.2f}x{verdict:<16}"
+                    f"{f'{times} x ' if times > 1 else ''}{peer}"
                 )
 
 
@@ -174,6 +192,7 @@ def main():
     parser.add_argument("--remote", help="also push to this remote, and time a warm from it")
     parser.add_argument("--chart", type=Path, help="draw the cold times into this SVG file")
     arguments = parser.parse_args()
+    compileall.compile_dir(kcache.__path__[0], quiet=2)  # as an installer has done for the peers
     gpus = driver.gpus()
     subject = arguments.subject or (HERE / "workload.py" if gpus else None)
     script = subject if subject and subject.suffix == ".py" else None
