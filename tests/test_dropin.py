@@ -227,20 +227,24 @@ def test_a_call_of_run_that_goes_around_typer_means_the_same():
         }
 
 
-def test_toolkit_headers_are_checked_while_the_program_waits(project):
+def test_entries_and_toolkit_headers_are_read_while_the_program_waits(project):
     kernel = f"raw_module({IS_A + KERNEL!r}, prepend_cupy_headers=True)"
     project.run("run", *python(kernel))
-    body = """
-import threading
+    spy = """
+import sys, threading
 opened = set()
 def note(event, arguments):
-    if event == "open" and str(arguments[0]).endswith("cupy/carray.cuh") and arguments[1] is None:
-        opened.add(threading.current_thread().name)
+    if event == "open" and arguments[1] is None:
+        for part in ("/v1/entries/", "cupy/carray.cuh"):
+            if part in str(arguments[0]):
+                opened.add((part, threading.current_thread().name))
+sys.addaudithook(note)
 """
     wait = "[t.join() for t in threading.enumerate() if t.name == 'kcache prefetch']"
-    prelude = f"import sys{body}sys.addaudithook(note){PRELUDE}"
-    result = project.run("run", "--frozen", *python(f"{wait}\n{kernel}\nprint(opened)", prelude))
-    assert result.stdout == "{'kcache prefetch'}\n"
+    body = f"{wait}\n{kernel}\nprint(sorted(opened))"
+    result = project.run("run", "--frozen", *python(body, spy + PRELUDE))
+    expected = [("/v1/entries/", "kcache prefetch"), ("cupy/carray.cuh", "kcache prefetch")]
+    assert result.stdout == f"{expected}\n"
 
 
 def test_run_says_when_the_programs_python_has_no_kcache(project):

@@ -58,6 +58,7 @@ class Pipeline:
         self.checker = Checker()
         self.on_request: Callable[[Job], None] | None = None
         self.remote: Remote | None = None
+        self.read_ahead: dict[Address, Entry] = {}  # each spares one reading of its file
         self._warned: set[str] = set()
         self._groups_seen: set[str] = set()
         self._is_following = False  # the last kernel had just been built by another process
@@ -222,7 +223,7 @@ class Pipeline:
     ) -> Iterator[Entry]:
         for address in store.candidates(job.request.digest):
             try:
-                if entry := store.read(address):
+                if entry := self.read_ahead.pop(address, None) or store.read(address):
                     yield entry
             except (DamagedError, OSError) as error:
                 self.warn_once("damaged", f"ignoring the entry {store.path(address)}: {error}")

@@ -1,4 +1,4 @@
-"""Check the toolkit's headers while a program waits for its CUDA context, not afterwards.
+"""Read entries and check their headers while a program waits for its CUDA context.
 
 The entries that were used last are a guess at what it will ask for. A wrong guess costs idle
 time only: whatever is checked here just fills the memory that lookups would fill themselves.
@@ -14,6 +14,7 @@ from kcache.cache.pipeline import Pipeline
 from kcache.errors import KcacheError
 
 _ENTRIES = 256
+_KEPT_BYTES = 64 << 10  # an entry that is never asked for stays in memory
 _LULL_SECONDS = 0.005
 
 
@@ -55,3 +56,5 @@ class Prefetch:
                     is_ours = site and any(f.startswith(self._cupy_folder) for f in site.toolkit)
                     if site and is_ours and (entry := store.read(row.address)):
                         self._pipeline.includes_hold(entry, site)
+                        if row.size <= _KEPT_BYTES:
+                            self._pipeline.read_ahead[row.address] = entry
