@@ -27,8 +27,9 @@ def main() -> None:
     from kcache.cli.output import Output, reported
 
     output = Output(quiet="--quiet" in options)
-    given = (options.get("--record"), "--frozen" in options, options.get("--cache-dir"))
-    sys.exit(reported(output, lambda: runner.run(output, program, *given)))
+    record, cache_dir = options.get("--record"), options.get("--cache-dir")
+    frozen = "--frozen" in options
+    sys.exit(reported(output, lambda: runner.run(output, program, record, frozen, cache_dir)))
 
 
 def plain_run(arguments: list[str]) -> tuple[dict[str, str], list[str]]:

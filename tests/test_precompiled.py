@@ -1,5 +1,6 @@
 """Speed never changes a result."""
 
+import random
 import time
 from types import SimpleNamespace
 from unittest.mock import Mock
@@ -91,6 +92,65 @@ def test_an_include_is_not_moved_above_a_typedef_that_it_affects(
     assert entry.built.pch or name != "h.h"
 
 
+@pytest.mark.parametrize(
+    ("middle", "arguments"),
+    [
+        ("typedef half T;\n", {}),
+        ("typedef H T;\n", {"defines": {"H": "half"}}),
+        ("typedef short T;\n", {"defines": {"short": "__half"}}),
+        ("\N{NO-BREAK SPACE}", {}),
+        ("// ??/\n", {"options": ["--std=c++14"]}),
+        ("// \\\n", {}),
+    ],
+)
+def test_a_header_does_not_mend_a_broken_source(compile_in_one_worker, middle, arguments):
+    source = f"#include <cuda/std/version>\n{middle}#include <cuda_fp16.h>\n__half h;\n"
+    for precompile in (False, True):
+        with pytest.raises(kcache.CompileError):
+            compile_in_one_worker(source, precompile, **arguments)
+
+
+@pytest.mark.parametrize(
+    ("head", "found"),
+    [
+        ("/* A licence.\n * #include <b>\n */\n\n// and more\n", "a"),
+        ("/* one */ int i; /* two */\n", ""),
+        ("/* not closed *\\\n/ int i; /* */\n", ""),
+        ("#include <cupy/complex.cuh>\ntypedef complex<float> T;\ntypedef T U;\n", "ca"),
+        ("typedef complex<float> T;\n", ""),
+    ],
+)
+def test_what_may_stand_before_a_precompiled_include(project, head, found):
+    (job,) = jobs_of(f"{head}#include <cuda/a>\nint last;")
+    parts = pch.split(job.request)
+    lines = {"a": "#include <cuda/a>\n", "c": "#include <cupy/complex.cuh>\n"}
+    assert parts.prefix == "".join(map(lines.get, found))
+    assert parts.rest.count("\n") == job.request.source.count("\n")
+
+
+def test_any_opening_compiles_as_it_does_plainly(project, compile_in_one_worker):
+    project.write({"inc/h.h": "#pragma once\n#define short int\n"})
+    lines = ["#include <h.h>", "#include <cupy/math_constants.h> // c", "#include <cuda/x>", ""]
+    lines += ["typedef short T;", "typedef T U;", "/* a", "*/", "/* b */", "// \\", "#define T int"]
+    rng, precompiled = random.Random(7), 0
+
+    def outcome(source, precompile, defines):
+        try:
+            entry = compile_in_one_worker(source, precompile, include=["inc"], defines=defines)
+        except kcache.CompileError as error:
+            return False, error.log
+        return entry.built.pch, (binary.code(entry.binary), entry.key, entry.log)
+
+    for _ in range(40):
+        opening = rng.choices(lines, [4, 6, 1, 1, 3, 1, 1, 1, 1, 1, 1], k=rng.randint(1, 4))
+        source = "\n".join([*opening, "", "#define V __LINE__ * sizeof(short)", KERNEL])
+        defines = rng.choice([{}, {"FIRST_PASS": 1}])
+        (_, plain), (used, fast) = (outcome(source, way, defines) for way in (False, True))
+        assert fast == plain, source
+        precompiled += used
+    assert precompiled > 10
+
+
 def test_the_passes_of_a_reduction_share_a_header(project, compile_in_one_worker):
     source = f"#include <cupy/complex.cuh>\n#if FIRST_PASS\n{IS_A}\n#else\n{IS_B}\n#endif{KERNEL}"
     passes = [{"FIRST_PASS": 1}, {"SECOND_PASS": 1}, {}]
@@ -100,12 +160,14 @@ def test_the_passes_of_a_reduction_share_a_header(project, compile_in_one_worker
         assert (fast.built.pch, value_in(fast.binary), fast.key) == (True, value, plain.key)
 
 
-def test_a_header_that_asks_for_the_pass_sees_it(compile_in_one_worker, with_header):
+@pytest.mark.parametrize("name", ["h.h", "cuda_h.h"])
+def test_a_header_that_asks_for_the_pass_sees_it(compile_in_one_worker, with_header, name):
     header = f"#define JOIN(a, b) a##b\n#if JOIN(FIRST_, PASS)\n{IS_A}\n#else\n{IS_B}\n#endif"
     entry = compile_in_one_worker(
-        f"#include <h.h>{KERNEL}", defines={"FIRST_PASS": 1}, **with_header("h.h", header)
+        f"#include <{name}>{KERNEL}", defines={"FIRST_PASS": 1}, **with_header(name, header)
     )
     assert value_in(entry.binary) == A
+    assert entry.built.pch or name != "h.h"
 
 
 def test_a_pass_that_is_defined_again_gives_the_plain_warning(compile_in_one_worker):
@@ -145,6 +207,12 @@ def test_long_compiles_start_first_and_a_lone_kernel_gets_no_header(project):
     jobs = jobs_of("int a;\n", "#include <cub/cub.cuh>\n", "int b;\n")
     steps = schedule.plan(jobs, 2, True, {jobs[2].request.source_digest: 30})
     assert steps == [(2, False), (1, False), (0, False)]
+
+
+def test_a_long_compile_does_not_go_last_for_a_header(project):
+    jobs = jobs_of("int a;\n", *(f"{CUPY_HEAD}int a{n};\n" for n in range(30)))
+    recorded = {jobs[n].request.source_digest: s for n, s in enumerate([3, 60, 59])}
+    assert [step.number for step in schedule.plan(jobs, 1, True, recorded)[:3]] == [1, 2, 0]
 
 
 @pytest.mark.parametrize(
@@ -187,6 +255,6 @@ def test_a_rank_that_follows_another_gives_it_a_head_start(monkeypatch):
         clock = SimpleNamespace(time=time.time, sleep=pause)
         monkeypatch.setattr(pipeline, "time", clock)
         monkeypatch.setattr(pipeline, "_JUST_BUILT_SECONDS", 600)
-        origins = [follower.get(job).origin for job in (shared, second, third, fourth)]
-    assert origins == ["store", "store", "compiler", "compiler"]
+        origins = [follower.get(job).origin for job in (shared, second, third, third, fourth)]
+    assert origins == ["store", "store", "compiler", "store", "compiler"]
     assert pause.call_count == 2

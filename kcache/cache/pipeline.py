@@ -61,6 +61,7 @@ class Pipeline:
         self.read_ahead: dict[Address, Entry] = {}  # each spares one reading of its file
         self._warned: set[str] = set()
         self._groups_seen: set[str] = set()
+        self._own_build_time = 0.0
         self._is_following = False  # the last kernel had just been built by another process
         self._pool: Pool | None = None
         self._start_afresh()
@@ -104,11 +105,13 @@ class Pipeline:
                     f"kcache is frozen, and {job.name} for {job.request.arch} is not in"
                     f" {self.store.root}: {self.explain(job).reason}. Build it with `kcache warm`."
                 )
-            if self._is_following:  # that rank has precompiled headers, so leave the lock to it
-                time.sleep(_HEAD_START_SECONDS)
+            if self._is_following and self.settings.pch:
+                time.sleep(_HEAD_START_SECONDS)  # for that process, which has the headers
             answer = self.build(job, self._compile_on_demand)
-        age = time.time() - answer.entry.built.time
-        self._is_following = answer.origin == "store" and 0 <= age < _JUST_BUILT_SECONDS
+        built, now = answer.entry.built.time, time.time()
+        if answer.origin == "compiler":
+            self._own_build_time = built
+        self._is_following = max(self._own_build_time, now - _JUST_BUILT_SECONDS) < built <= now
         if self.on_request:  # only now, or a kernel that never compiles would spoil a recording
             self.on_request(job)
         if answer.unstored:

@@ -38,7 +38,8 @@ class Prefetch:
     def _wait_for_a_lull(self) -> None:
         """Until no object comes or goes. Any sooner, this would fight the program for the GIL."""
         before = None
-        while not self._stopped and before != (before := gc.get_count()):
+        while not self._stopped and (now := gc.get_count()) != before:
+            before = now
             time.sleep(_LULL_SECONDS)
 
     def _run(self) -> None:

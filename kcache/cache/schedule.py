@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 from kcache.compiler import pch
@@ -47,8 +48,10 @@ def plan(
     stage: dict[int, int] = {}
     for members, parse in _worth_a_header(groups, seconds, slots):
         precompiled.update(members)
-        # The first makes the header. So that no worker sits waiting for it, the rest come later.
-        stage |= dict.fromkeys(members[1:], 2 if parse > _SLOW_SECONDS else 1)
+        # The first makes the header. So that no worker sits waiting for it, the rest come later,
+        # but for those so long that the wait is nothing to them.
+        short = [number for number in members[1:] if seconds[number] < 3 * parse]
+        stage |= dict.fromkeys(short, 2 if parse > _SLOW_SECONDS else 1)
     order.sort(key=lambda number: stage.get(number, 0))
     return [Step(number, number in precompiled) for number in order]
 
@@ -60,17 +63,15 @@ def _estimate(source: str) -> float:
 def _worth_a_header(groups: list[_Group], seconds: list[float], slots: int) -> list[_Group]:
     """A header saves CPU time, but its group ends later than if it were compiled side by side.
 
-    So the last to end may go without, for as long as that gains a greater share of the time than
-    it loses of the CPU time.
+    So the last to end may go without: as many as make wall time times CPU time the least.
     """
-    plain, longest = sum(seconds), max(seconds, default=0)
 
     def end(group: _Group) -> float:
         return seconds[group.members[0]] + group.parse * (_MAKING + _USING - 1)
 
-    def cost(chosen: list[_Group]) -> float:
-        cpu = plain - sum(group.saving for group in chosen)
-        return cpu * max(cpu / slots, longest, *map(end, chosen))
-
-    groups = sorted(groups, key=end, reverse=True)
-    return min((groups[skipped:] for skipped in range(slots)), key=cost)
+    groups, longest = sorted(groups, key=end), max(seconds, default=0)
+    # For the first n groups with a header, from none to all.
+    cpu_times = accumulate((-group.saving for group in groups), initial=sum(seconds))
+    ends = [0, *map(end, groups)]
+    costs = [cpu * max(cpu / slots, longest, ends[n]) for n, cpu in enumerate(cpu_times)]
+    return groups[: costs.index(min(costs))]

@@ -11,10 +11,14 @@ from kcache.request import Job, Request, digest_of, line_directive
 # CuPy builds a CUB reduction with each of these in turn. They are meant for its own text alone.
 PASS_MACROS = ("FIRST_PASS", "SECOND_PASS")
 
-_INCLUDE = re.compile(r'\s*#\s*include\s*(<[^>]+>|"[^"]+")\s*(?://[^\\]*)?')
-_TOOLKIT_NAME = re.compile(r".(cupy/|cub/|thrust/|cuda[/_]|cooperative_groups)")
-_BLANK = re.compile(r"\s*(?://[^\\]*)?")
-_PLAIN_TYPEDEF = re.compile(r"\s*typedef [\w :<>,]+;\s*")
+_UNSPLICED = r"(?!\?\?/)[^\\]"  # a character that can't join its line to the next
+_BLANK = re.compile(rf"[ \t]*(?://(?:{_UNSPLICED})*)?")
+_BANNER = re.compile(rf"[ \t\n]*/\*(?:(?!\*/){_UNSPLICED})*\*/[ \t]*\n")
+_INCLUDE = re.compile(rf'[ \t]*#[ \t]*include[ \t]*(<[^>]+>|"[^"]+"){_BLANK.pattern}')
+_TYPEDEF = re.compile(r"[ \t]*typedef ([\w :<>,]+) (\w+);[ \t]*", re.ASCII)
+_TOOLKIT_NAME = re.compile(r"cupy/|cub/|thrust/|cuda[/_]|cooperative_groups")
+_BUILT_IN = "bool char short int long signed unsigned float double size_t ptrdiff_t"
+_DECLARED_BY = {"cupy/complex.cuh": ("thrust", "complex"), "cupy/float16.cuh": ("float16",)}
 _LINES_SCANNED = 200
 _SLOW_HEADERS = (  # with the seconds that they take
     (r"cub/", 1.6),
@@ -39,18 +43,28 @@ class Split(NamedTuple):
 def split(request: Request) -> Split:
     lines = request.source.split("\n", _LINES_SCANNED)
     may_reorder = not request.headers  # an in-memory header could pose as the toolkit's
+    # CuPy puts typedefs before a kernel's preamble. None may come to rest on a later include.
+    types = set(_BUILT_IN.split()) - {re.split("[=(]", macro)[0] for macro in request.defines}
     includes: list[str] = []
     typedef_words: set[str] = set()
     hoisted_over: frozenset[str] = frozenset()
-    for number, line in enumerate(lines[:_LINES_SCANNED]):
+    banner = _BANNER.match(request.source)
+    for number in range(banner[0].count("\n") if banner else 0, min(len(lines), _LINES_SCANNED)):
+        line = lines[number]
         if match := _INCLUDE.fullmatch(line):
-            if typedef_words and not _TOOLKIT_NAME.match(match[1]):
+            name = match[1][1:-1]
+            may_reorder = may_reorder and bool(_TOOLKIT_NAME.match(name))
+            if typedef_words and not may_reorder:
                 break
             includes.append(f"#include {match[1]}\n")
             lines[number] = ""
+            types.update(_DECLARED_BY.get(name, ()))
             hoisted_over = frozenset(typedef_words)
-        elif may_reorder and _PLAIN_TYPEDEF.fullmatch(line):  # as CuPy puts before a preamble
-            typedef_words.update(re.findall(r"\w+", line))
+        elif may_reorder and (match := _TYPEDEF.fullmatch(line)):
+            if not types.issuperset(words := re.findall(r"\w+", match[1])):
+                break
+            types.add(match[2])
+            typedef_words.update(words, [match[2]])
         elif not _BLANK.fullmatch(line):
             break
     kept, deferred = _without_pass(request.options) if may_reorder else (request.options, "")
@@ -75,7 +89,7 @@ def group(job: Job) -> str:
 
 
 def has_siblings(job: Job) -> bool:
-    """CuPy's own kernels come in families, one for each operation, type and rank."""
+    """Kernels over CuPy's arrays come in families: one for each operation, type and rank."""
     return "cupy/carray.cuh" in split(job.request).prefix
 
 
