@@ -51,7 +51,7 @@ class Cache:
         if path := os.environ.get(launch.RECORDING):
             from kcache.cache.recording import Recorder
 
-            pipeline.on_request = Recorder(path, lambda: pipeline.toolchain.cupy).add
+            pipeline.on_request = Recorder(path, lambda: pipeline.toolchain).add
         weakref.finalize(self, pipeline.stop_workers)
 
     @property

@@ -11,7 +11,9 @@ from kcache.request import Request, Site, digest_of
 SOURCE = -1  # in place of a header's number: the source itself
 ABSENT = -1  # in place of a header's number: nothing was found
 
-Kind = Literal["search", "beside", "next", "first", "absolute", "site"]
+Kind = Literal[
+    "search", "beside", "next", "restart", "first", "cwd", "absolute", "site", "name", "checked"
+]
 
 
 class Lookup(NamedTuple):
@@ -19,10 +21,17 @@ class Lookup(NamedTuple):
 
     search    along the search path, as for <name>
     beside    in the folder of header `origin`, then along the search path, as for "name"
-    next      along the search path after the folder that `origin` came from
+    next      along the search path, after the place where `origin` was found: #include_next
+    restart   the same where `origin` was not searched for, which NVRTC takes as a plain "name"
     first     in the working directory, then along the search path, as for --pre-include
+    cwd       in the working directory alone, where an in-memory header has its neighbours
     absolute  at that very path
-    site      no question: the entry holds only for the site that `spelling` names
+
+    The other kinds ask nothing, and state a condition:
+
+    site      the entry holds only for the site that `spelling` names
+    name      it holds only for a source whose file is called `spelling`
+    checked   it is not among those that release 0.1.0 may have got wrong
     """
 
     kind: Kind
@@ -32,7 +41,10 @@ class Lookup(NamedTuple):
 
 
 class Header(NamedTuple):
-    """A file that a lookup found. Headers are numbered in order of first appearance."""
+    """A file that a lookup found. Headers are numbered in order of first appearance.
+
+    One that uses #include_next has a number for each way in which it was found.
+    """
 
     name: str
     digest: str  # empty if only its existence was asked about
@@ -49,6 +61,12 @@ class Includes:
     @cached_property
     def digest(self) -> str:
         return digest_of([("includes", json.dumps([self.headers, self.lookups]))])
+
+    def with_condition(self, kind: Kind, spelling: str = "") -> "Includes":
+        return Includes(self.headers, (*self.lookups, Lookup(kind, SOURCE, spelling, ABSENT)))
+
+    def condition(self, kind: Kind) -> str | None:
+        return next((lookup.spelling for lookup in self.lookups if lookup.kind == kind), None)
 
     def to_json(self) -> dict[str, Any]:
         return {"headers": self.headers, "lookups": self.lookups}

@@ -15,6 +15,13 @@ class NoCompilerError(KcacheError):
     """NVRTC is not installed, or does not load."""
 
 
+class CompilerReplacedError(NoCompilerError):
+    """The library on disk is no longer the build that this process found there."""
+
+    def __str__(self) -> str:
+        return f"{self.args[0]} was replaced while this process was running"
+
+
 class CompileError(KcacheError):
     """The compiler refused the kernel, crashed or ran out of time. `log` is what it said."""
 
@@ -24,6 +31,17 @@ class CompileError(KcacheError):
 
     def __str__(self) -> str:
         return f"{self.args[0]}\n{self.log}".rstrip()
+
+
+class RefusedError(CompileError):
+    """The compiler ran to its end and refused the kernel. `hint` is kcache's own advice."""
+
+    def __init__(self, message: str, log: str = "", hint: str = "") -> None:
+        super().__init__(message, log)
+        self.args = (message, log, hint)
+
+    def __str__(self) -> str:
+        return super().__str__() + (f"\nhint: {self.args[2]}" if self.args[2] else "")
 
 
 class FrozenMissError(KcacheError):

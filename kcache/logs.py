@@ -2,6 +2,9 @@
 
 import logging
 import sys
+from contextlib import suppress
+
+from kcache.text import printable
 
 
 class _UnlessConfigured(logging.Handler):
@@ -9,14 +12,18 @@ class _UnlessConfigured(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         if not logging.getLogger().handlers and len(logging.getLogger("kcache").handlers) == 1:
-            try:
+            with suppress(OSError, ValueError, AttributeError):  # stderr is full, closed or absent
                 sys.stderr.write(f"kcache: {record.levelname.lower()}: {record.getMessage()}\n")
-            except Exception:
-                self.handleError(record)
+
+
+def _make_printable(record: logging.LogRecord) -> bool:
+    record.msg, record.args = printable(record.getMessage()), ()
+    return True
 
 
 def set_up(level: str | None) -> None:
     logger = logging.getLogger("kcache")
+    logger.addFilter(_make_printable)
     if not logger.handlers:
         logger.addHandler(_UnlessConfigured())
     if level:

@@ -9,6 +9,7 @@ NATIVE = "native"
 EMITS = ("cubin", "ptx", "ltoir")
 
 _TARGET = re.compile(r"(sm|compute)?[_-]?(?:(\d{2,3})|(\d{1,2})\.(\d))([af]?)(\+ptx)?", re.ASCII)
+_AS_NVRTC_WRITES_IT = re.compile(r"(sm|compute)_(\d{2,3})([af]?)", re.ASCII)
 
 
 def parse(spellings: str | float | Iterable[str]) -> tuple[str, ...]:
@@ -31,6 +32,22 @@ def parse(spellings: str | float | Iterable[str]) -> tuple[str, ...]:
         else:
             raise UsageError(f"{word!r} is not a target; write sm_90, 9.0, compute_90 or native")
     return tuple(dict.fromkeys(targets))
+
+
+def combined(given: Iterable[str]) -> str:
+    """What NVRTC makes of several `-arch`: the last number, and the most specific of the rest."""
+    matches = [_AS_NVRTC_WRITES_IT.fullmatch(target) for target in given]
+    parts = [match.groups() for match in matches if match]
+    if not parts or len(parts) < len(matches):
+        raise UsageError("the options name no target that kcache knows")
+    kinds, numbers, suffixes = zip(*parts, strict=True)
+    kind = "sm" if "sm" in kinds else "compute"
+    return f"{kind}_{numbers[-1]}{min(filter(None, suffixes), default='')}"
+
+
+def suffix(target: str) -> str:
+    """The a of sm_90a or the f of sm_100f, which tie code to one GPU or to one family."""
+    return target[len(target.rstrip("af")) :]
 
 
 def with_output(target: str, emit: str | None) -> tuple[str, str]:

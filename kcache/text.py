@@ -1,7 +1,9 @@
 """Text files as editors save them, turned into the one form that is hashed and compiled."""
 
 import codecs
+import errno
 import os
+import re
 import stat
 from functools import lru_cache
 from typing import Any
@@ -10,6 +12,10 @@ from kcache.errors import UsageError
 
 MAX_BYTES = 64 << 20
 
+# NVRTC ignores carriage returns before a line feed, even in a raw string, and no others.
+_LINE_END = r"(?<!\r)\r++\n"
+_RAW_STRING = rb'R"[^\s()\\]{0,16}\('
+_CONTROL = r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]"
 _WIDE_MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),  # before UTF-16, whose mark it starts with
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -27,17 +33,53 @@ def decode(data: bytes) -> str:
     return data.decode("utf-8", "surrogateescape")
 
 
+def to_path(spelling: str) -> str:
+    """A name in a source, as Python spells that file. They differ where the locale is not UTF-8."""
+    return spelling if spelling.isascii() else os.fsdecode(encode(spelling))
+
+
+def from_path(path: str) -> str:
+    return path if path.isascii() else decode(os.fsencode(path))
+
+
+def printable(text: str) -> str:
+    """Users' text with nothing left in it that a terminal would obey, or that is no character."""
+    return re.sub(_CONTROL, lambda match: _escaped(ord(match[0])), text)
+
+
+def _escaped(code: int) -> str:
+    return f"\\x{code:02x}" if code < 256 else f"\\u{code:04x}"
+
+
 def canonical(data: bytes, name: str) -> bytes:
-    """`data` with no byte-order mark and LF line ends, and as UTF-8 if it was UTF-16 or -32."""
-    if len(data) > MAX_BYTES:
-        raise UsageError(f"{name} is larger than the limit of {MAX_BYTES >> 20} MiB")
+    """A file with no byte-order mark and LF line ends, and as UTF-8 if it was UTF-16 or -32."""
     if b"\0" in data:
         data = _narrowed(data, name)
     while data.startswith(codecs.BOM_UTF8):
         data = data[3:]
-    if b"\r" in data:
-        data = data.replace(b"\r\r\n", b"\n").replace(b"\r\n", b"\n").replace(b"\r", b"\n")
-    return data
+    if b"\r" not in data:
+        return data
+    if b"\n" not in data and not re.search(_RAW_STRING, data):  # as classic Mac OS saved text
+        return data.replace(b"\r", b"\n")
+    return re.sub(_LINE_END.encode(), b"\n", data)
+
+
+def canonical_string(content: str, name: str) -> str:
+    """The same for text that a program hands over. If it is canonical already it is not copied."""
+    if len(content if content.isascii() else checked(content, name)) > MAX_BYTES:
+        raise UsageError(f"{name} is larger than the limit of {MAX_BYTES >> 20} MiB")
+    if "\0" in content:
+        raise UsageError(f"{name} holds a NUL character")
+    content = content.lstrip("\ufeff")
+    return re.sub(_LINE_END, "\n", content) if "\r" in content else content
+
+
+def checked(content: str, name: str) -> bytes:
+    """`encode`, for text that may come from anywhere."""
+    try:
+        return encode(content)
+    except UnicodeError as error:
+        raise UsageError(f"{name} is not valid Unicode: {error}") from None
 
 
 def _narrowed(data: bytes, name: str) -> bytes:
@@ -56,15 +98,22 @@ def _narrowed(data: bytes, name: str) -> bytes:
     return data
 
 
-def read_regular(path: str, limit: int = MAX_BYTES) -> tuple[bytes, tuple[int, int]]:
-    """Up to `limit + 1` bytes of a regular file, and its identity. Never waits on a FIFO."""
+def read_regular(
+    path: str, limit: int = MAX_BYTES, start_only: bool = False
+) -> tuple[bytes, tuple[int, int]]:
+    """A regular file's bytes and its identity. Never waits on a FIFO.
+
+    A file over the limit is refused unread, unless only its start is wanted.
+    """
     fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
     try:
         status = os.fstat(fd)
         if not stat.S_ISREG(status.st_mode):
             kind = "a directory" if stat.S_ISDIR(status.st_mode) else "a pipe or a device"
             raise OSError(0, f"Is {kind}, not a file")
-        wanted = min(status.st_size, limit + 1)
+        if status.st_size > limit and not start_only:
+            raise OSError(errno.EFBIG, f"Is larger than the limit of {limit >> 20:,} MiB")
+        wanted = min(status.st_size, limit)
         data = os.read(fd, wanted)
         while len(data) < wanted and (more := os.read(fd, wanted - len(data))):
             data += more

@@ -88,6 +88,9 @@ class Audit:
         if entry.compiler != toolchain.compiler:
             raise CannotCheck(f"built by {entry.compiler.partition(' (')[0]}, another compiler")
         request, includes, copies = entry.inputs
+        job = Job(request, site, entry.name)
+        if self._pipeline.doubts.about(entry, job):
+            raise CannotCheck("kcache 0.1.0 may have got it wrong, so it is never used")
         with tempfile.TemporaryDirectory(prefix="kcache-verify-") as folder:
             stand_ins = {}
             for number, copy in copies.items():
@@ -95,9 +98,16 @@ class Audit:
                 with open(stand_ins[copy.path], "wb") as file:
                     file.write(text.encode(copy.text))
             replay = self._pipeline.checker.replay(site, stand_ins)
-            if any(mismatch.problem != "relinked" for mismatch in replay.mismatches(includes)):
+            if any(replay.mismatches(includes)):
                 raise CannotCheck("the toolkit's headers here differ")
-            return pool.compile(Job(request, site, entry.name), stand_ins=stand_ins)
+            again = pool.compile(job, stand_ins=stand_ins)
+        if not binary.same_code(again.binary, entry.binary):
+            if entry.emit == "ltoir":
+                raise CannotCheck("LTO IR differs from one compile to the next")
+            moved = set(entry.built.site.toolkit) - set(site.toolkit)
+            if any(binary.holds_text(entry.binary, folder) for folder in moved):
+                raise CannotCheck("it holds paths of the toolkit, which is elsewhere here")
+        return again
 
     def _collect(self, leave: int) -> None:
         while len(self._rebuilds) > leave:
@@ -110,7 +120,7 @@ class Audit:
                 self._found(entry, f"does not compile again: {error}", repaired=False)
             else:
                 self._result.rebuilt += 1
-                if binary.code(again.binary) != binary.code(entry.binary):
+                if not binary.same_code(again.binary, entry.binary):
                     repaired = (
                         self._repair and self._remove(entry) and not self._pipeline.publish(again)
                     )

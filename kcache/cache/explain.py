@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from kcache import text
+from kcache.compiler.doubts import Doubts
 from kcache.compiler.includes import Checker, Mismatch, Replay
 from kcache.entry import Change, Entry
 from kcache.errors import UsageError
@@ -49,7 +50,10 @@ def changes(
     for mismatch in replay.mismatches(entry.inputs.includes):
         change = _header_change(entry, mismatch, replay, diffs)
         headers.setdefault(change.input, change)
-    return found + list(headers.values())
+    found += headers.values()
+    if not found and (doubt := Doubts().about(entry, job)):
+        found.append(Change("compiler", "run by kcache 0.1.0", f"may have got {doubt} wrong"))
+    return found
 
 
 def _compiler_change(old: str, new: str) -> tuple[str, str]:
@@ -100,6 +104,8 @@ def _header_change(entry: Entry, mismatch: Mismatch, replay: Replay, diffs: bool
         return Change("header", lookup.spelling, "is no longer found")
     if problem == "appeared":
         return Change("header", name, "is new, where nothing was found before")
+    if problem == "renamed":
+        return Change("path", name, f"was {lookup.spelling}, and relocatable code holds that name")
     if problem == "relinked":
         return Change("header", name, "moved, or is linked differently")
     diff = ""

@@ -4,7 +4,7 @@ import logging
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 
 from kcache import options as nvrtc_options
 from kcache import targets, text
@@ -18,7 +18,7 @@ Define = str | int | float | bool | None
 PathLike = str | os.PathLike[str]
 
 _MACRO = re.compile(r"[A-Za-z_$][\w$]*(\([\w\s,.]*\))?")
-_KERNEL_NAME = re.compile(r"__global__\s+(?:\w+\s+|__\w+\s*\([^)]*\)\s*)*?(?!__)(\w+)\s*\(")
+_KERNEL_NAME = re.compile(r"__global__\s+(?:\w+\s+|__\w+\s*\([^)]*\)\s*){0,16}?(?!__)(\w+)\s*\(")
 
 
 @dataclass(frozen=True)
@@ -52,14 +52,27 @@ class Recipe:
     arch: tuple[str, ...] = ()
     cupy_options: bool = True
     cupy_folders: bool = True
+    own_target: str = ""  # one with a suffix, such as sm_90a, that a recorded program asked for
+
+    def with_defines(self, defines: Mapping[str, Define]) -> "Recipe":
+        added = [define_option(name, value) for name, value in defines.items()]
+        return replace(self, options=nvrtc_options.parse([*self.options, *added]).options)
+
+    def target_for(self, wanted: str) -> str | None:
+        """None if its program would not ask for this kernel on such a GPU."""
+        if not self.own_target:
+            return wanted
+        if not targets.runs_on(self.own_target, targets.number(wanted)):
+            return None
+        return wanted.removesuffix(targets.suffix(wanted)) + targets.suffix(self.own_target)
 
     def job(self, toolchain: Toolchain, target: str, more_folders: Iterable[str] = ()) -> Job:
-        site = self.site._replace(search=tuple(dict.fromkeys((*self.site.search, *more_folders))))
+        site = self.site._replace(search=(*self.site.search, *more_folders))
         return Job.of(
             self.source,
             toolchain.with_default_options(self.options) if self.cupy_options else self.options,
             *targets.with_output(target, self.emit),
-            toolchain.with_default_folders(site) if self.cupy_folders else site,
+            toolchain.with_default_folders(site) if self.cupy_folders else toolchain.placed(site),
             self.name,
             self.name_expressions,
             self.headers,
@@ -85,11 +98,11 @@ def read(kernel: Kernel, base: str) -> Recipe:
         file = text.absolute(os.fspath(kernel.source), base)
         source = text.read(file)
     defines = [define_option(name, value) for name, value in kernel.defines.items()]
-    options, folders, target = nvrtc_options.parse([*kernel.options, *defines])
+    options, folders, given_targets = nvrtc_options.parse([*kernel.options, *defines])
     for option in options:
         if re.match(r"-D.*\s(-[DUI]\w|--[a-z])", option):
             log.warning("%r is taken as one macro; give each option by itself", option)
-    if target:
+    for target in given_targets:
         raise UsageError(f"give the target {target} with --arch (or `arch`), not among the options")
     search = (text.absolute(os.fspath(folder), base) for folder in (*kernel.include, *folders))
     return Recipe(

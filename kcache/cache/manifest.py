@@ -5,7 +5,6 @@ import itertools
 import math
 import os
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -120,14 +119,11 @@ def _expanded(table: dict[str, Any], base: str, room: int) -> Iterator[Recipe]:
     files, matrix = _files(table.pop("source"), base), table.pop("matrix")
     if (count := len(files) * math.prod(map(len, matrix.values()))) > room:
         raise UsageError(f"{count:,} builds go beyond a manifest's limit of {MAX_KERNELS:,}")
+    table["defines"] = {k: v for k, v in table["defines"].items() if k not in matrix}
     for file in files:
-        described = Kernel(Path(file), **table)
-        first = None
+        recipe = kernel.read(Kernel(Path(file), **table), base)
         for values in itertools.product(*matrix.values()):
-            defines = {**described.defines, **dict(zip(matrix, values, strict=True))}
-            recipe = kernel.read(replace(described, defines=defines), base)
-            first = first or recipe
-            yield replace(recipe, source=first.source)  # one copy of the text for them all
+            yield recipe.with_defines(dict(zip(matrix, values, strict=True)))
 
 
 def _files(source: str, base: str) -> list[str]:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from kcache.cache import explain
 from kcache.compiler import pch, toolchain
+from kcache.compiler.doubts import Doubts
 from kcache.compiler.includes import Checker, Watch
 from kcache.entry import Entry
 from kcache.errors import DamagedError, FrozenMissError
@@ -55,7 +56,10 @@ class Pipeline:
         self.store = Store(settings.dir)
         layers = dict.fromkeys(path for path in settings.layers if path != settings.dir)
         self.stores = {self.store.root: self.store} | {p: Store(p, is_layer=True) for p in layers}
+        self.ledger = ledger.Ledger(self.store)
         self.checker = Checker()
+        self.doubts = Doubts()
+        self.keeps_toolchain = False  # CuPy goes on with the NVRTC that it has loaded
         self.on_request: Callable[[Job], None] | None = None
         self.remote: Remote | None = None
         self.read_ahead: dict[Address, Entry] = {}  # each spares one reading of its file
@@ -70,7 +74,6 @@ class Pipeline:
 
     def _start_afresh(self) -> None:
         """Also in a forked child, to which the parent's threads, locks and workers are no use."""
-        self.ledger = ledger.Ledger(self.store)
         self._lock = threading.Lock()
         if self._pool:
             self._pool.forget()
@@ -89,6 +92,12 @@ class Pipeline:
     @cached_property
     def toolchain(self) -> toolchain.Toolchain:
         return toolchain.find()
+
+    def notice_upgrade(self) -> None:
+        """Go on with the NVRTC that is installed now, if that is another."""
+        if self.toolchain.is_replaced and not self.keeps_toolchain:
+            self.toolchain, self.checker = toolchain.find(afresh=True), Checker()
+            self.stop_workers()
 
     def new_pool(self, slots: int | None = None) -> "Pool":
         from kcache.compiler.pool import Pool
@@ -135,7 +144,7 @@ class Pipeline:
             for entry in self._entries(store, job):
                 if watch := self.match(entry, job):
                     if count:
-                        self.count_hit(job, entry)
+                        self.ledger.used(entry, job.site)
                     log.debug("%s: hit %.12s in %s", job.name, entry.key, store.root)
                     return Answer(entry, "layer" if store.is_layer else "store", watch)
         log.debug("%s: request %.12s has no fresh entry", job.name, job.request.digest)
@@ -146,24 +155,21 @@ class Pipeline:
             if watch := self.match(entry, job):
                 log.debug("%s: fetched %.12s", job.name, entry.key)
                 unstored = self.publish(entry)
-                self.count_hit(job, entry)
+                self.ledger.used(entry, job.site)
                 return Answer(entry, "remote", watch, unstored=unstored)
         return None
 
     def match(self, entry: Entry, job: Job) -> Watch | None:
         """The freshness check that every entry passes, wherever it comes from."""
-        same_compiler = entry.compiler == self.toolchain.compiler
-        return self.includes_hold(entry, job.site) if same_compiler else None
+        with suppress(DamagedError):
+            if entry.compiler == self.toolchain.compiler and not self.doubts.about(entry, job):
+                return self.includes_hold(entry, job.site)
+        return None
 
     def includes_hold(self, entry: Entry, site: Site) -> Watch | None:
         with suppress(DamagedError):
             return self.checker.check(entry.includes_digest, lambda: entry.inputs.includes, site)
         return None
-
-    def count_hit(self, job: Job, entry: Entry) -> None:
-        self.ledger.used(entry, job.site)
-        self.ledger.count(ledger.HITS)
-        self.ledger.count(ledger.SECONDS_SAVED, entry.built.seconds)
 
     def build(self, job: Job, compiler: Callable[[Job], Entry], miss: Miss | None = None) -> Answer:
         with self.store.lock(job.request.digest, self.settings.timeout + 5):

@@ -57,5 +57,6 @@ class Prefetch:
                     is_ours = site and any(f.startswith(self._cupy_folder) for f in site.toolkit)
                     if site and is_ours and (entry := store.read(row.address)):
                         self._pipeline.includes_hold(entry, site)
+                        self._pipeline.doubts.learn(entry)
                         if row.size <= _KEPT_BYTES:
                             self._pipeline.read_ahead[row.address] = entry

@@ -7,20 +7,22 @@
 Processes append whole lines under a lock, and `tidy` sorts them afterwards.
 """
 
+import io
 import json
 import logging
 import os
 import re
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import IO, Any
 
-from kcache import atomic, locks, options, targets, text
+from kcache import atomic, lockfile, options, targets, text
 from kcache.cache import portable
 from kcache.cache.kernel import Recipe
+from kcache.compiler.toolchain import Toolchain
 from kcache.errors import KcacheError, UsageError
-from kcache.request import Job, Site, digest_of
+from kcache.request import NO_FOLDER, Job, Site, digest_of
 
 log = logging.getLogger("kcache")
 
@@ -30,6 +32,7 @@ _MAX_BYTES = 1 << 30
 _HEADER = {"format": "kcache-recording", "version": VERSION}
 _FIELDS: dict[str, type] = {
     **dict.fromkeys(("cupy", "name", "source", "emit", "file", "line", "line_name", "cwd"), str),
+    **dict.fromkeys(("arch", "program"), str),
     **dict.fromkeys(("options", "name_expressions", "include"), list),
     "headers": dict,
     "cupy_headers": bool,
@@ -40,7 +43,7 @@ Line = dict[str, Any]
 
 def is_recording(path: str) -> bool:
     try:
-        start = text.read_regular(path, 255)[0]
+        start = text.read_regular(path, 256, start_only=True)[0]
     except (OSError, ValueError):
         return False
     return (
@@ -50,10 +53,7 @@ def is_recording(path: str) -> bool:
 
 def read(path: str) -> tuple[list[Recipe], set[str]]:
     """Its kernels, and the versions of CuPy that it was recorded with."""
-    try:
-        lines = _parse(text.read_regular(path, _MAX_BYTES)[0], path)
-    except OSError as error:
-        raise UsageError(f"can't read {path}: {error.strerror}") from None
+    lines = _lines(path)
     missing: set[str] = set()
     recipes = [_recipe(line, path, missing) for line in lines if "source" in line]
     for name in sorted(missing):
@@ -74,14 +74,15 @@ def _recipe(line: Line, path: str, missing: set[str]) -> Recipe:
     try:
         parsed = options.parse(line.get("options", []))
         for option in parsed.options:
-            if not options.is_harmless(option):
+            if not options.is_recordable(option):
                 raise UsageError(f"a recording may not pass {option}, which could write files")
-        if parsed.folders or parsed.target:
+        if parsed.folders or parsed.targets:
             raise UsageError("a recording's options name no folder and no target")
     except UsageError as error:
         raise UsageError(f"{path}: {name}: {error}") from None
     search = tuple(filter(None, map(place, line.get("include", []))))
     file, cwd, line_path = (place(line.get(key, "")) for key in ("file", "cwd", "line"))
+    program = line.get("program", "")
     return Recipe(
         line["source"],
         Site(
@@ -90,6 +91,7 @@ def _recipe(line: Line, path: str, missing: set[str]) -> Recipe:
             (),
             cwd or os.path.dirname(path),
             re.sub('["\n]', "", line_path or line.get("line_name", "")),
+            place(program) if "/" in program else program and f"{NO_FOLDER}/{program}",
         ),
         name,
         parsed.options,
@@ -98,22 +100,24 @@ def _recipe(line: Line, path: str, missing: set[str]) -> Recipe:
         line.get("emit"),
         cupy_options=False,  # they were recorded with the rest
         cupy_folders=line.get("cupy_headers", False),
+        own_target=line.get("arch", ""),
     )
 
 
-def _parse(data: bytes, path: str) -> list[Line]:
-    if len(data) > _MAX_BYTES:
-        raise UsageError(f"{path} is larger than the limit of {_MAX_BYTES >> 30} GiB")
+def _lines(path: str) -> list[Line]:
+    try:
+        data = text.read_regular(path, _MAX_BYTES)[0]
+    except OSError as error:
+        raise UsageError(f"can't read {path}: {error.strerror}") from None
     if not data.startswith(b'{"'):  # an editor has been at it
         data = text.canonical(data, path)
-    rows = data.split(b"\n")
     lines: list[Line] = []
-    for number, row in enumerate(rows, 1):
+    for number, row in enumerate(io.BytesIO(data), 1):
         try:
             if row.strip():
                 lines.append(_checked(json.loads(row), is_first=not lines))
         except (ValueError, RecursionError):
-            if number < len(rows) or not lines:
+            if row.endswith(b"\n") or not lines:
                 problem = f"line {number} is not JSON" if lines else "not a kcache recording"
                 raise UsageError(f"{path}: {problem}") from None
             log.warning("%s: the last line was cut short, and is left out", path)
@@ -137,8 +141,12 @@ def _checked(line: Any, is_first: bool) -> Line:
         items = value.values() if isinstance(value, dict) else value if kind is list else ()
         if not isinstance(value, kind) or not all(isinstance(item, str) for item in items):
             raise UsageError(f"{key!r} is malformed")
+        keys = value if isinstance(value, dict) else ()
+        text.checked(value if isinstance(value, str) else "".join([*keys, *items]), repr(key))
     if line.get("emit", "cubin") not in targets.EMITS:
         raise UsageError("'emit' is malformed")
+    if not re.fullmatch(r"(sm_[0-9]{2,3}[af])?", line.get("arch", "")):
+        raise UsageError("'arch' is malformed")
     return dict(line)
 
 
@@ -152,8 +160,9 @@ def _encoded(line: Line) -> bytes:
 
 @contextmanager
 def _exclusive(path: str) -> Iterator[IO[bytes]]:
+    folder, name = os.path.split(os.path.realpath(path))
     try:
-        with locks.locked(path, 30), open(path, "ab+") as file:
+        with lockfile.exclusive(f"{folder}/.{name[:200]}.lock"), open(path, "ab+") as file:
             yield file
     except OSError as error:
         raise KcacheError(f"can't write the recording {path}: {error.strerror}") from None
@@ -163,12 +172,9 @@ def tidy(path: str) -> int:
     """Create the file, or sort it and drop what repeats. Returns the number of kernels."""
     if os.path.exists(path) and not os.path.isfile(path):
         raise UsageError(f"{path} is not a file")
-    with _exclusive(path) as file:
-        file.seek(0)
+    with _exclusive(path):
         unique: dict[str, Line] = {}
-        for line in sorted(
-            _parse(file.read(), path), key=lambda x: (x.get("name", ""), _encoded(x))
-        ):
+        for line in sorted(_lines(path), key=lambda x: (x.get("name", ""), _encoded(x))):
             unique.setdefault(_identity(line), line)
         with atomic.replacing(path) as tidied:
             tidied.writelines(map(_encoded, [_HEADER, *unique.values()]))
@@ -178,27 +184,25 @@ def tidy(path: str) -> int:
 class Recorder:
     """Appends to a file that `tidy` has prepared."""
 
-    def __init__(self, path: str, cupy_version: Callable[[], str]) -> None:
+    def __init__(self, path: str, toolchain: Callable[[], Toolchain]) -> None:
         self._path = path
-        self._cupy_version = cupy_version
-        self._lock = threading.Lock()
+        self._toolchain = toolchain
         self._jobs: set[tuple[str, Site]] = set()
         self._warned: set[str] = set()
         self._recorded: set[str] = set()
         self._last_read = (0, b"")  # where the last line that we saw starts, and that line
 
     def add(self, job: Job) -> None:
-        with self._lock:
-            if (job.request.digest, job.site) in self._jobs:
-                return
-            self._jobs.add((job.request.digest, job.site))
-            if risky := [o for o in job.request.options if not options.is_harmless(o)]:
-                self._warn(f"{job.name} is not recorded: a recording may not pass {risky[0]}")
-                return
-            lines = [{"cupy": self._cupy_version()}, self._line(job)]
-            with _exclusive(self._path) as file:
-                self._catch_up(file)
-                file.writelines(_encoded(x) for x in lines if _identity(x) not in self._recorded)
+        if (job.request.digest, job.site) in self._jobs:
+            return
+        if risky := [o for o in job.request.options if not options.is_recordable(o)]:
+            self._warn(f"{job.name} is not recorded: a recording may not pass {risky[0]}")
+            return
+        lines = [{"cupy": self._toolchain().cupy}, self._line(job)]
+        with _exclusive(self._path) as file:  # which keeps this process's threads apart too
+            self._catch_up(file)
+            file.writelines(_encoded(x) for x in lines if _identity(x) not in self._recorded)
+        self._jobs.add((job.request.digest, job.site))
 
     def _catch_up(self, file: IO[bytes]) -> None:
         offset, row = self._last_read
@@ -224,24 +228,50 @@ class Recorder:
             self._warn(
                 "paths are inputs under -G and -lineinfo, so warm where the program will run"
             )
-        home = os.path.dirname(self._path)
+        has_defaults, folders = self._folders(job)
+        place = partial(self._portable, is_input=bool(request.paths))
         line = {
             "name": job.name,
             "options": list(request.options),
             "emit": request.emit if request.emit != "cubin" else "",
+            "arch": targets.suffix(request.arch) and f"sm_{request.arch.partition('_')[2]}",
             "name_expressions": list(request.name_expressions),
-            "cupy_headers": bool(site.toolkit),
-            "include": list(filter(None, map(self._portable, site.own_folders))),
-            "file": site.file and self._portable(site.file),
-            "cwd": site.cwd and portable.encode(site.cwd, home),
-            "line": site.line.startswith("/") and self._portable(site.line),
+            "cupy_headers": has_defaults,
+            "include": list(filter(None, map(place, folders))),
+            "file": site.file and place(site.file),
+            "program": self._program(job),
+            "cwd": site.cwd and place(site.cwd, is_wanted=False),
+            "line": site.line.startswith("/") and place(site.line),
             "line_name": not site.line.startswith("/") and site.line,
             "headers": dict(request.headers),
         }
         return {key: value for key, value in line.items() if value} | {"source": request.source}
 
-    def _portable(self, path: str) -> str | None:
-        if not (encoded := portable.encode(path, os.path.dirname(self._path))):
+    def _folders(self, job: Job) -> tuple[bool, tuple[str, ...]]:
+        """Whether RawModule's folders surround the others, and those others."""
+        toolchain, site = self._toolchain(), job.site
+        inner = site.search[len(toolchain.before) : len(site.search) - len(toolchain.after)]
+        if site.toolkit and site.search == (*toolchain.before, *inner, *toolchain.after):
+            return True, inner
+        if job.request.paths:  # then the exact list is an input
+            return False, site.search
+        return bool(site.toolkit), site.own_folders
+
+    def _program(self, job: Job) -> str | None:
+        """The name that its caller gave a string, where that can make a difference."""
+        name = job.site.name
+        if name.startswith(f"{NO_FOLDER}/"):
+            matters = job.request.paths or job.request.is_relocatable
+            return os.path.basename(name) if matters else ""
+        return name and self._portable(name, bool(job.request.paths), is_wanted=False)
+
+    def _portable(self, path: str, is_input: bool, is_wanted: bool = True) -> str | None:
+        """A path that is an input must come back as the same text, if only in the same place."""
+        home = os.path.dirname(self._path)
+        encoded = portable.encode(path, home)
+        if is_input and not (encoded and portable.decode(encoded, home) == path):
+            return path
+        if not encoded and is_wanted and path not in self._toolchain().folders:
             self._warn(
                 f"{path} is left out of the recording, being neither beside it nor in a package;"
                 " if headers are there, give `kcache warm` their folder with -I"

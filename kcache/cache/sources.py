@@ -2,9 +2,10 @@
 
 import logging
 import os
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
-from kcache import targets, text
+from kcache import options, targets, text, units
 from kcache.cache import kernel, manifest, recording
 from kcache.cache.kernel import Kernel, PathLike, Recipe
 from kcache.cache.pipeline import Pipeline
@@ -23,6 +24,7 @@ def jobs(
 ) -> list[Job]:
     cwd, settings = os.getcwd(), pipeline.settings
     recipes = [recipe for source in sources for recipe in _recipes(pipeline, source, cwd)]
+    pipeline.notice_upgrade()
     folders = [text.absolute(os.fspath(folder), cwd) for folder in include]
     toolchain = pipeline.toolchain
     overriding = targets.parse(arch) or (
@@ -30,13 +32,34 @@ def jobs(
     )
     targets_of: dict[tuple[str, ...], list[str]] = {}
     found = {}
+    overridden: dict[str, str] = {}  # the first kernel that asked for each option
+    skipped: Counter[tuple[str, str]] = Counter()
     for recipe in recipes:
         wanted = overriding or recipe.arch or settings.arch or (targets.NATIVE,)
         if wanted not in targets_of:
             targets_of[wanted] = [target for word in wanted for target in resolved(word)]
         for target in targets_of[wanted]:
-            job = recipe.job(toolchain, target, folders)
+            if not (fitting := recipe.target_for(target)):
+                skipped[recipe.own_target, target] += 1
+                continue
+            job = recipe.job(toolchain, fitting, folders)
             found[job.request.digest, job.site, job.name] = job
+            for lost in set(recipe.options) - {*job.request.options, options.LTO}:
+                overridden.setdefault(lost, recipe.name)
+    for option, name in overridden.items():
+        log.warning(
+            "%s: CuPy's defaults override %s, as in a RawModule; --no-cupy-defaults"
+            " (or cupy_defaults = false) keeps it",
+            name,
+            option,
+        )
+    for (own, target), number in skipped.items():
+        log.warning(
+            "%s recorded for %s can't be built for %s; record on that GPU too",
+            units.count(number, "kernel"),
+            own,
+            target,
+        )
     return list(found.values())
 
 

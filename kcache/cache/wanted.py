@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
+from kcache import options, text
 from kcache.cache import sources
 from kcache.cache.kernel import Kernel
 from kcache.cache.pipeline import Pipeline
@@ -32,17 +33,24 @@ def by_manifest(pipeline: Pipeline, file: str) -> list[Lack]:
 def by_changing(pipeline: Pipeline, entry: Entry, changes: Kernel) -> list[Lack]:
     """The build that made `entry`, with the targets, folders and options of `changes` on top."""
     request, site = entry.inputs.request, entry.built.site
-    replaced = {option.partition("=")[0] for option in changes.options}
+    toolchain = pipeline.toolchain
+    asked = options.parse(changes.options).options
+    replaced = {option.partition("=")[0] for option in asked}
     kept = [option for option in request.options if option.partition("=")[0] not in replaced]
+    has_defaults = set(toolchain.with_default_options(request.options)) == set(request.options)
+    for default in toolchain.with_default_options(()) if has_defaults else ():
+        if default in kept:
+            kept.remove(default)  # it is added again
+    added = [text.absolute(os.fspath(folder), os.getcwd()) for folder in changes.include]
     kernel = replace(
         changes,
         arch=changes.arch or entry.arch,
-        include=[*changes.include, *site.own_folders],
+        include=[*added, *(folder for folder in site.own_folders if folder not in added)],
         options=[*kept, *changes.options],
         name_expressions=request.name_expressions,
         headers=dict(request.headers),
         emit="ltoir" if entry.emit == "ltoir" else None,
-        cupy_defaults=bool(site.toolkit),
+        cupy_defaults=has_defaults,
     )
     return list(_lacking(pipeline, sources.jobs(pipeline, [kernel], kernel.arch, ()), ignored=()))
 

@@ -10,6 +10,8 @@ from typing import Any, Protocol, TypeVar
 
 from kcache.cache import schedule
 from kcache.cache.pipeline import Answer, Miss, Pipeline
+from kcache.compiler import pch
+from kcache.compiler.log import relocated
 from kcache.entry import Entry
 from kcache.errors import CompileError, KcacheError
 from kcache.request import Job
@@ -47,6 +49,7 @@ class Outcome:
     defines: tuple[str, ...] = ()
     log: str = ""
     binary: bytes = field(default=b"", repr=False)
+    generated: bool = field(default=False, repr=False)  # CuPy wrote its source
 
 
 Progress = Callable[[Outcome, int], None]  # each outcome as it is known, and how many there are
@@ -134,8 +137,9 @@ class Warm:
             origin=answer.origin,
             stored=not (answer.unstored or error),
             seconds=entry.built.seconds if built else 0,
-            log=entry.log,
+            log=relocated(entry.log, entry.built.site, self._jobs[number].site),
             binary=entry.binary,
+            generated=pch.is_generated(self._jobs[number]),
         )
 
     def _finish(self, number: int, status: str, **details: Any) -> None:

@@ -28,7 +28,15 @@ def run(
     output: Output, work: Callable[[Progress], list[Outcome]], store: str, lists_hits: bool
 ) -> list[Outcome]:
     started = time.monotonic()
-    said: set[str] = set()  # a matrix or a second target mostly repeats the first one's words
+    # A matrix or a second target mostly repeats the first one's words.
+    said: set[tuple[str, str]] = set()
+
+    def say(
+        print_it: Callable[[str], None], outcome: Outcome, message: str, heading: str = ""
+    ) -> None:
+        if (outcome.name, message) not in said:
+            said.add((outcome.name, message))
+            print_it(heading + message)
 
     with output.progress("Building") as advance:
 
@@ -38,13 +46,19 @@ def run(
                 output.problem(_line(outcome), outcome.status)
             elif outcome.status != "cached" or lists_hits:
                 output.line(_line(outcome), outcome.status)
-            message = outcome.error or _warnings(outcome)
-            if message and message not in said:
-                said.add(message)
-                (output.error if outcome.error else output.note)(message)
+            if outcome.error:
+                say(output.error, outcome, outcome.error)
+            elif not outcome.generated and (warnings := _warnings(outcome)):
+                heading = f"kcache: warning: {_label(outcome)} for {outcome.arch}"
+                say(output.note, outcome, warnings, heading)
 
         outcomes = work(show)
 
+    if folded := sum(o.generated and o.status == "built" and bool(o.log.strip()) for o in outcomes):
+        output.note(
+            f"kcache: the compiler warned about {units.count(folded, 'kernel')} that CuPy"
+            " generated; `kcache inspect NAME --log` shows what it said"
+        )
     counts = Counter(outcome.status for outcome in outcomes)
     parts = [
         f"{counts[s]} {s}" for s in ("built", "cached", "missing", "stale", "failed") if counts[s]
@@ -64,15 +78,21 @@ def run(
 def _warnings(outcome: Outcome) -> str:
     if outcome.status != "built":
         return ""
+    if outcome.log.strip():
+        return f":\n{outcome.log.rstrip()}"
     is_empty = outcome.arch.startswith("sm_") and not binary.kernels(outcome.binary)
-    hint = f"kcache: warning: {outcome.name} holds no kernel; a template needs a name expression"
-    return outcome.log.rstrip() or (hint if is_empty else "")
+    return " holds no kernel; a template needs a name expression" if is_empty else ""
+
+
+def _label(outcome: Outcome) -> str:
+    return one_line(" ".join([outcome.name, *outcome.defines]))
 
 
 def _line(outcome: Outcome) -> str:
-    what = one_line(" ".join([outcome.name, *outcome.defines]))
     why = f": {outcome.reason}" if outcome.reason and outcome.status != "failed" else ""
-    return f"{outcome.status:<7} {outcome.key or '':<12.12} {outcome.arch:<6} {what}{why}"
+    return (
+        f"{outcome.status:<7} {outcome.key or '':<12.12} {outcome.arch:<6} {_label(outcome)}{why}"
+    )
 
 
 def exit_status(outcomes: list[Outcome]) -> int:

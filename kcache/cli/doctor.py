@@ -11,7 +11,7 @@ from kcache.cache.pipeline import Pipeline
 from kcache.cli import shared
 from kcache.cli.output import Output
 from kcache.compiler import driver
-from kcache.compiler.toolchain import INSTALL_HINT
+from kcache.compiler.toolchain import INSTALL_HINT, Toolchain, identify, library_of_cupy
 from kcache.errors import KcacheError
 from kcache.store.index import Index
 
@@ -160,13 +160,20 @@ def _compiler(pipeline: Pipeline) -> Iterator[Finding]:
         yield Finding("headers", "ok", runtime[0])
     else:
         yield Finding("headers", "fault", "the CUDA runtime's headers are missing", INSTALL_HINT)
-    if toolchain.cupy.startswith(_SUPPORTED_CUPY):
-        yield Finding("CuPy", "ok", toolchain.cupy)
-    else:
-        detail = (
-            f"{toolchain.cupy} is not among 13.6 to 14.3" if toolchain.cupy else "not installed"
-        )
-        yield Finding("CuPy", "note", detail, INSTALL_HINT)
+    yield _cupy(toolchain)
+
+
+def _cupy(toolchain: Toolchain) -> Finding:
+    if not (version := toolchain.cupy):
+        return Finding("CuPy", "note", "not installed", INSTALL_HINT)
+    remedy = f"put {os.path.dirname(toolchain.library)} on LD_LIBRARY_PATH, or upgrade CuPy"
+    if not (library := library_of_cupy()):
+        return Finding("CuPy", "fault", f"{version} can't load NVRTC", remedy)
+    if identify(library) != toolchain.compiler:
+        return Finding("CuPy", "fault", f"{version} loads another NVRTC: {library}", remedy)
+    if not version.startswith(_SUPPORTED_CUPY):
+        return Finding("CuPy", "note", f"{version} is not among 13.6 to 14.3", INSTALL_HINT)
+    return Finding("CuPy", "ok", version)
 
 
 def _gpus(pipeline: Pipeline) -> Iterator[Finding]:

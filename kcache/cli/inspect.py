@@ -1,4 +1,5 @@
 import os
+import sys
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -95,6 +96,8 @@ def _print_texts(output: Output, found: list[Inspection], source: bool, log: boo
     for inspection in found:
         entry = inspection.entry or _only([inspection], inspection.row.key[:12])
         content = (entry.inputs.request.source if source else "") + (entry.log if log else "")
+        if log or sys.stdout.isatty():  # only a source in a pipe is given byte for byte
+            content = text.printable(content)
         texts.setdefault(content, entry.key)
     if not any(texts):
         output.note("kcache: it is empty")

@@ -2,31 +2,25 @@
 
 import json
 import os
-import re
 import shutil
 import signal
 import sys
 import textwrap
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from typing import TextIO
 
 from kcache.errors import KcacheError, UsageError
+from kcache.text import printable
 
 INTERRUPTED = 128 + signal.SIGINT
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _COLOURS = {
     **dict.fromkeys(("built", "fresh", "ok"), "green"),
     **dict.fromkeys(("failed", "stale", "missing", "error", "fault"), "red"),
     **dict.fromkeys(("unknown", "warning", "note"), "yellow"),
 }
-
-
-def printable(text: str) -> str:
-    """Users' text with nothing left in it that a terminal would obey."""
-    return _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
 
 
 def one_line(text: str, width: int = 200) -> str:
@@ -72,7 +66,7 @@ class Output:
 
     def note(self, text: str, status: str = "") -> None:
         if not self.quiet:
-            print(_styled(text, status, sys.stderr), file=sys.stderr)
+            _to_stderr(_styled(text, status, sys.stderr))
 
     def problem(self, text: str, status: str = "") -> None:
         """A finding, which even --quiet shows."""
@@ -83,11 +77,12 @@ class Output:
         first, newline, rest = f"kcache: error: {text}".partition("\n")
         if sys.stderr.isatty():  # a log is better searched with its lines whole
             first = _wrapped(first, "", "  ")
-        print(_styled(first + newline + rest, "error", sys.stderr), file=sys.stderr, flush=True)
+        _to_stderr(_styled(first + newline + rest, "error", sys.stderr))
 
     def failure(self, message: str, status: int) -> int:
         self.error(message)
-        self.result(error=message)
+        with suppress(KcacheError):
+            self.result(error=message)
         return status
 
     def result(self, **fields: object) -> None:
@@ -101,9 +96,11 @@ class Output:
             else:
                 sys.stdout.buffer.write(data)
             sys.stdout.flush()
-        except BrokenPipeError:
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-            raise SystemExit(self.closed_pipe_status) from None
+        except OSError as error:
+            _silence(sys.stdout)
+            if isinstance(error, BrokenPipeError):
+                raise SystemExit(self.closed_pipe_status) from None
+            raise KcacheError(f"can't write to standard output: {error.strerror}") from None
 
     def save(self, path: str, data: bytes) -> None:
         if path == "-":
@@ -119,6 +116,8 @@ class Output:
         if path == "-":
             if self.as_json or sys.stdout.isatty():
                 raise UsageError("`-` writes binary data, so it needs a pipe and no --json")
+            if sys.__stdout__ is None:
+                raise UsageError("`-` writes to standard output, which is closed")
             self.shows_text = False
 
     @contextmanager
@@ -145,9 +144,7 @@ class Output:
 
 def reported(output: Output, command: Callable[[], int]) -> int:
     """A command's exit status, with every error turned into a message."""
-    for stream in (sys.stdout, sys.stderr):
-        if hasattr(stream, "reconfigure"):
-            stream.reconfigure(errors="backslashreplace")
+    _mend_streams()
     try:
         return command()
     except KcacheError as error:
@@ -155,9 +152,41 @@ def reported(output: Output, command: Callable[[], int]) -> int:
     except OSError as error:
         where = f"{error.filename}: " if error.filename else ""
         return output.failure(f"{where}{error.strerror or error}", 1)
+    except MemoryError:
+        return output.failure("out of memory", 1)
+    except UnicodeError as error:
+        return output.failure(f"a name can't be spelled in this locale ({error}); use UTF-8", 2)
     except KeyboardInterrupt:
         # Threads may still be waiting for a lock or a remote.
         os._exit(output.failure("interrupted", INTERRUPTED))
+    finally:
+        for stream in (sys.stdout, sys.stderr):
+            try:
+                stream.flush()
+            except OSError:
+                _silence(stream)
+
+
+def _mend_streams() -> None:
+    """Stand in for closed streams, or the next file that is opened would get their number."""
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:
+            setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(errors="backslashreplace")
+
+
+def _to_stderr(line: str) -> None:
+    try:
+        print(line, file=sys.stderr, flush=True)
+    except OSError:
+        _silence(sys.stderr)
+
+
+def _silence(stream: TextIO) -> None:
+    """Python would try the stream again as it exits, and complain."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def _wrapped(text: str, first: str, rest: str) -> str:

@@ -1,6 +1,6 @@
 """The options that several commands take, and how Tab completes them."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import Annotated
 
@@ -28,8 +28,11 @@ def _indexed(context: typer.Context, column: str, prefix: str) -> Iterator[str]:
 
 
 def complete_name(context: typer.Context, incomplete: str) -> list[str]:
-    # A name comes from a file or a kernel, and a shell would act on some of what that may hold.
-    names = _indexed(context, "name", incomplete)
+    return _plain(_indexed(context, "name", incomplete))
+
+
+def _plain(names: Iterable[str]) -> list[str]:
+    """Names come from users, and a shell or a terminal would act on some of what they may hold."""
     return [name for name in names if all(c.isalnum() or c in "_-.@+" for c in name)]
 
 
@@ -46,7 +49,7 @@ def _complete_target(context: typer.Context, incomplete: str) -> list[str]:
 
 def complete_pin(context: typer.Context, incomplete: str) -> list[str]:
     with suppress(KcacheError, OSError):
-        return list(pins.read_all(open_pipeline(context.params.get("cache_dir")).store))
+        return _plain(pins.read_all(open_pipeline(context.params.get("cache_dir")).store))
     return []
 
 

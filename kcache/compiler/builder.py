@@ -1,25 +1,22 @@
 """Compile one job into an entry. Runs in a worker."""
 
 import os
-import re
 import time
 from collections.abc import Mapping
 
+from kcache import text
+from kcache.compiler import doubts, hints
+from kcache.compiler.binary import holds_source_name
 from kcache.compiler.heap import Heap
 from kcache.compiler.precompiled import Shelf
 from kcache.compiler.selfcheck import tracking_works
 from kcache.compiler.session import Result, Session
+from kcache.compiler.toolchain import identify
 from kcache.compiler.tracer import Trace
 from kcache.compiler.tracking import derive
 from kcache.entry import Entry, Includes, Inputs, Provenance
-from kcache.errors import CompileError
+from kcache.errors import CompileError, CompilerReplacedError, RefusedError
 from kcache.request import Job, line_directive
-
-_HOST_HEADER = re.compile(
-    r'(?:cannot|could not) open source file "(c?(?:std(?:io|lib|int|def|arg|bool)|math|string'
-    r"|assert|limits|float|time|inttypes|complex)(?:\.h)?|iostream|vector|algorithm|type_traits"
-    r'|utility|memory|array|tuple|numeric|functional|(?:sys/\w+|unistd)\.h)"'
-)
 
 
 class Builder:
@@ -27,7 +24,10 @@ class Builder:
         """`scratch` is the one place where NVRTC may write. It need not exist."""
         os.environ["TMPDIR"] = scratch
         self._compiler = compiler
+        before = identify(library)
         self._session = Session(library, scratch)
+        if {before, identify(library)} != {compiler}:
+            raise CompilerReplacedError(library)
         self._shelf = Shelf(self._session, scratch)
         self._heap = Heap(self._session.nvrtc)
         self.capabilities = self._session.nvrtc.capabilities()
@@ -38,15 +38,19 @@ class Builder:
         self, job: Job, timeout: float, precompile: bool, stand_ins: Mapping[str, str] | None
     ) -> Entry:
         started = time.process_time()
-        source = line_directive(job.site.line) + job.request.source
+        source = line_directive(job.site, job.request.source) + job.request.source
         fast = self._shelf.compile(job, timeout) if precompile and self.has_pch else None
         result = fast or self._session.compile(job.request, source, Trace(job.site, stand_ins))
         seconds = round(time.process_time() - started, 3)
-        if not result.binary or result.trace.refusals():
-            raise CompileError(f"{job.name} failed to compile", _explained(result))
+        binary = _check(job, result, self._compiler)
         inputs = Inputs(job.request, Includes(), {})
         if tracked := self.tracks_includes and result.trace.reliable:
-            inputs = Inputs(job.request, *derive(result.trace, job.request))
+            includes, copies = derive(result.trace, job.request)
+            if job.request.is_relocatable and holds_source_name(binary, job.request.emit):
+                includes = includes.with_condition(
+                    "name", text.from_path(os.path.basename(job.site.origin))
+                )
+            inputs = doubts.cleared(Inputs(job.request, includes, copies), binary, self._compiler)
         return Entry(
             request_digest=job.request.digest,
             compiler=self._compiler,
@@ -60,19 +64,18 @@ class Builder:
             log=result.log,
             report=result.report,
             built=Provenance(job.site, os.uname().nodename, time.time(), seconds, bool(fast)),
-            binary=result.binary,
+            binary=binary,
             load_inputs=lambda: inputs,
         )
 
 
-def _explained(result: Result) -> str:
-    if refusals := result.trace.refusals():
-        return "\n".join(refusals)
-    if match := _HOST_HEADER.search(result.log):
-        return (
-            f"{result.log.rstrip()}\nhint: NVRTC has no host headers such as <{match[1]}>. printf,"
-            " assert and the math functions are built in; <cuda/std/...> has much of the rest."
-        )
-    if result.binary == b"":
-        return "with these options NVRTC makes no such output; for LTO IR, use --emit ltoir"
-    return result.log
+def _check(job: Job, result: Result, compiler: str) -> bytes:
+    failed = f"{job.name} failed to compile"
+    if problem := result.trace.problem():
+        raise CompileError(failed, problem)
+    if result.binary is None:
+        raise RefusedError(failed, result.log, hints.for_refusal(result, compiler))
+    if not result.binary:
+        no_output = "with these options NVRTC makes no such output; for LTO IR, use --emit ltoir"
+        raise CompileError(failed, no_output)
+    return result.binary

@@ -18,7 +18,8 @@ def workers(root: Path = Path("/")) -> int:
         if len(cpu) == 2:
             limits.append(math.ceil(cpu[0] / cpu[1]))
         if memory := _numbers(group, "memory.max", "memory.limit_in_bytes"):
-            used = _field(group / "memory.stat", "anon") or _field(group / "memory.stat", "rss")
+            # Version 1's plain "rss" leaves out the groups below, where a job's steps run.
+            used = max(_field(group / "memory.stat", name) for name in ("anon", "total_rss", "rss"))
             limits.append((memory[0] - used) // _BYTES_PER_WORKER)
     return max(1, int(min(limits)))
 
@@ -43,6 +44,6 @@ def _field(path: Path, name: str) -> int:
 
 def _read(path: Path) -> str:
     try:
-        return path.read_text()
+        return path.read_text(errors="surrogateescape")
     except OSError:
         return ""

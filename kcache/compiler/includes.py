@@ -1,5 +1,6 @@
 """Ask an entry's lookups again, at today's site, without a compiler."""
 
+import errno
 import os
 from collections.abc import Callable, Iterator, Mapping
 from functools import cache
@@ -18,17 +19,29 @@ class File(NamedTuple):
     identity: tuple[int, int]
     digest: str  # of its canonical text
 
+    @property
+    def content(self) -> bytes:
+        """What the compiler is given."""
+        return _compilable(self.raw)
+
+
+TOO_LARGE = File(b"#error this file is too large\n", (0, 0), "unreadable")
+
+
+def _compilable(raw: bytes) -> bytes:
+    try:
+        return text.canonical(raw, "")
+    except UsageError:  # not text as far as kcache can tell, so NVRTC has the last word
+        return raw
+
 
 def read_header(path: str) -> File | None:
     """None where the compiler would find nothing."""
     try:
         raw, identity = text.read_regular(path)
-    except OSError:
-        return None
-    try:
-        return File(raw, identity, content_digest(text.canonical(raw, path)))
-    except UsageError:
-        return File(raw, identity, "unreadable")
+    except OSError as error:
+        return TOO_LARGE if error.errno == errno.EFBIG else None
+    return File(raw, identity, content_digest(_compilable(raw)))
 
 
 def folder_of(path: str) -> str:
@@ -36,32 +49,63 @@ def folder_of(path: str) -> str:
 
 
 def site_name(site: Site) -> str:
-    return "\n".join((folder_of(site.file), site.cwd, *site.search))
+    return "\n".join((folder_of(site.file or site.name), site.cwd, *site.search))
 
 
-def places(
-    site: Site, kind: Kind, origin: str, spelling: str, origin_name: str = ""
-) -> Iterator[str]:
-    """The paths that NVRTC tries, in order, for the file at `origin` that was asked for by name."""
+class Place(NamedTuple):
+    """A path, and how a lookup came to it."""
+
+    path: str
+    onward: int | None = None  # the search folder at which its #include_next starts, if any
+
+
+NOWHERE = Place("")
+
+
+def places(site: Site, kind: Kind, asker: Place, spelling: str) -> Iterator[Place]:
+    """What NVRTC tries, in order."""
     if kind == "absolute":
-        yield spelling
-    folders = () if kind in ("absolute", "site") else site.search
-    if kind == "first":
-        folders = (site.cwd, *folders)
-    elif kind == "beside" and origin:
-        folders = (folder_of(origin), *folders)
-    elif kind == "next" and (home := origin.removesuffix(f"/{origin_name}")) in folders:
-        folders = folders[folders.index(home) + 1 :]
+        yield Place(spelling)
+    folders: list[tuple[str, int | None]] = []
+    if kind in ("first", "cwd") and site.cwd:
+        folders.append((site.cwd, None))
+    elif kind in ("beside", "restart"):
+        folders.append((folder_of(asker.path), 0))
+    if kind in ("search", "beside", "next", "restart", "first"):
+        start = (asker.onward or 0) if kind == "next" else 0
+        folders += [(folder, n + 1) for n, folder in enumerate(site.search) if n >= start]
     has_extension = "." in spelling.rpartition("/")[2]
-    for folder in folders:
-        yield f"{folder}/{spelling}"
+    for folder, onward in folders:
+        yield Place(f"{folder}/{spelling}", onward)
         if not has_extension:
-            yield f"{folder}/{spelling}.stdh"
+            yield Place(f"{folder}/{spelling}.stdh", onward)
+
+
+def onward_kind(place: Place) -> Kind:
+    """What #include_next means in the header that was found there."""
+    return "restart" if place.onward is None else "next"
+
+
+class Twins:
+    """Tells which headers are one file. Links within the toolkit are its own business."""
+
+    def __init__(self) -> None:
+        self._first: dict[tuple[int, int], int] = {}
+        self._first_own: dict[tuple[int, int], int] = {}
+
+    def of(self, number: int, file: File, own: bool) -> int:
+        """The first header that is the same file as this one."""
+        first = self._first.setdefault(file.identity, number)
+        if own:
+            self._first_own.setdefault(file.identity, number)
+        return first if own else min(number, self._first_own.get(file.identity, number))
 
 
 class Mismatch(NamedTuple):
+    """A lookup that has another answer today."""
+
     lookup: Lookup
-    problem: str  # appeared, missing, edited, or relinked for a change among links and folders
+    problem: str  # appeared, missing, edited, renamed, or relinked for links and folders
     path: str  # what the lookup finds today
     hidden: str = ""  # a later place that still has the expected text
 
@@ -79,41 +123,44 @@ class Replay:
             self.seen[path] = self._read(path)
         return self.seen[path]
 
-    def find(self, kind: Kind, origin: str, spelling: str, origin_name: str = "") -> str:
-        """The path that a lookup gives, or an empty string."""
-        return next(filter(self.at, places(self._site, kind, origin, spelling, origin_name)), "")
+    def find(self, kind: Kind, asker: Place, spelling: str) -> Place:
+        tried = places(self._site, kind, asker, spelling)
+        return next((place for place in tried if self.at(place.path)), NOWHERE)
 
     def mismatches(self, includes: Includes) -> Iterator[Mismatch]:
-        paths = {SOURCE: self._site.file}
-        twins: dict[tuple[int, int], int] = {}
+        site, twins = self._site, Twins()
+        found = {SOURCE: Place(site.origin)}
+        going_on = {x.origin: x.kind for x in includes.lookups if x.kind in ("next", "restart")}
         for lookup in includes.lookups:
             kind, origin, spelling, number = lookup
-            if origin not in paths:
+            spelling = text.to_path(spelling)
+            if origin not in found:
                 continue  # that file is gone, which has been reported
-            if kind == "site" and spelling != site_name(self._site):
+            if kind == "site" and spelling != site_name(site):
                 yield Mismatch(lookup, "relinked", "search path")
-            asker = includes.headers[origin].name if origin != SOURCE else ""
-            path = self.find(kind, paths[origin], spelling, asker)
-            file = self.seen[path] if path else None
+            if kind == "name" and spelling != os.path.basename(site.origin):
+                yield Mismatch(lookup, "renamed", site.shown_origin)
+            place = self.find(kind, found[origin], spelling)
+            file = self.seen[place.path] if place.path else None
             if number == ABSENT:
                 if file:
-                    yield Mismatch(lookup, "appeared", path)
+                    yield Mismatch(lookup, "appeared", place.path)
                 continue
             if file is None:
                 yield Mismatch(lookup, "missing", "")
                 continue
-            header = includes.headers[number]
+            header, first = includes.headers[number], found.setdefault(number, place)
             if header.digest not in ("", file.digest):
-                tried = places(self._site, kind, paths[origin], spelling, asker)
+                tried = (path for path, _ in places(site, kind, found[origin], spelling))
                 alike = (p for p in tried if (f := self.at(p)) and f.digest == header.digest)
-                yield Mismatch(lookup, "edited", path, next(alike, ""))
-                paths.setdefault(number, path)
+                yield Mismatch(lookup, "edited", place.path, next(alike, ""))
             elif (
-                paths.setdefault(number, path) != path
-                or folder_of(paths.get(header.neighbour, path)) != folder_of(path)
-                or (header.own and twins.setdefault(file.identity, number) != header.twin)
+                first.path != place.path
+                or folder_of(found.get(header.neighbour, place).path) != folder_of(place.path)
+                or twins.of(number, file, header.own) != header.twin
+                or (number in going_on and (first, going_on[number]) != (place, onward_kind(place)))
             ):
-                yield Mismatch(lookup, "relinked", path)
+                yield Mismatch(lookup, "relinked", place.path)
 
 
 class Watch:
@@ -149,6 +196,7 @@ class Checker:
 
     def __init__(self) -> None:
         self._toolkit: dict[str, File | None] = {}
+        self._needs_name: dict[str, bool] = {}  # by the digest of the includes
         self._is_folder = cache(os.path.isdir)
         self._watches: dict[tuple[str, str, tuple[str, ...], str], Watch] = {}
 
@@ -169,7 +217,10 @@ class Checker:
 
     def check(self, digest: str, includes: Callable[[], Includes], site: Site) -> Watch | None:
         """A watch on the match, or None if there is no match."""
-        key = (digest, folder_of(site.file) if site.file else "-", site.search, site.cwd)
+        if digest not in self._needs_name:
+            self._needs_name[digest] = includes().condition("name") is not None
+        origin = site.origin if self._needs_name[digest] else folder_of(site.origin)
+        key = (digest, origin, site.search, site.cwd)
         watch = self._watches.get(key)
         if watch is None or not watch.holds():
             replay = self.replay(site)

@@ -4,21 +4,24 @@ import json
 import re
 from typing import NamedTuple
 
-from kcache import options
 from kcache.compiler.includes import folder_of
-from kcache.request import Job, Request, digest_of, line_directive
+from kcache.request import Job, Request, Site, digest_of, line_directive
 
 # CuPy builds a CUB reduction with each of these in turn. They are meant for its own text alone.
 PASS_MACROS = ("FIRST_PASS", "SECOND_PASS")
 
-_UNSPLICED = r"(?!\?\?/)[^\\]"  # a character that can't join its line to the next
-_BLANK = re.compile(rf"[ \t]*(?://(?:{_UNSPLICED})*)?")
-_BANNER = re.compile(rf"[ \t\n]*/\*(?:(?!\*/){_UNSPLICED})*\*/[ \t]*\n")
+# A backslash or its trigraph may join a line to the next, so comments with either are not skipped.
+# The repeats are possessive because the others take memory for each character.
+_BLANK = re.compile(r"[ \t]*(?://(?:[^\\?]++|\?(?!\?/))*+)?")
+_BANNER = re.compile(r"[ \t\n]*/\*(?:[^\\?*]++|\?(?!\?/)|\*(?!/))*+\*/[ \t]*\n")
 _INCLUDE = re.compile(rf'[ \t]*#[ \t]*include[ \t]*(<[^>]+>|"[^"]+"){_BLANK.pattern}')
 _TYPEDEF = re.compile(r"[ \t]*typedef ([\w :<>,]+) (\w+);[ \t]*", re.ASCII)
 _TOOLKIT_NAME = re.compile(r"cupy/|cub/|thrust/|cuda[/_]|cooperative_groups")
 _BUILT_IN = "bool char short int long signed unsigned float double size_t ptrdiff_t"
 _DECLARED_BY = {"cupy/complex.cuh": ("thrust", "complex"), "cupy/float16.cuh": ("float16",)}
+_GENERATED_START = "".join(
+    f"#include <cupy/{name}.cuh>\n" for name in ("complex", "carray", "atomics")
+)
 _LINES_SCANNED = 200
 _SLOW_HEADERS = (  # with the seconds that they take
     (r"cub/", 1.6),
@@ -35,9 +38,9 @@ class Split(NamedTuple):
     hoisted_over: frozenset[str]  # the words of any typedefs that an include was moved above
     deferred: str  # a macro that was taken out of the options, to be defined after the prefix
 
-    def joined(self, line_path: str) -> str:
+    def joined(self, site: Site) -> str:
         definition = f"#define {self.deferred} 1\n#line 1\n" if self.deferred else ""
-        return f"{self.prefix}#line 1\n{definition}{line_directive(line_path)}{self.rest}"
+        return f"{self.prefix}#line 1\n{definition}{line_directive(site, self.rest)}{self.rest}"
 
 
 def split(request: Request) -> Split:
@@ -82,15 +85,25 @@ def group(job: Job) -> str:
     """Equal for jobs that can use one precompiled header; empty if the job can use none."""
     request, site = job.request, job.site
     parts = split(request)
-    if not parts.prefix or request.paths or options.values(request.options, "--pre-include"):
+    has_own_say = any("pch" in option or "pre-include" in option for option in _flags(request))
+    if not parts.prefix or request.paths or has_own_say:
         return ""
     shared = (parts.prefix, parts.options, request.arch, request.emit, request.headers, site.search)
-    return digest_of([("group", json.dumps([shared, folder_of(site.file)]))])[:16]
+    return digest_of([("group", json.dumps([shared, folder_of(site.origin), site.cwd]))])[:16]
+
+
+def _flags(request: Request) -> list[str]:
+    return [option for option in request.options if not option.startswith(("-D", "-U"))]
 
 
 def has_siblings(job: Job) -> bool:
     """Kernels over CuPy's arrays come in families: one for each operation, type and rank."""
     return "cupy/carray.cuh" in split(job.request).prefix
+
+
+def is_generated(job: Job) -> bool:
+    """CuPy starts each kernel that it writes with the same includes."""
+    return not job.site.file and job.request.source.startswith(_GENERATED_START)
 
 
 def parse_seconds(source: str) -> float:

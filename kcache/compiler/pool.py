@@ -15,7 +15,7 @@ from kcache import entryfile, targets
 from kcache.compiler import capacity, wire
 from kcache.compiler.toolchain import Toolchain
 from kcache.entry import Entry
-from kcache.errors import CompileError, KcacheError, NoCompilerError, UsageError
+from kcache.errors import CompileError, KcacheError, NoCompilerError, RefusedError, UsageError
 from kcache.request import Job
 
 _BOOT = (
@@ -152,9 +152,11 @@ class Pool:
         except ConnectionError as error:
             raise CompileError(f"the compiler crashed on {job.name} ({error})") from None
         if "error" in reply:
-            if _REFUSED_TARGET.search(reply["error"][-1]):
+            if not reply.get("refused"):
+                raise CompileError(*reply["error"])
+            if _REFUSED_TARGET.search(reply["error"][1]):
                 raise self._unknown_target(job.request.arch)
-            raise CompileError(*reply["error"])
+            raise RefusedError(*reply["error"])
         return entryfile.decode(payload)
 
     def _ask(self, order: dict[str, Any]) -> tuple[dict[str, Any], bytes]:

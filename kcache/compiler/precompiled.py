@@ -21,7 +21,7 @@ from kcache.request import Job, Site
 
 _SHELF_BYTES = 1 << 30
 _KEPT_IN_MEMORY = 8
-_NOTES = ("read", "searched", "direct", "absolute")  # the sets of a trace
+_NOTES = ("read", "searched", "direct", "absolute", "relative")  # the sets of a trace
 _QUIET = "--pch-messages=false"
 
 
@@ -47,13 +47,15 @@ class Shelf:
             return None
         result = self._session.compile(
             replace(job.request, options=parts.options),
-            parts.joined(job.site.line),
+            parts.joined(job.site),
             _continued(header.trace, job.site),
             f"--use-pch={header.path}",
             _QUIET,
         )
-        doubt = "precompiled header" in result.log or (
-            parts.deferred and parts.deferred in result.log
+        doubt = (
+            "precompiled header" in result.log
+            or (parts.deferred and parts.deferred in result.log)
+            or _has_two_names(header.trace, result.trace)
         )
         return result if result.binary and not doubt else None
 
@@ -87,13 +89,13 @@ class Shelf:
             made.binary
             and not made.log
             and trace.reliable
-            and not trace.refusals()
+            and not trace.problem()
             and os.path.exists(path)
         )
         files = {name: file and tuple(file) for name, file in trace.files.items()}
         notes = {name: getattr(trace, name) for name in _NOTES}
         with open(f"{stem}.new", "wb") as file:
-            marshal.dump((path if usable else "", trace.site.file, files, notes), file)
+            marshal.dump((path if usable else "", trace.site.origin, files, notes), file)
         os.replace(f"{stem}.new", f"{stem}.trace")
 
     def _make_room(self) -> None:
@@ -128,7 +130,27 @@ def _load(stem: str, site: Site) -> _Header | None:
 
 
 def _is_on_disk(name: str) -> bool:
-    return name.startswith("/") and not name.startswith(BEACON)
+    return not name.startswith(BEACON)
+
+
+def _has_two_names(made: Trace, used: Trace) -> bool:
+    """Whether a precompiled file was also reached through a link.
+
+    `#pragma once` knows a file by its inode, but a precompiled header only by folder and name.
+    """
+    precompiled = {file.identity for path in made.read if (file := made.files[path])}
+    first: dict[tuple[int, int], str] = {}
+    for path, file in used.files.items():
+        if file and file.identity in precompiled:
+            other = first.setdefault(file.identity, path)
+            if other != path and _in_real_folder(other) != _in_real_folder(path):
+                return True
+    return False
+
+
+def _in_real_folder(path: str) -> tuple[str, str]:
+    folder, name = os.path.split(path)
+    return os.path.realpath(folder), name
 
 
 def _order_matters(parts: pch.Split, header: _Header) -> bool:
@@ -145,7 +167,7 @@ def _order_matters(parts: pch.Split, header: _Header) -> bool:
 
 def _continued(trace: Trace, site: Site) -> Trace:
     direct = {
-        (site.file if asker == trace.site.file else asker, path) for asker, path in trace.direct
+        (site.origin if asker == trace.site.origin else asker, path) for asker, path in trace.direct
     }
     notes: dict[str, Any] = {name: set(getattr(trace, name)) for name in _NOTES}
     notes["direct"] = direct

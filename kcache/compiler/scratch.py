@@ -38,7 +38,7 @@ def _sweep() -> None:
             fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
             try:
                 status = os.fstat(fd)
-                if status.st_uid == os.getuid() and time.time() - status.st_mtime > 10:
+                if status.st_uid == os.getuid() and abs(time.time() - status.st_mtime) > 10:
                     fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
                     shutil.rmtree(path)
             finally:

@@ -1,17 +1,21 @@
 """One NVRTC, with a tracer on it, and the one place where a job becomes its arguments."""
 
+import os
 import re
 from contextlib import suppress
 from typing import NamedTuple
 
-from kcache.compiler.includes import Replay
+from kcache import options as nvrtc_options
+from kcache import text
 from kcache.compiler.nvrtc import Nvrtc
 from kcache.compiler.tracer import BEACON, Trace, Tracer
-from kcache.request import Request
+from kcache.request import NO_FOLDER, Request
 
-STRING_NAME = "kernel.cu"
-
-_REPORT = re.compile(r"^(?:ptxas info |(?:ptxas +\.)? +\d+ bytes stack frame).*\n", re.MULTILINE)
+# What --verbose adds to the log. Remarks with a number, such as (C7510), are there without it.
+_REPORT = re.compile(
+    r"^(?:ptxas info (?! *: \(C\d)|(?:ptxas +\.)? +\d+ bytes stack frame).*\n", re.MULTILINE
+)
+_VERBOSE = re.compile(r"(?<![^\s,])(-v|--verbose)(?![^\s,])")
 
 
 class Result(NamedTuple):
@@ -32,31 +36,29 @@ class Session:
     def compile(self, request: Request, source: str, trace: Trace, *extra: str) -> Result:
         if self._tracer:
             self._tracer.start(trace)
+        try:
+            os.chdir(trace.site.cwd or "/")  # debug information spells relative paths from here
+        except OSError:
+            os.chdir("/")
         binary, lowered_names, log = self.nvrtc.compile(
             source,
-            trace.site.file or STRING_NAME,
+            text.from_path(trace.site.origin),
             [*self._options(request, trace), *extra],
             request.emit,
             request.name_expressions,
             request.headers,
         )
         report = "".join(_REPORT.findall(log))
-        if not {"--ptxas-options=-v", "--ptxas-options=--verbose"}.intersection(request.options):
+        if not any(map(_VERBOSE.search, nvrtc_options.values(request.options, "--ptxas-options"))):
             log = _REPORT.sub("", log)
+        log = log.replace(f"{NO_FOLDER}/", "")
         return Result(binary, lowered_names, log, report, trace)
 
     def _options(self, request: Request, trace: Trace) -> list[str]:
-        options = [f"-I{folder}" for folder in (BEACON, *trace.site.search)]
-        for option in request.options:
-            name = option.removeprefix("--pre-include=")
-            if name != option and not name.startswith("/"):
-                # Resolved here, because a worker does not share the caller's working directory.
-                found = Replay(trace.site, trace.snapshot).find("first", "", name)
-                option = f"--pre-include={found or name}"
-            options.append(option)
-        options.append(f"--gpu-architecture={request.arch}")
+        options = [f"-I{text.from_path(folder)}" for folder in (BEACON, *trace.site.search)]
+        options += [*request.options, f"--gpu-architecture={request.arch}"]
         if request.emit == "ltoir":
-            options.append("--dlink-time-opt")
+            options.append(nvrtc_options.LTO)
         if request.emit == "cubin":
             options.append("--ptxas-options=--verbose")
         if self.nvrtc.version >= (12, 9):

@@ -6,6 +6,7 @@ is hashed, even if the file is saved meanwhile, and never meets a byte-order mar
 
 import ctypes
 import errno
+import os
 from collections.abc import Callable, Mapping
 from ctypes import CFUNCTYPE, c_char_p, c_int, c_long, c_size_t, c_void_p
 from dataclasses import dataclass, field
@@ -13,11 +14,10 @@ from functools import partial
 from typing import Any
 
 from kcache import text
-from kcache.compiler.includes import File, read_header
+from kcache.compiler.includes import TOO_LARGE, File, read_header
 from kcache.compiler.interpose import interpose, libc
 from kcache.compiler.nvrtc import Nvrtc
-from kcache.errors import UsageError
-from kcache.request import Site
+from kcache.request import NO_FOLDER, Site
 
 # An empty folder at the front of the search path: what is asked of it gives away the spelling.
 BEACON = "/dev/null/kcache"
@@ -34,14 +34,25 @@ class Trace:
     searched: set[str] = field(default_factory=set)  # spellings that went down the search path
     direct: set[tuple[str, str]] = field(default_factory=set)  # other probes: asking file, path
     absolute: set[str] = field(default_factory=set)
-    not_text: dict[str, str] = field(default_factory=dict)  # why, by path
-    failure: str = ""  # of the tracer itself
+    relative: set[str] = field(default_factory=set)  # paths that start at the working directory
+    failure: str = ""  # why the compile is not the one that NVRTC would have done alone
     reliable: bool = True
 
-    def refusals(self) -> list[str]:
-        """Why the compile can't stand. A file that is not text may still be probed for."""
-        reasons = [why for path, why in self.not_text.items() if path in self.read]
-        return [*reasons, self.failure] if self.failure else reasons
+    def problem(self) -> str:
+        """Why the compile can't stand. A file that is too large may still be probed for."""
+        if large := [path for path in self.read if self.files[path] == TOO_LARGE]:
+            return f"{large[0]} is larger than the limit of {text.MAX_BYTES >> 20} MiB"
+        return self.failure
+
+    def located(self, name: bytes) -> str:
+        """The absolute form of a path that NVRTC asks for."""
+        if (path := os.fsdecode(name)).startswith("/"):
+            return path
+        self.relative.add(path)
+        return self.in_cwd(path)
+
+    def in_cwd(self, path: str) -> str:
+        return f"{self.site.cwd or NO_FOLDER}/{path}"
 
     def real_path(self, path: str) -> str:
         if self.stand_ins is None or path.startswith(self.site.toolkit_prefixes):
@@ -98,15 +109,15 @@ class Tracer:
 
     def _stat(self, real: Callable[..., int], *arguments: Any) -> int:
         *version, name, buffer = arguments
-        path, trace = text.decode(name), self._trace
+        path, trace = self._trace.located(name), self._trace
         if path.startswith(self._scratch):
             return real(*version, name, c_void_p(buffer))
         status, self._statted = -1, path
-        if path.startswith("/") and not path.startswith(BEACON):
-            status = real(*version, text.encode(trace.real_path(path)), c_void_p(buffer))
+        if not path.startswith(BEACON):
+            status = real(*version, os.fsencode(trace.real_path(path)), c_void_p(buffer))
         if status == 0:
             # A guarded header that NVRTC knows by its inode is never opened again.
-            if path != trace.site.file and trace.snapshot(path):
+            if path != trace.site.origin and trace.snapshot(path):
                 self._note(path)
         else:
             if trace.files.get(path):
@@ -116,27 +127,24 @@ class Tracer:
         return status
 
     def _open(self, name: bytes, mode: bytes) -> int | None:
-        path, trace = text.decode(name), self._trace
+        path, trace = self._trace.located(name), self._trace
         is_about_the_machine = path.startswith(("/proc/", "/sys/")) and path != self._statted
         if path.startswith(self._scratch) or is_about_the_machine:
             return int(libc.fopen(name, mode) or 0)
         if mode not in (b"r", b"rb"):
+            trace.failure = f"its options write {text.decode(name)}, which can't be cached"
             ctypes.set_errno(errno.EACCES)
             return None
         if path != self._statted and path not in trace.files:  # a search calls stat first
             trace.absolute.add(path)
             self._last = path
-        file = trace.snapshot(path) if path.startswith("/") else None
-        if not file or path == trace.site.file:
+        file = trace.snapshot(path)
+        if not file or path == trace.site.origin:
             self._note(path)
-        try:
-            content = text.canonical(file.raw, path) if file else None
-        except UsageError as error:
-            trace.not_text[path] = str(error)
-            content = b"#error this file is not text\n"
-        if content is None:
+        if not file:
             ctypes.set_errno(errno.ENOENT)
             return None
+        content = file.content
         stream: int = libc.fmemopen(content, c_size_t(len(content)), b"r")
         self._streams[stream] = self._last = path
         self._buffers[stream] = content
@@ -168,7 +176,7 @@ class Tracer:
         elif path in self._chain:
             self._chain.discard(path)
         else:
-            trace.direct.add((next(reversed(self._streams.values()), trace.site.file), path))
+            trace.direct.add((next(reversed(self._streams.values()), trace.site.origin), path))
 
 
 def _epoch(result: Any) -> int:

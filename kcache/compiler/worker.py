@@ -14,7 +14,7 @@ from kcache import entryfile
 from kcache.compiler import scratch, wire
 from kcache.compiler.builder import Builder
 from kcache.compiler.interpose import libc
-from kcache.errors import CompileError
+from kcache.errors import CompileError, NoCompilerError, RefusedError
 from kcache.request import Job
 
 _PR_SET_PDEATHSIG = 1
@@ -28,7 +28,7 @@ def main(fd: str, library: str, compiler: str) -> None:
     with suppress(ConnectionError), scratch.folder() as folder:
         try:
             builder = Builder(library, compiler, folder)
-        except OSError as error:
+        except (OSError, NoCompilerError) as error:
             wire.send(channel, {"error": str(error)})
             return
         try:
@@ -72,6 +72,6 @@ def _work(channel: socket.socket, builder: Builder) -> None:
         try:
             wire.send(channel, {}, entryfile.encode(builder.build(job, **order)))
         except CompileError as error:
-            wire.send(channel, {"error": error.args})
+            wire.send(channel, {"error": error.args, "refused": isinstance(error, RefusedError)})
         except Exception as error:
             wire.send(channel, {"error": [f"{job.name} failed in its worker: {error!r}"]})

@@ -9,11 +9,11 @@ import inspect
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from typing import Any, Protocol
+from contextlib import contextmanager, suppress
+from typing import Any, NamedTuple, Protocol
 
-from kcache.entry import Entry
-from kcache.errors import CompileError
+from kcache.errors import RefusedError
+from kcache.request import UNNAMED
 
 _EMITS = {"cubin": "cubin", "ptx": "ptx", "lto": "ltoir"}
 _EXPECTED = {
@@ -25,14 +25,32 @@ _EXPECTED = {
 }
 
 
+class Call(NamedTuple):
+    """What CuPy hands to NVRTC."""
+
+    source: str
+    name: str
+    options: tuple[str, ...]
+    emit: str
+    name_expressions: Sequence[str]
+
+
+class Compiled(NamedTuple):
+    """What NVRTC would hand back."""
+
+    binary: bytes
+    lowered_names: Mapping[str, str]
+    log: str
+
+
 class Handler(Protocol):
+    """What the patched CuPy asks, and tells, at each compile."""
+
     def declines(self, backend: str, jitify: bool, options: Sequence[str], lto: bool) -> str | None:
         """The reason to leave a module to stock CuPy, if there is one."""
 
-    def compile(
-        self, source: str, options: Sequence[str], emit: str, names: Sequence[str]
-    ) -> Entry | str:
-        """The entry, or the reason to leave this compile to NVRTC."""
+    def compile(self, call: Call) -> Compiled | str:
+        """The result, or the reason to leave this compile to NVRTC."""
 
     def bypassed(self, reason: str) -> None: ...
     def before_stock_compile(self, source: str, reason: str) -> None: ...
@@ -42,6 +60,7 @@ class _Route(threading.local):
     """Which way the module that this thread is making has gone."""
 
     ours = False
+    is_unnamed = False  # stock CuPy would name the source by a hash, in a new, empty folder
     stock_reason: str | None = None
     probing = False  # CuPy compiles an empty source, to learn the compiler's version
 
@@ -97,13 +116,14 @@ def patch(handler: Handler) -> None:
     def make_module(original: Any, *args: Any, **kwargs: Any) -> Any:
         given = defaults | dict(zip(parameters, args, strict=False)) | kwargs
         lto = given.get("to_ltoir", False)
+        is_unnamed = not given["cache_in_memory"]
         if reason := handler.declines(given["backend"], given["jitify"], given["options"], lto):
             handler.bypassed(reason)
         else:
             given["cache_in_memory"] = True
             if "extra_source" in given:  # only ever hashed, for CuPy's own cache
                 given["extra_source"] = None
-        with route.set(ours=not reason, stock_reason=reason):
+        with route.set(ours=not reason, is_unnamed=is_unnamed and not reason, stock_reason=reason):
             return original(**given)
 
     @_wrap(compiler, "_preprocess")
@@ -121,6 +141,8 @@ def patch(handler: Handler) -> None:
 
     @_wrap(compiler._NVRTCProgram, "__init__")
     def create(original: Any, program: Any, *args: Any, **kwargs: Any) -> None:
+        if route.is_unnamed and args[1:2] == ("",):  # or NVRTC would search the working directory
+            args = (args[0], UNNAMED, *args[2:])
         original(program, *args, **kwargs)
         program.kcache_has_headers = bool((args[2:3] and args[2]) or kwargs.get("headers"))
 
@@ -139,17 +161,33 @@ def patch(handler: Handler) -> None:
         return result.binary, dict(result.lowered_names) or None
 
 
-def _through(handler: Handler, program: Any, options: Sequence[str]) -> Entry | str:
+def _through(handler: Handler, program: Any, options: Sequence[str]) -> Compiled | str:
     if program.kcache_has_headers:
         return "jitify"
     if program.method not in _EMITS:
         return "options"
+    emit, names = _EMITS[program.method], program.name_expressions or ()
     try:
-        names = program.name_expressions or ()
-        return handler.compile(program.src, options, _EMITS[program.method], names)
-    except CompileError as error:
-        log = error.log or str(error)
-        raise _compiler().CompileException(log, program.src, program.name, options) from None
+        return handler.compile(Call(program.src, program.name, tuple(options), emit, names))
+    except RefusedError as error:
+        raise _compiler().CompileException(error.log, program.src, program.name, options) from None
+
+
+@functools.lru_cache(256)
+def remarks_on(options: tuple[str, ...]) -> str | None:
+    """The warnings of CuPy's own NVRTC about these options, or None if it refuses them.
+
+    An unknown option at the end stops it before it compiles anything.
+    """
+    nvrtc, stop = _compiler().nvrtc, "--kcache-stop"
+    program = nvrtc.createProgram("", UNNAMED, (), ())
+    try:
+        with suppress(nvrtc.NVRTCError):
+            nvrtc.compileProgram(program, (*options, stop))
+        *remarks, last = nvrtc.getProgramLog(program).splitlines(keepends=True) or [""]
+    finally:
+        nvrtc.destroyProgram(program)
+    return "".join(remarks) if stop in last else None
 
 
 def count_unrecognised(bypassed: Callable[[], None]) -> None:

@@ -7,14 +7,22 @@ import sys
 from collections.abc import Sequence
 
 from kcache import options as nvrtc_options
-from kcache import targets, text
 from kcache.cache.kernel import first_kernel
 from kcache.cache.pipeline import Pipeline
 from kcache.cache.prefetch import Prefetch
 from kcache.entry import Entry
-from kcache.errors import FrozenMissError, KcacheError, LoadError, NoCompilerError, UsageError
+from kcache.errors import (
+    CompileError,
+    FrozenMissError,
+    KcacheError,
+    LoadError,
+    NoCompilerError,
+    RefusedError,
+    UsageError,
+)
 from kcache.request import Job, Site
-from kcache.runtime import cupy_private, launch
+from kcache.runtime import cupy_calls, cupy_private, launch
+from kcache.runtime.cupy_private import Call, Compiled
 from kcache.store import ledger
 
 log = logging.getLogger("kcache")
@@ -29,6 +37,7 @@ def install(pipeline: Pipeline) -> None:
     except ImportError as error:
         raise LoadError(f"the drop-in needs CuPy: {error}") from None
     if cupy_private.is_recognised():
+        pipeline.keeps_toolchain = True
         cupy_private.patch(DropIn(pipeline))
         launch.leave_mark(launch.HOOKED)
         return
@@ -53,40 +62,39 @@ class DropIn:
             parsed = nvrtc_options.parse(options).options
         except UsageError:
             return "options"
-        if "--relocatable-device-code=true" in parsed and not lto:
+        if nvrtc_options.RELOCATABLE in parsed and not lto:
             return "device linking"
-        return "options" if "--dlink-time-opt" in parsed and not lto else None
+        return "options" if nvrtc_options.LTO in parsed and not lto else None
 
-    def compile(
-        self, source: str, options: Sequence[str], emit: str, names: Sequence[str]
-    ) -> Entry | str:
+    def compile(self, call: Call) -> Compiled | str:
         self._prefetch.stop()
         try:
-            return self._pipeline.get(self._job(source, options, emit, names)).entry
+            job, as_written = cupy_calls.job(call, self._pipeline.toolchain, _name(call.source))
+            if (remarks := cupy_private.remarks_on(call.options)) is None:
+                return "options"
+            entry = self._get(job, as_written, remarks)
         except UsageError as error:  # NVRTC's own words are what the program expects
             log.debug("left to CuPy: %s", error)
             return "options"
-        except NoCompilerError as error:
+        except RefusedError:
+            if all(map(nvrtc_options.is_recordable, job.request.options)):
+                raise
+            return "options"  # an option that kcache does not know may not work in a worker
+        except (NoCompilerError, CompileError) as error:
             self._pipeline.warn_once("compiler", f"{error}; CuPy will compile by itself")
             return "no worker"
         except FrozenMissError:
             launch.leave_mark(launch.MISSED)
             raise
+        said = cupy_calls.log(entry.log, entry.built.site, as_written, remarks)
+        return Compiled(entry.binary, entry.lowered_names, said)
 
-    def _job(self, source: str, options: Sequence[str], emit: str, names: Sequence[str]) -> Job:
-        parsed = nvrtc_options.parse(options)
-        if not parsed.target or len(found := targets.parse(parsed.target)) != 1:
-            raise UsageError("no target among the options")
+    def _get(self, job: Job, as_written: Site, remarks: str) -> Entry:
         try:
-            cwd = os.getcwd()
-        except FileNotFoundError:
-            cwd = "/dev/null"
-        search = tuple(dict.fromkeys(text.absolute(folder, cwd) for folder in parsed.folders))
-        toolkit = tuple(folder for folder in self._pipeline.toolchain.folders if folder in search)
-        site = Site("", search, toolkit, cwd)
-        return Job.of(
-            source, parsed.options, *targets.with_output(found[0], emit), site, _name(source), names
-        )
+            return self._pipeline.get(job).entry
+        except RefusedError as error:
+            said = cupy_calls.log(error.log, job.site, as_written, remarks)
+            raise RefusedError(error.args[0], said) from None
 
     def bypassed(self, reason: str) -> None:
         log.debug("left to CuPy: %s", reason)

@@ -77,6 +77,7 @@ class Loader:
             with devices.current(device), devices.translated("can't tell the device's target"):
                 target, _ = cupy_private.current_target()
             launch.leave_mark(launch.HOOKED)
+            self._pipeline.notice_upgrade()
             entry, _, watch, _, _ = self._pipeline.get(recipe.job(self._pipeline.toolchain, target))
             link = Link(entry.binary, entry.lowered_names, device, entry.key)
         with self._links_lock:
@@ -93,10 +94,7 @@ class TrialLoader:
     def __call__(self, entry: Entry) -> None:
         if not self._gpus:
             raise CannotCheck("there is no GPU here")
-        if (
-            entry.emit == "ltoir"
-            or "--relocatable-device-code=true" in entry.inputs.request.options
-        ):
+        if entry.inputs.request.is_relocatable:
             raise CannotCheck("it has to be linked first")
         fitting = [
             n for n, gpu in enumerate(self._gpus) if targets.runs_on(entry.arch, gpu.capability)

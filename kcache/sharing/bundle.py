@@ -40,7 +40,7 @@ class Imported(NamedTuple):
 
 def may_replace(path: str) -> bool:
     with suppress(OSError):
-        return _GZIP_HEADER.startswith(text.read_regular(path, 8)[0])
+        return _GZIP_HEADER.startswith(text.read_regular(path, 9, start_only=True)[0])
     return True
 
 

@@ -36,6 +36,7 @@ class Cluster:
             )
         except (OSError, ValueError, RuntimeError) as error:
             raise KcacheError(f"can't reach the Dask scheduler {scheduler}: {error}") from None
+        self._check_scheduler(scheduler)
         self._pipeline = pipeline
         self._local = pipeline.new_pool()
         self._session = os.urandom(8).hex()
@@ -46,10 +47,23 @@ class Cluster:
         self._vet_workers()
         self.slots = slots or max(1, min(sum(self._client.nthreads().values()), _MOST_SLOTS))
 
+    def _check_scheduler(self, address: str) -> None:
+        """Dask unpacks each task on the scheduler too, which therefore has to import kcache."""
+        try:
+            self._client.run_on_scheduler(lambda: __import__("kcache.sharing.cluster") and None)
+        except Exception as error:
+            self._client.close(timeout=_CONNECT_SECONDS)
+            raise KcacheError(
+                f"the Dask scheduler {address} can't import kcache ({error});"
+                " install kcache in its environment, as in the workers'"
+            ) from None
+
     def _vet_workers(self) -> None:
         compiler = self._pipeline.toolchain.compiler
         for address, answer in self._client.run(_compiler_of_worker, on_error="return").items():
-            if answer != compiler:
+            if str(answer).startswith(("ModuleNotFoundError", "No module named")):
+                self._refuse(address, f"it can't import kcache ({answer})")
+            elif answer != compiler:
                 self._refuse(address, f"its compiler is not {compiler}, but: {answer}")
 
     def check_target(self, target: str) -> None:
@@ -114,7 +128,9 @@ class Cluster:
     def _refuse(self, address: str, reason: str) -> None:
         with self._lock:
             if address not in self._refused:
-                names = self._client.run(_name_of_worker, workers=[address], on_error="ignore")
+                names = self._client.run(
+                    lambda dask_worker: dask_worker.name, workers=[address], on_error="ignore"
+                )
                 self._refused[address] = (
                     f"refusing worker {names.get(address, '')} ({address}): {reason}"
                 )
@@ -134,10 +150,6 @@ _pools_lock = threading.Lock()
 
 def _compiler_of_worker() -> str:
     return toolchain.find().compiler
-
-
-def _name_of_worker(dask_worker: Any) -> str:
-    return str(dask_worker.name)
 
 
 def _compile_on_worker(

@@ -59,7 +59,9 @@ def open_shared(store: Store, timeout: float) -> sqlite3.Connection:
 
 def connect(target: str, timeout: float = 0) -> sqlite3.Connection:
     # The rollback journal, unlike WAL, works on network and read-only file systems.
-    db = sqlite3.connect(target, timeout, isolation_level=None, uri=target.startswith("file:"))
+    db = sqlite3.connect(
+        target, timeout=timeout, isolation_level=None, uri=target.startswith("file:")
+    )
     try:
         db.execute("PRAGMA synchronous = OFF")  # what a power cut breaks is rebuilt
         db.execute("PRAGMA cache_size = -32768")
@@ -127,7 +129,7 @@ def refresh(db: sqlite3.Connection, store: Store, address: Address) -> bool:
 def _put(db: sqlite3.Connection, entry: Entry, size: int) -> None:
     site = entry.built.site
     known = db.execute("SELECT last_used, hits, file, site FROM entries WHERE key = ?", [entry.key])
-    use = known.fetchone() or (time.time(), 0, storable(site.file), json.dumps(site))
+    use = known.fetchone() or (time.time(), 0, storable(site.file), json.dumps(site.to_row()))
     drop(db, entry.key)
     row = (entry.key, entry.request_digest, storable(entry.name), storable(entry.defines))
     db.execute(
@@ -144,7 +146,7 @@ def note_use(db: sqlite3.Connection, key: str, hits: int, when: float, site: Sit
     db.execute(
         "UPDATE entries SET hits = hits + ?, last_used = max(last_used, ?), site = ?,"
         " file = coalesce(nullif(?, ''), file) WHERE key = ?",
-        (hits, when, json.dumps(site), storable(site.file), key),
+        (hits, when, json.dumps(site.to_row()), storable(site.file), key),
     )
 
 

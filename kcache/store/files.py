@@ -4,6 +4,7 @@ CACHEDIR.TAG
 v1/entries/ab/abcd.../KEY   an entry, in the folder of its request
 v1/pending/REQUEST-KEY      empty: the index may not know this entry's latest fate
 v1/pins/NAME.pin            keys that prune spares
+v1/uses/NAME                hits and counts that the index has yet to take in
 v1/locks/, v1/tmp/          held while in use, debris otherwise
 v1/index.sqlite
 """
@@ -75,9 +76,14 @@ class Store:
         """None if it is gone. Raises OSError if it is there but can't be read."""
 
         def attempt() -> bytes | None:
-            with suppress(FileNotFoundError):
+            try:
                 return text.read_regular(self.path(address), entryfile.MAX_BYTES)[0]
-            return None
+            except FileNotFoundError:
+                return None
+            except OSError as error:
+                if error.errno == errno.EFBIG:
+                    raise DamagedError("larger than any entry") from None
+                raise
 
         return _retried(attempt)
 
@@ -198,9 +204,9 @@ class Store:
 
         _retried(attempt)
 
-    def create(self, path: str) -> int:
+    def create(self, path: str, flags: int = 0) -> int:
         """Open for writing, making the file and its folders if need be."""
-        flags = os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW
+        flags |= os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW
         try:
             fd = os.open(path, flags, 0o666)
         except FileNotFoundError:

@@ -13,7 +13,7 @@ from urllib.parse import quote
 
 from kcache.errors import DamagedError, KcacheError
 from kcache.request import Site
-from kcache.store import database
+from kcache.store import database, uses
 from kcache.store.files import DIGEST, SHARDS, Address, Store
 
 log = logging.getLogger("kcache")
@@ -54,8 +54,8 @@ class Row(NamedTuple):
     @property
     def site(self) -> Site | None:
         """Where it was last used. None if that part of the index is damaged."""
-        with suppress(ValueError, TypeError):
-            return Site.from_json(dict(zip(Site._fields, json.loads(self.site_json), strict=True)))
+        with suppress(ValueError, TypeError, KeyError):
+            return Site.from_row(json.loads(self.site_json))
         return None
 
 
@@ -270,6 +270,9 @@ class Index:
         if not db.execute("SELECT 1 FROM counters WHERE name = ?", [_COMPLETE]).fetchone():
             self._synchronise(db)
         self._refresh(db, self.store.pending())
+        if uses.are_waiting(db, self.store):
+            with database.transaction(db):
+                uses.absorb(db, self.store, remove=not self._is_private)
 
     def _synchronise(self, db: sqlite3.Connection) -> list[Address]:
         damaged = []

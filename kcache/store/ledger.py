@@ -1,10 +1,15 @@
-"""What this process has to tell the index, written in batches and never in a caller's way."""
+"""What a process has to tell the index: its uses of entries, and its counts.
 
+Each is appended at once to a file of the process's own in `uses/`, so it outlives a kill. The
+next process to write to the index moves them there. This needs no thread and no lock.
+"""
+
+import atexit
+import json
 import logging
 import os
-import threading
 import time
-from collections import defaultdict
+from collections.abc import Mapping
 from contextlib import closing, suppress
 
 from kcache.entry import Entry
@@ -18,88 +23,76 @@ SECONDS_SAVED = "seconds saved"
 MISS = "miss: "  # and the reason
 BYPASS = "bypass: "
 
-_DELAY_SECONDS = 2.0
 _LOCK_SECONDS = 2.0
-
-# A fork waits for a write to end, or its child would inherit an import or a transaction half done.
-_writing = threading.Lock()
-os.register_at_fork(
-    before=_writing.acquire, after_in_parent=_writing.release, after_in_child=_writing.release
-)
+_BACKLOG_BYTES = 4 << 20  # a process that has written this much tells the index before it ends
 
 
 class Ledger:
+    """Safe under threads and forks, and never raises for a store that can't be written."""
+
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._lock = threading.Lock()
-        self._scheduled = False
+        self._name = os.urandom(16).hex()
         self._published: list[Address] = []
-        self._uses: dict[str, tuple[int, float, Site]] = {}
-        self._counters: dict[str, float] = defaultdict(int)
+        self._has_news = False
 
     def published(self, address: Address) -> None:
-        with self._lock:
-            self._published.append(address)
-            self._schedule()
+        self._published.append(address)
+        self._flush_at_exit()
 
     def used(self, entry: Entry, site: Site, hit: bool = True) -> None:
-        with self._lock:
-            earlier = self._uses[entry.key][0] if entry.key in self._uses else 0
-            self._uses[entry.key] = (earlier + hit, time.time(), site)
-            self._schedule()
+        counts = {HITS: 1, SECONDS_SAVED: entry.built.seconds} if hit else {}
+        self._append(counts, entry.key, site)
 
-    def count(self, name: str, amount: float = 1) -> None:
-        with self._lock:
-            self._counters[name] += amount
-            self._schedule()
+    def count(self, name: str) -> None:
+        self._append({name: 1})
 
-    def _schedule(self) -> None:
-        if not self._scheduled:
-            with suppress(RuntimeError):  # the interpreter is ending, and flushes as it does
-                threading.Thread(
-                    target=self._flush_later, name="kcache ledger", daemon=False
-                ).start()
-                self._scheduled = True
+    def _append(self, counts: Mapping[str, float], key: str = "", site: Site | None = None) -> None:
+        line = json.dumps([time.time(), counts, key, site]).encode() + b"\n"
+        with suppress(OSError):
+            status = self._write(line)
+            if not status.st_nlink:  # the index took the file at that very moment
+                self._write(line)
+            self._flush_at_exit()
+            if status.st_size % _BACKLOG_BYTES < len(line) < status.st_size:
+                self.flush()
 
-    def _flush_later(self) -> None:
-        # The end of the main thread cuts the delay short, even where atexit does not run.
-        threading.main_thread().join(_DELAY_SECONDS)
-        self.flush()
+    def _write(self, line: bytes) -> os.stat_result:
+        # Opened each time, because the program may close descriptors that it does not know.
+        fd = self._store.create(f"{self._store.base}/uses/{self._name}-{os.getpid()}", os.O_APPEND)
+        try:
+            os.write(fd, line)
+            return os.fstat(fd)
+        finally:
+            os.close(fd)
+
+    def _flush_at_exit(self) -> None:
+        if not self._has_news:
+            self._has_news = True
+            atexit.register(self.flush)
 
     def flush(self) -> None:
-        """If the index is out of reach, use counts are lost. New entries stay pending."""
-        with _writing:
-            with self._lock:
-                published, uses, counters = self._published, self._uses, self._counters
-                self._published, self._uses, self._counters = [], {}, defaultdict(int)
-                self._scheduled = False
-            if published or uses or counters:
-                self._write(published, uses, counters)
+        """If the index is out of reach, all stays on disk for the next process."""
+        if not self._has_news:
+            return
+        from kcache.store import database, uses  # SQLite is not needed for a hit
 
-    def _write(
-        self,
-        published: list[Address],
-        uses: dict[str, tuple[int, float, Site]],
-        counters: dict[str, float],
-    ) -> None:
-        from kcache.store import database  # SQLite is not needed for a hit
-
+        self._has_news, store = False, self._store
+        atexit.unregister(self.flush)
+        published, self._published = self._published, []
         for _ in range(2):
             try:
-                db = database.open_shared(self._store, _LOCK_SECONDS)
+                db = database.open_shared(store, _LOCK_SECONDS)
                 with closing(db), database.transaction(db):
                     for address in published:
-                        database.refresh(db, self._store, address)
-                    for key, use in uses.items():
-                        database.note_use(db, key, *use)
-                    for name, amount in counters.items():
-                        database.add_to_counter(db, name, amount)
+                        database.refresh(db, store, address)
+                    uses.absorb(db, store, remove=True)
             except database.FAILURES as error:
                 log.debug("the index was not updated: %s", error)
                 if not database.is_corrupt(error):
                     return
-                database.discard(self._store)
+                database.discard(store)
             else:
                 for address in published:
-                    self._store.settle(address)
+                    store.settle(address)
                 return

@@ -8,9 +8,11 @@ from contextlib import AbstractContextManager, suppress
 from typing import NamedTuple
 from urllib.parse import quote, unquote
 
+from kcache import text
 from kcache.errors import UsageError, suggestion
 from kcache.store.files import Store
 
+_MAX_BYTES = 256 << 20  # four million keys; a longer file is damaged
 _FILE = re.compile(r"[\w.~%-]+\.pin", re.ASCII)
 
 
@@ -32,8 +34,8 @@ def check_name(name: str) -> None:
 def read_all(store: Store) -> dict[str, Pin]:
     pins = {}
     for file in sorted(store.children("pins", _FILE), key=lambda file: file.name):
-        with suppress(FileNotFoundError), open(file, "rb") as stream:
-            data = stream.read()
+        with suppress(FileNotFoundError):
+            data = text.read_regular(file.path, _MAX_BYTES, start_only=True)[0]
             keys = frozenset(key.decode() for key in re.findall(rb"(?<!:)[0-9a-f]{64}", data))
             name = unquote(file.name.removesuffix(".pin"), errors="surrogateescape")
             pins[name] = Pin(keys, data == _encoded(keys))

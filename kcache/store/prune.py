@@ -132,7 +132,7 @@ def _remove_if_unused(path: str, dry_run: bool) -> bool:
         except BlockingIOError:
             return False
         except OSError:
-            if time.time() - os.fstat(file.fileno()).st_mtime < _ABANDONED_SECONDS:
+            if abs(time.time() - os.fstat(file.fileno()).st_mtime) < _ABANDONED_SECONDS:
                 return False
         if not dry_run and os.path.samestat(os.fstat(file.fileno()), os.stat(path)):
             os.unlink(path)
