@@ -1,11 +1,39 @@
 import os
+import pkgutil
 import shutil
+from collections import Counter
 from pathlib import Path
 
 import pytest
 from support import Project
 
+import kcache
 from kcache.compiler import driver, elf, toolchain
+
+# For the processes that tests start. In a variable, a filter takes no pattern for the module.
+MODULES = [
+    "kcache",
+    "sitecustomize",
+    *(m.name for m in pkgutil.walk_packages(kcache.__path__, "kcache.")),
+]
+OWN_DEPRECATIONS = ",".join(f"error::DeprecationWarning:{module}" for module in MODULES)
+
+pytest.register_assert_rewrite("cupy_programs")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--lookups", type=int, default=600, help="for the differential test")
+    parser.addoption("--seed", default="1", help="for the differential test")
+
+
+def pytest_terminal_summary(terminalreporter):
+    reports = terminalreporter.stats.get("passed", [])
+    tallies = [
+        Counter(t) for r in reports for name, t in r.user_properties if name == "differential"
+    ]
+    if total := sum(tallies, Counter()):
+        agreed = total["compiled"] + total["refused"]
+        terminalreporter.write_line(f"{agreed:,} lookups agreed with bare NVRTC: {dict(total)}")
 
 
 def pytest_collection_modifyitems(items):
@@ -24,6 +52,7 @@ def isolated_settings(tmp_path, monkeypatch):
     monkeypatch.setenv("KCACHE_DIR", str(tmp_path / "store"))
     monkeypatch.setenv("CUPY_CACHE_DIR", str(tmp_path / "cupy-cache"))
     monkeypatch.setenv("COLUMNS", "80")
+    monkeypatch.setenv("PYTHONWARNINGS", OWN_DEPRECATIONS)
 
 
 @pytest.fixture

@@ -93,6 +93,31 @@ CASES = {
             built(B, {"a/o.h": None, "b/o.h": '#include "w.h"', "b/w.h": IS_B}),
         ],
     ),
+    "known by its path": Case(
+        f'#include <src/o.h>\n#include "o.h"\n#ifdef TWICE{EITHER}', "-Ia -I.",
+        [built(A, {"src/o.h": ONCE}), built(B, {"a/src/o.h": ONCE})],
+    ),
+    "known by its path below a header": Case(
+        f"#include <e/d/o.h>\n#include <e/p.h>\n#ifdef TWICE{EITHER}", "-Ia -Ib",
+        [
+            built(A, {"b/e/d/o.h": ONCE, "b/e/p.h": '#include "d/o.h"'}),
+            built(B, {"a/e/d/o.h": ONCE}),
+        ],
+    ),
+    "include_next from a repeated folder": Case(
+        "#include <o.h>", "-Ia -Ia -Ib",
+        [
+            built(A, {"a/o.h": "#include_next <v.h>", "a/v.h": IS_A, "b/v.h": IS_B}),
+            built(B, {"a/v.h": None}),
+        ],
+    ),
+    "line ends that NVRTC can tell": Case(
+        '#include "v.h"', "",
+        [
+            built(A, {"src/v.h": f"{IS_A}// \r#undef V\r{IS_B}"}),
+            built(B, {"src/v.h": f"{IS_A}// \n#undef V\n{IS_B}"}),
+        ],
+    ),
     "neighbours parted": Case(
         "#include <d/p.h>\n#undef V\n#include <d/q.h>", "-Ia -Ib",
         [

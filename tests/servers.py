@@ -110,7 +110,7 @@ class SeaweedFS:
 
 
 class Dask:
-    def __init__(self, folder):
+    def __init__(self, folder, **environment):
         self._folder, self.workers = folder, {}
         (port,) = free_ports(1)
         self.address = f"tcp://127.0.0.1:{port}"
@@ -120,7 +120,11 @@ class Dask:
             "--no-dashboard",
             "--dashboard-address=127.0.0.1:0",
         ]
-        self._scheduler = start([sys.executable, "-m", "dask", "scheduler", *flags], folder / "log")
+        self._scheduler = start(
+            [sys.executable, "-m", "dask", "scheduler", *flags],
+            folder / "log",
+            env=os.environ | environment,
+        )
         wait_until(lambda: listens(port))
 
     def add_worker(self, name, **environment):

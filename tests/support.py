@@ -11,7 +11,10 @@ import time
 from contextlib import closing
 from pathlib import Path
 
+import pytest
+
 import kcache
+from kcache.compiler import toolchain
 
 REPOSITORY = Path(__file__).resolve().parent.parent
 KCACHE = [sys.executable, "-m", "kcache"]
@@ -25,6 +28,15 @@ def value_in(binary):
     """Which of A and B a binary of KERNEL stores."""
     (value,) = [v for v in (A, B) if v.to_bytes(4, "little") in binary or b"%d" % v in binary]
     return value
+
+
+def nvrtc_library():
+    return toolchain.find().library
+
+
+def needs_nvrtc(*release):
+    found = tuple(map(int, re.findall(r"\d+", toolchain.find().compiler)[:2]))
+    return pytest.mark.skipif(found < release, reason=f"needs NVRTC {release} or later")
 
 
 def obey_permissions():

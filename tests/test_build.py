@@ -120,6 +120,8 @@ def test_warnings_are_shown_when_built_and_kept(project):
     [
         ("\n\nint x = [bold]y;", "", 1, "k.cu(3): error"),
         ("#include <stdio.h>", "", 1, "NVRTC has no host headers"),
+        ("#include <curand_kernel.h>", "--no-cupy-defaults", 1, "package nvidia-curand"),
+        ('#include "huge.cu"', "", 1, "huge.cu is larger than the limit"),
         ('#include "binary.h"', "", 1, "binary.h holds a NUL byte"),
         ('#include "fifo"', "", 1, 'cannot open source file "fifo"'),
         ("", "--option=--nonsense", 1, "unrecognized option"),
@@ -185,10 +187,23 @@ def test_a_hit_loads_no_compiler_and_import_stays_light(project):
     project.run("-c", script, program=[sys.executable])
 
 
+def heed_ctrl_c():
+    """A shell has its background jobs ignore SIGINT, and their children inherit that."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
 def test_ctrl_c_stops_the_workers_and_keeps_what_was_built(project, tmp_path):
     project.write({"endless.cu": ENDLESS, "k.cu": f"#define V {A}{KERNEL}"})
     (tmp := tmp_path / "tmp").mkdir()
-    process = project.start("build", "k.cu", "endless.cu", "--arch=90", "-j2", env={"TMPDIR": tmp})
+    process = project.start(
+        "build",
+        "k.cu",
+        "endless.cu",
+        "--arch=90",
+        "-j2",
+        env={"TMPDIR": tmp},
+        preexec_fn=heed_ctrl_c,
+    )
     assert process.stdout.readline().startswith("built")
     workers = wait_until(lambda: workers_of(process.pid))
     process.send_signal(signal.SIGINT)
@@ -217,6 +232,11 @@ def test_a_terminal_gets_a_progress_bar_and_a_pipe_none(project):
         {"proc/self/cgroup": "0::/job/step", "sys/fs/cgroup/job/cpu.max": "50000 100000"},
         {"proc/self/cgroup": "0::/", "sys/fs/cgroup/memory.max": str(700 << 20)},
         {"proc/meminfo": "MemAvailable: 100000 kB"},
+        {
+            "proc/self/cgroup": "4:memory:/job/step",
+            "sys/fs/cgroup/memory/job/memory.limit_in_bytes": str(8 << 30),
+            "sys/fs/cgroup/memory/job/memory.stat": f"rss 0\ntotal_rss {7 << 30}",
+        },
         {
             "proc/self/cgroup": "3:cpu,cpuacct:/docker/1",
             "sys/fs/cgroup/cpu,cpuacct/cpu.cfs_quota_us": "100000",

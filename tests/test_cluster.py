@@ -60,3 +60,15 @@ def test_workers_that_differ_are_refused_by_name(project, dask, tmp_path, other_
     assert "math_constants.h changed" in refused and not project.keys()
     dask.add_worker("good")
     assert counts(project.json("warm", "--scheduler", dask.address)) == (2, 0, 0)
+
+
+def test_a_scheduler_or_a_worker_without_kcache_gets_a_plain_message(project, dask, tmp_path):
+    project.write({"site/sitecustomize.py": "import sys; sys.modules['kcache'] = None"})
+    project.with_matrix(1)
+    without = {"PYTHONPATH": str(project.root / "site")}
+    with closing(servers.Dask(tmp_path, **without)) as bare:
+        said = project.run("warm", "--scheduler", bare.address, status=1).stderr
+    assert "scheduler" in said and "can't import kcache" in said and said.count("\n") == 1
+    dask.add_worker("bare", **without)
+    said = project.run("warm", "--scheduler", dask.address, status=1).stderr
+    assert "worker bare" in said and "can't import kcache" in said

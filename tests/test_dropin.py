@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 import typer
+from cupy_programs import OTHER_CUPYS, PRELUDE, cupy_environment, python
 from freshness_cases import IS_A, IS_B
 from support import KERNEL, A, B, counts, finish, value_in
 
@@ -21,24 +22,7 @@ from kcache.cache import recording
 from kcache.cli.app import app
 from kcache.compiler import binary, toolchain
 
-# Folders that each hold one more CuPy, made with `pip install --no-deps --target`.
-OTHER_CUPYS = [path for path in os.environ.get("TEST_CUPY_PATHS", "").split(os.pathsep) if path]
 SOURCE = '#include "v.h"' + KERNEL
-PRELUDE = """
-import sys, cupy
-from cupy.cuda import compiler
-
-# CuPy remembers this for each device, and so would ask for one.
-compiler._get_arch_for_options_for_nvrtc = compiler._get_arch_for_options_for_nvrtc.__wrapped__
-
-def raw_module(source, *options, **keywords):
-    '''What RawModule calls. With no driver, only the final load fails.'''
-    keywords.setdefault("prepend_cupy_headers", False)
-    try:
-        cupy._core.core.compile_with_cache(source, options, arch="90", **keywords)
-    except RuntimeError as error:
-        assert "libcuda" in str(error) or "CUDA_ERROR" in str(error) or "cudaError" in str(error)
-"""
 SPY = """
 import pickle
 calls, real = [], compiler._NVRTCProgram.compile
@@ -52,14 +36,9 @@ compiler._NVRTCProgram.compile = spy
 """
 
 
-def python(body, prelude=PRELUDE):
-    return "--", sys.executable, "-c", prelude + body
-
-
 @pytest.mark.parametrize("cupy_path", ["", *OTHER_CUPYS])
 def test_nvrtc_gets_what_this_cupy_would_give_it(project, cupy_path):
-    env = {"LD_LIBRARY_PATH": os.path.dirname(toolchain.find().library)}  # for CuPy 13
-    env["PYTHONPATH"] = os.pathsep.join(filter(None, [cupy_path, os.environ.get("PYTHONPATH")]))
+    env = cupy_environment(cupy_path)
     project.write({"k.cu": SOURCE, "inc/v.h": IS_A})
     body = f"raw_module({SOURCE!r}, ' -Iinc', '-DN=1')\n"
     body += f"raw_module({SOURCE!r}, '-Iinc', '-std=c++17', prepend_cupy_headers=True)\n"
@@ -74,11 +53,8 @@ def test_nvrtc_gets_what_this_cupy_would_give_it(project, cupy_path):
         sorted(entries, key=lambda e: e.built.time), calls, strict=True
     ):
         request, parsed = entry.inputs.request, options.parse(given)
-        assert (request.source, request.options, request.arch) == (
-            source,
-            parsed.options,
-            parsed.target,
-        )
+        assert (request.source, request.options) == (source, parsed.options)
+        assert (request.arch,) == parsed.targets
         assert entry.built.site.search == tuple(map(os.path.abspath, parsed.folders))
         assert entry.built.site.own_folders == (os.path.abspath("inc"),)
         assert binary.code(entry.binary) == binary.code(stock)

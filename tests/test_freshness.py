@@ -1,4 +1,3 @@
-import random
 import shutil
 from pathlib import Path
 
@@ -7,8 +6,6 @@ from freshness_cases import CASES, IS_A, IS_B, steps_of
 from support import KERNEL, A, B, value_in
 
 import kcache
-from kcache.api import pipeline_of
-from kcache.cache import sources
 from kcache.compiler import binary
 
 
@@ -24,40 +21,6 @@ def test_case(project, name):
             assert value_in(outcome.binary) == value
             assert (checked.status == "cached") == is_cached
             assert long_lived.build(kernel, arch="sm_90")[0].key == outcome.key
-
-
-def test_random_projects_never_get_a_stale_binary(project):
-    """Every answer is compared with a compile that uses no store."""
-    rng = random.Random(7)
-    folders, names = ["src", "a", "b", "a/d", "b/d"], ["p.h", "q.h", "r.h"]
-
-    def asks():
-        spelling = rng.choice(["", "", "d/"]) + rng.choice(names)
-        name = rng.choice([f'"{spelling}"', f"<{spelling}>"])
-        return f"#if __INCLUDE_LEVEL__ < 3 && __has_include({name})\n#include {name}\n#endif\n"
-
-    hits = 0
-    with kcache.Cache() as cache:
-        pool = pipeline_of(cache).new_pool()
-        for _ in range(5):
-            texts = [f"x = x * 31 + {n};\n{asks()}{asks()}" for n in range(3)]
-            body = f"unsigned x = 1;\n{asks()}{asks()}{asks()}*out = x;"
-            project.write({"src/k.cu": f"__global__ void k(unsigned* out) {{\n{body} }}"})
-            for _ in range(25):
-                path = Path(rng.choice(folders), rng.choice(names))
-                if path.exists() and rng.random() < 0.4:
-                    path.unlink()
-                else:
-                    project.write({path: rng.choice(texts)})
-                kernel = kcache.Kernel("src/k.cu", include=rng.sample(["a", "b", "a/d"], 2))
-                (job,) = sources.jobs(pipeline_of(cache), [kernel], "compute_90", ())
-                fresh, stored = pool.compile(job), pipeline_of(cache).find(job)
-                hits += bool(stored)
-                assert not stored or stored.entry.binary == fresh.binary
-                assert pipeline_of(cache).match(fresh, job)
-                pipeline_of(cache).publish(fresh)
-        pool.close()
-    assert hits > 10
 
 
 def test_moving_the_project_and_the_store_still_hits(project, tmp_path, monkeypatch):

@@ -303,3 +303,26 @@ def test_variants_of_a_matrix_are_told_apart_and_a_lost_one_is_missing(project):
     project.entry_files()[0].unlink()
     assert project.json("verify", "--repair")["short_pins"] == {"p": 1}
     assert project.json("warm", "--check", status=1)["missing"] == 1
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        (),
+        ("--option=-default-device", "-Iinc", "-DN"),
+        ("--no-cupy-defaults", "--option=-std=c++14"),
+    ],
+)
+def test_inspect_calls_no_build_missing_that_would_hit(project, flags):
+    project.with_header()
+    project.run("build", "k.cu", "--arch=90", *flags)
+    again = [flag for flag in flags if flag.startswith(("-I", "-D"))]
+    assert project.json("inspect", "k.cu", "--arch=90", *again)["misses"] == []
+
+
+def test_rebuild_takes_no_made_up_name_for_damage(project):
+    source = "namespace { __device__ int n; template <int N> __global__ void k() { n += N; } }"
+    for emit in ("cubin", "ptx", "ltoir"):
+        project.build(source, emit=emit, name_expressions=["k<1>", "k<2>"])
+    result = project.json("verify", "--rebuild")
+    assert result["rebuilt"] >= 2 and result["rebuilt"] + sum(result["unchecked"].values()) == 3
