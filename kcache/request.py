@@ -168,7 +168,7 @@ class Job(NamedTuple):
             line=line or site.line,
             cwd=site.cwd if in_memory or _may_use_cwd(options, site) else "",
         )
-        if _is_relocatable(options, emit) and site.origin == UNNAMED:
+        if _is_relocatable(options, emit) and not (site.file or site.name):
             # Modules that are linked together need names of their own, as CuPy gives them.
             unique = digest_of(("name", part) for part in (source, *options))[:16]
             site = site._replace(name=f"{NO_FOLDER}/{unique}.cu")

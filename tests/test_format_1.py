@@ -40,6 +40,7 @@ def test_recording_and_the_request_that_it_makes(project):
     project.run("warm", FOLDER / "app.kcache.jsonl", "--arch=80,90")
     requests = {path.name for path in FOLDER.glob("store/v1/entries/*/*")}
     assert {path.parent.name for path in project.entry_files()} == requests
+    assert project.keys() == KEYS or toolchain.find().compiler != BUILT_BY
 
 
 @needs_their_compiler

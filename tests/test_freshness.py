@@ -121,3 +121,12 @@ def test_a_probe_that_cannot_be_explained_ties_the_entry_to_its_site(project, fa
     assert project.build(options=options, include=["more"]).status == "built"
     project.write({f"{far}/v.h": IS_B})
     assert value_in(project.build(options=options).binary) == B
+
+
+def test_a_pre_include_moves_with_a_project_that_is_reached_through_a_link(project, tmp_path):
+    manifest = '[[kernel]]\nsource = "src/k.cu"\narch = "90"\noptions = ["-Iinc", "-include=v.h"]'
+    project.write({"kcache.toml": manifest, "src/k.cu": KERNEL, "inc/v.h": IS_A})
+    (tmp_path / "link").symlink_to(project.root)
+    with kcache.Cache() as cache:
+        statuses = [cache.warm(folder)[0].status for folder in (tmp_path / "link", project.root)]
+    assert statuses == ["built", "cached"]

@@ -50,6 +50,32 @@ module.get_function("k<float>")((1,), (1,), (x,))
 print(x.sum(), z, "never referenced" in log.getvalue())
 """  # noqa: E501
 
+# A 64x16 tile of ones times a 16x8 tile of twos, on the tensor cores: 32 everywhere.
+WGMMA = r"""
+import cupy, numpy
+code = r'''
+extern "C" __global__ void product(float* out) {
+  __shared__ __align__(128) unsigned short a[64 * 16], b[16 * 8];
+  for (int i = threadIdx.x; i < 64 * 16; i += 128) a[i] = 0x3C00;
+  b[threadIdx.x] = 0x4000;
+  asm volatile("fence.proxy.async;");
+  __syncthreads();
+  auto describe = [](void* tile) {
+    return (__cvta_generic_to_shared(tile) & 0x3FFFF) >> 4 | 8ull << 16 | 16ull << 32;
+  };
+  float d[4] = {};
+  asm volatile(
+      "wgmma.fence.sync.aligned;"
+      "wgmma.mma_async.sync.aligned.m64n8k16.f32.f16.f16 {%0,%1,%2,%3}, %4, %5, 1, 1, 1, 0, 0;"
+      "wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;"
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]) : "l"(describe(a)), "l"(describe(b)));
+  for (int i = 0; i < 4; i++) out[4 * threadIdx.x + i] = d[i];
+}'''
+out = cupy.zeros(512, "float32")
+cupy.RawKernel(code, "product", ("-arch=sm_90a",))((1,), (128,), (out,))
+print(numpy.unique(out.get()))
+"""
+
 
 @pytest.fixture
 def cache(project):
@@ -230,3 +256,13 @@ def test_the_examples_in_the_docs(project):
     assert len(blocks) >= 4
     for block in blocks:
         project.run("-c", block, program=[sys.executable])
+
+
+def test_a_wgmma_kernel_runs_and_replays_frozen(project):
+    if driver.gpus()[0].capability != 90:
+        pytest.skip("needs a Hopper GPU")
+    project.write({"app.py": WGMMA})
+    program = ("--", sys.executable, "app.py")
+    assert project.run("run", "--record=r.jsonl", *program).stdout == "[32.]\n"
+    project.run("warm", "r.jsonl", "--arch=90", "--cache-dir=new", env={"CUDA_VISIBLE_DEVICES": ""})
+    assert project.run("run", "--frozen", "--cache-dir=new", *program).stdout == "[32.]\n"

@@ -137,8 +137,9 @@ def _has_two_names(made: Trace, used: Trace) -> bool:
     """Whether a precompiled file was also reached through a link.
 
     `#pragma once` knows a file by its inode, but a precompiled header only by folder and name.
+    A header in memory has the inode of its namesake in the working directory.
     """
-    precompiled = {file.identity for path in made.read if (file := made.files[path])}
+    precompiled = {file.identity for file in made.files.values() if file}
     first: dict[tuple[int, int], str] = {}
     for path, file in used.files.items():
         if file and file.identity in precompiled:

@@ -48,7 +48,8 @@ class Trace:
         """The absolute form of a path that NVRTC asks for."""
         if (path := os.fsdecode(name)).startswith("/"):
             return path
-        self.relative.add(path)
+        if self.site.cwd and not path.startswith("__nv_") and path != ".":  # NVRTC's own names
+            self.relative.add(path)
         return self.in_cwd(path)
 
     def in_cwd(self, path: str) -> str:

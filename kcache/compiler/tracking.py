@@ -40,6 +40,7 @@ def derive(trace: Trace, request: Request) -> tuple[Includes, dict[int, Copy]]:
     pre_included = options.values(request.options, "--pre-include")
     for spelling in map(text.to_path, pre_included):
         record.ask("absolute" if spelling.startswith("/") else "first", SOURCE, spelling)
+        record.explained.add(os.path.join(os.getcwd(), spelling))  # NVRTC tries it twice
     named = set(_absolute_names(trace, written))
     named |= trace.absolute - record.replay.seen.keys() - set(map(trace.in_cwd, trace.relative))
     for spelling in sorted(trace.searched):
@@ -84,6 +85,7 @@ class _Record:
     def __init__(self, trace: Trace, written: bytes) -> None:
         """`written` is all of the user's text that the compiler read."""
         self.replay = Replay(trace.site, trace.snapshot)
+        self.explained: set[str] = set()  # places that need no lookup
         self._trace = trace
         self._written = written
         self._has_computed_include = bool(_COMPUTED_INCLUDE.search(written))
@@ -141,7 +143,7 @@ class _Record:
 
     def unexplained(self) -> set[str]:
         probed = {path for _, path in self._trace.direct}
-        return (probed | self._trace.read) - self.replay.seen.keys()
+        return (probed - self.explained | self._trace.read) - self.replay.seen.keys()
 
     def follow(self) -> None:
         """Ask what each file found so far may have asked."""
