@@ -22,8 +22,8 @@ from measure import KCACHE, median, run
 
 import kcache
 from kcache.api import pipeline_of
-from kcache.cache import sources
-from kcache.compiler import driver
+from kcache.inputs import sources
+from kcache.support import driver
 
 HERE = Path(__file__).resolve().parent
 PEER = [sys.executable, HERE / "peers.py"]

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from measure import KCACHE, median, run
 
-from kcache import entryfile
+from kcache.model import entryfile
 from kcache.store.files import Address, Store
 
 MOST_MEGABYTES = 300

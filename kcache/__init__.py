@@ -10,8 +10,9 @@ __version__ = "0.1.0"
 TYPE_CHECKING = False  # spares every program under `kcache run` the import of typing
 if TYPE_CHECKING:
     from kcache.api import Cache, install, lease, load
-    from kcache.cache.kernel import Kernel
-    from kcache.errors import (
+    from kcache.gpu.module import Module
+    from kcache.inputs.kernel import Kernel
+    from kcache.support.errors import (
         CompileError,
         FrozenMissError,
         KcacheError,
@@ -20,7 +21,6 @@ if TYPE_CHECKING:
         NoCompilerError,
         UsageError,
     )
-    from kcache.runtime.module import Module
 
 __all__ = [
     "Cache",
@@ -42,8 +42,8 @@ __all__ = [
 def __getattr__(name: str) -> object:
     if name not in __all__:
         raise AttributeError(f"module 'kcache' has no attribute {name!r}")
-    homes = {"Kernel": "cache.kernel", "Module": "runtime.module"}
-    home = "errors" if name.endswith("Error") else homes.get(name, "api")
+    homes = {"Kernel": "inputs.kernel", "Module": "gpu.module"}
+    home = "support.errors" if name.endswith("Error") else homes.get(name, "api")
     value = globals()[name] = getattr(import_module(f"kcache.{home}"), name)
     return value
 

@@ -17,14 +17,14 @@ def main() -> None:
 
         sys.exit(main(sys.argv[1:]))
     if not options and _has_no_settings():
-        from kcache.runtime import hook
+        from kcache.launch import environment as hook
 
         try:  # noqa: SIM105
             hook.become(program, hook.environment())
         except (OSError, ValueError):
             pass  # the runner explains
-    from kcache.cli import runner
     from kcache.cli.output import Output, reported
+    from kcache.launch import command as runner
 
     output = Output(quiet="--quiet" in options)
     record, cache_dir = options.get("--record"), options.get("--cache-dir")

@@ -8,19 +8,19 @@ from contextlib import AbstractContextManager
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Self
 
-from kcache import logs, settings
-from kcache.cache.kernel import Define, Kernel, PathLike
-from kcache.cache.pipeline import Pipeline
-from kcache.errors import UsageError
-from kcache.runtime import launch
+from kcache.engine.engine import Pipeline
+from kcache.inputs.kernel import Define, Kernel, PathLike
+from kcache.launch import supervisor as launch
+from kcache.support import logs, settings
+from kcache.support.errors import UsageError
 
 if TYPE_CHECKING:  # imported where they are used, so that a program pays only for those
     from concurrent.futures import Future
 
-    from kcache.cache.warm import Executor, Outcome, Progress
-    from kcache.runtime.leases import Lease
-    from kcache.runtime.loader import Loader
-    from kcache.runtime.module import Module
+    from kcache.clients.loader import Loader
+    from kcache.engine.batch import Executor, Outcome, Progress
+    from kcache.gpu.leases import Lease
+    from kcache.gpu.module import Module
 
 
 class Cache:
@@ -45,11 +45,11 @@ class Cache:
         logs.set_up(None if chosen.origins["log"] == "default" else chosen.log)
         self._pipeline = pipeline = Pipeline(chosen)
         if chosen.remote:
-            from kcache.sharing.remote import Remote
+            from kcache.store.remote import Remote
 
             pipeline.remote = Remote(chosen.remote, chosen.remote_timeout)
         if path := os.environ.get(launch.RECORDING):
-            from kcache.cache.recording import Recorder
+            from kcache.inputs.recording import Recorder
 
             pipeline.on_request = Recorder(path, lambda: pipeline.toolchain).add
         weakref.finalize(self, pipeline.stop_workers)
@@ -66,7 +66,8 @@ class Cache:
         progress: "Progress | None" = None,
     ) -> "list[Outcome]":
         """Compile kernels or source files. A store that can't keep them is only a warning."""
-        from kcache.cache import sources, warm
+        from kcache.engine import batch as warm
+        from kcache.inputs import sources
 
         described = [k if isinstance(k, Kernel) else Kernel(k) for k in kernels]
         found = sources.jobs(self._pipeline, described, arch, ())
@@ -85,8 +86,8 @@ class Cache:
         progress: "Progress | None" = None,
     ) -> "list[Outcome]":
         """Store the kernels of manifests and recordings. One that is not stored has failed."""
-        from kcache.cache import warm
-        from kcache.cache.sources import jobs as jobs_of
+        from kcache.engine import batch as warm
+        from kcache.inputs.sources import jobs as jobs_of
         from kcache.store import pins
 
         if pin is not None:
@@ -104,7 +105,7 @@ class Cache:
             pool = self._pipeline.new_pool(jobs)
             pool.start()  # while the misses are explained and put in order
             return pool
-        from kcache.sharing.cluster import Cluster
+        from kcache.service.cluster import Cluster
 
         return Cluster(self._pipeline, scheduler, jobs)
 
@@ -143,14 +144,14 @@ class Cache:
 
     @cached_property
     def _loader(self) -> "Loader":
-        from kcache.runtime.loader import Loader
+        from kcache.clients.loader import Loader
 
         loader: Loader = vars(self).setdefault("_loader", Loader(self._pipeline))  # one, in a race
         return loader
 
     def install(self) -> None:
         """From here on, CuPy compiles through this cache."""
-        from kcache.runtime import dropin
+        from kcache.clients.cupy import dropin
 
         dropin.install(self._pipeline)
         _installed[:] = [self]
@@ -195,8 +196,8 @@ def lease(
     device: Any = None, *, exclusive: bool = False, limit: int | None = None, timeout: float = 600
 ) -> "AbstractContextManager[Lease]":
     """Make a device and a pooled stream current, once fewer than `limit` leases are out on it."""
-    from kcache.runtime import leases
-    from kcache.runtime.device import number
+    from kcache.gpu import leases
+    from kcache.gpu.device import number
 
     if limit is None:
         limit = _default_cache()._pipeline.settings.max_leases

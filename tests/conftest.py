@@ -8,7 +8,9 @@ import pytest
 from support import Project
 
 import kcache
-from kcache.compiler import driver, elf, toolchain
+from kcache.clients.cupy import installation as toolchain
+from kcache.support import driver
+from kcache.tools import elf
 
 # For the processes that tests start. In a variable, a filter takes no pattern for the module.
 MODULES = [

@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 
 import kcache
-from kcache.compiler import toolchain
+from kcache.clients.cupy import installation as toolchain
 
 REPOSITORY = Path(__file__).resolve().parent.parent
 KCACHE = [sys.executable, "-m", "kcache"]

@@ -20,7 +20,7 @@ from kcache.cli import (
     warm,
 )  # fmt: skip
 from kcache.cli.output import INTERRUPTED, Output, reported
-from kcache.errors import UsageError
+from kcache.support.errors import UsageError
 
 app = typer.Typer(
     name="kcache",

@@ -3,13 +3,14 @@ from typing import Annotated
 
 import typer
 
-from kcache import targets
 from kcache.api import Cache
-from kcache.cache.kernel import Kernel, define_option
-from kcache.cache.warm import Outcome, Progress
-from kcache.cli import batch, shared
+from kcache.cli import outcomes as batch
+from kcache.cli import shared
 from kcache.cli.output import Output
-from kcache.errors import UsageError
+from kcache.engine.batch import Outcome, Progress
+from kcache.inputs.kernel import Kernel, define_option
+from kcache.model import targets
+from kcache.support.errors import UsageError
 
 
 def define_options(defines: list[str] | None) -> list[str]:

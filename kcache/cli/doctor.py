@@ -6,14 +6,13 @@ from typing import NamedTuple
 
 import typer
 
-from kcache import settings, units
-from kcache.cache.pipeline import Pipeline
 from kcache.cli import shared
 from kcache.cli.output import Output
-from kcache.compiler import driver
-from kcache.compiler.toolchain import INSTALL_HINT, Toolchain, identify, library_of_cupy
-from kcache.errors import KcacheError
+from kcache.clients.cupy.installation import INSTALL_HINT, Toolchain, identify, library_of_cupy
+from kcache.engine.engine import Pipeline
 from kcache.store.index import Index
+from kcache.support import driver, settings, units
+from kcache.support.errors import KcacheError
 
 _SUPPORTED_CUPY = ("13.6.", "14.0.", "14.1.", "14.2.", "14.3.")
 
@@ -117,7 +116,7 @@ def _file_system(path: str) -> str:
 
 
 def _sharing(pipeline: Pipeline) -> Iterator[Finding]:
-    from kcache.sharing.remote import Remote
+    from kcache.store.remote import Remote
 
     for layer in list(pipeline.stores.values())[1:]:
         if os.access(layer.base, os.R_OK | os.X_OK):

@@ -6,12 +6,12 @@ from typing import Annotated
 
 import typer
 
-from kcache import atomic, units
-from kcache.cache import catalog
+from kcache.admin import catalog
 from kcache.cli import shared
 from kcache.cli.output import Output
-from kcache.errors import DamagedError, KcacheError, UsageError
 from kcache.store import pins
+from kcache.support import atomic, units
+from kcache.support.errors import DamagedError, KcacheError, UsageError
 
 
 def command(
@@ -32,7 +32,7 @@ def command(
 
     A BUNDLE of - is standard output. PATTERN is as for `kcache list`.
     """
-    from kcache.sharing import bundle
+    from kcache.store import bundle
 
     output = Output(as_json, quiet)
     output.will_write(path)

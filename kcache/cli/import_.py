@@ -3,10 +3,10 @@ from typing import Annotated
 
 import typer
 
-from kcache import units
 from kcache.cli import shared
 from kcache.cli.output import Output
-from kcache.errors import UsageError
+from kcache.support import units
+from kcache.support.errors import UsageError
 
 
 def command(
@@ -19,7 +19,7 @@ def command(
 
     A BUNDLE of - is standard input.
     """
-    from kcache.sharing import bundle
+    from kcache.store import bundle
 
     output = Output(as_json, quiet)
     pipeline = shared.open_pipeline(cache_dir)

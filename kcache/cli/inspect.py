@@ -5,16 +5,18 @@ from typing import Annotated, Any
 
 import typer
 
-from kcache import targets, text, units
-from kcache.cache import explain, wanted
-from kcache.cache.inspection import Inspection, Inspector, header_tree
-from kcache.cache.kernel import Kernel
+from kcache.admin import wanted
+from kcache.admin.inspection import Inspection, Inspector, header_tree
 from kcache.cli import list_, shared
 from kcache.cli.build import define_options
 from kcache.cli.output import Output, one_line, timestamp, width
-from kcache.compiler import binary
-from kcache.entry import Entry
-from kcache.errors import KcacheError, UsageError
+from kcache.engine import explain
+from kcache.inputs.kernel import Kernel
+from kcache.model import targets
+from kcache.model.entry import Entry
+from kcache.support import text, units
+from kcache.support.errors import KcacheError, UsageError
+from kcache.tools import binaries as binary
 
 
 def command(

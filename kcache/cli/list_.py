@@ -7,13 +7,13 @@ from typing import Annotated, Any
 
 import typer
 
-from kcache import units
-from kcache.cache import catalog
-from kcache.cache.inspection import Inspector
+from kcache.admin import catalog
+from kcache.admin.inspection import Inspector
 from kcache.cli import shared
 from kcache.cli.output import Output, one_line, timestamp, width
-from kcache.errors import UsageError, suggestion
 from kcache.store.index import ORDERS, Row
+from kcache.support import units
+from kcache.support.errors import UsageError, suggestion
 
 
 def command(

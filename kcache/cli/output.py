@@ -11,8 +11,8 @@ from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from typing import TextIO
 
-from kcache.errors import KcacheError, UsageError
-from kcache.text import printable
+from kcache.support.errors import KcacheError, UsageError
+from kcache.support.text import printable
 
 INTERRUPTED = 128 + signal.SIGINT
 

@@ -4,13 +4,13 @@ from typing import Annotated
 
 import typer
 
-from kcache import units
-from kcache.cache.inspection import Inspector
+from kcache.admin.inspection import Inspector
 from kcache.cli import shared
 from kcache.cli.output import Output, one_line
 from kcache.store import pins
 from kcache.store.index import Filter, Index, Row
 from kcache.store.prune import Pruner
+from kcache.support import units
 
 
 def command(

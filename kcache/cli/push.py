@@ -1,16 +1,16 @@
 import typer
 
-from kcache import units
 from kcache.cli import shared
 from kcache.cli.output import Output
-from kcache.errors import UsageError
+from kcache.support import units
+from kcache.support.errors import UsageError
 
 
 def command(
     cache_dir: shared.CacheDir = None, as_json: shared.Json = False, quiet: shared.Quiet = False
 ) -> None:
     """Upload the entries that the remote lacks."""
-    from kcache.sharing.remote import Remote
+    from kcache.store.remote import Remote
 
     output = Output(as_json, quiet)
     pipeline = shared.open_pipeline(cache_dir)

@@ -2,8 +2,9 @@ from typing import Annotated
 
 import typer
 
-from kcache.cli import runner, shared
+from kcache.cli import shared
 from kcache.cli.output import Output
+from kcache.launch import command as runner
 
 
 def command(

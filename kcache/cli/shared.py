@@ -7,9 +7,9 @@ from typing import Annotated
 import typer
 
 from kcache.api import Cache, pipeline_of
-from kcache.cache.pipeline import Pipeline
-from kcache.errors import KcacheError
+from kcache.engine.engine import Pipeline
 from kcache.store import pins
+from kcache.support.errors import KcacheError
 
 _COMMON_TARGETS = (70, 75, 80, 86, 87, 89, 90, "90a", 100, 103, 110, 120, 121)
 

@@ -1,10 +1,10 @@
 from collections.abc import Mapping
 
-from kcache import units
 from kcache.cli import shared
 from kcache.cli.output import Output
 from kcache.store import ledger, pins
 from kcache.store.index import Index
+from kcache.support import units
 
 
 def command(

@@ -3,9 +3,9 @@ from typing import Annotated
 
 import typer
 
-from kcache import units
 from kcache.cli import shared
 from kcache.cli.output import Output, one_line
+from kcache.support import units
 
 
 def command(
@@ -25,8 +25,8 @@ def command(
     quiet: shared.Quiet = False,
 ) -> None:
     """Check every entry and the index. Exits 1 on a problem."""
-    from kcache.cache.audit import Audit
-    from kcache.runtime.loader import TrialLoader
+    from kcache.admin.verify import Audit
+    from kcache.clients.loader import TrialLoader
 
     output = Output(as_json, quiet)
     pipeline = shared.open_pipeline(cache_dir)

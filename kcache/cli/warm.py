@@ -3,9 +3,10 @@ from typing import Annotated
 import typer
 
 from kcache.api import Cache
-from kcache.cache.warm import Outcome, Progress
-from kcache.cli import batch, shared
+from kcache.cli import outcomes as batch
+from kcache.cli import shared
 from kcache.cli.output import Output
+from kcache.engine.batch import Outcome, Progress
 
 
 def command(

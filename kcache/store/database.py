@@ -7,10 +7,10 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from kcache.entry import Entry
-from kcache.errors import DamagedError
-from kcache.request import Site
+from kcache.model.entry import Entry
+from kcache.model.request import Site
 from kcache.store.files import Address, Store
+from kcache.support.errors import DamagedError
 
 FAILURES = (sqlite3.Error, OSError, DamagedError, UnicodeError, MemoryError)
 

@@ -19,9 +19,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import NamedTuple, TypeVar
 
-from kcache import entryfile, locks, text
-from kcache.entry import Entry
-from kcache.errors import DamagedError, KcacheError
+from kcache.model import entryfile
+from kcache.model.entry import Entry
+from kcache.support import locks, text
+from kcache.support.errors import DamagedError, KcacheError
 
 DIGEST = re.compile(r"[0-9a-f]{64}")
 SHARDS = tuple(f"{number:02x}" for number in range(256))

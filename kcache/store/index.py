@@ -11,10 +11,10 @@ from contextlib import closing, suppress
 from typing import Any, NamedTuple, Self, TypeVar
 from urllib.parse import quote
 
-from kcache.errors import DamagedError, KcacheError
-from kcache.request import Site
+from kcache.model.request import Site
 from kcache.store import database, uses
 from kcache.store.files import DIGEST, SHARDS, Address, Store
+from kcache.support.errors import DamagedError, KcacheError
 
 log = logging.getLogger("kcache")
 

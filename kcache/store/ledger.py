@@ -12,8 +12,8 @@ import time
 from collections.abc import Mapping
 from contextlib import closing, suppress
 
-from kcache.entry import Entry
-from kcache.request import Site
+from kcache.model.entry import Entry
+from kcache.model.request import Site
 from kcache.store.files import Address, Store
 
 log = logging.getLogger("kcache")

@@ -8,9 +8,9 @@ from contextlib import AbstractContextManager, suppress
 from typing import NamedTuple
 from urllib.parse import quote, unquote
 
-from kcache import text
-from kcache.errors import UsageError, suggestion
 from kcache.store.files import Store
+from kcache.support import text
+from kcache.support.errors import UsageError, suggestion
 
 _MAX_BYTES = 256 << 20  # four million keys; a longer file is damaged
 _FILE = re.compile(r"[\w.~%-]+\.pin", re.ASCII)

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
-from kcache.request import Site
+from kcache.model.request import Site
 from kcache.store import database
 from kcache.store.files import Store
 from kcache.store.ledger import HITS

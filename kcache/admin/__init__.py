@@ -1,0 +1,1 @@
+"""Looking after a store: what `list`, `inspect`, `prune`, `verify` and `doctor` decide."""

@@ -1,0 +1,181 @@
+"""Whether stored entries are still fresh, judged where each was last used."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
+from typing import NamedTuple
+
+from kcache.admin import catalog
+from kcache.engine import explain
+from kcache.engine.engine import Pipeline
+from kcache.model.entry import SOURCE, Change, Entry
+from kcache.model.request import Job, Site, content_digest, without_line_path
+from kcache.store.index import Filter, Row, equal, named, starting
+from kcache.support import text
+from kcache.support.errors import DamagedError, KcacheError, NoCompilerError, UsageError
+from kcache.tools.includes import folder_of
+
+_MOST_SHOWN = 200
+_INCLUDE = re.compile(r'^[ \t]*#[ \t]*include\w*[ \t]*[<"]([^>"\n]+)', re.MULTILINE)
+
+
+class Inspection(NamedTuple):
+    row: Row
+    entry: Entry | None  # None if it is damaged
+    state: str  # fresh, stale or unknown
+    changes: list[Change]
+    note: str = ""  # why the state is unknown
+
+
+class Inspector:
+    def __init__(self, pipeline: Pipeline) -> None:
+        self._pipeline = pipeline
+
+    @cached_property
+    def _compiler(self) -> str:
+        with suppress(NoCompilerError):
+            return self._pipeline.toolchain.compiler
+        return ""
+
+    def inspect(self, subject: str) -> list[Inspection]:
+        """The entries that a source file, a name or the start of a key stands for."""
+        file = text.absolute(subject, os.getcwd())
+        source = None
+        with suppress(UsageError):  # then it is no source, and may be a name or a key
+            source = _source_in(file)
+        if rows := self._rows_of_file(file, source):
+            found = self._nearest_builds(rows, file, source)
+        elif rows := self._rows(named(subject)) or self._rows_of_key(subject.lower()):
+            found = [self.judge(row, diffs=True) for row in rows]
+        else:
+            what = "was built from" if source is not None else "has the key, name or file"
+            raise KcacheError(f"no entry {what} {subject}; `kcache list` shows what there is")
+        return sorted(found, key=lambda inspection: inspection.state != "fresh")
+
+    def _nearest_builds(self, rows: list[Row], file: str, source: str | None) -> list[Inspection]:
+        """Those of today's text. Failing that, the latest for each target and set of options."""
+        digest = source is not None and _digest(source)
+        if current := [row for row in rows if row.source == digest]:
+            return [self.judge(row, file, diffs=True) for row in current]
+        latest: dict[object, Inspection] = {}
+        for row in rows:
+            inspection = self.judge(row, file, diffs=True)
+            latest.setdefault(_variant(inspection), inspection)
+        return list(latest.values())
+
+    def _rows_of_file(self, file: str, source: str | None) -> list[Row]:
+        paths = {file, os.path.normpath(file), os.path.realpath(file)}
+        filters = [equal("file", path) for path in paths]
+        if source is not None:
+            filters.append(equal("source", _digest(source)))
+        rows = {(row.store, row.key): row for where in filters for row in self._rows(where)}
+        if not rows and source is not None:  # moved and edited, or handed to CuPy as a string
+            return self._rows(named(os.path.splitext(os.path.basename(file))[0]))
+        return sorted(rows.values(), key=lambda row: -row.last_used)
+
+    def _rows_of_key(self, prefix: str) -> list[Row]:
+        rows = self._rows(starting("key", prefix)) if prefix else []
+        if len({row.key for row in rows}) > 1:
+            listed = "".join(f"\n  {row.key[:24]}  {row.arch}  {row.name}" for row in rows[:20])
+            raise UsageError(f"several keys start with {prefix}; give more of one:{listed}")
+        return rows
+
+    def _rows(self, where: Filter) -> list[Row]:
+        return list(catalog.select(self._pipeline, where, "used", _MOST_SHOWN))
+
+    def judge(self, row: Row, file: str = "", diffs: bool = False) -> Inspection:
+        """`file` is the source to compare with, if not the one that it was last used for."""
+        try:
+            entry = self._pipeline.stores[row.store].read(row.address)
+            if entry is None:
+                raise DamagedError("its file is gone")
+            site = row.site or entry.built.site
+            return self._compare(row, entry, site._replace(file=file or site.file), diffs)
+        except (DamagedError, OSError) as error:
+            return Inspection(
+                row, None, "unknown", [], f"damaged ({error}); run `kcache verify --repair`"
+            )
+
+    def _compare(self, row: Row, entry: Entry, site: Site, diffs: bool) -> Inspection:
+        pipeline = self._pipeline
+        if site.file and not os.access(folder_of(site.file) or "/", os.X_OK):
+            return Inspection(
+                row, entry, "unknown", [], f"can't see {folder_of(site.file)} from here"
+            )
+        request, changes = entry.inputs.request, []
+        try:
+            request = replace(request, source=_source_in(site.file)) if site.file else request
+        except UsageError as error:
+            if os.path.isfile(site.file) and not os.access(site.file, os.R_OK):
+                return Inspection(row, entry, "unknown", [], str(error))
+            changes.append(Change("source", explain.shown(site.file), "is gone, or is not text"))
+        job = Job(request, site, entry.name)
+        if not self._compiler or request != entry.inputs.request or not pipeline.match(entry, job):
+            compiler = self._compiler or entry.compiler
+            changes += explain.changes(entry, job, compiler, pipeline.checker, diffs)
+        if self._compiler != entry.compiler:
+            note = (
+                f"the compiler here is not {entry.compiler}" if self._compiler else "no NVRTC here"
+            )
+            return Inspection(row, entry, "unknown", changes, note)
+        if any(change.kind == "header" for change in changes) and (hidden := _unseen(entry, site)):
+            return Inspection(row, entry, "unknown", [], f"can't see {hidden} from here")
+        return Inspection(row, entry, "stale" if changes else "fresh", changes)
+
+
+def _unseen(entry: Entry, site: Site) -> str:
+    """A folder or header that the entry may rest on, and that is hidden or gone."""
+    paths = [copy.path for copy in entry.inputs.copies.values()]
+    for path in paths:
+        if os.path.exists(path) and not os.access(path, os.R_OK):
+            return path
+    for folder in site.search:
+        unused = folder in entry.built.site.own_folders and not any(
+            p.startswith(folder) for p in paths
+        )
+        if not unused and not os.access(folder, os.X_OK):
+            return folder
+    return ""
+
+
+def _source_in(file: str) -> str:
+    return without_line_path(text.read(file))[0]
+
+
+def _digest(source: str) -> str:
+    return content_digest(text.encode(source))
+
+
+def _variant(inspection: Inspection) -> object:
+    options = inspection.entry.inputs.request.options if inspection.entry else inspection.row.key
+    return inspection.row.arch, inspection.row.emit, options
+
+
+def header_tree(entry: Entry) -> Iterator[tuple[int, str]]:
+    """The user's headers as depth and path, each under the first file that names it."""
+    request, includes, copies = entry.inputs
+    left = {number for number in copies if includes.headers[number].digest}
+
+    def below(number: int, source: str, depth: int) -> Iterator[tuple[int, str]]:
+        origin = includes.headers[number].neighbour if number != SOURCE else SOURCE
+        for spelling in _INCLUDE.findall(source):
+            asked = [x for x in includes.lookups if x.spelling == spelling and x.found != number]
+            nearest = min(
+                asked,
+                key=lambda x: (x.kind != "beside" or x.origin != origin, x.kind == "beside"),
+                default=None,
+            )
+            if nearest and nearest.found in left:
+                yield from visit(nearest.found, depth)
+
+    def visit(number: int, depth: int) -> Iterator[tuple[int, str]]:
+        left.discard(number)
+        yield depth, copies[number].path
+        yield from below(number, copies[number].text, depth + 1)
+
+    yield from below(SOURCE, request.source, 0)
+    while left:  # named by a macro or an option
+        yield from visit(min(left), 0)

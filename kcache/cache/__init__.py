@@ -1,1 +1,0 @@
-"""Look up, lock, compile and publish; and say why a lookup missed."""

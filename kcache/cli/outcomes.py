@@ -1,0 +1,99 @@
+"""What `build` and `warm` print."""
+
+import time
+from collections import Counter
+from collections.abc import Callable
+
+from kcache.cli.output import Output, one_line
+from kcache.engine.batch import Outcome, Progress
+from kcache.support import units
+from kcache.tools import binaries as binary
+
+_JSON_FIELDS = (
+    "name",
+    "key",
+    "arch",
+    "status",
+    "reason",
+    "error",
+    "origin",
+    "stored",
+    "seconds",
+    "defines",
+    "log",
+)
+
+
+def run(
+    output: Output, work: Callable[[Progress], list[Outcome]], store: str, lists_hits: bool
+) -> list[Outcome]:
+    started = time.monotonic()
+    # A matrix or a second target mostly repeats the first one's words.
+    said: set[tuple[str, str]] = set()
+
+    def say(
+        print_it: Callable[[str], None], outcome: Outcome, message: str, heading: str = ""
+    ) -> None:
+        if (outcome.name, message) not in said:
+            said.add((outcome.name, message))
+            print_it(heading + message)
+
+    with output.progress("Building") as advance:
+
+        def show(outcome: Outcome, total: int) -> None:
+            advance(total)
+            if outcome.status in ("missing", "stale"):
+                output.problem(_line(outcome), outcome.status)
+            elif outcome.status != "cached" or lists_hits:
+                output.line(_line(outcome), outcome.status)
+            if outcome.error:
+                say(output.error, outcome, outcome.error)
+            elif not outcome.generated and (warnings := _warnings(outcome)):
+                heading = f"kcache: warning: {_label(outcome)} for {outcome.arch}"
+                say(output.note, outcome, warnings, heading)
+
+        outcomes = work(show)
+
+    if folded := sum(o.generated and o.status == "built" and bool(o.log.strip()) for o in outcomes):
+        output.note(
+            f"kcache: the compiler warned about {units.count(folded, 'kernel')} that CuPy"
+            " generated; `kcache inspect NAME --log` shows what it said"
+        )
+    counts = Counter(outcome.status for outcome in outcomes)
+    parts = [
+        f"{counts[s]} {s}" for s in ("built", "cached", "missing", "stale", "failed") if counts[s]
+    ]
+    took = units.format_duration(time.monotonic() - started)
+    fetched = sum(outcome.origin == "remote" for outcome in outcomes)
+    remote = f"; {fetched} came from the remote" if fetched else ""
+    output.line(f"{', '.join(parts)} in {took}{remote}; store: {store}")
+    output.result(
+        **{status: counts[status] for status in ("built", "cached", "failed", "missing", "stale")},
+        store=store,
+        kernels=[{name: getattr(outcome, name) for name in _JSON_FIELDS} for outcome in outcomes],
+    )
+    return outcomes
+
+
+def _warnings(outcome: Outcome) -> str:
+    if outcome.status != "built":
+        return ""
+    if outcome.log.strip():
+        return f":\n{outcome.log.rstrip()}"
+    is_empty = outcome.arch.startswith("sm_") and not binary.kernels(outcome.binary)
+    return " holds no kernel; a template needs a name expression" if is_empty else ""
+
+
+def _label(outcome: Outcome) -> str:
+    return one_line(" ".join([outcome.name, *outcome.defines]))
+
+
+def _line(outcome: Outcome) -> str:
+    why = f": {outcome.reason}" if outcome.reason and outcome.status != "failed" else ""
+    return (
+        f"{outcome.status:<7} {outcome.key or '':<12.12} {outcome.arch:<6} {_label(outcome)}{why}"
+    )
+
+
+def exit_status(outcomes: list[Outcome]) -> int:
+    return 0 if all(outcome.status in ("built", "cached") for outcome in outcomes) else 1

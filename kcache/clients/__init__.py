@@ -1,0 +1,1 @@
+"""Those who ask for kernels. Each turns its own calls into jobs."""

@@ -1,0 +1,1 @@
+"""CuPy as a client: its profile, and the drop-in that takes over its compiles."""

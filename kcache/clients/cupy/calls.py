@@ -1,0 +1,96 @@
+"""A call that CuPy makes to NVRTC as a job, and the job's log as that caller would get it."""
+
+import hashlib
+import logging
+import os
+import re
+from contextlib import suppress
+
+from kcache.clients.cupy.installation import Toolchain
+from kcache.clients.cupy.patches import Call
+from kcache.model import targets
+from kcache.model.request import NO_FOLDER, UNNAMED, Job, Site
+from kcache.support import text
+from kcache.support.errors import UsageError
+from kcache.tools.log import relocated
+from kcache.tools.nvrtc import options
+
+_REMARKS = re.compile(r"(?:nvrtc: warning: .*\n)*")
+
+
+def job(call: Call, toolchain: Toolchain, name: str) -> tuple[Job, Site]:
+    """The job, and its site as the caller wrote it. Raises UsageError to leave it to NVRTC."""
+    parsed = options.parse(call.options)
+    target = targets.combined(parsed.targets)
+    if (call.emit == "ltoir") != (options.LTO in parsed.options):
+        raise UsageError("with these options NVRTC makes no such output")
+    if call.emit == "ptx" and target.startswith("sm_"):
+        raise UsageError("NVRTC would also assemble this PTX")
+    if call.source.startswith("\ufeff"):
+        raise UsageError("NVRTC takes no byte-order mark")
+    try:
+        cwd = os.getcwd()
+    except OSError:
+        cwd = NO_FOLDER
+    given_name = call.name or "default_program"  # as NVRTC has it
+    site = Site(
+        search=tuple(text.absolute(folder, cwd) for folder in parsed.folders),
+        cwd=cwd,
+        line=_saved_source(call) if call.name == UNNAMED else "",
+        name=_located(given_name, cwd),
+    )
+    made = Job.of(
+        call.source,
+        parsed.options,
+        *targets.with_output(target, call.emit),
+        toolchain.placed(site),
+        name,
+        call.name_expressions,
+    )
+    file = "" if call.name == UNNAMED else given_name
+    return made, Site(file, parsed.folders, line=made.site.line)
+
+
+def log(stored: str, built: Site, as_written: Site, remarks: str) -> str:
+    """`remarks` are NVRTC's on the options as the caller gave them, overridden ones and all."""
+    on_canonical_options = _REMARKS.match(stored)
+    assert on_canonical_options is not None
+    later = [x for x in on_canonical_options[0].splitlines(True) if x not in remarks]
+    rest = stored[on_canonical_options.end() :]
+    return remarks + "".join(later) + relocated(rest, built, as_written)
+
+
+def _located(name: str, cwd: str) -> str:
+    """A program's name as a site has it. CuPy's temporary folders hold no headers."""
+    if name == UNNAMED:
+        return ""
+    import tempfile
+
+    folder, file = os.path.split(path := text.absolute(name, cwd))
+    if name.startswith("/") and folder.startswith(f"{tempfile.gettempdir()}/tmp"):
+        neighbours: list[str] = []
+        with suppress(OSError):
+            neighbours = os.listdir(folder)
+        if set(neighbours) <= {file} and os.path.dirname(folder) == tempfile.gettempdir():
+            return f"{NO_FOLDER}/{file}"
+    return path
+
+
+def _saved_source(call: Call) -> str:
+    """Where the source now is, if CuPy was asked to keep it for profilers."""
+    if os.environ.get("CUPY_CACHE_SAVE_CUDA_SOURCE", "") in ("", "0"):
+        return ""
+    from kcache.support import atomic
+
+    folder = os.environ.get("CUPY_CACHE_DIR") or os.path.expanduser("~/.cupy/kernel_cache")
+    content = text.checked(call.source, "the source")
+    name = hashlib.sha1(content, usedforsecurity=False).hexdigest()
+    path = f"{os.path.abspath(folder)}/{name}.cubin.cu"  # named as CuPy names its own
+    try:
+        if not os.path.exists(path):
+            os.makedirs(folder, exist_ok=True)
+            with atomic.replacing(path) as file:
+                file.write(content)
+    except OSError as error:
+        logging.getLogger("kcache").warning("can't save %s: %s", path, error.strerror)
+    return "" if re.search(r'["\\\n]', path) else path  # which a #line could not hold

@@ -1,1 +1,0 @@
-"""NVRTC, its worker processes, and the tracking of what it reads."""

@@ -1,0 +1,1 @@
+"""Binaries on a device: modules, kernels and leases."""

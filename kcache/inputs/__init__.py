@@ -1,0 +1,1 @@
+"""Kernels as users describe them: arguments, manifests and recordings."""

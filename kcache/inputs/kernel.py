@@ -1,0 +1,135 @@
+"""A kernel as its user describes it, and the job that it means for one target."""
+
+import logging
+import os
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field, replace
+
+from kcache.clients.cupy.installation import Toolchain
+from kcache.model import targets
+from kcache.model.request import Job, Site
+from kcache.support import text
+from kcache.support.errors import UsageError
+from kcache.tools.nvrtc import options as nvrtc_options
+
+log = logging.getLogger("kcache")
+
+Define = str | int | float | bool | None
+PathLike = str | os.PathLike[str]
+
+_MACRO = re.compile(r"[A-Za-z_$][\w$]*(\([\w\s,.]*\))?")
+_KERNEL_NAME = re.compile(r"__global__\s+(?:\w+\s+|__\w+\s*\([^)]*\)\s*){0,16}?(?!__)(\w+)\s*\(")
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """`source` is a path or CUDA text. Relative paths start at the working directory."""
+
+    source: PathLike
+    _: KW_ONLY
+    name: str | None = None
+    arch: str | Sequence[str] = ()
+    defines: Mapping[str, Define] = field(default_factory=dict)
+    include: Sequence[PathLike] = ()
+    options: Sequence[str] = ()
+    name_expressions: Sequence[str] = ()
+    headers: Mapping[str, str] = field(default_factory=dict)
+    emit: str | None = None
+    cupy_defaults: bool = True
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """A kernel that has been read and checked. It lacks only a toolchain and a target."""
+
+    source: str
+    site: Site  # with the user's folders alone
+    name: str
+    options: tuple[str, ...]
+    name_expressions: tuple[str, ...] = ()
+    headers: Mapping[str, str] = field(default_factory=dict)
+    emit: str | None = None
+    arch: tuple[str, ...] = ()
+    cupy_options: bool = True
+    cupy_folders: bool = True
+    own_target: str = ""  # one with a suffix, such as sm_90a, that a recorded program asked for
+
+    def with_defines(self, defines: Mapping[str, Define]) -> "Recipe":
+        added = [define_option(name, value) for name, value in defines.items()]
+        return replace(self, options=nvrtc_options.parse([*self.options, *added]).options)
+
+    def target_for(self, wanted: str) -> str | None:
+        """None if its program would not ask for this kernel on such a GPU."""
+        if not self.own_target:
+            return wanted
+        if not targets.runs_on(self.own_target, targets.number(wanted)):
+            return None
+        return wanted.removesuffix(targets.suffix(wanted)) + targets.suffix(self.own_target)
+
+    def job(self, toolchain: Toolchain, target: str, more_folders: Iterable[str] = ()) -> Job:
+        site = self.site._replace(search=(*self.site.search, *more_folders))
+        return Job.of(
+            self.source,
+            toolchain.with_default_options(self.options) if self.cupy_options else self.options,
+            *targets.with_output(target, self.emit),
+            toolchain.with_default_folders(site) if self.cupy_folders else toolchain.placed(site),
+            self.name,
+            self.name_expressions,
+            self.headers,
+        )
+
+
+def is_text(source: PathLike) -> bool:
+    if not isinstance(source, str):
+        return False
+    return "\n" in source or (any(mark in source for mark in "{;") and not os.path.exists(source))
+
+
+def read(kernel: Kernel, base: str) -> Recipe:
+    """`base` is where relative paths start."""
+    if not isinstance(kernel.source, str | os.PathLike):
+        raise UsageError(f"a source is a path or text, not {type(kernel.source).__name__}")
+    for name in ("include", "options", "name_expressions"):
+        if isinstance(getattr(kernel, name), str | os.PathLike | None):
+            raise UsageError(f"{name} takes a list, not {getattr(kernel, name)!r}")
+    if is_text(kernel.source):
+        file, source = "", str(kernel.source)
+    else:
+        file = text.absolute(os.fspath(kernel.source), base)
+        source = text.read(file)
+    defines = [define_option(name, value) for name, value in kernel.defines.items()]
+    options, folders, given_targets = nvrtc_options.parse([*kernel.options, *defines])
+    for option in options:
+        if re.match(r"-D.*\s(-[DUI]\w|--[a-z])", option):
+            log.warning("%r is taken as one macro; give each option by itself", option)
+    for target in given_targets:
+        raise UsageError(f"give the target {target} with --arch (or `arch`), not among the options")
+    search = (text.absolute(os.fspath(folder), base) for folder in (*kernel.include, *folders))
+    return Recipe(
+        source,
+        Site(file, tuple(search), cwd=base),
+        kernel.name or os.path.splitext(os.path.basename(file))[0] or first_kernel(source),
+        options,
+        tuple(kernel.name_expressions),
+        dict(kernel.headers),
+        kernel.emit,
+        targets.parse(kernel.arch),
+        kernel.cupy_defaults,
+        kernel.cupy_defaults,
+    )
+
+
+def define_option(name: str, value: Define) -> str:
+    if not _MACRO.fullmatch(name):
+        raise UsageError(f"{name!r} can't be the name of a macro")
+    if "\n" in str(value):
+        raise UsageError(f"the value of the macro {name} must be one line")
+    if value is None:
+        return f"-D{name}"
+    return f"-D{name}={int(value) if isinstance(value, bool) else value}"
+
+
+def first_kernel(source: str) -> str:
+    match = _KERNEL_NAME.search(source)
+    return match[1] if match else "kernel"

@@ -1,0 +1,58 @@
+"""Paths that hold on another machine: `./from/the/recording` or `package:name/inside/it`."""
+
+import importlib.util
+import os
+import sys
+from collections.abc import Iterator
+
+from kcache.support import text
+
+_PACKAGE = "package:"
+
+
+def encode(path: str, home: str) -> str | None:
+    """`home` is the recording's folder. None if the path has no portable form."""
+    for site in sys.path:
+        if site.endswith("-packages") and (inner := _inside(path, site)):
+            return _PACKAGE + inner
+    if (inner := _inside(path, home)) is not None:
+        return f"./{inner}"
+    cwd = os.getcwd()
+    if cwd not in ("/", os.path.expanduser("~")) and None not in (
+        _inside(path, cwd),
+        _inside(home, cwd),
+    ):
+        return os.path.relpath(os.path.realpath(path), os.path.realpath(home))
+    for name, folder in _imported_packages():  # an editable install, or one on PYTHONPATH
+        if (inner := _inside(path, folder)) is not None:
+            return f"{_PACKAGE}{name}/{inner}"
+    return None
+
+
+def decode(portable: str, home: str) -> str | None:
+    """None if it names a package that is not installed. Nothing is imported to find out."""
+    if not portable.startswith(_PACKAGE):
+        return text.absolute(portable, home)
+    name, _, inner = portable.removeprefix(_PACKAGE).partition("/")
+    spec = importlib.util.find_spec(name) if name.isidentifier() and name != "__main__" else None
+    folders = [
+        *((spec and spec.submodule_search_locations) or ()),
+        *(f"{p}/{name}" for p in sys.path),
+    ]
+    paths = [text.absolute(inner, os.path.abspath(f)) for f in folders if os.path.exists(f)]
+    return next(filter(os.path.exists, paths), paths[0] if paths else None)
+
+
+def _inside(path: str, folder: str) -> str | None:
+    for resolve in (os.path.normpath, os.path.realpath):
+        inner = os.path.relpath(resolve(path), resolve(folder))
+        if inner.split("/")[0] != "..":
+            return "" if inner == "." else inner
+    return None
+
+
+def _imported_packages() -> Iterator[tuple[str, str]]:
+    for name, module in list(sys.modules.items()):
+        if "." not in name:
+            for folder in getattr(module, "__dict__", {}).get("__path__") or ():
+                yield name, folder

@@ -1,0 +1,1 @@
+"""Frozen values: what is asked for, what was built, and the words for what happened."""

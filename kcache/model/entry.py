@@ -1,0 +1,145 @@
+"""A built kernel, with everything that the compiler saw."""
+
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Literal, NamedTuple
+
+from kcache.model.request import Request, Site, digest_of
+
+SOURCE = -1  # in place of a header's number: the source itself
+ABSENT = -1  # in place of a header's number: nothing was found
+
+Kind = Literal[
+    "search", "beside", "next", "restart", "first", "cwd", "absolute", "site", "name", "checked"
+]
+
+
+class Lookup(NamedTuple):
+    """One question that the preprocessor asked, free of any path, and its answer.
+
+    search    along the search path, as for <name>
+    beside    in the folder of header `origin`, then along the search path, as for "name"
+    next      along the search path, after the place where `origin` was found: #include_next
+    restart   the same where `origin` was not searched for, which NVRTC takes as a plain "name"
+    first     in the working directory, then along the search path, as for --pre-include
+    cwd       in the working directory alone, where an in-memory header has its neighbours
+    absolute  at that very path
+
+    The other kinds ask nothing, and state a condition:
+
+    site      the entry holds only for the site that `spelling` names
+    name      it holds only for a source whose file is called `spelling`
+    checked   it is not among those that release 0.1.0 may have got wrong
+    """
+
+    kind: Kind
+    origin: int
+    spelling: str
+    found: int
+
+
+class Header(NamedTuple):
+    """A file that a lookup found. Headers are numbered in order of first appearance.
+
+    One that uses #include_next has a number for each way in which it was found.
+    """
+
+    name: str
+    digest: str  # empty if only its existence was asked about
+    own: bool  # the user's, not the toolkit's
+    neighbour: int  # the first header in the same folder
+    twin: int  # the first header that is the same file, which `#pragma once` cares about
+
+
+@dataclass(frozen=True)
+class Includes:
+    headers: tuple[Header, ...] = ()
+    lookups: tuple[Lookup, ...] = ()
+
+    @cached_property
+    def digest(self) -> str:
+        return digest_of([("includes", json.dumps([self.headers, self.lookups]))])
+
+    def with_condition(self, kind: Kind, spelling: str = "") -> "Includes":
+        return Includes(self.headers, (*self.lookups, Lookup(kind, SOURCE, spelling, ABSENT)))
+
+    def condition(self, kind: Kind) -> str | None:
+        return next((lookup.spelling for lookup in self.lookups if lookup.kind == kind), None)
+
+    def to_json(self) -> dict[str, Any]:
+        return {"headers": self.headers, "lookups": self.lookups}
+
+    @classmethod
+    def from_json(cls, fields: Mapping[str, Any]) -> "Includes":
+        return cls(
+            tuple(map(Header._make, fields["headers"])), tuple(map(Lookup._make, fields["lookups"]))
+        )
+
+
+class Copy(NamedTuple):
+    """One of the user's headers as it was read."""
+
+    path: str
+    text: str
+
+
+class Inputs(NamedTuple):
+    request: Request
+    includes: Includes
+    copies: Mapping[int, Copy]  # by header number
+
+
+class Provenance(NamedTuple):
+    site: Site
+    host: str
+    time: float
+    seconds: float  # of CPU, so that waiting is left out
+    pch: bool
+
+
+@dataclass(frozen=True)
+class Entry:
+    request_digest: str
+    compiler: str
+    includes_digest: str  # empty if the includes could not be followed; never stored then
+    source_digest: str
+    name: str
+    defines: str  # to tell the variants of a matrix apart
+    arch: str
+    emit: str
+    lowered_names: Mapping[str, str]
+    log: str = field(repr=False)
+    report: str = field(repr=False)  # ptxas's, on each kernel's resources
+    built: Provenance = field(repr=False)
+    binary: bytes = field(repr=False)
+    load_inputs: Callable[[], Inputs] = field(repr=False, compare=False)
+    file: bytes = field(default=b"", repr=False, compare=False)  # what it was decoded from
+
+    @cached_property
+    def key(self) -> str:
+        return digest_of(
+            [
+                ("request", self.request_digest),
+                ("compiler", self.compiler),
+                ("includes", self.includes_digest),
+            ]
+        )
+
+    @cached_property
+    def inputs(self) -> Inputs:
+        """Unpacked on demand: most hits know the include set already, by its digest."""
+        return self.load_inputs()
+
+
+class Change(NamedTuple):
+    """One way in which today's inputs differ from an entry's."""
+
+    kind: str  # source, header, option, target, output, name expression, compiler or path
+    input: str
+    change: str
+    diff: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.kind} {self.input} {self.change}"

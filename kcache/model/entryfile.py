@@ -1,0 +1,102 @@
+"""An entry as bytes: the same in a store, a bundle, a remote, and on its way from a worker.
+
+9 bytes   "kcache 1\\n"
+32 bytes  SHA-256 of all that follows
+8 bytes   the lengths of the next two parts, each a little-endian uint32
+head      JSON: the digests, name, target, lowered names, logs and provenance
+inputs    JSON, deflated: the request, the includes, and copies of the user's headers
+binary    the rest
+"""
+
+import hashlib
+import json
+import struct
+import zlib
+from functools import partial
+
+from kcache.model.entry import Copy, Entry, Includes, Inputs, Provenance
+from kcache.model.request import Request, Site
+from kcache.support.errors import DamagedError
+
+MAX_BYTES = 256 << 20
+
+_MAGIC = b"kcache 1\n"
+_BODY = len(_MAGIC) + 32
+_LENGTHS = struct.Struct("<II")
+_TEXTS: tuple[str, ...] = ("request_digest", "compiler", "includes_digest", "source_digest")
+_TEXTS += ("name", "defines", "arch", "emit", "log", "report")
+_MALFORMED = (ValueError, KeyError, TypeError, AttributeError, struct.error, zlib.error)
+
+
+def encode(entry: Entry) -> bytes:
+    request, includes, copies = entry.inputs
+    head = _json(
+        {name: getattr(entry, name) for name in _TEXTS}
+        | {"lowered_names": entry.lowered_names}
+        | {"built": entry.built._asdict() | {"site": entry.built.site._asdict()}}
+    )
+    inputs = zlib.compress(
+        _json({"request": request.to_json(), "includes": includes.to_json(), "copies": copies})
+    )
+    body = _LENGTHS.pack(len(head), len(inputs)) + head + inputs + entry.binary
+    return _MAGIC + hashlib.sha256(body).digest() + body
+
+
+def decode(data: bytes) -> Entry:
+    if not data.startswith(_MAGIC):
+        raise DamagedError("not an entry file")
+    if hashlib.sha256(memoryview(data)[_BODY:]).digest() != data[len(_MAGIC) : _BODY]:
+        raise DamagedError("wrong checksum")
+    try:
+        head_size, inputs_size = _LENGTHS.unpack_from(data, _BODY)
+        head_end = _BODY + _LENGTHS.size + head_size
+        head = json.loads(data[head_end - head_size : head_end])
+        built = head["built"]
+        if not all(isinstance(head[name], str) for name in _TEXTS):
+            raise TypeError("a field is not text")
+        return Entry(
+            **{name: head[name] for name in _TEXTS},
+            lowered_names=dict(head["lowered_names"]),
+            built=Provenance(
+                Site.from_json(built["site"]),
+                built["host"],
+                float(built["time"]),
+                float(built["seconds"]),
+                bool(built["pch"]),
+            ),
+            binary=data[head_end + inputs_size :],
+            load_inputs=partial(_inputs, data[head_end : head_end + inputs_size]),
+            file=data,
+        )
+    except _MALFORMED as error:
+        raise DamagedError(f"malformed head: {error!r}") from None
+
+
+def decode_foreign(data: bytes, key: str) -> Entry:
+    """Decode an entry from elsewhere, whose key must follow from the inputs that it holds."""
+    entry = decode(data)
+    request, includes, _ = entry.inputs
+    try:
+        derived = (request.digest, includes.digest, request.source_digest)
+    except _MALFORMED as error:
+        raise DamagedError(f"malformed inputs: {error!r}") from None
+    claimed = (entry.request_digest, entry.includes_digest, entry.source_digest)
+    if (*derived, request.arch, request.emit, key) != (*claimed, entry.arch, entry.emit, entry.key):
+        raise DamagedError("its key does not follow from its inputs")
+    return entry
+
+
+def _inputs(packed: bytes) -> Inputs:
+    try:
+        fields = json.loads(zlib.decompressobj().decompress(packed, MAX_BYTES))
+        return Inputs(
+            Request.from_json(fields["request"]),
+            Includes.from_json(fields["includes"]),
+            {int(number): Copy(*copy) for number, copy in fields["copies"].items()},
+        )
+    except _MALFORMED as error:
+        raise DamagedError(f"malformed inputs: {error!r}") from None
+
+
+def _json(value: object) -> bytes:
+    return json.dumps(value, separators=(",", ":")).encode()

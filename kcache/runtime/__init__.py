@@ -1,1 +1,0 @@
-"""Running from the store: loading modules, and the drop-in for CuPy."""

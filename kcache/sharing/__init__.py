@@ -1,1 +1,0 @@
-"""Entries from and for other machines: bundles, remotes and clusters."""

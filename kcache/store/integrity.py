@@ -1,0 +1,76 @@
+"""Check every entry file, and the index against the files."""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from kcache.model import entryfile
+from kcache.model.entry import Entry
+from kcache.store import database, pins
+from kcache.store.files import SHARDS, Address
+from kcache.store.index import Index, Row, equal
+from kcache.support.errors import DamagedError
+
+
+class Problem(NamedTuple):
+    key: str | None  # None if it is not about one entry
+    name: str | None
+    problem: str
+    repaired: bool = False
+
+
+def check(index: Index, repair: bool, visit: Callable[[Entry], None]) -> Iterator[Problem]:
+    """`visit` is given every entry that is whole."""
+    index.check()
+    for shard in SHARDS:
+        rows = index.in_shard(shard)
+        for address in sorted({*index.store.scan(shard), *rows}):
+            if problem := _check_entry(index, address, rows.get(address), repair, visit):
+                yield problem
+    if index.was_corrupt:
+        yield Problem(None, None, "the index was corrupt, and was rebuilt from the files", repair)
+    for name, pin in pins.read_all(index.store).items():
+        if not pin.intact:
+            # No repair can bring back the keys that it has lost.
+            yield Problem(None, name, "damaged pin; make it again with `warm --pin`")
+
+
+def _check_entry(
+    index: Index, address: Address, row: Row | None, repair: bool, visit: Callable[[Entry], None]
+) -> Problem | None:
+    store, name = index.store, row.name if row else None
+    try:
+        data = store.read_bytes(address)
+        entry = None if data is None else entryfile.decode_foreign(data, address.key)
+        if entry and entry.request_digest != address.request:
+            raise DamagedError("filed under another request")
+    except OSError as error:
+        return Problem(address.key, name, f"unreadable: {error.strerror}")
+    except DamagedError as error:
+        if repair:
+            store.remove(address)
+            index.refresh([address])
+        return Problem(address.key, name, f"damaged: {error}", repair)
+    size = len(data or b"")
+    if entry:
+        visit(entry)
+    if not _disagreement(entry, size, row):
+        return None
+    # A writer marks the entry, changes the file, updates the index and unmarks it. Looking again
+    # in that order tells work in progress from a fault.
+    if store.is_pending(address):
+        return None
+    row = next(index.rows(equal("key", address.key)), None)
+    problem = _disagreement(entry, size, row)
+    if not problem or (store.size(address) or 0) != size or store.is_pending(address):
+        return None
+    if repair:
+        index.refresh([address])
+    return Problem(address.key, entry.name if entry else name, problem, repair)
+
+
+def _disagreement(entry: Entry | None, size: int, row: Row | None) -> str:
+    if not entry or not row:
+        return "missing: indexed, but its file is gone" if row else "not indexed" if entry else ""
+    filed = (database.storable(entry.name), entry.arch, entry.emit, entry.source_digest, size)
+    indexed = (row.name, row.arch, row.emit, row.source, row.size)
+    return "" if filed == indexed else "its row in the index is wrong"

@@ -1,0 +1,1 @@
+"""Errors, locks, text, units and settings. Nothing here knows of kernels."""

@@ -1,0 +1,30 @@
+"""kcache's warnings and traces go through the `kcache` logger."""
+
+import logging
+import sys
+from contextlib import suppress
+
+from kcache.support.text import printable
+
+
+class _UnlessConfigured(logging.Handler):
+    """Prints to stderr, but leaves that to a program that has set up logging of its own."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if not logging.getLogger().handlers and len(logging.getLogger("kcache").handlers) == 1:
+            with suppress(OSError, ValueError, AttributeError):  # stderr is full, closed or absent
+                sys.stderr.write(f"kcache: {record.levelname.lower()}: {record.getMessage()}\n")
+
+
+def _make_printable(record: logging.LogRecord) -> bool:
+    record.msg, record.args = printable(record.getMessage()), ()
+    return True
+
+
+def set_up(level: str | None) -> None:
+    logger = logging.getLogger("kcache")
+    logger.addFilter(_make_printable)
+    if not logger.handlers:
+        logger.addHandler(_UnlessConfigured())
+    if level:
+        logger.setLevel(level.upper())

@@ -1,0 +1,1 @@
+"""The compilers. Each has a folder here, and `tool.py` says what it must offer."""

@@ -1,0 +1,232 @@
+"""Ask an entry's lookups again, at today's site, without a compiler."""
+
+import errno
+import os
+from collections.abc import Callable, Iterator, Mapping
+from functools import cache
+from typing import NamedTuple
+
+from kcache.model.entry import ABSENT, SOURCE, Includes, Kind, Lookup
+from kcache.model.request import Site, content_digest
+from kcache.support import text
+from kcache.support.errors import UsageError
+
+
+class File(NamedTuple):
+    """A header as it is on disk."""
+
+    raw: bytes
+    identity: tuple[int, int]
+    digest: str  # of its canonical text
+
+    @property
+    def content(self) -> bytes:
+        """What the compiler is given."""
+        return _compilable(self.raw)
+
+
+TOO_LARGE = File(b"#error this file is too large\n", (0, 0), "unreadable")
+
+
+def _compilable(raw: bytes) -> bytes:
+    try:
+        return text.canonical(raw, "")
+    except UsageError:  # not text as far as kcache can tell, so NVRTC has the last word
+        return raw
+
+
+def read_header(path: str) -> File | None:
+    """None where the compiler would find nothing."""
+    try:
+        raw, identity = text.read_regular(path)
+    except OSError as error:
+        return TOO_LARGE if error.errno == errno.EFBIG else None
+    return File(raw, identity, content_digest(_compilable(raw)))
+
+
+def folder_of(path: str) -> str:
+    return path.rpartition("/")[0]
+
+
+def site_name(site: Site) -> str:
+    return "\n".join((folder_of(site.file or site.name), site.cwd, *site.search))
+
+
+class Place(NamedTuple):
+    """A path, and how a lookup came to it."""
+
+    path: str
+    onward: int | None = None  # the search folder at which its #include_next starts, if any
+
+
+NOWHERE = Place("")
+
+
+def places(site: Site, kind: Kind, asker: Place, spelling: str) -> Iterator[Place]:
+    """What NVRTC tries, in order."""
+    if kind == "absolute":
+        yield Place(spelling)
+    folders: list[tuple[str, int | None]] = []
+    if kind in ("first", "cwd") and site.cwd:
+        folders.append((site.cwd, None))
+    elif kind in ("beside", "restart"):
+        folders.append((folder_of(asker.path), 0))
+    if kind in ("search", "beside", "next", "restart", "first"):
+        start = (asker.onward or 0) if kind == "next" else 0
+        folders += [(folder, n + 1) for n, folder in enumerate(site.search) if n >= start]
+    has_extension = "." in spelling.rpartition("/")[2]
+    for folder, onward in folders:
+        yield Place(f"{folder}/{spelling}", onward)
+        if not has_extension:
+            yield Place(f"{folder}/{spelling}.stdh", onward)
+
+
+def onward_kind(place: Place) -> Kind:
+    """What #include_next means in the header that was found there."""
+    return "restart" if place.onward is None else "next"
+
+
+class Twins:
+    """Tells which headers are one file. Links within the toolkit are its own business."""
+
+    def __init__(self) -> None:
+        self._first: dict[tuple[int, int], int] = {}
+        self._first_own: dict[tuple[int, int], int] = {}
+
+    def of(self, number: int, file: File, own: bool) -> int:
+        """The first header that is the same file as this one."""
+        first = self._first.setdefault(file.identity, number)
+        if own:
+            self._first_own.setdefault(file.identity, number)
+        return first if own else min(number, self._first_own.get(file.identity, number))
+
+
+class Mismatch(NamedTuple):
+    """A lookup that has another answer today."""
+
+    lookup: Lookup
+    problem: str  # appeared, missing, edited, renamed, or relinked for links and folders
+    path: str  # what the lookup finds today
+    hidden: str = ""  # a later place that still has the expected text
+
+
+class Replay:
+    """One pass over an include set. `seen` holds every place that it looked at."""
+
+    def __init__(self, site: Site, read: Callable[[str], File | None] = read_header) -> None:
+        self.seen: dict[str, File | None] = {}
+        self._site = site
+        self._read = read
+
+    def at(self, path: str) -> File | None:
+        if path not in self.seen:
+            self.seen[path] = self._read(path)
+        return self.seen[path]
+
+    def find(self, kind: Kind, asker: Place, spelling: str) -> Place:
+        tried = places(self._site, kind, asker, spelling)
+        return next((place for place in tried if self.at(place.path)), NOWHERE)
+
+    def mismatches(self, includes: Includes) -> Iterator[Mismatch]:
+        site, twins = self._site, Twins()
+        found = {SOURCE: Place(site.origin)}
+        going_on = {x.origin: x.kind for x in includes.lookups if x.kind in ("next", "restart")}
+        for lookup in includes.lookups:
+            kind, origin, spelling, number = lookup
+            spelling = text.to_path(spelling)
+            if origin not in found:
+                continue  # that file is gone, which has been reported
+            if kind == "site" and spelling != site_name(site):
+                yield Mismatch(lookup, "relinked", "search path")
+            if kind == "name" and spelling != os.path.basename(site.origin):
+                yield Mismatch(lookup, "renamed", site.shown_origin)
+            place = self.find(kind, found[origin], spelling)
+            file = self.seen[place.path] if place.path else None
+            if number == ABSENT:
+                if file:
+                    yield Mismatch(lookup, "appeared", place.path)
+                continue
+            if file is None:
+                yield Mismatch(lookup, "missing", "")
+                continue
+            header, first = includes.headers[number], found.setdefault(number, place)
+            if header.digest not in ("", file.digest):
+                tried = (path for path, _ in places(site, kind, found[origin], spelling))
+                alike = (p for p in tried if (f := self.at(p)) and f.digest == header.digest)
+                yield Mismatch(lookup, "edited", place.path, next(alike, ""))
+            elif (
+                first.path != place.path
+                or folder_of(found.get(header.neighbour, place).path) != folder_of(place.path)
+                or twins.of(number, file, header.own) != header.twin
+                or (number in going_on and (first, going_on[number]) != (place, onward_kind(place)))
+            ):
+                yield Mismatch(lookup, "relinked", place.path)
+
+
+class Watch:
+    """The user's places that a match rests on, for checking it again cheaply."""
+
+    def __init__(self, seen: Mapping[str, File | None], site: Site) -> None:
+        toolkit = site.toolkit_prefixes
+        own = {path: file for path, file in seen.items() if not path.startswith(toolkit)}
+        self._files = [(path, (file.raw, file.identity)) for path, file in own.items() if file]
+        empty = {path for path, file in own.items() if not file}
+        self._not_files = {path for path in empty if os.access(path, os.F_OK)}
+        self._absent = {_first_gap(path) for path in empty - self._not_files}
+
+    def holds(self) -> bool:
+        # Contents, never timestamps: they can be kept, and they lag on network file systems.
+        try:
+            unchanged = all(text.read_regular(path) == known for path, known in self._files)
+        except OSError:
+            return False
+        appeared = any(os.access(path, os.F_OK) for path in self._absent)
+        return unchanged and not appeared and not any(map(read_header, self._not_files))
+
+
+def _first_gap(path: str) -> str:
+    """The highest missing folder on the way to `path`: one check stands for all below it."""
+    while (parent := folder_of(path)) and not os.access(parent, os.F_OK):
+        path = parent
+    return path
+
+
+class Checker:
+    """Decides whether includes still hold. Reads each toolkit header once in its life."""
+
+    def __init__(self) -> None:
+        self._toolkit: dict[str, File | None] = {}
+        self._needs_name: dict[str, bool] = {}  # by the digest of the includes
+        self._is_folder = cache(os.path.isdir)
+        self._watches: dict[tuple[str, str, tuple[str, ...], str], Watch] = {}
+
+    def replay(self, site: Site, stand_ins: Mapping[str, str] | None = None) -> Replay:
+        """`stand_ins`, if given, are the files to read for all of the user's headers."""
+        prefixes = site.toolkit_prefixes
+
+        def read(path: str) -> File | None:
+            if not path.startswith(prefixes):
+                return read_header(path if stand_ins is None else stand_ins.get(path, ""))
+            if path not in self._toolkit:  # most places are in folders that are not even there
+                self._toolkit[path] = (
+                    read_header(path) if self._is_folder(folder_of(path)) else None
+                )
+            return self._toolkit[path]
+
+        return Replay(site, read)
+
+    def check(self, digest: str, includes: Callable[[], Includes], site: Site) -> Watch | None:
+        """A watch on the match, or None if there is no match."""
+        if digest not in self._needs_name:
+            self._needs_name[digest] = includes().condition("name") is not None
+        origin = site.origin if self._needs_name[digest] else folder_of(site.origin)
+        key = (digest, origin, site.search, site.cwd)
+        watch = self._watches.get(key)
+        if watch is None or not watch.holds():
+            replay = self.replay(site)
+            if any(replay.mismatches(includes())):
+                return None
+            if len(self._watches) > 256:
+                self._watches.clear()
+            watch = self._watches[key] = Watch(replay.seen, site)
+        return watch

@@ -1,0 +1,103 @@
+"""The entries that release 0.1.0 may have got wrong. They miss, and all its others still hit.
+
+0.1.0 may go on writing to a shared store, so this is asked at each lookup, not in a migration.
+A later release marks those of its own entries that would come under doubt, which also gives
+them keys of their own.
+"""
+
+import os
+import re
+from typing import NamedTuple
+
+from kcache.model.entry import SOURCE, Entry, Inputs
+from kcache.model.request import Job, Request
+from kcache.tools.binaries import holds_source_name
+from kcache.tools.nvrtc import options
+
+_QUOTED_INCLUDE = re.compile(r"include\w*+[\s(]*+[^<]")
+_QUOTED_NAME = re.compile(r'include[\s(]*"([^"\n]+)"')
+_STATED_VERSION = re.compile(rb"Cuda compilation tools, release [\d.]+, V([\d.]+)")
+
+
+class _Facts(NamedTuple):
+    """What matters here about a set of includes."""
+
+    is_cleared: bool
+    has_name: bool
+    has_include_next: bool
+    has_twins: bool
+    own_paths: tuple[str, ...]
+    asked_by_source: frozenset[str]  # the spellings of the lookups beside it
+    hides_a_lookup: bool  # a header names one that was read already, and no lookup says so
+
+
+def _facts(inputs: Inputs) -> _Facts:
+    _, includes, copies = inputs
+    own_paths = tuple(copy.path for copy in copies.values())
+    beside = [lookup for lookup in includes.lookups if lookup.kind == "beside"]
+    named = {name for copy in copies.values() for name in _QUOTED_NAME.findall(copy.text)}
+    # Those in their asker's own folder are safe, being its neighbours.
+    unasked = {name for name in named if "/" in name} - {lookup.spelling for lookup in beside}
+    return _Facts(
+        includes.condition("checked") is not None,
+        includes.condition("name") is not None,
+        any("include_next" in copy.text for copy in copies.values()),
+        any(header.twin != number for number, header in enumerate(includes.headers)),
+        own_paths,
+        frozenset(lookup.spelling for lookup in beside if lookup.origin == SOURCE),
+        _names_any(unasked, own_paths),
+    )
+
+
+def _names_any(spellings: set[str], paths: tuple[str, ...]) -> bool:
+    return any(path.endswith(f"/{spelling}") for spelling in spellings for path in paths)
+
+
+def _doubt(facts: _Facts, request: Request, binary: bytes, compiler: str, pch: bool) -> str:
+    in_memory = dict(request.headers)
+    stated = _STATED_VERSION.search(binary)
+    if facts.has_include_next:
+        return "#include_next"
+    named = set(_QUOTED_NAME.findall(request.source)) if facts.own_paths else set()
+    if facts.hides_a_lookup or _names_any(named - facts.asked_by_source, facts.own_paths):
+        return "a header that is included twice"
+    if facts.has_twins and pch:
+        return "a linked header that was precompiled"
+    if in_memory.keys() & options.values(request.options, "--pre-include"):
+        return "a pre-included header in memory"
+    if any(map(_QUOTED_INCLUDE.search, in_memory.values())):
+        return "the includes of a header in memory"
+    if stated and not compiler.startswith((f"NVRTC {stated[1].decode()} ", "NVRTC of unknown")):
+        return "the compiler's version"
+    return ""
+
+
+def cleared(inputs: Inputs, binary: bytes, compiler: str) -> Inputs:
+    """A new entry's inputs, marked if need be."""
+    # As if precompiled, because an entry has the same key either way.
+    if _doubt(_facts(inputs), inputs.request, binary, compiler, pch=True):
+        return inputs._replace(includes=inputs.includes.with_condition("checked"))
+    return inputs
+
+
+class Doubts:
+    """Unpacks each set of includes only once."""
+
+    def __init__(self) -> None:
+        self._known: dict[str, _Facts] = {}
+
+    def learn(self, entry: Entry) -> _Facts:
+        if (facts := self._known.get(entry.includes_digest)) is None:
+            facts = self._known[entry.includes_digest] = _facts(entry.inputs)
+        return facts
+
+    def about(self, entry: Entry, job: Job) -> str:
+        """What may be wrong with an entry of this job's request. Empty if nothing is."""
+        facts = self.learn(entry)
+        names = {os.path.basename(site.origin) for site in (entry.built.site, job.site)}
+        is_renamed = job.request.is_relocatable and not facts.has_name and len(names) > 1
+        if is_renamed and holds_source_name(entry.binary, entry.emit):
+            return "the file's name in its symbols"
+        if facts.is_cleared:
+            return ""
+        return _doubt(facts, job.request, entry.binary, entry.compiler, entry.built.pch)

@@ -1,0 +1,187 @@
+"""Stand between NVRTC and the file system, and note every place that it looks.
+
+NVRTC gets each header from a snapshot in canonical form. So it compiles exactly the text that
+is hashed, even if the file is saved meanwhile, and never meets a byte-order mark or UTF-16.
+"""
+
+import ctypes
+import errno
+import os
+from collections.abc import Callable, Mapping
+from ctypes import CFUNCTYPE, c_char_p, c_int, c_long, c_size_t, c_void_p
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from kcache.model.request import NO_FOLDER, Site
+from kcache.support import text
+from kcache.tools.includes import TOO_LARGE, File, read_header
+from kcache.tools.nvrtc.interpose import interpose, libc
+from kcache.tools.nvrtc.library import Nvrtc
+
+# An empty folder at the front of the search path: what is asked of it gives away the spelling.
+BEACON = "/dev/null/kcache"
+
+
+@dataclass
+class Trace:
+    """What one compile asked of the file system."""
+
+    site: Site
+    stand_ins: Mapping[str, str] | None = None  # if given, the only files outside the toolkit
+    files: dict[str, File | None] = field(default_factory=dict)
+    read: set[str] = field(default_factory=set)  # not merely probed
+    searched: set[str] = field(default_factory=set)  # spellings that went down the search path
+    direct: set[tuple[str, str]] = field(default_factory=set)  # other probes: asking file, path
+    absolute: set[str] = field(default_factory=set)
+    relative: set[str] = field(default_factory=set)  # paths that start at the working directory
+    failure: str = ""  # why the compile is not the one that NVRTC would have done alone
+    reliable: bool = True
+
+    def problem(self) -> str:
+        """Why the compile can't stand. A file that is too large may still be probed for."""
+        if large := [path for path in self.read if self.files[path] == TOO_LARGE]:
+            return f"{large[0]} is larger than the limit of {text.MAX_BYTES >> 20} MiB"
+        return self.failure
+
+    def located(self, name: bytes) -> str:
+        """The absolute form of a path that NVRTC asks for."""
+        if (path := os.fsdecode(name)).startswith("/"):
+            return path
+        if self.site.cwd and not path.startswith("__nv_") and path != ".":  # NVRTC's own names
+            self.relative.add(path)
+        return self.in_cwd(path)
+
+    def in_cwd(self, path: str) -> str:
+        return f"{self.site.cwd or NO_FOLDER}/{path}"
+
+    def real_path(self, path: str) -> str:
+        if self.stand_ins is None or path.startswith(self.site.toolkit_prefixes):
+            return path
+        return self.stand_ins.get(path, BEACON)
+
+    def snapshot(self, path: str) -> File | None:
+        if path not in self.files:
+            self.files[path] = read_header(self.real_path(path))
+        return self.files[path]
+
+
+class Tracer:
+    """Install once for a library, then call `start` before each compile."""
+
+    def __init__(self, nvrtc: Nvrtc, scratch: str) -> None:
+        self._scratch = f"{scratch}/"
+        self.start(Trace(Site()))
+        for function in (libc.fopen, libc.fmemopen):
+            function.restype = c_void_p
+        libc.ftell.restype = c_long
+        self._callbacks = {
+            "fclose": CFUNCTYPE(c_int, c_void_p)(self._guarded(self._close, 0)),
+            "time": CFUNCTYPE(c_long, ctypes.POINTER(c_long))(_epoch),
+        }
+        for suffix in ("", "64"):
+            self._callbacks[f"fopen{suffix}"] = CFUNCTYPE(
+                c_void_p, c_char_p, c_char_p, use_errno=True
+            )(self._guarded(self._open, None))
+            # Libraries built against a glibc before 2.33 pass a version number first.
+            for name, first in ((f"stat{suffix}", []), (f"__xstat{suffix}", [c_int])):
+                if real := getattr(libc, name, None):
+                    self._callbacks[name] = CFUNCTYPE(
+                        c_int, *first, c_char_p, c_void_p, use_errno=True
+                    )(self._guarded(partial(self._stat, real), -1))
+        interpose(nvrtc.library, nvrtc.path, self._callbacks)
+
+    def start(self, trace: Trace) -> None:
+        self._trace = trace
+        self._streams: dict[int, str] = {}  # open headers, innermost last
+        self._buffers: dict[int, bytes] = {}  # which libc reads from, and so must live
+        self._chain: set[str] = set()  # where the current search may go on to
+        self._last = self._statted = ""
+
+    def _guarded(self, hook: Callable[..., Any], failure: int | None) -> Callable[..., Any]:
+        def call(*arguments: Any) -> Any:
+            try:
+                return hook(*arguments)
+            except Exception as error:  # it can't be raised through C
+                self._trace.failure = f"can't follow an include: {error}"
+                return failure
+
+        return call
+
+    def _stat(self, real: Callable[..., int], *arguments: Any) -> int:
+        *version, name, buffer = arguments
+        path, trace = self._trace.located(name), self._trace
+        if path.startswith(self._scratch):
+            return real(*version, name, c_void_p(buffer))
+        status, self._statted = -1, path
+        if not path.startswith(BEACON):
+            status = real(*version, os.fsencode(trace.real_path(path)), c_void_p(buffer))
+        if status == 0:
+            # A guarded header that NVRTC knows by its inode is never opened again.
+            if path != trace.site.origin and trace.snapshot(path):
+                self._note(path)
+        else:
+            if trace.files.get(path):
+                trace.reliable = False  # deleted under us
+            trace.files.setdefault(path, None)
+            ctypes.set_errno(errno.ENOENT)
+        return status
+
+    def _open(self, name: bytes, mode: bytes) -> int | None:
+        path, trace = self._trace.located(name), self._trace
+        is_about_the_machine = path.startswith(("/proc/", "/sys/")) and path != self._statted
+        if path.startswith(self._scratch) or is_about_the_machine:
+            return int(libc.fopen(name, mode) or 0)
+        if mode not in (b"r", b"rb"):
+            trace.failure = f"its options write {text.decode(name)}, which can't be cached"
+            ctypes.set_errno(errno.EACCES)
+            return None
+        if path != self._statted and path not in trace.files:  # a search calls stat first
+            trace.absolute.add(path)
+            self._last = path
+        file = trace.snapshot(path)
+        if not file or path == trace.site.origin:
+            self._note(path)
+        if not file:
+            ctypes.set_errno(errno.ENOENT)
+            return None
+        content = file.content
+        stream: int = libc.fmemopen(content, c_size_t(len(content)), b"r")
+        self._streams[stream] = self._last = path
+        self._buffers[stream] = content
+        if not content:
+            trace.read.add(path)
+        return stream
+
+    def _close(self, stream: int) -> int:
+        if path := self._streams.pop(stream, None):
+            self._chain, self._last = set(), ""
+            if libc.ftell(c_void_p(stream)) > 0:
+                self._trace.read.add(path)
+        return int(libc.fclose(c_void_p(stream)))
+
+    def _note(self, path: str) -> None:
+        trace = self._trace
+        if path == self._last:
+            return
+        self._last = path
+        if path.startswith(f"{BEACON}/"):
+            spelling = path.removeprefix(f"{BEACON}/")
+            if not spelling.endswith(".stdh") or spelling[:-5] not in trace.searched:
+                trace.searched.add(spelling)
+                self._chain = {
+                    f"{folder}/{spelling}{extension}"
+                    for folder in trace.site.search
+                    for extension in ("", ".stdh")
+                }
+        elif path in self._chain:
+            self._chain.discard(path)
+        else:
+            trace.direct.add((next(reversed(self._streams.values()), trace.site.origin), path))
+
+
+def _epoch(result: Any) -> int:
+    """Hold the clock at zero, so that __DATE__ and __TIME__ are the same in every build."""
+    if result:
+        result[0] = 0
+    return 0

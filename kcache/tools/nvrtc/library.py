@@ -1,0 +1,87 @@
+"""NVRTC's C interface. Only workers load it, and by path, so that it is the build in the key."""
+
+import ctypes
+import os
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from kcache.support import text
+
+_OUTPUTS = {"cubin": "CUBIN", "ptx": "PTX", "ltoir": "LTOIR"}
+
+
+class Compiled(NamedTuple):
+    binary: bytes | None  # None if it failed
+    lowered_names: dict[str, str]
+    log: str
+
+
+class Nvrtc:
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self.library = ctypes.CDLL(path)
+        self.library.nvrtcGetErrorString.restype = ctypes.c_char_p
+        major, minor = ctypes.c_int(), ctypes.c_int()
+        self.library.nvrtcVersion(ctypes.byref(major), ctypes.byref(minor))
+        self.version = (major.value, minor.value)
+        # NVRTC opens its companion by bare name, and some wheels give it no path to look in.
+        companion = f"{os.path.dirname(path)}/libnvrtc-builtins.so.{major.value}.{minor.value}"
+        if os.path.exists(companion):
+            ctypes.CDLL(companion)
+
+    def capabilities(self) -> list[int]:
+        count = ctypes.c_int()
+        self.library.nvrtcGetNumSupportedArchs(ctypes.byref(count))
+        numbers = (ctypes.c_int * count.value)()
+        self.library.nvrtcGetSupportedArchs(numbers)
+        return list(numbers)
+
+    def reserve_pch_heap(self, size: int) -> bool:
+        """False if this NVRTC has no precompiled headers."""
+        reserve = getattr(self.library, "nvrtcSetPCHHeapSize", None)
+        return reserve is not None and reserve(ctypes.c_size_t(size)) == 0
+
+    def compile(
+        self,
+        source: str,
+        name: str,
+        options: Sequence[str],
+        emit: str,
+        name_expressions: Sequence[str] = (),
+        headers: Sequence[tuple[str, str]] = (),
+    ) -> Compiled:
+        library, program = self.library, ctypes.c_void_p()
+        names, texts = _strings([name for name, _ in headers]), _strings([t for _, t in headers])
+        status = library.nvrtcCreateProgram(
+            ctypes.byref(program), text.encode(source), text.encode(name), len(names), texts, names
+        )
+        if status:
+            return Compiled(None, {}, library.nvrtcGetErrorString(status).decode())
+        try:
+            for expression in name_expressions:
+                library.nvrtcAddNameExpression(program, text.encode(expression))
+            status = library.nvrtcCompileProgram(program, len(options), _strings(options))
+            log = self._output(program, "ProgramLog").rstrip(b"\0").decode(errors="replace")
+            if status:
+                return Compiled(None, {}, log or library.nvrtcGetErrorString(status).decode())
+            lowered = {name: self._lowered(program, name) for name in name_expressions}
+            binary = self._output(program, _OUTPUTS[emit])
+            return Compiled(binary.rstrip(b"\0") if emit == "ptx" else binary, lowered, log)
+        finally:
+            library.nvrtcDestroyProgram(ctypes.byref(program))
+
+    def _output(self, program: ctypes.c_void_p, kind: str) -> bytes:
+        size = ctypes.c_size_t()
+        getattr(self.library, f"nvrtcGet{kind}Size")(program, ctypes.byref(size))
+        buffer = ctypes.create_string_buffer(size.value)
+        getattr(self.library, f"nvrtcGet{kind}")(program, buffer)
+        return buffer.raw
+
+    def _lowered(self, program: ctypes.c_void_p, expression: str) -> str:
+        name = ctypes.c_char_p()
+        self.library.nvrtcGetLoweredName(program, text.encode(expression), ctypes.byref(name))
+        return (name.value or b"").decode()
+
+
+def _strings(values: Sequence[str]) -> "ctypes.Array[ctypes.c_char_p]":
+    return (ctypes.c_char_p * len(values))(*map(text.encode, values))

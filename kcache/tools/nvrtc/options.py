@@ -1,0 +1,177 @@
+"""NVRTC's options in one spelling and one order, with the places taken out.
+
+Each option is of one of three classes:
+
+recordable      known to write no file, so that a recording may hold it
+cacheable       unknown to kcache: part of the key as it was written, but never recorded
+passed through  what it makes is no binary, or lies outside the store
+"""
+
+import re
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
+from typing import NamedTuple
+
+from kcache.support.errors import UsageError
+
+# These are respelled and sorted. Each row is the spelling that is kept, then the others.
+# Adding a row would change the keys of stored entries, so new options go in _AS_WRITTEN.
+_WITH_VALUE = """
+    -D --define-macro | -U --undefine-macro | -I --include-path | --pre-include -include
+    | --gpu-architecture -arch | --std -std | --ftz -ftz | --prec-sqrt -prec-sqrt
+    | --prec-div -prec-div | --fmad -fmad | --dopt -dopt | --maxrregcount -maxrregcount
+    | --relocatable-device-code -rdc | --ptxas-options -Xptxas | -Xcudafe
+    | --diag-error -diag-error | --diag-suppress -diag-suppress | --diag-warn -diag-warn
+    | --split-compile -split-compile | --Ofast-compile -Ofc | --jump-table-density -jtd
+    | --frandom-seed -frandom-seed | --optimization-info -opt-info | --version-ident -dQ
+    | --builtin-move-forward -builtin-move-forward
+    | --builtin-initializer-list -builtin-initializer-list
+    | --device-stack-protector -device-stack-protector
+"""
+_FLAGS = """
+    --device-debug -G | --generate-line-info -lineinfo | --use_fast_math -use_fast_math
+    | --dlink-time-opt -dlto | --device-as-default-execution-space -default-device
+    | --extensible-whole-program -ewp | --disable-warnings -w | --restrict -restrict
+    | --extra-device-vectorization -extra-device-vectorization | --device-int128 -device-int128
+    | --device-float128 -device-float128 | --no-source-include -no-source-include
+    | --minimal -minimal | --gen-opt-lto -gen-opt-lto | --display-error-number -err-no
+    | --no-display-error-number -no-err-no
+"""
+# Recordable too, but they keep their spelling and their order.
+_AS_WRITTEN = re.compile(
+    r"--?(brief-diag(nostics)?|modify-stack-limit|warning-as-error|Werror|Wreorder|Wconversion"
+    r"|fmax-errors|fno-signed-zeros|ffinite-math-only|utf-8|enable-tile|simt-only|default-tile"
+    r"|tile-preview|diagnose-implicit-tile-var|pch-verbose|pch-messages"
+    r"|instantiate-templates-in-pch)(=[\w,-]+)?"
+    r"|\w[\w,-]*"  # the value of one of them, as a word of its own
+)
+_PASSED_THROUGH = re.compile(
+    r"--?(time|fdevice-time-trace|(create|use)-pch|pch-dir|optix-ir|fdevice-syntax-only"
+    r"|use-bundled-headers|tile-only)(=|$)"
+)
+_SPEED_HINTS = ("--pch", "-pch", "--no-cache", "-no-cache")  # kcache decides these itself
+_PTXAS_OPTION = (
+    r"(-v|--verbose|-w|-O=?\d|--opt-level=\d|-Werror|--?warn[\w-]*|--disable-[\w-]+"
+    r"|--?(d[ls]cm|f[ls]cm|(def|force)-(load|store)-cache|maxrregcount|fmad|register-usage-level"
+    r"|allow-expensive-optimizations|minnctapersm|maxntid)=\w+(,\d+)*)"
+)
+_RECORDABLE_FOR_A_PHASE = re.compile(
+    rf"--ptxas-options= *{_PTXAS_OPTION}([, ]+{_PTXAS_OPTION})*"
+    r"|-Xcudafe=--(diag_(suppress|warning|error|remark)=[\w,]+|display_error_number)"
+)
+
+RELOCATABLE = "--relocatable-device-code=true"
+LTO = "--dlink-time-opt"
+
+_WHOLE_PROGRAM = "--relocatable-device-code=false"
+_RELOCATABLE_WORDS = {"-dc", "--device-c", "-rdc=true", RELOCATABLE}
+_WHOLE_PROGRAM_WORDS = {"-dw", "--device-w", "-rdc=false", _WHOLE_PROGRAM}
+# A later value of the same option replaces these. A wrong value stays, for NVRTC to refuse.
+_REPLACEABLE = re.compile(
+    r"--std=c\+\+(03|11|14|17|20)|--(ftz|relocatable-device-code)=(true|false)"
+)
+_SPACE = " \t\n\r\f\v"
+
+
+def _spellings(table: str) -> dict[str, str]:
+    rows = [row.split() for row in table.split("|")]
+    return {spelling: row[0] for row in rows for spelling in row}
+
+
+_VALUED = _spellings(_WITH_VALUE)
+_KNOWN = _VALUED | _spellings(_FLAGS)
+
+
+class Parsed(NamedTuple):
+    """A list of options, taken apart."""
+
+    options: tuple[str, ...]  # in canonical form
+    folders: tuple[str, ...]  # of each -I, as written
+    targets: tuple[str, ...]  # of each -arch, as written
+
+
+def parse(arguments: Iterable[str]) -> Parsed:
+    """Split off `-I` and `-arch`, and put the rest in canonical form."""
+    return _parse(tuple(arguments))
+
+
+@lru_cache(256)  # a program's kernels mostly have the same options
+def _parse(arguments: tuple[str, ...]) -> Parsed:
+    options: list[str] = []
+    folders: list[str] = []
+    targets: list[str] = []
+    for flag, value in _flags_and_values(_words(arguments)):
+        if value is None:
+            options.append(flag)
+        elif flag == "-I":
+            folders.append(value)
+        elif flag == "--gpu-architecture":
+            targets.append(value)
+        elif flag in ("-D", "-U"):
+            options.append(flag + value + ("=1" if flag == "-D" and "=" not in value else ""))
+        else:
+            replaced = filter(_REPLACEABLE.fullmatch, options)
+            gone = {option for option in replaced if option.startswith(f"{flag}=")}
+            options = [*(option for option in options if option not in gone), f"{flag}={value}"]
+    if "-" in folders:
+        raise UsageError("kcache can't follow includes under -I-; leave the option out")
+    return Parsed(tuple(sorted(options, key=_rank)), tuple(folders), tuple(targets))
+
+
+def _words(arguments: tuple[str, ...]) -> list[str]:
+    words = [word for argument in arguments if (word := argument.strip(_SPACE))]
+    for word in words:
+        if "\0" in word:
+            raise UsageError(f"the option {word!r} holds a NUL character")
+        if _PASSED_THROUGH.match(word):
+            raise UsageError(f"what {word} makes can't be cached; leave the option out")
+    for same, contrary, meaning in (
+        (_RELOCATABLE_WORDS, _WHOLE_PROGRAM_WORDS, RELOCATABLE),
+        (_WHOLE_PROGRAM_WORDS, _RELOCATABLE_WORDS, _WHOLE_PROGRAM),
+    ):
+        if contrary.isdisjoint(words):  # NVRTC refuses -dc beside its opposite
+            words = [meaning if word in same else word for word in words]
+    return [word for word in words if word not in _SPEED_HINTS]
+
+
+def _flags_and_values(words: list[str]) -> Iterator[tuple[str, str | None]]:
+    """A word that kcache can't read comes back whole and with no value."""
+    rest = iter(words)
+    for word in rest:
+        name, equals, value = word.partition("=")
+        if word[:2] in ("-D", "-U", "-I") and len(name) > 2:
+            name, equals, value = word[:2], "=", word[2:].lstrip(_SPACE)
+        if name not in _VALUED:
+            yield _KNOWN.get(word, word), None
+        elif not (value := value if equals else next(rest, "")):
+            raise UsageError(f"the option {word} needs a value")
+        elif _VALUED[name] in ("-D", "-U") and value[0] in f"={_SPACE}":
+            raise UsageError(f"the option {word} names no macro")
+        else:
+            yield _VALUED[name], value
+
+
+def _rank(option: str) -> tuple[int, str]:
+    """Options that may affect each other rank equally, and so keep their order."""
+    if option[:2] in ("-D", "-U"):
+        return 0, re.split(r"[=(]", option[2:])[0]
+    name = option.partition("=")[0]
+    if name in _KNOWN and not re.search("-diag-|error-number|Xcudafe", name):
+        return 1, name
+    return 2, ""
+
+
+def values(options: Iterable[str], flag: str) -> list[str]:
+    return [option[len(flag) + 1 :] for option in options if option.startswith(f"{flag}=")]
+
+
+def embeds_paths(options: Iterable[str]) -> bool:
+    return any(option in ("--device-debug", "--generate-line-info") for option in options)
+
+
+def is_recordable(option: str) -> bool:
+    """Whether a canonical option is known to write no file."""
+    name = option.partition("=")[0]
+    if name in ("--ptxas-options", "-Xcudafe"):
+        return bool(_RECORDABLE_FOR_A_PHASE.fullmatch(option))
+    return option[:2] in ("-D", "-U") or name in _KNOWN or bool(_AS_WRITTEN.fullmatch(option))

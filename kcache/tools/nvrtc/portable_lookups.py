@@ -1,0 +1,215 @@
+"""Turn a trace, which is about paths, into lookups, which hold wherever the project is.
+
+NVRTC remembers each (folder, spelling) that it has tried, and the path of each guarded header
+that it has read, so a repeated question leaves no trace. An answer is therefore recorded for
+everyone who could have asked again unseen.
+"""
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import cached_property
+
+from kcache.model.entry import ABSENT, SOURCE, Copy, Header, Includes, Kind, Lookup
+from kcache.model.request import Request
+from kcache.support import text
+from kcache.tools.includes import (
+    NOWHERE,
+    Place,
+    Replay,
+    Twins,
+    folder_of,
+    onward_kind,
+    places,
+    site_name,
+)
+from kcache.tools.nvrtc import options
+from kcache.tools.nvrtc.file_tracer import Trace
+
+_INCLUDE_NEXT = re.compile(rb'include_next[\s(]*[<"]([^>"\n]+)')
+# A macro holds the name or the directive itself, so the text does not say what is asked for.
+_HIDDEN_INCLUDE_NEXT = re.compile(rb'include_next(?![\s(]*[<"])|(?:define|-D).*include_next')
+_COMPUTED_INCLUDE = re.compile(rb'(?:(?:#|%:)[ \t]*include\w*+|has_include\w*+)[\s(]*+[^<"]')
+_ABSOLUTE_NAME = re.compile(rb'[<"](/[^>"\n]+)')
+
+
+def derive(trace: Trace, request: Request) -> tuple[Includes, dict[int, Copy]]:
+    """The includes of a compile, and copies of the user's headers among them."""
+    written = _spliced(b"\n".join(_users_texts(trace, request)))
+    record = _Record(trace, written)
+    pre_included = options.values(request.options, "--pre-include")
+    for spelling in map(text.to_path, pre_included):
+        record.ask("absolute" if spelling.startswith("/") else "first", SOURCE, spelling)
+        record.explained.add(os.path.join(os.getcwd(), spelling))  # NVRTC tries it twice
+    named = set(_absolute_names(trace, written))
+    named |= trace.absolute - record.replay.seen.keys() - set(map(trace.in_cwd, trace.relative))
+    for spelling in sorted(trace.searched):
+        record.ask("search", SOURCE, spelling)
+    if request.headers or not all(map(options.is_recordable, request.options)):
+        for spelling in sorted(trace.relative):
+            record.ask("cwd", SOURCE, spelling)
+    for path in sorted(named):
+        record.ask("absolute", SOURCE, path)
+    record.follow()
+    if any(o.startswith("-Xcudafe") and not options.is_recordable(o) for o in request.options):
+        record.ask("site", SOURCE, site_name(trace.site))  # it may add folders behind our back
+    # The safety net. If the compiler looked somewhere for a reason that we can't name, then that
+    # place has to stay as it is, and the entry holds for this very site alone.
+    while unexplained := record.unexplained():
+        record.ask("site", SOURCE, site_name(trace.site))
+        record.ask("absolute", SOURCE, min(unexplained))
+        record.follow()
+    return record.finish()
+
+
+def _users_texts(trace: Trace, request: Request) -> Iterator[bytes]:
+    yield from map(text.encode, [request.source, *request.options, *dict(request.headers).values()])
+    for path in trace.read:
+        if not path.startswith(trace.site.toolkit_prefixes) and (file := trace.files[path]):
+            yield file.content
+
+
+def _spliced(content: bytes) -> bytes:
+    return content.replace(b"\\\n", b"")
+
+
+def _absolute_names(trace: Trace, written: bytes) -> Iterator[str]:
+    """Absolute includes of files that were reached another way first, and so left no trace."""
+    names = map(os.fsdecode, _ABSOLUTE_NAME.findall(written))
+    return (name for name in names if name != trace.site.origin and name in trace.files)
+
+
+class _Record:
+    """The lookups of one compile, as they are being worked out."""
+
+    def __init__(self, trace: Trace, written: bytes) -> None:
+        """`written` is all of the user's text that the compiler read."""
+        self.replay = Replay(trace.site, trace.snapshot)
+        self.explained: set[str] = set()  # places that need no lookup
+        self._trace = trace
+        self._written = written
+        self._has_computed_include = bool(_COMPUTED_INCLUDE.search(written))
+        self._numbers: dict[Place, int] = {}  # of the headers
+        self._lookups: dict[tuple[Kind, int, str], int] = {}
+        self._names: list[str] = []
+        self._neighbours: dict[str, int] = {}
+        self._unvisited = [(Place(trace.site.origin), SOURCE)]
+        self._read_files = {file.identity for p in trace.read if (file := trace.files[p])}
+        self._beside: dict[str, set[str]] = defaultdict(set)  # spellings by folder
+        self._next: dict[str, set[str]] = defaultdict(set)  # spellings by asking file
+        for asker, path in trace.direct:
+            self._attribute(asker, path)
+        for path in trace.relative:  # its asker may be in memory, where it is never seen
+            for cut in (0, *(slash.end() for slash in re.finditer("/", path))):
+                self._beside[folder_of(trace.in_cwd(path[:cut]))].add(path[cut:])
+        hides_include_next = b"include_next" in written and bool(
+            _HIDDEN_INCLUDE_NEXT.search(written)
+        )
+        for path in trace.read:
+            self._next[path] |= self._written_after_include_next(path, hides_include_next)
+
+    def _attribute(self, asker: str, path: str) -> None:
+        if path.endswith(".stdh") and (asker, path[:-5]) in self._trace.direct:
+            return
+        if path.startswith(f"{folder_of(asker)}/"):
+            self._beside[folder_of(asker)].add(path[len(folder_of(asker)) + 1 :])
+        elif asker != self._trace.site.origin:
+            self._next[asker].update(self._spellings_of(path))
+
+    def _spellings_of(self, path: str) -> Iterator[str]:
+        """What a search may have been for, if it tried `path`."""
+        homes = (f"{folder}/" for folder in self._trace.site.search)
+        return (path.removeprefix(home) for home in homes if path.startswith(home))
+
+    def _written_after_include_next(self, path: str, is_hidden: bool) -> set[str]:
+        trace, file = self._trace, self._trace.files[path]
+        if is_hidden and not path.startswith(trace.site.toolkit_prefixes):
+            return trace.searched.union(*map(self._spellings_of, trace.files))
+        if not file or b"_next" not in file.raw:
+            return set()
+        return set(map(os.fsdecode, _INCLUDE_NEXT.findall(_spliced(file.content))))
+
+    def ask(self, kind: Kind, origin: int, spelling: str, asker: Place = NOWHERE) -> None:
+        if (kind, origin, spelling) in self._lookups:
+            return
+        place = self.replay.find(kind, asker, spelling)
+        # How a header was found matters only to its #include_next.
+        header = place if self._next.get(place.path) else Place(place.path)
+        if place.path and header not in self._numbers:
+            self._numbers[header] = len(self._numbers)
+            self._names.append(text.from_path(spelling))
+            self._unvisited.append((place, self._numbers[header]))
+        self._lookups[kind, origin, spelling] = self._numbers.get(header, ABSENT)
+
+    def unexplained(self) -> set[str]:
+        probed = {path for _, path in self._trace.direct}
+        return (probed - self.explained | self._trace.read) - self.replay.seen.keys()
+
+    def follow(self) -> None:
+        """Ask what each file found so far may have asked."""
+        while self._unvisited:
+            place, number = self._unvisited.pop(0)
+            if number != SOURCE and place.path not in self._trace.read:
+                continue
+            folder = folder_of(place.path)
+            if number == SOURCE or self._neighbours.setdefault(folder, number) == number:
+                unseen = self._searched_in(folder) | self._read_below(folder)
+                for spelling in sorted(self._beside[folder] | unseen):
+                    self.ask("beside", number, spelling, place)
+            for spelling in sorted(self._next[place.path]) if number != SOURCE else ():
+                self.ask(onward_kind(place), number, spelling, place)
+                if place.onward is None:  # the same, in case it was written <name>
+                    self.ask("search", SOURCE, spelling)
+
+    def _searched_in(self, folder: str) -> set[str]:
+        """Spellings that a search tried in `folder`, which NVRTC then knows for its files too."""
+        trace = self._trace
+        if folder not in trace.site.search:
+            return set()
+        onward = {spelling for spellings in self._next.values() for spelling in spellings}
+        return {s for s in trace.searched if f"{folder}/{s}" in self._tried(s)} | {
+            s for s in onward if f"{folder}/{s}" in trace.files
+        }
+
+    def _read_below(self, folder: str) -> set[str]:
+        """Spellings by which the user's files in `folder` may have named a header once more."""
+        if f"{folder}/".startswith(self._trace.site.toolkit_prefixes):
+            return set()
+        below = (path for path in self._trace.files if path.startswith(f"{folder}/"))
+        spellings = (path[len(folder) + 1 :] for path in below if self._trace.files[path])
+        return {spelling for spelling in spellings if self._may_be_written(os.fsencode(spelling))}
+
+    def _may_be_written(self, spelling: bytes) -> bool:
+        if not self._has_computed_include:
+            return b'"%s"' % spelling in self._written
+        return self._words.issuperset(re.findall(rb"\w+", spelling))
+
+    @cached_property
+    def _words(self) -> set[bytes]:
+        return {word[0] for word in re.finditer(rb"\w+", self._written)}
+
+    def _tried(self, spelling: str) -> Iterator[str]:
+        for path, _ in places(self._trace.site, "search", NOWHERE, spelling):
+            yield path
+            if self.replay.at(path):
+                return
+
+    def finish(self) -> tuple[Includes, dict[int, Copy]]:
+        trace, twins = self._trace, Twins()
+        headers, copies = [], {}
+        for ((path, _), number), name in zip(self._numbers.items(), self._names, strict=True):
+            file = trace.files[path]
+            assert file is not None
+            own = not path.startswith(trace.site.toolkit_prefixes)
+            was_read = file.identity in self._read_files
+            neighbour = self._neighbours[folder_of(path)] if path in trace.read else number
+            twin = twins.of(number, file, own)
+            headers.append(Header(name, file.digest if was_read else "", own, neighbour, twin))
+            if own:
+                copies[number] = Copy(path, text.decode(file.content if was_read else b""))
+        lookups = tuple(
+            Lookup(kind, origin, text.from_path(spelling), found)
+            for (kind, origin, spelling), found in self._lookups.items()
+        )
+        return Includes(tuple(headers), lookups), copies

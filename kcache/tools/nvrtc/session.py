@@ -1,0 +1,66 @@
+"""One NVRTC, with a tracer on it, and the one place where a job becomes its arguments."""
+
+import os
+import re
+from contextlib import suppress
+from typing import NamedTuple
+
+from kcache.model.request import NO_FOLDER, Request
+from kcache.support import text
+from kcache.tools.nvrtc import options as nvrtc_options
+from kcache.tools.nvrtc.file_tracer import BEACON, Trace, Tracer
+from kcache.tools.nvrtc.library import Nvrtc
+
+# What --verbose adds to the log. Remarks with a number, such as (C7510), are there without it.
+_REPORT = re.compile(
+    r"^(?:ptxas info (?! *: \(C\d)|(?:ptxas +\.)? +\d+ bytes stack frame).*\n", re.MULTILINE
+)
+_VERBOSE = re.compile(r"(?<![^\s,])(-v|--verbose)(?![^\s,])")
+
+
+class Result(NamedTuple):
+    binary: bytes | None  # None if it failed
+    lowered_names: dict[str, str]
+    log: str  # as the user's options alone would give it
+    report: str
+    trace: Trace
+
+
+class Session:
+    def __init__(self, library: str, scratch: str) -> None:
+        self.nvrtc = Nvrtc(library)
+        self._tracer: Tracer | None = None
+        with suppress(OSError):  # the self-check then fails
+            self._tracer = Tracer(self.nvrtc, scratch)
+
+    def compile(self, request: Request, source: str, trace: Trace, *extra: str) -> Result:
+        if self._tracer:
+            self._tracer.start(trace)
+        try:
+            os.chdir(trace.site.cwd or "/")  # debug information spells relative paths from here
+        except OSError:
+            os.chdir("/")
+        binary, lowered_names, log = self.nvrtc.compile(
+            source,
+            text.from_path(trace.site.origin),
+            [*self._options(request, trace), *extra],
+            request.emit,
+            request.name_expressions,
+            request.headers,
+        )
+        report = "".join(_REPORT.findall(log))
+        if not any(map(_VERBOSE.search, nvrtc_options.values(request.options, "--ptxas-options"))):
+            log = _REPORT.sub("", log)
+        log = log.replace(f"{NO_FOLDER}/", "")
+        return Result(binary, lowered_names, log, report, trace)
+
+    def _options(self, request: Request, trace: Trace) -> list[str]:
+        options = [f"-I{text.from_path(folder)}" for folder in (BEACON, *trace.site.search)]
+        options += [*request.options, f"--gpu-architecture={request.arch}"]
+        if request.emit == "ltoir":
+            options.append(nvrtc_options.LTO)
+        if request.emit == "cubin":
+            options.append("--ptxas-options=--verbose")
+        if self.nvrtc.version >= (12, 9):
+            options.append("--no-cache")
+        return options

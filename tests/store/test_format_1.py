@@ -1,0 +1,86 @@
+"""Files that release 0.1.0 wrote. They must open in every later one: never renew them."""
+
+import runpy
+import shutil
+from dataclasses import replace
+
+import pytest
+from support import REPOSITORY, counts, value_in
+
+import kcache
+from kcache.clients.cupy import installation as toolchain
+from kcache.model import entryfile
+
+FOLDER = REPOSITORY / "tests/fixtures/format-1"
+KEYS = frozenset(path.name for path in FOLDER.glob("store/v1/entries/*/*/*"))
+BUILT_BY = entryfile.decode(next(FOLDER.glob("store/v1/entries/*/*/*")).read_bytes()).compiler
+
+needs_their_compiler = pytest.mark.skipif(
+    toolchain.find().compiler != BUILT_BY, reason=f"only {BUILT_BY} can hit these"
+)
+
+
+def test_store(project):
+    shutil.copytree(FOLDER / "store", project.store)
+    entries = project.json("list")["entries"]
+    assert {entry["key"] for entry in entries} == KEYS and len(entries) == 2
+    assert {entry["hits"] for entry in entries} == {1}
+    assert project.json("verify")["checked"] == 2
+    assert project.json("prune", "--max-size=0")["removed"] == 0  # they are pinned
+    assert "saxpy(float a" in project.run("inspect", "saxpy", "--source").stdout
+
+
+def test_bundle(project):
+    project.run("import", FOLDER / "bundle.kcache")
+    assert project.keys() == KEYS
+
+
+def test_recording_and_the_request_that_it_makes(project):
+    project.run("warm", FOLDER / "app.kcache.jsonl", "--arch=80,90")
+    requests = {path.name for path in FOLDER.glob("store/v1/entries/*/*")}
+    assert {path.parent.name for path in project.entry_files()} == requests
+    assert project.keys() == KEYS or toolchain.find().compiler != BUILT_BY
+
+
+@needs_their_compiler
+@pytest.mark.parametrize("way", ["store", "bundle", "remote"])
+def test_its_entries_still_hit(project, monkeypatch, way):
+    if way == "store":
+        shutil.copytree(FOLDER / "store", project.store)
+    elif way == "bundle":
+        project.run("import", FOLDER / "bundle.kcache")
+    else:
+        pytest.importorskip("obstore")
+        for folder in FOLDER.glob("store/v1/entries/*/*"):
+            shutil.copytree(folder, f"remote/v1/{folder.name}")
+        monkeypatch.setenv("KCACHE_REMOTE", f"file://{project.root}/remote")
+    assert counts(project.json("warm", FOLDER / "app.kcache.jsonl", "--arch=80,90")) == (0, 2, 0)
+
+
+@needs_their_compiler
+def test_only_the_entries_that_it_may_have_got_wrong_miss(project):
+    fixture = FOLDER.with_name("format-1-freshness")
+    shutil.copytree(fixture / "store", project.store)
+    shutil.copytree(fixture / "project", project.root, symlinks=True, dirs_exist_ok=True)
+    listed, old = runpy.run_path("kernels.py"), project.keys()
+    assert project.json("verify", "--rebuild")["rebuilt"] == len(listed["RIGHT"])
+    for arguments, value in listed["RIGHT"] + listed["DOUBTFUL"]:
+        outcome = project.build(arch="compute_90", cupy_defaults=False, **arguments)
+        is_right = (arguments, value) in listed["RIGHT"]
+        assert (value_in(outcome.binary), outcome.key in old) == (value, is_right), arguments
+        assert project.build(arch="compute_90", cupy_defaults=False, **arguments).status == "cached"
+    renamed = shutil.copy("named.cu", "other.cu")
+    outcome = project.build(renamed, "compute_90", options=["-dc"], cupy_defaults=False)
+    assert b"_other_cu_" in outcome.binary and "0.1.0" in outcome.reason
+
+
+def test_an_entry_that_another_nvrtc_built_under_this_ones_name_misses(project):
+    project.with_header()
+    with kcache.Cache() as cache:
+        cache.warm(arch="compute_90")
+    (path,) = project.entry_files()
+    entry = entryfile.decode(path.read_bytes())
+    path.write_bytes(
+        entryfile.encode(replace(entry, binary=entry.binary.replace(b", V1", b", V2")))
+    )
+    assert [project.build(arch="compute_90").status for _ in range(2)] == ["built", "cached"]

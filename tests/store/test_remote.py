@@ -1,0 +1,165 @@
+import importlib.util
+import os
+import signal
+import socket
+import threading
+from contextlib import closing, suppress
+from dataclasses import replace
+
+import pytest
+import servers
+from support import B, counts, finish, wait_until
+
+from kcache.model import entryfile
+from kcache.model.entry import Inputs
+from kcache.store.files import Address, Store
+
+pytestmark = pytest.mark.xdist_group("s3")
+ELSEWHERE = "--cache-dir=other"
+
+
+@pytest.fixture(scope="module", autouse=True)
+def obstore():
+    servers.need(importlib.util.find_spec("obstore"), "the remote extra")
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    with closing(servers.SeaweedFS(tmp_path_factory.mktemp("weed"))) as server:
+        yield server
+
+
+@pytest.fixture
+def s3(server, monkeypatch, tmp_path):
+    """Settings for a prefix of this test's own."""
+    for name, value in server.environment.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setenv("KCACHE_REMOTE", f"s3://kernels/{tmp_path.name}")
+    return server
+
+
+def objects(server):
+    prefix = os.environ["KCACHE_REMOTE"].rpartition("/")[2]
+    return [item["path"] for item in server.client().list(prefix).collect()]
+
+
+def multiply(project, count, padding=b""):
+    """Many more entries, made from the one that was compiled."""
+    entry = entryfile.decode(project.entry_files()[0].read_bytes())
+    for number in range(count):
+        request = replace(entry.inputs.request, options=(f"-DN={number}",))
+        inputs = Inputs(request, *entry.inputs[1:])
+        copy = replace(entry, request_digest=request.digest, load_inputs=lambda i=inputs: i)
+        data = entryfile.encode(replace(copy, binary=entry.binary + padding))
+        Store(str(project.store)).publish(Address(request.digest, copy.key), data)
+
+
+@pytest.mark.parametrize("kind", ["s3", "file"])
+def test_push_then_fetch_through_the_freshness_check(project, request, monkeypatch, tmp_path, kind):
+    if kind == "s3":
+        request.getfixturevalue("s3")
+    else:
+        monkeypatch.setenv("KCACHE_REMOTE", f"file://{tmp_path}/shared folder")
+    project.with_header()
+    project.run("warm")
+    assert counts(project.json("warm", "--cache-dir=early")) == (1, 0, 0)  # only push uploads
+    assert [project.json("push")["pushed"] for _ in range(2)] == [1, 0]
+    assert project.json("warm", ELSEWHERE)["kernels"][0]["origin"] == "remote"
+    assert project.json("warm", ELSEWHERE)["kernels"][0]["origin"] == "store"
+    project.with_header(B)
+    assert counts(project.json("warm", "--cache-dir=third")) == (1, 0, 0)
+
+
+def test_listings_of_over_a_thousand_objects(project, s3):
+    project.with_header()
+    project.run("warm")
+    multiply(project, 1100)
+    assert project.json("push")["pushed"] == len(objects(s3)) == 1101
+    assert project.json("push") == {"pushed": 0, "present": 1101, "pushed_bytes": 0, "damaged": 0}
+
+
+@pytest.mark.parametrize("fault", ["corrupt", "swapped"])
+def test_a_wrong_object_is_never_used(project, s3, fault):
+    project.with_matrix(2)
+    project.run("warm")
+    project.run("push")
+    paths = objects(s3)
+    contents = [bytes(s3.client().get(path).bytes()) for path in paths]
+    for path, own, other in zip(paths, contents, contents[::-1], strict=True):
+        s3.client().put(path, other if fault == "swapped" else own[:-1] + b"!")
+    result = project.run("warm", ELSEWHERE)
+    assert "2 built" in result.stdout and result.stderr.count("warning") == 1
+
+
+@pytest.mark.parametrize("variable", ["AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"])
+def test_wrong_credentials_warn_once_and_are_never_shown(project, s3, variable):
+    project.with_matrix(3)
+    env = {variable: "wrong-credential", "KCACHE_LOG": "debug"}
+    results = [
+        project.run("warm", env=env),
+        *(project.run(c, env=env, status=1) for c in ("push", "doctor")),
+    ]
+    assert "3 built" in results[0].stdout and results[0].stderr.count("warning") == 1
+    written = "".join(result.stdout + result.stderr for result in results).encode()
+    written += b"".join(path.read_bytes() for path in project.store.rglob("*") if path.is_file())
+    assert not any(
+        secret in written for secret in (b"wrong-credential", b"test-secret", b"test-key")
+    )
+
+
+def test_a_server_that_stops_answering_costs_one_warning(project, s3):
+    project.with_matrix(40)
+    s3.process.send_signal(signal.SIGSTOP)
+    try:
+        result = project.run("warm", env={"KCACHE_REMOTE_TIMEOUT": "1"})
+        project.run("push", env={"KCACHE_REMOTE_TIMEOUT": "1"}, status=1)
+    finally:
+        s3.process.send_signal(signal.SIGCONT)
+    assert "40 built" in result.stdout and result.stderr.count("warning") == 1
+
+
+def relay_then_kill(listener, server, budget):
+    """Pass traffic on, and kill the server once `budget` bytes have gone either way."""
+    left = [budget]
+
+    def pump(source, target):
+        with suppress(OSError):
+            while data := source.recv(4096):
+                left[0] -= len(data)
+                if left[0] < 0:
+                    server.close()
+                    break
+                target.sendall(data)
+        with suppress(OSError):
+            target.shutdown(socket.SHUT_RDWR)
+
+    with suppress(OSError), listener:
+        while True:
+            client = listener.accept()[0]
+            upstream = socket.create_connection(("127.0.0.1", server.port))
+            for ends in ((client, upstream), (upstream, client)):
+                threading.Thread(target=pump, args=ends, daemon=True).start()
+
+
+@pytest.mark.parametrize("direction", ["push", "fetch"])
+def test_the_server_is_killed_in_mid_transfer(project, tmp_path, direction):
+    project.write({"k.cu": "__device__ int big[50000] = {1}; __global__ void k() { big[0]++; }"})
+    build = ("build", "k.cu", "--arch=90")
+    project.run(*build)
+    (folder := tmp_path / "weed").mkdir()
+    with closing(servers.SeaweedFS(folder)) as server:
+        env = server.environment | {"KCACHE_REMOTE": "s3://kernels", "KCACHE_REMOTE_TIMEOUT": 5}
+        if direction == "fetch":
+            project.run("push", env=env)
+        listener = socket.create_server(("127.0.0.1", 0))
+        env["AWS_ENDPOINT_URL"] = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        threading.Thread(
+            target=relay_then_kill, args=(listener, server, 50_000), daemon=True
+        ).start()
+        if direction == "push":
+            assert "can't use the remote" in project.run("push", env=env, status=1).stderr
+        else:
+            result = finish(project.start(*build, ELSEWHERE, env=env))
+            assert "1 built" in result.stdout and result.stderr.count("warning") == 1
+            project.run("verify", ELSEWHERE)
+        wait_until(lambda: server.process.poll() is not None, 1)

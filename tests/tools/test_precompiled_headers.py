@@ -1,0 +1,263 @@
+"""Speed never changes a result."""
+
+import random
+import time
+from types import SimpleNamespace
+from unittest.mock import Mock
+
+import pytest
+from freshness_cases import IS_A, IS_B
+from support import KERNEL, A, B, value_in
+
+import kcache
+from kcache.api import pipeline_of
+from kcache.engine import engine as pipeline
+from kcache.engine import schedule
+from kcache.inputs import sources
+from kcache.tools import binaries as binary
+from kcache.tools.nvrtc import leading_includes as pch
+
+CUPY_HEAD = "#include <cupy/complex.cuh>\n#include <cupy/carray.cuh>\n"
+
+
+def jobs_of(*texts, defines=({},)):
+    kernels = [kcache.Kernel(text, defines=each) for text in texts for each in defines]
+    return sources.jobs(pipeline_of(kcache.Cache()), kernels, "sm_90", ())
+
+
+@pytest.fixture
+def compile_in_one_worker(project):
+    cache = kcache.Cache()
+    pool = pipeline_of(cache).new_pool(1)
+    if not pool.features.has_pch:
+        pytest.skip("this NVRTC has no precompiled headers")
+
+    def compile(source, precompile=True, **arguments):
+        (job,) = sources.jobs(pipeline_of(cache), [kcache.Kernel(source, **arguments)], "sm_90", ())
+        return pool.compile(job, precompile)
+
+    yield compile
+    pool.close()
+
+
+def test_same_code_key_and_log_as_a_plain_compile(compile_in_one_worker):
+    source = "#include <cupy/complex.cuh>\ntypedef float T;\n#include <cuda_fp16.h>\n"
+    source += "__global__ void k(T* x) { int unused; *x = __LINE__ + float(half(x[1])); }"
+    plain, fast = compile_in_one_worker(source, False), compile_in_one_worker(source)
+    assert (plain.built.pch, fast.built.pch) == (False, True)
+    assert (binary.code(fast.binary), fast.key, fast.log) == (
+        binary.code(plain.binary),
+        plain.key,
+        plain.log,
+    )
+    assert "kernel.cu(4)" in fast.log
+
+
+def test_a_header_that_is_edited_or_shadowed_gives_new_code(project, compile_in_one_worker):
+    def value():
+        entry = compile_in_one_worker("#include <v.h>" + KERNEL, include=["a", "b"])
+        assert entry.built.pch
+        return value_in(entry.binary)
+
+    project.write({"b/v.h": IS_A})
+    assert value() == value() == A
+    project.write({"b/v.h": IS_B})
+    assert value() == B
+    project.write({"a/v.h": IS_A})
+    assert value() == A
+
+
+def test_a_source_in_another_folder_gets_its_own_header(project, compile_in_one_worker):
+    source = '#include "v.h"' + KERNEL
+    project.write({"a/k.cu": source, "a/v.h": IS_A, "b/k.cu": source, "b/v.h": IS_B})
+    assert [value_in(compile_in_one_worker(f"{d}/k.cu").binary) for d in "ab"] == [A, B]
+
+
+@pytest.fixture(params=["on disk", "in memory"])
+def with_header(request, project):
+    """Gives the arguments for a header of the user's. Its name may look like the toolkit's."""
+
+    def arguments(name, content):
+        project.write({f"inc/{name}": content})
+        return {"include": ["inc"]} if request.param == "on disk" else {"headers": {name: content}}
+
+    return arguments
+
+
+@pytest.mark.parametrize("name", ["h.h", "cuda_h.h"])
+def test_an_include_is_not_moved_above_a_typedef_that_it_affects(
+    compile_in_one_worker, with_header, name
+):
+    source = f"#include <cupy/complex.cuh>\ntypedef short T;\n#include <{name}>\n"
+    source += f"#define V (sizeof(T) == 2 ? {A} : {B}){KERNEL}"
+    entry = compile_in_one_worker(source, **with_header(name, "#define short int"))
+    assert value_in(entry.binary) == A
+    assert entry.built.pch or name != "h.h"
+
+
+@pytest.mark.parametrize(
+    ("middle", "arguments"),
+    [
+        ("typedef half T;\n", {}),
+        ("typedef H T;\n", {"defines": {"H": "half"}}),
+        ("typedef short T;\n", {"defines": {"short": "__half"}}),
+        ("\N{NO-BREAK SPACE}", {}),
+        ("// ??/\n", {"options": ["--std=c++14"]}),
+        ("// \\\n", {}),
+    ],
+)
+def test_a_header_does_not_mend_a_broken_source(compile_in_one_worker, middle, arguments):
+    source = f"#include <cuda/std/version>\n{middle}#include <cuda_fp16.h>\n__half h;\n"
+    for precompile in (False, True):
+        with pytest.raises(kcache.CompileError):
+            compile_in_one_worker(source, precompile, **arguments)
+
+
+@pytest.mark.parametrize(
+    ("head", "found"),
+    [
+        ("/* A licence.\n * #include <b>\n */\n\n// and more\n", "a"),
+        ("/* one */ int i; /* two */\n", ""),
+        ("/* not closed *\\\n/ int i; /* */\n", ""),
+        ("#include <cupy/complex.cuh>\ntypedef complex<float> T;\ntypedef T U;\n", "ca"),
+        ("typedef complex<float> T;\n", ""),
+    ],
+)
+def test_what_may_stand_before_a_precompiled_include(project, head, found):
+    (job,) = jobs_of(f"{head}#include <cuda/a>\nint last;")
+    parts = pch.split(job.request)
+    lines = {"a": "#include <cuda/a>\n", "c": "#include <cupy/complex.cuh>\n"}
+    assert parts.prefix == "".join(map(lines.get, found))
+    assert parts.rest.count("\n") == job.request.source.count("\n")
+
+
+def test_any_opening_compiles_as_it_does_plainly(project, compile_in_one_worker):
+    project.write({"inc/h.h": "#pragma once\n#define short int\n"})
+    lines = ["#include <h.h>", "#include <cupy/math_constants.h> // c", "#include <cuda/x>", ""]
+    lines += ["typedef short T;", "typedef T U;", "/* a", "*/", "/* b */", "// \\", "#define T int"]
+    rng, precompiled = random.Random(7), 0
+
+    def outcome(source, precompile, defines):
+        try:
+            entry = compile_in_one_worker(source, precompile, include=["inc"], defines=defines)
+        except kcache.CompileError as error:
+            return False, error.log
+        return entry.built.pch, (binary.code(entry.binary), entry.key, entry.log)
+
+    for _ in range(40):
+        opening = rng.choices(lines, [4, 6, 1, 1, 3, 1, 1, 1, 1, 1, 1], k=rng.randint(1, 4))
+        source = "\n".join([*opening, "", "#define V __LINE__ * sizeof(short)", KERNEL])
+        defines = rng.choice([{}, {"FIRST_PASS": 1}])
+        (_, plain), (used, fast) = (outcome(source, way, defines) for way in (False, True))
+        assert fast == plain, source
+        precompiled += used
+    assert precompiled > 10
+
+
+def test_the_passes_of_a_reduction_share_a_header(project, compile_in_one_worker):
+    source = f"#include <cupy/complex.cuh>\n#if FIRST_PASS\n{IS_A}\n#else\n{IS_B}\n#endif{KERNEL}"
+    passes = [{"FIRST_PASS": 1}, {"SECOND_PASS": 1}, {}]
+    assert len({pch.group(job) for job in jobs_of(source, defines=passes)}) == 1
+    for defines, value in zip(passes, [A, B, B], strict=True):
+        plain, fast = (compile_in_one_worker(source, way, defines=defines) for way in (False, True))
+        assert (fast.built.pch, value_in(fast.binary), fast.key) == (True, value, plain.key)
+
+
+@pytest.mark.parametrize("name", ["h.h", "cuda_h.h"])
+def test_a_header_that_asks_for_the_pass_sees_it(compile_in_one_worker, with_header, name):
+    header = f"#define JOIN(a, b) a##b\n#if JOIN(FIRST_, PASS)\n{IS_A}\n#else\n{IS_B}\n#endif"
+    entry = compile_in_one_worker(
+        f"#include <{name}>{KERNEL}", defines={"FIRST_PASS": 1}, **with_header(name, header)
+    )
+    assert value_in(entry.binary) == A
+    assert entry.built.pch or name != "h.h"
+
+
+def test_a_pass_that_is_defined_again_gives_the_plain_warning(compile_in_one_worker):
+    source = "#include <cupy/complex.cuh>\n#define FIRST_PASS 2\n"
+    plain, fast = (
+        compile_in_one_worker(source, way, defines={"FIRST_PASS": 1}).log for way in (False, True)
+    )
+    assert "FIRST_PASS" in plain
+    assert fast == plain
+
+
+def test_warnings_of_headers_and_errors_are_the_plain_ones(project, compile_in_one_worker):
+    project.write({"inc/h.h": "#warning mind this", "inc/ok.h": ""})
+    assert "mind this" in compile_in_one_worker("#include <h.h>\n", include=["inc"]).log
+    logs = set()
+    for precompile in (True, False):
+        with pytest.raises(kcache.CompileError) as raised:
+            compile_in_one_worker("#include <ok.h>\nwrong;", precompile, include=["inc"])
+        logs.add(raised.value.log)
+    assert len(logs) == 1
+
+
+@pytest.mark.usefixtures("compile_in_one_worker")
+@pytest.mark.parametrize("setting", ["1", "0"])
+def test_warm_shares_one_among_workers_and_entries_depend_on_it(project, setting):
+    project.write({f"k{n}.cu": f'#include "v.h"\n// {n}{KERNEL}' for n in range(6)} | {"v.h": IS_A})
+    project.write({"kcache.toml": '[[kernel]]\nsource = "*.cu"\narch = "90"'})
+    project.run("warm", "-j3", env={"KCACHE_PCH": setting})
+    used = {project.json("inspect", f"k{n}")["entries"][0]["precompiled_header"] for n in range(6)}
+    assert used == {setting == "1"}
+    assert project.json("verify", "--rebuild")["rebuilt"] == 6
+    project.write({"v.h": IS_B})
+    assert project.json("warm", "--check", status=1)["stale"] == 6
+
+
+def test_long_compiles_start_first_and_a_lone_kernel_gets_no_header(project):
+    jobs = jobs_of("int a;\n", "#include <cub/cub.cuh>\n", "int b;\n")
+    steps = schedule.plan(jobs, 2, True, {jobs[2].request.source_digest: 30})
+    assert steps == [(2, False), (1, False), (0, False)]
+
+
+def test_a_long_compile_does_not_go_last_for_a_header(project):
+    jobs = jobs_of("int a;\n", *(f"{CUPY_HEAD}int a{n};\n" for n in range(30)))
+    recorded = {jobs[n].request.source_digest: s for n, s in enumerate([3, 60, 59])}
+    assert [step.number for step in schedule.plan(jobs, 1, True, recorded)[:3]] == [1, 2, 0]
+
+
+@pytest.mark.parametrize(
+    ("slots", "reductions", "without_header"),
+    [(2, 4, set()), (16, 4, {"cub"}), (16, 12, set()), (128, 4, {"cub"})],
+)
+def test_only_a_few_kernels_that_would_end_last_go_without_a_header(
+    project, slots, reductions, without_header
+):
+    kinds = {
+        "plain": (110, ""),
+        "filter": (11, "#include <cupy/cuda_workaround.h>\n"),
+        "cub": (reductions, "#include <cub/block/block_reduce.cuh>\n"),
+    }
+    names = [name for name, (count, _) in kinds.items() for _ in range(count)]
+    jobs = jobs_of(*(f"{CUPY_HEAD}{kinds[name][1]}int a{n};\n" for n, name in enumerate(names)))
+    steps = schedule.plan(jobs, slots, True, {})
+    assert sorted(step.number for step in steps) == list(range(len(jobs)))
+    assert {names[step.number] for step in steps if not step.precompile} == without_header
+    assert names[steps[0].number] == "cub"
+
+
+@pytest.mark.usefixtures("compile_in_one_worker")
+@pytest.mark.parametrize(
+    ("head", "first"), [(CUPY_HEAD, True), ("#include <cuda_fp16.h>\n", False)]
+)
+def test_a_program_precompiles_cupys_headers_at_once_and_others_when_they_recur(head, first):
+    with kcache.Cache() as cache:
+        answers = map(pipeline_of(cache).get, jobs_of(f"{head}int a;\n", f"{head}int b;\n"))
+        assert [answer.entry.built.pch for answer in answers] == [first, True]
+
+
+def test_a_rank_that_follows_another_gives_it_a_head_start(monkeypatch):
+    shared, second, third, fourth = jobs_of(*(f"int a{n};\n" for n in range(4)))
+    with kcache.Cache() as one, kcache.Cache() as other:
+        leader, follower = pipeline_of(one), pipeline_of(other)
+        leader.get(shared)
+        # The leader gets to the second kernel during the pause, and never asks for the others.
+        pause = Mock(side_effect=lambda _: leader.get(second))
+        clock = SimpleNamespace(time=time.time, sleep=pause)
+        monkeypatch.setattr(pipeline, "time", clock)
+        monkeypatch.setattr(pipeline, "_JUST_BUILT_SECONDS", 600)
+        origins = [follower.get(job).origin for job in (shared, second, third, third, fourth)]
+    assert origins == ["store", "store", "compiler", "store", "compiler"]
+    assert pause.call_count == 2
