@@ -21,13 +21,15 @@ import chart
 from measure import KCACHE, median, run
 
 import kcache
-from kcache.api import pipeline_of
-from kcache.inputs import sources
+from kcache.clients.cupy import client
+from kcache.inputs import settings, sources
 from kcache.support import driver
 
 HERE = Path(__file__).resolve().parent
 PEER = [sys.executable, HERE / "peers.py"]
 CORES = len(os.sched_getaffinity(0))
+THIS_TREE = Path(kcache.__file__).resolve().parent.parent
+BASELINE = " (baseline)"
 RANKS = 16
 HIT_REPEATS = 5  # times as many runs, since these differ by less than one run does from the next
 
@@ -61,6 +63,8 @@ RATIOS = [
     Ratio("Hits, whole process", ("run, full", "wall"), ("CuPy, full", "wall"), 1 / 1.05),
 ]
 
+OURS = {ratio.ours[0] for ratio in RATIOS} | {"repeated load"}
+
 
 def generated_recording(path):
     """Small kernels over CuPy's headers, which is what most of a CuPy program's are."""
@@ -83,15 +87,32 @@ class Benchmark:
         self.folder, self.arguments = folder, arguments
         self.results = {}
         self._numbers = itertools.count()
+        self._tree = THIS_TREE  # whose kcache is being measured
 
     def caches(self, name=None):
         """Every cache that could help, the driver's too: new ones, unless they are named."""
         root = self.folder / (name or f"cold-{next(self._numbers)}")
+        root = root if self._tree == THIS_TREE else root / "baseline"
         names = ("KCACHE_DIR", "CUPY_CACHE_DIR", "CUDA_CACHE_PATH")
-        return {name: root / name for name in names} | {"KCACHE_REMOTE": "", "KCACHE_LAYERS": ""}
+        path = os.pathsep.join(filter(None, [str(self._tree), os.environ.get("PYTHONPATH")]))
+        others = {"KCACHE_REMOTE": "", "KCACHE_LAYERS": "", "PYTHONPATH": path}
+        return {name: root / name for name in names} | others
+
+    def in_baseline(self, measure):
+        def measure_there(turn):
+            self._tree = self.arguments.baseline
+            try:
+                return measure(turn)
+            finally:
+                self._tree = THIS_TREE
+
+        return measure_there
 
     def time(self, *contenders, repeats=1):
         """Each is a name and a function. They take turns, so that drift hits them all alike."""
+        if self.arguments.baseline:
+            ours = [(name, measure) for name, measure in contenders if name in OURS]
+            contenders += tuple((name + BASELINE, self.in_baseline(each)) for name, each in ours)
         costs = {name: [] for name, _ in contenders if re.search(self.arguments.only, name)}
         seconds = self.arguments.seconds * repeats
         for _ in range(self.arguments.repeat * repeats):
@@ -102,7 +123,7 @@ class Benchmark:
             cost = self.results[name] = median(each)
             inner = f"{cost.inner:10.6f} s inside" if cost.inner > 0 else ""
             print(
-                f"{name:<22}{cost.wall:8.3f} s {cost.cpu:8.2f} s CPU  n={len(each):<2}{inner}",
+                f"{name:<32}{cost.wall:8.3f} s {cost.cpu:8.2f} s CPU  n={len(each):<2}{inner}",
                 flush=True,
             )
 
@@ -110,18 +131,20 @@ class Benchmark:
         warm, kernels = [*KCACHE, "warm", recording, "-q", "--arch"], self.folder / "kernels.pickle"
         with kcache.Cache(self.caches("full")["KCACHE_DIR"], remote="", layers=()) as cache:
             outcomes = cache.warm(recording, arch=arch)
-            jobs = sources.jobs(pipeline_of(cache), [recording], arch, ())
+            jobs = sources.jobs(settings.load(), client.find, [recording], arch)
         plain = [
             (request.source, [*(f"-I{d}" for d in site.search), *request.options, f"-arch={arch}"],
              request.name_expressions, outcome.binary)
-            for (request, site, _), outcome in zip(jobs, outcomes, strict=True)
+            for (request, site, *_), outcome in zip(jobs, outcomes, strict=True)
             if request.emit == "cubin"
         ]  # fmt: skip
         kernels.write_bytes(pickle.dumps(plain))
-        toolchain = pipeline_of(cache).toolchain
+        profile = client.find()
         print(
-            f"{len(jobs)} kernels, {arch}, {CORES} cores, {toolchain.name}, CuPy {toolchain.cupy}\n"
+            f"{len(jobs)} kernels, {arch}, {CORES} cores, {profile.compiler.name}, CuPy {profile.version}\n"
         )
+        if self.arguments.baseline:
+            self.in_baseline(lambda _: run([*warm, arch], self.caches("full")))(0)
         self.time(
             ("plain NVRTC", lambda _: run([*PEER, "plain", kernels], self.caches())),
             ("process pool", lambda _: run([*PEER, "pool", kernels], self.caches())),
@@ -161,7 +184,8 @@ class Benchmark:
             ("repeated load", lambda _: run([*PEER, "repeated_load"], self.caches("load"))),
         )
         try:
-            run(core)
+            if re.search(self.arguments.only, "cuda.core, full"):
+                run(core)
             self.time(("cuda.core, full", lambda _: run(core)))
         except RuntimeError as error:
             print(f"cuda.core's program cache was not measured: {str(error).splitlines()[-1]}")
@@ -180,6 +204,15 @@ class Benchmark:
                     f"{f'{times} x ' if times > 1 else ''}{peer}"
                 )
 
+    def print_changes(self):
+        print(f"\n{'':<32}{'now':>13}{'baseline':>13}{'change':>9}")
+        for name, field in dict.fromkeys([*(r.ours for r in RATIOS), ("repeated load", "inner")]):
+            if name + BASELINE in self.results:
+                now, then = (getattr(self.results[n], field) for n in (name, name + BASELINE))
+                verdict = "" if now / then <= 1.05 else " WORSE"
+                label = f"{name}: {field}"
+                print(f"{label:<32}{now:11.6f} s{then:11.6f} s{now / then - 1:+9.1%}{verdict}")
+
 
 def main():
     parser = argparse.ArgumentParser(
@@ -191,8 +224,14 @@ def main():
     parser.add_argument("--only", default="", help="a pattern for the measurements to take")
     parser.add_argument("--remote", help="also push to this remote, and time a warm from it")
     parser.add_argument("--chart", type=Path, help="draw the cold times into this SVG file")
+    parser.add_argument(
+        "--baseline",
+        type=lambda path: Path(path).resolve(),
+        help="a checkout of another release, to measure beside this one",
+    )
     arguments = parser.parse_args()
-    compileall.compile_dir(kcache.__path__[0], quiet=2)  # as an installer has done for the peers
+    for tree in filter(None, [THIS_TREE, arguments.baseline]):
+        compileall.compile_dir(tree / "kcache", quiet=2)  # as an installer has done for the peers
     gpus = driver.gpus()
     subject = arguments.subject or (HERE / "workload.py" if gpus else None)
     script = subject if subject and subject.suffix == ".py" else None
@@ -213,6 +252,8 @@ def main():
         if gpus:
             benchmark.loading(kernels)
         benchmark.print_ratios()
+        if arguments.baseline:
+            benchmark.print_changes()
         if arguments.chart:
             arguments.chart.write_text(chart.bars(benchmark.results))
 

@@ -1,25 +1,30 @@
 """What the benchmarks share: running a process, and measuring all that it started."""
 
+import ctypes
 import os
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from typing import NamedTuple
 
 KCACHE = [sys.executable, "-m", "kcache"]
+PR_SET_CHILD_SUBREAPER = 36
 
 
 class Cost(NamedTuple):
     wall: float
-    cpu: float  # with every descendant that was waited for
+    cpu: float  # with all that it started, the compile service too
     megabytes: float
     inner: float  # the last word on stderr, if that is a number: a time taken inside the process
 
 
 def run(command, env=None, cores=None, copies=1):
     """Start `copies` of a command together, and wait for them all."""
+    # The compile service is no child of the command's, so adopt it to learn its CPU time.
+    ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1)
     pinned = sorted(os.sched_getaffinity(0))[:cores]
     with tempfile.TemporaryFile("w+") as errors:
         started = time.perf_counter()
@@ -29,12 +34,16 @@ def run(command, env=None, cores=None, copies=1):
                 env=os.environ | {name: str(value) for name, value in (env or {}).items()},
                 stdout=subprocess.DEVNULL,
                 stderr=errors,
+                cwd="/",
                 preexec_fn=lambda: os.sched_setaffinity(0, pinned),
             )
             for _ in range(copies)
         ]
         endings = [os.wait4(process.pid, 0) for process in processes]
         wall = time.perf_counter() - started
+        with suppress(ChildProcessError):
+            while True:
+                endings.append((0, 0, os.wait4(-1, 0)[2]))
         errors.seek(0)
         said = errors.read()
     if any(status for _, status, _ in endings):

@@ -1,19 +1,22 @@
-"""Readers, builders, prunes and verifies on one store, killed at random.
+"""Readers, builders, prunes and verifies on one store, killed at random, as are their compile
+services and workers.
 
     python benchmarks/stress.py [SECONDS]
 
-Exits 1 on a wrong binary, a traceback, a hang or an unexpected failure, or if `verify` is not
+Exits 1 on a wrong binary, a traceback, a hang, an unexpected failure or an orphan, or if `verify` is not
 clean after one `prune`.
 """
 
 import os
 import random
+import signal
 import subprocess
 import sys
 import tempfile
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 from measure import KCACHE
@@ -36,8 +39,14 @@ def actor(role, folder, deadline, seed):
         (project / "v.h").write_text(f"#define V {BASE + 256 * header}")
         build = ["build", "k.cu", "--arch=90", f"-DN={number}", "-o", "-"]
         command = rng.choice(CHORES.get(role, [build]))
+        # Some share a service, and some meet only at the store's locks.
+        env = os.environ | {"KCACHE_RUN_LAUNCHER": str(seed % 2)}
         process = subprocess.Popen(
-            [*KCACHE, *command], cwd=project, stdout=subprocess.PIPE, stderr=subprocess.PIPE
+            [*KCACHE, *command],
+            cwd=project,
+            env=env,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
         )
         is_doomed = rng.random() < 0.4
         try:
@@ -57,6 +66,29 @@ def actor(role, folder, deadline, seed):
     return tally
 
 
+def own_processes():
+    """The services, tool hosts and workers of our store, each with the module that it runs."""
+    for folder in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError, ValueError):
+            words = (folder / "cmdline").read_text().split("\0")
+            module = words[[word.endswith("service/boot.py") for word in words].index(True) + 1]
+            if os.environ["KCACHE_DIR"].encode() in (folder / "environ").read_bytes():
+                yield int(folder.name), module
+
+
+def killer(deadline):
+    rng, tally = random.Random(0), Counter()
+    while time.monotonic() < deadline:
+        time.sleep(rng.uniform(1, 3))
+        with suppress(IndexError, ProcessLookupError):
+            pid, module = rng.choice(list(own_processes()))
+            os.kill(pid, signal.SIGKILL)
+            tally[
+                "killed services" if module.endswith("builder") else "killed hosts or workers"
+            ] += 1
+    return tally
+
+
 def main():
     deadline = time.monotonic() + float(sys.argv[1] if sys.argv[1:] else 300)
     roles = ["builder", "builder", "builder", "reader", "reader", "prune", "prune", "verify"]
@@ -65,7 +97,10 @@ def main():
         actors = [
             threads.submit(actor, role, Path(folder), deadline, n) for n, role in enumerate(roles)
         ]
-        tally = sum((future.result() for future in actors), Counter())
+        tally = killer(deadline) + sum((future.result() for future in actors), Counter())
+        time.sleep(5)
+        if any(own_processes()):
+            tally["FAULT: a process was left behind"] += 1
         for command in ("stats", "prune", "verify"):
             if subprocess.call([*KCACHE, command]):
                 tally[f"FAULT: the final {command} failed"] += 1

@@ -16,24 +16,24 @@ def main() -> None:
         from kcache.cli.app import main
 
         sys.exit(main(sys.argv[1:]))
-    if not options and _has_no_settings():
-        from kcache.launch import environment as hook
+    from kcache.launch import environment
 
+    if not options and _has_default_settings() and environment.may_become_command():
         try:  # noqa: SIM105
-            hook.become(program, hook.environment())
+            environment.become(program, environment.for_command())
         except (OSError, ValueError):
-            pass  # the runner explains
+            pass  # it is tried again below, where the failure gets its message
     from kcache.cli.output import Output, reported
-    from kcache.launch import command as runner
+    from kcache.cli.run_without_typer import run
 
     output = Output(quiet="--quiet" in options)
     record, cache_dir = options.get("--record"), options.get("--cache-dir")
     frozen = "--frozen" in options
-    sys.exit(reported(output, lambda: runner.run(output, program, record, frozen, cache_dir)))
+    sys.exit(reported(output, lambda: run(output, program, record, frozen, cache_dir)))
 
 
 def plain_run(arguments: list[str]) -> tuple[dict[str, str], list[str]]:
-    """The options and the program of a call of `run`. No program if it takes typer to tell."""
+    """The options and the program of a simple call of `run`. Any other call gives no program."""
     options = {}
     words = arguments[1:] if arguments[:1] == ["run"] else []
     while words and words[0].startswith("-") and (word := words.pop(0)) != "--":
@@ -47,8 +47,8 @@ def plain_run(arguments: list[str]) -> tuple[dict[str, str], list[str]]:
     return options, words
 
 
-def _has_no_settings() -> bool:
-    """None, that is, which `run` itself would have to check or act on."""
+def _has_default_settings() -> bool:
+    """Whether `run` can skip loading the settings. An absolute KCACHE_DIR needs no checking."""
     given = {name for name, value in os.environ.items() if name.startswith("KCACHE_") and value}
     if os.path.isabs(os.environ.get("KCACHE_DIR", "")):
         given.remove("KCACHE_DIR")

@@ -1,26 +1,58 @@
 """`Cache`, and the functions that use the default one."""
 
 import os
-import threading
 import weakref
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
-from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
-from kcache.engine.engine import Pipeline
+from kcache.clients.cupy.client import CupyClient
+from kcache.engine.engine import SERVICE_MODULE, Engine
+from kcache.engine.stores import Stores
+from kcache.inputs import settings
 from kcache.inputs.kernel import Define, Kernel, PathLike
-from kcache.launch import supervisor as launch
-from kcache.support import logs, settings
+from kcache.inputs.settings import Settings
+from kcache.model.client import Profile
+from kcache.service.connection import Connection
+from kcache.service.orders import Cluster
+from kcache.support import logs, run_link
+from kcache.support.cached import cached
 from kcache.support.errors import UsageError
 
 if TYPE_CHECKING:  # imported where they are used, so that a program pays only for those
     from concurrent.futures import Future
 
     from kcache.clients.loader import Loader
-    from kcache.engine.batch import Executor, Outcome, Progress
+    from kcache.engine.batch import Batch, Outcome, Progress
     from kcache.gpu.leases import Lease
     from kcache.gpu.module import Module
+
+
+class Parts(NamedTuple):
+    """What a cache is made of. This is the one place where they are put together."""
+
+    settings: Settings
+    stores: Stores
+    client: CupyClient
+    engine: Engine
+
+    @classmethod
+    def assemble(cls, chosen: Settings) -> "Parts":
+        logs.set_up(None if chosen.origins["log"] == "default" else chosen.log)
+        warnings, client, on_request = logs.Warnings(), CupyClient(), None
+        if path := os.environ.get(run_link.RECORDING):
+            from kcache.inputs.recorder import Recorder
+
+            on_request = Recorder(path, client).add
+        stores = Stores(chosen.dir, chosen.layers, warnings)
+        service = Connection(SERVICE_MODULE, run_link.launcher(), chosen.dir)
+        return cls(chosen, stores, client, Engine(chosen, stores, service, warnings, on_request))
+
+    def current_profile(self) -> Profile:
+        """With the compiler that is installed now, and with its headers read anew if it is new."""
+        if self.client.notice_upgrade():
+            self.stores.checker.forget()
+        return self.client.profile()
 
 
 class Cache:
@@ -42,21 +74,12 @@ class Cache:
         chosen = settings.load(
             dir=directory, layers=layers, remote=remote, frozen=frozen, timeout=timeout, pch=pch
         )
-        logs.set_up(None if chosen.origins["log"] == "default" else chosen.log)
-        self._pipeline = pipeline = Pipeline(chosen)
-        if chosen.remote:
-            from kcache.store.remote import Remote
-
-            pipeline.remote = Remote(chosen.remote, chosen.remote_timeout)
-        if path := os.environ.get(launch.RECORDING):
-            from kcache.inputs.recording import Recorder
-
-            pipeline.on_request = Recorder(path, lambda: pipeline.toolchain).add
-        weakref.finalize(self, pipeline.stop_workers)
+        self._parts = Parts.assemble(chosen)
+        weakref.finalize(self, self._parts.engine.leave_service)
 
     @property
     def directory(self) -> str:
-        return self._pipeline.store.root
+        return self._parts.settings.dir
 
     def build(
         self,
@@ -66,13 +89,8 @@ class Cache:
         progress: "Progress | None" = None,
     ) -> "list[Outcome]":
         """Compile kernels or source files. A store that can't keep them is only a warning."""
-        from kcache.engine import batch as warm
-        from kcache.inputs import sources
-
         described = [k if isinstance(k, Kernel) else Kernel(k) for k in kernels]
-        found = sources.jobs(self._pipeline, described, arch, ())
-        batch = warm.Warm(self._pipeline, found, must_store=False, progress=progress)
-        return batch.run(partial(self._executor, jobs, None), pin=None)
+        return self._batch(described, arch, (), False, progress).run(_checked(jobs))
 
     def warm(
         self,
@@ -86,28 +104,33 @@ class Cache:
         progress: "Progress | None" = None,
     ) -> "list[Outcome]":
         """Store the kernels of manifests and recordings. One that is not stored has failed."""
-        from kcache.engine import batch as warm
-        from kcache.inputs.sources import jobs as jobs_of
         from kcache.store import pins
 
         if pin is not None:
             pins.check_name(pin)
             if check:
                 raise UsageError("a check changes nothing, so it can't pin")
-        found = jobs_of(self._pipeline, sources or ["."], arch, include)
-        batch = warm.Warm(self._pipeline, found, must_store=True, progress=progress)
-        return batch.check() if check else batch.run(partial(self._executor, jobs, scheduler), pin)
+        batch = self._batch(sources or ["."], arch, include, True, progress)
+        if check:
+            return batch.check()
+        finder = self._parts.client.profile().finder
+        cluster = Cluster(scheduler, os.urandom(8).hex(), finder) if scheduler else None
+        return batch.run(_checked(jobs), cluster, pin)
 
-    def _executor(self, jobs: int | None, scheduler: str | None) -> "Executor":
-        if jobs is not None and jobs < 1:
-            raise UsageError(f"jobs must be at least 1, not {jobs}")
-        if not scheduler:
-            pool = self._pipeline.new_pool(jobs)
-            pool.start()  # while the misses are explained and put in order
-            return pool
-        from kcache.service.cluster import Cluster
+    def _batch(
+        self,
+        sources: Sequence[Kernel | PathLike],
+        arch: str | Sequence[str],
+        include: Sequence[PathLike],
+        must_store: bool,
+        progress: "Progress | None",
+    ) -> "Batch":
+        from kcache.engine.batch import Batch
+        from kcache.inputs.sources import jobs
 
-        return Cluster(self._pipeline, scheduler, jobs)
+        parts = self._parts
+        found = jobs(parts.settings, parts.current_profile, sources, arch, include)
+        return Batch(parts.engine, found, must_store, progress)
 
     def load(
         self,
@@ -139,26 +162,25 @@ class Cache:
         """Start a `load` in the background. It takes the same arguments."""
         given = {name: value for name, value in arguments.items() if value is not None}
         future = self._loader.submit(Kernel(source, **given), device, os.getcwd())
-        future.add_done_callback(lambda _: self)  # or dropping the cache would stop its workers
+        future.add_done_callback(lambda _: self)  # keeps the cache, and so the service, until then
         return future
 
-    @cached_property
+    @cached
     def _loader(self) -> "Loader":
         from kcache.clients.loader import Loader
 
-        loader: Loader = vars(self).setdefault("_loader", Loader(self._pipeline))  # one, in a race
-        return loader
+        return Loader(self._parts.engine, self._parts.current_profile)
 
     def install(self) -> None:
         """From here on, CuPy compiles through this cache."""
         from kcache.clients.cupy import dropin
 
-        dropin.install(self._pipeline)
-        _installed[:] = [self]
+        dropin.install(self._parts.engine, self._parts.client)
+        _kept["installed"] = self
 
     def close(self) -> None:
-        """Stop the workers and write the use counts. This also happens at exit."""
-        self._pipeline.close()
+        """Leave the compile service and write the use counts. This also happens at exit."""
+        self._parts.engine.close()
 
     def __enter__(self) -> Self:
         return self
@@ -170,16 +192,17 @@ class Cache:
         return f"kcache.Cache({self.directory!r})"
 
 
-_installed: list[Cache] = []  # kept alive for CuPy's sake
-_default: list[Cache] = []
-_default_lock = threading.Lock()
+_kept: dict[str, Cache] = {}  # the default one and the one that CuPy uses, which must stay alive
 
 
 def _default_cache() -> Cache:
-    with _default_lock:
-        if not _default:
-            _default.append(Cache())
-        return _default[0]
+    return _kept.get("default") or _kept.setdefault("default", Cache())
+
+
+def _checked(jobs: int | None) -> int | None:
+    if jobs is not None and jobs < 1:
+        raise UsageError(f"jobs must be at least 1, not {jobs}")
+    return jobs
 
 
 def load(source: PathLike, **arguments: Any) -> "Module":
@@ -200,10 +223,5 @@ def lease(
     from kcache.gpu.device import number
 
     if limit is None:
-        limit = _default_cache()._pipeline.settings.max_leases
+        limit = _default_cache()._parts.settings.max_leases
     return leases.lease(number(device), limit, exclusive, timeout)
-
-
-def pipeline_of(cache: Cache) -> Pipeline:
-    """For the commands that look after a store, which are not part of the library."""
-    return cache._pipeline

@@ -5,10 +5,9 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
-from support import Project
+from support import Project, nvrtc_library
 
 import kcache
-from kcache.clients.cupy import installation as toolchain
 from kcache.support import driver
 from kcache.tools import elf
 
@@ -68,7 +67,7 @@ def project(tmp_path, monkeypatch):
 @pytest.fixture(scope="session")
 def other_nvrtc(tmp_path_factory):
     """An environment whose NVRTC is this one with another build id, as a patch release has."""
-    library, folder = Path(toolchain.find().library), tmp_path_factory.mktemp("nvrtc")
+    library, folder = Path(nvrtc_library()), tmp_path_factory.mktemp("nvrtc")
     for companion in library.parent.glob("libnvrtc-builtins.so*"):
         (folder / companion.name).symlink_to(companion)
     with elf.mapped(str(library)) as file, open(shutil.copy(library, folder), "r+b") as copy:

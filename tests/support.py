@@ -8,13 +8,14 @@ import sqlite3
 import subprocess
 import sys
 import time
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 import pytest
 
 import kcache
-from kcache.clients.cupy import installation as toolchain
+from kcache.clients.cupy import client
+from kcache.inputs import settings, sources
 
 REPOSITORY = Path(__file__).resolve().parent.parent
 KCACHE = [sys.executable, "-m", "kcache"]
@@ -31,11 +32,19 @@ def value_in(binary):
 
 
 def nvrtc_library():
-    return toolchain.find().library
+    return client.find().compiler.path
+
+
+def nvrtc_identity():
+    return client.find().compiler.identity
+
+
+def jobs_of(*kernels, arch="sm_90"):
+    return sources.jobs(settings.load(), client.find, kernels, arch)
 
 
 def needs_nvrtc(*release):
-    found = tuple(map(int, re.findall(r"\d+", toolchain.find().compiler)[:2]))
+    found = tuple(map(int, re.findall(r"\d+", nvrtc_identity())[:2]))
     return pytest.mark.skipif(found < release, reason=f"needs NVRTC {release} or later")
 
 
@@ -67,8 +76,16 @@ def children(pid):
     return found
 
 
-def workers_of(pid):
-    return [worker for supervisor in children(pid) for worker in children(supervisor)]
+def _started_as(module, store):
+    """kcache's own processes for a store. They are not the test's children."""
+    found = []
+    for folder in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):
+            variables = (folder / "environ").read_bytes().split(b"\0")
+            is_ours = f"KCACHE_DIR={store}".encode() in variables
+            if is_ours and module.encode() in (folder / "cmdline").read_bytes().split(b"\0"):
+                found.append(int(folder.name))
+    return found
 
 
 def is_running(pid):
@@ -115,6 +132,20 @@ class Project:
     def json(self, command, *arguments, **keywords):
         return json.loads(self.run(command, "--json", *arguments, **keywords).stdout)
 
+    def services(self):
+        return _started_as("kcache.engine.builder", self.store)
+
+    def hosts(self):
+        workers = self.workers()
+        return [p for p in _started_as("kcache.service.tool_host", self.store) if p not in workers]
+
+    def workers(self):
+        alike = _started_as("kcache.service.tool_host", self.store)
+        return [worker for host in alike for worker in children(host)]
+
+    def own_processes(self):
+        return [*self.services(), *_started_as("kcache.service.tool_host", self.store)]
+
     def entry_files(self):
         return sorted(self.store.glob("v1/entries/*/*/*"))
 
@@ -124,6 +155,10 @@ class Project:
     def sql(self, statement, *values):
         with closing(sqlite3.connect(self.store / "v1/index.sqlite")) as db, db:
             return db.execute(statement, values).fetchall()
+
+
+def cpu_ticks(pid):
+    return int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11])
 
 
 def finish(process, status=0):

@@ -4,7 +4,7 @@ import heapq
 from collections.abc import Iterator, Sequence
 from operator import attrgetter
 
-from kcache.engine.engine import Pipeline
+from kcache.engine.stores import Stores
 from kcache.inputs.sources import resolved
 from kcache.model import targets
 from kcache.store.files import Store
@@ -12,7 +12,7 @@ from kcache.store.index import ORDERS, Filter, Index, Row, matching
 
 
 def rows(
-    pipeline: Pipeline,
+    stores: Stores,
     pattern: str | None,
     arch: Sequence[str],
     order: str,
@@ -20,24 +20,24 @@ def rows(
 ) -> Iterator[Row]:
     """Names ascend; in the other orders the latest or largest comes first."""
     wanted = [target for word in targets.parse(arch) for target in resolved(word)]
-    return select(pipeline, matching(pattern, wanted), order, limit)
+    return select(stores, matching(pattern, wanted), order, limit)
 
 
-def select(pipeline: Pipeline, where: Filter, order: str, limit: int | None) -> Iterator[Row]:
+def select(stores: Stores, where: Filter, order: str, limit: int | None) -> Iterator[Row]:
     descending = order != "name"
 
     def rows_of(store: Store) -> Iterator[Row]:
         with Index(store) as index:
             yield from index.rows(where, order, descending, limit)
 
-    each = map(rows_of, pipeline.stores.values())
+    each = map(rows_of, stores)
     return heapq.merge(*each, key=attrgetter(ORDERS[order]), reverse=descending)
 
 
-def totals(pipeline: Pipeline) -> tuple[int, int]:
+def totals(stores: Stores) -> tuple[int, int]:
     """Entries and bytes."""
     sums: list[tuple[int, int]] = []
-    for store in pipeline.stores.values():
+    for store in stores:
         with Index(store) as index:
             sums += index.totals().values()
     return sum(entries for entries, _ in sums), sum(size for _, size in sums)

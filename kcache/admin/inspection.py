@@ -2,46 +2,57 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
 from typing import NamedTuple
 
 from kcache.admin import catalog
 from kcache.engine import explain
-from kcache.engine.engine import Pipeline
-from kcache.model.entry import SOURCE, Change, Entry
-from kcache.model.request import Job, Site, content_digest, without_line_path
+from kcache.engine.stores import Stores
+from kcache.model.client import Client
+from kcache.model.entry import SOURCE, Entry
+from kcache.model.reasons import Change, Reason, State
+from kcache.model.request import Compiler, Job, Site, content_digest
 from kcache.store.index import Filter, Row, equal, named, starting
 from kcache.support import text
+from kcache.support.cached import cached
 from kcache.support.errors import DamagedError, KcacheError, NoCompilerError, UsageError
 from kcache.tools.includes import folder_of
+from kcache.tools.line_paths import without_line_path
 
 _MOST_SHOWN = 200
 _INCLUDE = re.compile(r'^[ \t]*#[ \t]*include\w*[ \t]*[<"]([^>"\n]+)', re.MULTILINE)
 
 
 class Inspection(NamedTuple):
+    """One entry, and how it compares with today's inputs."""
+
     row: Row
     entry: Entry | None  # None if it is damaged
-    state: str  # fresh, stale or unknown
+    state: State
     changes: list[Change]
     note: str = ""  # why the state is unknown
 
 
 class Inspector:
-    def __init__(self, pipeline: Pipeline) -> None:
-        self._pipeline = pipeline
+    """Finds the entries that a word stands for, and judges them. It needs no compiler."""
 
-    @cached_property
-    def _compiler(self) -> str:
+    def __init__(self, stores: Stores, client: Client) -> None:
+        self._stores = stores
+        self._client = client
+
+    @cached
+    def _compiler(self) -> Compiler | None:
         with suppress(NoCompilerError):
-            return self._pipeline.toolchain.compiler
-        return ""
+            return self._client.profile().compiler
+        return None
 
-    def inspect(self, subject: str) -> list[Inspection]:
-        """The entries that a source file, a name or the start of a key stands for."""
+    def inspect(self, subject: str, targets: Sequence[str] = ()) -> list[Inspection]:
+        """The entries that a source file, a name or the start of a key stands for.
+
+        If any of them are for these targets, then only those.
+        """
         file = text.absolute(subject, os.getcwd())
         source = None
         with suppress(UsageError):  # then it is no source, and may be a name or a key
@@ -53,10 +64,11 @@ class Inspector:
         else:
             what = "was built from" if source is not None else "has the key, name or file"
             raise KcacheError(f"no entry {what} {subject}; `kcache list` shows what there is")
-        return sorted(found, key=lambda inspection: inspection.state != "fresh")
+        found = [i for i in found if i.row.arch in targets] or found
+        return sorted(found, key=lambda inspection: inspection.state is not State.FRESH)
 
     def _nearest_builds(self, rows: list[Row], file: str, source: str | None) -> list[Inspection]:
-        """Those of today's text. Failing that, the latest for each target and set of options."""
+        """The builds of today's text, or else the latest for each target and set of options."""
         digest = source is not None and _digest(source)
         if current := [row for row in rows if row.source == digest]:
             return [self.judge(row, file, diffs=True) for row in current]
@@ -84,46 +96,60 @@ class Inspector:
         return rows
 
     def _rows(self, where: Filter) -> list[Row]:
-        return list(catalog.select(self._pipeline, where, "used", _MOST_SHOWN))
+        return list(catalog.select(self._stores, where, "used", _MOST_SHOWN))
 
     def judge(self, row: Row, file: str = "", diffs: bool = False) -> Inspection:
         """`file` is the source to compare with, if not the one that it was last used for."""
         try:
-            entry = self._pipeline.stores[row.store].read(row.address)
+            entry = self._stores.by_root[row.store].read(row.address)
             if entry is None:
                 raise DamagedError("its file is gone")
             site = row.site or entry.built.site
             return self._compare(row, entry, site._replace(file=file or site.file), diffs)
         except (DamagedError, OSError) as error:
             return Inspection(
-                row, None, "unknown", [], f"damaged ({error}); run `kcache verify --repair`"
+                row, None, State.UNKNOWN, [], f"damaged ({error}); run `kcache verify --repair`"
             )
 
     def _compare(self, row: Row, entry: Entry, site: Site, diffs: bool) -> Inspection:
-        pipeline = self._pipeline
         if site.file and not os.access(folder_of(site.file) or "/", os.X_OK):
             return Inspection(
-                row, entry, "unknown", [], f"can't see {folder_of(site.file)} from here"
+                row, entry, State.UNKNOWN, [], f"can't see {folder_of(site.file)} from here"
             )
         request, changes = entry.inputs.request, []
         try:
             request = replace(request, source=_source_in(site.file)) if site.file else request
         except UsageError as error:
             if os.path.isfile(site.file) and not os.access(site.file, os.R_OK):
-                return Inspection(row, entry, "unknown", [], str(error))
-            changes.append(Change("source", explain.shown(site.file), "is gone, or is not text"))
-        job = Job(request, site, entry.name)
-        if not self._compiler or request != entry.inputs.request or not pipeline.match(entry, job):
-            compiler = self._compiler or entry.compiler
-            changes += explain.changes(entry, job, compiler, pipeline.checker, diffs)
-        if self._compiler != entry.compiler:
-            note = (
-                f"the compiler here is not {entry.compiler}" if self._compiler else "no NVRTC here"
+                return Inspection(row, entry, State.UNKNOWN, [], str(error))
+            changes.append(
+                Change(Reason.SOURCE, explain.shown(site.file), "is gone, or is not text")
             )
-            return Inspection(row, entry, "unknown", changes, note)
-        if any(change.kind == "header" for change in changes) and (hidden := _unseen(entry, site)):
-            return Inspection(row, entry, "unknown", [], f"can't see {hidden} from here")
-        return Inspection(row, entry, "stale" if changes else "fresh", changes)
+        here, stores = self._compiler, self._stores
+        job = Job(request, site, entry.name, here or Compiler(entry.tool, "", entry.compiler))
+        if request != entry.inputs.request or not stores.match(entry, job):
+            changes += explain.changes(entry, job, stores.checker, diffs)
+        if not here or here.identity != entry.compiler:
+            note = f"the compiler here is not {entry.compiler}" if here else "no NVRTC here"
+            return Inspection(row, entry, State.UNKNOWN, changes, note)
+        if any(change.kind is Reason.HEADER for change in changes) and (
+            hidden := _unseen(entry, site)
+        ):
+            return Inspection(row, entry, State.UNKNOWN, [], f"can't see {hidden} from here")
+        return Inspection(row, entry, State.STALE if changes else State.FRESH, changes)
+
+
+def only_entry(found: list[Inspection], subject: str) -> Entry:
+    """The one entry that is meant, where a fresh one outranks the others."""
+    best = [i for i in found if i.state is State.FRESH] or found
+    if len({i.row.key for i in best}) > 1:
+        listed = "".join(
+            f"\n  {i.row.key[:12]}  {i.row.arch}  {i.row.emit}  {i.row.defines}" for i in best[:20]
+        )
+        raise UsageError(f"-o takes one entry, and {subject} has several; give a key:{listed}")
+    if best[0].entry is None:
+        raise KcacheError(f"{subject} is {best[0].note}")
+    return best[0].entry
 
 
 def _unseen(entry: Entry, site: Site) -> str:

@@ -2,22 +2,22 @@
 
 import tempfile
 from collections import Counter
-from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 
 from kcache.admin import catalog
-from kcache.engine.engine import Pipeline
+from kcache.engine.engine import Engine
+from kcache.gpu import trial
+from kcache.model.client import Client
 from kcache.model.entry import Entry
-from kcache.model.request import Job
-from kcache.service.pool import Pool
-from kcache.store import integrity as verify
-from kcache.store import pins
+from kcache.model.request import Job, short_name
+from kcache.service.connection import Cancel
+from kcache.store import integrity, pins
 from kcache.store.files import Address
 from kcache.store.index import Index
-from kcache.store.integrity import Problem
-from kcache.support import text
+from kcache.store.integrity import Fault, Problem
+from kcache.support import driver, text
+from kcache.support.cached import cached
 from kcache.support.errors import (
     CannotCheck,
     CompileError,
@@ -25,17 +25,20 @@ from kcache.support.errors import (
     LoadError,
     NoCompilerError,
 )
-from kcache.tools import binaries as binary
+from kcache.tools import binaries, tool
+
+_REBUILDS_WAITING = 256  # each holds two entries in memory
 
 
 @dataclass
 class Verified:
+    """What `verify` did and found."""
+
     checked: int = 0
     rebuilt: int = 0
     loaded: int = 0
     problems: list[Problem] = field(default_factory=list)
     unchecked: Counter[str] = field(default_factory=Counter)  # entries, by reason
-
     short_pins: dict[str, int] = field(default_factory=dict)  # entries that each lacks
 
     @property
@@ -43,60 +46,67 @@ class Verified:
         return sum(problem.repaired for problem in self.problems)
 
 
-class Audit:
-    def __init__(
-        self, pipeline: Pipeline, repair: bool, load: Callable[[Entry], None] | None
-    ) -> None:
-        self._pipeline = pipeline
+class Verifier:
+    """One pass over the store. Layers are left out, since they are not ours to repair."""
+
+    def __init__(self, engine: Engine, client: Client, repair: bool) -> None:
+        self._engine = engine
+        self._stores = engine.stores
+        self._client = client
         self._repair = repair
-        self._load = load
         self._result = Verified()
+        self._cancel = Cancel()
         self._rebuilds: list[tuple[Entry, Future[Entry]]] = []
 
-    def run(self, rebuild: bool) -> Verified:
+    def run(self, rebuild: bool, load: bool) -> Verified:
         result = self._result
-        with ExitStack() as stack, Index(self._pipeline.store) as index:
-            start_rebuild = self._rebuilder(stack) if rebuild else None
+        threads = ThreadPoolExecutor(64)  # the service limits the compiles
 
-            def visit(entry: Entry) -> None:
-                result.checked += 1
-                if self._load:
-                    self._try_load(self._load, entry)
-                if start_rebuild:
-                    self._rebuilds.append((entry, start_rebuild(entry)))
-                    self._collect(leave=256)
+        def visit(entry: Entry) -> None:
+            result.checked += 1
+            if load:
+                self._try_load(entry)
+            if rebuild and not self._has_compiler:
+                result.unchecked["not rebuilt: there is no NVRTC here"] += 1
+            elif rebuild:
+                self._rebuilds.append((entry, threads.submit(self._rebuild, entry)))
+                self._collect(leave=_REBUILDS_WAITING)
 
-            for problem in verify.check(index, self._repair, visit):
-                result.checked += problem.problem.startswith(("damaged:", "unreadable:"))
-                result.problems.append(problem)
+        try:
+            with Index(self._stores.own) as index:
+                for problem in integrity.check(index, self._repair, visit):
+                    result.checked += problem.fault in (Fault.DAMAGED_ENTRY, Fault.UNREADABLE_ENTRY)
+                    result.problems.append(problem)
             self._collect(leave=0)
-        if pinned := pins.read_all(self._pipeline.store):
-            stored = {row.key for row in catalog.rows(self._pipeline, None, (), "name")}
+        finally:
+            self._cancel.set()
+            threads.shutdown(cancel_futures=True)
+        if pinned := pins.read_all(self._stores.own):
+            stored = {row.key for row in catalog.rows(self._stores, None, (), "name")}
             result.short_pins = {
                 n: len(p.keys - stored) for n, p in pinned.items() if p.keys - stored
             }
         return result
 
-    def _rebuilder(self, stack: ExitStack) -> Callable[[Entry], Future[Entry]]:
-        threads = ThreadPoolExecutor(64)  # the pool is what limits them
-        stack.callback(threads.shutdown, cancel_futures=True)
+    @cached
+    def _has_compiler(self) -> bool:
         try:
-            pool: Pool | None = stack.enter_context(closing(self._pipeline.new_pool()))
+            return bool(self._client.profile())
         except NoCompilerError:
-            pool = None
-        return lambda entry: threads.submit(self._rebuild, pool, entry)
+            return False
 
-    def _rebuild(self, pool: Pool | None, entry: Entry) -> Entry:
+    @cached
+    def _gpus(self) -> list[driver.Gpu]:
+        return driver.gpus()
+
+    def _rebuild(self, entry: Entry) -> Entry:
         """A plain compile of the stored texts, with this environment's toolkit headers."""
-        if pool is None:
-            raise CannotCheck("there is no NVRTC here")
-        toolchain = self._pipeline.toolchain
-        site = toolchain.moved_here(entry.built.site)
-        if entry.compiler != toolchain.compiler:
-            raise CannotCheck(f"built by {entry.compiler.partition(' (')[0]}, another compiler")
+        profile = self._client.profile()
+        if entry.compiler != profile.compiler.identity:
+            raise CannotCheck(f"built by {short_name(entry.compiler)}, another compiler")
         request, includes, copies = entry.inputs
-        job = Job(request, site, entry.name)
-        if self._pipeline.doubts.about(entry, job):
+        job = Job(request, profile.moved_here(entry.built.site), entry.name, profile.compiler)
+        if tool.of(job).doubt(entry, job):
             raise CannotCheck("kcache 0.1.0 may have got it wrong, so it is never used")
         with tempfile.TemporaryDirectory(prefix="kcache-verify-") as folder:
             stand_ins = {}
@@ -104,15 +114,14 @@ class Audit:
                 stand_ins[copy.path] = f"{folder}/{includes.headers[number].twin:d}"
                 with open(stand_ins[copy.path], "wb") as file:
                     file.write(text.encode(copy.text))
-            replay = self._pipeline.checker.replay(site, stand_ins)
-            if any(replay.mismatches(includes)):
+            if any(self._stores.checker.replay(job.site, stand_ins).mismatches(includes)):
                 raise CannotCheck("the toolkit's headers here differ")
-            again = pool.compile(job, stand_ins=stand_ins)
-        if not binary.same_code(again.binary, entry.binary):
+            again = self._engine.try_compile(job, stand_ins, self._cancel)
+        if not binaries.same_code(again.binary, entry.binary):
             if entry.emit == "ltoir":
                 raise CannotCheck("LTO IR differs from one compile to the next")
-            moved = set(entry.built.site.toolkit) - set(site.toolkit)
-            if any(binary.holds_text(entry.binary, folder) for folder in moved):
+            moved = set(entry.built.site.toolkit) - set(job.site.toolkit)
+            if any(binaries.holds_text(entry.binary, folder) for folder in moved):
                 raise CannotCheck("it holds paths of the toolkit, which is elsewhere here")
         return again
 
@@ -127,15 +136,13 @@ class Audit:
                 self._found(entry, f"does not compile again: {error}", repaired=False)
             else:
                 self._result.rebuilt += 1
-                if not binary.same_code(again.binary, entry.binary):
-                    repaired = (
-                        self._repair and self._remove(entry) and not self._pipeline.publish(again)
-                    )
+                if not binaries.same_code(again.binary, entry.binary):
+                    repaired = self._repair and self._replace(entry, again)
                     self._found(entry, "compiling it again gives other code", repaired)
 
-    def _try_load(self, load: Callable[[Entry], None], entry: Entry) -> None:
+    def _try_load(self, entry: Entry) -> None:
         try:
-            load(entry)
+            trial.load(entry, self._gpus)
             self._result.loaded += 1
         except CannotCheck as reason:
             self._result.unchecked[f"not loaded: {reason}"] += 1
@@ -143,8 +150,9 @@ class Audit:
             # Not removed by a repair: the fault may as well be this machine's driver.
             self._found(entry, str(error), repaired=False)
 
-    def _remove(self, entry: Entry) -> bool:
-        return self._pipeline.store.remove(Address(entry.request_digest, entry.key))
+    def _replace(self, entry: Entry, again: Entry) -> bool:
+        return self._stores.own.remove(Address.of(entry)) and not self._stores.publish(again)
 
     def _found(self, entry: Entry, problem: str, repaired: bool) -> None:
-        self._result.problems.append(Problem(entry.key, entry.name, problem, repaired))
+        found = Problem(Fault.WRONG_ENTRY, entry.key, entry.name, problem, repaired)
+        self._result.problems.append(found)

@@ -1,64 +1,82 @@
 """Builds of a file that someone wants and the store lacks, and why it lacks them."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
-from kcache.engine.engine import Pipeline
+from kcache.engine import explain
+from kcache.engine.stores import Stores
 from kcache.inputs import sources
 from kcache.inputs.kernel import Kernel
+from kcache.inputs.settings import Settings
+from kcache.model.client import Client
 from kcache.model.entry import Entry
+from kcache.model.reasons import Reason
 from kcache.model.request import Job
 from kcache.support import text
-from kcache.support.errors import KcacheError
-from kcache.tools.nvrtc import options
+from kcache.support.errors import KcacheError, UsageError
+from kcache.tools import tool
 
 
 class Lack(NamedTuple):
+    """A build that would miss."""
+
     name: str
     arch: str
     reason: str
 
 
-def by_manifest(pipeline: Pipeline, file: str) -> list[Lack]:
-    """Edits are left out, since the entries' own states show those."""
-    with suppress(KcacheError):  # a manifest is only a help here
-        listed = sources.jobs(pipeline, ["."], (), ())
-        jobs = [job for job in listed if os.path.samefile(job.site.file, file)]
-        return list(_lacking(pipeline, jobs, ignored=("source", "header")))
-    return []
+class Wanted:
+    """Works out which builds of a file are wanted, and looks them up."""
 
+    def __init__(self, settings: Settings, stores: Stores, client: Client) -> None:
+        self._settings = settings
+        self._stores = stores
+        self._client = client
 
-def by_changing(pipeline: Pipeline, entry: Entry, changes: Kernel) -> list[Lack]:
-    """The build that made `entry`, with the targets, folders and options of `changes` on top."""
-    request, site = entry.inputs.request, entry.built.site
-    toolchain = pipeline.toolchain
-    asked = options.parse(changes.options).options
-    replaced = {option.partition("=")[0] for option in asked}
-    kept = [option for option in request.options if option.partition("=")[0] not in replaced]
-    has_defaults = set(toolchain.with_default_options(request.options)) == set(request.options)
-    for default in toolchain.with_default_options(()) if has_defaults else ():
-        if default in kept:
-            kept.remove(default)  # it is added again
-    added = [text.absolute(os.fspath(folder), os.getcwd()) for folder in changes.include]
-    kernel = replace(
-        changes,
-        arch=changes.arch or entry.arch,
-        include=[*added, *(folder for folder in site.own_folders if folder not in added)],
-        options=[*kept, *changes.options],
-        name_expressions=request.name_expressions,
-        headers=dict(request.headers),
-        emit="ltoir" if entry.emit == "ltoir" else None,
-        cupy_defaults=has_defaults,
-    )
-    return list(_lacking(pipeline, sources.jobs(pipeline, [kernel], kernel.arch, ()), ignored=()))
+    def lacking(self, changes: Kernel, latest: Entry | None) -> list[Lack]:
+        """The latest build as `changes` alter it. With none, the nearest manifest's builds."""
+        if not os.path.isfile(changes.source):
+            if changes.options or changes.include:
+                raise UsageError("-D, -I and --option describe a build of a file; name one")
+            return []
+        if latest and (changes.arch or changes.options or changes.include):
+            kernel = self._changed(latest, changes)
+            return list(self._misses(self._jobs(kernel, kernel.arch), ignored=()))
+        with suppress(KcacheError):  # a manifest is only a help here
+            jobs = [j for j in self._jobs(".") if os.path.samefile(j.site.file, changes.source)]
+            # Edits are left out, since the entries' own states show those.
+            return list(self._misses(jobs, ignored=(Reason.SOURCE, Reason.HEADER)))
+        return []
 
+    def _jobs(self, source: Kernel | str, arch: str | Sequence[str] = ()) -> list[Job]:
+        return sources.jobs(self._settings, self._client.profile, [source], arch)
 
-def _lacking(pipeline: Pipeline, jobs: list[Job], ignored: tuple[str, ...]) -> Iterator[Lack]:
-    for job in jobs:
-        if not pipeline.find(job, count=False):
-            kind, reason, _ = pipeline.explain(job)
-            if kind not in ignored:
-                yield Lack(job.name, job.request.arch, reason)
+    def _changed(self, entry: Entry, changes: Kernel) -> Kernel:
+        request, site, profile = entry.inputs.request, entry.built.site, self._client.profile()
+        kept = list(request.options)
+        if has_defaults := set(profile.added_to(request.options)) <= set(kept):
+            for default in profile.options:
+                kept.remove(default)  # it is added again
+        asked = tool.named(entry.tool).parse(changes.options).options
+        replaced = {option.partition("=")[0] for option in asked}
+        added = [text.absolute(os.fspath(folder), os.getcwd()) for folder in changes.include]
+        return replace(
+            changes,
+            arch=changes.arch or entry.arch,
+            include=[*added, *(folder for folder in site.own_folders if folder not in added)],
+            options=[*(o for o in kept if o.partition("=")[0] not in replaced), *changes.options],
+            name_expressions=request.name_expressions,
+            headers=dict(request.headers),
+            emit="ltoir" if entry.emit == "ltoir" else None,
+            cupy_defaults=has_defaults,
+        )
+
+    def _misses(self, jobs: list[Job], ignored: tuple[Reason, ...]) -> Iterator[Lack]:
+        for job in jobs:
+            if not self._stores.find(job):
+                miss = explain.miss(self._stores, job)
+                if miss.kind not in ignored:
+                    yield Lack(job.name, job.request.arch, miss.explanation)

@@ -4,8 +4,8 @@ from typing import Annotated
 import typer
 
 from kcache.api import Cache
-from kcache.cli import outcomes as batch
 from kcache.cli import shared
+from kcache.cli.outcomes import exit_status, shown
 from kcache.cli.output import Output
 from kcache.engine.batch import Outcome, Progress
 from kcache.inputs.kernel import Kernel, define_option
@@ -79,6 +79,4 @@ def command(
                 output.save(destination, outcomes[0].binary)
             return outcomes
 
-        raise typer.Exit(
-            batch.exit_status(batch.run(output, work, cache.directory, lists_hits=True))
-        )
+        raise typer.Exit(exit_status(shown(output, work, cache.directory, lists_hits=True)))

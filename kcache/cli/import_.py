@@ -22,16 +22,12 @@ def command(
     from kcache.store import bundle
 
     output = Output(as_json, quiet)
-    pipeline = shared.open_pipeline(cache_dir)
+    store = shared.assemble(cache_dir).stores.own
     try:
         with open(sys.stdin.fileno() if path == "-" else path, "rb") as stream:
-            result = bundle.read(stream, pipeline)
+            result = bundle.read(stream, store)
     except OSError as error:
         raise UsageError(f"can't read {path}: {error.strerror}") from None
-    finally:
-        pipeline.close()
     imported = units.count(result.imported, "entry")
-    output.line(
-        f"Imported {imported}, {result.present} there already; store: {pipeline.store.root}"
-    )
+    output.line(f"Imported {imported}, {result.present} there already; store: {store.root}")
     output.result(**result._asdict())

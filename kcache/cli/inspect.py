@@ -1,12 +1,11 @@
-import os
 import sys
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from kcache.admin import wanted
-from kcache.admin.inspection import Inspection, Inspector, header_tree
+from kcache.admin.inspection import Inspection, Inspector, header_tree, only_entry
+from kcache.admin.wanted import Wanted
 from kcache.cli import list_, shared
 from kcache.cli.build import define_options
 from kcache.cli.output import Output, one_line, timestamp, width
@@ -15,8 +14,7 @@ from kcache.inputs.kernel import Kernel
 from kcache.model import targets
 from kcache.model.entry import Entry
 from kcache.support import text, units
-from kcache.support.errors import KcacheError, UsageError
-from kcache.tools import binaries as binary
+from kcache.tools import binaries
 
 
 def command(
@@ -48,22 +46,17 @@ def command(
     """
     output = Output(as_json, quiet)
     output.will_write(destination, subject)
-    pipeline = shared.open_pipeline(cache_dir)
-    found = Inspector(pipeline).inspect(subject)
-    wanted_targets = targets.parse(arch or ())
-    found = [i for i in found if i.row.arch in wanted_targets] or found
-    options = [*(option or ()), *define_options(define)]
-    misses = []
-    if not os.path.isfile(subject):
-        if options or include:
-            raise UsageError("-D, -I and --option describe a build of a file; name one")
-    elif (arch or options or include) and found[0].entry:
-        changes = Kernel(Path(subject), arch=wanted_targets, include=include or (), options=options)
-        misses = wanted.by_changing(pipeline, found[0].entry, changes)
-    else:
-        misses = wanted.by_manifest(pipeline, subject)
+    settings, stores, client, _ = shared.assemble(cache_dir)
+    changes = Kernel(
+        Path(subject),
+        arch=targets.parse(arch or ()),
+        include=include or (),
+        options=[*(option or ()), *define_options(define)],
+    )
+    found = Inspector(stores, client).inspect(subject, changes.arch)
+    misses = Wanted(settings, stores, client).lacking(changes, found[0].entry)
     if destination:
-        output.save(destination, _only(found, subject).binary)
+        output.save(destination, only_entry(found, subject).binary)
     if as_json:
         output.result(
             entries=[_fields(i, source, log) for i in found],
@@ -81,22 +74,10 @@ def command(
             output.field("missing", f"{name} for {target}: {reason}", status="missing")
 
 
-def _only(found: list[Inspection], subject: str) -> Entry:
-    best = [i for i in found if i.state == "fresh"] or found
-    if len({i.row.key for i in best}) > 1:
-        listed = "".join(
-            f"\n  {i.row.key[:12]}  {i.row.arch}  {i.row.emit}  {i.row.defines}" for i in best[:20]
-        )
-        raise UsageError(f"-o takes one entry, and {subject} has several; give a key:{listed}")
-    if best[0].entry is None:
-        raise KcacheError(f"{subject} is {best[0].note}")
-    return best[0].entry
-
-
 def _print_texts(output: Output, found: list[Inspection], source: bool, log: bool) -> None:
     texts: dict[str, str] = {}
     for inspection in found:
-        entry = inspection.entry or _only([inspection], inspection.row.key[:12])
+        entry = inspection.entry or only_entry([inspection], inspection.row.key[:12])
         content = (entry.inputs.request.source if source else "") + (entry.log if log else "")
         if log or sys.stdout.isatty():  # only a source in a pipe is given byte for byte
             content = text.printable(content)
@@ -108,10 +89,10 @@ def _print_texts(output: Output, found: list[Inspection], source: bool, log: boo
         output.write(text.encode(heading + content))
 
 
-def _resources(entry: Entry) -> list[binary.Resources]:
+def _resources(entry: Entry) -> list[binaries.Resources]:
     spelled = {lowered: name for name, lowered in entry.lowered_names.items()}
-    kernels = binary.kernels(entry.binary) or list(spelled)
-    return [binary.resources(k, entry.report)._replace(name=spelled.get(k, k)) for k in kernels]
+    kernels = binaries.kernels(entry.binary) or list(spelled)
+    return [binaries.resources(k, entry.report)._replace(name=spelled.get(k, k)) for k in kernels]
 
 
 def _toolkit_headers(entry: Entry) -> int:
@@ -172,7 +153,7 @@ def _print(output: Output, inspection: Inspection) -> None:
     _print_kernels(output, _resources(entry))
 
 
-def _print_kernels(output: Output, kernels: list[binary.Resources]) -> None:
+def _print_kernels(output: Output, kernels: list[binaries.Resources]) -> None:
     name_width = min(max([6, *(len(kernel.name) for kernel in kernels)]), width() - 45)
     rows = [("kernel", "registers", "shared", "stack", "spills")] if kernels else []
     for name, *numbers in kernels:

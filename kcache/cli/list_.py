@@ -11,6 +11,7 @@ from kcache.admin import catalog
 from kcache.admin.inspection import Inspector
 from kcache.cli import shared
 from kcache.cli.output import Output, one_line, timestamp, width
+from kcache.model.reasons import State
 from kcache.store.index import ORDERS, Row
 from kcache.support import units
 from kcache.support.errors import UsageError, suggestion
@@ -44,16 +45,16 @@ def command(
     limit = limit and min(limit, sys.maxsize)
     output = Output(as_json, quiet)
     output.closed_pipe_status = 0
-    pipeline = shared.open_pipeline(cache_dir)
-    rows = catalog.rows(pipeline, pattern, arch or (), sort, None if stale else limit)
+    _, stores, client, _ = shared.assemble(cache_dir)
+    rows = catalog.rows(stores, pattern, arch or (), sort, None if stale else limit)
     if stale:
-        inspector = Inspector(pipeline)
-        rows = (row for row in rows if inspector.judge(row).state == "stale")
-    totals = catalog.totals(pipeline)
+        inspector = Inspector(stores, client)
+        rows = (row for row in rows if inspector.judge(row).state is State.STALE)
+    totals = catalog.totals(stores)
     if as_json:
         _print_json(output, islice(rows, limit), *totals)
     else:
-        _print_table(output, islice(rows, limit), list(pipeline.stores), *totals)
+        _print_table(output, islice(rows, limit), list(stores.by_root), *totals)
 
 
 def fields(row: Row) -> dict[str, Any]:

@@ -6,8 +6,9 @@ from collections.abc import Callable
 
 from kcache.cli.output import Output, one_line
 from kcache.engine.batch import Outcome, Progress
+from kcache.model.reasons import Origin, Status
 from kcache.support import units
-from kcache.tools import binaries as binary
+from kcache.tools import binaries
 
 _JSON_FIELDS = (
     "name",
@@ -24,7 +25,7 @@ _JSON_FIELDS = (
 )
 
 
-def run(
+def shown(
     output: Output, work: Callable[[Progress], list[Outcome]], store: str, lists_hits: bool
 ) -> list[Outcome]:
     started = time.monotonic()
@@ -42,9 +43,9 @@ def run(
 
         def show(outcome: Outcome, total: int) -> None:
             advance(total)
-            if outcome.status in ("missing", "stale"):
+            if outcome.status in (Status.MISSING, Status.STALE):
                 output.problem(_line(outcome), outcome.status)
-            elif outcome.status != "cached" or lists_hits:
+            elif outcome.status is not Status.CACHED or lists_hits:
                 output.line(_line(outcome), outcome.status)
             if outcome.error:
                 say(output.error, outcome, outcome.error)
@@ -54,21 +55,21 @@ def run(
 
         outcomes = work(show)
 
-    if folded := sum(o.generated and o.status == "built" and bool(o.log.strip()) for o in outcomes):
+    if folded := sum(
+        o.generated and o.status is Status.BUILT and bool(o.log.strip()) for o in outcomes
+    ):
         output.note(
             f"kcache: the compiler warned about {units.count(folded, 'kernel')} that CuPy"
             " generated; `kcache inspect NAME --log` shows what it said"
         )
     counts = Counter(outcome.status for outcome in outcomes)
-    parts = [
-        f"{counts[s]} {s}" for s in ("built", "cached", "missing", "stale", "failed") if counts[s]
-    ]
+    parts = [f"{counts[s]} {s}" for s in Status if counts[s]]
     took = units.format_duration(time.monotonic() - started)
-    fetched = sum(outcome.origin == "remote" for outcome in outcomes)
+    fetched = sum(outcome.origin is Origin.REMOTE for outcome in outcomes)
     remote = f"; {fetched} came from the remote" if fetched else ""
     output.line(f"{', '.join(parts)} in {took}{remote}; store: {store}")
     output.result(
-        **{status: counts[status] for status in ("built", "cached", "failed", "missing", "stale")},
+        **{status.value: counts[status] for status in Status},
         store=store,
         kernels=[{name: getattr(outcome, name) for name in _JSON_FIELDS} for outcome in outcomes],
     )
@@ -76,11 +77,11 @@ def run(
 
 
 def _warnings(outcome: Outcome) -> str:
-    if outcome.status != "built":
+    if outcome.status is not Status.BUILT:
         return ""
     if outcome.log.strip():
         return f":\n{outcome.log.rstrip()}"
-    is_empty = outcome.arch.startswith("sm_") and not binary.kernels(outcome.binary)
+    is_empty = outcome.arch.startswith("sm_") and not binaries.kernels(outcome.binary)
     return " holds no kernel; a template needs a name expression" if is_empty else ""
 
 
@@ -89,11 +90,11 @@ def _label(outcome: Outcome) -> str:
 
 
 def _line(outcome: Outcome) -> str:
-    why = f": {outcome.reason}" if outcome.reason and outcome.status != "failed" else ""
+    why = f": {outcome.reason}" if outcome.reason and outcome.status is not Status.FAILED else ""
     return (
         f"{outcome.status:<7} {outcome.key or '':<12.12} {outcome.arch:<6} {_label(outcome)}{why}"
     )
 
 
 def exit_status(outcomes: list[Outcome]) -> int:
-    return 0 if all(outcome.status in ("built", "cached") for outcome in outcomes) else 1
+    return 0 if all(outcome.status in (Status.BUILT, Status.CACHED) for outcome in outcomes) else 1

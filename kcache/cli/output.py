@@ -40,6 +40,8 @@ def width() -> int:
 
 
 class Output:
+    """What one command prints, as --json and --quiet have it."""
+
     def __init__(self, as_json: bool = False, quiet: bool = False) -> None:
         self.as_json = as_json
         self.quiet = quiet

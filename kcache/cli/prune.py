@@ -1,15 +1,13 @@
-import time
 from dataclasses import asdict
 from typing import Annotated
 
 import typer
 
+from kcache.admin import pruning
 from kcache.admin.inspection import Inspector
 from kcache.cli import shared
 from kcache.cli.output import Output, one_line
-from kcache.store import pins
-from kcache.store.index import Filter, Index, Row
-from kcache.store.prune import Pruner
+from kcache.store.index import Row
 from kcache.support import units
 
 
@@ -46,32 +44,22 @@ def command(
     With nothing chosen, it keeps the store to the configured size (default: 5 GiB).
     """
     output = Output(as_json, quiet)
-    pipeline = shared.open_pipeline(cache_dir)
-    size = None if max_size is None else units.parse_size(max_size)
-    age = None if older_than is None else units.parse_duration(older_than)
-    if size is None and age is None and not stale:
-        size = pipeline.settings.max_size
+    settings, stores, client, _ = shared.assemble(cache_dir)
+    criteria = pruning.Criteria(
+        None if max_size is None else units.parse_size(max_size),
+        None if older_than is None else units.parse_duration(older_than),
+        stale,
+        everything,
+        unpin or (),
+    )
 
     def report(row: Row) -> None:
         if dry_run:
             size = units.format_size(row.size)
             output.line(f"{row.key[:12]} {size:>9} {row.arch:<6} {one_line(row.label, 45)}")
 
-    with Index(pipeline.store) as index:
-        released = {*(unpin or ()), *(pins.read_all(pipeline.store) if everything else ())}
-        pruner = Pruner(index, sorted(released), dry_run, report)
-        pruner.begin()
-        if everything:
-            pruner.remove()
-        if age is not None:
-            pruner.remove(where=Filter("last_used < ?", (time.time() - age,)))
-        if stale:
-            inspector = Inspector(pipeline)
-            pruner.remove(test=lambda row: inspector.judge(row).state == "stale")
-        if size is not None:
-            pruner.remove(down_to=size)
-        result = pruner.finish()
-
+    inspector = Inspector(stores, client)
+    result = pruning.prune(stores.own, inspector, criteria, settings.max_size, dry_run, report)
     removed, released_verb = (
         ("Would remove", "Would release") if dry_run else ("Removed", "Released")
     )

@@ -13,14 +13,14 @@ def command(
     from kcache.store.remote import Remote
 
     output = Output(as_json, quiet)
-    pipeline = shared.open_pipeline(cache_dir)
-    if not isinstance(remote := pipeline.remote, Remote):
+    settings, stores, _, _ = shared.assemble(cache_dir)
+    if not settings.remote:
         raise UsageError(
             "no remote is set; set KCACHE_REMOTE to s3://bucket/prefix or file:///folder"
         )
-    result = remote.push(pipeline.store)
+    result = Remote(settings.remote, settings.remote_timeout).push(stores.own)
     pushed = f"{units.count(result.pushed, 'entry')} ({units.format_size(result.pushed_bytes)})"
-    output.line(f"Pushed {pushed}, {result.present} there already; remote: {remote.url}")
+    output.line(f"Pushed {pushed}, {result.present} there already; remote: {settings.remote}")
     output.result(**result._asdict())
     if result.damaged:
         output.error(

@@ -4,7 +4,7 @@ import typer
 
 from kcache.cli import shared
 from kcache.cli.output import Output
-from kcache.launch import command as runner
+from kcache.cli.run_without_typer import run
 
 
 def command(
@@ -22,4 +22,4 @@ def command(
 
     For example: kcache run --frozen -- python app.py
     """
-    runner.run(Output(as_json, quiet), program, record, frozen, cache_dir)
+    run(Output(as_json, quiet), program, record, frozen, cache_dir)

@@ -6,23 +6,23 @@ from typing import Annotated
 
 import typer
 
-from kcache.api import Cache, pipeline_of
-from kcache.engine.engine import Pipeline
+from kcache.api import Parts
+from kcache.inputs import settings
 from kcache.store import pins
 from kcache.support.errors import KcacheError
 
 _COMMON_TARGETS = (70, 75, 80, 86, 87, 89, 90, "90a", 100, 103, 110, 120, 121)
 
 
-def open_pipeline(directory: str | None) -> Pipeline:
-    return pipeline_of(Cache(directory))
+def assemble(directory: str | None) -> Parts:
+    return Parts.assemble(settings.load(dir=directory))
 
 
 def _indexed(context: typer.Context, column: str, prefix: str) -> Iterator[str]:
     from kcache.store.index import Index
 
     with suppress(KcacheError):
-        for store in open_pipeline(context.params.get("cache_dir")).stores.values():
+        for store in assemble(context.params.get("cache_dir")).stores:
             with Index(store, as_is=True) as index:
                 yield from index.distinct(column, prefix, 200)
 
@@ -49,7 +49,7 @@ def _complete_target(context: typer.Context, incomplete: str) -> list[str]:
 
 def complete_pin(context: typer.Context, incomplete: str) -> list[str]:
     with suppress(KcacheError, OSError):
-        return _plain(pins.read_all(open_pipeline(context.params.get("cache_dir")).store))
+        return _plain(pins.read_all(assemble(context.params.get("cache_dir")).stores.own))
     return []
 
 

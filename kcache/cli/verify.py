@@ -1,11 +1,15 @@
 import os
+from contextlib import closing
 from typing import Annotated
 
 import typer
 
 from kcache.cli import shared
 from kcache.cli.output import Output, one_line
+from kcache.store.integrity import Fault
 from kcache.support import units
+
+_PROBLEM_FIELDS = ("key", "name", "problem", "repaired")
 
 
 def command(
@@ -25,24 +29,23 @@ def command(
     quiet: shared.Quiet = False,
 ) -> None:
     """Check every entry and the index. Exits 1 on a problem."""
-    from kcache.admin.verify import Audit
-    from kcache.clients.loader import TrialLoader
+    from kcache.admin.verify import Verifier
 
     output = Output(as_json, quiet)
-    pipeline = shared.open_pipeline(cache_dir)
-    result = Audit(pipeline, repair, TrialLoader() if load else None).run(rebuild)
-    pipeline.close()
-    for key, name, problem, repaired in result.problems:
+    _, stores, client, engine = shared.assemble(cache_dir)
+    with closing(engine):
+        result = Verifier(engine, client, repair).run(rebuild, load)
+    for fault, key, name, problem, repaired in result.problems:
         subject = " ".join(filter(None, [key and key[:12], name and one_line(name, 40)]))
-        outcome = " (removed)" if problem.startswith("damaged:") else " (repaired)"
+        outcome = " (removed)" if fault is Fault.DAMAGED_ENTRY else " (repaired)"
         output.problem(f"{subject and subject + ': '}{problem}{outcome if repaired else ''}")
     for name, number in result.short_pins.items():
         output.line(f"The pin {name!r} lacks {units.count(number, 'entry')}; warm it again")
-    if not os.path.isdir(pipeline.store.base):
-        output.line(f"There is no store in {pipeline.store.root}")
+    if not os.path.isdir(stores.own.base):
+        output.line(f"There is no store in {stores.own.root}")
     for reason, number in result.unchecked.items():
         output.line(f"{units.count(number, 'entry')} {reason}")
-    layers = list(pipeline.stores)[1:]
+    layers = list(stores.by_root)[1:]
     for layer in layers:
         output.line(f"The layer {layer} was not checked; name it with --cache-dir")
     done = [f"Checked {units.count(result.checked, 'entry')}"]
@@ -56,7 +59,10 @@ def command(
         repaired=result.repaired,
         rebuilt=result.rebuilt,
         loaded=result.loaded,
-        problems=[problem._asdict() for problem in result.problems],
+        problems=[
+            {name: getattr(problem, name) for name in _PROBLEM_FIELDS}
+            for problem in result.problems
+        ],
         unchecked=result.unchecked,
         unchecked_layers=layers,
         short_pins=result.short_pins,

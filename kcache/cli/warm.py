@@ -3,8 +3,8 @@ from typing import Annotated
 import typer
 
 from kcache.api import Cache
-from kcache.cli import outcomes as batch
 from kcache.cli import shared
+from kcache.cli.outcomes import exit_status, shown
 from kcache.cli.output import Output
 from kcache.engine.batch import Outcome, Progress
 
@@ -55,7 +55,7 @@ def command(
                 progress=progress,
             )
 
-        status = batch.exit_status(batch.run(output, work, cache.directory, lists_hits=False))
+        status = exit_status(shown(output, work, cache.directory, lists_hits=False))
     if status and pin:
         output.error(f"the pin {pin!r} was left as it was")
     raise typer.Exit(status)

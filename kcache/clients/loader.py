@@ -1,25 +1,23 @@
-"""The level above the store: what this process has loaded already."""
+"""`kcache.load`: from a kernel's description to a module, by way of what is loaded already."""
 
 import copy
 import re
 import threading
 import weakref
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from typing import Any, NamedTuple
 
-from kcache.clients.cupy import patches as cupy_private
-from kcache.engine.engine import Pipeline
+from kcache.engine.engine import Engine
+from kcache.gpu import cupy_modules
 from kcache.gpu import device as devices
 from kcache.gpu.module import Link, Module
 from kcache.inputs import kernel as kernels
 from kcache.inputs.kernel import Kernel, Recipe
-from kcache.launch import supervisor as launch
-from kcache.model import targets
-from kcache.model.entry import Entry
+from kcache.model.client import Profile
 from kcache.model.request import Site
-from kcache.support import driver, text
-from kcache.support.errors import CannotCheck, LoadError
-from kcache.tools import binaries as binary
+from kcache.support import run_link, signals, text
 from kcache.tools.includes import Watch
 
 _REMEMBERED = 1024  # distinct calls; a program that generates source can make any number
@@ -27,6 +25,8 @@ _PTX = re.compile(r"(?:\s|//.*\n|/\*(?s:.*?)\*/)*+\.version\s")
 
 
 class _Loaded(NamedTuple):
+    """The result of one call, and what has to stay the same for it to hold."""
+
     file: str
     source: str
     watch: Watch | None
@@ -39,16 +39,19 @@ class _Loaded(NamedTuple):
 
 
 class Loader:
-    def __init__(self, pipeline: Pipeline) -> None:
-        self._pipeline = pipeline
+    """Remembers each call, and gives equal binaries on one device one link."""
+
+    def __init__(self, engine: Engine, profile: Callable[[], Profile]) -> None:
+        self._engine = engine
+        self._profile = profile
         self._loaded: dict[object, _Loaded] = {}
         self._locks: dict[object, threading.Lock] = {}
         self._links: weakref.WeakValueDictionary[object, Link] = weakref.WeakValueDictionary()
         self._links_lock = threading.Lock()
-        self._threads = ThreadPoolExecutor(64, "kcache")  # the pool of workers is what limits them
+        self._threads = ThreadPoolExecutor(64, "kcache")  # the service limits the compiles
 
     def submit(self, kernel: Kernel, device: Any, cwd: str) -> Future[Module]:
-        # The caller's device and arguments as they are now, not as the thread would find them.
+        # Taken now, since the caller may change its device or arguments before the thread runs.
         return self._threads.submit(self.load, copy.deepcopy(kernel), devices.number(device), cwd)
 
     def load(self, kernel: Kernel, device: Any, cwd: str) -> Module:
@@ -77,40 +80,11 @@ class Loader:
             watch: Watch | None = Watch({}, Site())
         else:
             with devices.current(device), devices.translated("can't tell the device's target"):
-                target, _ = cupy_private.current_target()
-            launch.leave_mark(launch.HOOKED)
-            self._pipeline.notice_upgrade()
-            entry, _, watch, _, _ = self._pipeline.get(recipe.job(self._pipeline.toolchain, target))
+                target, _ = cupy_modules.current_target()
+            run_link.leave_mark(run_link.USED_KCACHE)
+            job = recipe.job(self._profile(), target)
+            entry, _, watch, _, _ = signals.shielded(partial(self._engine.get, job))
             link = Link(entry.binary, entry.lowered_names, device, entry.key)
         with self._links_lock:
             link = self._links.setdefault((link.key, link.binary, device), link)
         return _Loaded(recipe.site.file, recipe.source, watch, link)
-
-
-class TrialLoader:
-    """For `verify --load`: load an entry on a GPU that it fits, and look up its kernels."""
-
-    def __init__(self) -> None:
-        self._gpus = driver.gpus()
-
-    def __call__(self, entry: Entry) -> None:
-        if not self._gpus:
-            raise CannotCheck("there is no GPU here")
-        if entry.inputs.request.is_relocatable:
-            raise CannotCheck("it has to be linked first")
-        fitting = [
-            n for n, gpu in enumerate(self._gpus) if targets.runs_on(entry.arch, gpu.capability)
-        ]
-        if not fitting:
-            raise CannotCheck(f"no GPU here runs {entry.arch}")
-        try:
-            devices.cupy()
-        except LoadError:
-            raise CannotCheck("CuPy is not installed") from None
-        link = Link(entry.binary, entry.lowered_names, fitting[0])
-        try:
-            link.module()
-            for name in binary.kernels(entry.binary):
-                link.function(name)
-        finally:
-            link.unload()

@@ -1,110 +1,116 @@
-"""Many jobs at once: look all of them up, then compile the rest in parallel."""
+"""Many jobs at once: look all of them up, then have the rest compiled in parallel."""
 
 import queue
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import closing
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
-from kcache.engine import schedule
-from kcache.engine.engine import Answer, Miss, Pipeline
+from kcache.engine import explain, schedule
+from kcache.engine.engine import Engine
+from kcache.engine.stores import Answer
 from kcache.model.entry import Entry
-from kcache.model.request import Job
+from kcache.model.reasons import Miss, Origin, Reason, Status
+from kcache.model.request import Compiler, Job
+from kcache.service.connection import Cancel
+from kcache.service.orders import Cluster, Priority
 from kcache.store import pins
 from kcache.store.files import Address
 from kcache.support.errors import CompileError, KcacheError
 from kcache.tools.log import relocated
-from kcache.tools.nvrtc import leading_includes as pch
 
 _FETCHES_AT_ONCE = 16
+_STALE = (Reason.SOURCE, Reason.HEADER, Reason.COMPILER)
 
 T = TypeVar("T")
 
 
-class Executor(Protocol):
-    """Where a warm's kernels are compiled: worker processes here, or a cluster."""
-
-    slots: int
-
-    def check_target(self, target: str) -> None: ...
-    def compile(self, job: Job, precompile: bool = False) -> Entry: ...
-    def close(self) -> None: ...
-
-
 @dataclass(frozen=True)
 class Outcome:
-    """What became of one kernel for one target."""
+    """What became of one kernel for one target. Its status and origin compare equal to text."""
 
     name: str
     arch: str
-    status: str  # built, cached or failed; when only checking, cached, missing or stale
+    status: Status
     key: str | None = None
     reason: str | None = None  # why it was, or would be, compiled
     error: str | None = None
-    origin: str | None = None  # store, layer, remote or compiler
+    origin: Origin | None = None
     stored: bool = False
     seconds: float = 0
     defines: tuple[str, ...] = ()
     log: str = ""
     binary: bytes = field(default=b"", repr=False)
-    generated: bool = field(default=False, repr=False)  # CuPy wrote its source
+    generated: bool = field(default=False, repr=False)  # a client wrote its source, not a person
 
 
 Progress = Callable[[Outcome, int], None]  # each outcome as it is known, and how many there are
 
 
-class Warm:
+class Batch:
+    """One `build` or `warm`. With `must_store`, a kernel that is in no store has failed."""
+
     def __init__(
-        self, pipeline: Pipeline, jobs: Sequence[Job], must_store: bool, progress: Progress | None
+        self, engine: Engine, jobs: Sequence[Job], must_store: bool, progress: Progress | None
     ) -> None:
-        self._pipeline = pipeline
+        self._engine = engine
+        self._stores = engine.stores
         self._jobs = jobs
         self._must_store = must_store
         self._progress = progress
+        self._cancel = Cancel()
         self._outcomes: dict[int, Outcome] = {}
         self._in_store: list[Entry] = []
 
     def check(self) -> list[Outcome]:
-        for number in self._look_up(count=False):
-            kind, reason, _ = self._pipeline.explain(self._jobs[number])
-            status = "stale" if kind in ("source", "header", "compiler") else "missing"
-            self._finish(number, status, reason=reason)
+        for number, job in enumerate(self._jobs):
+            self._answered(number, self._stores.find(job))
+        for number in self._missing():
+            miss = explain.miss(self._stores, self._jobs[number])
+            status = Status.STALE if miss.kind in _STALE else Status.MISSING
+            self._finish(number, status, reason=miss.explanation)
         return self._in_order()
 
-    def run(self, new_executor: Callable[[], Executor], pin: str | None) -> list[Outcome]:
-        pipeline = self._pipeline
-        missing = self._look_up(count=True)
-        if missing and pipeline.settings.remote:
-            fetches = {number: partial(pipeline.fetch, self._jobs[number]) for number in missing}
-            _in_threads(fetches, _FETCHES_AT_ONCE, self._answered)
-            missing = [number for number in missing if number not in self._outcomes]
-        if missing:
-            with closing(new_executor()) as executor:
-                self._compile(missing, executor)
+    def run(
+        self, slots: int | None, cluster: Cluster | None = None, pin: str | None = None
+    ) -> list[Outcome]:
+        """`slots` is how many to compile at once, if not as many as suit the machine."""
+        engine = self._engine
+        try:
+            for number, job in enumerate(self._jobs):
+                self._answered(number, engine.find(job))
+            if engine.has_remote:
+                fetch = partial(engine.fetch, cancel=self._cancel)
+                fetches = {n: partial(fetch, self._jobs[n]) for n in self._missing()}
+                _in_threads(fetches, _FETCHES_AT_ONCE, self._answered)
+            if missing := self._missing():
+                self._compile(missing, slots, cluster)
+        finally:
+            self._cancel.set()
         if pin is not None and all(outcome.stored for outcome in self._outcomes.values()):
             self._pin(pin)
         return self._in_order()
 
-    def _look_up(self, count: bool) -> list[int]:
-        """Returns the numbers of the jobs that missed."""
-        for number, job in enumerate(self._jobs):
-            self._answered(number, self._pipeline.find(job, count))
+    def _missing(self) -> list[int]:
         return [number for number in range(len(self._jobs)) if number not in self._outcomes]
 
-    def _compile(self, missing: list[int], executor: Executor) -> None:
-        pipeline, jobs = self._pipeline, [self._jobs[number] for number in missing]
+    def _compile(self, missing: list[int], slots: int | None, cluster: Cluster | None) -> None:
+        engine, jobs = self._engine, [self._jobs[number] for number in missing]
+        targets: dict[Compiler, set[str]] = {}
+        for job in jobs:
+            targets.setdefault(job.compiler, set()).add(job.request.arch)
+        for compiler in targets:
+            engine.start(compiler)
         # Explained before anything is built, or a job would be compared with its own batch.
-        misses = [pipeline.explain(job) for job in jobs]
-        recorded = {j.request.source_digest: m.seconds for j, m in zip(jobs, misses, strict=True)}
-        steps = schedule.plan(jobs, executor.slots, pipeline.settings.pch, recorded)
-        for target in dict.fromkeys(job.request.arch for job in jobs):
-            executor.check_target(target)
+        misses = [explain.miss(self._stores, job) for job in jobs]
+        costs = schedule.costs(jobs, misses, engine.may_precompile)
 
         def build(job: Job, miss: Miss, precompile: bool) -> Answer | tuple[Miss, CompileError]:
+            order = {"priority": Priority.BATCH, "slots": slots, "cluster": cluster, "remote": ""}
             try:
-                return pipeline.build(job, lambda job: executor.compile(job, precompile), miss)
+                return engine.build(job, self._cancel, miss=miss, precompile=precompile, **order)
             except CompileError as error:
                 return miss, error
 
@@ -112,37 +118,46 @@ class Warm:
             if isinstance(result, Answer):
                 self._answered(number, result)
             else:
-                self._finish(number, "failed", reason=result[0].reason, error=str(result[1]))
+                miss, error = result
+                self._finish(number, Status.FAILED, reason=miss.explanation, error=str(error))
 
-        builds = {missing[n]: partial(build, jobs[n], misses[n], pre) for n, pre in steps}
-        _in_threads(builds, executor.slots, finish)
+        try:
+            suitable = [engine.prepare(c, sorted(each), cluster)[1] for c, each in targets.items()]
+            slots = slots or min(suitable)
+            steps = schedule.plan(costs, slots)
+            builds = {missing[n]: partial(build, jobs[n], misses[n], pre) for n, pre in steps}
+            _in_threads(builds, slots, finish)
+        finally:
+            if cluster:
+                self._cancel.set()
+                engine.release(cluster)
 
     def _answered(self, number: int, answer: Answer | None) -> None:
         if answer is None:
             return
-        entry, built = answer.entry, answer.origin == "compiler"
+        entry, job, built = answer.entry, self._jobs[number], answer.origin is Origin.COMPILER
         error = answer.unstored if self._must_store else None
         if answer.unstored and not error:
-            self._pipeline.warn_once("unstored", answer.unstored)
+            self._engine.warnings.once(answer.unstored, "unstored")
         if self._must_store and not error and answer.watch is None:
             error = f"a header of {entry.name} changed while it compiled; warm again"
-        if answer.origin != "layer":
+        if answer.origin is not Origin.LAYER:
             self._in_store.append(entry)
         self._finish(
             number,
-            "failed" if error else "built" if built else "cached",
+            Status.FAILED if error else Status.BUILT if built else Status.CACHED,
             key=entry.key,
             reason=answer.reason,
             error=error,
             origin=answer.origin,
             stored=not (answer.unstored or error),
             seconds=entry.built.seconds if built else 0,
-            log=relocated(entry.log, entry.built.site, self._jobs[number].site),
+            log=relocated(entry.log, entry.built.site, job.site),
             binary=entry.binary,
-            generated=pch.is_generated(self._jobs[number]),
+            generated=job.is_generated,
         )
 
-    def _finish(self, number: int, status: str, **details: Any) -> None:
+    def _finish(self, number: int, status: Status, **details: Any) -> None:
         job = self._jobs[number]
         outcome = Outcome(
             job.name, job.request.arch, status, defines=job.request.defines, **details
@@ -155,19 +170,16 @@ class Warm:
         return [self._outcomes[number] for number in range(len(self._jobs))]
 
     def _pin(self, name: str) -> None:
-        store = self._pipeline.store
-        if any(outcome.origin == "layer" for outcome in self._outcomes.values()):
-            self._pipeline.warn_once(
-                "pin", "a pin can't protect entries in a layer; pin them there"
-            )
+        store = self._stores.own
+        if any(outcome.origin is Origin.LAYER for outcome in self._outcomes.values()):
+            self._engine.warnings.once("a pin can't protect entries in a layer; pin them there")
         try:
             with pins.lock(store):
                 pins.write(store, name, (o.key for o in self._outcomes.values() if o.key))
         except OSError as error:
             raise KcacheError(f"can't write the pin to {store.root}: {error.strerror}") from None
         for entry in self._in_store:  # a prune may have taken it before the pin was there
-            gone = store.size(Address(entry.request_digest, entry.key)) is None
-            if gone and (problem := self._pipeline.publish(entry)):
+            if store.size(Address.of(entry)) is None and (problem := self._stores.publish(entry)):
                 raise KcacheError(problem)
 
 
@@ -176,7 +188,7 @@ def _in_threads(
 ) -> None:
     """Run `tasks` in order, and `finish` each on this thread.
 
-    The threads are daemons, unlike an executor's, so that Ctrl-C waits for no lock or remote.
+    The threads are daemons, unlike an executor's, so that Ctrl-C waits for none of them.
     """
     waiting = list(tasks.items())[::-1]
     done: queue.SimpleQueue[tuple[int, T] | BaseException] = queue.SimpleQueue()
@@ -193,8 +205,13 @@ def _in_threads(
                 done.put(error)
 
     try:
-        for _ in range(min(threads, len(tasks))):
-            threading.Thread(target=work, daemon=True).start()
+        started = 0
+        with suppress(RuntimeError):  # at a process limit, fewer must do
+            while started < min(threads, len(tasks)):
+                threading.Thread(target=work, daemon=True).start()
+                started += 1
+        if not started:
+            work()
         for _ in tasks:
             if isinstance(result := done.get(), BaseException):
                 raise result

@@ -3,34 +3,72 @@
 import os
 from collections.abc import Iterator
 from contextlib import suppress
+from contextvars import ContextVar
 
-from kcache.model.entry import Change, Entry
-from kcache.model.request import Job, Request
+from kcache.engine.stores import Stores
+from kcache.model.entry import Entry
+from kcache.model.reasons import Change, Miss, Reason
+from kcache.model.request import Job, Request, short_name
+from kcache.store.files import Address
 from kcache.support import text
-from kcache.support.errors import UsageError
-from kcache.tools.includes import Checker, Mismatch, Replay
-from kcache.tools.nvrtc.doubts import Doubts
+from kcache.support.errors import DamagedError, UsageError
+from kcache.tools import tool
+from kcache.tools.includes import Checker, Difference, Mismatch, Replay
 
-NEW = "new"
+_RELATIVES = 24  # how many earlier builds are compared
+
+# The service sets this for each message, since it has no working directory in common with clients.
+readers_cwd: ContextVar[str] = ContextVar("readers_cwd")
+
+
+def miss(stores: Stores, job: Job) -> Miss:
+    damaged: list[Address] = []
+    own = [entry for store in stores for entry in stores.entries(store, job, damaged)]
+    if damaged:
+        return Miss(Reason.DAMAGED, f"entry {damaged[0].key[:12]} was damaged")
+    entries, found = own[:_RELATIVES] or list(_relatives(stores, job)), []
+    with suppress(DamagedError):
+        found = _nearest(entries, job, stores.checker)
+    source = job.request.source_digest
+    seconds = next((e.built.seconds for e in entries if e.source_digest == source), 0)
+    return Miss(found[0].kind if found else Reason.NEW, summary(found), seconds)
+
+
+def _relatives(stores: Stores, job: Job) -> Iterator[Entry]:
+    """Earlier builds of the same text or file, or of the same name if there is no file."""
+    from kcache.store.index import Index, equal
+
+    same_text = equal("source", job.request.source_digest)
+    same_place = equal("file", job.site.file) if job.site.file else equal("name", job.name)
+    same_target = equal("arch", job.request.arch)
+    for store in stores:
+        with Index(store, as_is=True) as index:
+            rows = [*index.rows(same_text, "built", True, _RELATIVES)]
+            rows += index.rows(same_place & same_target, "built", True, _RELATIVES)
+            rows = rows or [*index.rows(same_place, "built", True, 1)]
+        for address in dict.fromkeys(row.address for row in rows):
+            with suppress(OSError, DamagedError):
+                if entry := store.read(address):
+                    yield entry
 
 
 def shown(path: str) -> str:
-    """A path as short as it can be from here."""
+    """A path as short as it can be from the working directory of whoever will read it."""
     with suppress(OSError):
-        return path.removeprefix(f"{os.getcwd()}/")
+        return path.removeprefix(f"{readers_cwd.get(None) or os.getcwd()}/")
     return path
 
 
-def reason(changes: list[Change]) -> str:
-    more = f"; and {len(changes) - 3} more" if len(changes) > 3 else ""
-    return "; ".join(map(str, changes[:3])) + more if changes else NEW
+def summary(found: list[Change]) -> str:
+    more = f"; and {len(found) - 3} more" if len(found) > 3 else ""
+    return "; ".join(map(str, found[:3])) + more if found else Reason.NEW.value
 
 
-def nearest(entries: list[Entry], job: Job, compiler: str, checker: Checker) -> list[Change]:
+def _nearest(entries: list[Entry], job: Job, checker: Checker) -> list[Change]:
     """The changes since whichever of `entries` has the fewest. Earlier ones win a tie."""
-    found = filter(None, (changes(entry, job, compiler, checker) for entry in entries))
-    best: list[Change] = min(found, key=lambda c: (c[0].kind == "target", len(c)), default=[])
-    if best and best[0].kind == "target":
+    found = filter(None, (changes(entry, job, checker) for entry in entries))
+    best: list[Change] = min(found, key=lambda c: (c[0].kind is Reason.TARGET, len(c)), default=[])
+    if best and best[0].kind is Reason.TARGET:
         alike = {
             entry.arch for entry in entries if entry.source_digest == job.request.source_digest
         }
@@ -39,50 +77,53 @@ def nearest(entries: list[Entry], job: Job, compiler: str, checker: Checker) -> 
     return best
 
 
-def changes(
-    entry: Entry, job: Job, compiler: str, checker: Checker, diffs: bool = False
-) -> list[Change]:
+def changes(entry: Entry, job: Job, checker: Checker, diffs: bool = False) -> list[Change]:
     found = list(_request_changes(entry.inputs.request, job, diffs))
-    if entry.compiler != compiler:
-        found.append(Change("compiler", *_compiler_change(entry.compiler, compiler)))
+    if entry.compiler != job.compiler.identity:
+        found.append(_compiler_change(entry.compiler, job.compiler.identity))
     replay = checker.replay(job.site)
     headers: dict[str, Change] = {}
     for mismatch in replay.mismatches(entry.inputs.includes):
         change = _header_change(entry, mismatch, replay, diffs)
         headers.setdefault(change.input, change)
     found += headers.values()
-    if not found and (doubt := Doubts().about(entry, job)):
-        found.append(Change("compiler", "run by kcache 0.1.0", f"may have got {doubt} wrong"))
+    if not found and (doubt := tool.of(job).doubt(entry, job)):
+        found.append(Change(Reason.COMPILER, "run by kcache 0.1.0", f"may have got {doubt} wrong"))
     return found
 
 
-def _compiler_change(old: str, new: str) -> tuple[str, str]:
-    old_name, new_name = old.partition(" (")[0], new.partition(" (")[0]
-    return (new, f"was {old}") if old_name == new_name else (new_name, f"was {old_name}")
+def _compiler_change(old: str, new: str) -> Change:
+    if short_name(old) != short_name(new):
+        old, new = short_name(old), short_name(new)
+    return Change(Reason.COMPILER, new, f"was {old}")
 
 
 def _request_changes(old: Request, job: Job, diffs: bool) -> Iterator[Change]:
     new = job.request
     if old.emit != new.emit:
-        yield Change("output", new.emit, f"was {old.emit}")
+        yield Change(Reason.OUTPUT, new.emit, f"was {old.emit}")
     if old.arch.partition("_")[2] != new.arch.partition("_")[2]:
-        yield Change("target", new.arch, f"was {old.arch}")
+        yield Change(Reason.TARGET, new.arch, f"was {old.arch}")
     if old.source != new.source:
         name = shown(job.site.file) or job.name
         yield Change(
-            "source", name, "changed", _diff(name, old.source, new.source) if diffs else ""
+            Reason.SOURCE, name, "changed", _diff(name, old.source, new.source) if diffs else ""
         )
     yield from _option_changes(old.options, new.options)
     for name in sorted({*old.name_expressions} ^ {*new.name_expressions}):
         yield Change(
-            "name expression", name, "added" if name in new.name_expressions else "removed"
+            Reason.NAME_EXPRESSION, name, "added" if name in new.name_expressions else "removed"
         )
     before, after = dict(old.headers), dict(new.headers)
     for name in sorted(before.keys() | after.keys()):
         if before.get(name) != after.get(name):
-            yield Change("header", name, "changed")
+            yield Change(Reason.HEADER, name, "changed")
+    for name in sorted({name for name, _ in {*old.binaries} ^ {*new.binaries}}):
+        yield Change(Reason.SOURCE, name, "changed")
     if old.paths and new.paths and old.paths != new.paths:
-        yield Change("path", shown(job.site.file) or job.name, "moved, and debug builds hold paths")
+        yield Change(
+            Reason.PATH, shown(job.site.file) or job.name, "moved, and debug builds hold paths"
+        )
 
 
 def _option_changes(old: tuple[str, ...], new: tuple[str, ...]) -> Iterator[Change]:
@@ -90,29 +131,31 @@ def _option_changes(old: tuple[str, ...], new: tuple[str, ...]) -> Iterator[Chan
     for option in new:
         if option not in old:
             was = removed.pop(option.partition("=")[0], None)
-            yield Change("option", option, f"was {was}" if was else "added")
+            yield Change(Reason.OPTION, option, f"was {was}" if was else "added")
     for option in removed.values():
-        yield Change("option", option, "removed")
+        yield Change(Reason.OPTION, option, "removed")
     if old != new and set(old) == set(new):
-        yield Change("option", "order", "changed")
+        yield Change(Reason.OPTION, "order", "changed")
 
 
 def _header_change(entry: Entry, mismatch: Mismatch, replay: Replay, diffs: bool) -> Change:
     lookup, problem, path, hidden = mismatch
     copy, name = entry.inputs.copies.get(lookup.found), shown(path)
-    if problem == "missing":
-        return Change("header", lookup.spelling, "is no longer found")
-    if problem == "appeared":
-        return Change("header", name, "is new, where nothing was found before")
-    if problem == "renamed":
-        return Change("path", name, f"was {lookup.spelling}, and relocatable code holds that name")
-    if problem == "relinked":
-        return Change("header", name, "moved, or is linked differently")
+    if problem is Difference.MISSING:
+        return Change(Reason.HEADER, lookup.spelling, "is no longer found")
+    if problem is Difference.APPEARED:
+        return Change(Reason.HEADER, name, "is new, where nothing was found before")
+    if problem is Difference.RENAMED:
+        return Change(
+            Reason.PATH, name, f"was {lookup.spelling}, and relocatable code holds that name"
+        )
+    if problem is Difference.RELINKED:
+        return Change(Reason.HEADER, name, "moved, or is linked differently")
     diff = ""
     if diffs and copy and (file := replay.at(path)):
         with suppress(UsageError):
             diff = _diff(name, copy.text, text.decode(text.canonical(file.raw, path)))
-    return Change("header", name, f"shadows {shown(hidden)}" if hidden else "changed", diff)
+    return Change(Reason.HEADER, name, f"shadows {shown(hidden)}" if hidden else "changed", diff)
 
 
 def _diff(name: str, old: str, new: str) -> str:

@@ -1,24 +1,29 @@
 """In which order a batch is compiled, and which of it gets precompiled headers."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
+from kcache.model.reasons import Miss
 from kcache.model.request import Job
-from kcache.tools.nvrtc import leading_includes as pch
+from kcache.tools import tool
+from kcache.tools.tool import Cost
 
 _SLOW_SECONDS = 1
-_BYTES_PER_SECOND = 200_000
 _MAKING, _USING = 1.3, 0.2  # what a precompiled header costs, where parsing its text costs 1
 
 
 class Step(NamedTuple):
+    """One compile of a plan."""
+
     number: int  # the job's
     precompile: bool
 
 
 class _Group(NamedTuple):
+    """Jobs that could share a precompiled header."""
+
     members: list[int]  # longest first
     parse: float  # the seconds of each that go into the headers that they share
 
@@ -27,20 +32,26 @@ class _Group(NamedTuple):
         return self.parse * (len(self.members) * (1 - _USING) - _MAKING)
 
 
-def plan(
-    jobs: Sequence[Job], slots: int, use_pch: bool, recorded: Mapping[str, float]
-) -> list[Step]:
-    """Longest first. `recorded` has the seconds that earlier builds took, by source digest."""
-    seconds = [
-        max(recorded.get(job.request.source_digest, 0), _estimate(job.request.source))
-        for job in jobs
+def costs(jobs: Sequence[Job], misses: Sequence[Miss], may_precompile: bool) -> list[Cost]:
+    """The tools' guesses, raised to what earlier builds of the same source took."""
+    guesses = (tool.of(job).cost(job) for job in jobs)
+    return [
+        cost._replace(
+            seconds=max(cost.seconds, miss.seconds), group=cost.group if may_precompile else ""
+        )
+        for cost, miss in zip(guesses, misses, strict=True)
     ]
-    order = sorted(range(len(jobs)), key=lambda number: -seconds[number])
+
+
+def plan(costs: Sequence[Cost], slots: int) -> list[Step]:
+    """Longest first."""
+    seconds = [cost.seconds for cost in costs]
+    order = sorted(range(len(costs)), key=lambda number: -seconds[number])
     alike = defaultdict(list)
-    for number in order if use_pch else ():
-        alike[pch.group(jobs[number])].append(number)
+    for number in order:
+        alike[costs[number].group].append(number)
     groups = [
-        _Group(members, pch.parse_seconds(pch.split(jobs[members[0]].request).prefix))
+        _Group(members, costs[members[0]].shared_seconds)
         for name, members in alike.items()
         if name and len(members) > 1
     ]
@@ -48,22 +59,19 @@ def plan(
     stage: dict[int, int] = {}
     for members, parse in _worth_a_header(groups, seconds, slots):
         precompiled.update(members)
-        # The first makes the header. So that no worker sits waiting for it, the rest come later,
-        # but for those so long that the wait is nothing to them.
+        # The first member makes the header. The others go to the back, so that no worker sits
+        # waiting for it. A long compile keeps its place, since the wait adds little to its time.
         short = [number for number in members[1:] if seconds[number] < 3 * parse]
         stage |= dict.fromkeys(short, 2 if parse > _SLOW_SECONDS else 1)
     order.sort(key=lambda number: stage.get(number, 0))
     return [Step(number, number in precompiled) for number in order]
 
 
-def _estimate(source: str) -> float:
-    return pch.parse_seconds(source) + len(source) / _BYTES_PER_SECOND
-
-
 def _worth_a_header(groups: list[_Group], seconds: list[float], slots: int) -> list[_Group]:
     """A header saves CPU time, but its group ends later than if it were compiled side by side.
 
-    So the last to end may go without: as many as make wall time times CPU time the least.
+    So the groups that would end last may go without one. Of those choices, this takes the one
+    with the least product of wall time and CPU time.
     """
 
     def end(group: _Group) -> float:

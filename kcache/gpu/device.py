@@ -5,8 +5,7 @@ from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
-from kcache.clients.cupy.installation import INSTALL_HINT
-from kcache.support.errors import LoadError
+from kcache.support.errors import INSTALL_HINT, LoadError
 
 
 @cache

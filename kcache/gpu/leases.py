@@ -11,6 +11,8 @@ from kcache.support.errors import KcacheError, UsageError
 
 
 class Lease(NamedTuple):
+    """The device and the stream that are current inside a lease."""
+
     device: int
     stream: Any
 

@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
-from kcache.clients.cupy import patches as cupy_private
+from kcache.gpu import cupy_modules
 from kcache.gpu import device as devices
 from kcache.support import driver
 from kcache.support.errors import KernelNotFoundError, LoadError, UsageError
@@ -35,7 +35,7 @@ class Link:
         with self.lock:
             if self.loaded is None:
                 with devices.current(self.device), devices.translated("can't load the binary"):
-                    self.loaded = cupy_private.load_module(self.binary, self.lowered_names)
+                    self.loaded = cupy_modules.load_module(self.binary, self.lowered_names)
             return self.loaded
 
     def lowered(self, name: str) -> str:
@@ -47,7 +47,7 @@ class Link:
         if (found := self._functions.get(name)) is None:
             with self.lock, devices.current(self.device):
                 try:
-                    found = cupy_private.function(self.module(), self.lowered(name))
+                    found = cupy_modules.function(self.module(), self.lowered(name))
                 except RuntimeError as error:
                     if "NOT_FOUND" in str(error):
                         raise KernelNotFoundError(
@@ -82,9 +82,9 @@ class Module:
     def wrap(cls, module: Any) -> Self:
         """Adopt a `cupy.RawModule` or a `cupy.cuda.Module`, on the current device."""
         device = devices.number()
-        if (loaded := cupy_private.module_inside(module)) is None:
+        if (loaded := cupy_modules.module_inside(module)) is None:
             raise UsageError(f"can't wrap a {type(module).__name__}; give a cupy.RawModule")
-        link = Link(b"", cupy_private.lowered_names(loaded), device)
+        link = Link(b"", cupy_modules.lowered_names(loaded), device)
         link.loaded = loaded
         return cls(link)
 
@@ -193,4 +193,4 @@ class Function:
 
     def _attribute(self, name: str, value: int | None = None) -> int:
         function = self.module._usable().function(self.name)
-        return cupy_private.function_attribute(function, name, value)
+        return cupy_modules.function_attribute(function, name, value)

@@ -1,1 +1,1 @@
-"""Kernels as users describe them: arguments, manifests and recordings."""
+"""What users write: settings, kernels as arguments, manifests and recordings."""

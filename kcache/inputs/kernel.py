@@ -6,14 +6,17 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 
-from kcache.clients.cupy.installation import Toolchain
 from kcache.model import targets
+from kcache.model.client import Profile
 from kcache.model.request import Job, Site
 from kcache.support import text
 from kcache.support.errors import UsageError
-from kcache.tools.nvrtc import options as nvrtc_options
+from kcache.tools import tool
+from kcache.tools.tool import Call
 
 log = logging.getLogger("kcache")
+
+TOOL = "nvrtc"  # whose options kernels, manifests and recordings are written in
 
 Define = str | int | float | bool | None
 PathLike = str | os.PathLike[str]
@@ -41,7 +44,7 @@ class Kernel:
 
 @dataclass(frozen=True)
 class Recipe:
-    """A kernel that has been read and checked. It lacks only a toolchain and a target."""
+    """A kernel that has been read and checked. It lacks only a client's profile and a target."""
 
     source: str
     site: Site  # with the user's folders alone
@@ -51,13 +54,13 @@ class Recipe:
     headers: Mapping[str, str] = field(default_factory=dict)
     emit: str | None = None
     arch: tuple[str, ...] = ()
-    cupy_options: bool = True
-    cupy_folders: bool = True
+    default_options: bool = True  # those of the client's profile
+    default_folders: bool = True
     own_target: str = ""  # one with a suffix, such as sm_90a, that a recorded program asked for
 
     def with_defines(self, defines: Mapping[str, Define]) -> "Recipe":
         added = [define_option(name, value) for name, value in defines.items()]
-        return replace(self, options=nvrtc_options.parse([*self.options, *added]).options)
+        return replace(self, options=tool.named(TOOL).parse([*self.options, *added]).options)
 
     def target_for(self, wanted: str) -> str | None:
         """None if its program would not ask for this kernel on such a GPU."""
@@ -67,17 +70,20 @@ class Recipe:
             return None
         return wanted.removesuffix(targets.suffix(wanted)) + targets.suffix(self.own_target)
 
-    def job(self, toolchain: Toolchain, target: str, more_folders: Iterable[str] = ()) -> Job:
+    def job(self, profile: Profile, target: str, more_folders: Iterable[str] = ()) -> Job:
         site = self.site._replace(search=(*self.site.search, *more_folders))
-        return Job.of(
-            self.source,
-            toolchain.with_default_options(self.options) if self.cupy_options else self.options,
-            *targets.with_output(target, self.emit),
-            toolchain.with_default_folders(site) if self.cupy_folders else toolchain.placed(site),
+        call = Call(
+            profile.compiler,
             self.name,
+            self.source,
+            (*self.options, *(profile.added_to(self.options) if self.default_options else ())),
+            *targets.with_output(target, self.emit),
+            profile.with_default_folders(site) if self.default_folders else profile.marked(site),
             self.name_expressions,
             self.headers,
+            hints=profile.hints,
         )
+        return tool.named(profile.compiler.tool).job(call)
 
 
 def is_text(source: PathLike) -> bool:
@@ -99,7 +105,7 @@ def read(kernel: Kernel, base: str) -> Recipe:
         file = text.absolute(os.fspath(kernel.source), base)
         source = text.read(file)
     defines = [define_option(name, value) for name, value in kernel.defines.items()]
-    options, folders, given_targets = nvrtc_options.parse([*kernel.options, *defines])
+    options, folders, given_targets = tool.named(TOOL).parse([*kernel.options, *defines])
     for option in options:
         if re.match(r"-D.*\s(-[DUI]\w|--[a-z])", option):
             log.warning("%r is taken as one macro; give each option by itself", option)

@@ -4,6 +4,7 @@ import importlib.util
 import os
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 
 from kcache.support import text
 
@@ -17,7 +18,9 @@ def encode(path: str, home: str) -> str | None:
             return _PACKAGE + inner
     if (inner := _inside(path, home)) is not None:
         return f"./{inner}"
-    cwd = os.getcwd()
+    cwd = "/"
+    with suppress(FileNotFoundError):
+        cwd = os.getcwd()
     if cwd not in ("/", os.path.expanduser("~")) and None not in (
         _inside(path, cwd),
         _inside(home, cwd),

@@ -3,68 +3,70 @@
 import logging
 import os
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from kcache.engine.engine import Pipeline
 from kcache.inputs import kernel, manifest, recording
 from kcache.inputs.kernel import Kernel, PathLike, Recipe
+from kcache.inputs.settings import Settings
 from kcache.model import targets
+from kcache.model.client import Profile
 from kcache.model.request import Job
 from kcache.support import driver, text, units
 from kcache.support.errors import UsageError
-from kcache.tools.nvrtc import options
+from kcache.support.logs import Warnings
 
 log = logging.getLogger("kcache")
 
 
 def jobs(
-    pipeline: Pipeline,
+    settings: Settings,
+    find_profile: Callable[[], Profile],
     sources: Sequence[Kernel | PathLike],
-    arch: str | Sequence[str],
-    include: Iterable[PathLike],
+    arch: str | Sequence[str] = (),
+    include: Iterable[PathLike] = (),
 ) -> list[Job]:
-    cwd, settings = os.getcwd(), pipeline.settings
-    recipes = [recipe for source in sources for recipe in _recipes(pipeline, source, cwd)]
-    pipeline.notice_upgrade()
+    """The profile is looked for last, so that a wrong input is named even with no compiler."""
+    cwd = os.getcwd()
+    recipes = [recipe for source in sources for recipe in _recipes(source, cwd, find_profile)]
     folders = [text.absolute(os.fspath(folder), cwd) for folder in include]
-    toolchain = pipeline.toolchain
+    profile = find_profile()
+    _warn_of_overridden_options(recipes, profile)
     overriding = targets.parse(arch) or (
         settings.arch if settings.origins["arch"] == "KCACHE_ARCH" else ()
     )
     targets_of: dict[tuple[str, ...], list[str]] = {}
     found = {}
-    overridden: dict[str, str] = {}  # the first kernel that asked for each option
-    skipped: Counter[tuple[str, str]] = Counter()
+    skipped: Counter[str] = Counter()
     for recipe in recipes:
         wanted = overriding or recipe.arch or settings.arch or (targets.NATIVE,)
         if wanted not in targets_of:
             targets_of[wanted] = [target for word in wanted for target in resolved(word)]
         for target in targets_of[wanted]:
-            if not (fitting := recipe.target_for(target)):
-                skipped[recipe.own_target, target] += 1
-                continue
-            job = recipe.job(toolchain, fitting, folders)
-            found[job.request.digest, job.site, job.name] = job
-            for lost in set(recipe.options) - {*job.request.options, options.LTO}:
-                overridden.setdefault(lost, recipe.name)
-    for option, name in overridden.items():
-        log.warning(
-            "%s: CuPy's defaults override %s, as in a RawModule; --no-cupy-defaults"
-            " (or cupy_defaults = false) keeps it",
-            name,
-            option,
-        )
-    for (own, target), number in skipped.items():
-        log.warning(
-            "%s recorded for %s can't be built for %s; record on that GPU too",
-            units.count(number, "kernel"),
-            own,
-            target,
-        )
+            if fitting := recipe.target_for(target):
+                job = recipe.job(profile, fitting, folders)
+                found[job.request.digest, job.site, job.name] = job
+            else:
+                skipped[f"recorded for {recipe.own_target} can't be built for {target}"] += 1
+    for why, number in skipped.items():
+        log.warning("%s %s; record on that GPU too", units.count(number, "kernel"), why)
     return list(found.values())
 
 
-def _recipes(pipeline: Pipeline, source: Kernel | PathLike, cwd: str) -> list[Recipe]:
+def _warn_of_overridden_options(recipes: list[Recipe], profile: Profile) -> None:
+    warnings, added = Warnings(), {option.partition("=")[0]: option for option in profile.options}
+    for recipe in recipes:
+        for option in recipe.options if recipe.default_options else ():
+            if added.get(option.partition("=")[0], option) != option:
+                warnings.once(
+                    f"{recipe.name}: CuPy's defaults override {option}, as in a RawModule;"
+                    " --no-cupy-defaults (or cupy_defaults = false) keeps it",
+                    option,
+                )
+
+
+def _recipes(
+    source: Kernel | PathLike, cwd: str, find_profile: Callable[[], Profile]
+) -> list[Recipe]:
     if isinstance(source, Kernel):
         return [kernel.read(source, cwd)]
     path = text.absolute(os.fspath(source), cwd)
@@ -73,7 +75,7 @@ def _recipes(pipeline: Pipeline, source: Kernel | PathLike, cwd: str) -> list[Re
     if not recording.is_recording(path):
         return manifest.read(manifest.find(path) if os.path.isdir(path) else path)
     recipes, versions = recording.read(path)
-    if other := sorted(versions - {installed := pipeline.toolchain.cupy}):
+    if other := sorted(versions - {installed := find_profile().version}):
         log.warning(
             "%s was recorded with CuPy %s, but this is %s; record it again with the deployed one",
             source,

@@ -1,51 +1,74 @@
-"""What `run` does. It imports no typer, so that `__main__` can call it directly."""
+"""Run a command under kcache: become it, or stay as its parent if there is something to report."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import NoReturn
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
 
-from kcache.cli.output import Output
-from kcache.launch import environment as hook
-from kcache.launch import supervisor as launch
-from kcache.support import settings, units
+from kcache.inputs.settings import Settings
+from kcache.launch import environment
+from kcache.support import run_link
 from kcache.support.errors import KcacheError, UsageError
 
+T = TypeVar("T")
 
-def run(
-    output: Output, program: list[str], record: str | None, frozen: bool, cache_dir: str | None
-) -> NoReturn:
-    chosen = settings.load(dir=cache_dir, frozen=frozen or None)
-    environment = launch.environment(chosen)
-    if not program[0]:
+
+class CannotStart(KcacheError):
+    """The command was not found, or can't be run. `status` is the one that a shell gives then."""
+
+    def __init__(self, program: str, cause: OSError) -> None:
+        super().__init__(f"can't run {program}: {cause.strerror}")
+        self.status = 127 if isinstance(cause, FileNotFoundError) else 126
+
+
+class Report(NamedTuple):
+    """How a command ended."""
+
+    status: int  # negative if a signal ended it
+    recorded: int | None  # how many kernels the recording now holds
+    failure: str = ""  # why the run proves nothing, although the command succeeded
+    warning: str = ""
+
+
+def run(settings: Settings, command: list[str], record: str | None) -> Report:
+    """Does not return if there is nothing to report: this process has become the command."""
+    if not command[0]:
         raise UsageError("the command is empty")
-    if record is None and not chosen.frozen:
-        with _starting(output, program[0]):
-            hook.become(program, environment)
+    env = environment.for_command() | _variables(settings)
+    is_checked = record is not None or settings.frozen
+    if not is_checked and environment.may_become_command():
+        _starting(environment.become, command, env)
 
-    import tempfile
-
-    from kcache.service import scratch
+    from kcache.launch import supervisor
 
     if record is not None:
-        record = environment[launch.RECORDING] = os.path.abspath(record)
-        _tidy(record)
-    with tempfile.TemporaryDirectory(prefix="kcache-run-", dir=scratch.parent()) as folder:
-        environment[launch.MARKS] = folder
-        with _starting(output, program[0]):
-            status = launch.supervise(program, environment)
-        marks = os.listdir(folder)
-    if record is not None:
-        output.note(f"kcache: {units.count(_tidy(record), 'kernel')} in {os.path.relpath(record)}")
-    if status == 0 and launch.HOOKED not in marks:
-        done = "recorded" if record else "checked"
-        raise KcacheError(
-            f"no process used CuPy through kcache, so nothing was {done}."
+        _tidy(record := os.path.abspath(record))
+        env[run_link.RECORDING] = record
+    marks = run_link.Marks()
+    status = _starting(supervisor.supervise, command, env | {run_link.MARKS: marks.address})
+    report = Report(status, None if record is None else _tidy(record))
+    if status or not is_checked:
+        return report
+    if not marks.has(run_link.USED_KCACHE):
+        return report._replace(
+            failure="no process used CuPy through kcache, so nothing was"
+            f" {'recorded' if record else 'checked'}."
             " Its Python needs kcache installed, PYTHONPATH passed on, and no -I, -E or -S."
         )
-    if status == 0 and launch.MISSED in marks:
-        Output().note("kcache: warning: a kernel missed while frozen, and the program carried on")
-    launch.exit_like(status)
+    if marks.has(run_link.LOST_A_RECORD):
+        return report._replace(failure="some kernels could not be written to the recording")
+    if marks.has(run_link.MISSED_WHILE_FROZEN):
+        return report._replace(warning="a kernel missed while frozen, and the program carried on")
+    return report
+
+
+def _variables(settings: Settings) -> dict[str, str]:
+    """With absolute paths, since the command may change its working directory."""
+    variables = {
+        "KCACHE_DIR": settings.dir,
+        "KCACHE_LAYERS": os.pathsep.join(settings.layers),
+        "KCACHE_FROZEN": "1" if settings.frozen else "",
+    }
+    return {name: value for name, value in variables.items() if value}
 
 
 def _tidy(path: str) -> int:
@@ -54,10 +77,10 @@ def _tidy(path: str) -> int:
     return recording.tidy(path)
 
 
-@contextmanager
-def _starting(output: Output, program: str) -> Iterator[None]:
+def _starting(
+    start: Callable[[list[str], dict[str, str]], T], command: list[str], env: dict[str, str]
+) -> T:
     try:
-        yield
+        return start(command, env)
     except OSError as error:
-        status = 127 if isinstance(error, FileNotFoundError) else 126  # as a shell has it
-        raise SystemExit(output.failure(f"can't run {program}: {error.strerror}", status)) from None
+        raise CannotStart(command[0], error) from None

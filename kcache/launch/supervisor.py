@@ -1,57 +1,55 @@
-"""`kcache run`: what it tells the command's processes, and how it watches over them."""
+"""Be a command's parent without its noticing: signals and the exit status pass through."""
 
+import ctypes
 import os
 import signal
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import NoReturn
 
-from kcache.launch import environment as hook
-from kcache.support.settings import Settings
-
-RECORDING = "KCACHE_RUN_RECORDING"
-MARKS = "KCACHE_RUN_MARKS"  # a folder in which the command's processes say what happened
-HOOKED, MISSED = "hooked", "missed"
+from kcache.launch import environment
 
 _FORWARDED = {
     signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM,
     signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM,
 }  # fmt: skip
 _FROM_THE_TERMINAL = 0x80  # SI_KERNEL
+_PR_SET_PDEATHSIG = 1
 
 
-def environment(settings: Settings) -> dict[str, str]:
-    """With absolute paths, since the command may change its working directory."""
-    added = {
-        "KCACHE_DIR": settings.dir,
-        "KCACHE_LAYERS": os.pathsep.join(settings.layers),
-        "KCACHE_FROZEN": "1" if settings.frozen else "",
-    }
-    return hook.environment() | {name: value for name, value in added.items() if value}
-
-
-def leave_mark(name: str) -> None:
-    if folder := os.environ.get(MARKS):
-        with suppress(OSError):
-            os.close(os.open(f"{folder}/{name}", os.O_CREAT | os.O_WRONLY, 0o600))
-
-
-def supervise(command: Sequence[str], env: Mapping[str, str]) -> int:
-    """Run the command and pass signals on. Returns its status, negative if a signal ended it."""
+def supervise(command: list[str], env: dict[str, str]) -> int:
+    """Returns the command's status, which is negative if a signal ended it."""
     waited = {*_FORWARDED, signal.SIGCHLD}
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, waited)
-    pid = os.posix_spawnp(
-        command[0], [*command], env, setsigmask=mask, setsigdef=hook.IGNORED_BY_PYTHON
-    )
+    pid = _start(command, env, signal.pthread_sigmask(signal.SIG_BLOCK, waited))
     while True:
         received = signal.sigwaitinfo(waited)
         if received.si_signo == signal.SIGCHLD:
-            ended, status = os.waitpid(pid, os.WNOHANG)
-            if ended:
-                return os.waitstatus_to_exitcode(status)
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:  # in a container, orphans too
+                if ended[0] == pid:
+                    return os.waitstatus_to_exitcode(ended[1])
         elif received.si_code != _FROM_THE_TERMINAL or received.si_signo == signal.SIGHUP:
-            os.kill(pid, received.si_signo)  # Ctrl-C has reached it already
+            os.kill(pid, received.si_signo)  # Ctrl-C goes to the command by itself
+
+
+def _start(command: list[str], env: dict[str, str], mask: Iterable[int]) -> int:
+    """The command dies with this process, as a `kill -9` meant for it would have it."""
+    parent, (reading, writing) = os.getpid(), os.pipe()
+    if not (pid := os.fork()):
+        try:
+            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+            if os.getppid() == parent:
+                signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+                environment.become(command, env)
+        except OSError as error:
+            os.write(writing, bytes([error.errno or 0]))
+        finally:
+            os._exit(1)
+    os.close(writing)
+    with open(reading, "rb") as pipe:
+        if failure := pipe.read():  # the pipe closes unwritten once the command has started
+            raise OSError(failure[0], os.strerror(failure[0]))
+    return pid
 
 
 def exit_like(status: int) -> NoReturn:

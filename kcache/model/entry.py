@@ -3,10 +3,10 @@
 import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 from kcache.model.request import Request, Site, digest_of
+from kcache.support.cached import cached
 
 SOURCE = -1  # in place of a header's number: the source itself
 ABSENT = -1  # in place of a header's number: nothing was found
@@ -55,10 +55,12 @@ class Header(NamedTuple):
 
 @dataclass(frozen=True)
 class Includes:
+    """All that a compile learned from the file system."""
+
     headers: tuple[Header, ...] = ()
     lookups: tuple[Lookup, ...] = ()
 
-    @cached_property
+    @cached
     def digest(self) -> str:
         return digest_of([("includes", json.dumps([self.headers, self.lookups]))])
 
@@ -86,12 +88,16 @@ class Copy(NamedTuple):
 
 
 class Inputs(NamedTuple):
+    """What an entry was built from."""
+
     request: Request
     includes: Includes
     copies: Mapping[int, Copy]  # by header number
 
 
 class Provenance(NamedTuple):
+    """Where and when an entry was built. None of it is in the key."""
+
     site: Site
     host: str
     time: float
@@ -101,8 +107,10 @@ class Provenance(NamedTuple):
 
 @dataclass(frozen=True)
 class Entry:
+    """One answer to a request: a compiler's outputs, and what they rest on. It never changes."""
+
     request_digest: str
-    compiler: str
+    compiler: str  # its identity
     includes_digest: str  # empty if the includes could not be followed; never stored then
     source_digest: str
     name: str
@@ -113,11 +121,13 @@ class Entry:
     log: str = field(repr=False)
     report: str = field(repr=False)  # ptxas's, on each kernel's resources
     built: Provenance = field(repr=False)
-    binary: bytes = field(repr=False)
+    binary: bytes = field(repr=False)  # the output that was asked for, of the kind `emit`
     load_inputs: Callable[[], Inputs] = field(repr=False, compare=False)
     file: bytes = field(default=b"", repr=False, compare=False)  # what it was decoded from
+    tool: str = "nvrtc"  # the only one of release 0.1.0, whose entries do not say
+    other_outputs: Mapping[str, bytes] = field(default_factory=dict, repr=False)  # by kind
 
-    @cached_property
+    @cached
     def key(self) -> str:
         return digest_of(
             [
@@ -127,19 +137,7 @@ class Entry:
             ]
         )
 
-    @cached_property
+    @cached
     def inputs(self) -> Inputs:
         """Unpacked on demand: most hits know the include set already, by its digest."""
         return self.load_inputs()
-
-
-class Change(NamedTuple):
-    """One way in which today's inputs differ from an entry's."""
-
-    kind: str  # source, header, option, target, output, name expression, compiler or path
-    input: str
-    change: str
-    diff: str = ""
-
-    def __str__(self) -> str:
-        return f"{self.kind} {self.input} {self.change}"

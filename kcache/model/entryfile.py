@@ -4,7 +4,8 @@
 32 bytes  SHA-256 of all that follows
 8 bytes   the lengths of the next two parts, each a little-endian uint32
 head      JSON: the digests, name, target, lowered names, logs and provenance
-inputs    JSON, deflated: the request, the includes, and copies of the user's headers
+inputs    JSON, deflated: the request, the includes, and copies of the user's headers;
+          then any other outputs, whose kinds and sizes are in the head
 binary    the rest
 """
 
@@ -32,12 +33,14 @@ def encode(entry: Entry) -> bytes:
     request, includes, copies = entry.inputs
     head = _json(
         {name: getattr(entry, name) for name in _TEXTS}
-        | {"lowered_names": entry.lowered_names}
+        | {"lowered_names": entry.lowered_names, "tool": entry.tool}
+        | {"other_outputs": {kind: len(data) for kind, data in entry.other_outputs.items()}}
         | {"built": entry.built._asdict() | {"site": entry.built.site._asdict()}}
     )
     inputs = zlib.compress(
         _json({"request": request.to_json(), "includes": includes.to_json(), "copies": copies})
     )
+    inputs += b"".join(entry.other_outputs.values())  # release 0.1.0 stops before them
     body = _LENGTHS.pack(len(head), len(inputs)) + head + inputs + entry.binary
     return _MAGIC + hashlib.sha256(body).digest() + body
 
@@ -52,7 +55,9 @@ def decode(data: bytes) -> Entry:
         head_end = _BODY + _LENGTHS.size + head_size
         head = json.loads(data[head_end - head_size : head_end])
         built = head["built"]
-        if not all(isinstance(head[name], str) for name in _TEXTS):
+        if not all(isinstance(head[name], str) for name in _TEXTS) or not (
+            head.get("tool", Entry.tool).isidentifier()
+        ):
             raise TypeError("a field is not text")
         return Entry(
             **{name: head[name] for name in _TEXTS},
@@ -67,6 +72,8 @@ def decode(data: bytes) -> Entry:
             binary=data[head_end + inputs_size :],
             load_inputs=partial(_inputs, data[head_end : head_end + inputs_size]),
             file=data,
+            tool=head.get("tool", Entry.tool),
+            other_outputs=_outputs(data, head_end + inputs_size, head.get("other_outputs", {})),
         )
     except _MALFORMED as error:
         raise DamagedError(f"malformed head: {error!r}") from None
@@ -84,6 +91,13 @@ def decode_foreign(data: bytes, key: str) -> Entry:
     if (*derived, request.arch, request.emit, key) != (*claimed, entry.arch, entry.emit, entry.key):
         raise DamagedError("its key does not follow from its inputs")
     return entry
+
+
+def _outputs(data: bytes, end: int, sizes: dict[str, int]) -> dict[str, bytes]:
+    outputs, start = {}, end - sum(sizes.values())
+    for kind, size in sizes.items():
+        outputs[kind], start = data[start : start + size], start + size
+    return outputs
 
 
 def _inputs(packed: bytes) -> Inputs:

@@ -1,24 +1,17 @@
-"""What is asked for (`Request`), from where (`Site`), and the two together (`Job`)."""
+"""What is asked for (`Request`), from where (`Site`) and of whom (`Compiler`): a `Job`."""
 
+import binascii
 import hashlib
-import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 from kcache.support import text
-from kcache.support.errors import UsageError
-from kcache.tools.nvrtc import options as nvrtc_options
+from kcache.support.cached import cached
 
 # Nothing can exist below /dev/null, so a source that is named there has no headers beside it.
 NO_FOLDER = "/dev/null/string"
 UNNAMED = f"{NO_FOLDER}/kernel.cu"
-
-_LEADING_LINE = re.compile(
-    r'[ \t\n]*#[ \t]*line[ \t]+([1-9][0-9]{0,8})[ \t]+"((?:[^"\\\n]|\\.)++)"[ \t]*\n'
-)
-_INCLUDES_ITSELF = re.compile(r"include\w*[\s(]*__FILE__")
 
 
 def digest_of(fields: Iterable[tuple[str, str]]) -> str:
@@ -46,8 +39,9 @@ class Request:
     name_expressions: tuple[str, ...] = ()
     headers: tuple[tuple[str, str], ...] = ()  # in memory: name and text
     paths: tuple[str, ...] = ()  # the site's, where debug information holds them
+    binaries: tuple[tuple[str, bytes], ...] = ()  # inputs that are not text: name and content
 
-    @cached_property
+    @cached
     def digest(self) -> str:
         return digest_of(
             [
@@ -56,25 +50,31 @@ class Request:
                 ("arch", self.arch),
                 ("emit", self.emit),
                 *(("name-expression", name) for name in self.name_expressions),
-                *(("header", part) for header in self.headers for part in header),
+                *(("header", part) for header in self._in_memory() for part in header),
                 *(("path", path) for path in self.paths),
             ]
         )
 
-    @cached_property
+    @cached
     def source_digest(self) -> str:
         return content_digest(text.encode(self.source))
-
-    @property
-    def is_relocatable(self) -> bool:
-        return _is_relocatable(self.options, self.emit)
 
     @property
     def defines(self) -> tuple[str, ...]:
         return tuple(option[2:] for option in self.options if option.startswith("-D"))
 
+    def _in_memory(self) -> tuple[tuple[str, str], ...]:
+        """Binaries are hashed and stored as headers, so that release 0.1.0 finds no damage.
+
+        They are in Base64, under names that start with a slash, which no real header's does.
+        """
+        encoded = ((f"/{k}", binascii.b2a_base64(v).decode()) for k, v in self.binaries)
+        return (*self.headers, *encoded)
+
     def to_json(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in self.__dataclass_fields__}
+        names = ("source", "options", "arch", "emit", "name_expressions")
+        fields = {name: getattr(self, name) for name in names}
+        return fields | {"headers": self._in_memory(), "paths": self.paths}
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> "Request":
@@ -84,8 +84,9 @@ class Request:
             fields["arch"],
             fields["emit"],
             tuple(fields["name_expressions"]),
-            tuple((name, content) for name, content in fields["headers"]),
+            tuple((k, v) for k, v in fields["headers"] if k[:1] != "/"),
             tuple(fields["paths"]),
+            tuple((k[1:], binascii.a2b_base64(v)) for k, v in fields["headers"] if k[:1] == "/"),
         )
 
 
@@ -94,14 +95,15 @@ class Site(NamedTuple):
 
     file: str = ""  # empty for a string
     search: tuple[str, ...] = ()  # the -I folders, in order
-    toolkit: tuple[str, ...] = ()  # those of them that are CuPy's or CUDA's
+    toolkit: tuple[str, ...] = ()  # those of them that the client adds: its own headers, and CUDA's
     cwd: str = ""  # set only if the compiler may look there
     line: str = ""  # the path in a leading #line
     name: str = ""  # the path that its caller gave a string, which need not exist
+    packages: tuple[str, ...] = ()  # the other -I folders that belong to installed packages
 
     @property
     def origin(self) -> str:
-        """What NVRTC is told that the source is called. Quoted includes start beside it."""
+        """What the compiler is told that the source is called. Quoted includes start beside it."""
         return self.file or self.name or UNNAMED
 
     @property
@@ -117,11 +119,12 @@ class Site(NamedTuple):
 
     @property
     def toolkit_prefixes(self) -> tuple[str, ...]:
-        return tuple(f"{folder}/" for folder in self.toolkit)
+        """Headers here are read once in a process, and entries keep no copies of them."""
+        return tuple(f"{folder}/" for folder in (*self.toolkit, *self.packages))
 
     def to_row(self) -> tuple[object, ...]:
-        """For the index. With no name, it is the row that release 0.1.0 reads."""
-        return self if self.name else self[:-1]
+        """For the index. Release 0.1.0 reads it unless it needs the last two fields."""
+        return self if self.name or self.packages else self[:-2]
 
     @classmethod
     def from_row(cls, row: Iterable[Any]) -> "Site":
@@ -130,97 +133,62 @@ class Site(NamedTuple):
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> "Site":
         search, toolkit = tuple(fields["search"]), tuple(fields["toolkit"])
-        return cls(
-            fields["file"], search, toolkit, fields["cwd"], fields["line"], fields.get("name", "")
-        )
+        name, packages = fields.get("name", ""), tuple(fields.get("packages", ()))
+        return cls(fields["file"], search, toolkit, fields["cwd"], fields["line"], name, packages)
+
+
+class Compiler(NamedTuple):
+    """One exact build of a tool, and where it is installed."""
+
+    tool: str  # its folder in `tools/`
+    path: str
+    identity: str  # which is part of a key, such as "NVRTC 12.9.86 (build 1f0c...)"
+
+    @property
+    def name(self) -> str:
+        return short_name(self.identity)
+
+
+def short_name(identity: str) -> str:
+    """A compiler's identity without its build id."""
+    return identity.partition(" (")[0]
+
+
+class Hints(NamedTuple):
+    """What a client knows of its own kernels. Hints change how fast a job is, never its result."""
+
+    toolkit_headers: str = ""  # a pattern for the names of headers that no typedef affects
+    declared_types: tuple[tuple[str, str], ...] = ()  # a header, and a type that it declares
+    late_macros: tuple[str, ...] = ()  # set by -D, and meant for the source's own text alone
+    slow_headers: str = ""  # a pattern for the names of those that take about a second
+    family_header: str = ""  # kernels that include it come in numbers
+    generated_start: str = ""  # how the sources start that the client writes itself
 
 
 class Job(NamedTuple):
+    """All that it takes to look a kernel up, or to compile it in another process."""
+
     request: Request
     site: Site
-    name: str
+    name: str  # for people; no input
+    compiler: Compiler
+    hints: Hints = Hints()
 
-    @classmethod
-    def of(
-        cls,
-        source: str,
-        options: tuple[str, ...],
-        arch: str,
-        emit: str,
-        site: Site,
-        name: str,
-        name_expressions: Iterable[str] = (),
-        headers: Mapping[str, str] | None = None,
-    ) -> "Job":
-        """Bring a call into canonical form. `options` come from `options.parse`."""
-        source, line = _canonical(source, name)
-        in_memory = sorted((k, text.canonical_string(v, k)) for k, v in (headers or {}).items())
-        if any(key.startswith("/") for key, _ in in_memory):
-            raise UsageError("an in-memory header needs a relative name, such as 'config.h'")
-        expressions = tuple(sorted(set(name_expressions)))
-        places = (site.origin, site.cwd, site.line, *site.search)
-        words = "".join((*options, *expressions, *places, *dict(in_memory)))
-        if b"\0" in text.checked(words, f"an option, name or folder given for {name}"):
-            raise UsageError(f"a name or folder given for {name} holds a NUL character")
-        if emit == "ltoir":  # which implies this option
-            options = tuple(option for option in options if option != nvrtc_options.LTO)
-        site = site._replace(
-            line=line or site.line,
-            cwd=site.cwd if in_memory or _may_use_cwd(options, site) else "",
-        )
-        if _is_relocatable(options, emit) and not (site.file or site.name):
-            # Modules that are linked together need names of their own, as CuPy gives them.
-            unique = digest_of(("name", part) for part in (source, *options))[:16]
-            site = site._replace(name=f"{NO_FOLDER}/{unique}.cu")
-        debug = nvrtc_options.embeds_paths(options)
-        paths = (site.file or site.name, site.line, site.cwd, *site.search) if debug else ()
-        request = Request(source, options, arch, emit, expressions, tuple(in_memory), paths)
-        return cls(request, site, name)
+    @property
+    def is_generated(self) -> bool:
+        start = self.hints.generated_start
+        return bool(start) and not self.site.file and self.request.source.startswith(start)
 
     def to_json(self) -> dict[str, Any]:
-        return {"request": self.request.to_json(), "site": self.site._asdict(), "name": self.name}
+        parts = {name: getattr(self, name)._asdict() for name in ("site", "compiler", "hints")}
+        return {"request": self.request.to_json(), "name": self.name, **parts}
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> "Job":
-        request = Request.from_json(fields["request"])
-        return cls(request, Site.from_json(fields["site"]), fields["name"])
-
-
-@lru_cache(2)  # so that the cells of a matrix share one copy of their source
-def _canonical(source: str, name: str) -> tuple[str, str]:
-    return without_line_path(text.canonical_string(source, name))
-
-
-def _is_relocatable(options: tuple[str, ...], emit: str) -> bool:
-    return emit == "ltoir" or nvrtc_options.RELOCATABLE in options
-
-
-def _may_use_cwd(options: tuple[str, ...], site: Site) -> bool:
-    """A pre-include looks there, an unknown option might, and a relative name starts there."""
-    return (
-        bool(nvrtc_options.values(options, "--pre-include"))
-        or not all(map(nvrtc_options.is_recordable, options))
-        or site.name.startswith(f"{site.cwd}/")
-    )
-
-
-def without_line_path(source: str) -> tuple[str, str]:
-    """The source less the path in its leading `#line`, and that path."""
-    if not (match := _LEADING_LINE.match(source)) or _includes_itself(source):
-        return source, ""
-    number, rest = int(match[1]), source[match.end() :]
-    return (rest if number == 1 else f"#line {number}\n{rest}"), match[2]
-
-
-def line_directive(site: Site, source: str) -> str:
-    """What to put before a source, to give it the path that its caller knows it by."""
-    if site.line:
-        return f'#line 1 "{site.line}"\n'
-    if site.shown_origin == site.origin or _includes_itself(source):
-        return ""
-    escaped = re.sub(r'["\\]', r"\\\g<0>", site.shown_origin).replace("\n", "\\n")
-    return f'#line 1 "{escaped}"\n'
-
-
-def _includes_itself(source: str) -> bool:
-    return "__FILE__" in source and bool(_INCLUDES_ITSELF.search(source))
+        return cls(
+            Request.from_json(fields["request"]),
+            Site.from_json(fields["site"]),
+            fields["name"],
+            Compiler(**fields["compiler"]),
+            Hints(**fields.get("hints", {})),
+        )

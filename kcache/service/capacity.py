@@ -1,16 +1,15 @@
-"""How many compiles this process may run at once."""
+"""How many compiles may run here at once."""
 
 import math
-import os
 from collections.abc import Iterator
 from pathlib import Path
 
 _BYTES_PER_WORKER = 600 << 20
 
 
-def workers(root: Path = Path("/")) -> int:
-    """The least that affinity, free memory and every enclosing cgroup allow."""
-    limits: list[float] = [len(os.sched_getaffinity(0))]
+def workers(cpus: int, root: Path = Path("/")) -> int:
+    """The least that so many cores, free memory and every enclosing cgroup allow."""
+    limits: list[float] = [cpus]
     if available := _field(root / "proc/meminfo", "MemAvailable:"):
         limits.append(available * 1024 // _BYTES_PER_WORKER)
     for group in _cgroups(root):

@@ -1,111 +1,123 @@
-"""A warm's executor that compiles on a Dask cluster. Entries come back, and are stored here."""
+"""Workers on a Dask cluster. Entries come back to the service, which checks and stores them."""
 
 import logging
-import os
+import pkgutil
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from kcache.clients.cupy import installation as toolchain
-from kcache.engine import explain
-from kcache.engine.engine import Pipeline
 from kcache.model import entryfile
+from kcache.model.client import Profile
 from kcache.model.entry import Entry
-from kcache.model.request import Job
-from kcache.service.pool import Pool
-from kcache.support.errors import CompileError, KcacheError, NoCompilerError, UsageError
+from kcache.model.request import Compiler, Job
+from kcache.service.orders import Cluster, Order
+from kcache.service.pool import Check, Pool
+from kcache.service.slots import Slots
+from kcache.support.errors import (
+    CompileError,
+    InternalError,
+    KcacheError,
+    NoCompilerError,
+    UsageError,
+)
 
 log = logging.getLogger("kcache")
 
-_CONNECT_SECONDS = 10
+CONNECT_SECONDS = 10
+
 _MOST_SLOTS = 512
 
 
-class Cluster:
-    def __init__(self, pipeline: Pipeline, scheduler: str, slots: int | None) -> None:
+class DaskWorkers:
+    """One batch's use of a cluster. A worker whose answers differ from ours is refused by name."""
+
+    def __init__(self, cluster: Cluster, compiler: Compiler, local: Pool) -> None:
         try:
             import distributed
         except ImportError:
             raise UsageError(
                 "--scheduler needs the cluster extra: pip install '.[cluster]'"
             ) from None
+        address = cluster.scheduler
         try:
             self._client = distributed.Client(
-                scheduler, timeout=_CONNECT_SECONDS, set_as_default=False
+                address, timeout=CONNECT_SECONDS, set_as_default=False
             )
         except (OSError, ValueError, RuntimeError) as error:
-            raise KcacheError(f"can't reach the Dask scheduler {scheduler}: {error}") from None
-        self._check_scheduler(scheduler)
-        self._pipeline = pipeline
-        self._local = pipeline.new_pool()
-        self._session = os.urandom(8).hex()
+            raise KcacheError(f"can't reach the Dask scheduler {address}: {error}") from None
+        self._cluster = cluster
+        self._local = local
         self._refused: dict[str, str] = {}  # why, by address
         self._lock = threading.Lock()
+        self._vet_scheduler()
         with suppress(TimeoutError):
-            self._client.wait_for_workers(1, timeout=_CONNECT_SECONDS)
-        self._vet_workers()
-        self.slots = slots or max(1, min(sum(self._client.nthreads().values()), _MOST_SLOTS))
+            self._client.wait_for_workers(1, timeout=CONNECT_SECONDS)
+        self._vet_workers(compiler)
+        self.slots = Slots(max(1, min(sum(self._client.nthreads().values()), _MOST_SLOTS)))
 
-    def _check_scheduler(self, address: str) -> None:
+    def _vet_scheduler(self) -> None:
         """Dask unpacks each task on the scheduler too, which therefore has to import kcache."""
         try:
-            self._client.run_on_scheduler(lambda: __import__("kcache.service.cluster") and None)
+            self._client.run_on_scheduler(lambda: bool(__import__("kcache.service.cluster")))
         except Exception as error:
-            self._client.close(timeout=_CONNECT_SECONDS)
+            self._client.close(timeout=CONNECT_SECONDS)
             raise KcacheError(
-                f"the Dask scheduler {address} can't import kcache ({error});"
+                f"the Dask scheduler {self._cluster.scheduler} can't import kcache ({error});"
                 " install kcache in its environment, as in the workers'"
             ) from None
 
-    def _vet_workers(self) -> None:
-        compiler = self._pipeline.toolchain.compiler
-        for address, answer in self._client.run(_compiler_of_worker, on_error="return").items():
-            if str(answer).startswith(("ModuleNotFoundError", "No module named")):
-                self._refuse(address, f"it can't import kcache ({answer})")
-            elif answer != compiler:
-                self._refuse(address, f"its compiler is not {compiler}, but: {answer}")
+    def _vet_workers(self, compiler: Compiler) -> None:
+        finder = self._cluster.profile_finder
 
-    def check_target(self, target: str) -> None:
-        self._local.check_target(target)
+        def identity() -> str:  # a local function, which Dask can send to a worker without kcache
+            try:
+                return str(pkgutil.resolve_name(finder)().compiler.identity)
+            except ImportError as error:
+                return f"it can't import kcache ({error})"
 
-    def compile(self, job: Job, precompile: bool = False) -> Entry:
-        pipeline = self._pipeline
+        for address, answer in self._client.run(identity, on_error="return").items():
+            if str(answer).startswith("it "):
+                self._refuse(address, answer)
+            elif answer != compiler.identity:
+                self._refuse(address, f"its compiler is not {compiler.identity}, but: {answer}")
+
+    def compile(
+        self, job: Job, order: Order, check: Check, differences: Callable[[Entry], str]
+    ) -> Entry:
+        """`differences` says how an entry's inputs differ from those here, if they do."""
         suspects: set[str] = set()
         while True:
-            address, data = self._on_some_worker(job, precompile)
+            address, data = self._on_some_worker(job, order, check)
             if data is None:
                 # If the kernel is at fault this raises, with a log about the files that are here.
-                entry = self._local.compile(job)
+                entry = self._local.compile(job, order._replace(precompile=False), check)
                 if address:
                     self._refuse(address, f"it can't compile {job.name}; does it see the project?")
                 return entry
-            entry = entryfile.decode(data)
-            if pipeline.match(entry, job):
+            if not (differing := differences(entry := entryfile.decode(data))):
                 return entry
-            if address not in suspects:  # a header may just have been saved meanwhile
-                suspects.add(address)
-                continue
-            differing = explain.reason(
-                explain.changes(entry, job, pipeline.toolchain.compiler, pipeline.checker)
-            )
-            self._refuse(address, f"its inputs differ; here, {differing}")
+            if address in suspects:  # the first time, a header may just have been saved meanwhile
+                self._refuse(address, f"its inputs differ; here, {differing}")
+            suspects.add(address)
 
-    def _on_some_worker(self, job: Job, precompile: bool) -> tuple[str, bytes | None]:
-        timeout = self._pipeline.settings.timeout
-        deadline = time.monotonic() + 3 * timeout
+    def _on_some_worker(self, job: Job, order: Order, check: Check) -> tuple[str, bytes | None]:
+        limit = 3 * order.timeout
+        deadline = time.monotonic() + limit
         try:
             while time.monotonic() < deadline:
                 workers = self._usable_workers()
-                arguments = (self._session, job.to_json(), precompile, timeout)
+                arguments = (job.to_json(), order._asdict() | {"miss": None})
                 task = self._client.submit(
                     _compile_on_worker, *arguments, workers=workers, pure=False
                 )
                 # Dask gives a lost worker's task to another, if one of `workers` is left.
                 while time.monotonic() < deadline:
                     with suppress(TimeoutError):
-                        address, data = task.result(timeout=2)
+                        address, data = task.result(timeout=1)
                         return address, data
+                    check()
                     if not self._client.nthreads().keys() & workers:
                         break
                 task.cancel()
@@ -115,7 +127,7 @@ class Cluster:
             if type(error).__name__ == "KilledWorker":
                 return "", None
             raise KcacheError(f"the Dask cluster failed: {error!r}") from None
-        raise CompileError(f"{job.name} did not come back from the cluster in {3 * timeout:g} s")
+        raise InternalError(f"{job.name} did not come back from the cluster in {limit:g} s")
 
     def _usable_workers(self) -> list[str]:
         if workers := [
@@ -137,38 +149,36 @@ class Cluster:
                 log.warning("%s", self._refused[address])
 
     def close(self) -> None:
-        self._local.close()
         with suppress(Exception):
-            self._client.run(_end_session, self._session, on_error="ignore", callback_timeout=5)
-        self._client.close(timeout=_CONNECT_SECONDS)
+            session = self._cluster.session
+            self._client.run(_end_session, session, on_error="ignore", callback_timeout=5)
+        self._client.close(timeout=CONNECT_SECONDS)
 
 
-# What follows runs on Dask's workers, which keep a pool for each warm that is using them.
-_pools: dict[str, Pool] = {}
-_pools_lock = threading.Lock()
-
-
-def _compiler_of_worker() -> str:
-    return toolchain.find().compiler
+# What follows runs on Dask's workers, which keep a pool for each batch that is using them.
+_sessions: dict[str, tuple[Profile, Pool]] = {}
+_sessions_lock = threading.Lock()
 
 
 def _compile_on_worker(
-    session: str, fields: dict[str, Any], precompile: bool, timeout: float
+    job_fields: dict[str, Any], order_fields: dict[str, Any]
 ) -> tuple[str, bytes | None]:
     from distributed import get_worker
 
-    job, worker = Job.from_json(fields), get_worker()
+    job, order = Job.from_json(job_fields), Order.from_json(order_fields)
+    assert order.cluster is not None
     with suppress(CompileError, NoCompilerError, UsageError):
-        with _pools_lock:
-            if session not in _pools:
-                _pools[session] = Pool(toolchain.find(), timeout, worker.state.nthreads)
-        pool = _pools[session]
-        if not job.request.paths:
-            job = job._replace(site=pool.toolchain.moved_here(job.site))
-        return worker.address, pool.compile(job, precompile).file
-    return worker.address, None
+        with _sessions_lock:
+            if order.cluster.session not in _sessions:
+                profile = pkgutil.resolve_name(order.cluster.profile_finder)()
+                _sessions[order.cluster.session] = profile, Pool(profile.compiler)
+        profile, pool = _sessions[order.cluster.session]
+        site = job.site if job.request.paths else profile.moved_here(job.site)
+        job = job._replace(site=site, compiler=profile.compiler)
+        return get_worker().address, pool.compile(job, order, lambda: None).file
+    return get_worker().address, None
 
 
 def _end_session(session: str) -> None:
-    if pool := _pools.pop(session, None):
-        pool.close()
+    if session in _sessions:
+        _sessions.pop(session)[1].close()

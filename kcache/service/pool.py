@@ -1,220 +1,237 @@
-"""Worker processes, started on demand. Any thread may call `compile`."""
+"""The workers of one compiler, started on demand. Any thread may call `compile`."""
 
+import json
 import os
-import re
+import shutil
 import signal
 import socket
-import subprocess
-import sys
 import threading
-from collections.abc import Mapping
+import time
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from kcache.clients.cupy.installation import Toolchain
 from kcache.model import entryfile, targets
 from kcache.model.entry import Entry
-from kcache.model.request import Job
-from kcache.service import capacity
-from kcache.service import protocol as wire
-from kcache.support.errors import (
-    CompileError,
-    KcacheError,
-    NoCompilerError,
-    RefusedError,
-    UsageError,
-)
+from kcache.model.request import Compiler, Job
+from kcache.service import protocol, starter
+from kcache.service.orders import Order
+from kcache.service.protocol import Head
+from kcache.service.server import TICK_SECONDS, is_readable
+from kcache.support.errors import InternalError, NoCompilerError, UnknownTargetError
+from kcache.tools import tool
+from kcache.tools.tool import Features
 
-_BOOT = (
-    "import os, sys; sys.path.append(sys.argv[1]); "
-    "from kcache.service.tool_host import main; main(*sys.argv[2:]); os._exit(0)"
-)
-_ANSWER_SECONDS = 120
-_REFUSED_TARGET = re.compile("invalid value for --gpu-architecture|with --nv_arch flag")  # sm_80a
-_ENVIRONMENT = {
-    "TZ": "UTC",  # for __DATE__ and __TIME__
-    # NVRTC frees and takes back the same memory for every kernel; keep it mapped.
-    "MALLOC_TRIM_THRESHOLD_": str(512 << 20),
-    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
-    "MALLOC_TOP_PAD_": str(16 << 20),
-    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
-}
+_ANSWER_SECONDS = 25  # for a host; a little less than a client waits for a heartbeat
+_START_SECONDS = 120
+_TRIES = 3
 
-
-class Features(NamedTuple):
-    capabilities: list[int]
-    tracks_includes: bool
-    has_pch: bool
+Check = Callable[[], None]  # called while waiting, and raises to call the wait off
 
 
 class _Worker(NamedTuple):
+    """Our end of a worker."""
+
     pid: int
     channel: socket.socket
 
 
-class _Supervisor:
-    """Our end of the process in worker.py."""
+class _Ended(Exception):
+    """A worker or its host is gone. `signal` is what ended it."""
 
-    def __init__(self, toolchain: Toolchain) -> None:
-        self.idle: list[_Worker] = []
-        self.channel, theirs = socket.socketpair()
-        self.channel.settimeout(_ANSWER_SECONDS)
-        package_parent = os.path.abspath(f"{__file__}/../../..")
-        arguments = [package_parent, str(theirs.fileno()), toolchain.library, toolchain.compiler]
+    def __init__(self, ending: signal.Signals) -> None:
+        self.signal = ending
+
+
+class _Host:
+    """Our end of the process in tool_host.py. Its pool's lock guards it."""
+
+    def __init__(self, compiler: Compiler) -> None:
+        self.idle: list[tuple[_Worker, float]] = []  # each with the time since when
+        self.features: Features | None = None
+        self._scratch = ""
+        self._channel, theirs = socket.socketpair()
+        self._channel.settimeout(_ANSWER_SECONDS)
         with theirs:
-            self.process = subprocess.Popen(
-                [sys.executable, "-S", "-P", "-c", _BOOT, *arguments],
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                cwd="/",
-                env=os.environ | _ENVIRONMENT,
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,  # so that it outlives Ctrl-C, to clean up
+            self._pid = starter.start(
+                "kcache.service.tool_host",
+                json.dumps(compiler),
+                channel=theirs.fileno(),
+                environment=tool.named(compiler.tool).environment,
             )
-        greeting, _ = wire.receive(self.channel)
-        if "error" in greeting:
-            self.close()
-            raise OSError(greeting["error"])
-        self.features = Features(**greeting)
 
-    def fork(self) -> _Worker:
-        wire.send(self.channel, {})
-        pid, fds, _, _ = socket.recv_fds(self.channel, 32, 1)
+    def wait_until_loaded(self, check: Check) -> Features:
+        while self.features is None:
+            head, _ = _receive(self._channel, _START_SECONDS, check)
+            protocol.raise_any(head)
+            if "scratch" in head:
+                self._scratch = head["scratch"]
+            else:
+                self.features = Features(**head)
+        return self.features
+
+    @property
+    def has_ended(self) -> bool:
+        return self.features is not None and is_readable(self._channel, 0)
+
+    def worker(self) -> _Worker:
+        while self.idle:
+            worker, _ = self.idle.pop()
+            if not is_readable(worker.channel, 0):
+                return worker
+            self.stop(worker)  # it died while idle, which is no kernel's fault
+        protocol.send(self._channel, {})
+        pid, fds, _, _ = socket.recv_fds(self._channel, 32, 1, socket.MSG_CMSG_CLOEXEC)
         if not fds:
-            raise ConnectionResetError
-        os.set_inheritable(fds[0], False)
+            raise ConnectionResetError("it can't start a worker")
         return _Worker(int(pid), socket.socket(fileno=fds[0]))
 
-    def stop(self, worker: _Worker) -> str:
-        """Returns how the worker ended."""
+    def stop(self, worker: _Worker) -> signal.Signals:
+        """Returns the signal that ended it."""
         worker.channel.close()
         with suppress(OSError, ValueError):
-            wire.send(self.channel, {"stop": worker.pid})
-            return signal.Signals(-wire.receive(self.channel)[0]["status"]).name
-        return "no signal"
+            protocol.send(self._channel, {"stop": worker.pid})
+            return signal.Signals(-protocol.receive(self._channel)[0]["status"])
+        return signal.SIGKILL
 
     def close(self) -> None:
+        if self.features is None:  # still loading, and so not listening
+            os.kill(self._pid, signal.SIGTERM)
         with suppress(OSError):
-            self.channel.shutdown(socket.SHUT_RDWR)
-        self.forget()
-        try:
-            self.process.wait(5)
-        except subprocess.TimeoutExpired:
-            self.process.kill()
-
-    def forget(self) -> None:
-        for channel in (self.channel, *(worker.channel for worker in self.idle)):
+            self._channel.shutdown(socket.SHUT_WR)
+            self._channel.settimeout(5)
+            while self._channel.recv(4096):  # until it has cleaned up and ended
+                pass
+        for channel in (self._channel, *(worker.channel for worker, _ in self.idle)):
             channel.close()
+        with suppress(OSError):
+            os.kill(self._pid, signal.SIGKILL)
+            os.waitpid(self._pid, 0)
+        if self._scratch:  # which is still there if the host was killed
+            shutil.rmtree(self._scratch, ignore_errors=True)
 
 
 class Pool:
-    def __init__(self, toolchain: Toolchain, timeout: float, slots: int | None = None) -> None:
-        self.slots = slots or capacity.workers()
-        self._free_slots = threading.Semaphore(self.slots)
-        self.toolchain = toolchain
-        self._timeout = timeout
-        self._lock = threading.RLock()
-        self._supervisor: _Supervisor | None = None
-        self._closed = False
+    """Starts as many workers as there are compiles at once; limiting those is the caller's job."""
+
+    def __init__(self, compiler: Compiler) -> None:
+        self._compiler = compiler
+        self._lock = threading.Lock()
+        self._host: _Host | None = None
+        self._busy = 0
+        self._last_work = time.monotonic()
+
+    def features(self, check: Check, wanted: Sequence[str] = ()) -> Features:
+        """Raises UnknownTargetError unless it has every wanted target."""
+        for tries_left in reversed(range(_TRIES)):
+            while not self._lock.acquire(timeout=TICK_SECONDS):
+                check()
+            try:
+                features = self._running().wait_until_loaded(check)
+                break
+            except NoCompilerError:
+                self._drop_host()
+                raise
+            except OSError as error:
+                self._drop_host()
+                if not tries_left:
+                    raise NoCompilerError(f"can't start {self._compiler.path}: {error}") from None
+            finally:
+                self._lock.release()
+        for target in wanted:
+            if targets.number(target) not in features.capabilities:
+                raise UnknownTargetError.of(self._compiler.name, target, features.capabilities)
+        return features
 
     def start(self) -> None:
-        """Load the compiler in the background. A failure is met again by the first compile."""
+        """Have the compiler loaded in the background."""
+        with self._lock, suppress(OSError):
+            self._running()
 
-        def load() -> None:
-            with suppress(KcacheError):
-                self._running()
+    def compile(self, job: Job, order: Order, check: Check, cpus: Sequence[int] = ()) -> Entry:
+        head = {"job": job.to_json(), "timeout": order.timeout, "stand_ins": order.stand_ins}
+        head |= {"precompile": bool(order.precompile), "cpus": list(cpus)}
+        for _ in range(_TRIES):
+            self.features(check, [job.request.arch])
+            try:
+                reply, payload = self._ask(head, order.timeout, check)
+            except TimeoutError:
+                limit = f"{order.timeout:g} s"
+                raise InternalError(
+                    f"{job.name} took over {limit} to compile; raise the timeout"
+                ) from None
+            except _Ended as ended:
+                ending = ended.signal
+                # A kill comes from outside, and a crash may be the precompiled header's doing.
+                if ending not in (signal.SIGKILL, signal.SIGTERM) and not head["precompile"]:
+                    break
+                head["precompile"] = False
+            else:
+                protocol.raise_any(reply)
+                return entryfile.decode(payload)
+        raise InternalError(f"the compiler crashed on {job.name} ({ending.name})")
 
-        threading.Thread(target=load, daemon=True).start()
-
-    @property
-    def features(self) -> Features:
-        return self._running().features
-
-    def check_target(self, target: str) -> None:
-        if targets.number(target) not in self.features.capabilities:
-            raise self._unknown_target(target)
-
-    def _unknown_target(self, target: str) -> UsageError:
-        supported = ", ".join(f"sm_{number}" for number in self.features.capabilities)
-        return UsageError(f"{self.toolchain.name} has no target {target}; it has {supported}")
-
-    def compile(
-        self, job: Job, precompile: bool = False, stand_ins: Mapping[str, str] | None = None
-    ) -> Entry:
-        """`stand_ins` maps the path of each of the user's headers to a file to read instead."""
-        self.check_target(job.request.arch)
-        order = {"job": job.to_json(), "timeout": self._timeout, "stand_ins": stand_ins}
-        try:
-            with self._free_slots:
-                try:
-                    reply, payload = self._ask(order | {"precompile": precompile})
-                except ConnectionError:
-                    if not precompile:
-                        raise
-                    reply, payload = self._ask(order | {"precompile": False})
-        except TimeoutError:
-            raise CompileError(
-                f"{job.name} took over {self._timeout:g} s to compile; raise the timeout"
-            ) from None
-        except ConnectionError as error:
-            raise CompileError(f"the compiler crashed on {job.name} ({error})") from None
-        if "error" in reply:
-            if not reply.get("refused"):
-                raise CompileError(*reply["error"])
-            if _REFUSED_TARGET.search(reply["error"][1]):
-                raise self._unknown_target(job.request.arch)
-            raise RefusedError(*reply["error"])
-        return entryfile.decode(payload)
-
-    def _ask(self, order: dict[str, Any]) -> tuple[dict[str, Any], bytes]:
+    def _ask(self, head: Head, timeout: float, check: Check) -> tuple[Head, bytes]:
         with self._lock:
-            supervisor = self._running()
-            worker = self._idle_worker(supervisor)
+            try:
+                if (host := self._host) is None or host.features is None:
+                    raise ConnectionResetError
+                worker = host.worker()
+            except OSError:
+                raise _Ended(signal.SIGKILL) from None
+            self._busy += 1
+        reply = None
         try:
-            worker.channel.settimeout(self._timeout)
-            wire.send(worker.channel, order)
-            reply = wire.receive(worker.channel)
-        except BaseException as error:
+            worker.channel.settimeout(timeout)
+            protocol.send(worker.channel, head)
+            reply = _receive(worker.channel, timeout, check)
+        except ConnectionError:
+            pass
+        finally:
             with self._lock:
-                ending = supervisor.stop(worker)
-            if isinstance(error, ConnectionError):
-                raise ConnectionError(ending) from None
-            raise
-        supervisor.idle.append(worker)
+                self._busy, self._last_work = self._busy - 1, time.monotonic()
+                if reply:
+                    host.idle.append((worker, self._last_work))
+                else:
+                    ending = host.stop(worker)
+        if not reply:
+            raise _Ended(ending)
         return reply
 
-    def _idle_worker(self, supervisor: _Supervisor) -> _Worker:
-        while supervisor.idle:
-            worker = supervisor.idle.pop()
-            worker.channel.setblocking(False)
-            try:
-                worker.channel.recv(1)
-            except BlockingIOError:
-                return worker
-            supervisor.stop(worker)  # it died while idle, which is no kernel's fault
-        return supervisor.fork()
+    def _running(self) -> _Host:
+        if self._host and self._host.has_ended:
+            self._drop_host()
+        self._last_work = time.monotonic()
+        self._host = self._host or _Host(self._compiler)
+        return self._host
 
-    def _running(self) -> _Supervisor:
-        with self._lock:
-            if self._closed:
-                raise CompileError("the compiler was stopped")
-            if self._supervisor is None or self._supervisor.process.poll() is not None:
-                try:
-                    self._supervisor = _Supervisor(self.toolchain)
-                except OSError as error:
-                    raise NoCompilerError(
-                        f"can't start {self.toolchain.library}: {str(error) or 'it crashed'}"
-                    ) from None
-            return self._supervisor
+    def _drop_host(self) -> None:
+        host, self._host = self._host, None
+        if host:
+            host.close()
+
+    def stop_idle(self, seconds: float) -> None:
+        """Stop the workers that have been idle for so long, and the host if all have."""
+        if not self._lock.acquire(blocking=False):
+            return
+        try:
+            since = time.monotonic() - seconds
+            if not self._busy and self._last_work < since:
+                self._drop_host()
+            while self._host and self._host.idle and self._host.idle[0][1] < since:
+                self._host.stop(self._host.idle.pop(0)[0])
+        finally:
+            self._lock.release()
 
     def close(self) -> None:
-        """Stops every worker at once. Their `compile` calls fail."""
         with self._lock:
-            self._closed = True
-            if self._supervisor:
-                self._supervisor.close()
+            self._drop_host()
 
-    def forget(self) -> None:
-        """In a fork of this process: let go of the parent's workers, and leave them running."""
-        if self._supervisor:
-            self._supervisor.forget()
+
+def _receive(channel: socket.socket, seconds: float, check: Check) -> tuple[Head, bytes]:
+    deadline = time.monotonic() + seconds
+    while not is_readable(channel, TICK_SECONDS):
+        check()
+        if time.monotonic() > deadline:
+            raise TimeoutError("it does not answer")
+    return protocol.receive(channel)

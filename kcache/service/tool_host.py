@@ -1,41 +1,43 @@
-"""The clean process that loads NVRTC once, and the workers that it forks.
+"""The process that loads one compiler, and the workers that it forks.
 
-It is started afresh, so it has neither the user's `__main__` nor a CUDA context. When its
-channel closes, however kcache ended, it stops the workers and deletes its scratch folder.
+NVRTC gains nothing from threads, so each compile that runs at once has a process. Being forks of
+one host, they start in a moment and can share precompiled headers. When the host's channel closes,
+however the service ended, it stops its workers and deletes its scratch folder.
 """
 
+import array
+import ctypes
+import json
 import os
 import signal
-import socket
 import sys
-from contextlib import suppress
+import time
+from _socket import SCM_RIGHTS, SOL_SOCKET, socket, socketpair
+from contextlib import closing, suppress
 
 from kcache.model import entryfile
-from kcache.model.request import Job
-from kcache.service import protocol as wire
-from kcache.service import scratch
-from kcache.support.errors import CompileError, NoCompilerError, RefusedError
-from kcache.tools.nvrtc.interpose import libc
-from kcache.tools.nvrtc.runner import Builder
+from kcache.model.entry import Entry, Includes, Inputs, Provenance
+from kcache.model.request import Compiler, Job
+from kcache.service import protocol, scratch
+from kcache.tools import tool
+from kcache.tools.tool import Product, Runner
 
 _PR_SET_PDEATHSIG = 1
 
 
-def main(fd: str, library: str, compiler: str) -> None:
+def main(channel: socket, argument: str) -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    channel = socket.socket(fileno=int(fd))
+    compiler = Compiler(*json.loads(argument))
     workers: set[int] = set()
     with suppress(ConnectionError), scratch.folder() as folder:
+        protocol.send(channel, {"scratch": folder})
         try:
-            builder = Builder(library, compiler, folder)
-        except (OSError, NoCompilerError) as error:
-            wire.send(channel, {"error": str(error)})
-            return
+            runner = tool.named(compiler.tool).start(compiler, folder)
+        except Exception as error:
+            return protocol.send(channel, protocol.describe(error))
         try:
-            features = ("capabilities", "tracks_includes", "has_pch")
-            wire.send(channel, {name: getattr(builder, name) for name in features})
-            _supervise(channel, builder, workers)
+            protocol.send(channel, runner.features._asdict())
+            _supervise(channel, runner, workers)
         finally:
             for pid in workers:
                 os.kill(pid, signal.SIGKILL)
@@ -43,36 +45,65 @@ def main(fd: str, library: str, compiler: str) -> None:
                 os.waitpid(pid, 0)
 
 
-def _supervise(channel: socket.socket, builder: Builder, workers: set[int]) -> None:
+def _supervise(channel: socket, runner: Runner, workers: set[int]) -> None:
+    """Stop a worker and say how it ended, or else fork one and pass on its channel."""
     while True:
-        order, _ = wire.receive(channel)
-        if pid := order.get("stop"):
+        head, _ = protocol.receive(channel)
+        if pid := head.get("stop"):
             workers.remove(pid)
             os.kill(pid, signal.SIGKILL)
-            wire.send(channel, {"status": os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])})
+            protocol.send(channel, {"status": os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])})
             continue
-        ours, theirs = socket.socketpair()
-        with ours, theirs:
+        ours, theirs = socketpair()
+        with closing(ours), closing(theirs):
             if not (pid := os.fork()):
                 try:
                     channel.close()
                     theirs.close()
-                    _work(ours, builder)
+                    _work(ours, runner)
                 finally:
                     os._exit(1)
             workers.add(pid)
-            socket.send_fds(channel, [b"%d" % pid], [theirs.fileno()])
+            passed = array.array("i", [theirs.fileno()])
+            channel.sendmsg([b"%d" % pid], [(SOL_SOCKET, SCM_RIGHTS, passed)])
 
 
-def _work(channel: socket.socket, builder: Builder) -> None:
+def _work(channel: socket, runner: Runner) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     while True:
-        order, _ = wire.receive(channel)
-        job = Job.from_json(order.pop("job"))
+        head, _ = protocol.receive(channel)
+        job = Job.from_json(head.pop("job"))
+        with suppress(OSError):
+            os.sched_setaffinity(0, head.pop("cpus"))
         try:
-            wire.send(channel, {}, entryfile.encode(builder.build(job, **order)))
-        except CompileError as error:
-            wire.send(channel, {"error": error.args, "refused": isinstance(error, RefusedError)})
+            started = time.process_time()
+            product = runner.run(job, **head)
+            entry = _entry(job, product, round(time.process_time() - started, 3))
+            reply: tuple[protocol.Head, bytes] = {}, entryfile.encode(entry)
         except Exception as error:
-            wire.send(channel, {"error": [f"{job.name} failed in its worker: {error!r}"]})
+            reply = protocol.describe(error), b""
+        protocol.send(channel, *reply)
+
+
+def _entry(job: Job, product: Product, seconds: float) -> Entry:
+    request, outputs = job.request, dict(product.outputs)
+    inputs = Inputs(request, product.includes or Includes(), product.copies)
+    return Entry(
+        request_digest=request.digest,
+        compiler=job.compiler.identity,
+        includes_digest="" if product.includes is None else product.includes.digest,
+        source_digest=request.source_digest,
+        name=job.name,
+        defines=" ".join(request.defines),
+        arch=request.arch,
+        emit=request.emit,
+        lowered_names=product.lowered_names,
+        log=product.log,
+        report=product.report,
+        built=Provenance(job.site, os.uname().nodename, time.time(), seconds, product.precompiled),
+        binary=outputs.pop(request.emit),
+        load_inputs=lambda: inputs,
+        tool=job.compiler.tool,
+        other_outputs=outputs,
+    )

@@ -19,9 +19,9 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import IO, Any, NamedTuple
 
-from kcache.engine.engine import Pipeline
 from kcache.model import entryfile
-from kcache.store.files import Address
+from kcache.store.files import Address, Store
+from kcache.store.ledger import Ledger
 from kcache.support import text
 from kcache.support.errors import DamagedError, KcacheError
 
@@ -35,6 +35,8 @@ _BLOCK = tarfile.BLOCKSIZE
 
 
 class Imported(NamedTuple):
+    """What an import did, in entries."""
+
     imported: int
     present: int  # were in the store already
 
@@ -63,9 +65,9 @@ def write(stream: IO[bytes], entries: Iterable[tuple[str, bytes]]) -> None:
         archive.write(bytes(2 * _BLOCK))
 
 
-def read(stream: IO[bytes], pipeline: Pipeline) -> Imported:
+def read(stream: IO[bytes], store: Store) -> Imported:
     """Check the whole bundle, holding it in a nameless file, and only then publish."""
-    store = pipeline.store
+    ledger = Ledger(store)
     imported = present = 0
     try:
         store.make_folder(f"{store.base}/tmp")
@@ -75,23 +77,25 @@ def read(stream: IO[bytes], pipeline: Pipeline) -> Imported:
             spool.seek(0)
             while size := int.from_bytes(spool.read(8), "little"):
                 entry = entryfile.decode(spool.read(size))
-                if _is_whole(pipeline, Address(entry.request_digest, entry.key)):
+                if _is_whole(store, address := Address.of(entry)):
                     present += 1
-                elif problem := pipeline.publish(entry):
-                    raise KcacheError(problem)
                 else:
+                    store.publish(address, entry.file)
+                    ledger.published(address)
                     imported += 1
     except (DamagedError, EOFError, zlib.error, gzip.BadGzipFile, tarfile.TarError) as error:
         problem = "it is cut short" if isinstance(error, EOFError) else str(error)
         raise KcacheError(f"refusing the bundle: {problem}. Nothing was imported.") from None
     except OSError as error:
         raise KcacheError(f"can't import into {store.root}: {error.strerror}") from None
+    finally:
+        ledger.flush()
     return Imported(imported, present)
 
 
-def _is_whole(pipeline: Pipeline, address: Address) -> bool:
+def _is_whole(store: Store, address: Address) -> bool:
     try:
-        return pipeline.store.read(address) is not None
+        return store.read(address) is not None
     except DamagedError:
         return False
 

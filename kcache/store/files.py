@@ -24,6 +24,7 @@ from kcache.model.entry import Entry
 from kcache.support import locks, text
 from kcache.support.errors import DamagedError, KcacheError
 
+BUCKET = "v1"  # the version of this layout, in a store and in a remote
 DIGEST = re.compile(r"[0-9a-f]{64}")
 SHARDS = tuple(f"{number:02x}" for number in range(256))
 
@@ -35,8 +36,14 @@ T = TypeVar("T")
 
 
 class Address(NamedTuple):
+    """Where an entry is filed: the digest of its request, and its key."""
+
     request: str
     key: str
+
+    @classmethod
+    def of(cls, entry: Entry) -> "Address":
+        return cls(entry.request_digest, entry.key)
 
 
 def _retried(action: Callable[[], T]) -> T:
@@ -52,9 +59,11 @@ def _retried(action: Callable[[], T]) -> T:
 
 
 class Store:
+    """One folder of entries. Any number of processes may use it at once, and be killed."""
+
     def __init__(self, root: str, is_layer: bool = False) -> None:
         self.root = root
-        self.base = f"{root}/v1"
+        self.base = f"{root}/{BUCKET}"
         self.is_layer = is_layer
 
     def folder(self, request: str) -> str:
@@ -92,7 +101,7 @@ class Store:
         if (data := self.read_bytes(address)) is None:
             return None
         entry = entryfile.decode(data)
-        if (entry.request_digest, entry.key) != address:
+        if Address.of(entry) != address:
             raise DamagedError("filed under another entry's name")
         return entry
 
@@ -173,7 +182,7 @@ class Store:
         mark()  # again, in case a reader settled it before the change
 
     @contextmanager
-    def lock(self, name: str, timeout: float) -> Iterator[bool]:
+    def lock(self, name: str, timeout: float) -> Iterator[locks.Hold]:
         with locks.locked(path := f"{self.base}/locks/{name}", timeout, self.create) as held:
             try:
                 yield held
@@ -231,7 +240,7 @@ class Store:
 
     def _tag(self) -> None:
         # Backups skip a tagged folder, so one that holds other files must not be tagged.
-        alone = set(os.listdir(self.root)) <= {"v1", "CACHEDIR.TAG", "lost+found"}
+        alone = set(os.listdir(self.root)) <= {BUCKET, "CACHEDIR.TAG", "lost+found"}
         with (
             suppress(OSError),
             open(f"{self.root if alone else self.base}/CACHEDIR.TAG", "xb") as f,

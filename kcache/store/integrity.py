@@ -1,6 +1,7 @@
 """Check every entry file, and the index against the files."""
 
 from collections.abc import Callable, Iterator
+from enum import Enum, auto
 from typing import NamedTuple
 
 from kcache.model import entryfile
@@ -11,7 +12,20 @@ from kcache.store.index import Index, Row, equal
 from kcache.support.errors import DamagedError
 
 
+class Fault(Enum):
+    """What kind of thing is wrong."""
+
+    DAMAGED_ENTRY = auto()
+    UNREADABLE_ENTRY = auto()
+    WRONG_ENTRY = auto()  # whole, but it does not compile again or load as it should
+    INDEX = auto()
+    PIN = auto()
+
+
 class Problem(NamedTuple):
+    """One thing that `verify` found."""
+
+    fault: Fault
     key: str | None  # None if it is not about one entry
     name: str | None
     problem: str
@@ -27,11 +41,13 @@ def check(index: Index, repair: bool, visit: Callable[[Entry], None]) -> Iterato
             if problem := _check_entry(index, address, rows.get(address), repair, visit):
                 yield problem
     if index.was_corrupt:
-        yield Problem(None, None, "the index was corrupt, and was rebuilt from the files", repair)
+        yield Problem(
+            Fault.INDEX, None, None, "the index was corrupt, and was rebuilt from the files", repair
+        )
     for name, pin in pins.read_all(index.store).items():
         if not pin.intact:
             # No repair can bring back the keys that it has lost.
-            yield Problem(None, name, "damaged pin; make it again with `warm --pin`")
+            yield Problem(Fault.PIN, None, name, "damaged pin; make it again with `warm --pin`")
 
 
 def _check_entry(
@@ -44,12 +60,12 @@ def _check_entry(
         if entry and entry.request_digest != address.request:
             raise DamagedError("filed under another request")
     except OSError as error:
-        return Problem(address.key, name, f"unreadable: {error.strerror}")
+        return Problem(Fault.UNREADABLE_ENTRY, address.key, name, f"unreadable: {error.strerror}")
     except DamagedError as error:
         if repair:
             store.remove(address)
             index.refresh([address])
-        return Problem(address.key, name, f"damaged: {error}", repair)
+        return Problem(Fault.DAMAGED_ENTRY, address.key, name, f"damaged: {error}", repair)
     size = len(data or b"")
     if entry:
         visit(entry)
@@ -65,7 +81,7 @@ def _check_entry(
         return None
     if repair:
         index.refresh([address])
-    return Problem(address.key, entry.name if entry else name, problem, repair)
+    return Problem(Fault.INDEX, address.key, entry.name if entry else name, problem, repair)
 
 
 def _disagreement(entry: Entry | None, size: int, row: Row | None) -> str:

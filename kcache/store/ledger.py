@@ -13,6 +13,7 @@ from collections.abc import Mapping
 from contextlib import closing, suppress
 
 from kcache.model.entry import Entry
+from kcache.model.reasons import Bypass, Reason
 from kcache.model.request import Site
 from kcache.store.files import Address, Store
 
@@ -44,8 +45,11 @@ class Ledger:
         counts = {HITS: 1, SECONDS_SAVED: entry.built.seconds} if hit else {}
         self._append(counts, entry.key, site)
 
-    def count(self, name: str) -> None:
-        self._append({name: 1})
+    def missed(self, reason: Reason) -> None:
+        self._append({MISS + reason: 1})
+
+    def bypassed(self, reason: Bypass) -> None:
+        self._append({BYPASS + reason: 1})
 
     def _append(self, counts: Mapping[str, float], key: str = "", site: Site | None = None) -> None:
         line = json.dumps([time.time(), counts, key, site]).encode() + b"\n"

@@ -11,17 +11,20 @@ from urllib.parse import quote, unquote
 from kcache.store.files import Store
 from kcache.support import text
 from kcache.support.errors import UsageError, suggestion
+from kcache.support.locks import Hold
 
 _MAX_BYTES = 256 << 20  # four million keys; a longer file is damaged
 _FILE = re.compile(r"[\w.~%-]+\.pin", re.ASCII)
 
 
 class Pin(NamedTuple):
+    """A pin as it was read from its file."""
+
     keys: frozenset[str]  # of a damaged pin, those that can still be read
     intact: bool
 
 
-def lock(store: Store) -> AbstractContextManager[bool]:
+def lock(store: Store) -> AbstractContextManager[Hold]:
     """Held to change a pin, and to remove entries in the light of the pins."""
     return store.lock("pins", 10)
 

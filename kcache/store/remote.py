@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from kcache.model import entryfile
 from kcache.model.entry import Entry
-from kcache.store.files import DIGEST, SHARDS, Address, Store
+from kcache.store.files import BUCKET, DIGEST, SHARDS, Address, Store
 from kcache.support.errors import DamagedError, KcacheError
 
 if TYPE_CHECKING:
@@ -27,6 +27,8 @@ _CANDIDATES = 64  # of one request, newest first
 
 
 class Pushed(NamedTuple):
+    """What a push did, in entries."""
+
     pushed: int
     present: int
     pushed_bytes: int
@@ -34,34 +36,37 @@ class Pushed(NamedTuple):
 
 
 class Remote:
+    """An S3 bucket or a folder. obstore does not survive a fork, so no user's program holds one."""
+
     def __init__(self, url: str, timeout: float) -> None:
         self.url = url
         self._timeout = timeout
         self._lock = threading.Lock()
         self._client: ObjectStore | None = None
-        self._given_up = False
+        self.is_given_up = False
         self._warned_of_damage = False
         self._slow_seconds = 0.0
         self._slow_until = 0.0
 
     def entries(self, request: str) -> Iterator[Entry]:
-        if self._given_up:
+        """The checked entries of a request. Never raises, and never waits long."""
+        if self.is_given_up:
             return
         try:
             with self._patiently():
-                listed = self._connect().list(f"v1/{request}/").collect()
+                listed = self._connect().list(f"{BUCKET}/{request}/").collect()
             for item in sorted(listed, key=lambda item: item["last_modified"])[::-1][:_CANDIDATES]:
                 if entry := self._download(item["path"], item["size"], request):
                     yield entry
-        except Exception as error:  # obstore's errors share no base with Python's that it raises
+        except Exception as error:  # obstore raises errors of its own and of Python's
             with self._lock:
-                if not self._given_up:
+                if not self.is_given_up:
                     log.warning("%s; compiling here instead", self._described(error))
-                self._given_up = True
+                self.is_given_up = True
 
     def _download(self, path: str, size: int, request: str) -> Entry | None:
         key = path.rpartition("/")[2]
-        if self._given_up or not DIGEST.fullmatch(key) or size > entryfile.MAX_BYTES:
+        if self.is_given_up or not DIGEST.fullmatch(key) or size > entryfile.MAX_BYTES:
             return None
         try:
             with self._patiently():
@@ -93,7 +98,7 @@ class Remote:
     def check(self) -> None:
         """Raise unless the remote answers."""
         with self._loudly():
-            self._connect().list(f"v1/{'0' * 64}/").collect()
+            self._connect().list(f"{BUCKET}/{'0' * 64}/").collect()
 
     def push(self, store: Store) -> Pushed:
         def upload(address: Address) -> int:
@@ -109,7 +114,7 @@ class Remote:
         with self._loudly(), ThreadPoolExecutor(_UPLOADS_AT_ONCE) as threads:
             if self.url.startswith("file://"):
                 os.makedirs(self.url.removeprefix("file://"), exist_ok=True)
-            pages = self._connect().list("v1/", chunk_size=1000)
+            pages = self._connect().list(f"{BUCKET}/", chunk_size=1000)
             there = {item["path"] for page in pages for item in page}
             # Nothing can stand in for an upload, so it gets more time and more tries.
             client = _client(self.url, _PUSH_PATIENCE * self._timeout, retries=5)
@@ -152,7 +157,7 @@ class Remote:
 
 
 def _path(address: Address) -> str:
-    return f"v1/{address.request}/{address.key}"
+    return f"{BUCKET}/{address.request}/{address.key}"
 
 
 def _client(url: str, timeout: float, retries: int) -> "ObjectStore":

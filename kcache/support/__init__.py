@@ -1,1 +1,1 @@
-"""Errors, locks, text, units and settings. Nothing here knows of kernels."""
+"""Errors, locks, text, units and processes. Nothing here knows of kernels."""

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable
 
+INSTALL_HINT = "install the cuda12 or cuda13 extra, as in: pip install '.[cuda12]'"
+
 
 class KcacheError(Exception):
     """The base of everything that kcache raises."""
@@ -9,6 +11,15 @@ class KcacheError(Exception):
 
 class UsageError(KcacheError):
     """A call, an input file, a manifest or a setting is wrong."""
+
+
+class UnknownTargetError(UsageError):
+    """The compiler can't build for such a GPU."""
+
+    @classmethod
+    def of(cls, compiler: str, target: str, capabilities: Iterable[int]) -> "UnknownTargetError":
+        known = ", ".join(f"sm_{number}" for number in capabilities)
+        return cls(f"{compiler} has no target {target}; it has {known}")
 
 
 class NoCompilerError(KcacheError):
@@ -23,7 +34,7 @@ class CompilerReplacedError(NoCompilerError):
 
 
 class CompileError(KcacheError):
-    """The compiler refused the kernel, crashed or ran out of time. `log` is what it said."""
+    """A kernel was not compiled. `log` is what the compiler said, if it got that far."""
 
     def __init__(self, message: str, log: str = "") -> None:
         super().__init__(message, log)
@@ -42,6 +53,14 @@ class RefusedError(CompileError):
 
     def __str__(self) -> str:
         return super().__str__() + (f"\nhint: {self.args[2]}" if self.args[2] else "")
+
+
+class InternalError(CompileError):
+    """No answer came from the compiler: it crashed or ran out of time, or kcache itself failed."""
+
+
+class Cancelled(KcacheError):
+    """Whoever asked for the work no longer wants it."""
 
 
 class FrozenMissError(KcacheError):

@@ -8,6 +8,8 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+from kcache.support import processes
+
 _ABANDONED_SECONDS = 30  # for a holder on another machine, whose death can't be seen
 _UNSIGNED_SECONDS = 3  # for one that was killed before it wrote its name
 
@@ -65,14 +67,4 @@ def _machine() -> str:
 
 def _is_dead(holder: str) -> bool:
     machine, _, pid = holder.rpartition(" ")[0].rpartition(" ")
-    if machine != _machine() or not pid.isdecimal():
-        return False
-    try:
-        with open(f"/proc/{pid}/stat", "rb") as status:
-            return status.read().rpartition(b")")[2].split()[0] == b"Z"
-    except OSError:
-        try:
-            os.kill(int(pid), 0)  # /proc may hide another user's processes
-        except OSError as error:
-            return isinstance(error, ProcessLookupError)
-    return False
+    return machine == _machine() and pid.isdecimal() and not processes.is_running(int(pid))

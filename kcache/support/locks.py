@@ -5,6 +5,7 @@ import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from enum import Enum
 
 _held: set[int] = set()
 
@@ -22,18 +23,25 @@ def _create(path: str) -> int:
     return os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
 
 
-@contextmanager
-def locked(path: str, timeout: float, opener: Callable[[str], int] = _create) -> Iterator[bool]:
-    """Hold `path` against other threads and processes, and yield whether that worked.
+class Hold(Enum):
+    """What came of asking for a lock. It is true only if the lock is held."""
 
-    It does not work after `timeout` seconds, or where the file can't be made or locked.
-    The holder may delete or replace the file.
-    """
+    HELD = "held"
+    BUSY = "busy"  # someone else kept it for all of the time limit
+    UNAVAILABLE = "unavailable"  # the file can't be made or locked here
+
+    def __bool__(self) -> bool:
+        return self is Hold.HELD
+
+
+@contextmanager
+def locked(path: str, timeout: float, opener: Callable[[str], int] = _create) -> Iterator[Hold]:
+    """Hold `path` against other threads and processes. The holder may delete or replace it."""
     fd = _acquire(path, time.monotonic() + timeout, opener)
     try:
-        yield fd is not None
+        yield fd if isinstance(fd, Hold) else Hold.HELD
     finally:
-        if fd is not None:
+        if not isinstance(fd, Hold):
             _release(fd)
 
 
@@ -43,23 +51,24 @@ def _release(fd: int) -> None:
         os.close(fd)
 
 
-def _acquire(path: str, deadline: float, opener: Callable[[str], int]) -> int | None:
+def _acquire(path: str, deadline: float, opener: Callable[[str], int]) -> int | Hold:
     while True:
         try:
             _held.add(fd := opener(path))
         except OSError:
-            return None
+            return Hold.UNAVAILABLE
+        outcome = Hold.BUSY
         try:
             _wait(fd, deadline)
             if os.path.samestat(os.fstat(fd), os.stat(path)):
                 return fd
-        except FileNotFoundError:
-            pass  # the last holder deleted it, so lock its successor
+        except (FileNotFoundError, BlockingIOError):
+            pass  # if the last holder deleted the file, its successor is locked next
         except OSError:
-            deadline = 0
+            outcome, deadline = Hold.UNAVAILABLE, 0
         _release(fd)
         if time.monotonic() >= deadline:
-            return None
+            return outcome
 
 
 def _wait(fd: int, deadline: float) -> None:

@@ -28,3 +28,15 @@ def set_up(level: str | None) -> None:
         logger.addHandler(_UnlessConfigured())
     if level:
         logger.setLevel(level.upper())
+
+
+class Warnings:
+    """Gives each topic's warning once, however many kernels meet it."""
+
+    def __init__(self) -> None:
+        self._topics: set[str] = set()
+
+    def once(self, message: str, topic: str = "") -> None:
+        if (topic or message) not in self._topics:
+            self._topics.add(topic or message)
+            logging.getLogger("kcache").warning("%s", message)

@@ -3,6 +3,7 @@
 import errno
 import os
 from collections.abc import Callable, Iterator, Mapping
+from enum import Enum, auto
 from functools import cache
 from typing import NamedTuple
 
@@ -63,7 +64,7 @@ NOWHERE = Place("")
 
 
 def places(site: Site, kind: Kind, asker: Place, spelling: str) -> Iterator[Place]:
-    """What NVRTC tries, in order."""
+    """What the preprocessor tries, in order."""
     if kind == "absolute":
         yield Place(spelling)
     folders: list[tuple[str, int | None]] = []
@@ -101,11 +102,21 @@ class Twins:
         return first if own else min(number, self._first_own.get(file.identity, number))
 
 
+class Difference(Enum):
+    """How a lookup's answer has changed."""
+
+    APPEARED = auto()
+    MISSING = auto()
+    EDITED = auto()
+    RENAMED = auto()  # the source's own file
+    RELINKED = auto()  # the same text, reached through other links or folders
+
+
 class Mismatch(NamedTuple):
     """A lookup that has another answer today."""
 
     lookup: Lookup
-    problem: str  # appeared, missing, edited, renamed, or relinked for links and folders
+    problem: Difference
     path: str  # what the lookup finds today
     hidden: str = ""  # a later place that still has the expected text
 
@@ -137,30 +148,30 @@ class Replay:
             if origin not in found:
                 continue  # that file is gone, which has been reported
             if kind == "site" and spelling != site_name(site):
-                yield Mismatch(lookup, "relinked", "search path")
+                yield Mismatch(lookup, Difference.RELINKED, "search path")
             if kind == "name" and spelling != os.path.basename(site.origin):
-                yield Mismatch(lookup, "renamed", site.shown_origin)
+                yield Mismatch(lookup, Difference.RENAMED, site.shown_origin)
             place = self.find(kind, found[origin], spelling)
             file = self.seen[place.path] if place.path else None
             if number == ABSENT:
                 if file:
-                    yield Mismatch(lookup, "appeared", place.path)
+                    yield Mismatch(lookup, Difference.APPEARED, place.path)
                 continue
             if file is None:
-                yield Mismatch(lookup, "missing", "")
+                yield Mismatch(lookup, Difference.MISSING, "")
                 continue
             header, first = includes.headers[number], found.setdefault(number, place)
             if header.digest not in ("", file.digest):
                 tried = (path for path, _ in places(site, kind, found[origin], spelling))
                 alike = (p for p in tried if (f := self.at(p)) and f.digest == header.digest)
-                yield Mismatch(lookup, "edited", place.path, next(alike, ""))
+                yield Mismatch(lookup, Difference.EDITED, place.path, next(alike, ""))
             elif (
                 first.path != place.path
                 or folder_of(found.get(header.neighbour, place).path) != folder_of(place.path)
                 or twins.of(number, file, header.own) != header.twin
                 or (number in going_on and (first, going_on[number]) != (place, onward_kind(place)))
             ):
-                yield Mismatch(lookup, "relinked", place.path)
+                yield Mismatch(lookup, Difference.RELINKED, place.path)
 
 
 class Watch:
@@ -199,6 +210,11 @@ class Checker:
         self._needs_name: dict[str, bool] = {}  # by the digest of the includes
         self._is_folder = cache(os.path.isdir)
         self._watches: dict[tuple[str, str, tuple[str, ...], str], Watch] = {}
+
+    def forget(self) -> None:
+        self._toolkit.clear()
+        self._watches.clear()
+        self._is_folder.cache_clear()
 
     def replay(self, site: Site, stand_ins: Mapping[str, str] | None = None) -> Replay:
         """`stand_ins`, if given, are the files to read for all of the user's headers."""

@@ -105,7 +105,7 @@ def test_state_is_judged_where_the_entry_was_last_used(project, tmp_path):
 def test_list_filters_sorts_and_fits(project):
     odd = "[bold]'%_\x1b[31m" + "long" * 30
     project.build(f"#define V 1{KERNEL}", name=odd)
-    project.build("__device__ int big[999] = {1};\n", "compute_100", name="alpha")
+    project.build("__device__ int big[999] = {1};\n", "compute_90a", name="alpha")
     project.with_header()
     project.build()
 
@@ -113,7 +113,7 @@ def test_list_filters_sorts_and_fits(project):
         return [entry["name"] for entry in project.json("list", *arguments)["entries"]]
 
     assert names() == ["k", "alpha", odd] and names("--sort=name", "--limit=2") == [odd, "alpha"]
-    assert names("a*") == names("LPH") == names("--arch=compute_100") == ["alpha"]
+    assert names("a*") == names("LPH") == names("--arch=compute_90a") == ["alpha"]
     assert names("'%_") == [odd]
     project.with_header(B)
     assert names("--stale") == ["k"]
@@ -309,8 +309,8 @@ def test_variants_of_a_matrix_are_told_apart_and_a_lost_one_is_missing(project):
     "flags",
     [
         (),
-        ("--option=-default-device", "-Iinc", "-DN"),
-        ("--no-cupy-defaults", "--option=-std=c++14"),
+        ("--option=-std=c++14", "-Iinc", "-DN"),
+        ("--no-cupy-defaults", "--option=-default-device"),
     ],
 )
 def test_inspect_calls_no_build_missing_that_would_hit(project, flags):

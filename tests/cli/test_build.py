@@ -1,3 +1,4 @@
+import json
 import os
 import pty
 import signal
@@ -16,13 +17,12 @@ from support import (
     counts,
     finish,
     is_running,
+    nvrtc_library,
     value_in,
     wait_until,
-    workers_of,
-)  # fmt: skip
+)
 
 import kcache
-from kcache.clients.cupy import installation as toolchain
 from kcache.service import capacity
 from kcache.tools import binaries as binary
 
@@ -48,14 +48,11 @@ def test_the_examples_build_once(project):
 
 @pytest.mark.parametrize("cupy_defaults", [True, False])
 def test_code_is_that_of_plain_nvrtc(project, cupy_defaults):
-    script = (
-        "import sys; from kcache.tools.nvrtc.library import Nvrtc as N; sys.stdout.buffer.write("
-    )
-    script += "N(sys.argv[1]).compile(sys.argv[2], 'k.cu', sys.argv[3:], 'cubin').binary)"
     options = ["-arch=sm_80", *(["-ftz=true"] * cupy_defaults)]
-    plain = subprocess.check_output(
-        [sys.executable, "-c", script, toolchain.find().library, DIVIDES, *options]
-    )
+    call = {"source": DIVIDES, "name": "k.cu", "options": options, "emit": "cubin", "headers": {}}
+    oracle = [sys.executable, REPOSITORY / "tests/differential/bare_nvrtc.py", nvrtc_library()]
+    answer = subprocess.check_output(oracle, input=json.dumps(call | {"cwd": "/"}), text=True)
+    plain = bytes.fromhex(json.loads(answer)["binary"])
     ours = project.build(DIVIDES, "sm_80", options=["-ftz=false"], cupy_defaults=cupy_defaults)
     assert binary.code(ours.binary) == binary.code(plain)
     assert binary.code(plain)[".text.k"]
@@ -210,7 +207,7 @@ def test_ctrl_c_stops_the_workers_and_keeps_what_was_built(project, tmp_path):
         preexec_fn=heed_ctrl_c,
     )
     assert process.stdout.readline().startswith("built")
-    workers = wait_until(lambda: workers_of(process.pid))
+    workers = wait_until(project.workers)
     process.send_signal(signal.SIGINT)
     finish(process, 130)
     assert not any(map(is_running, workers)) and not os.listdir(tmp)
@@ -249,11 +246,10 @@ def test_a_terminal_gets_a_progress_bar_and_a_pipe_none(project):
         },
     ],
 )
-def test_limits_bound_the_workers(project, monkeypatch, files):
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(8))
-    assert capacity.workers(project.root) == 8
+def test_limits_bound_the_workers(project, files):
+    assert capacity.workers(8, project.root) == 8
     project.write(files)
-    assert capacity.workers(project.root) == 1
+    assert capacity.workers(8, project.root) == 1
 
 
 def test_likely_slips_get_a_warning(project):

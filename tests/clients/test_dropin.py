@@ -13,12 +13,11 @@ import pytest
 import typer
 from cupy_programs import OTHER_CUPYS, PRELUDE, cupy_environment, python
 from freshness_cases import IS_A, IS_B
-from support import KERNEL, A, B, counts, finish, value_in
+from support import KERNEL, A, B, counts, finish, nvrtc_identity, value_in
 
 import kcache
 from kcache.__main__ import plain_run
 from kcache.cli.app import app
-from kcache.clients.cupy import installation as toolchain
 from kcache.inputs import recording
 from kcache.model import entryfile
 from kcache.tools import binaries as binary
@@ -44,7 +43,7 @@ def test_nvrtc_gets_what_this_cupy_would_give_it(project, cupy_path):
     project.write({"k.cu": SOURCE, "inc/v.h": IS_A})
     body = f"raw_module({SOURCE!r}, ' -Iinc', '-DN=1')\n"
     body += f"raw_module({SOURCE!r}, '-Iinc', '-std=c++17', prepend_cupy_headers=True)\n"
-    body += f"raw_module({SOURCE!r}, '-Iinc', '-ftz=false', '-w', translate_cucomplex=True)\n"
+    body += f"raw_module({SOURCE!r}, '-Iinc', '--fmad=false', '-w', translate_cucomplex=True)\n"
     project.run(*python(SPY + body)[2:], program=[sys.executable], env=env)
     project.run("run", *python(body), env=env)
 
@@ -136,7 +135,7 @@ def test_frozen_names_the_kernel_and_the_reason(project):
     ("call", "reason"),
     [
         ("raw_module(source, '-dc')", "device linking"),
-        ("raw_module(source, '--time=times.csv')", "options"),
+        ("raw_module(source, '-I-')", "options"),
         ("compiler.compile_using_nvcc(source, arch='90')", "nvcc"),
     ],
 )
@@ -182,7 +181,7 @@ def test_run_starts_a_program_without_typer(project, flags):
     traced = [sys.executable, "-X", "importtime", "-m", "kcache"]
     env = {"KCACHE_LAYERS": "layer"}
     result = project.run("run", *flags, "sh", "-c", "exit 7", program=traced, env=env, status=7)
-    assert "kcache.support.settings" in result.stderr
+    assert "kcache.inputs.settings" in result.stderr
     assert "typer" not in result.stderr
 
 
@@ -218,10 +217,10 @@ def note(event, arguments):
                 opened.add((part, threading.current_thread().name))
 sys.addaudithook(note)
 """
-    wait = "[t.join() for t in threading.enumerate() if t.name == 'kcache prefetch']"
+    wait = "[t.join() for t in threading.enumerate() if t.name == 'kcache read-ahead']"
     body = f"{wait}\n{kernel}\nprint(sorted(opened))"
     result = project.run("run", "--frozen", *python(body, spy + PRELUDE))
-    expected = [("/v1/entries/", "kcache prefetch"), ("cupy/carray.cuh", "kcache prefetch")]
+    expected = [("/v1/entries/", "kcache read-ahead"), ("cupy/carray.cuh", "kcache read-ahead")]
     assert result.stdout == f"{expected}\n"
 
 
@@ -406,4 +405,4 @@ def test_cupys_nvrtc_is_used_when_another_is_loaded_too(project, other_nvrtc):
     other = other_nvrtc["LD_PRELOAD"]
     body = f"compiler._get_nvrtc_version(); import ctypes; ctypes.CDLL({other!r})\n"
     project.run("run", *python(f"{body}raw_module({IS_A + KERNEL!r})"))
-    assert project.json("inspect", "k")["entries"][0]["compiler"] == toolchain.find().compiler
+    assert project.json("inspect", "k")["entries"][0]["compiler"] == nvrtc_identity()

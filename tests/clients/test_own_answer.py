@@ -83,6 +83,7 @@ for option in {[*RECORDABLE, *PASSED_THROUGH, *CACHEABLE, *slips]}:
     assert same_as_stock(project, body).count(f"[{A}]") > 30
 
 
+@needs_nvrtc(12, 9)  # older ones take no option twice
 def test_the_log_is_nvrtcs_own_and_names_the_callers_files(project):
     project.write({"inc/w.h": "__device__ void w() { int unused; }"})
     shutil.copytree("inc", "other")

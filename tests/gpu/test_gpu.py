@@ -12,7 +12,7 @@ from freshness_cases import CASES, IS_A, IS_B, steps_of
 from support import KERNEL, REPOSITORY, A, B, finish
 
 import kcache
-from kcache.clients.cupy import patches as cupy_private
+from kcache.gpu import cupy_modules
 from kcache.support import driver
 
 pytestmark = pytest.mark.gpu
@@ -143,8 +143,8 @@ def test_strings_headers_in_memory_and_ptx(project, cache):
 
 
 def test_threads_and_futures_share_one_compile_and_one_link(project, cache, monkeypatch):
-    links, real = [], cupy_private.load_module
-    monkeypatch.setattr(cupy_private, "load_module", lambda *a: links.append(1) or real(*a))
+    links, real = [], cupy_modules.load_module
+    monkeypatch.setattr(cupy_modules, "load_module", lambda *a: links.append(1) or real(*a))
     futures = [cache.submit(IS_A + KERNEL) for _ in range(8)]
     modules = [future.result() for future in futures]
     assert not links

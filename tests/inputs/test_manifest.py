@@ -1,8 +1,7 @@
 import pytest
 
 import kcache
-from kcache.inputs import manifest
-from kcache.support import settings
+from kcache.inputs import manifest, settings
 
 
 def planned(**arguments):

@@ -3,17 +3,19 @@ import random
 import pytest
 
 from kcache.model import entryfile, targets
-from kcache.model.request import Job, Site, digest_of
+from kcache.model.request import Compiler, Site, digest_of
 from kcache.support import text, units
 from kcache.support.errors import DamagedError, UsageError
+from kcache.tools import tool
 from kcache.tools.nvrtc import options
+from kcache.tools.tool import Call
 
 BASE = {"source": "int x;\n", "options": ["-DA=1", "-DB=2"], "arch": "sm_90", "emit": "cubin"}
 
 
 def digest(**changes):
-    call = BASE | {"site": Site(), "name": "k", "name_expressions": ["f<1>", "f<2>"]} | changes
-    return Job.of(**call | {"options": options.parse(call["options"]).options}).request.digest
+    call = BASE | {"name": "k", "name_expressions": ["f<1>", "f<2>"]} | changes
+    return tool.named("nvrtc").job(Call(Compiler("nvrtc", "", ""), **call)).request.digest
 
 
 @pytest.mark.parametrize(

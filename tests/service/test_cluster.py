@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 import servers
 from freshness_cases import IS_B
-from support import KERNEL, counts, finish, wait_until, workers_of
+from support import KERNEL, children, counts, finish, wait_until
 
-from kcache.clients.cupy import installation as toolchain
+from kcache.clients.cupy import client
 
 
 @pytest.fixture
@@ -38,14 +38,14 @@ def test_a_lost_workers_kernels_are_built_by_another(project, dask):
     project.with_matrix(20)
     project.write({"k.cu": "#include <cuda/std/array>" + KERNEL})
     warm = project.start("warm", "--scheduler", dask.address)
-    wait_until(lambda: workers_of(dask.workers["lost"].pid))
+    wait_until(lambda: any(map(children, children(dask.workers["lost"].pid))))
     servers.stop(dask.workers["lost"])
     assert len(project.keys()) < 20 and "20 built" in finish(warm).stdout
 
 
 def test_workers_that_differ_are_refused_by_name(project, dask, tmp_path, other_nvrtc):
     # A CuPy with one header of its own, as far as a compile can tell.
-    headers = Path(toolchain.find().before[0]).parents[2]
+    headers = Path(client.find().before[0]).parents[2]
     patched = tmp_path / "site/cupy"
     shutil.copytree(headers, patched / "_core/include", ignore=shutil.ignore_patterns("_cccl"))
     for name in ("__init__.py", "_version.py"):

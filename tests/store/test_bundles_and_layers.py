@@ -1,5 +1,6 @@
 import gzip
 import io
+import os
 import random
 import tarfile
 import zlib
@@ -11,9 +12,9 @@ import pytest
 from support import B, counts, obey_permissions
 
 import kcache
-from kcache.api import pipeline_of
 from kcache.model import entryfile
 from kcache.store import bundle
+from kcache.store.files import Store
 
 
 @pytest.fixture
@@ -25,8 +26,8 @@ def exported(project):
 
 
 def refusal(data):
-    with kcache.Cache("target") as cache, pytest.raises(kcache.KcacheError) as raised:
-        bundle.read(io.BytesIO(data), pipeline_of(cache))
+    with pytest.raises(kcache.KcacheError) as raised:
+        bundle.read(io.BytesIO(data), Store(os.path.abspath("target")))
     assert not list(Path("target").glob("v1/entries/*")) + list(Path("target").glob("v1/tmp/*"))
     return str(raised.value)
 

@@ -18,21 +18,24 @@ from pathlib import Path
 
 import pytest
 from freshness_cases import IS_A, IS_B
+from services import service_in_this_process
 from support import (
     ENDLESS,
     KERNEL,
     A,
     B,
     counts,
+    cpu_ticks,
     finish,
     is_running,
+    jobs_of,
     obey_permissions,
     value_in,
     wait_until,
-    workers_of,
-)  # fmt: skip
+)
 
 import kcache
+from kcache.service.orders import Order
 from kcache.support import locks
 
 BUILD = ("build", "k.cu", "--arch=90")
@@ -86,7 +89,7 @@ def test_a_killed_builder_frees_its_lock_and_leaves_nothing_running(project, tmp
     project.write({"k.cu": '#include "v.h"' + KERNEL, "v.h": ENDLESS, "endless.cu": ENDLESS})
     (tmp := tmp_path / "tmp").mkdir()
     builder = project.start(*BUILD, env={"TMPDIR": tmp})
-    (worker,) = wait_until(lambda: workers_of(builder.pid))
+    (worker,) = wait_until(project.workers)
     assert list(project.store.glob("v1/locks/*"))
     builder.kill()
     project.write({"v.h": IS_A})
@@ -229,8 +232,10 @@ def test_errors_of_a_network_file_system(project, monkeypatch, module, name, cod
         raise OSError(code, os.strerror(code))
 
     project.with_header()
+    (job,) = jobs_of(kcache.Kernel("k.cu"))
     monkeypatch.setattr(module, name, faulty)
-    assert project.build().stored and failures
+    with service_in_this_process() as get:
+        assert get(job, Order(str(project.store)))["unstored"] is None and failures
     assert project.build().status == "cached"
 
 
@@ -317,8 +322,8 @@ def test_a_crash_or_a_hang_fails_one_kernel_by_name(project, fault):
         "build", "endless.cu", "a.cu", "b.cu", "--arch=90", "-j1", limit, "--json"
     )
     if fault == "crash":
-        (worker,) = wait_until(lambda: workers_of(process.pid))
-        wait_until(lambda: int(Path(f"/proc/{worker}/stat").read_text().split()[13]) > 10)
+        (worker,) = wait_until(project.workers)
+        wait_until(lambda: cpu_ticks(worker) > 10)
         os.kill(worker, signal.SIGSEGV)
     result = json.loads(finish(process, 1).stdout)
     assert counts(result) == (2, 0, 1)

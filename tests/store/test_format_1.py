@@ -5,10 +5,9 @@ import shutil
 from dataclasses import replace
 
 import pytest
-from support import REPOSITORY, counts, value_in
+from support import REPOSITORY, counts, nvrtc_identity, value_in
 
 import kcache
-from kcache.clients.cupy import installation as toolchain
 from kcache.model import entryfile
 
 FOLDER = REPOSITORY / "tests/fixtures/format-1"
@@ -16,7 +15,7 @@ KEYS = frozenset(path.name for path in FOLDER.glob("store/v1/entries/*/*/*"))
 BUILT_BY = entryfile.decode(next(FOLDER.glob("store/v1/entries/*/*/*")).read_bytes()).compiler
 
 needs_their_compiler = pytest.mark.skipif(
-    toolchain.find().compiler != BUILT_BY, reason=f"only {BUILT_BY} can hit these"
+    nvrtc_identity() != BUILT_BY, reason=f"only {BUILT_BY} can hit these"
 )
 
 
@@ -39,7 +38,7 @@ def test_recording_and_the_request_that_it_makes(project):
     project.run("warm", FOLDER / "app.kcache.jsonl", "--arch=80,90")
     requests = {path.name for path in FOLDER.glob("store/v1/entries/*/*")}
     assert {path.parent.name for path in project.entry_files()} == requests
-    assert project.keys() == KEYS or toolchain.find().compiler != BUILT_BY
+    assert project.keys() == KEYS or nvrtc_identity() != BUILT_BY
 
 
 @needs_their_compiler

@@ -1,3 +1,4 @@
+import json
 import shutil
 from pathlib import Path
 
@@ -130,3 +131,34 @@ def test_a_pre_include_moves_with_a_project_that_is_reached_through_a_link(proje
     with kcache.Cache() as cache:
         statuses = [cache.warm(folder)[0].status for folder in (tmp_path / "link", project.root)]
     assert statuses == ["built", "cached"]
+
+
+@pytest.mark.parametrize("how", ["installed", "editable", "linked"])
+def test_an_installed_packages_headers_are_a_toolkits(project, monkeypatch, how):
+    project.write({"src/lib/include/v.h": IS_A, "site-packages/lib-1.dist-info/RECORD": "lib/x,,"})
+    if how == "linked":
+        Path("site-packages/lib").symlink_to("../src/lib")
+    else:
+        shutil.copytree("src/lib", "site-packages/lib")
+    origin = {"dir_info": {"editable": how == "editable"}}
+    project.write({"site-packages/lib-1.dist-info/direct_url.json": json.dumps(origin)})
+    monkeypatch.syspath_prepend(project.root / "site-packages")
+    arguments = {"source": "#include <v.h>" + KERNEL, "include": ["site-packages/lib/include"]}
+    project.build(**arguments)
+    (entry,) = project.json("inspect", "k")["entries"]
+    assert (entry["toolkit_headers"], len(entry["headers"])) == (
+        (1, 0) if how == "installed" else (0, 1)
+    )
+    project.write({"site-packages/lib/include/v.h": IS_B})
+    assert value_in(project.build(**arguments).binary) == B
+
+
+def test_a_toolkit_that_is_upgraded_under_the_service_gives_new_code(project, monkeypatch):
+    project.write({"site-packages/lib/v.h": IS_A})
+    monkeypatch.syspath_prepend(project.root / "site-packages")
+    source, include = "#include <v.h>" + KERNEL, ["site-packages/lib"]
+    kernels = [kcache.Kernel(f"{source}// {n}", include=include) for n in range(4)]
+    with kcache.Cache() as keeping_it_alive, kcache.Cache() as later:
+        keeping_it_alive.build(*kernels, arch="90", jobs=1)
+        project.write({"site-packages/lib/v.h": IS_B})
+        assert {value_in(o.binary) for o in later.warm(*kernels, arch="90", jobs=1)} == {B}

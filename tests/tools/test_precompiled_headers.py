@@ -1,43 +1,49 @@
 """Speed never changes a result."""
 
 import random
-import time
-from types import SimpleNamespace
-from unittest.mock import Mock
+from contextlib import closing
 
 import pytest
+import support
 from freshness_cases import IS_A, IS_B
 from support import KERNEL, A, B, value_in
 
 import kcache
-from kcache.api import pipeline_of
-from kcache.engine import engine as pipeline
+from kcache.api import Parts
+from kcache.clients.cupy import client
 from kcache.engine import schedule
-from kcache.inputs import sources
+from kcache.inputs import settings
+from kcache.model.reasons import Miss, Reason
+from kcache.service.orders import Order
+from kcache.service.pool import Pool
 from kcache.tools import binaries as binary
-from kcache.tools.nvrtc import leading_includes as pch
+from kcache.tools.nvrtc import leading_includes
 
 CUPY_HEAD = "#include <cupy/complex.cuh>\n#include <cupy/carray.cuh>\n"
 
 
 def jobs_of(*texts, defines=({},)):
-    kernels = [kcache.Kernel(text, defines=each) for text in texts for each in defines]
-    return sources.jobs(pipeline_of(kcache.Cache()), kernels, "sm_90", ())
+    return support.jobs_of(*(kcache.Kernel(t, defines=each) for t in texts for each in defines))
+
+
+def plan(jobs, slots, recorded=()):
+    """`recorded` has the seconds that the first few took before."""
+    misses = [Miss(Reason.NEW, "", s) for s in [*recorded, *[0] * len(jobs)][: len(jobs)]]
+    return schedule.plan(schedule.costs(jobs, misses, True), slots)
 
 
 @pytest.fixture
 def compile_in_one_worker(project):
-    cache = kcache.Cache()
-    pool = pipeline_of(cache).new_pool(1)
-    if not pool.features.has_pch:
-        pytest.skip("this NVRTC has no precompiled headers")
+    pool = Pool(client.find().compiler)
 
     def compile(source, precompile=True, **arguments):
-        (job,) = sources.jobs(pipeline_of(cache), [kcache.Kernel(source, **arguments)], "sm_90", ())
-        return pool.compile(job, precompile)
+        (job,) = support.jobs_of(kcache.Kernel(source, **arguments))
+        return pool.compile(job, Order("", precompile=precompile), lambda: None)
 
-    yield compile
-    pool.close()
+    with closing(pool):
+        if not pool.features(lambda: None).has_pch:
+            pytest.skip("this NVRTC has no precompiled headers")
+        yield compile
 
 
 def test_same_code_key_and_log_as_a_plain_compile(compile_in_one_worker):
@@ -125,7 +131,7 @@ def test_a_header_does_not_mend_a_broken_source(compile_in_one_worker, middle, a
 )
 def test_what_may_stand_before_a_precompiled_include(project, head, found):
     (job,) = jobs_of(f"{head}#include <cuda/a>\nint last;")
-    parts = pch.split(job.request)
+    parts = leading_includes.split(job.request, job.hints)
     lines = {"a": "#include <cuda/a>\n", "c": "#include <cupy/complex.cuh>\n"}
     assert parts.prefix == "".join(map(lines.get, found))
     assert parts.rest.count("\n") == job.request.source.count("\n")
@@ -157,7 +163,7 @@ def test_any_opening_compiles_as_it_does_plainly(project, compile_in_one_worker)
 def test_the_passes_of_a_reduction_share_a_header(project, compile_in_one_worker):
     source = f"#include <cupy/complex.cuh>\n#if FIRST_PASS\n{IS_A}\n#else\n{IS_B}\n#endif{KERNEL}"
     passes = [{"FIRST_PASS": 1}, {"SECOND_PASS": 1}, {}]
-    assert len({pch.group(job) for job in jobs_of(source, defines=passes)}) == 1
+    assert len({leading_includes.group(job) for job in jobs_of(source, defines=passes)}) == 1
     for defines, value in zip(passes, [A, B, B], strict=True):
         plain, fast = (compile_in_one_worker(source, way, defines=defines) for way in (False, True))
         assert (fast.built.pch, value_in(fast.binary), fast.key) == (True, value, plain.key)
@@ -208,14 +214,13 @@ def test_warm_shares_one_among_workers_and_entries_depend_on_it(project, setting
 
 def test_long_compiles_start_first_and_a_lone_kernel_gets_no_header(project):
     jobs = jobs_of("int a;\n", "#include <cub/cub.cuh>\n", "int b;\n")
-    steps = schedule.plan(jobs, 2, True, {jobs[2].request.source_digest: 30})
+    steps = plan(jobs, 2, [0, 0, 30])
     assert steps == [(2, False), (1, False), (0, False)]
 
 
 def test_a_long_compile_does_not_go_last_for_a_header(project):
     jobs = jobs_of("int a;\n", *(f"{CUPY_HEAD}int a{n};\n" for n in range(30)))
-    recorded = {jobs[n].request.source_digest: s for n, s in enumerate([3, 60, 59])}
-    assert [step.number for step in schedule.plan(jobs, 1, True, recorded)[:3]] == [1, 2, 0]
+    assert [step.number for step in plan(jobs, 1, [3, 60, 59])[:3]] == [1, 2, 0]
 
 
 @pytest.mark.parametrize(
@@ -232,7 +237,7 @@ def test_only_a_few_kernels_that_would_end_last_go_without_a_header(
     }
     names = [name for name, (count, _) in kinds.items() for _ in range(count)]
     jobs = jobs_of(*(f"{CUPY_HEAD}{kinds[name][1]}int a{n};\n" for n, name in enumerate(names)))
-    steps = schedule.plan(jobs, slots, True, {})
+    steps = plan(jobs, slots)
     assert sorted(step.number for step in steps) == list(range(len(jobs)))
     assert {names[step.number] for step in steps if not step.precompile} == without_header
     assert names[steps[0].number] == "cub"
@@ -243,21 +248,6 @@ def test_only_a_few_kernels_that_would_end_last_go_without_a_header(
     ("head", "first"), [(CUPY_HEAD, True), ("#include <cuda_fp16.h>\n", False)]
 )
 def test_a_program_precompiles_cupys_headers_at_once_and_others_when_they_recur(head, first):
-    with kcache.Cache() as cache:
-        answers = map(pipeline_of(cache).get, jobs_of(f"{head}int a;\n", f"{head}int b;\n"))
+    with closing(Parts.assemble(settings.load()).engine) as engine:
+        answers = map(engine.get, jobs_of(f"{head}int a;\n", f"{head}int b;\n"))
         assert [answer.entry.built.pch for answer in answers] == [first, True]
-
-
-def test_a_rank_that_follows_another_gives_it_a_head_start(monkeypatch):
-    shared, second, third, fourth = jobs_of(*(f"int a{n};\n" for n in range(4)))
-    with kcache.Cache() as one, kcache.Cache() as other:
-        leader, follower = pipeline_of(one), pipeline_of(other)
-        leader.get(shared)
-        # The leader gets to the second kernel during the pause, and never asks for the others.
-        pause = Mock(side_effect=lambda _: leader.get(second))
-        clock = SimpleNamespace(time=time.time, sleep=pause)
-        monkeypatch.setattr(pipeline, "time", clock)
-        monkeypatch.setattr(pipeline, "_JUST_BUILT_SECONDS", 600)
-        origins = [follower.get(job).origin for job in (shared, second, third, third, fourth)]
-    assert origins == ["store", "store", "compiler", "store", "compiler"]
-    assert pause.call_count == 2

@@ -6,19 +6,21 @@ import os
 import re
 from contextlib import suppress
 
-from kcache.clients.cupy.installation import Toolchain
-from kcache.clients.cupy.patches import Call
+from kcache.clients.cupy.patches import NvrtcCall
 from kcache.model import targets
+from kcache.model.client import Profile
 from kcache.model.request import NO_FOLDER, UNNAMED, Job, Site
 from kcache.support import text
 from kcache.support.errors import UsageError
 from kcache.tools.log import relocated
 from kcache.tools.nvrtc import options
+from kcache.tools.nvrtc.tool import TOOL as NVRTC
+from kcache.tools.tool import Call
 
 _REMARKS = re.compile(r"(?:nvrtc: warning: .*\n)*")
 
 
-def job(call: Call, toolchain: Toolchain, name: str) -> tuple[Job, Site]:
+def job(call: NvrtcCall, profile: Profile, name: str) -> tuple[Job, Site]:
     """The job, and its site as the caller wrote it. Raises UsageError to leave it to NVRTC."""
     parsed = options.parse(call.options)
     target = targets.combined(parsed.targets)
@@ -39,13 +41,17 @@ def job(call: Call, toolchain: Toolchain, name: str) -> tuple[Job, Site]:
         line=_saved_source(call) if call.name == UNNAMED else "",
         name=_located(given_name, cwd),
     )
-    made = Job.of(
-        call.source,
-        parsed.options,
-        *targets.with_output(target, call.emit),
-        toolchain.placed(site),
-        name,
-        call.name_expressions,
+    made = NVRTC.job(
+        Call(
+            profile.compiler,
+            name,
+            call.source,
+            parsed.options,
+            *targets.with_output(target, call.emit),
+            profile.marked(site),
+            call.name_expressions,
+            hints=profile.hints,
+        )
     )
     file = "" if call.name == UNNAMED else given_name
     return made, Site(file, parsed.folders, line=made.site.line)
@@ -76,7 +82,7 @@ def _located(name: str, cwd: str) -> str:
     return path
 
 
-def _saved_source(call: Call) -> str:
+def _saved_source(call: NvrtcCall) -> str:
     """Where the source now is, if CuPy was asked to keep it for profilers."""
     if os.environ.get("CUPY_CACHE_SAVE_CUDA_SOURCE", "") in ("", "0"):
         return ""

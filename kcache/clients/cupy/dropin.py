@@ -1,30 +1,21 @@
-"""Send an unmodified program's compiles through the pipeline."""
+"""Send an unmodified program's compiles through the engine, and never let kcache fail it."""
 
 import importlib
 import logging
 import os
 import sys
 from collections.abc import Sequence
+from functools import partial
 
-from kcache.clients.cupy import calls as cupy_calls
-from kcache.clients.cupy import patches as cupy_private
-from kcache.clients.cupy.patches import Call, Compiled
-from kcache.clients.cupy.read_ahead import Prefetch
-from kcache.engine.engine import Pipeline
+from kcache.clients.cupy import calls, patches
+from kcache.clients.cupy.client import CupyClient
+from kcache.clients.cupy.patches import Compiled, NvrtcCall
+from kcache.clients.cupy.read_ahead import ReadAhead
+from kcache.engine.engine import Engine
 from kcache.inputs.kernel import first_kernel
-from kcache.launch import supervisor as launch
-from kcache.model.entry import Entry
-from kcache.model.request import Job, Site
-from kcache.store import ledger
-from kcache.support.errors import (
-    CompileError,
-    FrozenMissError,
-    KcacheError,
-    LoadError,
-    NoCompilerError,
-    RefusedError,
-    UsageError,
-)
+from kcache.model.reasons import Bypass
+from kcache.support import run_link, signals
+from kcache.support.errors import FrozenMissError, KcacheError, LoadError, RefusedError, UsageError
 from kcache.tools.nvrtc import options as nvrtc_options
 
 log = logging.getLogger("kcache")
@@ -32,86 +23,96 @@ log = logging.getLogger("kcache")
 _LIBRARIES = ("kcache", "cupy", "cupyx", "cupy_backends", "contextlib", "functools")
 
 
-def install(pipeline: Pipeline) -> None:
+def install(engine: Engine, client: CupyClient) -> None:
     try:
         if "cupy.cuda.compiler" not in sys.modules:
             importlib.import_module("cupy.cuda.compiler")
     except ImportError as error:
         raise LoadError(f"the drop-in needs CuPy: {error}") from None
-    if cupy_private.is_recognised():
-        pipeline.keeps_toolchain = True
-        cupy_private.patch(DropIn(pipeline))
-        launch.leave_mark(launch.HOOKED)
+    if patches.is_recognised():
+        client.is_compiling = True
+        patches.patch(DropIn(engine, client))
+        run_link.leave_mark(run_link.USED_KCACHE)
         return
     problem = "kcache does not recognise this CuPy (it knows 13.6 to 14.3)"
-    if pipeline.settings.frozen:
+    if engine.is_frozen:
         raise KcacheError(f"{problem}, so it can't keep it from compiling")
     log.warning("%s; CuPy will compile and cache by itself", problem)
-    cupy_private.count_unrecognised(lambda: pipeline.ledger.count(f"{ledger.BYPASS}unknown CuPy"))
+    patches.count_unrecognised(partial(engine.stores.ledger.bypassed, Bypass.UNKNOWN_RELEASE))
 
 
 class DropIn:
-    def __init__(self, pipeline: Pipeline) -> None:
-        self._pipeline = pipeline
-        self._prefetch = Prefetch(pipeline, os.path.dirname(sys.modules["cupy"].__file__ or ""))
+    """The `Handler` behind the patched CuPy. What it can't answer goes to CuPy's own NVRTC."""
 
-    def declines(self, backend: str, jitify: bool, options: Sequence[str], lto: bool) -> str | None:
+    def __init__(self, engine: Engine, client: CupyClient) -> None:
+        self._engine = engine
+        self._client = client
+        cupy_folder = os.path.dirname(sys.modules["cupy"].__file__ or "")
+        self._read_ahead = ReadAhead(engine.stores, cupy_folder)
+
+    def declines(
+        self, backend: str, jitify: bool, options: Sequence[str], lto: bool
+    ) -> Bypass | None:
         if backend != "nvrtc":
-            return "nvcc"
+            return Bypass.NVCC
         if jitify or "-DCUPY_USE_JITIFY" in options:
-            return "jitify"
+            return Bypass.JITIFY
         try:
             parsed = nvrtc_options.parse(options).options
         except UsageError:
-            return "options"
+            return Bypass.OPTIONS
         if nvrtc_options.RELOCATABLE in parsed and not lto:
-            return "device linking"
-        return "options" if nvrtc_options.LTO in parsed and not lto else None
+            return Bypass.DEVICE_LINKING
+        return Bypass.OPTIONS if nvrtc_options.LTO in parsed and not lto else None
 
-    def compile(self, call: Call) -> Compiled | str:
-        self._prefetch.stop()
+    def compile(self, call: NvrtcCall) -> Compiled | Bypass:
+        self._read_ahead.stop()
+        return signals.shielded(partial(self._compile_or_decline, call, _name(call.source)))
+
+    def _compile_or_decline(self, call: NvrtcCall, name: str) -> Compiled | Bypass:
         try:
-            job, as_written = cupy_calls.job(call, self._pipeline.toolchain, _name(call.source))
-            if (remarks := cupy_private.remarks_on(call.options)) is None:
-                return "options"
-            entry = self._get(job, as_written, remarks)
+            return self._compile(call, name)
+        except FrozenMissError:
+            run_link.leave_mark(run_link.MISSED_WHILE_FROZEN)
+            raise
+        except RefusedError:
+            raise
         except UsageError as error:  # NVRTC's own words are what the program expects
             log.debug("left to CuPy: %s", error)
-            return "options"
-        except RefusedError:
-            if all(map(nvrtc_options.is_recordable, job.request.options)):
-                raise
-            return "options"  # an option that kcache does not know may not work in a worker
-        except (NoCompilerError, CompileError) as error:
-            self._pipeline.warn_once("compiler", f"{error}; CuPy will compile by itself")
-            return "no worker"
-        except FrozenMissError:
-            launch.leave_mark(launch.MISSED)
-            raise
-        said = cupy_calls.log(entry.log, entry.built.site, as_written, remarks)
+            return Bypass.OPTIONS
+        except Exception as error:
+            problem = str(error) if isinstance(error, KcacheError) else f"kcache failed: {error!r}"
+            self._engine.warnings.once(f"{problem}; CuPy will compile by itself", "own failure")
+            return Bypass.OWN_FAILURE
+
+    def _compile(self, call: NvrtcCall, name: str) -> Compiled:
+        job, as_written = calls.job(call, self._client.profile(), name)
+        if (remarks := patches.remarks_on(call.options)) is None:
+            raise UsageError("NVRTC refuses its options")
+        try:
+            entry = self._engine.get(job).entry
+        except RefusedError as error:
+            if not all(map(nvrtc_options.is_recordable, job.request.options)):
+                raise UsageError("an option that kcache does not know may be the cause") from None
+            said = calls.log(error.log, job.site, as_written, remarks)
+            raise RefusedError(error.args[0], said) from None
+        said = calls.log(entry.log, entry.built.site, as_written, remarks)
         return Compiled(entry.binary, entry.lowered_names, said)
 
-    def _get(self, job: Job, as_written: Site, remarks: str) -> Entry:
-        try:
-            return self._pipeline.get(job).entry
-        except RefusedError as error:
-            said = cupy_calls.log(error.log, job.site, as_written, remarks)
-            raise RefusedError(error.args[0], said) from None
-
-    def bypassed(self, reason: str) -> None:
+    def bypassed(self, reason: Bypass) -> None:
         log.debug("left to CuPy: %s", reason)
-        self._pipeline.ledger.count(ledger.BYPASS + reason)
+        self._engine.stores.ledger.bypassed(reason)
 
-    def before_stock_compile(self, source: str, reason: str) -> None:
-        if self._pipeline.settings.frozen:
-            launch.leave_mark(launch.MISSED)
+    def before_stock_compile(self, source: str, reason: Bypass) -> None:
+        if self._engine.is_frozen:
+            run_link.leave_mark(run_link.MISSED_WHILE_FROZEN)
             raise FrozenMissError(
                 f"kcache is frozen, and CuPy would compile {_name(source)} by itself ({reason})."
                 " kcache can't warm it; ship CuPy's own cache for it, or run unfrozen."
             )
-        if self._pipeline.on_request:
-            self._pipeline.warn_once(
-                reason, f"{_name(source)} is not recorded: CuPy compiles it by itself ({reason})"
+        if self._engine.is_recording:
+            self._engine.warnings.once(
+                f"{_name(source)} is not recorded: CuPy compiles it by itself ({reason})", reason
             )
 
 

@@ -1,22 +1,17 @@
 """The NVRTC and the headers that this environment's CuPy uses, found without loading either."""
 
 import glob
-import hashlib
 import importlib.util
 import json
 import os
 import re
-import struct
 import sys
+from collections.abc import Iterable
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any
 
-from kcache.model.request import Site
-from kcache.support.errors import CompilerReplacedError, NoCompilerError
-from kcache.tools import elf
-from kcache.tools.nvrtc import options
-
-INSTALL_HINT = "install the cuda12 or cuda13 extra, as in: pip install '.[cuda12]'"
+from kcache.support import interpreter
+from kcache.support.errors import INSTALL_HINT, CompilerReplacedError, NoCompilerError
 
 _WHEEL_LIBRARIES = "nvidia/cu*/lib/libnvrtc.so.[0-9][0-9]"
 _DELETED = " (deleted)"  # how /proc marks a loaded file that was removed or replaced
@@ -34,73 +29,24 @@ _ASK_CUPY = (
 )
 
 
-class Toolchain(NamedTuple):
-    library: str
-    compiler: str  # names one exact build, such as "NVRTC 12.9.86 (build 1f0c...)"
-    cupy: str  # its version; empty if it is not installed
-    before: tuple[str, ...]  # the folders that RawModule searches before the user's
-    after: tuple[str, ...]
-    stamp: tuple[int, ...] = ()  # of the library's file, when it was identified
-
-    @property
-    def is_replaced(self) -> bool:
-        return _stamp(self.library) != self.stamp
-
-    @property
-    def name(self) -> str:
-        return self.compiler.partition(" (")[0]
-
-    @property
-    def folders(self) -> tuple[str, ...]:
-        return self.before + self.after
-
-    def with_default_options(self, given: tuple[str, ...]) -> tuple[str, ...]:
-        """`given` and what RawModule adds to them. Both are in canonical form."""
-        added = ["--ftz=true", "--device-as-default-execution-space"]
-        if not options.values(given, "--std"):
-            added.append("--std=c++11" if self.cupy.startswith("13.") else "--std=c++17")
-        return options.parse([*given, *added]).options
-
-    def with_default_folders(self, site: Site) -> Site:
-        return self.placed(site._replace(search=(*self.before, *site.search, *self.after)))
-
-    def placed(self, site: Site) -> Site:
-        """The site, with those of its folders marked that are this toolkit's."""
-        return site._replace(toolkit=tuple(f for f in self.folders if f in site.search))
-
-    def moved_here(self, site: Site) -> Site:
-        """A site from another environment, with this one's toolkit in place of its own."""
-        if set(site.toolkit) <= set(self.folders):
-            return site
-        return self.with_default_folders(site._replace(search=site.own_folders))
-
-
-def find(afresh: bool = False) -> Toolchain:
-    """With `afresh`, what a new process would load, whatever this one has loaded."""
-    package, cupy = _cupy()
-    library = (not afresh and _loaded_library(package, cupy)) or _library_to_load(package, cupy)
+def nvrtc(package: str, version: str, afresh: bool) -> str:
+    """The library's path. With `afresh`, what a new process would load."""
+    library = (not afresh and _loaded_library(package, version)) or _library_to_load(
+        package, version
+    )
     if not library:
         raise NoCompilerError(f"NVRTC is not installed; {INSTALL_HINT}")
     if library.endswith(_DELETED):
         raise CompilerReplacedError(library.removesuffix(_DELETED))
-    stamp, compiler = _stamp(library), identify(library)
-    return Toolchain(library, compiler, cupy, *_folders(package, cupy, compiler), stamp)
+    return library
 
 
-def library_of_cupy() -> str:
-    """The NVRTC that CuPy loads in a new process. Empty if it can't load any."""
+def nvrtc_that_cupy_loads() -> str:
+    """By trying it in a new process. Empty if it can't load any."""
     return _ask_python(_ASK_CUPY, *sys.path)
 
 
-def _stamp(path: str) -> tuple[int, ...]:
-    try:
-        status = os.stat(path)
-    except OSError:
-        return ()
-    return status.st_ino, status.st_size, status.st_ctime_ns
-
-
-def _cupy() -> tuple[str, str]:
+def cupy() -> tuple[str, str]:
     """CuPy's folder and version."""
     with suppress(OSError, ValueError):
         spec = importlib.util.find_spec("cupy")
@@ -112,10 +58,10 @@ def _cupy() -> tuple[str, str]:
     return "", ""
 
 
-def _loaded_library(package: str, cupy: str) -> str:
+def _loaded_library(package: str, version: str) -> str:
     with open("/proc/self/maps", errors="surrogateescape") as maps:
         loaded = {line[line.index("/") : -1] for line in maps if "/libnvrtc.so" in line}
-    if cupy.startswith("13."):
+    if version.startswith("13."):
         return min((path for path in loaded if _soname(package) in path), default="")
     if len(loaded) > 1:  # PyTorch may have brought another; pathfinder remembers which is CuPy's
         from cuda import pathfinder
@@ -136,11 +82,11 @@ def _build_settings(package: str) -> dict[str, Any]:
     return {}
 
 
-def _library_to_load(package: str, cupy: str) -> str:
-    if cupy.startswith("13.") and (library := _ask_python(_ASK_LOADER, _soname(package))):
+def _library_to_load(package: str, version: str) -> str:
+    if version.startswith("13.") and (library := _ask_python(_ASK_LOADER, _soname(package))):
         return library
     wheels = _installed(_WHEEL_LIBRARIES)
-    if cupy.startswith("13."):
+    if version.startswith("13."):
         wheels = [path for path in wheels if path.endswith(_soname(package))]
     # cuda-pathfinder prefers a wheel too, but it can only tell by loading the library.
     return wheels[0] if len(wheels) == 1 else _ask_python(_ASK_PATHFINDER, *sys.path)
@@ -155,44 +101,35 @@ def _ask_python(code: str, *arguments: str) -> str:
     import subprocess
 
     with suppress(OSError, subprocess.SubprocessError):
-        command = [sys.executable, "-P", "-c", code, *arguments]
+        command = [interpreter.find(), "-P", "-c", code, *arguments]
         answer = subprocess.run(command, capture_output=True, check=True, timeout=60)
         return os.fsdecode(answer.stdout).strip()
     return ""
 
 
-def identify(library: str) -> str:
-    """The name of one exact build."""
-    try:
-        with elf.mapped(library) as file:
-            build = file.content(".note.gnu.build-id")[16:].hex()
-            version = file.search(".rodata", rb"compilation tools, release [\d.]+, V([\d.]+)")
-        if not build:
-            with open(library, "rb") as stream:
-                build = hashlib.file_digest(stream, "sha256").hexdigest()[:40]
-    except (OSError, ValueError, LookupError, struct.error) as error:
-        raise NoCompilerError(f"can't read {library}: {error}; reinstall it") from None
-    return f"NVRTC {version or 'of unknown version'} (build {build})"
-
-
-def _folders(package: str, cupy: str, compiler: str) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    if not cupy:
+def folders(package: str, version: str, compiler: str) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """Those that RawModule searches before the user's, and those after."""
+    if not version:
         return (), _runtime_headers()
     bundled = f"{package}/_core/include"
     cccl = tuple(f"{bundled}/cupy/_cccl/{name}" for name in ("cub", "thrust", "libcudacxx"))
-    release, cuda = _release(cupy), _release(compiler)
+    release, cuda = _release(version), _release(compiler)
     if release >= (14, 3):
         return cccl, (*_runtime_headers(), bundled)
     after = [bundled, f"{bundled}/cupy/_cuda/cuda-12"] if cuda in ((12, 0), (12, 1)) else [bundled]
     if release < (14,):
         after += [*_cuda_path(), *_headers_that_cupy_13_adds(package, cuda)]
-        if any(os.path.exists(f"{folder}/vector_types.h") for folder in after):
+        if with_runtime_headers(after):
             return cccl, tuple(after)
     return cccl, (*after, *_runtime_headers())
 
 
-def _release(version: str) -> tuple[int, ...]:
-    return tuple(map(int, re.findall(r"\d+", version)[:2]))
+def with_runtime_headers(among: Iterable[str]) -> str:
+    return next((folder for folder in among if os.path.exists(f"{folder}/vector_types.h")), "")
+
+
+def _release(text: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", text)[:2]))
 
 
 def _headers_that_cupy_13_adds(package: str, cuda: tuple[int, ...]) -> list[str]:

@@ -1,4 +1,4 @@
-"""Every use of CuPy's private names.
+"""The drop-in's every use of CuPy's private names.
 
 CuPy still puts each kernel's source and options together, and still loads the result. kcache
 turns off its disk cache, and takes the place of the one call that goes to NVRTC.
@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple, Protocol
 
+from kcache.model.reasons import Bypass
 from kcache.model.request import UNNAMED
 from kcache.support.errors import RefusedError
 
@@ -25,7 +26,7 @@ _EXPECTED = {
 }
 
 
-class Call(NamedTuple):
+class NvrtcCall(NamedTuple):
     """What CuPy hands to NVRTC."""
 
     source: str
@@ -46,14 +47,16 @@ class Compiled(NamedTuple):
 class Handler(Protocol):
     """What the patched CuPy asks, and tells, at each compile."""
 
-    def declines(self, backend: str, jitify: bool, options: Sequence[str], lto: bool) -> str | None:
+    def declines(
+        self, backend: str, jitify: bool, options: Sequence[str], lto: bool
+    ) -> Bypass | None:
         """The reason to leave a module to stock CuPy, if there is one."""
 
-    def compile(self, call: Call) -> Compiled | str:
+    def compile(self, call: NvrtcCall) -> Compiled | Bypass:
         """The result, or the reason to leave this compile to NVRTC."""
 
-    def bypassed(self, reason: str) -> None: ...
-    def before_stock_compile(self, source: str, reason: str) -> None: ...
+    def bypassed(self, reason: Bypass) -> None: ...
+    def before_stock_compile(self, source: str, reason: Bypass) -> None: ...
 
 
 class _Route(threading.local):
@@ -61,7 +64,7 @@ class _Route(threading.local):
 
     ours = False
     is_unnamed = False  # stock CuPy would name the source by a hash, in a new, empty folder
-    stock_reason: str | None = None
+    stock_reason: Bypass | None = None
     probing = False  # CuPy compiles an empty source, to learn the compiler's version
 
     @contextmanager
@@ -135,8 +138,8 @@ def patch(handler: Handler) -> None:
     def run_nvcc(original: Any, source: str, *args: Any, **kwargs: Any) -> Any:
         if not route.probing:
             if not route.stock_reason:
-                handler.bypassed("nvcc")
-            handler.before_stock_compile(source, "nvcc")
+                handler.bypassed(Bypass.NVCC)
+            handler.before_stock_compile(source, Bypass.NVCC)
         return original(source, *args, **kwargs)
 
     @_wrap(compiler._NVRTCProgram, "__init__")
@@ -151,7 +154,7 @@ def patch(handler: Handler) -> None:
         if route.probing:
             return original(program, options, log_stream)
         result = route.stock_reason or _through(handler, program, options)
-        if isinstance(result, str):
+        if isinstance(result, Bypass):
             if not route.stock_reason:
                 handler.bypassed(result)
             handler.before_stock_compile(program.src, result)
@@ -161,14 +164,14 @@ def patch(handler: Handler) -> None:
         return result.binary, dict(result.lowered_names) or None
 
 
-def _through(handler: Handler, program: Any, options: Sequence[str]) -> Compiled | str:
+def _through(handler: Handler, program: Any, options: Sequence[str]) -> Compiled | Bypass:
     if program.kcache_has_headers:
-        return "jitify"
+        return Bypass.JITIFY
     if program.method not in _EMITS:
-        return "options"
+        return Bypass.OPTIONS
     emit, names = _EMITS[program.method], program.name_expressions or ()
     try:
-        return handler.compile(Call(program.src, program.name, tuple(options), emit, names))
+        return handler.compile(NvrtcCall(program.src, program.name, tuple(options), emit, names))
     except RefusedError as error:
         raise _compiler().CompileException(error.log, program.src, program.name, options) from None
 
@@ -198,39 +201,3 @@ def count_unrecognised(bypassed: Callable[[], None]) -> None:
         def count(original: Any, *args: Any, **kwargs: Any) -> Any:
             bypassed()
             return original(*args, **kwargs)
-
-
-def current_target() -> tuple[str, str]:
-    """The target and the kind of output that CuPy picks for the current device."""
-    option, emit = _compiler()._get_arch_for_options_for_nvrtc(None)
-    return option.removeprefix("-arch="), emit
-
-
-def load_module(binary: bytes, lowered_names: Mapping[str, str]) -> Any:
-    module = sys.modules["cupy.cuda.function"].Module()
-    module.load(binary)
-    module._set_mapping(dict(lowered_names))
-    return module
-
-
-def module_inside(module: Any) -> Any:
-    """The loaded module of a RawModule, or `module` if it is one already. Otherwise None."""
-    module = getattr(module, "module", module)
-    return module if isinstance(module, sys.modules["cupy.cuda.function"].Module) else None
-
-
-def lowered_names(module: Any) -> dict[str, str]:
-    return dict(module.mapping or {})
-
-
-def function(module: Any, lowered_name: str) -> Any:
-    return module.get_function(lowered_name)
-
-
-def function_attribute(function: Any, name: str, value: int | None = None) -> int:
-    """Get, and optionally first set, one of the driver's CU_FUNC_ATTRIBUTE_ values."""
-    driver = sys.modules["cupy_backends.cuda.api.driver"]
-    attribute = getattr(driver, f"CU_FUNC_ATTRIBUTE_{name.upper()}")
-    if value is not None:
-        driver.funcSetAttribute(function.ptr, attribute, value)
-    return int(driver.funcGetAttribute(attribute, function.ptr))

@@ -1,7 +1,7 @@
 """Read entries and check their headers while a program waits for its CUDA context.
 
 The entries that were used last are a guess at what it will ask for. A wrong guess costs idle
-time only: whatever is checked here just fills the memory that lookups would fill themselves.
+time only: this just does early what a lookup would otherwise do itself.
 """
 
 import gc
@@ -10,20 +10,22 @@ import threading
 import time
 from contextlib import suppress
 
-from kcache.engine.engine import Pipeline
-from kcache.support.errors import KcacheError
+from kcache.engine.stores import Stores
+from kcache.tools.nvrtc import doubts
 
 _ENTRIES = 256
 _KEPT_BYTES = 64 << 10  # an entry that is never asked for stays in memory
 _LULL_SECONDS = 0.005
 
 
-class Prefetch:
-    def __init__(self, pipeline: Pipeline, cupy_folder: str) -> None:
-        self._pipeline = pipeline
+class ReadAhead:
+    """A thread that runs once, and stops at the program's first compile or fork."""
+
+    def __init__(self, stores: Stores, cupy_folder: str) -> None:
+        self._stores = stores
         self._cupy_folder = cupy_folder
         self._stopped = False
-        self._thread = threading.Thread(target=self._run, name="kcache prefetch", daemon=True)
+        self._thread = threading.Thread(target=self._run, name="kcache read-ahead", daemon=True)
         with suppress(RuntimeError):
             self._thread.start()
             os.register_at_fork(before=self._finish)  # or the child could inherit a held lock
@@ -36,7 +38,7 @@ class Prefetch:
         self._thread.join(2)
 
     def _wait_for_a_lull(self) -> None:
-        """Until no object comes or goes. Any sooner, this would fight the program for the GIL."""
+        """Wait until the program makes no objects, and so has no use for the interpreter's lock."""
         before = None
         while not self._stopped and (now := gc.get_count()) != before:
             before = now
@@ -48,15 +50,15 @@ class Prefetch:
             return
         from kcache.store.index import Index
 
-        for store in self._pipeline.stores.values():
-            with suppress(OSError, KcacheError), Index(store, as_is=True) as index:
+        for store in self._stores:
+            with suppress(Exception), Index(store, as_is=True) as index:
                 for row in list(index.rows(order="used", descending=True, limit=_ENTRIES)):
                     if self._stopped:
                         return
                     site = row.site
                     is_ours = site and any(f.startswith(self._cupy_folder) for f in site.toolkit)
                     if site and is_ours and (entry := store.read(row.address)):
-                        self._pipeline.includes_hold(entry, site)
-                        self._pipeline.doubts.learn(entry)
+                        self._stores.includes_hold(entry, site)
+                        doubts.learn(entry)
                         if row.size <= _KEPT_BYTES:
-                            self._pipeline.read_ahead[row.address] = entry
+                            self._stores.read_ahead[row.address] = entry

@@ -9,7 +9,7 @@ import os
 import re
 from typing import NamedTuple
 
-from kcache.model.entry import SOURCE, Entry, Inputs
+from kcache.model.entry import SOURCE, Entry, Includes, Inputs
 from kcache.model.request import Job, Request
 from kcache.tools.binaries import holds_source_name
 from kcache.tools.nvrtc import options
@@ -72,32 +72,30 @@ def _doubt(facts: _Facts, request: Request, binary: bytes, compiler: str, pch: b
     return ""
 
 
-def cleared(inputs: Inputs, binary: bytes, compiler: str) -> Inputs:
-    """A new entry's inputs, marked if need be."""
+def cleared(inputs: Inputs, binary: bytes, compiler: str) -> Includes:
+    """A new entry's includes, marked if it would otherwise come under doubt."""
     # As if precompiled, because an entry has the same key either way.
     if _doubt(_facts(inputs), inputs.request, binary, compiler, pch=True):
-        return inputs._replace(includes=inputs.includes.with_condition("checked"))
-    return inputs
+        return inputs.includes.with_condition("checked")
+    return inputs.includes
 
 
-class Doubts:
-    """Unpacks each set of includes only once."""
+_known: dict[str, _Facts] = {}  # by the digest of the includes, so that each is unpacked once
 
-    def __init__(self) -> None:
-        self._known: dict[str, _Facts] = {}
 
-    def learn(self, entry: Entry) -> _Facts:
-        if (facts := self._known.get(entry.includes_digest)) is None:
-            facts = self._known[entry.includes_digest] = _facts(entry.inputs)
-        return facts
+def learn(entry: Entry) -> _Facts:
+    if (facts := _known.get(entry.includes_digest)) is None:
+        facts = _known[entry.includes_digest] = _facts(entry.inputs)
+    return facts
 
-    def about(self, entry: Entry, job: Job) -> str:
-        """What may be wrong with an entry of this job's request. Empty if nothing is."""
-        facts = self.learn(entry)
+
+def about(entry: Entry, job: Job) -> str:
+    """What may be wrong with an entry of this job's request. Empty if nothing is."""
+    facts, request = learn(entry), job.request
+    if options.is_relocatable(request.options, request.emit) and not facts.has_name:
         names = {os.path.basename(site.origin) for site in (entry.built.site, job.site)}
-        is_renamed = job.request.is_relocatable and not facts.has_name and len(names) > 1
-        if is_renamed and holds_source_name(entry.binary, entry.emit):
+        if len(names) > 1 and holds_source_name(entry.binary, entry.emit):
             return "the file's name in its symbols"
-        if facts.is_cleared:
-            return ""
-        return _doubt(facts, job.request, entry.binary, entry.compiler, entry.built.pch)
+    if facts.is_cleared:
+        return ""
+    return _doubt(facts, request, entry.binary, entry.compiler, entry.built.pch)

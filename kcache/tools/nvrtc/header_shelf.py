@@ -1,7 +1,7 @@
 """Precompiled headers, shared through a folder by the workers that one process forks.
 
 NVRTC uses one whatever has happened to its headers, so each is kept with the trace of its
-making. That trace is checked before every use, and is where the user's trace starts from.
+making. That trace is checked before every use, and the trace of the compile goes on from it.
 """
 
 import marshal
@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from kcache.model.request import Job, Site
 from kcache.support.locks import locked
 from kcache.tools.includes import File, Watch
-from kcache.tools.nvrtc import leading_includes as pch
+from kcache.tools.nvrtc import leading_includes
 from kcache.tools.nvrtc.file_tracer import BEACON, Trace
 from kcache.tools.nvrtc.session import Result, Session
 
@@ -26,14 +26,18 @@ _QUIET = "--pch-messages=false"
 
 
 class _Header(NamedTuple):
+    """A precompiled header, with what it was made from."""
+
     path: str  # empty if making it failed
     trace: Trace
     watch: Watch
     macros: frozenset[str]  # those that it defines
-    knows_passes: bool
+    late_macros: frozenset[str]  # those of the job's that it mentions
 
 
 class Shelf:
+    """Makes each header once for all workers, and compiles with it while it is fresh."""
+
     def __init__(self, session: Session, folder: str) -> None:
         self._session = session
         self._folder = folder
@@ -41,7 +45,7 @@ class Shelf:
 
     def compile(self, job: Job, timeout: float) -> Result | None:
         """None on any doubt, so that a plain compile has the last word."""
-        parts = pch.split(job.request)
+        parts = leading_includes.split(job.request, job.hints)
         header = self._fresh_header(job, parts, timeout)
         if header is None or not header.path or _order_matters(parts, header):
             return None
@@ -59,26 +63,28 @@ class Shelf:
         )
         return result if result.binary and not doubt else None
 
-    def _fresh_header(self, job: Job, parts: pch.Split, timeout: float) -> _Header | None:
-        group = pch.group(job)
+    def _fresh_header(
+        self, job: Job, parts: leading_includes.Split, timeout: float
+    ) -> _Header | None:
+        group = leading_includes.group(job)
         header = self._known.pop(group, None)
         if not _usable(header):
             stem = f"{self._folder}/{group}"
             try:
                 with locked(f"{stem}.lock", timeout) as held:
-                    header = _load(stem, job.site) if held else None
+                    header = _load(stem, job) if held else None
                     if held and not _usable(header):
                         self._make(job, parts, stem)
-                        header = _load(stem, job.site)
+                        header = _load(stem, job)
             except OSError:  # such as a full disk
                 return None
         if header:
             self._known = dict([*self._known.items(), (group, header)][-_KEPT_IN_MEMORY:])
         return header
 
-    def _make(self, job: Job, parts: pch.Split, stem: str) -> None:
+    def _make(self, job: Job, parts: leading_includes.Split, stem: str) -> None:
         self._make_room()
-        path = f"{stem}-{time.monotonic_ns()}.pch"  # never reused, so never mistaken
+        path = f"{stem}-{time.monotonic_ns()}.pch"  # a worker may still be using an older one
         request = replace(job.request, options=parts.options, name_expressions=())
         made = self._session.compile(
             request, parts.prefix, Trace(job.site), f"--create-pch={path}", _QUIET
@@ -114,7 +120,8 @@ def _usable(header: _Header | None) -> bool:
     )
 
 
-def _load(stem: str, site: Site) -> _Header | None:
+def _load(stem: str, job: Job) -> _Header | None:
+    site = job.site
     try:
         with open(f"{stem}.trace", "rb") as stream:
             path, source, rows, notes = marshal.loads(stream.read())
@@ -124,9 +131,9 @@ def _load(stem: str, site: Site) -> _Header | None:
     trace = Trace(site._replace(file=source), files=files, **notes)
     content = b"\n".join(files[name].raw for name in trace.read)
     macros = frozenset(map(bytes.decode, re.findall(rb"define\s+(\w+)", content)))
-    knows_passes = any(macro.encode() in content for macro in pch.PASS_MACROS)
+    late_macros = frozenset(m for m in job.hints.late_macros if m.encode() in content)
     on_disk = {name: file for name, file in files.items() if _is_on_disk(name)}
-    return _Header(path, trace, Watch(on_disk, site), macros, knows_passes)
+    return _Header(path, trace, Watch(on_disk, site), macros, late_macros)
 
 
 def _is_on_disk(name: str) -> bool:
@@ -154,14 +161,14 @@ def _in_real_folder(path: str) -> tuple[str, str]:
     return os.path.realpath(folder), name
 
 
-def _order_matters(parts: pch.Split, header: _Header) -> bool:
+def _order_matters(parts: leading_includes.Split, header: _Header) -> bool:
     """Whether the includes may mean something else where `parts` has moved them."""
     if not parts.hoisted_over and not parts.deferred:
         return False
     toolkit = header.trace.site.toolkit_prefixes
     return bool(
         parts.hoisted_over & header.macros
-        or (parts.deferred and header.knows_passes)
+        or parts.deferred in header.late_macros
         or not all(path.startswith(toolkit) for path in header.trace.read)
     )
 

@@ -1,14 +1,13 @@
-"""Which part of a job can be precompiled, and which jobs can share it."""
+"""The includes at the top of a source, which can be precompiled, and which jobs share them."""
 
 import json
 import re
 from typing import NamedTuple
 
-from kcache.model.request import Job, Request, Site, digest_of, line_directive
+from kcache.model.request import Hints, Job, Request, Site, digest_of
 from kcache.tools.includes import folder_of
-
-# CuPy builds a CUB reduction with each of these in turn. They are meant for its own text alone.
-PASS_MACROS = ("FIRST_PASS", "SECOND_PASS")
+from kcache.tools.line_paths import line_directive
+from kcache.tools.tool import Cost
 
 # A backslash or its trigraph may join a line to the next, so comments with either are not skipped.
 # The repeats are possessive because the others take memory for each character.
@@ -16,17 +15,10 @@ _BLANK = re.compile(r"[ \t]*(?://(?:[^\\?]++|\?(?!\?/))*+)?")
 _BANNER = re.compile(r"[ \t\n]*/\*(?:[^\\?*]++|\?(?!\?/)|\*(?!/))*+\*/[ \t]*\n")
 _INCLUDE = re.compile(rf'[ \t]*#[ \t]*include[ \t]*(<[^>]+>|"[^"]+"){_BLANK.pattern}')
 _TYPEDEF = re.compile(r"[ \t]*typedef ([\w :<>,]+) (\w+);[ \t]*", re.ASCII)
-_TOOLKIT_NAME = re.compile(r"cupy/|cub/|thrust/|cuda[/_]|cooperative_groups")
 _BUILT_IN = "bool char short int long signed unsigned float double size_t ptrdiff_t"
-_DECLARED_BY = {"cupy/complex.cuh": ("thrust", "complex"), "cupy/float16.cuh": ("float16",)}
-_GENERATED_START = "".join(
-    f"#include <cupy/{name}.cuh>\n" for name in ("complex", "carray", "atomics")
-)
 _LINES_SCANNED = 200
-_SLOW_HEADERS = (  # with the seconds that they take
-    (r"cub/", 1.6),
-    (r"thrust/|cuda/std/|cooperative_groups|cupy/cuda_workaround", 1.0),
-)
+_SLOWEST_HEADERS, _SLOW_HEADERS = "cub/", "thrust/|cuda/std/|cooperative_groups"
+_BYTES_PER_SECOND = 200_000
 
 
 class Split(NamedTuple):
@@ -43,10 +35,11 @@ class Split(NamedTuple):
         return f"{self.prefix}#line 1\n{definition}{line_directive(site, self.rest)}{self.rest}"
 
 
-def split(request: Request) -> Split:
+def split(request: Request, hints: Hints) -> Split:
     lines = request.source.split("\n", _LINES_SCANNED)
     may_reorder = not request.headers  # an in-memory header could pose as the toolkit's
-    # CuPy puts typedefs before a kernel's preamble. None may come to rest on a later include.
+    # An include may be moved above a typedef only if the typedef does not need that include.
+    # So each typedef must be made of types that are known by then.
     types = set(_BUILT_IN.split()) - {re.split("[=(]", macro)[0] for macro in request.defines}
     includes: list[str] = []
     typedef_words: set[str] = set()
@@ -56,12 +49,12 @@ def split(request: Request) -> Split:
         line = lines[number]
         if match := _INCLUDE.fullmatch(line):
             name = match[1][1:-1]
-            may_reorder = may_reorder and bool(_TOOLKIT_NAME.match(name))
+            may_reorder = may_reorder and bool(re.match(hints.toolkit_headers or "$", name))
             if typedef_words and not may_reorder:
                 break
             includes.append(f"#include {match[1]}\n")
             lines[number] = ""
-            types.update(_DECLARED_BY.get(name, ()))
+            types.update(kind for header, kind in hints.declared_types if header == name)
             hoisted_over = frozenset(typedef_words)
         elif may_reorder and (match := _TYPEDEF.fullmatch(line)):
             if not types.issuperset(words := re.findall(r"\w+", match[1])):
@@ -70,12 +63,13 @@ def split(request: Request) -> Split:
             typedef_words.update(words, [match[2]])
         elif not _BLANK.fullmatch(line):
             break
-    kept, deferred = _without_pass(request.options) if may_reorder else (request.options, "")
+    kept, deferred = _without_late(request.options, hints.late_macros if may_reorder else ())
     return Split("".join(includes), "\n".join(lines), kept, hoisted_over, deferred)
 
 
-def _without_pass(given: tuple[str, ...]) -> tuple[tuple[str, ...], str]:
-    for macro in PASS_MACROS:
+def _without_late(given: tuple[str, ...], late: tuple[str, ...]) -> tuple[tuple[str, ...], str]:
+    """The options less one macro that can be defined after the includes, and that macro."""
+    for macro in late:
         if [option for option in given if macro in option] == [f"-D{macro}=1"]:
             return tuple(option for option in given if macro not in option), macro
     return given, ""
@@ -84,29 +78,32 @@ def _without_pass(given: tuple[str, ...]) -> tuple[tuple[str, ...], str]:
 def group(job: Job) -> str:
     """Equal for jobs that can use one precompiled header; empty if the job can use none."""
     request, site = job.request, job.site
-    parts = split(request)
-    has_own_say = any("pch" in option or "pre-include" in option for option in _flags(request))
-    if not parts.prefix or request.paths or has_own_say:
+    parts = split(request, job.hints)
+    flags = [option for option in request.options if not option.startswith(("-D", "-U"))]
+    interferes = any("pch" in flag or "pre-include" in flag for flag in flags)
+    if not parts.prefix or request.paths or interferes:
         return ""
     shared = (parts.prefix, parts.options, request.arch, request.emit, request.headers, site.search)
-    return digest_of([("group", json.dumps([shared, folder_of(site.origin), site.cwd]))])[:16]
+    return digest_of(
+        [("group", json.dumps([shared, folder_of(site.origin), site.cwd, site.toolkit_prefixes]))]
+    )[:16]
 
 
-def _flags(request: Request) -> list[str]:
-    return [option for option in request.options if not option.startswith(("-D", "-U"))]
+def cost(job: Job) -> Cost:
+    source, hints = job.request.source, job.hints
+    prefix = split(job.request, hints).prefix
+    return Cost(
+        _parse_seconds(source, hints) + len(source) / _BYTES_PER_SECOND,
+        group(job),
+        _parse_seconds(prefix, hints),
+        bool(hints.family_header) and hints.family_header in prefix,
+    )
 
 
-def has_siblings(job: Job) -> bool:
-    """Kernels over CuPy's arrays come in families: one for each operation, type and rank."""
-    return "cupy/carray.cuh" in split(job.request).prefix
-
-
-def is_generated(job: Job) -> bool:
-    """CuPy starts each kernel that it writes with the same includes."""
-    return not job.site.file and job.request.source.startswith(_GENERATED_START)
-
-
-def parse_seconds(source: str) -> float:
-    """A guess at the time that a source's headers take, good enough to put compiles in order."""
-    slow = (s for names, s in _SLOW_HEADERS if re.search(rf"#\s*include\s*.(?:{names})", source))
-    return 0.1 + next(slow, 0)
+def _parse_seconds(source: str, hints: Hints) -> float:
+    """A guess at the time that a source's headers take."""
+    slow = "|".join(filter(None, [_SLOW_HEADERS, hints.slow_headers]))
+    for names, seconds in ((_SLOWEST_HEADERS, 1.7), (slow, 1.1)):
+        if re.search(rf"#\s*include\s*.(?:{names})", source):
+            return seconds
+    return 0.1

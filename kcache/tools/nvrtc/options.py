@@ -10,9 +10,9 @@ passed through  what it makes is no binary, or lies outside the store
 import re
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
-from typing import NamedTuple
 
 from kcache.support.errors import UsageError
+from kcache.tools.tool import Parsed
 
 # These are respelled and sorted. Each row is the spelling that is kept, then the others.
 # Adding a row would change the keys of stored entries, so new options go in _AS_WRITTEN.
@@ -80,14 +80,6 @@ def _spellings(table: str) -> dict[str, str]:
 
 _VALUED = _spellings(_WITH_VALUE)
 _KNOWN = _VALUED | _spellings(_FLAGS)
-
-
-class Parsed(NamedTuple):
-    """A list of options, taken apart."""
-
-    options: tuple[str, ...]  # in canonical form
-    folders: tuple[str, ...]  # of each -I, as written
-    targets: tuple[str, ...]  # of each -arch, as written
 
 
 def parse(arguments: Iterable[str]) -> Parsed:
@@ -167,6 +159,10 @@ def values(options: Iterable[str], flag: str) -> list[str]:
 
 def embeds_paths(options: Iterable[str]) -> bool:
     return any(option in ("--device-debug", "--generate-line-info") for option in options)
+
+
+def is_relocatable(options: Iterable[str], emit: str) -> bool:
+    return emit == "ltoir" or RELOCATABLE in options
 
 
 def is_recordable(option: str) -> bool:

@@ -9,11 +9,11 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator
-from functools import cached_property
 
 from kcache.model.entry import ABSENT, SOURCE, Copy, Header, Includes, Kind, Lookup
 from kcache.model.request import Request
 from kcache.support import text
+from kcache.support.cached import cached
 from kcache.tools.includes import (
     NOWHERE,
     Place,
@@ -185,7 +185,7 @@ class _Record:
             return b'"%s"' % spelling in self._written
         return self._words.issuperset(re.findall(rb"\w+", spelling))
 
-    @cached_property
+    @cached
     def _words(self) -> set[bytes]:
         return {word[0] for word in re.finditer(rb"\w+", self._written)}
 

@@ -1,82 +1,85 @@
-"""Compile one job into an entry. Runs in a worker."""
+"""Compile one job with a loaded NVRTC. Runs in a worker."""
 
 import os
-import time
+import re
 from collections.abc import Mapping
 
-from kcache.clients.cupy.installation import identify
-from kcache.model.entry import Entry, Includes, Inputs, Provenance
-from kcache.model.request import Job, line_directive
+from kcache.model.entry import Inputs
+from kcache.model.request import Compiler, Job
 from kcache.support import text
-from kcache.support.errors import CompileError, CompilerReplacedError, RefusedError
+from kcache.support.errors import (
+    CompilerReplacedError,
+    InternalError,
+    NoCompilerError,
+    RefusedError,
+    UnknownTargetError,
+)
 from kcache.tools.binaries import holds_source_name
-from kcache.tools.nvrtc import advice as hints
-from kcache.tools.nvrtc import doubts
+from kcache.tools.line_paths import line_directive
+from kcache.tools.nvrtc import advice, doubts, identity, options
 from kcache.tools.nvrtc.file_tracer import Trace
 from kcache.tools.nvrtc.header_shelf import Shelf
 from kcache.tools.nvrtc.heap import Heap
 from kcache.tools.nvrtc.portable_lookups import derive
 from kcache.tools.nvrtc.selfcheck import tracking_works
 from kcache.tools.nvrtc.session import Result, Session
+from kcache.tools.tool import Features, Product
+
+_REFUSED_TARGET = re.compile("invalid value for --gpu-architecture|with --nv_arch flag")  # sm_80a
 
 
-class Builder:
-    def __init__(self, library: str, compiler: str, scratch: str) -> None:
+class NvrtcRunner:
+    """NVRTC with its includes followed, and with precompiled headers where they are asked for."""
+
+    def __init__(self, compiler: Compiler, scratch: str) -> None:
         """`scratch` is the one place where NVRTC may write. It need not exist."""
         os.environ["TMPDIR"] = scratch
-        self._compiler = compiler
-        before = identify(library)
-        self._session = Session(library, scratch)
-        if {before, identify(library)} != {compiler}:
-            raise CompilerReplacedError(library)
+        before = identity.of(compiler.path)
+        try:
+            self._session = Session(compiler.path, scratch)
+        except OSError as error:
+            raise NoCompilerError(f"can't load {compiler.path}: {error}") from None
+        if {before, identity.of(compiler.path)} != {compiler}:
+            raise CompilerReplacedError(compiler.path)
         self._shelf = Shelf(self._session, scratch)
         self._heap = Heap(self._session.nvrtc)
-        self.capabilities = self._session.nvrtc.capabilities()
-        self.tracks_includes = tracking_works(self._session)
-        self.has_pch = self.tracks_includes and self._heap.reserve()
-
-    def build(
-        self, job: Job, timeout: float, precompile: bool, stand_ins: Mapping[str, str] | None
-    ) -> Entry:
-        started = time.process_time()
-        source = line_directive(job.site, job.request.source) + job.request.source
-        fast = self._shelf.compile(job, timeout) if precompile and self.has_pch else None
-        result = fast or self._session.compile(job.request, source, Trace(job.site, stand_ins))
-        seconds = round(time.process_time() - started, 3)
-        binary = _check(job, result, self._compiler)
-        inputs = Inputs(job.request, Includes(), {})
-        if tracked := self.tracks_includes and result.trace.reliable:
-            includes, copies = derive(result.trace, job.request)
-            if job.request.is_relocatable and holds_source_name(binary, job.request.emit):
-                includes = includes.with_condition(
-                    "name", text.from_path(os.path.basename(job.site.origin))
-                )
-            inputs = doubts.cleared(Inputs(job.request, includes, copies), binary, self._compiler)
-        return Entry(
-            request_digest=job.request.digest,
-            compiler=self._compiler,
-            includes_digest=inputs.includes.digest if tracked else "",
-            source_digest=job.request.source_digest,
-            name=job.name,
-            defines=" ".join(job.request.defines),
-            arch=job.request.arch,
-            emit=job.request.emit,
-            lowered_names=result.lowered_names,
-            log=result.log,
-            report=result.report,
-            built=Provenance(job.site, os.uname().nodename, time.time(), seconds, bool(fast)),
-            binary=binary,
-            load_inputs=lambda: inputs,
+        tracks = tracking_works(self._session)
+        self.features = Features(
+            self._session.nvrtc.capabilities(), tracks, tracks and self._heap.reserve()
         )
 
+    def run(
+        self, job: Job, timeout: float, precompile: bool, stand_ins: Mapping[str, str] | None
+    ) -> Product:
+        request = job.request
+        source = line_directive(job.site, request.source) + request.source
+        fast = self._shelf.compile(job, timeout) if precompile and self.features.has_pch else None
+        result = fast or self._session.compile(request, source, Trace(job.site, stand_ins))
+        binary = self._binary(job, result)
+        product = Product(
+            {request.emit: binary}, None, {}, result.lowered_names, result.log, result.report
+        )._replace(precompiled=bool(fast))
+        if not (self.features.tracks_includes and result.trace.reliable):
+            return product
+        includes, copies = derive(result.trace, request)
+        is_relocatable = options.is_relocatable(request.options, request.emit)
+        if is_relocatable and holds_source_name(binary, request.emit):
+            name = text.from_path(os.path.basename(job.site.origin))
+            includes = includes.with_condition("name", name)
+        includes = doubts.cleared(Inputs(request, includes, copies), binary, job.compiler.identity)
+        return product._replace(includes=includes, copies=copies)
 
-def _check(job: Job, result: Result, compiler: str) -> bytes:
-    failed = f"{job.name} failed to compile"
-    if problem := result.trace.problem():
-        raise CompileError(failed, problem)
-    if result.binary is None:
-        raise RefusedError(failed, result.log, hints.for_refusal(result, compiler))
-    if not result.binary:
-        no_output = "with these options NVRTC makes no such output; for LTO IR, use --emit ltoir"
-        raise CompileError(failed, no_output)
-    return result.binary
+    def _binary(self, job: Job, result: Result) -> bytes:
+        failed = f"{job.name} failed to compile"
+        if problem := result.trace.problem():
+            raise InternalError(failed, problem)
+        if result.binary is None and _REFUSED_TARGET.search(result.log):
+            raise UnknownTargetError.of(job.compiler.name, job.request.arch, self.features[0])
+        if result.binary is None:
+            raise RefusedError(failed, result.log, advice.for_refusal(result, job.compiler.name))
+        if not result.binary:
+            raise InternalError(
+                failed,
+                "with these options NVRTC makes no such output; for LTO IR, use --emit ltoir",
+            )
+        return result.binary

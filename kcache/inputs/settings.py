@@ -1,7 +1,9 @@
 """Settings: an argument or flag, then the environment, then the config file, then the default."""
 
 import os
+import stat
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import platformdirs
@@ -12,6 +14,8 @@ from kcache.support.errors import UsageError, suggestion
 
 
 class Settings(NamedTuple):
+    """All settings, checked. docs/commands.md says what each means."""
+
     dir: str
     arch: tuple[str, ...]
     max_size: int
@@ -27,7 +31,29 @@ class Settings(NamedTuple):
 
 
 def config_file() -> str:
-    return os.path.join(platformdirs.user_config_dir("kcache"), "config.toml")
+    """Empty for a user with no home folder."""
+    folder = _in_home(platformdirs.user_config_dir)
+    return folder and os.path.join(folder, "config.toml")
+
+
+def _in_home(find: Callable[[str], str]) -> str:
+    try:
+        folder = find("kcache")
+    except (RuntimeError, KeyError):  # no HOME and no passwd entry, as in many containers
+        return ""
+    return folder if os.path.isabs(folder) else ""
+
+
+def _homeless_store() -> str:
+    """A folder in /tmp, but only if nobody else could have put kernels in it."""
+    path = os.path.join(os.environ.get("TMPDIR") or "/tmp", f"kcache-{os.geteuid()}")
+    with suppress(OSError):
+        os.mkdir(path, 0o700)
+    with suppress(OSError):
+        status = os.lstat(path)
+        if (status.st_uid, status.st_mode) == (os.geteuid(), stat.S_IFDIR | 0o700):
+            return os.path.abspath(path)
+    return "/dev/null/kcache-store"  # where nothing can be kept
 
 
 def load(**arguments: object) -> Settings:
@@ -56,7 +82,7 @@ def load(**arguments: object) -> Settings:
             raise UsageError(f"{where}: {error}") from None
         origins[name] = origin
     if origins["dir"] == "default":
-        values["dir"] = platformdirs.user_cache_dir("kcache")
+        values["dir"] = _in_home(platformdirs.user_cache_dir) or _homeless_store()
     return Settings(**values, origins=origins)
 
 

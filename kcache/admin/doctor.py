@@ -1,0 +1,139 @@
+"""What `doctor` checks: the store, sharing, the compiler, the client and the GPUs."""
+
+import os
+import shutil
+from collections.abc import Iterator
+
+from kcache.engine.engine import Engine
+from kcache.engine.stores import Stores
+from kcache.inputs.settings import Settings
+from kcache.model.client import Client
+from kcache.model.reasons import Finding, Health
+from kcache.store.files import Store
+from kcache.store.index import Index
+from kcache.support import driver, units
+from kcache.support.errors import INSTALL_HINT, InternalError, KcacheError
+
+OK, NOTE, FAULT = Health
+
+_ELSEWHERE = "name another folder with KCACHE_DIR"
+
+
+def examine(settings: Settings, engine: Engine, client: Client) -> list[Finding]:
+    return [
+        *_store(engine.stores.own, settings.max_size),
+        *_layers(engine.stores),
+        *_remote(settings),
+        *_compiler(engine, client),
+        *_gpus(client),
+    ]
+
+
+def _store(store: Store, max_size: int) -> Iterator[Finding]:
+    existing = store.base
+    while not os.path.exists(existing):
+        existing = os.path.dirname(existing)
+    if not os.path.isdir(existing) or not os.access(existing, os.R_OK | os.X_OK):
+        yield Finding("store", FAULT, f"{existing} is not a readable folder", _ELSEWHERE)
+        return
+    with Index(store) as index:
+        index.check()
+        totals = index.totals().values()
+    entries, size = sum(entries for entries, _ in totals), sum(size for _, size in totals)
+    contents = f"{units.count(entries, 'entry')}, {units.format_size(size)}"
+    yield Finding("store", OK, f"{store.root}: {contents}")
+    if index.was_corrupt:
+        yield Finding("index", NOTE, "it was corrupt, and was rebuilt", "run `kcache verify`")
+    if size > max_size:
+        detail = "the store is over its configured size"
+        yield Finding("size", NOTE, detail, "run `kcache prune` from cron")
+    if not (is_writable := os.access(existing, os.W_OK)):
+        detail = "read-only: misses are not kept, and hits leave no record"
+        remedy = "have its owner run `kcache warm --pin NAME`, or prune may take what you use"
+        yield Finding("access", NOTE, detail, remedy)
+    elif existing == store.base:
+        with store.lock("0" * 64, 2) as held:
+            if not held:
+                detail = "none here, so processes may repeat a compile"
+                yield Finding("locks", NOTE, detail, f"mount with flock, or {_ELSEWHERE}")
+    free = shutil.disk_usage(existing).free
+    disk = f"{_file_system(existing)}, {units.format_size(free)} free"
+    if free < 16 << 20 and is_writable:
+        yield Finding("disk", FAULT, disk, "run `kcache prune --max-size`")
+    else:
+        yield Finding("disk", OK, disk)
+
+
+def _file_system(path: str) -> str:
+    with open("/proc/self/mounts", errors="replace") as mounts:
+        kinds = {row[1].replace("\\040", " "): row[2] for row in map(str.split, mounts)}
+    path = os.path.realpath(path)
+    while path not in kinds and path != "/":
+        path = os.path.dirname(path)
+    return kinds.get(path, "unknown")
+
+
+def _layers(stores: Stores) -> Iterator[Finding]:
+    for layer in (store for store in stores if store.is_layer):
+        if os.access(layer.base, os.R_OK | os.X_OK):
+            remedy = "hits in a layer leave no record; its owner should warm it with --pin"
+            yield Finding("layer", OK, layer.root, remedy)
+        else:
+            detail = f"{layer.root} is not a readable store"
+            yield Finding("layer", FAULT, detail, "correct KCACHE_LAYERS")
+
+
+def _remote(settings: Settings) -> Iterator[Finding]:
+    if settings.remote:
+        from kcache.store.remote import Remote
+
+        try:
+            Remote(settings.remote, settings.remote_timeout).check()
+            yield Finding("remote", OK, settings.remote)
+        except KcacheError as error:
+            yield Finding(
+                "remote", FAULT, str(error), "check KCACHE_REMOTE and the AWS_* variables"
+            )
+
+
+def _compiler(engine: Engine, client: Client) -> Iterator[Finding]:
+    try:
+        compiler = client.profile().compiler
+        features, slots = engine.prepare(compiler)
+    except InternalError as error:
+        yield Finding("service", FAULT, str(error), "KCACHE_LOG=debug shows what it says")
+        return
+    except KcacheError as error:
+        yield Finding("NVRTC", FAULT, str(error).removesuffix(f"; {INSTALL_HINT}"), INSTALL_HINT)
+        return
+    targets = f"sm_{features.capabilities[0]} to sm_{features.capabilities[-1]}"
+    pch = "precompiled headers" if features.has_pch else "no precompiled headers"
+    yield Finding(
+        "NVRTC", OK, f"{compiler.name}, {targets}, {pch}, {slots} at once: {compiler.path}"
+    )
+    if not features.tracks_includes:
+        detail = "can't follow this NVRTC's includes, so nothing that it compiles is stored"
+        yield Finding("includes", FAULT, detail, "use an NVRTC from 12.0 to 13.5")
+    yield from client.findings()
+
+
+def _gpus(client: Client) -> Iterator[Finding]:
+    if not (version := driver.version()):
+        detail = "none: kernels can be built here, not run"
+        yield Finding("driver", NOTE, detail, "name targets with --arch")
+        return
+    try:
+        compiler = client.profile().compiler.name
+    except KcacheError:
+        compiler = ""
+    major = compiler.rpartition(" ")[2].partition(".")[0]
+    if major.isdigit() and int(major) > int(version.partition(".")[0]):
+        remedy = "upgrade the driver, or install the extra for its CUDA"
+        yield Finding("driver", FAULT, f"CUDA {version} can't load what {compiler} builds", remedy)
+    else:
+        yield Finding("driver", OK, f"CUDA {version}")
+    gpus = driver.gpus()
+    for number, gpu in enumerate(gpus):
+        yield Finding(f"GPU {number}", OK, f"{gpu.name}, sm_{gpu.capability}")
+    if not gpus:
+        yield Finding("GPU", NOTE, "none is visible", "check CUDA_VISIBLE_DEVICES, or use --arch")

@@ -1,0 +1,37 @@
+"""What `stats` counts."""
+
+from typing import NamedTuple
+
+from kcache.store import ledger, pins
+from kcache.store.files import Store
+from kcache.store.index import Index
+
+
+class Statistics(NamedTuple):
+    """Of one store, since its index was made."""
+
+    size: int
+    entries_by_target: dict[str, int]
+    pins: dict[str, int]  # the entries in each
+    hits: int
+    misses_by_reason: dict[str, int]
+    bypassed: dict[str, int]  # by reason
+    seconds_saved: float
+
+
+def of(store: Store) -> Statistics:
+    with Index(store) as index:
+        totals, counters = index.totals(), index.counters()
+
+    def by_reason(kind: str) -> dict[str, int]:
+        return {k.removeprefix(kind): int(n) for k, n in counters.items() if k.startswith(kind)}
+
+    return Statistics(
+        sum(size for _, size in totals.values()),
+        {target: entries for target, (entries, _) in totals.items()},
+        {name: len(pin.keys) for name, pin in pins.read_all(store).items()},
+        int(counters.get(ledger.HITS, 0)),
+        by_reason(ledger.MISS),
+        by_reason(ledger.BYPASS),
+        round(counters.get(ledger.SECONDS_SAVED, 0), 3),
+    )

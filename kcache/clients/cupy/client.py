@@ -1,0 +1,92 @@
+"""CuPy as a client: what `RawModule` adds to a call, and what its kernels are like."""
+
+import os
+from collections.abc import Iterator
+
+from kcache.clients.cupy import installation
+from kcache.model.client import Profile
+from kcache.model.reasons import Finding, Health
+from kcache.model.request import Hints
+from kcache.support.errors import INSTALL_HINT
+from kcache.tools.nvrtc.tool import TOOL as NVRTC
+
+_SUPPORTED = ("13.6.", "14.0.", "14.1.", "14.2.", "14.3.")
+_HINTS = Hints(
+    toolkit_headers=r"cupy/|cub/|thrust/|cuda[/_]|cooperative_groups",
+    declared_types=(
+        ("cupy/complex.cuh", "thrust"),
+        ("cupy/complex.cuh", "complex"),
+        ("cupy/float16.cuh", "float16"),
+    ),
+    late_macros=("FIRST_PASS", "SECOND_PASS"),  # a CUB reduction is built with each in turn
+    slow_headers="cupy/cuda_workaround",
+    family_header="cupy/carray.cuh",  # there is a kernel for each operation, type and rank
+    generated_start="".join(f"#include <cupy/{n}.cuh>\n" for n in ("complex", "carray", "atomics")),
+)
+
+
+def find(afresh: bool = False) -> Profile:
+    """With `afresh`, as a new process would find it, whatever this one has loaded."""
+    package, version = installation.cupy()
+    compiler = NVRTC.identify(installation.nvrtc(package, version, afresh))
+    return Profile(
+        f"{__name__}:find",
+        version,
+        compiler,
+        ("--ftz=true", "--device-as-default-execution-space"),
+        ("--std=c++11" if version.startswith("13.") else "--std=c++17",),
+        *installation.folders(package, version, compiler.name),
+        _HINTS,
+    )
+
+
+class CupyClient:
+    """See `Client`. Files, manifests and `load` get its profile too, so that programs hit them."""
+
+    def __init__(self) -> None:
+        self.is_compiling = False  # CuPy itself, which goes on with the NVRTC that it has loaded
+        self._profile: Profile | None = None
+        self._stamp: tuple[int, ...] = ()
+
+    def profile(self) -> Profile:
+        return self._profile or self._adopt(find())
+
+    def _adopt(self, profile: Profile) -> Profile:
+        self._stamp, self._profile = _stamp(profile.compiler.path), profile
+        return profile
+
+    def notice_upgrade(self) -> bool:
+        if self.is_compiling or _stamp(self.profile().compiler.path) == self._stamp:
+            return False
+        self._adopt(find(afresh=True))
+        return True
+
+    def findings(self) -> Iterator[Finding]:
+        profile = self.profile()
+        if runtime := installation.with_runtime_headers(profile.folders):
+            yield Finding("headers", Health.OK, runtime)
+        else:
+            detail = "the CUDA runtime's headers are missing"
+            yield Finding("headers", Health.FAULT, detail, INSTALL_HINT)
+        yield Finding("CuPy", *_verdict(profile))
+
+
+def _verdict(profile: Profile) -> tuple[Health, str, str | None]:
+    if not (version := profile.version):
+        return Health.NOTE, "not installed", INSTALL_HINT
+    remedy = f"put {os.path.dirname(profile.compiler.path)} on LD_LIBRARY_PATH, or upgrade CuPy"
+    if not (library := installation.nvrtc_that_cupy_loads()):
+        return Health.FAULT, f"{version} can't load NVRTC", remedy
+    if NVRTC.identify(library).identity != profile.compiler.identity:
+        return Health.FAULT, f"{version} loads another NVRTC: {library}", remedy
+    if not version.startswith(_SUPPORTED):
+        return Health.NOTE, f"{version} is not among 13.6 to 14.3", INSTALL_HINT
+    return Health.OK, version, None
+
+
+def _stamp(path: str) -> tuple[int, ...]:
+    try:
+        status = os.stat(path)
+    except OSError:
+        return ()
+    return status.st_ino, status.st_size, status.st_ctime_ns

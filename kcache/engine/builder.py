@@ -1,0 +1,184 @@
+"""The engine's other half, which runs in the service: fetch, or else lock, compile and publish."""
+
+import logging
+import threading
+import time
+from _socket import socket
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from kcache.engine import explain
+from kcache.engine.stores import Answer, Stores
+from kcache.model.entry import Entry
+from kcache.model.reasons import Origin
+from kcache.model.request import Compiler, Job
+from kcache.service.orders import Cluster, Goal, Order, Verb
+from kcache.service.protocol import Head
+from kcache.service.server import TICK_SECONDS, Caller, Server
+from kcache.service.workers import Workers
+from kcache.support.locks import Hold
+
+if TYPE_CHECKING:
+    from kcache.store.remote import Remote
+
+log = logging.getLogger("kcache")
+
+_LOCK_GRACE_SECONDS = 5  # beyond the time limit of a compile, for its holder to publish
+
+
+def main(listener: socket, first_client: str) -> None:
+    pid, token = first_client.split()
+    Server(listener, Builder(Workers()), (int(pid), token)).serve()
+
+
+class _Claim:
+    """A request that one of the service's threads is compiling, for the others to wait on."""
+
+    def __init__(self) -> None:
+        self.is_over = threading.Event()
+        self.answer: Answer | None = None
+
+
+class Builder:
+    """Answers the service's messages. Each request is compiled once, whoever asks for it."""
+
+    def __init__(self, workers: Workers) -> None:
+        self._workers = workers
+        self._lock = threading.Lock()
+        self._flushing = threading.Lock()
+        self._stores: dict[tuple[str, ...], Stores] = {}
+        self._remotes: dict[tuple[str, float], Remote] = {}
+        self._claims: dict[tuple[str, str], _Claim] = {}
+
+    def handle(self, verb: Verb, head: Head, caller: Caller) -> tuple[Head, bytes]:
+        if verb is Verb.GET:
+            explain.readers_cwd.set(head.get("cwd", ""))
+            return self._get(Job.from_json(head["job"]), Order.from_json(head["order"]), caller)
+        cluster = Cluster(*head["cluster"]) if head.get("cluster") else None
+        if verb is Verb.PREPARE and not head.get("wait", True):
+            self._workers.pool(Compiler(**head["compiler"])).start()
+        elif verb is Verb.PREPARE:
+            compiler = Compiler(**head["compiler"])
+            features = self._workers.pool(compiler).features(caller.check, head.get("targets", ()))
+            slots = self._workers.slots(compiler, cluster, caller).count
+            return {"features": features._asdict(), "slots": slots}, b""
+        elif verb is Verb.RELEASE and cluster:
+            self._workers.release(cluster)
+        elif verb is Verb.LEAVE:
+            self._flush()
+        return {}, b""
+
+    def tidy(self, idle_seconds: float) -> None:
+        self._workers.stop_idle(idle_seconds)
+        self._flush()  # so that what was built can explain the next miss
+
+    def close(self) -> None:
+        self._workers.close()
+        self._flushing.acquire(timeout=5)  # for good, since the process is about to end
+
+    def _flush(self) -> None:
+        with self._flushing:
+            for stores in list(self._stores.values()):
+                stores.ledger.flush()
+
+    def _get(self, job: Job, order: Order, caller: Caller) -> tuple[Head, bytes]:
+        with self._lock:
+            if (places := (order.directory, *order.layers)) not in self._stores:
+                # The client has met any damage already, and has warned of it.
+                self._stores[places] = Stores(order.directory, order.layers, warnings=None)
+        stores, remote = self._stores[places], self._remote(order)
+        answer = None
+        if remote and order.goal in (Goal.FETCH, Goal.BUILD):
+            answer = _fetch(stores, remote, job, caller)
+        if not answer and order.goal is not Goal.FETCH:
+            answer = self._build(stores, job, order, caller)
+        head: Head = {"remote_is_down": bool(remote and remote.is_given_up)}
+        if not answer:
+            return head, b""
+        head |= {"origin": answer.origin, "reason": answer.reason, "unstored": answer.unstored}
+        return head, answer.entry.file
+
+    def _remote(self, order: Order) -> "Remote | None":
+        if not order.remote:
+            return None
+        from kcache.store.remote import Remote
+
+        key = (order.remote, order.remote_timeout)
+        return self._remotes.setdefault(key, Remote(*key))
+
+    def _build(self, stores: Stores, job: Job, order: Order, caller: Caller) -> Answer:
+        """A worker comes first and the lock second, so no lock is held while waiting for one."""
+        slots = self._workers.slots(job.compiler, order.cluster, caller)
+        deadline = time.monotonic() + order.timeout + _LOCK_GRACE_SECONDS
+        while True:
+            with slots.take(order.priority, caller.check, order.slots):
+                if order.goal is Goal.TRIAL:
+                    return Answer(self._compile(stores, job, order, caller), Origin.COMPILER)
+                with self._claim(stores, job, deadline) as (claim, is_ours):
+                    if is_ours:
+                        claim.answer = self._build_locked(stores, job, order, caller)
+                        return claim.answer
+            answer = _wait_for_rival(stores, job, claim, deadline, caller.check)
+            if answer and order.goal is Goal.BUILD:
+                return answer
+
+    @contextmanager
+    def _claim(self, stores: Stores, job: Job, deadline: float) -> Iterator[tuple[_Claim, bool]]:
+        """Never waits. Past the deadline, whoever holds the request is taken for stuck."""
+        key, ours = (stores.own.root, job.request.digest), _Claim()
+        is_overdue = time.monotonic() > deadline
+        if (claim := self._claims.setdefault(key, ours)) is not ours:
+            yield (ours, True) if is_overdue else (claim, False)
+            return
+        try:
+            with stores.own.lock(job.request.digest, 0) as hold:
+                yield ours, hold is not Hold.BUSY or is_overdue
+        finally:
+            del self._claims[key]
+            ours.is_over.set()
+
+    def _build_locked(self, stores: Stores, job: Job, order: Order, caller: Caller) -> Answer:
+        if order.goal is Goal.BUILD and (answer := stores.find(job)):
+            return answer
+        miss = order.miss or explain.miss(stores, job)
+        log.info("%s: compiling for %s: %s", job.name, job.request.arch, miss.explanation)
+        if order.goal is Goal.BUILD:
+            stores.ledger.missed(miss.kind)
+        entry = self._compile(stores, job, order, caller)
+        untracked = f"can't tell which headers {job.name} was compiled from (see `kcache doctor`)"
+        unstored = stores.publish(entry) if entry.includes_digest else untracked
+        return Answer(entry, Origin.COMPILER, None, miss.explanation, unstored)
+
+    def _compile(self, stores: Stores, job: Job, order: Order, caller: Caller) -> Entry:
+        def differences(entry: Entry) -> str:
+            if stores.match(entry, job):
+                return ""
+            return explain.summary(explain.changes(entry, job, stores.checker))
+
+        return self._workers.compile(job, order, caller, differences)
+
+
+def _fetch(stores: Stores, remote: "Remote", job: Job, caller: Caller) -> Answer | None:
+    for entry in remote.entries(job.request.digest):
+        if stores.match(entry, job):
+            return Answer(entry, Origin.REMOTE, unstored=stores.publish(entry))
+        caller.check()
+    return None
+
+
+def _wait_for_rival(
+    stores: Stores, job: Job, claim: _Claim, deadline: float, check: Callable[[], None]
+) -> Answer | None:
+    """Wait until another thread or process is done with the request, and take what it made."""
+    while not claim.is_over.wait(TICK_SECONDS) and time.monotonic() < deadline:
+        check()
+    if (made := claim.answer) and stores.match(made.entry, job):  # it may be in no store
+        origin = Origin.STORE if made.origin is Origin.COMPILER else made.origin
+        return Answer(made.entry, origin, unstored=made.unstored)
+    while time.monotonic() < deadline:
+        with stores.own.lock(job.request.digest, TICK_SECONDS) as hold:
+            if hold is not Hold.BUSY:
+                break
+        check()
+    return stores.find(job)

@@ -1,0 +1,89 @@
+"""The store and its layers, and the freshness check that every entry passes."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+from kcache.model.entry import Entry
+from kcache.model.reasons import Origin
+from kcache.model.request import Job, Site
+from kcache.store.files import Address, Store
+from kcache.store.ledger import Ledger
+from kcache.support.errors import DamagedError
+from kcache.support.logs import Warnings
+from kcache.tools import tool
+from kcache.tools.includes import Checker, Watch
+
+log = logging.getLogger("kcache")
+
+
+class Answer(NamedTuple):
+    """An entry for a job, and how it was come by."""
+
+    entry: Entry
+    origin: Origin
+    watch: Watch | None = None  # None if it is out of date already
+    reason: str | None = None  # why it was compiled
+    unstored: str | None = None  # why it is in no store
+
+
+class Stores:
+    """Looks entries up in the calling process. It needs no compiler, no index and no lock."""
+
+    def __init__(self, directory: str, layers: Sequence[str], warnings: Warnings | None) -> None:
+        self.own = Store(directory)
+        others = {path: Store(path, is_layer=True) for path in layers if path != directory}
+        self.by_root = {directory: self.own} | others  # in the order in which they are searched
+        self.ledger = Ledger(self.own)
+        self.checker = Checker()
+        self.read_ahead: dict[Address, Entry] = {}  # each spares one reading of its file
+        self._warnings = warnings
+
+    def __iter__(self) -> Iterator[Store]:
+        return iter(self.by_root.values())
+
+    def find(self, job: Job) -> Answer | None:
+        for store in self:
+            for entry in self.entries(store, job):
+                if watch := self.match(entry, job):
+                    log.debug("%s: hit %.12s in %s", job.name, entry.key, store.root)
+                    return Answer(entry, Origin.LAYER if store.is_layer else Origin.STORE, watch)
+        log.debug("%s: request %.12s has no fresh entry", job.name, job.request.digest)
+        return None
+
+    def match(self, entry: Entry, job: Job) -> Watch | None:
+        """Whether an entry of the job's request is still its answer, wherever it comes from."""
+        with suppress(DamagedError):
+            is_comparable = entry.includes_digest and entry.compiler == job.compiler.identity
+            if is_comparable and not tool.of(job).doubt(entry, job):
+                return self.includes_hold(entry, job.site)
+        return None
+
+    def includes_hold(self, entry: Entry, site: Site) -> Watch | None:
+        return self.checker.check(entry.includes_digest, lambda: entry.inputs.includes, site)
+
+    def entries(
+        self, store: Store, job: Job, damaged: list[Address] | None = None
+    ) -> Iterator[Entry]:
+        """Those of the job's request, fresh or not. The unreadable are added to `damaged`."""
+        for address in store.candidates(job.request.digest):
+            try:
+                if entry := self.read_ahead.pop(address, None) or store.read(address):
+                    yield entry
+            except (DamagedError, OSError) as error:
+                if self._warnings:
+                    self._warnings.once(
+                        f"ignoring the entry {store.path(address)}: {error}", "damaged"
+                    )
+                if damaged is not None:
+                    damaged.append(address)
+
+    def publish(self, entry: Entry) -> str | None:
+        """Returns what went wrong, if anything did."""
+        try:
+            self.own.publish(Address.of(entry), entry.file)
+        except OSError as error:
+            return f"can't write to the store {self.own.root}: {error.strerror}"
+        self.ledger.published(Address.of(entry))
+        return None

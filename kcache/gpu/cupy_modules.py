@@ -1,0 +1,41 @@
+"""The private names of CuPy that it takes to load a binary and launch its kernels."""
+
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+
+def current_target() -> tuple[str, str]:
+    """The target and the kind of output that CuPy picks for the current device."""
+    option, emit = sys.modules["cupy.cuda.compiler"]._get_arch_for_options_for_nvrtc(None)
+    return option.removeprefix("-arch="), emit
+
+
+def load_module(binary: bytes, lowered_names: Mapping[str, str]) -> Any:
+    module = sys.modules["cupy.cuda.function"].Module()
+    module.load(binary)
+    module._set_mapping(dict(lowered_names))
+    return module
+
+
+def module_inside(module: Any) -> Any:
+    """The loaded module of a RawModule, or `module` if it is one already. Otherwise None."""
+    module = getattr(module, "module", module)
+    return module if isinstance(module, sys.modules["cupy.cuda.function"].Module) else None
+
+
+def lowered_names(module: Any) -> dict[str, str]:
+    return dict(module.mapping or {})
+
+
+def function(module: Any, lowered_name: str) -> Any:
+    return module.get_function(lowered_name)
+
+
+def function_attribute(function: Any, name: str, value: int | None = None) -> int:
+    """Get, and optionally first set, one of the driver's CU_FUNC_ATTRIBUTE_ values."""
+    driver = sys.modules["cupy_backends.cuda.api.driver"]
+    attribute = getattr(driver, f"CU_FUNC_ATTRIBUTE_{name.upper()}")
+    if value is not None:
+        driver.funcSetAttribute(function.ptr, attribute, value)
+    return int(driver.funcGetAttribute(attribute, function.ptr))

@@ -1,0 +1,66 @@
+"""The seam for clients: those who ask for kernels.
+
+A client turns its own calls into `Call`s for a tool. All that the layers below may know of it is
+its profile.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple, Protocol
+
+from kcache.model.reasons import Finding
+from kcache.model.request import Compiler, Hints, Site
+from kcache.support import packages
+
+
+class Profile(NamedTuple):
+    """A client as it is installed here: its compiler, and what it adds to each call."""
+
+    finder: str  # "module:function", which gives the profile on another machine
+    version: str  # empty if the client's own package is absent
+    compiler: Compiler
+    options: tuple[str, ...] = ()  # added after the user's, and so overriding them
+    fallback_options: tuple[str, ...] = ()  # added unless the user gave them a value
+    before: tuple[str, ...] = ()  # the toolkit's folders that are searched before the user's
+    after: tuple[str, ...] = ()
+    hints: Hints = Hints()
+
+    @property
+    def folders(self) -> tuple[str, ...]:
+        return self.before + self.after
+
+    def added_to(self, given: tuple[str, ...]) -> tuple[str, ...]:
+        """The options that the client adds to these, which are in canonical form."""
+        named = {option.partition("=")[0] for option in given}
+        fallbacks = (o for o in self.fallback_options if o.partition("=")[0] not in named)
+        return (*self.options, *fallbacks)
+
+    def with_default_folders(self, site: Site) -> Site:
+        return self.marked(site._replace(search=(*self.before, *site.search, *self.after)))
+
+    def marked(self, site: Site) -> Site:
+        """The site, saying which of its folders are this toolkit's or another package's."""
+        others = (folder for folder in site.search if folder not in self.folders)
+        return site._replace(
+            toolkit=tuple(folder for folder in self.folders if folder in site.search),
+            packages=tuple(filter(packages.is_installed, others)),
+        )
+
+    def moved_here(self, site: Site) -> Site:
+        """A site from another environment, with this one's toolkit in place of its own."""
+        if set(site.toolkit) <= set(self.folders):
+            return site
+        moved = self.with_default_folders(site._replace(search=site.own_folders))
+        return moved._replace(packages=site.packages)
+
+
+class Client(Protocol):
+    """What the rest of kcache asks of a client."""
+
+    def profile(self) -> Profile:
+        """Found on first use, since looking after a store needs none. Raises NoCompilerError."""
+
+    def notice_upgrade(self) -> bool:
+        """Whether its compiler was replaced on disk, and the profile now names the new one."""
+
+    def findings(self) -> Iterator[Finding]:
+        """Its own checks, for `doctor`."""

@@ -1,0 +1,95 @@
+"""The words for what happened. Their values appear in JSON and in the index, so they stay."""
+
+from enum import StrEnum
+from typing import NamedTuple
+
+
+class Origin(StrEnum):
+    """Where an answer came from."""
+
+    STORE = "store"
+    LAYER = "layer"
+    REMOTE = "remote"
+    COMPILER = "compiler"
+
+
+class Status(StrEnum):
+    """What became of a kernel in a batch. A check alone gives the last two."""
+
+    BUILT = "built"
+    CACHED = "cached"
+    FAILED = "failed"
+    MISSING = "missing"
+    STALE = "stale"
+
+
+class State(StrEnum):
+    """Whether a lookup would hit an entry, at the place where it was last used."""
+
+    FRESH = "fresh"
+    STALE = "stale"
+    UNKNOWN = "unknown"
+
+
+class Reason(StrEnum):
+    """Why a lookup missed: mostly, the kind of input that differs from the nearest entry's."""
+
+    NEW = "new"
+    SOURCE = "source"
+    HEADER = "header"
+    OPTION = "option"
+    TARGET = "target"
+    OUTPUT = "output"
+    NAME_EXPRESSION = "name expression"
+    COMPILER = "compiler"
+    PATH = "path"
+    DAMAGED = "damaged"
+    FROZEN = "frozen"
+
+
+class Bypass(StrEnum):
+    """Why a compile was left to the program's own compiler."""
+
+    NVCC = "nvcc"
+    JITIFY = "jitify"
+    DEVICE_LINKING = "device linking"
+    OPTIONS = "options"
+    OWN_FAILURE = "no worker"
+    UNKNOWN_RELEASE = "unknown CuPy"
+
+
+class Change(NamedTuple):
+    """One way in which today's inputs differ from an entry's."""
+
+    kind: Reason
+    input: str
+    change: str
+    diff: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.kind} {self.input} {self.change}"
+
+
+class Miss(NamedTuple):
+    """Why a job is in no store."""
+
+    kind: Reason
+    explanation: str
+    seconds: float = 0  # what the same source took to compile before, if it ever was
+
+
+class Health(StrEnum):
+    """How `doctor` rates a finding. Only a fault makes it fail."""
+
+    OK = "ok"
+    NOTE = "note"
+    FAULT = "fault"
+
+
+class Finding(NamedTuple):
+    """One line of `doctor`."""
+
+    subject: str
+    status: Health
+    detail: str
+    remedy: str | None = None

@@ -1,0 +1,33 @@
+"""Where the service and its tool hosts start, run as a script by `starter.py`.
+
+    boot.py MODULE ADDRESS ARGUMENT PATH...
+
+With an address it first claims that socket and then forks, so that whoever started it has only a
+moment to wait, and is left with no child. Of several that start at once, one gets the socket.
+"""
+
+import os
+import sys
+from _socket import AF_UNIX, SOCK_STREAM, socket
+
+
+def main(module: str, address: str, argument: str, *paths: str) -> None:
+    # A pipe that stayed open here would keep its reader waiting after the program has ended.
+    os.closerange(3, max(map(int, os.listdir("/proc/self/fd"))) + 1)
+    os.chdir("/")
+    channel = socket(AF_UNIX, SOCK_STREAM) if address else socket(fileno=0)
+    if address:
+        try:
+            channel.bind(f"\0{address}")
+        except OSError:
+            return
+        channel.listen(4096)
+        if os.fork():
+            return
+    sys.path += paths  # last, so that a module of the user's can't pose as a standard one
+    __import__(module, fromlist=["main"]).main(channel, argument)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
+    os._exit(0)

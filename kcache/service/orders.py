@@ -1,0 +1,68 @@
+"""What a process asks of the compile service."""
+
+from collections.abc import Mapping
+from enum import IntEnum, StrEnum
+from typing import Any, NamedTuple
+
+from kcache.model.reasons import Miss, Reason
+
+
+class Verb(StrEnum):
+    """The first word of a message to the service."""
+
+    GET = "get"  # an entry for a job
+    PREPARE = "prepare"  # load a compiler, and say what it can do
+    RELEASE = "release"  # a batch is done with its cluster
+    LEAVE = "leave"  # this client is done with the service
+
+
+class Goal(StrEnum):
+    """How far the service goes for a job."""
+
+    FETCH = "fetch"  # look in the stores and the remote
+    BUILD = "build"  # and compile and store it if it is not there
+    REBUILD = "rebuild"  # compile and store it, whatever is there
+    TRIAL = "trial"  # compile it, and store nothing
+
+
+class Priority(IntEnum):
+    """Who gets the next free worker. The lowest goes first."""
+
+    PROGRAM = 0  # a program is waiting for this very kernel
+    BATCH = 1
+
+
+class Cluster(NamedTuple):
+    """A Dask cluster, as one batch uses it."""
+
+    scheduler: str
+    session: str  # tells batches apart
+    profile_finder: str  # with which a worker finds its own compiler and toolkit
+
+
+class Order(NamedTuple):
+    """All that comes with a job. The service has no settings, since its clients' may differ."""
+
+    directory: str  # of the store
+    goal: Goal = Goal.BUILD
+    priority: Priority = Priority.PROGRAM
+    layers: tuple[str, ...] = ()
+    remote: str = ""
+    remote_timeout: float = 10
+    timeout: float = 600
+    precompile: bool | None = None  # None leaves it to the service
+    slots: int = 0  # so many may compile at once, even if that is more than the machine suits
+    cluster: Cluster | None = None  # compile there, not here
+    miss: Miss | None = None  # if the client has explained it already
+    stand_ins: Mapping[str, str] | None = None  # files to read in place of the user's headers
+
+    @classmethod
+    def from_json(cls, fields: Mapping[str, Any]) -> "Order":
+        order = cls(**fields)
+        return order._replace(
+            goal=Goal(order.goal),
+            priority=Priority(order.priority),
+            layers=tuple(order.layers),
+            cluster=order.cluster and Cluster(*order.cluster),
+            miss=order.miss and Miss(Reason(order.miss[0]), *order.miss[1:]),
+        )

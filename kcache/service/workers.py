@@ -1,0 +1,82 @@
+"""All the places where a service can compile: a pool for each compiler, and any clusters."""
+
+import threading
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from kcache.model.entry import Entry
+from kcache.model.request import Compiler, Job
+from kcache.service import capacity
+from kcache.service.orders import Cluster, Order
+from kcache.service.pool import Pool
+from kcache.service.server import Caller
+from kcache.service.slots import Slots
+from kcache.tools import tool
+
+if TYPE_CHECKING:
+    from kcache.service.cluster import DaskWorkers
+
+
+class Workers:
+    """The pools share one set of slots, since they share this machine's cores."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._pools: dict[Compiler, Pool] = {}
+        self._clusters: dict[Cluster, DaskWorkers] = {}
+        self._slots = Slots(1)
+        self._cpus: set[int] = set()
+        self._groups_seen: set[str] = set()
+
+    def pool(self, compiler: Compiler) -> Pool:
+        return self._pools.setdefault(compiler, Pool(compiler))
+
+    def slots(self, compiler: Compiler, cluster: Cluster | None, caller: Caller) -> Slots:
+        if cluster:
+            return self._dask(compiler, cluster).slots
+        with self._lock:
+            # Ranks are often bound to a core each. The service may use the cores of them all.
+            if not self._cpus.issuperset(caller.cpus):
+                self._cpus.update(caller.cpus)
+                self._slots.count = capacity.workers(len(self._cpus))
+        return self._slots
+
+    def compile(
+        self, job: Job, order: Order, caller: Caller, differences: Callable[[Entry], str]
+    ) -> Entry:
+        """Call it with a slot. `differences` is for checking what a cluster sends back."""
+        if order.precompile is None:
+            order = order._replace(precompile=self._is_worth_precompiling(job))
+        if order.cluster:
+            dask = self._dask(job.compiler, order.cluster)
+            return dask.compile(job, order, caller.check, differences)
+        return self.pool(job.compiler).compile(job, order, caller.check, sorted(self._cpus))
+
+    def _is_worth_precompiling(self, job: Job) -> bool:
+        """Yes if its headers are likely to come again, or else once they have."""
+        cost = tool.of(job).cost(job)
+        is_repeated = cost.group in self._groups_seen
+        self._groups_seen.add(cost.group)
+        return bool(cost.group) and (cost.has_siblings or is_repeated)
+
+    def _dask(self, compiler: Compiler, cluster: Cluster) -> "DaskWorkers":
+        from kcache.service.cluster import DaskWorkers
+
+        with self._lock:
+            if cluster not in self._clusters:
+                self._clusters[cluster] = DaskWorkers(cluster, compiler, self.pool(compiler))
+            return self._clusters[cluster]
+
+    def release(self, cluster: Cluster) -> None:
+        if dask := self._clusters.pop(cluster, None):
+            dask.close()
+
+    def stop_idle(self, seconds: float) -> None:
+        for pool in list(self._pools.values()):
+            pool.stop_idle(seconds)
+
+    def close(self) -> None:
+        for cluster in list(self._clusters):
+            self.release(cluster)
+        for pool in self._pools.values():
+            pool.close()

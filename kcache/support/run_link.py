@@ -1,0 +1,45 @@
+"""What `kcache run` tells the processes under it, and what they tell it in return.
+
+Every start of a program passes through here, so this imports next to nothing.
+"""
+
+import os
+
+LAUNCHER = "KCACHE_RUN_LAUNCHER"  # the process that started `kcache run`, and perhaps more ranks
+RECORDING = "KCACHE_RUN_RECORDING"
+MARKS = "KCACHE_RUN_MARKS"  # the path and the name of a file in the memory of `kcache run`
+
+# A mark is one byte, at a place of its own in that file.
+USED_KCACHE, MISSED_WHILE_FROZEN, LOST_A_RECORD = range(3)
+
+
+def launcher() -> str:
+    """Equal for the ranks of one job. Those that init started have nothing else in common."""
+    parent = os.getppid()
+    return os.environ.get(LAUNCHER) or str(parent if parent > 1 else f"alone-{os.getpid()}")
+
+
+def leave_mark(mark: int) -> None:
+    path, _, name = os.environ.get(MARKS, "").partition(" ")
+    try:
+        # On another machine the same path may be a stranger's file.
+        if name and name in os.readlink(path):
+            fd = os.open(path, os.O_WRONLY)
+            try:
+                os.pwrite(fd, b"\1", mark)
+            finally:
+                os.close(fd)
+    except OSError:
+        pass
+
+
+class Marks:
+    """The other end of `leave_mark`. Being in memory, it leaves nothing behind after a kill."""
+
+    def __init__(self) -> None:
+        name = f"kcache-{os.urandom(8).hex()}"
+        self._fd = os.memfd_create(name)
+        self.address = f"/proc/{os.getpid()}/fd/{self._fd} {name}"
+
+    def has(self, mark: int) -> bool:
+        return os.pread(self._fd, 1, mark) == b"\1"

@@ -1,0 +1,52 @@
+"""A call in canonical form: one request for all calls that NVRTC can't tell apart."""
+
+from functools import lru_cache
+
+from kcache.model.request import NO_FOLDER, Job, Request, Site, digest_of
+from kcache.support import text
+from kcache.support.errors import UsageError
+from kcache.tools.line_paths import without_line_path
+from kcache.tools.nvrtc import options as nvrtc_options
+from kcache.tools.tool import Call
+
+
+def job(call: Call) -> Job:
+    name, site = call.name, call.site
+    source, line = _source(call.source, name)
+    options = nvrtc_options.parse(call.options).options
+    in_memory = sorted((k, text.canonical_string(v, k)) for k, v in call.headers.items())
+    if any(key.startswith("/") for key, _ in in_memory):
+        raise UsageError("an in-memory header needs a relative name, such as 'config.h'")
+    if call.binaries:
+        raise UsageError("NVRTC takes no binary input")
+    expressions = tuple(sorted(set(call.name_expressions)))
+    words = (*options, *expressions, *dict(in_memory), site.origin, site.cwd, *site.search)
+    if b"\0" in text.checked("".join(words) + site.line, f"an option, name or folder of {name}"):
+        raise UsageError(f"a name or folder given for {name} holds a NUL character")
+    if call.emit == "ltoir":  # which implies this option
+        options = tuple(option for option in options if option != nvrtc_options.LTO)
+    site = site._replace(
+        line=line or site.line, cwd=site.cwd if in_memory or _may_use_cwd(options, site) else ""
+    )
+    if nvrtc_options.is_relocatable(options, call.emit) and not (site.file or site.name):
+        # Modules that are linked together need names of their own.
+        unique = digest_of(("name", part) for part in (source, *options))[:16]
+        site = site._replace(name=f"{NO_FOLDER}/{unique}.cu")
+    debug = nvrtc_options.embeds_paths(options)
+    paths = (site.file or site.name, site.line, site.cwd, *site.search) if debug else ()
+    request = Request(source, options, call.arch, call.emit, expressions, tuple(in_memory), paths)
+    return Job(request, site, name, call.compiler, call.hints)
+
+
+@lru_cache(2)  # so that the cells of a matrix share one copy of their source
+def _source(source: str, name: str) -> tuple[str, str]:
+    return without_line_path(text.canonical_string(source, name))
+
+
+def _may_use_cwd(options: tuple[str, ...], site: Site) -> bool:
+    """A pre-include looks there, an unknown option might, and a relative name starts there."""
+    return (
+        bool(nvrtc_options.values(options, "--pre-include"))
+        or not all(map(nvrtc_options.is_recordable, options))
+        or site.name.startswith(f"{site.cwd}/")
+    )

@@ -1,0 +1,52 @@
+"""NVRTC behind the seam for tools."""
+
+from collections.abc import Iterable, Mapping
+
+from kcache.model.entry import Entry
+from kcache.model.request import Compiler, Job, Request
+from kcache.tools.nvrtc import canonical, doubts, identity, options
+from kcache.tools.tool import Call, Cost, Parsed, Runner, Tool
+
+
+class NvrtcTool:
+    """See `Tool`. What only a miss needs is imported then, so that a hit does not pay for it."""
+
+    environment: Mapping[str, str] = {
+        "TZ": "UTC",  # for __DATE__ and __TIME__
+        # NVRTC frees and takes back the same memory for every kernel; keep it mapped.
+        "MALLOC_TRIM_THRESHOLD_": str(512 << 20),
+        "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+        "MALLOC_TOP_PAD_": str(16 << 20),
+        "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
+    }
+
+    def identify(self, path: str) -> Compiler:
+        return identity.of(path)
+
+    def parse(self, given: Iterable[str], /) -> Parsed:
+        return options.parse(given)
+
+    def is_recordable(self, option: str) -> bool:
+        return options.is_recordable(option)
+
+    def job(self, call: Call) -> Job:
+        return canonical.job(call)
+
+    def needs_linking(self, request: Request) -> bool:
+        return options.is_relocatable(request.options, request.emit)
+
+    def cost(self, job: Job) -> Cost:
+        from kcache.tools.nvrtc import leading_includes
+
+        return leading_includes.cost(job)
+
+    def doubt(self, entry: Entry, job: Job) -> str:
+        return doubts.about(entry, job)
+
+    def start(self, compiler: Compiler, scratch: str) -> Runner:
+        from kcache.tools.nvrtc.runner import NvrtcRunner
+
+        return NvrtcRunner(compiler, scratch)
+
+
+TOOL: Tool = NvrtcTool()

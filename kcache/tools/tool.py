@@ -1,0 +1,118 @@
+"""The seam for tools: the compilers that kcache stands in for.
+
+A tool is a folder here with a `tool.py`, whose `TOOL` is a `Tool`. Nothing else has to list it.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
+from importlib import import_module
+from typing import NamedTuple, Protocol
+
+from kcache.model.entry import Copy, Entry, Includes
+from kcache.model.request import Compiler, Hints, Job, Request, Site
+
+
+class Call(NamedTuple):
+    """A compile as a client puts it, before it is in canonical form."""
+
+    compiler: Compiler
+    name: str  # for people; no input
+    source: str
+    options: Sequence[str]  # without folders and targets
+    arch: str
+    emit: str  # the output that is wanted
+    site: Site = Site()
+    name_expressions: Iterable[str] = ()
+    headers: Mapping[str, str] = {}  # in memory
+    binaries: Mapping[str, bytes] = {}  # inputs that are not text, as a linker takes
+    hints: Hints = Hints()
+
+
+class Parsed(NamedTuple):
+    """A list of options, taken apart."""
+
+    options: tuple[str, ...]  # in canonical form
+    folders: tuple[str, ...]  # to search, as written
+    targets: tuple[str, ...]  # as written
+
+
+class Cost(NamedTuple):
+    """A guess at the work in a job, good enough to put compiles in order."""
+
+    seconds: float
+    group: str = ""  # equal for jobs that can share precompiled work; empty if it can share none
+    shared_seconds: float = 0  # the part of its time that they share
+    has_siblings: bool = False  # more of its group are likely to follow
+
+
+class Product(NamedTuple):
+    """What one run of a tool gave."""
+
+    outputs: Mapping[str, bytes]  # by kind, with the job's `emit` among them
+    includes: Includes | None  # the files that it looked at; None if that could not be followed
+    copies: Mapping[int, Copy] = {}  # of the user's headers among them
+    lowered_names: Mapping[str, str] = {}
+    log: str = ""
+    report: str = ""  # on each kernel's resources
+    precompiled: bool = False
+
+
+class Features(NamedTuple):
+    """What one build of a tool can do."""
+
+    capabilities: list[int]  # of the GPUs that it compiles for, such as 90
+    tracks_includes: bool
+    has_pch: bool
+
+
+class Runner(Protocol):
+    """A loaded compiler. It is forked into workers, and each does one job at a time."""
+
+    features: Features
+
+    def run(
+        self, job: Job, timeout: float, precompile: bool, stand_ins: Mapping[str, str] | None
+    ) -> Product:
+        """Raises RefusedError for the compiler's own no, and InternalError for any other.
+
+        `stand_ins` maps the path of each of the user's headers to a file to read instead.
+        """
+
+
+class Tool(Protocol):
+    """All but `start` run in users' programs too, so they load no compiler."""
+
+    environment: Mapping[str, str]  # of the process in which it is started
+
+    def identify(self, path: str) -> Compiler:
+        """The exact build that is installed there. Raises NoCompilerError."""
+
+    def parse(self, options: Iterable[str], /) -> Parsed:
+        """Raises UsageError for an option whose product can't be cached."""
+
+    def is_recordable(self, option: str) -> bool:
+        """Whether a canonical option is known to write no file and to run no program."""
+
+    def job(self, call: Call) -> Job:
+        """The call in canonical form. Raises UsageError, with the reason, to decline it."""
+
+    def needs_linking(self, request: Request) -> bool:
+        """Whether its output can't be loaded as it is."""
+
+    def cost(self, job: Job) -> Cost: ...
+
+    def doubt(self, entry: Entry, job: Job) -> str:
+        """What an earlier release of kcache may have got wrong in the entry. Empty if nothing."""
+
+    def start(self, compiler: Compiler, scratch: str) -> Runner:
+        """Load that very build, or raise NoCompilerError. It may write only in `scratch`."""
+
+
+@cache
+def named(name: str) -> Tool:
+    found: Tool = import_module(f"kcache.tools.{name}.tool").TOOL
+    return found
+
+
+def of(job: Job) -> Tool:
+    return named(job.compiler.tool)

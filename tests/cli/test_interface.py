@@ -1,0 +1,13 @@
+"""A program that was written against a release keeps working."""
+
+import sys
+
+import pytest
+from support import REPOSITORY
+
+
+def test_all_that_was_public_in_0_1_0_still_is(project):
+    pytest.importorskip("obstore")
+    today = project.run(REPOSITORY / "tests/interface.py", program=[sys.executable]).stdout
+    released = (REPOSITORY / "tests/fixtures/interface-0.1.0.txt").read_text().splitlines()
+    assert len(released) > 400 and [x for x in released if x not in today.splitlines()] == []

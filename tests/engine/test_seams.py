@@ -1,0 +1,61 @@
+"""A new tool is a new folder, and nothing else has to change."""
+
+import shutil
+import sys
+from pathlib import Path
+
+import kcache
+
+# No compiler, but a tool in earnest: it takes a binary input and gives two outputs.
+PACKER = """
+import bz2, zlib
+from kcache.model.entry import Includes
+from kcache.model.request import Compiler, Job, Request
+from kcache.tools.tool import Cost, Features, Product
+
+class Packer:
+    environment, features = {}, Features([90], True, False)
+    def identify(self, path): return Compiler("packer", path, "zlib " + zlib.ZLIB_RUNTIME_VERSION)
+    def job(self, call):
+        request = Request("", (), call.arch, call.emit, binaries=tuple(call.binaries.items()))
+        return Job(request, call.site, call.name, call.compiler)
+    def cost(self, job): return Cost(0.1)
+    def doubt(self, entry, job): return ""
+    def start(self, compiler, scratch): return self
+    def run(self, job, timeout, precompile, stand_ins):
+        data = b"".join(content for _, content in job.request.binaries)
+        return Product({"zlib": zlib.compress(data), "bz2": bz2.compress(data)}, Includes())
+
+TOOL = Packer()
+"""
+CLIENT = """
+import bz2, sys, zlib
+from kcache.api import Parts
+from kcache.inputs import settings
+from kcache.tools import tool
+
+packer, engine = tool.named("packer"), Parts.assemble(settings.load()).engine
+data = bytes(range(256)) * int(sys.argv[1])
+call = tool.Call(packer.identify(""), "packed", "", (), "sm_90", "zlib", binaries={"in": data})
+entry, origin, *_ = engine.get(packer.job(call))
+assert zlib.decompress(entry.binary) == bz2.decompress(entry.other_outputs["bz2"]) == data
+assert entry.inputs.request.binaries == (("in", data),)
+engine.close()
+print(origin)
+"""
+
+
+def test_a_tool_with_a_binary_input_and_two_outputs(project):
+    shutil.copytree(Path(kcache.__file__).parent, "kcache")
+    project.write({"kcache/tools/packer/tool.py": PACKER, "kcache/tools/packer/__init__.py": ""})
+
+    def origin(size, **env):
+        return project.run("-c", CLIENT, size, program=[sys.executable], env=env).stdout.strip()
+
+    assert [origin(1), origin(1), origin(2)] == ["compiler", "store", "compiler"]
+    assert (
+        project.json("verify")["checked"] == len(project.json("inspect", "packed")["entries"]) == 2
+    )
+    project.run("export", "bundle")
+    project.run("import", "bundle", "--cache-dir=other")
+    assert origin(2, KCACHE_DIR="other") == "store"

@@ -1,0 +1,93 @@
+"""Prints the public interface of the kcache that it imports: names, arguments, flags and JSON.
+
+tests/fixtures/interface-0.1.0.txt is what it printed for that release.
+"""
+
+import inspect
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import kcache
+
+COMMANDS = ["build", "warm", "list", "inspect", "prune", "verify", "stats", "doctor", "run"]
+COMMANDS += ["export", "import", "push"]
+CALLS = [
+    "build k.cu --arch=90", "warm --pin=p", "warm --check --arch=80", "list", "export b",
+    "import b", "inspect k.cu --arch=80 --source --log", "stats", "doctor", "push", "edit",
+    "inspect k", "damage", "verify", "prune", "list --sort=wrong",
+]  # fmt: skip
+
+
+def signature(name, function):
+    for position, p in enumerate(inspect.signature(function).parameters.values()):
+        place = f"at {position}" if p.kind is p.POSITIONAL_OR_KEYWORD else p.kind.description
+        default = "" if p.default is p.empty else f" = {p.default!r}"
+        yield f"{name}: {p.name}{default} ({place})"
+
+
+def library():
+    for name in kcache.__all__:
+        yield f"kcache.{name}"
+        value = getattr(kcache, name)
+        if not name.endswith("Error") and name != "Module":
+            yield from signature(name, value)
+        for base in getattr(value, "__mro__", ()):
+            yield f"{name} is a {base.__name__}"
+        for member, function in vars(value).items() if inspect.isclass(value) else ():
+            if not member.startswith("_") or member in ("__enter__", "__exit__"):
+                yield f"{name}.{member}"
+                if inspect.isfunction(function):
+                    yield from signature(f"{name}.{member}", function)
+    with kcache.Cache() as cache:
+        (outcome,) = cache.build("k.cu", arch="86")
+    for field, value in vars(outcome).items():
+        yield f"outcome.{field}: {type(value).__name__ if not isinstance(value, str) else 'str'}"
+    yield f"outcome: {outcome.status} from {outcome.origin} as {outcome.reason.split()[0]}"
+
+
+def fields(path, value):
+    if isinstance(value, dict):
+        for key, item in value.items():
+            yield from fields(f"{path}.{key}", item)
+    elif isinstance(value, list):
+        for item in value:
+            yield from fields(f"{path}[]", item)
+    is_word = re.search(r"\.(status|state|origin|kind|emit)$", path) and "doctor" not in path
+    kind = "number" if type(value) in (int, float) else type(value).__name__
+    if not path.endswith(".remedy"):  # which is null or text, as the machine has it
+        yield f"{path}: {value if is_word else kind}"
+
+
+def commands():
+    def run(*arguments):
+        command = [sys.executable, "-m", "kcache", *arguments]
+        return subprocess.run(command, capture_output=True, text=True)
+
+    for command in COMMANDS:
+        flags = re.findall(r"(?m)^  (-\S+(?:, -\S+)?)", run(command, "--help").stdout)
+        yield from (f"{command} {flag}" for both in flags for flag in both.split(", "))
+    for call in CALLS:
+        if call == "edit":
+            Path("v.h").write_text("// another")
+        elif call == "damage":
+            os.truncate(next(Path("store").glob("v1/entries/*/*/*")), 9)
+        else:
+            result = run(*call.split(), "--json")
+            yield f"{call}: exits {result.returncode}"
+            yield from fields(call, json.loads(result.stdout))
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        os.chdir(folder)
+        os.environ |= {"KCACHE_DIR": "store", "KCACHE_REMOTE": f"file://{folder}/remote"}
+        os.mkdir("remote")
+        Path("k.cu").write_text('#include "v.h"\nextern "C" __global__ void k() {}')
+        Path("v.h").write_text("")
+        Path("kcache.toml").write_text('[[kernel]]\nsource = "k.cu"\narch = "90"')
+        print("\n".join(sorted({*commands(), *library()})))

@@ -1,0 +1,21 @@
+"""The service's work in the test's own process, where faults can be injected and locks watched."""
+
+import json
+from contextlib import closing, contextmanager
+from types import SimpleNamespace
+
+from kcache.engine.builder import Builder
+from kcache.service.orders import Verb
+from kcache.service.workers import Workers
+
+
+@contextmanager
+def service_in_this_process():
+    """Yields a function from a job and an order to the head of the reply. It has one slot."""
+    with closing(Builder(Workers())) as builder:
+
+        def get(job, order, check=lambda: None):
+            head = json.loads(json.dumps({"job": job.to_json(), "order": order._asdict()}))
+            return builder.handle(Verb.GET, head, SimpleNamespace(cpus=[0], check=check))[0]
+
+        yield get
