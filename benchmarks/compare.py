@@ -140,9 +140,8 @@ class Benchmark:
         ]  # fmt: skip
         kernels.write_bytes(pickle.dumps(plain))
         profile = client.find()
-        print(
-            f"{len(jobs)} kernels, {arch}, {CORES} cores, {profile.compiler.name}, CuPy {profile.version}\n"
-        )
+        versions = f"{profile.compiler.name}, CuPy {profile.version}"
+        print(f"{len(jobs)} kernels, {arch}, {CORES} cores, {versions}\n")
         if self.arguments.baseline:
             self.in_baseline(lambda _: run([*warm, arch], self.caches("full")))(0)
         self.time(

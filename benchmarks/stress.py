@@ -3,8 +3,8 @@ services and workers.
 
     python benchmarks/stress.py [SECONDS]
 
-Exits 1 on a wrong binary, a traceback, a hang, an unexpected failure or an orphan, or if `verify` is not
-clean after one `prune`.
+Exits 1 on a wrong binary, a traceback, a hang, an unexpected failure or an orphan, or if `verify`
+is not clean after one `prune`.
 """
 
 import os

@@ -24,7 +24,7 @@ def main() -> None:
         except (OSError, ValueError):
             pass  # it is tried again below, where the failure gets its message
     from kcache.cli.output import Output, reported
-    from kcache.cli.run_without_typer import run
+    from kcache.cli.run_and_report import run
 
     output = Output(quiet="--quiet" in options)
     record, cache_dir = options.get("--record"), options.get("--cache-dir")

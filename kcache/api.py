@@ -1,16 +1,18 @@
 """`Cache`, and the functions that use the default one."""
 
+from __future__ import annotations
+
 import os
 import weakref
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
+import kcache
 from kcache.clients.cupy.client import CupyClient
 from kcache.engine.engine import SERVICE_MODULE, Engine
 from kcache.engine.stores import Stores
 from kcache.inputs import settings
-from kcache.inputs.kernel import Define, Kernel, PathLike
 from kcache.inputs.settings import Settings
 from kcache.model.client import Profile
 from kcache.service.connection import Connection
@@ -26,6 +28,7 @@ if TYPE_CHECKING:  # imported where they are used, so that a program pays only f
     from kcache.engine.batch import Batch, Outcome, Progress
     from kcache.gpu.leases import Lease
     from kcache.gpu.module import Module
+    from kcache.inputs.kernel import Define, Kernel, PathLike
 
 
 class Parts(NamedTuple):
@@ -37,7 +40,7 @@ class Parts(NamedTuple):
     engine: Engine
 
     @classmethod
-    def assemble(cls, chosen: Settings) -> "Parts":
+    def assemble(cls, chosen: Settings) -> Parts:
         logs.set_up(None if chosen.origins["log"] == "default" else chosen.log)
         warnings, client, on_request = logs.Warnings(), CupyClient(), None
         if path := os.environ.get(run_link.RECORDING):
@@ -86,10 +89,10 @@ class Cache:
         *kernels: Kernel | PathLike,
         arch: str | Sequence[str] = (),
         jobs: int | None = None,
-        progress: "Progress | None" = None,
-    ) -> "list[Outcome]":
+        progress: Progress | None = None,
+    ) -> list[Outcome]:
         """Compile kernels or source files. A store that can't keep them is only a warning."""
-        described = [k if isinstance(k, Kernel) else Kernel(k) for k in kernels]
+        described = [k if isinstance(k, kcache.Kernel) else kcache.Kernel(k) for k in kernels]
         return self._batch(described, arch, (), False, progress).run(_checked(jobs))
 
     def warm(
@@ -101,8 +104,8 @@ class Cache:
         check: bool = False,
         pin: str | None = None,
         scheduler: str | None = None,
-        progress: "Progress | None" = None,
-    ) -> "list[Outcome]":
+        progress: Progress | None = None,
+    ) -> list[Outcome]:
         """Store the kernels of manifests and recordings. One that is not stored has failed."""
         from kcache.store import pins
 
@@ -123,8 +126,8 @@ class Cache:
         arch: str | Sequence[str],
         include: Sequence[PathLike],
         must_store: bool,
-        progress: "Progress | None",
-    ) -> "Batch":
+        progress: Progress | None,
+    ) -> Batch:
         from kcache.engine.batch import Batch
         from kcache.inputs.sources import jobs
 
@@ -144,9 +147,9 @@ class Cache:
         name: str | None = None,
         cupy_defaults: bool = True,
         device: Any = None,
-    ) -> "Module":
+    ) -> Module:
         """A module for a file, CUDA text or PTX, on `device` or the current one."""
-        kernel = Kernel(
+        kernel = kcache.Kernel(
             source,
             name=name,
             defines=defines or {},
@@ -158,15 +161,15 @@ class Cache:
         )
         return self._loader.load(kernel, device, os.getcwd())
 
-    def submit(self, source: PathLike, *, device: Any = None, **arguments: Any) -> "Future[Module]":
+    def submit(self, source: PathLike, *, device: Any = None, **arguments: Any) -> Future[Module]:
         """Start a `load` in the background. It takes the same arguments."""
         given = {name: value for name, value in arguments.items() if value is not None}
-        future = self._loader.submit(Kernel(source, **given), device, os.getcwd())
+        future = self._loader.submit(kcache.Kernel(source, **given), device, os.getcwd())
         future.add_done_callback(lambda _: self)  # keeps the cache, and so the service, until then
         return future
 
     @cached
-    def _loader(self) -> "Loader":
+    def _loader(self) -> Loader:
         from kcache.clients.loader import Loader
 
         return Loader(self._parts.engine, self._parts.current_profile)
@@ -205,7 +208,7 @@ def _checked(jobs: int | None) -> int | None:
     return jobs
 
 
-def load(source: PathLike, **arguments: Any) -> "Module":
+def load(source: PathLike, **arguments: Any) -> Module:
     """`Cache.load` on the default cache."""
     return _default_cache().load(source, **arguments)
 
@@ -217,7 +220,7 @@ def install() -> None:
 
 def lease(
     device: Any = None, *, exclusive: bool = False, limit: int | None = None, timeout: float = 600
-) -> "AbstractContextManager[Lease]":
+) -> AbstractContextManager[Lease]:
     """Make a device and a pooled stream current, once fewer than `limit` leases are out on it."""
     from kcache.gpu import leases
     from kcache.gpu.device import number

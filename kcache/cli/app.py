@@ -1,52 +1,38 @@
 """The commands put together."""
 
+from collections.abc import Sequence
+from importlib import import_module
 from typing import Annotated
 
 import typer
 
 import kcache
-from kcache.cli import (
-    build,
-    doctor,
-    export,
-    import_,
-    inspect,
-    list_,
-    prune,
-    push,
-    run,
-    stats,
-    verify,
-    warm,
-)  # fmt: skip
 from kcache.cli.output import INTERRUPTED, Output, reported
 from kcache.support.errors import UsageError
 
-app = typer.Typer(
-    name="kcache",
-    help="Build CUDA kernels once, and never run a stale one.",
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
-for command in (
-    build,
-    warm,
-    list_,
-    inspect,
-    prune,
-    verify,
-    stats,
-    doctor,
-    run,
-    export,
-    import_,
-    push,
-):
-    app.command(
-        command.__name__.rpartition(".")[2].rstrip("_"),
-        context_settings={"allow_interspersed_args": command is not run},
-    )(command.command)
+# The module of each command, in the order of the help.
+_MODULES = {
+    module.rstrip("_"): module
+    for module in (
+        "build", "warm", "list_", "inspect", "prune", "verify", "stats", "doctor", "run",
+        "export", "import_", "push",
+    )
+}  # fmt: skip
+
+
+def app(commands: Sequence[str] = tuple(_MODULES)) -> typer.Typer:
+    made = typer.Typer(
+        name="kcache",
+        help="Build CUDA kernels once, and never run a stale one.",
+        callback=_options,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    for name in commands:
+        command = import_module(f"kcache.cli.{_MODULES[name]}").command
+        made.command(name, context_settings={"allow_interspersed_args": name != "run"})(command)
+    return made
 
 
 def _print_version(wanted: bool) -> None:
@@ -55,7 +41,6 @@ def _print_version(wanted: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def _options(
     version: Annotated[
         bool, typer.Option("--version", callback=_print_version, help="Show the version and exit.")
@@ -70,10 +55,11 @@ def main(arguments: list[str]) -> int:
 
 
 def _call(arguments: list[str]) -> int:
+    arguments = _command_first(arguments) or ["--help"]
+    # Typer takes time for each command that it is given, so it gets only the one that is called.
+    program = app(arguments[:1]) if arguments[0] in _MODULES else app()
     try:
-        status = app(
-            _command_first(arguments) or ["--help"], prog_name="kcache", standalone_mode=False
-        )
+        status = program(arguments, prog_name="kcache", standalone_mode=False)
     except typer.Abort:
         raise KeyboardInterrupt from None
     except Exception as error:

@@ -4,7 +4,7 @@ import typer
 
 from kcache.cli import shared
 from kcache.cli.output import Output
-from kcache.cli.run_without_typer import run
+from kcache.cli.run_and_report import run
 
 
 def command(

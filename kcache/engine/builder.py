@@ -111,11 +111,16 @@ class Builder:
         """A worker comes first and the lock second, so no lock is held while waiting for one."""
         slots = self._workers.slots(job.compiler, order.cluster, caller)
         deadline = time.monotonic() + order.timeout + _LOCK_GRACE_SECONDS
+        if order.goal is Goal.TRIAL:
+            with slots.take(order.priority, caller.check):
+                return Answer(self._compile(stores, job, order, caller), Origin.COMPILER)
         while True:
-            with slots.take(order.priority, caller.check, order.slots):
-                if order.goal is Goal.TRIAL:
-                    return Answer(self._compile(stores, job, order, caller), Origin.COMPILER)
-                with self._claim(stores, job, deadline) as (claim, is_ours):
+            claim = self._claims.get((stores.own.root, job.request.digest))
+            if claim is None or time.monotonic() > deadline:
+                with (
+                    slots.take(order.priority, caller.check, order.slots),
+                    self._claim(stores, job, deadline) as (claim, is_ours),
+                ):
                     if is_ours:
                         claim.answer = self._build_locked(stores, job, order, caller)
                         return claim.answer
@@ -171,7 +176,7 @@ def _wait_for_rival(
     stores: Stores, job: Job, claim: _Claim, deadline: float, check: Callable[[], None]
 ) -> Answer | None:
     """Wait until another thread or process is done with the request, and take what it made."""
-    while not claim.is_over.wait(TICK_SECONDS) and time.monotonic() < deadline:
+    while not claim.is_over.wait(5 * TICK_SECONDS) and time.monotonic() < deadline:
         check()
     if (made := claim.answer) and stores.match(made.entry, job):  # it may be in no store
         origin = Origin.STORE if made.origin is Origin.COMPILER else made.origin

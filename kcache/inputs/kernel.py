@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 
+from kcache.inputs.naming import first_kernel
 from kcache.model import targets
 from kcache.model.client import Profile
 from kcache.model.request import Job, Site
@@ -22,7 +23,6 @@ Define = str | int | float | bool | None
 PathLike = str | os.PathLike[str]
 
 _MACRO = re.compile(r"[A-Za-z_$][\w$]*(\([\w\s,.]*\))?")
-_KERNEL_NAME = re.compile(r"__global__\s+(?:\w+\s+|__\w+\s*\([^)]*\)\s*){0,16}?(?!__)(\w+)\s*\(")
 
 
 @dataclass(frozen=True)
@@ -134,8 +134,3 @@ def define_option(name: str, value: Define) -> str:
     if value is None:
         return f"-D{name}"
     return f"-D{name}={int(value) if isinstance(value, bool) else value}"
-
-
-def first_kernel(source: str) -> str:
-    match = _KERNEL_NAME.search(source)
-    return match[1] if match else "kernel"

@@ -6,8 +6,6 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-import platformdirs
-
 from kcache.model import targets
 from kcache.support import text, units
 from kcache.support.errors import UsageError, suggestion
@@ -32,16 +30,14 @@ class Settings(NamedTuple):
 
 def config_file() -> str:
     """Empty for a user with no home folder."""
-    folder = _in_home(platformdirs.user_config_dir)
+    folder = _in_home("XDG_CONFIG_HOME", "~/.config")
     return folder and os.path.join(folder, "config.toml")
 
 
-def _in_home(find: Callable[[str], str]) -> str:
-    try:
-        folder = find("kcache")
-    except (RuntimeError, KeyError):  # no HOME and no passwd entry, as in many containers
-        return ""
-    return folder if os.path.isabs(folder) else ""
+def _in_home(variable: str, default: str) -> str:
+    """Empty with no HOME and no passwd entry, as in many containers."""
+    folders = (os.environ.get(variable, "").strip(), os.path.expanduser(default))
+    return next((os.path.join(f, "kcache") for f in folders if os.path.isabs(f)), "")
 
 
 def _homeless_store() -> str:
@@ -82,7 +78,7 @@ def load(**arguments: object) -> Settings:
             raise UsageError(f"{where}: {error}") from None
         origins[name] = origin
     if origins["dir"] == "default":
-        values["dir"] = _in_home(platformdirs.user_cache_dir) or _homeless_store()
+        values["dir"] = _in_home("XDG_CACHE_HOME", "~/.cache") or _homeless_store()
     return Settings(**values, origins=origins)
 
 

@@ -2,8 +2,10 @@
 
 import binascii
 import hashlib
+import json
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from kcache.support import text
@@ -122,9 +124,10 @@ class Site(NamedTuple):
         """Headers here are read once in a process, and entries keep no copies of them."""
         return tuple(f"{folder}/" for folder in (*self.toolkit, *self.packages))
 
-    def to_row(self) -> tuple[object, ...]:
-        """For the index. Release 0.1.0 reads it unless it needs the last two fields."""
-        return self if self.name or self.packages else self[:-2]
+    @lru_cache(64)  # noqa: B019 - a program's kernels mostly have the same site
+    def as_row(self) -> str:
+        """As JSON, for the index. Release 0.1.0 reads it unless it needs the last two fields."""
+        return json.dumps(self if self.name or self.packages else self[:-2])
 
     @classmethod
     def from_row(cls, row: Iterable[Any]) -> "Site":

@@ -24,6 +24,7 @@ def main(module: str, address: str, argument: str, *paths: str) -> None:
         channel.listen(4096)
         if os.fork():
             return
+        os.setsid()  # so that the end of a terminal does not stop it from cleaning up
     sys.path += paths  # last, so that a module of the user's can't pose as a standard one
     __import__(module, fromlist=["main"]).main(channel, argument)
 

@@ -73,7 +73,7 @@ class Connection:
                     self._reach(), verb, head, cancel, SILENCE_SECONDS + patience
                 )
             except BlockingIOError:
-                self._launcher = os.urandom(8).hex()  # so that the next message gets a new one
+                self._renamed(os.urandom(8).hex())  # so that the next message gets a new one
                 raise InternalError("the compile service stopped answering") from None
             except OSError as error:
                 if cancel.is_set:
@@ -98,7 +98,7 @@ class Connection:
         """If nobody else uses the service, its workers are gone when this returns."""
         if self._address:
             with suppress(OSError):
-                self._exchange(self._connect(), Verb.LEAVE, {}, Cancel(), 10)
+                self._exchange(self._connect(self._address), Verb.LEAVE, {}, Cancel(), 10)
 
     def _sender(self, verb: Verb) -> Head:
         cpus = sorted(os.sched_getaffinity(0))
@@ -129,26 +129,30 @@ class Connection:
             channel.close()
 
     def _reach(self) -> socket:
-        self._address = address.of(self._launcher, self._store)
         with suppress(ConnectionRefusedError):
-            return self._connect()
+            return self._connect(self._address or self._renamed(self._launcher))
+        self._renamed(self._launcher)  # the process may have changed since it last started one
         try:
             pid = starter.start(self._main_module, f"{os.getpid()} {self._token}", self._address)
         except OSError as error:
             raise InternalError(f"can't start the compile service: {error.strerror}") from None
         with suppress(ChildProcessError):  # the program has waited for it, or ignores its children
             posix.waitpid(pid, 0)
-        return self._connect()
+        return self._connect(self._address)
 
-    def _connect(self) -> socket:
+    def _renamed(self, launcher: str) -> str:
+        self._launcher, self._address = launcher, address.of(launcher, self._store)
+        return self._address
+
+    def _connect(self, name: str) -> socket:
         # From `_socket`, which gevent leaves alone: a compile blocks, as it does without kcache.
         channel = socket(AF_UNIX, SOCK_STREAM)
         try:
             channel.settimeout(None)  # whatever default the program has set
             _limit_waits(channel, SILENCE_SECONDS)
-            channel.connect(f"\0{self._address}")
+            channel.connect(f"\0{name}")
             if peer_user(channel) != os.geteuid():
-                self._launcher = os.urandom(8).hex()
+                self._renamed(os.urandom(8).hex())
                 raise PermissionError("its socket is another user's")
         except BaseException:
             channel.close()

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import queue
 import select
 import threading
 import time
@@ -48,7 +49,7 @@ class Handler(Protocol):
     """The work that a server does."""
 
     def handle(self, verb: Verb, head: Head, caller: Caller) -> tuple[Head, bytes]:
-        """Called on a thread of the message's own."""
+        """Called on several threads at once, one for each message."""
 
     def tidy(self, idle_seconds: float) -> None:
         """Called each second, on a thread of its own, to stop workers that are idle for so long."""
@@ -75,6 +76,8 @@ class Server:
         self._lock = threading.Condition()
         self._clients = {first_client}  # each a process id and a token
         self._open = 0  # messages that are being answered
+        self._threads = 0
+        self._accepted: queue.SimpleQueue[socket] = queue.SimpleQueue()
         self._last_work = time.monotonic()
         logger = logging.getLogger("kcache")
         logger.addHandler(_ToCaller())
@@ -109,10 +112,17 @@ class Server:
             if peer_user(channel) != os.geteuid():
                 return channel.close()
             try:
-                threading.Thread(target=self._answer, args=[channel], daemon=True).start()
-                self._open += 1
+                if self._open == self._threads:  # threads are kept, since starting one is slow
+                    threading.Thread(target=self._answer_all, daemon=True).start()
+                    self._threads += 1
             except RuntimeError:  # at a process limit; the client tries again, then does without
-                channel.close()
+                return channel.close()
+            self._open += 1
+            self._accepted.put(channel)
+
+    def _answer_all(self) -> None:
+        while True:
+            self._answer(self._accepted.get())
 
     def _answer(self, channel: socket) -> None:
         try:

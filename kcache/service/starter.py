@@ -36,7 +36,7 @@ def start(
         [*command, module, address, argument, *paths],
         inherited | dict(environment or {}),
         file_actions=actions,
-        setsid=True,  # so that it outlives Ctrl-C, to clean up
+        setpgroup=0,  # so that it outlives Ctrl-C, to clean up
         setsigmask=(),
         setsigdef=(_SIGTERM, _SIGCHLD),
     )

@@ -1,6 +1,5 @@
 """The index's SQLite file: its schema, and how it is opened, written and thrown away."""
 
-import json
 import os
 import sqlite3
 import time
@@ -129,7 +128,7 @@ def refresh(db: sqlite3.Connection, store: Store, address: Address) -> bool:
 def _put(db: sqlite3.Connection, entry: Entry, size: int) -> None:
     site = entry.built.site
     known = db.execute("SELECT last_used, hits, file, site FROM entries WHERE key = ?", [entry.key])
-    use = known.fetchone() or (time.time(), 0, storable(site.file), json.dumps(site.to_row()))
+    use = known.fetchone() or (time.time(), 0, storable(site.file), site.as_row())
     drop(db, entry.key)
     row = (entry.key, entry.request_digest, storable(entry.name), storable(entry.defines))
     db.execute(
@@ -146,7 +145,7 @@ def note_use(db: sqlite3.Connection, key: str, hits: int, when: float, site: Sit
     db.execute(
         "UPDATE entries SET hits = hits + ?, last_used = max(last_used, ?), site = ?,"
         " file = coalesce(nullif(?, ''), file) WHERE key = ?",
-        (hits, when, json.dumps(site.to_row()), storable(site.file), key),
+        (hits, when, site.as_row(), storable(site.file), key),
     )
 
 

@@ -52,7 +52,8 @@ class Ledger:
         self._append({BYPASS + reason: 1})
 
     def _append(self, counts: Mapping[str, float], key: str = "", site: Site | None = None) -> None:
-        line = json.dumps([time.time(), counts, key, site]).encode() + b"\n"
+        place = site.as_row() if site else "null"
+        line = f'[{time.time()}, {json.dumps(counts)}, "{key}", {place}]\n'.encode()
         with suppress(OSError):
             status = self._write(line)
             if not status.st_nlink:  # the index took the file at that very moment
@@ -63,7 +64,11 @@ class Ledger:
 
     def _write(self, line: bytes) -> os.stat_result:
         # Opened each time, because the program may close descriptors that it does not know.
-        fd = self._store.create(f"{self._store.base}/uses/{self._name}-{os.getpid()}", os.O_APPEND)
+        path = f"{self._store.base}/uses/{self._name}-{os.getpid()}"
+        try:
+            fd = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_NOFOLLOW)
+        except FileNotFoundError:
+            fd = self._store.create(path, os.O_APPEND)
         try:
             os.write(fd, line)
             return os.fstat(fd)

@@ -45,5 +45,5 @@ def shielded(work: Callable[[], T]) -> T:
 
 def _has_handlers() -> bool:
     """Python's own for Ctrl-C does not count, since kcache never catches what that raises."""
-    handlers = map(_signal.getsignal, range(1, _signal.NSIG))
-    return any(callable(h) and h is not _signal.default_int_handler for h in handlers)
+    handlers = list(filter(callable, map(_signal.getsignal, range(1, _signal.NSIG))))
+    return handlers not in ([], [_signal.default_int_handler])

@@ -206,6 +206,7 @@ def test_verify_compares_the_index_in_both_directions(project):
     assert project.json("verify")["checked"] == 3
 
 
+@pytest.mark.short
 def test_rebuild_uses_the_stored_inputs_and_finds_wrong_code(project):
     project.write({"k.cu": '#include "v.h"\n#include <cuda_fp16.h>' + KERNEL, "v.h": IS_A})
     right = project.build()
@@ -276,6 +277,7 @@ def test_completions_are_current(project, shell):
     assert (REPOSITORY / "completions" / name).read_text() == script, "run completions/generate"
 
 
+@pytest.mark.short
 def test_completion_of_keys_names_and_targets(project):
     key = project.build(f"#define V 1{KERNEL}", name="stencil").key
 

@@ -39,6 +39,7 @@ ENCODINGS = {
 }
 
 
+@pytest.mark.short
 def test_the_examples_build_once(project):
     manifest = REPOSITORY / "examples/kcache.toml"
     assert counts(project.json("warm", manifest)) == (8, 0, 0)
@@ -142,6 +143,7 @@ def test_warnings_are_shown_when_built_and_kept(project):
         ("", "--nonsense", 2, "kcache build --help"),
     ],
 )
+@pytest.mark.short
 def test_errors(project, content, arguments, status, said):
     project.write({"k.cu": content, "binary.h": b"int\0x;", "huge.cu": ""})
     os.mkfifo("fifo")
@@ -194,6 +196,7 @@ def heed_ctrl_c():
     signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
+@pytest.mark.short
 def test_ctrl_c_stops_the_workers_and_keeps_what_was_built(project, tmp_path):
     project.write({"endless.cu": ENDLESS, "k.cu": f"#define V {A}{KERNEL}"})
     (tmp := tmp_path / "tmp").mkdir()
@@ -214,6 +217,7 @@ def test_ctrl_c_stops_the_workers_and_keeps_what_was_built(project, tmp_path):
     assert value_in(project.build().binary) == A and len(project.json("list")["entries"]) == 1
 
 
+@pytest.mark.short
 def test_a_terminal_gets_a_progress_bar_and_a_pipe_none(project):
     project.with_matrix(3)
     master, slave = pty.openpty()

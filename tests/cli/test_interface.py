@@ -6,6 +6,7 @@ import pytest
 from support import REPOSITORY
 
 
+@pytest.mark.short
 def test_all_that_was_public_in_0_1_0_still_is(project):
     pytest.importorskip("obstore")
     today = project.run(REPOSITORY / "tests/interface.py", program=[sys.executable]).stdout

@@ -38,6 +38,7 @@ compiler._NVRTCProgram.compile = spy
 
 
 @pytest.mark.parametrize("cupy_path", ["", *OTHER_CUPYS])
+@pytest.mark.short
 def test_nvrtc_gets_what_this_cupy_would_give_it(project, cupy_path):
     env = cupy_environment(cupy_path)
     project.write({"k.cu": SOURCE, "inc/v.h": IS_A})
@@ -118,6 +119,7 @@ def test_entries_are_named_for_kernel_and_caller(project):
     assert [entry["name"] for entry in project.json("list")["entries"]] == ["blur@filters"]
 
 
+@pytest.mark.short
 def test_frozen_names_the_kernel_and_the_reason(project):
     project.write({"inc/v.h": IS_A})
     program = python(f"raw_module({SOURCE!r}, '-Iinc')")
@@ -185,10 +187,11 @@ def test_run_starts_a_program_without_typer(project, flags):
     assert "typer" not in result.stderr
 
 
+@pytest.mark.short
 def test_a_call_of_run_that_goes_around_typer_means_the_same():
     words = "--frozen -q --quiet --record --record=a=b --record= --cache-dir --cache-dir=d"
     words = [*words.split(), "--", "--", "-", "", "--json", "--froz", "--frozen=1", "app", "app"]
-    command, rng = typer.main.get_command(app).commands["run"], random.Random(5)
+    command, rng = typer.main.get_command(app()).commands["run"], random.Random(5)
     calls = [rng.choices(words, k=rng.randint(0, 6)) for _ in range(1000)]
     plain = [(call, *parsed) for call in calls if (parsed := plain_run(["run", *call]))[1]]
     assert len(plain) > 200
@@ -231,6 +234,7 @@ def test_run_says_when_the_programs_python_has_no_kcache(project):
 
 
 @pytest.mark.parametrize("flags", [(), ("--frozen",)])
+@pytest.mark.short
 def test_run_passes_on_status_and_signals(project, flags):
     project.run("run", *flags, "--", "sh", "-c", "exit 7", status=7)
     project.run("run", *flags, "--", "sh", "-c", "kill -SEGV $$", status=-signal.SIGSEGV)
@@ -242,6 +246,7 @@ def test_run_passes_on_status_and_signals(project, flags):
     finish(process, 42)
 
 
+@pytest.mark.short
 def test_child_processes_and_forks_share_one_recording(project):
     project.write({"rank.py": PRELUDE + f"""
 import multiprocessing

@@ -19,6 +19,7 @@ def dask(tmp_path):
         yield cluster
 
 
+@pytest.mark.short
 def test_two_workers_build_what_a_local_warm_would(project, dask):
     dask.add_worker("one")
     dask.add_worker("two")

@@ -105,6 +105,7 @@ def run(project, body, *flags, prelude="", **keywords):
 
 
 @pytest.mark.parametrize("doing", PROGRAMS)
+@pytest.mark.short
 def test_a_program_is_served_and_sees_nothing(project, doing):
     result = run(project, PROGRAMS[doing], "--record=r.jsonl")
     assert "kcache" not in result.stderr and project.keys()
@@ -112,6 +113,7 @@ def test_a_program_is_served_and_sees_nothing(project, doing):
     wait_until(lambda: not project.own_processes(), 10)
 
 
+@pytest.mark.short
 def test_gevent(project):
     pytest.importorskip("gevent")
     body = "gevent.joinall([gevent.spawn(new_kernel) for _ in range(4)], raise_error=True)\n"

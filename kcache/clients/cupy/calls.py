@@ -5,6 +5,7 @@ import logging
 import os
 import re
 from contextlib import suppress
+from functools import lru_cache
 
 from kcache.clients.cupy.patches import NvrtcCall
 from kcache.model import targets
@@ -15,50 +16,46 @@ from kcache.support.errors import UsageError
 from kcache.tools.log import relocated
 from kcache.tools.nvrtc import options
 from kcache.tools.nvrtc.tool import TOOL as NVRTC
-from kcache.tools.tool import Call
+from kcache.tools.tool import Call, Parsed
 
 _REMARKS = re.compile(r"(?:nvrtc: warning: .*\n)*")
 
 
 def job(call: NvrtcCall, profile: Profile, name: str) -> tuple[Job, Site]:
     """The job, and its site as the caller wrote it. Raises UsageError to leave it to NVRTC."""
-    parsed = options.parse(call.options)
-    target = targets.combined(parsed.targets)
-    if (call.emit == "ltoir") != (options.LTO in parsed.options):
-        raise UsageError("with these options NVRTC makes no such output")
-    if call.emit == "ptx" and target.startswith("sm_"):
-        raise UsageError("NVRTC would also assemble this PTX")
     if call.source.startswith("\ufeff"):
         raise UsageError("NVRTC takes no byte-order mark")
     try:
         cwd = os.getcwd()
     except OSError:
         cwd = NO_FOLDER
-    given_name = call.name or "default_program"  # as NVRTC has it
-    site = Site(
-        search=tuple(text.absolute(folder, cwd) for folder in parsed.folders),
-        cwd=cwd,
-        line=_saved_source(call) if call.name == UNNAMED else "",
-        name=_located(given_name, cwd),
-    )
-    made = NVRTC.job(
-        Call(
-            profile.compiler,
-            name,
-            call.source,
-            parsed.options,
-            *targets.with_output(target, call.emit),
-            profile.marked(site),
-            call.name_expressions,
-            hints=profile.hints,
-        )
-    )
-    file = "" if call.name == UNNAMED else given_name
-    return made, Site(file, parsed.folders, line=made.site.line)
+    parsed = options.parse(call.options)
+    arch, site = _target_and_site(parsed, call.emit, cwd, profile)
+    given_name = "" if call.name == UNNAMED else call.name or "default_program"  # as NVRTC has it
+    if given_name:
+        site = site._replace(name=_located(given_name, cwd))
+    elif saved := _saved_source(call):
+        site = site._replace(line=saved)
+    arguments = (call.source, parsed.options, arch, call.emit, site, call.name_expressions)
+    made = NVRTC.job(Call(profile.compiler, name, *arguments, hints=profile.hints))
+    return made, Site(given_name, parsed.folders, line=made.site.line)
+
+
+@lru_cache(64)  # a program's kernels mostly have the same options
+def _target_and_site(parsed: Parsed, emit: str, cwd: str, profile: Profile) -> tuple[str, Site]:
+    target = targets.combined(parsed.targets)
+    if (emit == "ltoir") != (options.LTO in parsed.options):
+        raise UsageError("with these options NVRTC makes no such output")
+    if emit == "ptx" and target.startswith("sm_"):
+        raise UsageError("NVRTC would also assemble this PTX")
+    site = Site(search=tuple(text.absolute(folder, cwd) for folder in parsed.folders), cwd=cwd)
+    return targets.with_output(target, emit)[0], profile.marked(site)
 
 
 def log(stored: str, built: Site, as_written: Site, remarks: str) -> str:
     """`remarks` are NVRTC's on the options as the caller gave them, overridden ones and all."""
+    if not stored:
+        return remarks
     on_canonical_options = _REMARKS.match(stored)
     assert on_canonical_options is not None
     later = [x for x in on_canonical_options[0].splitlines(True) if x not in remarks]
@@ -68,8 +65,6 @@ def log(stored: str, built: Site, as_written: Site, remarks: str) -> str:
 
 def _located(name: str, cwd: str) -> str:
     """A program's name as a site has it. CuPy's temporary folders hold no headers."""
-    if name == UNNAMED:
-        return ""
     import tempfile
 
     folder, file = os.path.split(path := text.absolute(name, cwd))

@@ -8,6 +8,7 @@ from kcache.model.client import Profile
 from kcache.model.reasons import Finding, Health
 from kcache.model.request import Hints
 from kcache.support.errors import INSTALL_HINT
+from kcache.tools.nvrtc import identity
 from kcache.tools.nvrtc.tool import TOOL as NVRTC
 
 _SUPPORTED = ("13.6.", "14.0.", "14.1.", "14.2.", "14.3.")
@@ -52,11 +53,11 @@ class CupyClient:
         return self._profile or self._adopt(find())
 
     def _adopt(self, profile: Profile) -> Profile:
-        self._stamp, self._profile = _stamp(profile.compiler.path), profile
+        self._stamp, self._profile = identity.stamp(profile.compiler.path), profile
         return profile
 
     def notice_upgrade(self) -> bool:
-        if self.is_compiling or _stamp(self.profile().compiler.path) == self._stamp:
+        if self.is_compiling or identity.stamp(self.profile().compiler.path) == self._stamp:
             return False
         self._adopt(find(afresh=True))
         return True
@@ -82,11 +83,3 @@ def _verdict(profile: Profile) -> tuple[Health, str, str | None]:
     if not version.startswith(_SUPPORTED):
         return Health.NOTE, f"{version} is not among 13.6 to 14.3", INSTALL_HINT
     return Health.OK, version, None
-
-
-def _stamp(path: str) -> tuple[int, ...]:
-    try:
-        status = os.stat(path)
-    except OSError:
-        return ()
-    return status.st_ino, status.st_size, status.st_ctime_ns

@@ -12,7 +12,7 @@ from kcache.clients.cupy.client import CupyClient
 from kcache.clients.cupy.patches import Compiled, NvrtcCall
 from kcache.clients.cupy.read_ahead import ReadAhead
 from kcache.engine.engine import Engine
-from kcache.inputs.kernel import first_kernel
+from kcache.inputs.naming import first_kernel
 from kcache.model.reasons import Bypass
 from kcache.support import run_link, signals
 from kcache.support.errors import FrozenMissError, KcacheError, LoadError, RefusedError, UsageError
@@ -87,7 +87,9 @@ class DropIn:
 
     def _compile(self, call: NvrtcCall, name: str) -> Compiled:
         job, as_written = calls.job(call, self._client.profile(), name)
-        if (remarks := patches.remarks_on(call.options)) is None:
+        # The job lacks what was overridden or dropped, and NVRTC may have something to say of that.
+        is_verbatim = nvrtc_options.is_verbatim(call.options)
+        if (remarks := "" if is_verbatim else patches.remarks_on(call.options)) is None:
             raise UsageError("NVRTC refuses its options")
         try:
             entry = self._engine.get(job).entry

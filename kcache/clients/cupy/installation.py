@@ -5,6 +5,7 @@ import importlib.util
 import json
 import os
 import re
+import site
 import sys
 from collections.abc import Iterable
 from contextlib import suppress
@@ -14,6 +15,7 @@ from kcache.support import interpreter
 from kcache.support.errors import INSTALL_HINT, CompilerReplacedError, NoCompilerError
 
 _WHEEL_LIBRARIES = "nvidia/cu*/lib/libnvrtc.so.[0-9][0-9]"
+_WHEEL_HEADER = "nvidia/cu*/include/cuda_runtime.h"
 _DELETED = " (deleted)"  # how /proc marks a loaded file that was removed or replaced
 _ASK_PATHFINDER = (
     "import sys; sys.path[:] = sys.argv[1:]; from cuda import pathfinder; "
@@ -85,16 +87,20 @@ def _build_settings(package: str) -> dict[str, Any]:
 def _library_to_load(package: str, version: str) -> str:
     if version.startswith("13.") and (library := _ask_python(_ASK_LOADER, _soname(package))):
         return library
-    wheels = _installed(_WHEEL_LIBRARIES)
+    wheels = nvrtc_wheels()
     if version.startswith("13."):
         wheels = [path for path in wheels if path.endswith(_soname(package))]
     # cuda-pathfinder prefers a wheel too, but it can only tell by loading the library.
     return wheels[0] if len(wheels) == 1 else _ask_python(_ASK_PATHFINDER, *sys.path)
 
 
-def _installed(pattern: str) -> list[str]:
-    sites = [folder for folder in sys.path if folder.endswith("-packages")]
-    return [path for site in sites for path in glob.glob(f"{glob.escape(site)}/{pattern}")]
+def nvrtc_wheels() -> list[str]:
+    return _installed(_WHEEL_LIBRARIES)
+
+
+def _installed(pattern: str, among: list[str] | None = None) -> list[str]:
+    sites = among or [folder for folder in sys.path if folder.endswith("-packages")]
+    return [path for each in sites for path in glob.glob(f"{glob.escape(each)}/{pattern}")]
 
 
 def _ask_python(code: str, *arguments: str) -> str:
@@ -144,6 +150,9 @@ def _headers_that_cupy_13_adds(package: str, cuda: tuple[int, ...]) -> list[str]
 
 
 def _runtime_headers() -> tuple[str, ...]:
+    wheels = _installed(_WHEEL_HEADER, site.getsitepackages())
+    if len(wheels) == 1:  # cuda-pathfinder would choose it too, but takes long to import
+        return (os.path.dirname(wheels[0]),)
     from cuda import pathfinder
 
     with suppress(RuntimeError):

@@ -10,8 +10,9 @@ import threading
 import time
 from contextlib import suppress
 
+from kcache.clients.cupy import installation
 from kcache.engine.stores import Stores
-from kcache.tools.nvrtc import doubts
+from kcache.tools.nvrtc import doubts, identity
 
 _ENTRIES = 256
 _KEPT_BYTES = 64 << 10  # an entry that is never asked for stays in memory
@@ -50,6 +51,9 @@ class ReadAhead:
             return
         from kcache.store.index import Index
 
+        with suppress(Exception):
+            for library in installation.nvrtc_wheels()[:1]:  # most likely the one that CuPy loads
+                identity.of(library)
         for store in self._stores:
             with suppress(Exception), Index(store, as_is=True) as index:
                 for row in list(index.rows(order="used", descending=True, limit=_ENTRIES)):

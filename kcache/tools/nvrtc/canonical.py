@@ -11,23 +11,17 @@ from kcache.tools.tool import Call
 
 
 def job(call: Call) -> Job:
-    name, site = call.name, call.site
+    name = call.name
     source, line = _source(call.source, name)
-    options = nvrtc_options.parse(call.options).options
     in_memory = sorted((k, text.canonical_string(v, k)) for k, v in call.headers.items())
     if any(key.startswith("/") for key, _ in in_memory):
         raise UsageError("an in-memory header needs a relative name, such as 'config.h'")
     if call.binaries:
         raise UsageError("NVRTC takes no binary input")
     expressions = tuple(sorted(set(call.name_expressions)))
-    words = (*options, *expressions, *dict(in_memory), site.origin, site.cwd, *site.search)
-    if b"\0" in text.checked("".join(words) + site.line, f"an option, name or folder of {name}"):
-        raise UsageError(f"a name or folder given for {name} holds a NUL character")
-    if call.emit == "ltoir":  # which implies this option
-        options = tuple(option for option in options if option != nvrtc_options.LTO)
-    site = site._replace(
-        line=line or site.line, cwd=site.cwd if in_memory or _may_use_cwd(options, site) else ""
-    )
+    _check_text(*expressions, *call.headers)
+    options, site = _options_and_site(tuple(call.options), call.emit, call.site, bool(in_memory))
+    site = site._replace(line=line) if line else site
     if nvrtc_options.is_relocatable(options, call.emit) and not (site.file or site.name):
         # Modules that are linked together need names of their own.
         unique = digest_of(("name", part) for part in (source, *options))[:16]
@@ -36,6 +30,24 @@ def job(call: Call) -> Job:
     paths = (site.file or site.name, site.line, site.cwd, *site.search) if debug else ()
     request = Request(source, options, call.arch, call.emit, expressions, tuple(in_memory), paths)
     return Job(request, site, name, call.compiler, call.hints)
+
+
+@lru_cache(64)  # a program's kernels mostly have the same ones
+def _options_and_site(
+    given: tuple[str, ...], emit: str, site: Site, has_headers_in_memory: bool
+) -> tuple[tuple[str, ...], Site]:
+    options = nvrtc_options.parse(given).options
+    _check_text(*options, site.origin, site.cwd, site.line, *site.search)
+    if emit == "ltoir":  # which implies this option
+        options = tuple(option for option in options if option != nvrtc_options.LTO)
+    uses_cwd = has_headers_in_memory or _may_use_cwd(options, site)
+    return options, site if uses_cwd else site._replace(cwd="")
+
+
+def _check_text(*words: str) -> None:
+    for word in words:
+        if b"\0" in text.checked(word, repr(word)):
+            raise UsageError(f"{word!r} holds a NUL character")
 
 
 @lru_cache(2)  # so that the cells of a matrix share one copy of their source

@@ -11,7 +11,6 @@ from typing import NamedTuple
 
 from kcache.model.entry import SOURCE, Entry, Includes, Inputs
 from kcache.model.request import Job, Request
-from kcache.tools.binaries import holds_source_name
 from kcache.tools.nvrtc import options
 
 _QUOTED_INCLUDE = re.compile(r"include\w*+[\s(]*+[^<]")
@@ -55,7 +54,7 @@ def _names_any(spellings: set[str], paths: tuple[str, ...]) -> bool:
 
 def _doubt(facts: _Facts, request: Request, binary: bytes, compiler: str, pch: bool) -> str:
     in_memory = dict(request.headers)
-    stated = _STATED_VERSION.search(binary)
+    stated = _STATED_VERSION.match(binary, max(0, binary.find(b"Cuda compilation tools")))
     if facts.has_include_next:
         return "#include_next"
     named = set(_QUOTED_NAME.findall(request.source)) if facts.own_paths else set()
@@ -93,6 +92,8 @@ def about(entry: Entry, job: Job) -> str:
     """What may be wrong with an entry of this job's request. Empty if nothing is."""
     facts, request = learn(entry), job.request
     if options.is_relocatable(request.options, request.emit) and not facts.has_name:
+        from kcache.tools.binaries import holds_source_name
+
         names = {os.path.basename(site.origin) for site in (entry.built.site, job.site)}
         if len(names) > 1 and holds_source_name(entry.binary, entry.emit):
             return "the file's name in its symbols"

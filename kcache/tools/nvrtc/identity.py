@@ -1,6 +1,7 @@
 """Which build of NVRTC a file is, told without loading it."""
 
 import hashlib
+import os
 import struct
 
 from kcache.model.request import Compiler
@@ -9,8 +10,25 @@ from kcache.tools import elf
 
 NAME = "nvrtc"
 
+_known: dict[tuple[int, ...], str] = {}  # by stamp, since finding the version takes milliseconds
+
+
+def stamp(library: str) -> tuple[int, ...]:
+    """Changes when the file is replaced. Empty if it is gone."""
+    try:
+        status = os.stat(library)
+    except OSError:
+        return ()
+    return status.st_dev, status.st_ino, status.st_size, status.st_ctime_ns
+
 
 def of(library: str) -> Compiler:
+    if (now := stamp(library)) not in _known:
+        _known[now] = _read(library)
+    return Compiler(NAME, library, _known[now])
+
+
+def _read(library: str) -> str:
     try:
         with elf.mapped(library) as file:
             build = file.content(".note.gnu.build-id")[16:].hex()
@@ -20,4 +38,4 @@ def of(library: str) -> Compiler:
                 build = hashlib.file_digest(stream, "sha256").hexdigest()[:40]
     except (OSError, ValueError, LookupError, struct.error) as error:
         raise NoCompilerError(f"can't read {library}: {error}; reinstall it") from None
-    return Compiler(NAME, library, f"NVRTC {version or 'of unknown version'} (build {build})")
+    return f"NVRTC {version or 'of unknown version'} (build {build})"

@@ -38,7 +38,7 @@ _FLAGS = """
     | --no-display-error-number -no-err-no
 """
 # Recordable too, but they keep their spelling and their order.
-_AS_WRITTEN = re.compile(
+_AS_WRITTEN = (
     r"--?(brief-diag(nostics)?|modify-stack-limit|warning-as-error|Werror|Wreorder|Wconversion"
     r"|fmax-errors|fno-signed-zeros|ffinite-math-only|utf-8|enable-tile|simt-only|default-tile"
     r"|tile-preview|diagnose-implicit-tile-var|pch-verbose|pch-messages"
@@ -55,7 +55,7 @@ _PTXAS_OPTION = (
     r"|--?(d[ls]cm|f[ls]cm|(def|force)-(load|store)-cache|maxrregcount|fmad|register-usage-level"
     r"|allow-expensive-optimizations|minnctapersm|maxntid)=\w+(,\d+)*)"
 )
-_RECORDABLE_FOR_A_PHASE = re.compile(
+_RECORDABLE_FOR_A_PHASE = (
     rf"--ptxas-options= *{_PTXAS_OPTION}([, ]+{_PTXAS_OPTION})*"
     r"|-Xcudafe=--(diag_(suppress|warning|error|remark)=[\w,]+|display_error_number)"
 )
@@ -153,21 +153,28 @@ def _rank(option: str) -> tuple[int, str]:
     return 2, ""
 
 
+def is_verbatim(arguments: tuple[str, ...]) -> bool:
+    """Whether the canonical form has a word for each argument, having dropped and merged none."""
+    options, folders, targets = _parse(arguments)
+    return len(targets) == 1 and len(options) + len(folders) + 1 == len(arguments)
+
+
 def values(options: Iterable[str], flag: str) -> list[str]:
     return [option[len(flag) + 1 :] for option in options if option.startswith(f"{flag}=")]
 
 
 def embeds_paths(options: Iterable[str]) -> bool:
-    return any(option in ("--device-debug", "--generate-line-info") for option in options)
+    return not {"--device-debug", "--generate-line-info"}.isdisjoint(options)
 
 
 def is_relocatable(options: Iterable[str], emit: str) -> bool:
     return emit == "ltoir" or RELOCATABLE in options
 
 
+@lru_cache(256)
 def is_recordable(option: str) -> bool:
     """Whether a canonical option is known to write no file."""
     name = option.partition("=")[0]
     if name in ("--ptxas-options", "-Xcudafe"):
-        return bool(_RECORDABLE_FOR_A_PHASE.fullmatch(option))
-    return option[:2] in ("-D", "-U") or name in _KNOWN or bool(_AS_WRITTEN.fullmatch(option))
+        return bool(re.fullmatch(_RECORDABLE_FOR_A_PHASE, option))
+    return option[:2] in ("-D", "-U") or name in _KNOWN or bool(re.fullmatch(_AS_WRITTEN, option))

@@ -1,4 +1,4 @@
-"""The body of `kcache run`, which `__main__` calls directly when the arguments are plain."""
+"""The body of `kcache run`. It imports no typer, so that `__main__` can call it directly."""
 
 from typing import NoReturn
 
