@@ -63,11 +63,11 @@ def _call(arguments: list[str]) -> int:
     except typer.Abort:
         raise KeyboardInterrupt from None
     except Exception as error:
-        if not hasattr(error, "format_message"):  # click's errors, wherever typer keeps them
+        if not hasattr(error, "format_message"):  # click's errors have no fixed home in typer
             raise
         path = getattr(getattr(error, "ctx", None), "command_path", "kcache")
         raise UsageError(f"{error.format_message()}\nSee `{path} --help`.") from None
-    if status == INTERRUPTED:  # which is what typer makes of Ctrl-C
+    if status == INTERRUPTED:  # typer turns Ctrl-C into this status
         raise KeyboardInterrupt
     return int(status or 0)
 

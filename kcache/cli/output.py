@@ -77,7 +77,7 @@ class Output:
 
     def error(self, text: str) -> None:
         first, newline, rest = f"kcache: error: {text}".partition("\n")
-        if sys.stderr.isatty():  # a log is better searched with its lines whole
+        if sys.stderr.isatty():  # in a log file, a line that is not wrapped is easier to search
             first = _wrapped(first, "", "  ")
         _to_stderr(_styled(first + newline + rest, "error", sys.stderr))
 
@@ -159,7 +159,7 @@ def reported(output: Output, command: Callable[[], int]) -> int:
     except UnicodeError as error:
         return output.failure(f"a name can't be spelled in this locale ({error}); use UTF-8", 2)
     except KeyboardInterrupt:
-        # Threads may still be waiting for a lock or a remote.
+        # Exit at once, without waiting for threads. The service cleans up by itself.
         os._exit(output.failure("interrupted", INTERRUPTED))
     finally:
         for stream in (sys.stdout, sys.stderr):

@@ -42,9 +42,7 @@ class Recorder:
             self._warnings.once(f"{job.name} is not recorded: a recording may not pass {risky[0]}")
             return
         lines = [{"cupy": self._client.profile().version}, self._line(job)]
-        with recording.exclusive(
-            self._path
-        ) as file:  # which keeps this process's threads apart too
+        with recording.exclusive(self._path) as file:  # this also keeps our threads apart
             self._catch_up(file)
             file.writelines(
                 recording.encoded(x) for x in lines if recording.identity(x) not in self._recorded

@@ -110,13 +110,15 @@ class Server:
         with suppress(OSError):
             channel = socket(fileno=self._listener._accept()[0])  # type: ignore[attr-defined]
             if peer_user(channel) != os.geteuid():
-                return channel.close()
+                channel.close()
+                return
             try:
                 if self._open == self._threads:  # threads are kept, since starting one is slow
                     threading.Thread(target=self._answer_all, daemon=True).start()
                     self._threads += 1
             except RuntimeError:  # at a process limit; the client tries again, then does without
-                return channel.close()
+                channel.close()
+                return
             self._open += 1
             self._accepted.put(channel)
 

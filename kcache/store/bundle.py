@@ -30,7 +30,8 @@ MAX_BYTES = 64 << 30
 
 _FIRST, _LAST = "kcache-bundle.json", "SHA256"
 _ENTRY = re.compile(r"entries/([0-9a-f]{64})")
-_GZIP_HEADER = b"\x1f\x8b\x08\x00\x00\x00\x00\x00\x00\xff"  # which gzip's own checksum leaves out
+# gzip's checksum does not cover its header, so that is compared with this.
+_GZIP_HEADER = b"\x1f\x8b\x08\x00\x00\x00\x00\x00\x00\xff"
 _BLOCK = tarfile.BLOCKSIZE
 
 
@@ -152,7 +153,8 @@ def _members(stream: IO[bytes]) -> Iterator[tuple[str, bytes]]:
                 raise DamagedError(f"it unpacks beyond the limits of {limits}")
             yield member.name, archive.read(member.size)
             archive.read(-member.size % _BLOCK)
-        if any(archive.read(tarfile.RECORDSIZE * 2)) or archive.read(1):  # gzip checks at its end
+        # Reading to the very end also makes gzip check its checksum.
+        if any(archive.read(tarfile.RECORDSIZE * 2)) or archive.read(1):
             raise DamagedError("something follows its end")
     if start != _GZIP_HEADER:
         raise DamagedError("it was altered, or packed again")

@@ -43,7 +43,7 @@ MIGRATIONS = [
 
 
 class NewerSchemaError(sqlite3.OperationalError):
-    pass
+    """A later release wrote the index, so this one must leave it alone."""
 
 
 def path_in(store: Store) -> str:
@@ -62,7 +62,7 @@ def connect(target: str, timeout: float = 0) -> sqlite3.Connection:
         target, timeout=timeout, isolation_level=None, uri=target.startswith("file:")
     )
     try:
-        db.execute("PRAGMA synchronous = OFF")  # what a power cut breaks is rebuilt
+        db.execute("PRAGMA synchronous = OFF")  # a corrupt index is rebuilt from the files
         db.execute("PRAGMA cache_size = -32768")
         if _version(db) < len(MIGRATIONS):
             with transaction(db):

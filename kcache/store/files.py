@@ -174,12 +174,12 @@ class Store:
     @contextmanager
     def _changing(self, address: Address) -> Iterator[None]:
         def mark() -> None:
-            with suppress(OSError):  # removing must work on a full disk
+            with suppress(OSError):  # on a full disk the mark fails, and a removal must still work
                 os.close(self.create(self._marker(address)))
 
         mark()
         yield
-        mark()  # again, in case a reader settled it before the change
+        mark()  # again, since a reader may have cleared the mark before the change was made
 
     @contextmanager
     def lock(self, name: str, timeout: float) -> Iterator[locks.Hold]:
@@ -199,7 +199,7 @@ class Store:
             try:
                 with open(self.create(temporary), "wb") as file:
                     with suppress(OSError):
-                        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)  # tells prune it's in use
+                        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)  # so prune leaves it
                     file.write(data)
                     file.flush()
                     if durable:

@@ -28,6 +28,8 @@ T = TypeVar("T")
 
 
 class Row(NamedTuple):
+    """What the index knows of one entry."""
+
     key: str
     request: str
     name: str
@@ -284,9 +286,8 @@ class Index:
             damaged += self._refresh(db, list({Address(*row[:2]) for row in on_disk ^ indexed}))
         with database.transaction(db):
             database.add_to_counter(db, _COMPLETE, 1)
-            db.execute(
-                "DELETE FROM totals"
-            )  # prune evicts by these, so they are not taken on trust
+            # Prune goes by the totals, so they are added up again in case they are wrong.
+            db.execute("DELETE FROM totals")
             db.execute(
                 "INSERT INTO totals SELECT arch, count(*), sum(size) FROM entries GROUP BY 1"
             )

@@ -21,7 +21,7 @@ log = logging.getLogger("kcache")
 
 HITS = "hits"
 SECONDS_SAVED = "seconds saved"
-MISS = "miss: "  # and the reason
+MISS = "miss: "  # a counter's name is this and the reason
 BYPASS = "bypass: "
 
 _LOCK_SECONDS = 2.0

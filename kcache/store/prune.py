@@ -16,11 +16,13 @@ from kcache.store.index import Filter, Index, Row
 log = logging.getLogger("kcache")
 
 _LOCK = re.compile(r"[0-9a-f]{64}|pins")
-_ABANDONED_SECONDS = 3600  # for a file system that can't tell us what is in use
+_ABANDONED_SECONDS = 3600  # without flock, a file of this age is taken to be unused
 
 
 @dataclass
 class Pruned:
+    """What a prune did, or would do."""
+
     removed: int = 0
     freed_bytes: int = 0
     remaining: int = 0
@@ -32,6 +34,8 @@ class Pruned:
 
 
 class Pruner:
+    """One prune: call `begin`, then `remove` for each criterion, then `finish`."""
+
     def __init__(
         self, index: Index, unpin: Iterable[str], dry_run: bool, report: Callable[[Row], None]
     ) -> None:
@@ -39,7 +43,7 @@ class Pruner:
         self._store = index.store
         self._dry_run = dry_run
         self._report = report
-        self._gone: set[str] = set()  # in a dry run
+        self._gone: set[str] = set()  # the keys that a dry run has pretended to remove
         self._spared: set[str] = set()
         self._result = Pruned(unpinned=tuple(unpin))
 

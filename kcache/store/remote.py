@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 log = logging.getLogger("kcache")
 
 _UPLOADS_AT_ONCE = 16
-_PUSH_PATIENCE = 6  # times the limit for a fetch
+_PUSH_PATIENCE = 6  # an upload may take so many times as long as a fetch
 _CANDIDATES = 64  # of one request, newest first
 
 
@@ -32,7 +32,7 @@ class Pushed(NamedTuple):
     pushed: int
     present: int
     pushed_bytes: int
-    damaged: int  # here, and so left out
+    damaged: int  # entries of the store that were left out for that
 
 
 class Remote:
@@ -116,7 +116,7 @@ class Remote:
                 os.makedirs(self.url.removeprefix("file://"), exist_ok=True)
             pages = self._connect().list(f"{BUCKET}/", chunk_size=1000)
             there = {item["path"] for page in pages for item in page}
-            # Nothing can stand in for an upload, so it gets more time and more tries.
+            # A failed fetch only costs a compile, but a failed upload is final. So it gets more time.
             client = _client(self.url, _PUSH_PATIENCE * self._timeout, retries=5)
             missing = []
             for address in (address for shard in SHARDS for address in store.scan(shard)):
@@ -124,7 +124,8 @@ class Remote:
                     present += 1
                 else:
                     missing.append(address)
-            sent += map(upload, missing[:1])  # alone: a new bucket may stall on a crowd
+            # The first goes alone, because a new bucket may stall on many uploads at once.
+            sent += map(upload, missing[:1])
             for start in range(1, len(missing), 1000):
                 sent += threads.map(upload, missing[start : start + 1000])
         sizes = [size for size in sent if size > 0]

@@ -21,6 +21,8 @@ _CLOCK_SLACK_SECONDS = 60
 
 
 class _Line(NamedTuple):
+    """One line of a ledger: counts to add, and the entry that was used, if any."""
+
     time: float
     counts: dict[str, float]
     key: str

@@ -7,6 +7,8 @@ _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76
 
 
 class Gpu(NamedTuple):
+    """A visible GPU. Its capability is 90 for sm_90."""
+
     name: str
     capability: int
 

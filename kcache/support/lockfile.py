@@ -23,7 +23,7 @@ def exclusive(path: str) -> Iterator[None]:
             holder, since = current, time.monotonic()
         elif _is_dead(holder) or time.monotonic() - since > _patience(holder):
             _release(path, holder)
-        time.sleep(0.002 + os.urandom(1)[0] / 25_000)  # apart, so that waiters take turns
+        time.sleep(0.002 + os.urandom(1)[0] / 25_000)  # at random, so that waiters take turns
     try:
         yield
     finally:

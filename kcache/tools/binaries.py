@@ -16,6 +16,8 @@ _VARYING = re.compile(rb"_[0-9a-f]{8}_|\d+")
 
 
 class Resources(NamedTuple):
+    """What one kernel needs of a GPU. The numbers are None for PTX."""
+
     name: str
     registers: int | None = None
     shared_bytes: int | None = None

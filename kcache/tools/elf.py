@@ -16,6 +16,8 @@ _NO_BITS = 8
 
 
 class Section(NamedTuple):
+    """Where a section lies in the file. `link` is the number of its table of names."""
+
     type: int
     offset: int
     size: int
@@ -23,6 +25,8 @@ class Section(NamedTuple):
 
 
 class Symbol(NamedTuple):
+    """One row of a symbol table."""
+
     name: str
     type: int
     other: int
@@ -30,6 +34,8 @@ class Symbol(NamedTuple):
 
 
 class Elf:
+    """A file's sections, symbols and imports, read in place."""
+
     def __init__(self, data: bytes | mmap.mmap) -> None:
         self._data = data
         (table,) = struct.unpack_from("<Q", data, 0x28)
@@ -64,7 +70,7 @@ class Elf:
         symbols = self.symbols(".dynsym")
         for name in self.sections.keys() & {".rela.plt", ".rela.dyn"}:
             section = self.sections[name]
-            # Backwards, to stop short of the 200,000 relocations that name no symbol.
+            # Those with a symbol come last, after 200,000 without one. So this goes backwards.
             for start in reversed(range(0, section.size, _RELOCATION.size)):
                 address, _, symbol, _ = _RELOCATION.unpack_from(self._data, section.offset + start)
                 if symbol:

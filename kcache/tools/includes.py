@@ -186,7 +186,7 @@ class Watch:
         self._absent = {_first_gap(path) for path in empty - self._not_files}
 
     def holds(self) -> bool:
-        # Contents, never timestamps: they can be kept, and they lag on network file systems.
+        # This compares contents, since an edit may keep a timestamp and NFS may show an old one.
         try:
             unchanged = all(text.read_regular(path) == known for path, known in self._files)
         except OSError:

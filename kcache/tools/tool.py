@@ -82,7 +82,7 @@ class Runner(Protocol):
 class Tool(Protocol):
     """All but `start` run in users' programs too, so they load no compiler."""
 
-    environment: Mapping[str, str]  # of the process in which it is started
+    environment: Mapping[str, str]  # variables for the process in which it is started
 
     def identify(self, path: str) -> Compiler:
         """The exact build that is installed there. Raises NoCompilerError."""

@@ -94,4 +94,4 @@ def _saved_source(call: NvrtcCall) -> str:
                 file.write(content)
     except OSError as error:
         logging.getLogger("kcache").warning("can't save %s: %s", path, error.strerror)
-    return "" if re.search(r'["\\\n]', path) else path  # which a #line could not hold
+    return "" if re.search(r'["\\\n]', path) else path  # a #line can't hold these

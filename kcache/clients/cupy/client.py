@@ -45,7 +45,8 @@ class CupyClient:
     """See `Client`. Files, manifests and `load` get its profile too, so that programs hit them."""
 
     def __init__(self) -> None:
-        self.is_compiling = False  # CuPy itself, which goes on with the NVRTC that it has loaded
+        # Once the drop-in is installed, answers must stay those of the NVRTC that CuPy has loaded.
+        self.keeps_compiler = False
         self._profile: Profile | None = None
         self._stamp: tuple[int, ...] = ()
 
@@ -57,7 +58,7 @@ class CupyClient:
         return profile
 
     def notice_upgrade(self) -> bool:
-        if self.is_compiling or identity.stamp(self.profile().compiler.path) == self._stamp:
+        if self.keeps_compiler or identity.stamp(self.profile().compiler.path) == self._stamp:
             return False
         self._adopt(find(afresh=True))
         return True

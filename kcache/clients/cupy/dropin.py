@@ -30,7 +30,7 @@ def install(engine: Engine, client: CupyClient) -> None:
     except ImportError as error:
         raise LoadError(f"the drop-in needs CuPy: {error}") from None
     if patches.is_recognised():
-        client.is_compiling = True
+        client.keeps_compiler = True
         patches.patch(DropIn(engine, client))
         run_link.leave_mark(run_link.USED_KCACHE)
         return

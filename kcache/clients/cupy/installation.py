@@ -141,7 +141,7 @@ def _release(text: str) -> tuple[int, ...]:
 def _headers_that_cupy_13_adds(package: str, cuda: tuple[int, ...]) -> list[str]:
     if cuda < (12, 2):
         return []
-    if _build_settings(package).get("packaging") == "conda":  # active or not
+    if _build_settings(package).get("packaging") == "conda":  # whether or not it is activated
         machine = os.uname().machine.replace("aarch64", "sbsa")
         return [f"{sys.prefix}/targets/{machine}-linux/include", f"{sys.prefix}/include"]
     wheel, folder = ("_cu12", "cuda_runtime") if cuda[0] == 12 else ("", f"cu{cuda[0]}")

@@ -124,7 +124,7 @@ def patch(handler: Handler) -> None:
             handler.bypassed(reason)
         else:
             given["cache_in_memory"] = True
-            if "extra_source" in given:  # only ever hashed, for CuPy's own cache
+            if "extra_source" in given:  # large, and only hashed for CuPy's own cache
                 given["extra_source"] = None
         with route.set(ours=not reason, is_unnamed=is_unnamed and not reason, stock_reason=reason):
             return original(**given)

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
 
 class _AfterCupyCompiler:
+    """An import hook that installs the drop-in as soon as CuPy's compiler module has run."""
+
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         spec = _find(name, path) if name == "cupy.cuda.compiler" else None
         if spec and spec.loader:

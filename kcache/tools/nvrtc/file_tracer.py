@@ -19,7 +19,8 @@ from kcache.tools.includes import TOO_LARGE, File, read_header
 from kcache.tools.nvrtc.interpose import interpose, libc
 from kcache.tools.nvrtc.library import Nvrtc
 
-# An empty folder at the front of the search path: what is asked of it gives away the spelling.
+# An empty folder that is put first in the search path. NVRTC tries it for every name that it
+# searches for, which shows how each name was spelled.
 BEACON = "/dev/null/kcache"
 
 
@@ -32,7 +33,9 @@ class Trace:
     files: dict[str, File | None] = field(default_factory=dict)
     read: set[str] = field(default_factory=set)  # not merely probed
     searched: set[str] = field(default_factory=set)  # spellings that went down the search path
-    direct: set[tuple[str, str]] = field(default_factory=set)  # other probes: asking file, path
+    direct: set[tuple[str, str]] = field(
+        default_factory=set
+    )  # all other probes: who asked, and where
     absolute: set[str] = field(default_factory=set)
     relative: set[str] = field(default_factory=set)  # paths that start at the working directory
     failure: str = ""  # why the compile is not the one that NVRTC would have done alone
@@ -94,7 +97,7 @@ class Tracer:
     def start(self, trace: Trace) -> None:
         self._trace = trace
         self._streams: dict[int, str] = {}  # open headers, innermost last
-        self._buffers: dict[int, bytes] = {}  # which libc reads from, and so must live
+        self._buffers: dict[int, bytes] = {}  # kept alive while libc reads from them
         self._chain: set[str] = set()  # where the current search may go on to
         self._last = self._statted = ""
 
@@ -122,7 +125,7 @@ class Tracer:
                 self._note(path)
         else:
             if trace.files.get(path):
-                trace.reliable = False  # deleted under us
+                trace.reliable = False  # it was deleted during the compile
             trace.files.setdefault(path, None)
             ctypes.set_errno(errno.ENOENT)
         return status

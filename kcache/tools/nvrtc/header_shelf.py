@@ -21,7 +21,13 @@ from kcache.tools.nvrtc.session import Result, Session
 
 _SHELF_BYTES = 1 << 30
 _KEPT_IN_MEMORY = 8
-_NOTES = ("read", "searched", "direct", "absolute", "relative")  # the sets of a trace
+_NOTES = (
+    "read",
+    "searched",
+    "direct",
+    "absolute",
+    "relative",
+)  # the fields of a trace that are sets
 _QUIET = "--pch-messages=false"
 
 

@@ -19,6 +19,8 @@ _READ = CFUNCTYPE(c_long, c_int, c_void_p, c_size_t, c_long, use_errno=True)
 
 
 class Heap:
+    """Takes over NVRTC's calls of `mmap` within that heap."""
+
     def __init__(self, nvrtc: Nvrtc) -> None:
         self._nvrtc = nvrtc
         self._start = self._dirty_end = 0

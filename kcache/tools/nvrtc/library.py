@@ -11,12 +11,16 @@ _OUTPUTS = {"cubin": "CUBIN", "ptx": "PTX", "ltoir": "LTOIR"}
 
 
 class Compiled(NamedTuple):
+    """What NVRTC gave for one program."""
+
     binary: bytes | None  # None if it failed
     lowered_names: dict[str, str]
     log: str
 
 
 class Nvrtc:
+    """One loaded library."""
+
     def __init__(self, path: str) -> None:
         self.path = path
         self.library = ctypes.CDLL(path)

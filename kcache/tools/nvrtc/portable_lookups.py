@@ -41,7 +41,9 @@ def derive(trace: Trace, request: Request) -> tuple[Includes, dict[int, Copy]]:
     pre_included = options.values(request.options, "--pre-include")
     for spelling in map(text.to_path, pre_included):
         record.ask("absolute" if spelling.startswith("/") else "first", SOURCE, spelling)
-        record.explained.add(os.path.join(os.getcwd(), spelling))  # NVRTC tries it twice
+        record.explained.add(
+            os.path.join(os.getcwd(), spelling)
+        )  # NVRTC also tries it by this path
     named = set(_absolute_names(trace, written))
     named |= trace.absolute - record.replay.seen.keys() - set(map(trace.in_cwd, trace.relative))
     for spelling in sorted(trace.searched):
@@ -53,7 +55,7 @@ def derive(trace: Trace, request: Request) -> tuple[Includes, dict[int, Copy]]:
         record.ask("absolute", SOURCE, path)
     record.follow()
     if any(o.startswith("-Xcudafe") and not options.is_recordable(o) for o in request.options):
-        record.ask("site", SOURCE, site_name(trace.site))  # it may add folders behind our back
+        record.ask("site", SOURCE, site_name(trace.site))  # such an option may add folders
     # The safety net. If the compiler looked somewhere for a reason that we can't name, then that
     # place has to stay as it is, and the entry holds for this very site alone.
     while unexplained := record.unexplained():
@@ -90,7 +92,7 @@ class _Record:
         self._trace = trace
         self._written = written
         self._has_computed_include = bool(_COMPUTED_INCLUDE.search(written))
-        self._numbers: dict[Place, int] = {}  # of the headers
+        self._numbers: dict[Place, int] = {}  # each header's
         self._lookups: dict[tuple[Kind, int, str], int] = {}
         self._names: list[str] = []
         self._neighbours: dict[str, int] = {}

@@ -25,7 +25,8 @@ from kcache.tools.nvrtc.selfcheck import tracking_works
 from kcache.tools.nvrtc.session import Result, Session
 from kcache.tools.tool import Features, Product
 
-_REFUSED_TARGET = re.compile("invalid value for --gpu-architecture|with --nv_arch flag")  # sm_80a
+# What NVRTC says of a suffix that the GPU does not have, as in sm_80a.
+_REFUSED_TARGET = re.compile("invalid value for --gpu-architecture|with --nv_arch flag")
 
 
 class NvrtcRunner:

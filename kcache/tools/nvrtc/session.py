@@ -19,6 +19,8 @@ _VERBOSE = re.compile(r"(?<![^\s,])(-v|--verbose)(?![^\s,])")
 
 
 class Result(NamedTuple):
+    """One compile, with what it asked of the file system."""
+
     binary: bytes | None  # None if it failed
     lowered_names: dict[str, str]
     log: str  # as the user's options alone would give it
@@ -27,6 +29,8 @@ class Result(NamedTuple):
 
 
 class Session:
+    """Compiles one request at a time, and traces each."""
+
     def __init__(self, library: str, scratch: str) -> None:
         self.nvrtc = Nvrtc(library)
         self._tracer: Tracer | None = None
