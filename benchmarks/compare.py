@@ -131,7 +131,7 @@ class Benchmark:
         warm, kernels = [*KCACHE, "warm", recording, "-q", "--arch"], self.folder / "kernels.pickle"
         with kcache.Cache(self.caches("full")["KCACHE_DIR"], remote="", layers=()) as cache:
             outcomes = cache.warm(recording, arch=arch)
-            jobs = sources.jobs(settings.load(), client.find, [recording], arch)
+            jobs = sources.jobs(settings.load(), client.CupyClient().profile, [recording], arch)
         plain = [
             (request.source, [*(f"-I{d}" for d in site.search), *request.options, f"-arch={arch}"],
              request.name_expressions, outcome.binary)

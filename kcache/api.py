@@ -6,7 +6,7 @@ import os
 import weakref
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import kcache
 from kcache.clients.cupy.client import CupyClient
@@ -31,31 +31,26 @@ if TYPE_CHECKING:  # imported where they are used, so that a program pays only f
     from kcache.inputs.kernel import Define, Kernel, PathLike
 
 
-class Parts(NamedTuple):
+class Parts:
     """What a cache is made of. This is the one place where they are put together."""
 
-    settings: Settings
-    stores: Stores
-    client: CupyClient
-    engine: Engine
-
-    @classmethod
-    def assemble(cls, chosen: Settings) -> Parts:
+    def __init__(self, chosen: Settings) -> None:
         logs.set_up(None if chosen.origins["log"] == "default" else chosen.log)
         warnings, client, on_request = logs.Warnings(), CupyClient(), None
         if path := os.environ.get(run_link.RECORDING):
             from kcache.inputs.recorder import Recorder
 
             on_request = Recorder(path, client).add
-        stores = Stores(chosen.dir, chosen.layers, warnings)
+        self.settings, self.client = chosen, client
+        self.stores = Stores(chosen.dir, chosen.layers, warnings)
         service = Connection(SERVICE_MODULE, run_link.launcher(), chosen.dir)
-        return cls(chosen, stores, client, Engine(chosen, stores, service, warnings, on_request))
+        self.engine = Engine(chosen, self.stores, service, warnings, on_request)
 
-    def current_profile(self) -> Profile:
+    def current_profile(self, tool: str) -> Profile:
         """With the compiler that is installed now, and with its headers read anew if it is new."""
         if self.client.notice_upgrade():
             self.stores.checker.forget()
-        return self.client.profile()
+        return self.client.profile(tool)
 
 
 class Cache:
@@ -77,7 +72,7 @@ class Cache:
         chosen = settings.load(
             dir=directory, layers=layers, remote=remote, frozen=frozen, timeout=timeout, pch=pch
         )
-        self._parts = Parts.assemble(chosen)
+        self._parts = Parts(chosen)
         weakref.finalize(self, self._parts.engine.leave_service)
 
     @property
@@ -116,8 +111,12 @@ class Cache:
         batch = self._batch(sources or ["."], arch, include, True, progress)
         if check:
             return batch.check()
-        finder = self._parts.client.profile().finder
-        cluster = Cluster(scheduler, os.urandom(8).hex(), finder) if scheduler else None
+        cluster = None
+        if scheduler:
+            from kcache.inputs.kernel import DEFAULT_TOOL
+
+            finder = self._parts.client.profile(DEFAULT_TOOL).finder
+            cluster = Cluster(scheduler, os.urandom(8).hex(), finder)
         return batch.run(_checked(jobs), cluster, pin)
 
     def _batch(

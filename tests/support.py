@@ -40,7 +40,7 @@ def nvrtc_identity():
 
 
 def jobs_of(*kernels, arch="sm_90"):
-    return sources.jobs(settings.load(), client.find, kernels, arch)
+    return sources.jobs(settings.load(), client.CupyClient().profile, kernels, arch)
 
 
 def needs_nvrtc(*release):

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from kcache.engine.engine import Engine
 from kcache.engine.stores import Stores
+from kcache.inputs.kernel import DEFAULT_TOOL
 from kcache.inputs.settings import Settings
 from kcache.model.client import Client
 from kcache.model.reasons import Finding, Health
@@ -98,7 +99,7 @@ def _remote(settings: Settings) -> Iterator[Finding]:
 
 def _compiler(engine: Engine, client: Client) -> Iterator[Finding]:
     try:
-        compiler = client.profile().compiler
+        compiler = client.profile(DEFAULT_TOOL).compiler
         features, slots = engine.prepare(compiler)
     except InternalError as error:
         yield Finding("service", FAULT, str(error), "KCACHE_LOG=debug shows what it says")
@@ -123,7 +124,7 @@ def _gpus(client: Client) -> Iterator[Finding]:
         yield Finding("driver", NOTE, detail, "name targets with --arch")
         return
     try:
-        compiler = client.profile().compiler.name
+        compiler = client.profile(DEFAULT_TOOL).compiler.name
     except KcacheError:
         compiler = ""
     major = compiler.rpartition(" ")[2].partition(".")[0]

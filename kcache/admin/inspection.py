@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import cache
 from typing import NamedTuple
 
 from kcache.admin import catalog
@@ -16,7 +17,6 @@ from kcache.model.reasons import Change, Reason, State
 from kcache.model.request import Compiler, Job, Site, content_digest
 from kcache.store.index import Filter, Row, equal, named, starting
 from kcache.support import text
-from kcache.support.cached import cached
 from kcache.support.errors import DamagedError, KcacheError, NoCompilerError, UsageError
 from kcache.tools.includes import folder_of
 from kcache.tools.line_paths import without_line_path
@@ -41,11 +41,11 @@ class Inspector:
     def __init__(self, stores: Stores, client: Client) -> None:
         self._stores = stores
         self._client = client
+        self._compiler = cache(self._find_compiler)
 
-    @cached
-    def _compiler(self) -> Compiler | None:
+    def _find_compiler(self, tool: str) -> Compiler | None:
         with suppress(NoCompilerError):
-            return self._client.profile().compiler
+            return self._client.profile(tool).compiler
         return None
 
     def inspect(self, subject: str, targets: Sequence[str] = ()) -> list[Inspection]:
@@ -125,12 +125,16 @@ class Inspector:
             changes.append(
                 Change(Reason.SOURCE, explain.shown(site.file), "is gone, or is not text")
             )
-        here, stores = self._compiler, self._stores
+        here, stores = self._compiler(entry.tool), self._stores
         job = Job(request, site, entry.name, here or Compiler(entry.tool, "", entry.compiler))
         if request != entry.inputs.request or not stores.match(entry, job):
             changes += explain.changes(entry, job, stores.checker, diffs)
         if not here or here.identity != entry.compiler:
-            note = f"the compiler here is not {entry.compiler}" if here else "no NVRTC here"
+            note = (
+                f"the compiler here is not {entry.compiler}"
+                if here
+                else f"no {entry.tool.upper()} here"
+            )
             return Inspection(row, entry, State.UNKNOWN, changes, note)
         if any(change.kind is Reason.HEADER for change in changes) and (
             hidden := _unseen(entry, site)

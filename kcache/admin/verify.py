@@ -3,12 +3,14 @@
 import tempfile
 from collections import Counter
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cache
 
 from kcache.admin import catalog
 from kcache.engine.engine import Engine
 from kcache.gpu import trial
-from kcache.model.client import Client
+from kcache.model.client import Client, Profile
 from kcache.model.entry import Entry
 from kcache.model.request import Job, short_name
 from kcache.service.connection import Cancel
@@ -53,6 +55,7 @@ class Verifier:
         self._engine = engine
         self._stores = engine.stores
         self._client = client
+        self._profile = cache(self._find_profile)
         self._repair = repair
         self._result = Verified()
         self._cancel = Cancel()
@@ -66,11 +69,11 @@ class Verifier:
             result.checked += 1
             if load:
                 self._try_load(entry)
-            if rebuild and not self._has_compiler:
-                result.unchecked["not rebuilt: there is no NVRTC here"] += 1
-            elif rebuild:
-                self._rebuilds.append((entry, threads.submit(self._rebuild, entry)))
+            if rebuild and (profile := self._profile(entry.tool)):
+                self._rebuilds.append((entry, threads.submit(self._rebuild, entry, profile)))
                 self._collect(leave=_REBUILDS_WAITING)
+            elif rebuild:
+                result.unchecked[f"not rebuilt: there is no {entry.tool.upper()} here"] += 1
 
         try:
             with Index(self._stores.own) as index:
@@ -88,20 +91,17 @@ class Verifier:
             }
         return result
 
-    @cached
-    def _has_compiler(self) -> bool:
-        try:
-            return bool(self._client.profile())
-        except NoCompilerError:
-            return False
+    def _find_profile(self, tool_name: str) -> Profile | None:
+        with suppress(NoCompilerError):
+            return self._client.profile(tool_name)
+        return None
 
     @cached
     def _gpus(self) -> list[driver.Gpu]:
         return driver.gpus()
 
-    def _rebuild(self, entry: Entry) -> Entry:
+    def _rebuild(self, entry: Entry, profile: Profile) -> Entry:
         """A plain compile of the stored texts, with this environment's toolkit headers."""
-        profile = self._client.profile()
         if entry.compiler != profile.compiler.identity:
             raise CannotCheck(f"built by {short_name(entry.compiler)}, another compiler")
         request, includes, copies = entry.inputs

@@ -55,7 +55,11 @@ class Wanted:
         return sources.jobs(self._settings, self._client.profile, [source], arch)
 
     def _changed(self, entry: Entry, changes: Kernel) -> Kernel:
-        request, site, profile = entry.inputs.request, entry.built.site, self._client.profile()
+        request, site, profile = (
+            entry.inputs.request,
+            entry.built.site,
+            self._client.profile(entry.tool),
+        )
         kept = list(request.options)
         if has_defaults := set(profile.added_to(request.options)) <= set(kept):
             for default in profile.options:

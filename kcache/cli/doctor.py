@@ -15,7 +15,8 @@ def command(
 ) -> None:
     """Check the store, compiler, GPUs and settings."""
     output = Output(as_json, quiet)
-    chosen, _, client, engine = shared.assemble(cache_dir)
+    parts = shared.assemble(cache_dir)
+    chosen, client, engine = parts.settings, parts.client, parts.engine
     with closing(engine):
         findings = doctor.examine(chosen, engine, client)
     for subject, status, detail, remedy in findings:

@@ -46,7 +46,8 @@ def command(
     """
     output = Output(as_json, quiet)
     output.will_write(destination, subject)
-    settings, stores, client, _ = shared.assemble(cache_dir)
+    parts = shared.assemble(cache_dir)
+    settings, stores, client = parts.settings, parts.stores, parts.client
     changes = Kernel(
         Path(subject),
         arch=targets.parse(arch or ()),

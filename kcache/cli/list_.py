@@ -45,7 +45,8 @@ def command(
     limit = limit and min(limit, sys.maxsize)
     output = Output(as_json, quiet)
     output.closed_pipe_status = 0
-    _, stores, client, _ = shared.assemble(cache_dir)
+    parts = shared.assemble(cache_dir)
+    stores, client = parts.stores, parts.client
     rows = catalog.rows(stores, pattern, arch or (), sort, None if stale else limit)
     if stale:
         inspector = Inspector(stores, client)

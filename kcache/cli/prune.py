@@ -44,7 +44,8 @@ def command(
     With nothing chosen, it keeps the store to the configured size (default: 5 GiB).
     """
     output = Output(as_json, quiet)
-    settings, stores, client, _ = shared.assemble(cache_dir)
+    parts = shared.assemble(cache_dir)
+    settings, stores, client = parts.settings, parts.stores, parts.client
     criteria = pruning.Criteria(
         None if max_size is None else units.parse_size(max_size),
         None if older_than is None else units.parse_duration(older_than),

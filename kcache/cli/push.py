@@ -13,7 +13,8 @@ def command(
     from kcache.store.remote import Remote
 
     output = Output(as_json, quiet)
-    settings, stores, _, _ = shared.assemble(cache_dir)
+    parts = shared.assemble(cache_dir)
+    settings, stores = parts.settings, parts.stores
     if not settings.remote:
         raise UsageError(
             "no remote is set; set KCACHE_REMOTE to s3://bucket/prefix or file:///folder"

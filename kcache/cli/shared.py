@@ -15,7 +15,7 @@ _COMMON_TARGETS = (70, 75, 80, 86, 87, 89, 90, "90a", 100, 103, 110, 120, 121)
 
 
 def assemble(directory: str | None) -> Parts:
-    return Parts.assemble(settings.load(dir=directory))
+    return Parts(settings.load(dir=directory))
 
 
 def _indexed(context: typer.Context, column: str, prefix: str) -> Iterator[str]:

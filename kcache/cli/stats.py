@@ -11,7 +11,8 @@ def command(
 ) -> None:
     """Show the store's size, and its hits and misses."""
     output = Output(as_json, quiet)
-    settings, stores, _, _ = shared.assemble(cache_dir)
+    parts = shared.assemble(cache_dir)
+    settings, stores = parts.settings, parts.stores
     found = statistics.of(stores.own)
     hits, misses = found.hits, sum(found.misses_by_reason.values())
 

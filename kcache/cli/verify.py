@@ -32,7 +32,8 @@ def command(
     from kcache.admin.verify import Verifier
 
     output = Output(as_json, quiet)
-    _, stores, client, engine = shared.assemble(cache_dir)
+    parts = shared.assemble(cache_dir)
+    stores, client, engine = parts.stores, parts.client, parts.engine
     with closing(engine):
         result = Verifier(engine, client, repair).run(rebuild, load)
     for fault, key, name, problem, repaired in result.problems:

@@ -41,7 +41,7 @@ class _Loaded(NamedTuple):
 class Loader:
     """Remembers each call, and gives equal binaries on one device one link."""
 
-    def __init__(self, engine: Engine, profile: Callable[[], Profile]) -> None:
+    def __init__(self, engine: Engine, profile: Callable[[str], Profile]) -> None:
         self._engine = engine
         self._profile = profile
         self._loaded: dict[object, _Loaded] = {}
@@ -82,7 +82,7 @@ class Loader:
             with devices.current(device), devices.translated("can't tell the device's target"):
                 target, _ = cupy_modules.current_target()
             run_link.leave_mark(run_link.USED_KCACHE)
-            job = recipe.job(self._profile(), target)
+            job = recipe.job(self._profile(recipe.tool), target)
             entry, _, watch, _, _ = signals.shielded(partial(self._engine.get, job))
             link = Link(entry.binary, entry.lowered_names, device, entry.key)
         with self._links_lock:

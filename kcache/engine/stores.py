@@ -37,20 +37,26 @@ class Stores:
         self.by_root = {directory: self.own} | others  # in the order in which they are searched
         self.ledger = Ledger(self.own)
         self.checker = Checker()
-        self.read_ahead: dict[Address, Entry] = {}  # each spares one reading of its file
+        self.read_ahead: dict[str, tuple[Store, Entry]] = {}  # by request; each is tried once
         self._warnings = warnings
 
     def __iter__(self) -> Iterator[Store]:
         return iter(self.by_root.values())
 
     def find(self, job: Job) -> Answer | None:
-        for store in self:
-            for entry in self.entries(store, job):
-                if watch := self.match(entry, job):
-                    log.debug("%s: hit %.12s in %s", job.name, entry.key, store.root)
-                    return Answer(entry, Origin.LAYER if store.is_layer else Origin.STORE, watch)
+        for store, entry in self._candidates(job):
+            if watch := self.match(entry, job):
+                log.debug("%s: hit %.12s in %s", job.name, entry.key, store.root)
+                return Answer(entry, Origin.LAYER if store.is_layer else Origin.STORE, watch)
         log.debug("%s: request %.12s has no fresh entry", job.name, job.request.digest)
         return None
+
+    def _candidates(self, job: Job) -> Iterator[tuple[Store, Entry]]:
+        if guess := self.read_ahead.pop(job.request.digest, None):
+            yield guess
+        for store in self:
+            for entry in self.entries(store, job):
+                yield store, entry
 
     def match(self, entry: Entry, job: Job) -> Watch | None:
         """Whether an entry of the job's request is still its answer, wherever it comes from."""
@@ -69,7 +75,7 @@ class Stores:
         """Those of the job's request, fresh or not. The unreadable are added to `damaged`."""
         for address in store.candidates(job.request.digest):
             try:
-                if entry := self.read_ahead.pop(address, None) or store.read(address):
+                if entry := store.read(address):
                     yield entry
             except (DamagedError, OSError) as error:
                 if self._warnings:

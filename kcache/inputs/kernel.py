@@ -12,12 +12,12 @@ from kcache.model.client import Profile
 from kcache.model.request import Job, Site
 from kcache.support import text
 from kcache.support.errors import UsageError
-from kcache.tools import tool
+from kcache.tools import tool as tools
 from kcache.tools.tool import Call
 
 log = logging.getLogger("kcache")
 
-TOOL = "nvrtc"  # whose options kernels, manifests and recordings are written in
+DEFAULT_TOOL = "nvrtc"
 
 Define = str | int | float | bool | None
 PathLike = str | os.PathLike[str]
@@ -57,10 +57,11 @@ class Recipe:
     default_options: bool = True  # those of the client's profile
     default_folders: bool = True
     own_target: str = ""  # one with a suffix, such as sm_90a, that a recorded program asked for
+    tool: str = DEFAULT_TOOL  # whose options these are, and which decides the profile
 
     def with_defines(self, defines: Mapping[str, Define]) -> "Recipe":
         added = [define_option(name, value) for name, value in defines.items()]
-        return replace(self, options=tool.named(TOOL).parse([*self.options, *added]).options)
+        return replace(self, options=tools.named(self.tool).parse([*self.options, *added]).options)
 
     def target_for(self, wanted: str) -> str | None:
         """None if its program would not ask for this kernel on such a GPU."""
@@ -83,7 +84,7 @@ class Recipe:
             self.headers,
             hints=profile.hints,
         )
-        return tool.named(profile.compiler.tool).job(call)
+        return tools.named(self.tool).job(call)
 
 
 def is_text(source: PathLike) -> bool:
@@ -105,7 +106,7 @@ def read(kernel: Kernel, base: str) -> Recipe:
         file = text.absolute(os.fspath(kernel.source), base)
         source = text.read(file)
     defines = [define_option(name, value) for name, value in kernel.defines.items()]
-    options, folders, given_targets = tool.named(TOOL).parse([*kernel.options, *defines])
+    options, folders, given_targets = tools.named(DEFAULT_TOOL).parse([*kernel.options, *defines])
     for option in options:
         if re.match(r"-D.*\s(-[DUI]\w|--[a-z])", option):
             log.warning("%r is taken as one macro; give each option by itself", option)

@@ -6,6 +6,7 @@ from functools import partial
 from typing import IO
 
 from kcache.inputs import portable, recording
+from kcache.inputs.kernel import DEFAULT_TOOL
 from kcache.inputs.recording import Line
 from kcache.model import targets
 from kcache.model.client import Client
@@ -38,10 +39,13 @@ class Recorder:
     def _add(self, job: Job) -> None:
         if (job.request.digest, job.site) in self._jobs:
             return
+        if job.compiler.tool != DEFAULT_TOOL or job.request.binaries:
+            self._warnings.once(f"{job.name} is not recorded: the format can't hold such a job")
+            return
         if risky := [o for o in job.request.options if not tool.of(job).is_recordable(o)]:
             self._warnings.once(f"{job.name} is not recorded: a recording may not pass {risky[0]}")
             return
-        lines = [{"cupy": self._client.profile().version}, self._line(job)]
+        lines = [{"cupy": self._client.profile(DEFAULT_TOOL).version}, self._line(job)]
         with recording.exclusive(self._path) as file:  # this also keeps our threads apart
             self._catch_up(file)
             file.writelines(
@@ -96,7 +100,7 @@ class Recorder:
 
     def _folders(self, job: Job) -> tuple[bool, tuple[str, ...]]:
         """Whether the client's default folders surround the others, and those others."""
-        profile, site = self._client.profile(), job.site
+        profile, site = self._client.profile(DEFAULT_TOOL), job.site
         inner = site.search[len(profile.before) : len(site.search) - len(profile.after)]
         if site.toolkit and site.search == (*profile.before, *inner, *profile.after):
             return True, inner
@@ -118,7 +122,7 @@ class Recorder:
         encoded = portable.encode(path, home)
         if is_input and not (encoded and portable.decode(encoded, home) == path):
             return path
-        if not encoded and is_wanted and path not in self._client.profile().folders:
+        if not encoded and is_wanted and path not in self._client.profile(DEFAULT_TOOL).folders:
             self._warnings.once(
                 f"{path} is left out of the recording, being neither beside it nor in a package;"
                 " if headers are there, give `kcache warm` their folder with -I"

@@ -17,7 +17,7 @@ from contextlib import contextmanager
 from typing import IO, Any
 
 from kcache.inputs import portable
-from kcache.inputs.kernel import TOOL, Recipe
+from kcache.inputs.kernel import DEFAULT_TOOL, Recipe
 from kcache.model import targets
 from kcache.model.request import NO_FOLDER, Site, digest_of
 from kcache.support import atomic, lockfile, text
@@ -72,9 +72,9 @@ def _recipe(line: Line, path: str, missing: set[str]) -> Recipe:
 
     name = line.get("name", "kernel")
     try:
-        parsed = tool.named(TOOL).parse(line.get("options", []))
+        parsed = tool.named(DEFAULT_TOOL).parse(line.get("options", []))
         for option in parsed.options:
-            if not tool.named(TOOL).is_recordable(option):
+            if not tool.named(DEFAULT_TOOL).is_recordable(option):
                 raise UsageError(f"a recording may not pass {option}, which could write files")
         if parsed.folders or parsed.targets:
             raise UsageError("a recording's options name no folder and no target")

@@ -20,17 +20,17 @@ log = logging.getLogger("kcache")
 
 def jobs(
     settings: Settings,
-    find_profile: Callable[[], Profile],
+    find_profile: Callable[[str], Profile],
     sources: Sequence[Kernel | PathLike],
     arch: str | Sequence[str] = (),
     include: Iterable[PathLike] = (),
 ) -> list[Job]:
-    """The profile is looked for last, so that a wrong input is named even with no compiler."""
+    """Profiles are looked for last, so that a wrong input is named even with no compiler."""
     cwd = os.getcwd()
     recipes = [recipe for source in sources for recipe in _recipes(source, cwd, find_profile)]
     folders = [text.absolute(os.fspath(folder), cwd) for folder in include]
-    profile = find_profile()
-    _warn_of_overridden_options(recipes, profile)
+    profiles = {tool: find_profile(tool) for tool in {recipe.tool for recipe in recipes}}
+    _warn_of_overridden_options(recipes, profiles)
     overriding = targets.parse(arch) or (
         settings.arch if settings.origins["arch"] == "KCACHE_ARCH" else ()
     )
@@ -43,7 +43,7 @@ def jobs(
             targets_of[wanted] = [target for word in wanted for target in resolved(word)]
         for target in targets_of[wanted]:
             if fitting := recipe.target_for(target):
-                job = recipe.job(profile, fitting, folders)
+                job = recipe.job(profiles[recipe.tool], fitting, folders)
                 found[job.request.digest, job.site, job.name] = job
             else:
                 skipped[f"recorded for {recipe.own_target} can't be built for {target}"] += 1
@@ -52,9 +52,10 @@ def jobs(
     return list(found.values())
 
 
-def _warn_of_overridden_options(recipes: list[Recipe], profile: Profile) -> None:
-    warnings, added = Warnings(), {option.partition("=")[0]: option for option in profile.options}
+def _warn_of_overridden_options(recipes: list[Recipe], profiles: dict[str, Profile]) -> None:
+    warnings = Warnings()
     for recipe in recipes:
+        added = {option.partition("=")[0]: option for option in profiles[recipe.tool].options}
         for option in recipe.options if recipe.default_options else ():
             if added.get(option.partition("=")[0], option) != option:
                 warnings.once(
@@ -65,7 +66,7 @@ def _warn_of_overridden_options(recipes: list[Recipe], profile: Profile) -> None
 
 
 def _recipes(
-    source: Kernel | PathLike, cwd: str, find_profile: Callable[[], Profile]
+    source: Kernel | PathLike, cwd: str, find_profile: Callable[[str], Profile]
 ) -> list[Recipe]:
     if isinstance(source, Kernel):
         return [kernel.read(source, cwd)]
@@ -75,7 +76,7 @@ def _recipes(
     if not recording.is_recording(path):
         return manifest.read(manifest.find(path) if os.path.isdir(path) else path)
     recipes, versions = recording.read(path)
-    if other := sorted(versions - {installed := find_profile().version}):
+    if other := sorted(versions - {installed := find_profile(kernel.DEFAULT_TOOL).version}):
         log.warning(
             "%s was recorded with CuPy %s, but this is %s; record it again with the deployed one",
             source,

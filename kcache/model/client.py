@@ -13,7 +13,7 @@ from kcache.support import packages
 
 
 class Profile(NamedTuple):
-    """A client as it is installed here: its compiler, and what it adds to each call."""
+    """A client's use of one tool here: which compiler, and what it adds to each call."""
 
     finder: str  # "module:function", which gives the profile on another machine
     version: str  # empty if the client's own package is absent
@@ -56,8 +56,11 @@ class Profile(NamedTuple):
 class Client(Protocol):
     """What the rest of kcache asks of a client."""
 
-    def profile(self) -> Profile:
-        """Found on first use, since looking after a store needs none. Raises NoCompilerError."""
+    def profile(self, tool: str) -> Profile:
+        """How it uses that tool. Raises NoCompilerError if it does not, or if none is installed.
+
+        It is found on first use, since looking after a store needs no compiler.
+        """
 
     def notice_upgrade(self) -> bool:
         """Whether its compiler was replaced on disk, and the profile now names the new one."""

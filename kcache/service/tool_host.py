@@ -40,7 +40,7 @@ def main(channel: socket, argument: str) -> None:
             _supervise(channel, runner, workers)
         finally:
             for pid in workers:
-                os.kill(pid, signal.SIGKILL)
+                _kill(pid)
             for pid in workers:
                 os.waitpid(pid, 0)
 
@@ -51,7 +51,7 @@ def _supervise(channel: socket, runner: Runner, workers: set[int]) -> None:
         head, _ = protocol.receive(channel)
         if pid := head.get("stop"):
             workers.remove(pid)
-            os.kill(pid, signal.SIGKILL)
+            _kill(pid)
             protocol.send(channel, {"status": os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])})
             continue
         ours, theirs = socketpair()
@@ -63,9 +63,21 @@ def _supervise(channel: socket, runner: Runner, workers: set[int]) -> None:
                     _work(ours, runner)
                 finally:
                     os._exit(1)
+            os.setpgid(pid, pid)
             workers.add(pid)
             passed = array.array("i", [theirs.fileno()])
             channel.sendmsg([b"%d" % pid], [(SOL_SOCKET, SCM_RIGHTS, passed)])
+
+
+def _kill(worker: int) -> None:
+    """With its process group, since a tool may run programs."""
+    with suppress(ProcessLookupError):
+        os.killpg(worker, signal.SIGKILL)
+
+
+def _cpu_seconds() -> float:
+    used = os.times()
+    return time.process_time() + used.children_user + used.children_system
 
 
 def _work(channel: socket, runner: Runner) -> None:
@@ -77,9 +89,9 @@ def _work(channel: socket, runner: Runner) -> None:
         with suppress(OSError):
             os.sched_setaffinity(0, head.pop("cpus"))
         try:
-            started = time.process_time()
+            started = _cpu_seconds()
             product = runner.run(job, **head)
-            entry = _entry(job, product, round(time.process_time() - started, 3))
+            entry = _entry(job, product, round(_cpu_seconds() - started, 3))
             reply: tuple[protocol.Head, bytes] = {}, entryfile.encode(entry)
         except Exception as error:
             reply = protocol.describe(error), b""

@@ -116,7 +116,7 @@ class Remote:
                 os.makedirs(self.url.removeprefix("file://"), exist_ok=True)
             pages = self._connect().list(f"{BUCKET}/", chunk_size=1000)
             there = {item["path"] for page in pages for item in page}
-            # A failed fetch only costs a compile, but a failed upload is final. So it gets more time.
+            # A failed fetch only costs a compile, but a failed upload is final. It gets more time.
             client = _client(self.url, _PUSH_PATIENCE * self._timeout, retries=5)
             missing = []
             for address in (address for shard in SHARDS for address in store.scan(shard)):

@@ -15,8 +15,7 @@ T = TypeVar("T")
 
 def shielded(work: Callable[[], T]) -> T:
     """Do `work` on another thread if the program has handlers. What they raise passes through."""
-    pid = os.getpid()
-    if _thread.get_native_id() != pid or not _has_handlers():
+    if not _has_handlers() or _thread.get_native_id() != (pid := os.getpid()):
         return work()
     results: list[T] = []
     errors: list[BaseException] = []

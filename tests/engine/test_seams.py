@@ -4,14 +4,17 @@ import shutil
 import sys
 from pathlib import Path
 
+import pytest
+from support import is_running, wait_until
+
 import kcache
 
 # No compiler, but a tool in earnest: it takes a binary input and gives two outputs.
 PACKER = """
-import bz2, zlib
+import bz2, subprocess, zlib
 from kcache.model.entry import Includes
 from kcache.model.request import Compiler, Job, Request
-from kcache.tools.tool import Cost, Features, Product
+from kcache.tools.tool import Cost, Features, Parsed, Product
 
 class Packer:
     environment, features = {}, Features([90], True, False)
@@ -19,10 +22,15 @@ class Packer:
     def job(self, call):
         request = Request("", (), call.arch, call.emit, binaries=tuple(call.binaries.items()))
         return Job(request, call.site, call.name, call.compiler)
+    def parse(self, options): return Parsed((), (), ())
+    def is_recordable(self, option): return False
+    def needs_linking(self, request): return False
     def cost(self, job): return Cost(0.1)
     def doubt(self, entry, job): return ""
     def start(self, compiler, scratch): return self
     def run(self, job, timeout, precompile, stand_ins):
+        if job.name == "stuck":
+            subprocess.run(["sh", "-c", "echo $$ > %s/pid; exec sleep 600" % job.site.cwd])
         data = b"".join(content for _, content in job.request.binaries)
         return Product({"zlib": zlib.compress(data), "bz2": bz2.compress(data)}, Includes())
 
@@ -34,7 +42,7 @@ from kcache.api import Parts
 from kcache.inputs import settings
 from kcache.tools import tool
 
-packer, engine = tool.named("packer"), Parts.assemble(settings.load()).engine
+packer, engine = tool.named("packer"), Parts(settings.load()).engine
 data = bytes(range(256)) * int(sys.argv[1])
 call = tool.Call(packer.identify(""), "packed", "", (), "sm_90", "zlib", binaries={"in": data})
 entry, origin, *_ = engine.get(packer.job(call))
@@ -45,10 +53,13 @@ print(origin)
 """
 
 
-def test_a_tool_with_a_binary_input_and_two_outputs(project):
+@pytest.fixture(autouse=True)
+def a_kcache_with_one_more_folder(project):
     shutil.copytree(Path(kcache.__file__).parent, "kcache")
     project.write({"kcache/tools/packer/tool.py": PACKER, "kcache/tools/packer/__init__.py": ""})
 
+
+def test_a_tool_with_a_binary_input_and_two_outputs(project):
     def origin(size, **env):
         return project.run("-c", CLIENT, size, program=[sys.executable], env=env).stdout.strip()
 
@@ -59,3 +70,15 @@ def test_a_tool_with_a_binary_input_and_two_outputs(project):
     project.run("export", "bundle")
     project.run("import", "bundle", "--cache-dir=other")
     assert origin(2, KCACHE_DIR="other") == "store"
+
+
+def test_a_time_limit_stops_a_tools_child_processes_too(project):
+    stuck = CLIENT.replace('"packed"', '"stuck"').replace(
+        '"zlib",', '"zlib", tool.Site(cwd=sys.argv[2]),'
+    )
+    env = {"KCACHE_TIMEOUT": 2}
+    result = project.run(
+        "-c", stuck, 1, project.root, program=[sys.executable], env=env, status=None
+    )
+    assert "took over 2 s" in result.stderr
+    wait_until(lambda: not is_running(int(Path("pid").read_text())), 5)

@@ -248,6 +248,6 @@ def test_only_a_few_kernels_that_would_end_last_go_without_a_header(
     ("head", "first"), [(CUPY_HEAD, True), ("#include <cuda_fp16.h>\n", False)]
 )
 def test_a_program_precompiles_cupys_headers_at_once_and_others_when_they_recur(head, first):
-    with closing(Parts.assemble(settings.load()).engine) as engine:
+    with closing(Parts(settings.load()).engine) as engine:
         answers = map(engine.get, jobs_of(f"{head}int a;\n", f"{head}int b;\n"))
         assert [answer.entry.built.pch for answer in answers] == [first, True]

@@ -7,7 +7,7 @@ from kcache.clients.cupy import installation
 from kcache.model.client import Profile
 from kcache.model.reasons import Finding, Health
 from kcache.model.request import Hints
-from kcache.support.errors import INSTALL_HINT
+from kcache.support.errors import INSTALL_HINT, NoCompilerError
 from kcache.tools.nvrtc import identity
 from kcache.tools.nvrtc.tool import TOOL as NVRTC
 
@@ -50,7 +50,9 @@ class CupyClient:
         self._profile: Profile | None = None
         self._stamp: tuple[int, ...] = ()
 
-    def profile(self) -> Profile:
+    def profile(self, tool: str) -> Profile:
+        if tool != identity.NAME:
+            raise NoCompilerError(f"kcache does not know how CuPy would use {tool}")
         return self._profile or self._adopt(find())
 
     def _adopt(self, profile: Profile) -> Profile:
@@ -58,13 +60,16 @@ class CupyClient:
         return profile
 
     def notice_upgrade(self) -> bool:
-        if self.keeps_compiler or identity.stamp(self.profile().compiler.path) == self._stamp:
+        if (
+            self.keeps_compiler
+            or identity.stamp(self.profile(identity.NAME).compiler.path) == self._stamp
+        ):
             return False
         self._adopt(find(afresh=True))
         return True
 
     def findings(self) -> Iterator[Finding]:
-        profile = self.profile()
+        profile = self.profile(identity.NAME)
         if runtime := installation.with_runtime_headers(profile.folders):
             yield Finding("headers", Health.OK, runtime)
         else:

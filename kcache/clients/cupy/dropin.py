@@ -11,12 +11,13 @@ from kcache.clients.cupy import calls, patches
 from kcache.clients.cupy.client import CupyClient
 from kcache.clients.cupy.patches import Compiled, NvrtcCall
 from kcache.clients.cupy.read_ahead import ReadAhead
+from kcache.clients.fallback import Fallback
 from kcache.engine.engine import Engine
 from kcache.inputs.naming import first_kernel
 from kcache.model.reasons import Bypass
-from kcache.support import run_link, signals
-from kcache.support.errors import FrozenMissError, KcacheError, LoadError, RefusedError, UsageError
+from kcache.support.errors import KcacheError, LoadError, RefusedError, UsageError
 from kcache.tools.nvrtc import options as nvrtc_options
+from kcache.tools.nvrtc.identity import NAME as NVRTC
 
 log = logging.getLogger("kcache")
 
@@ -32,7 +33,6 @@ def install(engine: Engine, client: CupyClient) -> None:
     if patches.is_recognised():
         client.keeps_compiler = True
         patches.patch(DropIn(engine, client))
-        run_link.leave_mark(run_link.USED_KCACHE)
         return
     problem = "kcache does not recognise this CuPy (it knows 13.6 to 14.3)"
     if engine.is_frozen:
@@ -47,6 +47,7 @@ class DropIn:
     def __init__(self, engine: Engine, client: CupyClient) -> None:
         self._engine = engine
         self._client = client
+        self._fallback = Fallback(engine, "CuPy")
         cupy_folder = os.path.dirname(sys.modules["cupy"].__file__ or "")
         self._read_ahead = ReadAhead(engine.stores, cupy_folder)
 
@@ -67,26 +68,10 @@ class DropIn:
 
     def compile(self, call: NvrtcCall) -> Compiled | Bypass:
         self._read_ahead.stop()
-        return signals.shielded(partial(self._compile_or_decline, call, _name(call.source)))
-
-    def _compile_or_decline(self, call: NvrtcCall, name: str) -> Compiled | Bypass:
-        try:
-            return self._compile(call, name)
-        except FrozenMissError:
-            run_link.leave_mark(run_link.MISSED_WHILE_FROZEN)
-            raise
-        except RefusedError:
-            raise
-        except UsageError as error:  # NVRTC's own words are what the program expects
-            log.debug("left to CuPy: %s", error)
-            return Bypass.OPTIONS
-        except Exception as error:
-            problem = str(error) if isinstance(error, KcacheError) else f"kcache failed: {error!r}"
-            self._engine.warnings.once(f"{problem}; CuPy will compile by itself", "own failure")
-            return Bypass.OWN_FAILURE
+        return self._fallback.attempt(partial(self._compile, call, _name(call.source)))
 
     def _compile(self, call: NvrtcCall, name: str) -> Compiled:
-        job, as_written = calls.job(call, self._client.profile(), name)
+        job, as_written = calls.job(call, self._client.profile(NVRTC), name)
         # The job lacks what was overridden or dropped, and NVRTC may have something to say of that.
         is_verbatim = nvrtc_options.is_verbatim(call.options)
         if (remarks := "" if is_verbatim else patches.remarks_on(call.options)) is None:
@@ -102,20 +87,10 @@ class DropIn:
         return Compiled(entry.binary, entry.lowered_names, said)
 
     def bypassed(self, reason: Bypass) -> None:
-        log.debug("left to CuPy: %s", reason)
-        self._engine.stores.ledger.bypassed(reason)
+        self._fallback.count(reason)
 
     def before_stock_compile(self, source: str, reason: Bypass) -> None:
-        if self._engine.is_frozen:
-            run_link.leave_mark(run_link.MISSED_WHILE_FROZEN)
-            raise FrozenMissError(
-                f"kcache is frozen, and CuPy would compile {_name(source)} by itself ({reason})."
-                " kcache can't warm it; ship CuPy's own cache for it, or run unfrozen."
-            )
-        if self._engine.is_recording:
-            self._engine.warnings.once(
-                f"{_name(source)} is not recorded: CuPy compiles it by itself ({reason})", reason
-            )
+        self._fallback.permit(_name(source), reason)
 
 
 def _name(source: str) -> str:

@@ -65,4 +65,4 @@ class ReadAhead:
                         self._stores.includes_hold(entry, site)
                         doubts.learn(entry)
                         if row.size <= _KEPT_BYTES:
-                            self._stores.read_ahead[row.address] = entry
+                            self._stores.read_ahead.setdefault(row.request, (store, entry))

@@ -1,0 +1,61 @@
+"""What every client owes its program: kcache never fails it, and never compiles behind its back."""
+
+import logging
+from collections.abc import Callable
+from functools import partial
+from typing import TypeVar
+
+from kcache.engine.engine import Engine
+from kcache.model.reasons import Bypass
+from kcache.support import run_link, signals
+from kcache.support.errors import FrozenMissError, KcacheError, RefusedError, UsageError
+
+log = logging.getLogger("kcache")
+
+T = TypeVar("T")
+
+
+class Fallback:
+    """Decides when a compile is left to the program's own compiler, and accounts for it."""
+
+    def __init__(self, engine: Engine, client_name: str) -> None:
+        self._engine = engine
+        self._client = client_name
+        run_link.leave_mark(run_link.USED_KCACHE)
+
+    def attempt(self, work: Callable[[], T]) -> T | Bypass:
+        """Only the compiler's refusal and a frozen miss get through as errors."""
+        return signals.shielded(partial(self._attempt, work))
+
+    def _attempt(self, work: Callable[[], T]) -> T | Bypass:
+        try:
+            return work()
+        except FrozenMissError:
+            run_link.leave_mark(run_link.MISSED_WHILE_FROZEN)
+            raise
+        except RefusedError:
+            raise
+        except UsageError as error:  # the compiler's own words are what the program expects
+            log.debug("left to %s: %s", self._client, error)
+            return Bypass.OPTIONS
+        except Exception as error:
+            problem = str(error) if isinstance(error, KcacheError) else f"kcache failed: {error!r}"
+            self._engine.warnings.once(f"{problem}; {self._client} will compile by itself", "own")
+            return Bypass.OWN_FAILURE
+
+    def count(self, reason: Bypass) -> None:
+        """For each kernel that kcache does not serve, even if the client has it cached."""
+        log.debug("left to %s: %s", self._client, reason)
+        self._engine.stores.ledger.bypassed(reason)
+
+    def permit(self, kernel: str, reason: Bypass) -> None:
+        """Call this before the client compiles by itself. It raises if the cache is frozen."""
+        if self._engine.is_frozen:
+            run_link.leave_mark(run_link.MISSED_WHILE_FROZEN)
+            raise FrozenMissError(
+                f"kcache is frozen, and {self._client} would compile {kernel} by itself ({reason})."
+                f" kcache can't warm it; ship {self._client}'s own cache for it, or run unfrozen."
+            )
+        if self._engine.is_recording:
+            message = f"{kernel} is not recorded: {self._client} compiles it by itself ({reason})"
+            self._engine.warnings.once(message, reason)
