@@ -28,6 +28,8 @@ def supervise(command: list[str], env: dict[str, str]) -> int:
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:  # in a container, orphans too
                 if ended[0] == pid:
                     return os.waitstatus_to_exitcode(ended[1])
+        elif received.si_pid == pid:
+            pass  # it has signalled its whole process group, and so itself too
         elif received.si_code != _FROM_THE_TERMINAL or received.si_signo == signal.SIGHUP:
             os.kill(pid, received.si_signo)  # Ctrl-C goes to the command by itself
 

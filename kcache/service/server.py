@@ -97,7 +97,8 @@ class Server:
     def _tidy(self) -> None:
         while True:
             time.sleep(1)
-            self._handler.tidy(IDLE_SECONDS)
+            with suppress(Exception):  # nobody is there to tell, and it is tried again
+                self._handler.tidy(IDLE_SECONDS)
 
     def _has_clients(self) -> bool:
         while self._clients:

@@ -16,6 +16,7 @@ from kcache.model.entry import Entry
 from kcache.model.reasons import Bypass, Reason
 from kcache.model.request import Site
 from kcache.store.files import Address, Store
+from kcache.support.errors import KcacheError
 
 log = logging.getLogger("kcache")
 
@@ -62,9 +63,12 @@ class Ledger:
             if status.st_size % _BACKLOG_BYTES < len(line) < status.st_size:
                 self.flush()
 
+    def _path(self) -> str:
+        return f"{self._store.base}/uses/{self._name}-{os.getpid()}"
+
     def _write(self, line: bytes) -> os.stat_result:
         # Opened each time, because the program may close descriptors that it does not know.
-        path = f"{self._store.base}/uses/{self._name}-{os.getpid()}"
+        path = self._path()
         try:
             fd = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_NOFOLLOW)
         except FileNotFoundError:
@@ -101,6 +105,10 @@ class Ledger:
                 if not database.is_corrupt(error):
                     return
                 database.discard(store)
+            except KcacheError:  # the store lies behind a link, so nobody will ever read the file
+                with suppress(OSError):
+                    os.unlink(self._path())
+                return
             else:
                 for address in published:
                     store.settle(address)

@@ -3,6 +3,7 @@
 import logging
 import sys
 from contextlib import suppress
+from contextvars import ContextVar
 
 from kcache.support.text import printable
 
@@ -16,14 +17,20 @@ class _UnlessConfigured(logging.Handler):
                 sys.stderr.write(f"kcache: {record.levelname.lower()}: {record.getMessage()}\n")
 
 
-def _make_printable(record: logging.LogRecord) -> bool:
+# A thread that sets this has its records put there, for another thread to hand on.
+held_back: ContextVar[list[logging.LogRecord]] = ContextVar("held_back")
+
+
+def _filter(record: logging.LogRecord) -> bool:
     record.msg, record.args = printable(record.getMessage()), ()
-    return True
+    if (records := held_back.get(None)) is not None:
+        records.append(record)
+    return records is None
 
 
 def set_up(level: str | None) -> None:
     logger = logging.getLogger("kcache")
-    logger.addFilter(_make_printable)
+    logger.addFilter(_filter)
     if not logger.handlers:
         logger.addHandler(_UnlessConfigured())
     if level:

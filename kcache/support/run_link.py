@@ -37,8 +37,12 @@ class Marks:
     """The other end of `leave_mark`. Being in memory, it leaves nothing behind after a kill."""
 
     def __init__(self) -> None:
-        name = f"kcache-{os.urandom(8).hex()}"
-        self._fd = os.memfd_create(name)
+        import ctypes  # conda's Python has no os.memfd_create
+
+        name, close_on_exec = f"kcache-{os.urandom(8).hex()}", 1
+        self._fd = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), close_on_exec)
+        if self._fd < 0:
+            raise OSError(ctypes.get_errno(), "can't make a file in memory")
         self.address = f"/proc/{os.getpid()}/fd/{self._fd} {name}"
 
     def has(self, mark: int) -> bool:

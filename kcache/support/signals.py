@@ -6,9 +6,12 @@ say, a TimeoutError while kcache was reading a file, kcache would take that for 
 
 import _signal  # type: ignore[import-not-found]
 import _thread
+import logging
 import os
 from collections.abc import Callable
 from typing import TypeVar
+
+from kcache.support import logs
 
 T = TypeVar("T")
 
@@ -18,10 +21,12 @@ def shielded(work: Callable[[], T]) -> T:
     if not _has_handlers() or _thread.get_native_id() != (pid := os.getpid()):
         return work()
     results: list[T] = []
+    records: list[logging.LogRecord] = []
     errors: list[BaseException] = []
     (done := _thread.allocate_lock()).acquire()
 
     def run() -> None:
+        logs.held_back.set(records)  # the program may be holding the lock of a log handler
         try:
             results.append(work())
         except BaseException as error:
@@ -37,6 +42,8 @@ def shielded(work: Callable[[], T]) -> T:
     while not done.acquire(timeout=0.2):
         if os.getpid() != pid:  # a handler has forked, and the thread did not come along
             return work()
+    for record in records:
+        logging.getLogger("kcache").handle(record)
     if errors:
         raise errors.pop()
     return results[0]

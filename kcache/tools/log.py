@@ -12,7 +12,8 @@ def relocated(log: str, built: Site, here: Site) -> str:
         return log
     folders = [(folder_of(built.origin), folder_of(here.origin))]
     if len(built.search) == len(here.search):
-        folders += reversed(list(zip(built.search, here.search, strict=True)))
+        pairs = reversed(list(zip(built.search, here.search, strict=True)))
+        folders += [(old, old if old in here.search else new) for old, new in pairs]
     moves = {f"{old}/": new if new[-1:] in ("", "/") else f"{new}/" for old, new in folders}
     moves |= dict.fromkeys((built.origin, built.shown_origin), here.shown_origin)
     if built.line:

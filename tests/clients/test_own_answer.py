@@ -69,7 +69,19 @@ def test_every_option_has_its_class():
 
 def test_no_option_breaks_a_program_or_changes_what_it_gets(project):
     project.write({"v.h": IS_A, "ptxas.txt": "-O1"})
-    slips = ["", " ", "--G", "-std c++14", "-D=", "-I", "-G=", "\xa0-w", "-arch=90", "-ftz=1"]
+    slips = [
+        "",
+        " ",
+        "--G",
+        "-std c++14",
+        "-D=",
+        "-I",
+        "-G=",
+        "\xa0-w",
+        "-arch=90",
+        "-ftz=1",
+        "-DA 2",
+    ]
     body = f"""{VALUE}
 for option in {[*RECORDABLE, *PASSED_THROUGH, *CACHEABLE, *slips]}:
     before = set(os.listdir())
@@ -247,3 +259,17 @@ def test_doctor_notices_a_cupy_that_cannot_load_nvrtc(project, cupy_path):
     project.run("doctor", env=env)
     said = project.run("doctor", "-q", env=env | {"LD_LIBRARY_PATH": ""}, status=1).stdout
     assert "can't load NVRTC" in said and env["LD_LIBRARY_PATH"] in said
+
+
+def test_the_log_follows_a_header_when_the_folders_change_places(project):
+    project.write({"a/w.h": "__device__ void w() { int unused; }", "b/x": ""})
+    body = "for folders in ('-Ia', '-Ib'), ('-Ib', '-Ia'):\n"
+    body += "    nvrtc('#include <w.h>', *folders, log_stream=sys.stdout)"
+    assert same_as_stock(project, body).count("a/w.h(1)") == 2
+
+
+def test_paths_that_only_the_program_can_follow(project):
+    project.write({"inc/v.h": IS_A})
+    body = f"{VALUE}os.dup2(os.open('inc', 0), 40); os.dup2(os.open('inc/v.h', 0), 41)\n"
+    body += f"for head in '<v.h>', '</proc/self/fd/41>': value(nvrtc('#include ' + head + {KERNEL!r}, '-I/dev/fd/40'))"  # noqa: E501
+    assert same_as_stock(project, body) == f"[{A}]\n" * 2

@@ -89,6 +89,23 @@ new_kernel()
 threading.Timer(0.1, cache.close).start()
 slow_kernel(), cache.close(), new_kernel()
 """,
+    "compiling while it logs": """
+import logging
+class Lazy:
+    def __str__(self):
+        return str(new_kernel())
+signal.signal(signal.SIGTERM, lambda *_: None), signal.alarm(60)
+logging.basicConfig(level=logging.DEBUG, stream=(said := io.StringIO()))
+logging.info("%s", Lazy())
+assert "compiling for sm_90" in said.getvalue()
+""",
+    "signalling its own process group": """
+new_kernel()
+signal.signal(signal.SIGUSR1, lambda *_: got.append(1))
+got = []
+os.kill(os.getppid(), signal.SIGUSR1), os.kill(os.getpid(), signal.SIGUSR1), time.sleep(0.3)
+assert got == [1]
+""",
     "compiling as Python ends": "import atexit; atexit.register(new_kernel)",
     "a deleted working directory": """
 os.mkdir("gone"), os.chdir("gone"), os.rmdir("../gone")
@@ -220,3 +237,34 @@ def test_a_recording_that_cannot_be_written_fails_the_run_but_not_the_program(pr
     body = "os.unlink('r.jsonl'); os.mkdir('r.jsonl'); new_kernel(); os.rmdir('r.jsonl'); print(1)"
     result = run(project, body, "--record=r.jsonl", status=1)
     assert result.stdout == "1\n" and "could not be written" in result.stderr
+
+
+def test_closing_every_descriptor_while_entries_are_read_ahead(project):
+    run(project, "raw_module('#include <cuda_fp16.h>', prepend_cupy_headers=True)")
+    # Holds the read-ahead up with a header open, which is the worst moment.
+    spy = """
+import os, threading, time
+is_reading, real_read = threading.Event(), os.read
+def read(*arguments):
+    if threading.current_thread().name == "kcache read-ahead" and not is_reading.is_set():
+        is_reading.set(), time.sleep(0.5)
+    return real_read(*arguments)
+os.read = read
+"""
+    body = """
+assert is_reading.wait(20)
+os.closerange(3, 1000)
+mine = [open("mine", "a") for _ in range(20)]
+[thread.join() for thread in threading.enumerate() if thread.name == "kcache read-ahead"]
+[os.fstat(file.fileno()) for file in mine]
+assert os.close is __import__("posix").close
+"""
+    run(project, body, prelude=spy)
+
+
+def test_a_store_behind_a_link(project, tmp_path):
+    (tmp_path / "elsewhere").mkdir()
+    project.store.mkdir()
+    (project.store / "v1").symlink_to(tmp_path / "elsewhere")
+    assert run(project, "new_kernel(0x12345678); new_kernel(0x12345678)").stderr == ""
+    assert len(project.keys()) == 1 and not os.listdir(project.store / "v1/uses")

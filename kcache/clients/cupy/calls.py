@@ -52,7 +52,7 @@ def _target_and_site(parsed: Parsed, emit: str, cwd: str, profile: Profile) -> t
     return targets.with_output(target, emit)[0], profile.marked(site)
 
 
-def log(stored: str, built: Site, as_written: Site, remarks: str) -> str:
+def log(stored: str, built: Site, here: Site, as_written: Site, remarks: str) -> str:
     """`remarks` are NVRTC's on the options as the caller gave them, overridden ones and all."""
     if not stored:
         return remarks
@@ -60,7 +60,7 @@ def log(stored: str, built: Site, as_written: Site, remarks: str) -> str:
     assert on_canonical_options is not None
     later = [x for x in on_canonical_options[0].splitlines(True) if x not in remarks]
     rest = stored[on_canonical_options.end() :]
-    return remarks + "".join(later) + relocated(rest, built, as_written)
+    return remarks + "".join(later) + relocated(relocated(rest, built, here), here, as_written)
 
 
 def _located(name: str, cwd: str) -> str:

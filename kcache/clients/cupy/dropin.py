@@ -81,9 +81,9 @@ class DropIn:
         except RefusedError as error:
             if not all(map(nvrtc_options.is_recordable, job.request.options)):
                 raise UsageError("an option that kcache does not know may be the cause") from None
-            said = calls.log(error.log, job.site, as_written, remarks)
+            said = calls.log(error.log, job.site, job.site, as_written, remarks)
             raise RefusedError(error.args[0], said) from None
-        said = calls.log(entry.log, entry.built.site, as_written, remarks)
+        said = calls.log(entry.log, entry.built.site, job.site, as_written, remarks)
         return Compiled(entry.binary, entry.lowered_names, said)
 
     def bypassed(self, reason: Bypass) -> None:

@@ -8,10 +8,13 @@ import gc
 import os
 import threading
 import time
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from typing import Any
 
 from kcache.clients.cupy import installation
 from kcache.engine.stores import Stores
+from kcache.store.files import Store
 from kcache.tools.nvrtc import doubts, identity
 
 _ENTRIES = 256
@@ -49,20 +52,54 @@ class ReadAhead:
         self._wait_for_a_lull()
         if self._stopped:
             return
-        from kcache.store.index import Index
+        with _descriptors_guarded() as reading:
+            with reading, suppress(Exception):
+                for library in installation.nvrtc_wheels()[:1]:  # likely the one that CuPy loads
+                    identity.of(library)
+            for store in self._stores:
+                with suppress(Exception):
+                    self._read(store, reading)
 
-        with suppress(Exception):
-            for library in installation.nvrtc_wheels()[:1]:  # most likely the one that CuPy loads
-                identity.of(library)
-        for store in self._stores:
-            with suppress(Exception), Index(store, as_is=True) as index:
-                for row in list(index.rows(order="used", descending=True, limit=_ENTRIES)):
-                    if self._stopped:
-                        return
-                    site = row.site
-                    is_ours = site and any(f.startswith(self._cupy_folder) for f in site.toolkit)
-                    if site and is_ours and (entry := store.read(row.address)):
-                        self._stores.includes_hold(entry, site)
-                        doubts.learn(entry)
-                        if row.size <= _KEPT_BYTES:
-                            self._stores.read_ahead.setdefault(row.request, (store, entry))
+    def _read(self, store: Store, reading: AbstractContextManager[object]) -> None:
+        with reading:
+            from kcache.store.index import Index
+
+            with Index(store, as_is=True) as index:
+                rows = list(index.rows(order="used", descending=True, limit=_ENTRIES))
+        for row in rows:
+            if self._stopped:
+                return
+            site = row.site
+            if not site or not any(f.startswith(self._cupy_folder) for f in site.toolkit):
+                continue
+            with reading:
+                if entry := store.read(row.address):
+                    self._stores.includes_hold(entry, site)
+                    doubts.learn(entry)
+                    if row.size <= _KEPT_BYTES:
+                        self._stores.read_ahead.setdefault(row.request, (store, entry))
+
+
+@contextmanager
+def _descriptors_guarded() -> Iterator[AbstractContextManager[object]]:
+    """Yields a lock to hold while a file is open. Meanwhile the program's closes wait for it.
+
+    A program that closes every descriptor would close ours too. Its next file would get the same
+    number, and we would then close that.
+    """
+    lock, pid = threading.RLock(), os.getpid()
+
+    def waiting(close: Callable[..., None]) -> Callable[..., None]:
+        def call(*arguments: Any, **keywords: Any) -> None:
+            with lock if os.getpid() == pid else nullcontext():
+                close(*arguments, **keywords)
+
+        return call
+
+    originals = {name: getattr(os, name) for name in ("close", "closerange")}
+    guarded = {name: waiting(close) for name, close in originals.items()}
+    vars(os).update(guarded)
+    try:
+        yield lock
+    finally:
+        vars(os).update({k: v for k, v in originals.items() if getattr(os, k) is guarded[k]})

@@ -22,6 +22,10 @@ from kcache.tools.nvrtc.library import Nvrtc
 # An empty folder that is put first in the search path. NVRTC tries it for every name that it
 # searches for, which shows how each name was spelled.
 BEACON = "/dev/null/kcache"
+_PER_PROCESS = (
+    *(f"/proc/self/{name}/" for name in ("fd", "cwd", "root")),
+    *("/proc/thread-self/", "/dev/fd/", "/dev/stdin"),
+)
 
 
 @dataclass
@@ -50,6 +54,8 @@ class Trace:
     def located(self, name: bytes) -> str:
         """The absolute form of a path that NVRTC asks for."""
         if (path := os.fsdecode(name)).startswith("/"):
+            if path.startswith(_PER_PROCESS) and not self.site.origin.startswith(_PER_PROCESS):
+                self.failure = f"{path} means another file in a worker than in the program"
             return path
         if self.site.cwd and not path.startswith("__nv_") and path != ".":  # NVRTC's own names
             self.relative.add(path)

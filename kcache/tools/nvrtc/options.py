@@ -100,7 +100,8 @@ def _parse(arguments: tuple[str, ...]) -> Parsed:
         elif flag == "--gpu-architecture":
             targets.append(value)
         elif flag in ("-D", "-U"):
-            options.append(flag + value + ("=1" if flag == "-D" and "=" not in value else ""))
+            is_bare = flag == "-D" and re.fullmatch(r"[\w$]+(\([^=]*\))?", value)
+            options.append(flag + value + ("=1" if is_bare else ""))
         else:
             replaced = filter(_REPLACEABLE.fullmatch, options)
             gone = {option for option in replaced if option.startswith(f"{flag}=")}
