@@ -1,17 +1,20 @@
 """The engine's other half, which runs in the service: fetch, or else lock, compile and publish."""
 
+import itertools
 import logging
 import threading
 import time
 from _socket import socket
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from contextvars import copy_context
 from typing import TYPE_CHECKING
 
 from kcache.engine import explain
 from kcache.engine.stores import Answer, Stores
 from kcache.model.entry import Entry
-from kcache.model.reasons import Origin
+from kcache.model.reasons import Miss, Origin
 from kcache.model.request import Compiler, Job
 from kcache.service.orders import Cluster, Goal, Order, Verb
 from kcache.service.protocol import Head
@@ -25,6 +28,9 @@ if TYPE_CHECKING:
 log = logging.getLogger("kcache")
 
 _LOCK_GRACE_SECONDS = 5  # beyond the time limit of a compile, for its holder to publish
+# Ranks that get a kernel at the same moment all go to the GPU at once, and spin while they wait for
+# it. So they get it in turn, and the first has the next kernel compiling before the last is done.
+_TURN_SECONDS, _LAST_TURN_SECONDS = 0.004, 0.06
 
 
 def main(listener: socket, first_client: str) -> None:
@@ -38,6 +44,7 @@ class _Claim:
     def __init__(self) -> None:
         self.is_over = threading.Event()
         self.answer: Answer | None = None
+        self.turns = itertools.count(1)  # of those who wait
 
 
 class Builder:
@@ -46,6 +53,7 @@ class Builder:
     def __init__(self, workers: Workers) -> None:
         self._workers = workers
         self._lock = threading.Lock()
+        self._threads = ThreadPoolExecutor(4)
         self._flushing = threading.Lock()
         self._stores: dict[tuple[str, ...], Stores] = {}
         self._remotes: dict[tuple[str, float], Remote] = {}
@@ -146,11 +154,12 @@ class Builder:
     def _build_locked(self, stores: Stores, job: Job, order: Order, caller: Caller) -> Answer:
         if order.goal is Goal.BUILD and (answer := stores.find(job)):
             return answer
-        miss = order.miss or explain.miss(stores, job)
-        log.info("%s: compiling for %s: %s", job.name, job.request.arch, miss.explanation)
-        if order.goal is Goal.BUILD:
-            stores.ledger.missed(miss.kind)
-        entry = self._compile(stores, job, order, caller)
+        # The explanation reads earlier entries, so it is worked out while the compiler runs.
+        explaining = self._threads.submit(copy_context().run, _count_miss, stores, job, order)
+        try:
+            entry = self._compile(stores, job, order, caller)
+        finally:
+            miss = explaining.result()
         untracked = f"can't tell which headers {job.name} was compiled from (see `kcache doctor`)"
         unstored = stores.publish(entry) if entry.includes_digest else untracked
         return Answer(entry, Origin.COMPILER, None, miss.explanation, unstored)
@@ -162,6 +171,14 @@ class Builder:
             return explain.summary(explain.changes(entry, job, stores.checker))
 
         return self._workers.compile(job, order, caller, differences)
+
+
+def _count_miss(stores: Stores, job: Job, order: Order) -> Miss:
+    miss = order.miss or explain.miss(stores, job)
+    log.info("%s: compiling for %s: %s", job.name, job.request.arch, miss.explanation)
+    if order.goal is Goal.BUILD:
+        stores.ledger.missed(miss.kind)
+    return miss
 
 
 def _fetch(stores: Stores, remote: "Remote", job: Job, caller: Caller) -> Answer | None:
@@ -179,6 +196,7 @@ def _wait_for_rival(
     while not claim.is_over.wait(5 * TICK_SECONDS) and time.monotonic() < deadline:
         check()
     if (made := claim.answer) and stores.match(made.entry, job):  # it may be in no store
+        time.sleep(min(next(claim.turns) * _TURN_SECONDS, _LAST_TURN_SECONDS))
         origin = Origin.STORE if made.origin is Origin.COMPILER else made.origin
         return Answer(made.entry, origin, unstored=made.unstored)
     while time.monotonic() < deadline:

@@ -9,7 +9,7 @@ from kcache.model import entryfile
 from kcache.model.entry import Entry
 from kcache.model.reasons import Origin, Reason
 from kcache.model.request import Compiler, Job
-from kcache.service.connection import Cancel, Connection
+from kcache.service.connection import Cancel, Connection, StuckError
 from kcache.service.orders import Cluster, Goal, Order, Priority, Verb
 from kcache.support.errors import FrozenMissError, InternalError, NoCompilerError
 from kcache.support.logs import Warnings
@@ -114,9 +114,8 @@ class Engine:
         head = {"job": job.to_json(), "order": order._asdict()}
         try:
             reply, payload = self._service.ask(Verb.GET, head, cancel, patience)
-        except InternalError:
-            if order.goal is Goal.FETCH:
-                self._order = self._order._replace(remote="")
+        except StuckError:
+            self._order = self._order._replace(remote="")  # its file system may be what hangs
             raise
         if reply["remote_is_down"]:
             self._order = self._order._replace(remote="")

@@ -122,7 +122,7 @@ class Site(NamedTuple):
     @property
     def toolkit_prefixes(self) -> tuple[str, ...]:
         """Headers here are read once in a process, and entries keep no copies of them."""
-        return tuple(f"{folder}/" for folder in (*self.toolkit, *self.packages))
+        return _as_prefixes(self.toolkit + self.packages)
 
     @lru_cache(64)  # noqa: B019 - a program's kernels mostly have the same site
     def as_row(self) -> str:
@@ -138,6 +138,11 @@ class Site(NamedTuple):
         search, toolkit = tuple(fields["search"]), tuple(fields["toolkit"])
         name, packages = fields.get("name", ""), tuple(fields.get("packages", ()))
         return cls(fields["file"], search, toolkit, fields["cwd"], fields["line"], name, packages)
+
+
+@lru_cache(64)  # it is asked for each of a kernel's hundreds of headers
+def _as_prefixes(folders: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(f"{folder}/" for folder in folders)
 
 
 class Compiler(NamedTuple):

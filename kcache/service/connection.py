@@ -35,6 +35,10 @@ _PAUSES = (0, 0, 0.05, 0.2)  # before each try
 _REST_SECONDS = 5  # after all tries have failed, so that each kernel does not wait in turn
 
 
+class StuckError(InternalError):
+    """The service took a message and then fell silent."""
+
+
 class Cancel:
     """Calls off the messages that are sent with it. The service stops work when a socket closes."""
 
@@ -74,7 +78,7 @@ class Connection:
                 )
             except BlockingIOError:
                 self._renamed(os.urandom(8).hex())  # so that the next message gets a new one
-                raise InternalError("the compile service stopped answering") from None
+                raise StuckError("the compile service stopped answering") from None
             except OSError as error:
                 if cancel.is_set:
                     raise Cancelled from None

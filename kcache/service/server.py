@@ -8,6 +8,7 @@ import threading
 import time
 from _socket import SHUT_RDWR, socket
 from contextlib import suppress
+from contextvars import ContextVar
 from typing import Protocol
 
 from kcache.service import protocol
@@ -30,6 +31,7 @@ class Caller:
         self.cpus = cpus  # on which it may run
         self._channel = channel
         self._pid = pid
+        self._sending = threading.Lock()
         self._last_heartbeat = time.monotonic()
 
     def check(self) -> None:
@@ -41,7 +43,7 @@ class Caller:
             self.send({"busy": True})
 
     def send(self, head: Head) -> None:
-        with suppress(OSError):
+        with self._sending, suppress(OSError):
             protocol.send(self._channel, head)
 
 
@@ -60,10 +62,10 @@ class Handler(Protocol):
 class _ToCaller(logging.Handler):
     """Sends each log record to the process that the thread is working for."""
 
-    current = threading.local()
+    current: ContextVar[Caller] = ContextVar("caller")
 
     def emit(self, record: logging.LogRecord) -> None:
-        if caller := getattr(self.current, "caller", None):
+        if caller := self.current.get(None):
             caller.send({"log": record.getMessage(), "level": record.levelno})
 
 
@@ -146,7 +148,7 @@ class Server:
     def _reply(self, channel: socket) -> tuple[Head, bytes]:
         head, _ = protocol.receive(channel)
         verb, client = Verb(head["verb"]), (int(head["pid"]), str(head["token"]))
-        caller = _ToCaller.current.caller = Caller(channel, client[0], head.get("cpus", []))
+        _ToCaller.current.set(caller := Caller(channel, client[0], head.get("cpus", [])))
         with self._lock:
             self._clients.add(client)
         reply = self._handler.handle(verb, head, caller)

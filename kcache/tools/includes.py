@@ -63,10 +63,10 @@ class Place(NamedTuple):
 NOWHERE = Place("")
 
 
-def places(site: Site, kind: Kind, asker: Place, spelling: str) -> Iterator[Place]:
-    """What the preprocessor tries, in order."""
+def places(site: Site, kind: Kind, asker: Place, spelling: str) -> Iterator[tuple[str, int | None]]:
+    """What the preprocessor tries, in order: the fields of a `Place` each."""
     if kind == "absolute":
-        yield Place(spelling)
+        yield spelling, None
     folders: list[tuple[str, int | None]] = []
     if kind in ("first", "cwd") and site.cwd:
         folders.append((site.cwd, None))
@@ -77,9 +77,9 @@ def places(site: Site, kind: Kind, asker: Place, spelling: str) -> Iterator[Plac
         folders += [(folder, n + 1) for n, folder in enumerate(site.search) if n >= start]
     has_extension = "." in spelling.rpartition("/")[2]
     for folder, onward in folders:
-        yield Place(f"{folder}/{spelling}", onward)
+        yield f"{folder}/{spelling}", onward
         if not has_extension:
-            yield Place(f"{folder}/{spelling}.stdh", onward)
+            yield f"{folder}/{spelling}.stdh", onward
 
 
 def onward_kind(place: Place) -> Kind:
@@ -135,8 +135,10 @@ class Replay:
         return self.seen[path]
 
     def find(self, kind: Kind, asker: Place, spelling: str) -> Place:
-        tried = places(self._site, kind, asker, spelling)
-        return next((place for place in tried if self.at(place.path)), NOWHERE)
+        for path, onward in places(self._site, kind, asker, spelling):
+            if self.at(path):
+                return Place(path, onward)
+        return NOWHERE
 
     def mismatches(self, includes: Includes) -> Iterator[Mismatch]:
         site, twins = self._site, Twins()

@@ -126,9 +126,10 @@ class _Record:
 
     def _written_after_include_next(self, path: str, is_hidden: bool) -> set[str]:
         trace, file = self._trace, self._trace.files[path]
-        if is_hidden and not path.startswith(trace.site.toolkit_prefixes):
+        is_own = not path.startswith(trace.site.toolkit_prefixes)
+        if is_hidden and is_own:
             return trace.searched.union(*map(self._spellings_of, trace.files))
-        if not file or b"_next" not in file.raw:
+        if not file or not (is_own or b"include_next" in file.raw):
             return set()
         return set(map(os.fsdecode, _INCLUDE_NEXT.findall(_spliced(file.content))))
 
