@@ -57,7 +57,10 @@ def test_nvrtc_gets_what_this_cupy_would_give_it(project, cupy_path):
         "build", "k.cu", "-Iinc", "-DN=1", "--arch=90", "--cache-dir=s", env=env
     )["kernels"]
     site = entryfile.decode(next(Path("s").rglob(built["key"])).read_bytes()).built.site
-    assert site.search == tuple(map(os.path.abspath, options.parse(calls[0][1]).folders))
+    cupys = tuple(map(os.path.abspath, options.parse(calls[0][1]).folders))
+    # Before CUDA 12.2 CuPy adds no runtime headers, and a file gets them last.
+    has_runtime = any(Path(folder, "vector_types.h").exists() for folder in cupys)
+    assert (site.search if has_runtime else site.search[:-1]) == cupys
     project.run("run", "--frozen", "--cache-dir=s", *python(body.splitlines()[0]), env=env)
 
 
