@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from cupy_programs import PRELUDE, python
 from freshness_cases import IS_A, IS_B
-from support import KERNEL, A, B, counts, value_in
+from support import KERNEL, REPOSITORY, A, B, counts, value_in
 
 import kcache
 from kcache.inputs import recording
@@ -177,3 +177,13 @@ def test_a_debug_kernel_with_a_relative_line_replays_in_place(project):
     assert "paths are inputs" in project.run("run", "--record=r.jsonl", *program).stderr
     project.run("warm", "r.jsonl", "--arch=90", "--cache-dir=new")
     project.run("run", "--frozen", "--cache-dir=new", *program)
+
+
+def test_a_stored_recording_with_a_target_and_a_name_still_covers_its_program(project):
+    """Users have such files, so never renew this one."""
+    project.run("warm", REPOSITORY / "tests/fixtures/targets-and-names.kcache.jsonl", "--arch=90")
+    body = 'nvrtc("__device__ int specific = __CUDA_ARCH_SPECIFIC__;", "-arch=sm_90a")\n'
+    body += 'nvrtc("namespace { __global__ void k() {} }", "-dc", filename=%r)'
+    project.run("run", "--frozen", *python(body % "named.cu"))
+    renamed = project.run("run", "--frozen", *python(body % "other.cu"), status=None)
+    assert "frozen" in renamed.stderr
