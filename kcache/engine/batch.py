@@ -81,9 +81,11 @@ class Batch:
         try:
             for number, job in enumerate(self._jobs):
                 self._answered(number, engine.find(job))
-            if engine.has_remote:
+            if engine.has_remote and (missing := self._missing()):
                 fetch = partial(engine.fetch, cancel=self._cancel)
-                fetches = {n: partial(fetch, self._jobs[n]) for n in self._missing()}
+                # The first goes alone, or every thread would start a service and read the headers.
+                self._answered(missing[0], fetch(self._jobs[missing[0]]))
+                fetches = {n: partial(fetch, self._jobs[n]) for n in missing[1:]}
                 _in_threads(fetches, _FETCHES_AT_ONCE, self._answered)
             if missing := self._missing():
                 self._compile(missing, slots, cluster)

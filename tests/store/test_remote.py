@@ -10,8 +10,10 @@ import pytest
 import servers
 from support import B, counts, finish, wait_until
 
+import kcache
 from kcache.model import entryfile
 from kcache.model.entry import Inputs
+from kcache.service import starter
 from kcache.store.files import Address, Store
 
 pytestmark = pytest.mark.xdist_group("s3")
@@ -69,6 +71,15 @@ def test_push_then_fetch_through_the_freshness_check(project, request, monkeypat
     assert project.json("warm", ELSEWHERE)["kernels"][0]["origin"] == "store"
     project.with_header(B)
     assert counts(project.json("warm", "--cache-dir=third")) == (1, 0, 0)
+
+
+def test_many_fetches_start_one_service(project, monkeypatch, tmp_path):
+    (tmp_path / "remote").mkdir()
+    starts, start = [], starter.start
+    monkeypatch.setattr(starter, "start", lambda *given: starts.append(given) or start(*given))
+    with kcache.Cache(remote=f"file://{tmp_path}/remote") as cache:
+        outcomes = cache.build(*(f"int v{number};\n" for number in range(16)), arch="compute_90")
+    assert {outcome.status for outcome in outcomes} == {"built"} and len(starts) == 1
 
 
 def test_listings_of_over_a_thousand_objects(project, s3):
