@@ -163,7 +163,7 @@ def test_any_opening_compiles_as_it_does_plainly(project, compile_in_one_worker)
 def test_the_passes_of_a_reduction_share_a_header(project, compile_in_one_worker):
     source = f"#include <cupy/complex.cuh>\n#if FIRST_PASS\n{IS_A}\n#else\n{IS_B}\n#endif{KERNEL}"
     passes = [{"FIRST_PASS": 1}, {"SECOND_PASS": 1}, {}]
-    assert len({leading_includes.group(job) for job in jobs_of(source, defines=passes)}) == 1
+    assert len({leading_includes.cost(job).group for job in jobs_of(source, defines=passes)}) == 1
     for defines, value in zip(passes, [A, B, B], strict=True):
         plain, fast = (compile_in_one_worker(source, way, defines=defines) for way in (False, True))
         assert (fast.built.pch, value_in(fast.binary), fast.key) == (True, value, plain.key)

@@ -72,7 +72,7 @@ class Shelf:
     def _fresh_header(
         self, job: Job, parts: leading_includes.Split, timeout: float
     ) -> _Header | None:
-        group = leading_includes.group(job)
+        group = leading_includes.group(job, parts)
         header = self._known.pop(group, None)
         if not _usable(header):
             stem = f"{self._folder}/{group}"

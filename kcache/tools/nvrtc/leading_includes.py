@@ -75,10 +75,9 @@ def _without_late(given: tuple[str, ...], late: tuple[str, ...]) -> tuple[tuple[
     return given, ""
 
 
-def group(job: Job) -> str:
+def group(job: Job, parts: Split) -> str:
     """Equal for jobs that can use one precompiled header; empty if the job can use none."""
     request, site = job.request, job.site
-    parts = split(request, job.hints)
     flags = [option for option in request.options if not option.startswith(("-D", "-U"))]
     interferes = any("pch" in flag or "pre-include" in flag for flag in flags)
     if not parts.prefix or request.paths or interferes:
@@ -91,12 +90,12 @@ def group(job: Job) -> str:
 
 def cost(job: Job) -> Cost:
     source, hints = job.request.source, job.hints
-    prefix = split(job.request, hints).prefix
+    parts = split(job.request, hints)
     return Cost(
         _parse_seconds(source, hints) + len(source) / _BYTES_PER_SECOND,
-        group(job),
-        _parse_seconds(prefix, hints),
-        bool(hints.family_header) and hints.family_header in prefix,
+        group(job, parts),
+        _parse_seconds(parts.prefix, hints),
+        bool(hints.family_header) and hints.family_header in parts.prefix,
     )
 
 
