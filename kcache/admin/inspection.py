@@ -5,19 +5,19 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple
 
 from kcache.admin import catalog
 from kcache.engine import explain
 from kcache.engine.stores import Stores
-from kcache.model.client import Client
+from kcache.model.client import Client, profile_if_installed
 from kcache.model.entry import SOURCE, Entry
 from kcache.model.reasons import Change, Reason, State
 from kcache.model.request import Compiler, Job, Site, content_digest
 from kcache.store.index import Filter, Row, equal, named, starting
 from kcache.support import text
-from kcache.support.errors import DamagedError, KcacheError, NoCompilerError, UsageError
+from kcache.support.errors import DamagedError, KcacheError, UsageError
 from kcache.tools.includes import folder_of
 from kcache.tools.line_paths import without_line_path
 
@@ -40,13 +40,7 @@ class Inspector:
 
     def __init__(self, stores: Stores, client: Client) -> None:
         self._stores = stores
-        self._client = client
-        self._compiler = cache(self._find_compiler)
-
-    def _find_compiler(self, tool: str) -> Compiler | None:
-        with suppress(NoCompilerError):
-            return self._client.profile(tool).compiler
-        return None
+        self._profile = cache(partial(profile_if_installed, client))
 
     def inspect(self, subject: str, targets: Sequence[str] = ()) -> list[Inspection]:
         """The entries that a source file, a name or the start of a key stands for.
@@ -125,7 +119,8 @@ class Inspector:
             changes.append(
                 Change(Reason.SOURCE, explain.shown(site.file), "is gone, or is not text")
             )
-        here, stores = self._compiler(entry.tool), self._stores
+        profile, stores = self._profile(entry.tool), self._stores
+        here = profile.compiler if profile else None
         job = Job(request, site, entry.name, here or Compiler(entry.tool, "", entry.compiler))
         if request != entry.inputs.request or not stores.match(entry, job):
             changes += explain.changes(entry, job, stores.checker, diffs)

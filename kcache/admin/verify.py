@@ -3,14 +3,13 @@
 import tempfile
 from collections import Counter
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 
 from kcache.admin import catalog
 from kcache.engine.engine import Engine
 from kcache.gpu import trial
-from kcache.model.client import Client, Profile
+from kcache.model.client import Client, Profile, profile_if_installed
 from kcache.model.entry import Entry
 from kcache.model.request import Job, short_name
 from kcache.service.connection import Cancel
@@ -25,7 +24,6 @@ from kcache.support.errors import (
     CompileError,
     KernelNotFoundError,
     LoadError,
-    NoCompilerError,
 )
 from kcache.tools import binaries, tool
 
@@ -54,8 +52,7 @@ class Verifier:
     def __init__(self, engine: Engine, client: Client, repair: bool) -> None:
         self._engine = engine
         self._stores = engine.stores
-        self._client = client
-        self._profile = cache(self._find_profile)
+        self._profile = cache(partial(profile_if_installed, client))
         self._repair = repair
         self._result = Verified()
         self._cancel = Cancel()
@@ -90,11 +87,6 @@ class Verifier:
                 n: len(p.keys - stored) for n, p in pinned.items() if p.keys - stored
             }
         return result
-
-    def _find_profile(self, tool_name: str) -> Profile | None:
-        with suppress(NoCompilerError):
-            return self._client.profile(tool_name)
-        return None
 
     @cached
     def _gpus(self) -> list[driver.Gpu]:

@@ -10,6 +10,7 @@ from typing import NamedTuple, Protocol
 from kcache.model.reasons import Finding
 from kcache.model.request import Compiler, Hints, Site
 from kcache.support import packages
+from kcache.support.errors import NoCompilerError
 
 
 class Profile(NamedTuple):
@@ -67,3 +68,11 @@ class Client(Protocol):
 
     def findings(self) -> Iterator[Finding]:
         """Its own checks, for `doctor`."""
+
+
+def profile_if_installed(client: Client, tool: str) -> Profile | None:
+    """For the commands that can do without a compiler."""
+    try:
+        return client.profile(tool)
+    except NoCompilerError:
+        return None
