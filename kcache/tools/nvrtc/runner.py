@@ -58,8 +58,13 @@ class NvrtcRunner:
         result = fast or self._session.compile(request, source, Trace(job.site, stand_ins))
         binary = self._binary(job, result)
         product = Product(
-            {request.emit: binary}, None, {}, result.lowered_names, result.log, result.report
-        )._replace(precompiled=bool(fast))
+            {request.emit: binary},
+            includes=None,
+            lowered_names=result.lowered_names,
+            log=result.log,
+            report=result.report,
+            precompiled=bool(fast),
+        )
         if not (self.features.tracks_includes and result.trace.reliable):
             return product
         includes, copies = derive(result.trace, request)
@@ -75,7 +80,8 @@ class NvrtcRunner:
         if problem := result.trace.problem():
             raise InternalError(failed, problem)
         if result.binary is None and _REFUSED_TARGET.search(result.log):
-            raise UnknownTargetError.of(job.compiler.name, job.request.arch, self.features[0])
+            known = self.features.capabilities
+            raise UnknownTargetError.of(job.compiler.name, job.request.arch, known)
         if result.binary is None:
             raise RefusedError(failed, result.log, advice.for_refusal(result, job.compiler.name))
         if not result.binary:
