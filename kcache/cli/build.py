@@ -1,12 +1,11 @@
 from pathlib import Path
 from typing import Annotated
 
-import typer
-
 from kcache.api import Cache
 from kcache.cli import shared
 from kcache.cli.outcomes import exit_status, shown
 from kcache.cli.output import Output
+from kcache.cli.parameters import Argument, Option
 from kcache.engine.batch import Outcome, Progress
 from kcache.inputs.kernel import Kernel, define_option
 from kcache.model import targets
@@ -19,18 +18,18 @@ def define_options(defines: list[str] | None) -> list[str]:
 
 
 def command(
-    files: Annotated[list[str], typer.Argument(metavar="FILE", hidden=True)],
+    files: Annotated[list[str], Argument(metavar="FILE", hidden=True)],
     arch: shared.Arch = None,
     define: shared.Define = None,
     include: shared.Include = None,
-    option: shared.Option = None,
+    option: shared.CompilerOption = None,
     name_expression: Annotated[
         list[str] | None,
-        typer.Option(metavar="EXPR", help="Instantiate a template, as in 'scale<float>'."),
+        Option(metavar="EXPR", help="Instantiate a template, as in 'scale<float>'."),
     ] = None,
     emit: Annotated[
         str | None,
-        typer.Option(
+        Option(
             metavar="KIND",
             help="cubin (the default), ptx or ltoir.",
             autocompletion=shared.complete_from(*targets.EMITS),
@@ -38,18 +37,18 @@ def command(
     ] = None,
     no_cupy_defaults: Annotated[
         bool,
-        typer.Option("--no-cupy-defaults", help="Add none of RawModule's options and headers."),
+        Option("--no-cupy-defaults", help="Add none of RawModule's options and headers."),
     ] = False,
     destination: Annotated[
         str | None,
-        typer.Option("-o", "--output", metavar="FILE", help="Also write the binary here."),
+        Option("-o", "--output", metavar="FILE", help="Also write the binary here."),
     ] = None,
     jobs: shared.Jobs = None,
     timeout: shared.Timeout = None,
     cache_dir: shared.CacheDir = None,
     as_json: shared.Json = False,
     quiet: shared.Quiet = False,
-) -> None:
+) -> int:
     """Compile source files into the store."""
     output = Output(as_json, quiet)
     output.will_write(destination, files[0])
@@ -79,4 +78,4 @@ def command(
                 output.save(destination, outcomes[0].binary)
             return outcomes
 
-        raise typer.Exit(exit_status(shown(output, work, cache.directory, lists_hits=True)))
+        return exit_status(shown(output, work, cache.directory, lists_hits=True))

@@ -1,7 +1,5 @@
 from contextlib import closing
 
-import typer
-
 from kcache.admin import doctor
 from kcache.cli import shared
 from kcache.cli.output import Output
@@ -12,7 +10,7 @@ from kcache.support import units
 
 def command(
     cache_dir: shared.CacheDir = None, as_json: shared.Json = False, quiet: shared.Quiet = False
-) -> None:
+) -> int:
     """Check the store, compiler, GPUs and settings."""
     output = Output(as_json, quiet)
     parts = shared.assemble(cache_dir)
@@ -34,7 +32,7 @@ def command(
         checks=[finding._asdict() for finding in findings],
         settings={name: {"value": getattr(chosen, name), "from": o} for name, o in origins.items()},
     )
-    raise typer.Exit(1 if any(finding.status is Health.FAULT for finding in findings) else 0)
+    return 1 if any(finding.status is Health.FAULT for finding in findings) else 0
 
 
 def _shown(name: str, value: object) -> str:

@@ -2,24 +2,21 @@ import os
 import sys
 from typing import Annotated
 
-import typer
-
 from kcache.admin import export
 from kcache.cli import shared
 from kcache.cli.output import Output
+from kcache.cli.parameters import Argument, Option
 from kcache.support import atomic, units
 from kcache.support.errors import UsageError
 
 
 def command(
-    path: Annotated[str, typer.Argument(metavar="BUNDLE", hidden=True)],
+    path: Annotated[str, Argument(metavar="BUNDLE", hidden=True)],
     pattern: shared.Pattern = None,
     arch: shared.Arch = None,
     pin: Annotated[
         str | None,
-        typer.Option(
-            metavar="NAME", help="Only this pin's entries.", autocompletion=shared.complete_pin
-        ),
+        Option(metavar="NAME", help="Only this pin's entries.", autocompletion=shared.complete_pin),
     ] = None,
     cache_dir: shared.CacheDir = None,
     as_json: shared.Json = False,

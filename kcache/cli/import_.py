@@ -1,16 +1,15 @@
 import sys
 from typing import Annotated
 
-import typer
-
 from kcache.cli import shared
 from kcache.cli.output import Output
+from kcache.cli.parameters import Argument
 from kcache.support import units
 from kcache.support.errors import UsageError
 
 
 def command(
-    path: Annotated[str, typer.Argument(metavar="BUNDLE", hidden=True)],
+    path: Annotated[str, Argument(metavar="BUNDLE", hidden=True)],
     cache_dir: shared.CacheDir = None,
     as_json: shared.Json = False,
     quiet: shared.Quiet = False,

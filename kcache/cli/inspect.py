@@ -2,13 +2,12 @@ import sys
 from pathlib import Path
 from typing import Annotated, Any
 
-import typer
-
 from kcache.admin.inspection import Inspection, Inspector, header_tree, only_entry
 from kcache.admin.wanted import Wanted
 from kcache.cli import list_, shared
 from kcache.cli.build import define_options
 from kcache.cli.output import Output, one_line, timestamp, width
+from kcache.cli.parameters import Argument, Option
 from kcache.engine import explain
 from kcache.inputs.kernel import Kernel
 from kcache.model import targets
@@ -20,21 +19,17 @@ from kcache.tools import binaries
 def command(
     subject: Annotated[
         str,
-        typer.Argument(
-            metavar="KEY | NAME | FILE", hidden=True, autocompletion=shared.complete_subject
-        ),
+        Argument(metavar="KEY | NAME | FILE", hidden=True, autocompletion=shared.complete_subject),
     ],
-    source: Annotated[
-        bool, typer.Option("--source", help="Print the source as it was built.")
-    ] = False,
-    log: Annotated[bool, typer.Option("--log", help="Print the compiler's log.")] = False,
+    source: Annotated[bool, Option("--source", help="Print the source as it was built.")] = False,
+    log: Annotated[bool, Option("--log", help="Print the compiler's log.")] = False,
     destination: Annotated[
-        str | None, typer.Option("-o", "--output", metavar="FILE", help="Write the binary here.")
+        str | None, Option("-o", "--output", metavar="FILE", help="Write the binary here.")
     ] = None,
     arch: shared.Arch = None,
     define: shared.Define = None,
     include: shared.Include = None,
-    option: shared.Option = None,
+    option: shared.CompilerOption = None,
     cache_dir: shared.CacheDir = None,
     as_json: shared.Json = False,
     quiet: shared.Quiet = False,

@@ -5,12 +5,11 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Annotated, Any
 
-import typer
-
 from kcache.admin import catalog
 from kcache.admin.inspection import Inspector
 from kcache.cli import shared
 from kcache.cli.output import Output, one_line, timestamp, width
+from kcache.cli.parameters import Option
 from kcache.model.reasons import State
 from kcache.store.index import ORDERS, Row
 from kcache.support import units
@@ -21,17 +20,17 @@ def command(
     pattern: shared.Pattern = None,
     arch: shared.Arch = None,
     stale: Annotated[
-        bool, typer.Option("--stale", help="Only entries whose inputs have changed.")
+        bool, Option("--stale", help="Only entries whose inputs have changed.")
     ] = False,
     sort: Annotated[
         str,
-        typer.Option(
+        Option(
             metavar="ORDER",
             help="used, size, name or built.",
             autocompletion=shared.complete_from(*ORDERS),
         ),
     ] = "used",
-    limit: Annotated[int | None, typer.Option(metavar="N", min=0, help="Show at most N.")] = None,
+    limit: Annotated[int | None, Option(metavar="N", min=0, help="Show at most N.")] = None,
     cache_dir: shared.CacheDir = None,
     as_json: shared.Json = False,
     quiet: shared.Quiet = False,

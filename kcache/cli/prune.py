@@ -1,12 +1,11 @@
 from dataclasses import asdict
 from typing import Annotated
 
-import typer
-
 from kcache.admin import pruning
 from kcache.admin.inspection import Inspector
 from kcache.cli import shared
 from kcache.cli.output import Output, one_line
+from kcache.cli.parameters import Option
 from kcache.store.index import Row
 from kcache.support import units
 
@@ -14,31 +13,29 @@ from kcache.support import units
 def command(
     max_size: Annotated[
         str | None,
-        typer.Option(
+        Option(
             metavar="SIZE", help="Remove the least recently used, down to this size (500M, 5G)."
         ),
     ] = None,
     older_than: Annotated[
         str | None,
-        typer.Option(metavar="AGE", help="Remove what has not been used for this long (12h, 30d)."),
+        Option(metavar="AGE", help="Remove what has not been used for this long (12h, 30d)."),
     ] = None,
     stale: Annotated[
-        bool, typer.Option("--stale", help="Remove entries whose inputs have changed.")
+        bool, Option("--stale", help="Remove entries whose inputs have changed.")
     ] = False,
     unpin: Annotated[
         list[str] | None,
-        typer.Option(
-            metavar="NAME", help="Release a pin first.", autocompletion=shared.complete_pin
-        ),
+        Option(metavar="NAME", help="Release a pin first.", autocompletion=shared.complete_pin),
     ] = None,
-    everything: Annotated[bool, typer.Option("--all", help="Remove every entry and pin.")] = False,
+    everything: Annotated[bool, Option("--all", help="Remove every entry and pin.")] = False,
     dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="List what would go; remove nothing.")
+        bool, Option("--dry-run", help="List what would go; remove nothing.")
     ] = False,
     cache_dir: shared.CacheDir = None,
     as_json: shared.Json = False,
     quiet: shared.Quiet = False,
-) -> None:
+) -> int:
     """Remove entries and debris.
 
     With nothing chosen, it keeps the store to the configured size (default: 5 GiB).
@@ -82,4 +79,5 @@ def command(
         output.error(
             f"can't remove {units.count(len(result.undeletable), 'entry')} ({why}), such as {path}"
         )
-        raise typer.Exit(1)
+        return 1
+    return 0

@@ -1,5 +1,3 @@
-import typer
-
 from kcache.cli import shared
 from kcache.cli.output import Output
 from kcache.support import units
@@ -8,7 +6,7 @@ from kcache.support.errors import UsageError
 
 def command(
     cache_dir: shared.CacheDir = None, as_json: shared.Json = False, quiet: shared.Quiet = False
-) -> None:
+) -> int:
     """Upload the entries that the remote lacks."""
     from kcache.store.remote import Remote
 
@@ -27,4 +25,5 @@ def command(
         output.error(
             f"left out {units.count(result.damaged, 'damaged entry')}; run `kcache verify --repair`"
         )
-        raise typer.Exit(1)
+        return 1
+    return 0

@@ -2,10 +2,9 @@ import os
 from contextlib import closing
 from typing import Annotated
 
-import typer
-
 from kcache.cli import shared
 from kcache.cli.output import Output, one_line
+from kcache.cli.parameters import Option
 from kcache.store.integrity import Fault
 from kcache.support import units
 
@@ -15,19 +14,19 @@ _PROBLEM_FIELDS = ("key", "name", "problem", "repaired")
 def command(
     repair: Annotated[
         bool,
-        typer.Option("--repair", help="Remove damaged entries, and mend the index."),
+        Option("--repair", help="Remove damaged entries, and mend the index."),
     ] = False,
     rebuild: Annotated[
-        bool, typer.Option("--rebuild", help="Compile each entry again, and compare the code.")
+        bool, Option("--rebuild", help="Compile each entry again, and compare the code.")
     ] = False,
     load: Annotated[
         bool,
-        typer.Option("--load", help="Load each entry that fits a GPU here, and find its kernels."),
+        Option("--load", help="Load each entry that fits a GPU here, and find its kernels."),
     ] = False,
     cache_dir: shared.CacheDir = None,
     as_json: shared.Json = False,
     quiet: shared.Quiet = False,
-) -> None:
+) -> int:
     """Check every entry and the index. Exits 1 on a problem."""
     from kcache.admin.verify import Verifier
 
@@ -68,4 +67,4 @@ def command(
         unchecked_layers=layers,
         short_pins=result.short_pins,
     )
-    raise typer.Exit(1 if left else 0)
+    return 1 if left else 0

@@ -1,41 +1,40 @@
 from typing import Annotated
 
-import typer
-
 from kcache.api import Cache
 from kcache.cli import shared
 from kcache.cli.outcomes import exit_status, shown
 from kcache.cli.output import Output
+from kcache.cli.parameters import Argument, Option
 from kcache.engine.batch import Outcome, Progress
 
 
 def command(
     sources: Annotated[
         list[str] | None,
-        typer.Argument(metavar="MANIFEST | RECORDING", hidden=True),
+        Argument(metavar="MANIFEST | RECORDING", hidden=True),
     ] = None,
     arch: shared.Arch = None,
     include: shared.Include = None,
     jobs: shared.Jobs = None,
     check: Annotated[
-        bool, typer.Option("--check", help="Build nothing; exit 1 if anything is missing or stale.")
+        bool, Option("--check", help="Build nothing; exit 1 if anything is missing or stale.")
     ] = False,
     pin: Annotated[
         str | None,
-        typer.Option(
+        Option(
             metavar="NAME",
             help="Protect these entries from prune, in place of the pin's earlier ones.",
             autocompletion=shared.complete_pin,
         ),
     ] = None,
     scheduler: Annotated[
-        str | None, typer.Option(metavar="URL", help="Compile on this Dask cluster.")
+        str | None, Option(metavar="URL", help="Compile on this Dask cluster.")
     ] = None,
     timeout: shared.Timeout = None,
     cache_dir: shared.CacheDir = None,
     as_json: shared.Json = False,
     quiet: shared.Quiet = False,
-) -> None:
+) -> int:
     """Build every kernel of manifests and recordings.
 
     The default is the nearest kcache.toml, or pyproject.toml with [tool.kcache].
@@ -58,4 +57,4 @@ def command(
         status = exit_status(shown(output, work, cache.directory, lists_hits=False))
     if status and pin:
         output.error(f"the pin {pin!r} was left as it was")
-    raise typer.Exit(status)
+    return status

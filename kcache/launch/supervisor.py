@@ -5,7 +5,6 @@ import os
 import signal
 from collections.abc import Iterable
 from contextlib import suppress
-from typing import NoReturn
 
 from kcache.launch import environment
 
@@ -54,10 +53,11 @@ def _start(command: list[str], env: dict[str, str], mask: Iterable[int]) -> int:
     return pid
 
 
-def exit_like(status: int) -> NoReturn:
+def pass_on(status: int) -> int:
+    """The status to exit with. If a signal ended the command, it now ends this process too."""
     if status < 0:
         with suppress(OSError):
             signal.signal(-status, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [-status])
         os.kill(os.getpid(), -status)
-    raise SystemExit(status if status >= 0 else 128 - status)
+    return status if status >= 0 else 128 - status

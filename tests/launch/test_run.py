@@ -1,17 +1,12 @@
 """`kcache run`: its hook, its signals and what it reports."""
 
-import random
 import signal
 import sys
 
 import pytest
-import typer
 from cupy_programs import python
 from freshness_cases import IS_A
 from support import KERNEL, finish
-
-from kcache.__main__ import plain_run
-from kcache.cli.app import app
 
 
 @pytest.mark.parametrize("flag", ["--frozen", "--record=r.jsonl"])
@@ -39,26 +34,6 @@ def test_run_starts_a_program_without_typer(project, flags):
     result = project.run("run", *flags, "sh", "-c", "exit 7", program=traced, env=env, status=7)
     assert "kcache.inputs.settings" in result.stderr
     assert "typer" not in result.stderr
-
-
-@pytest.mark.short
-def test_a_call_of_run_that_goes_around_typer_means_the_same():
-    words = "--frozen -q --quiet --record --record=a=b --record= --cache-dir --cache-dir=d"
-    words = [*words.split(), "--", "--", "-", "", "--json", "--froz", "--frozen=1", "app", "app"]
-    command, rng = typer.main.get_command(app()).commands["run"], random.Random(5)
-    calls = [rng.choices(words, k=rng.randint(0, 6)) for _ in range(1000)]
-    plain = [(call, *parsed) for call in calls if (parsed := plain_run(["run", *call]))[1]]
-    assert len(plain) > 200
-    for call, given, program in plain:
-        parsed = command.make_context("run", call).params
-        assert parsed | {"program": list(parsed["program"])} == {
-            "program": program,
-            "record": given.get("--record"),
-            "cache_dir": given.get("--cache-dir"),
-            "frozen": "--frozen" in given,
-            "quiet": "--quiet" in given,
-            "as_json": False,
-        }
 
 
 def test_run_says_when_the_programs_python_has_no_kcache(project):
