@@ -131,11 +131,11 @@ class Benchmark:
         warm, kernels = [*KCACHE, "warm", recording, "-q", "--arch"], self.folder / "kernels.pickle"
         with kcache.Cache(self.caches("full")["KCACHE_DIR"], remote="", layers=()) as cache:
             outcomes = cache.warm(recording, arch=arch)
-            jobs = sources.jobs(settings.load(), client.CupyClient().profile, [recording], arch)
+            jobs = sources.items(settings.load(), client.CupyClient().profile, [recording], arch)
         plain = [
             (request.source, [*(f"-I{d}" for d in site.search), *request.options, f"-arch={arch}"],
              request.name_expressions, outcome.binary)
-            for (request, site, *_), outcome in zip(jobs, outcomes, strict=True)
+            for ((request, site, *_), _), outcome in zip(jobs, outcomes, strict=True)
             if request.emit == "cubin"
         ]  # fmt: skip
         kernels.write_bytes(pickle.dumps(plain))

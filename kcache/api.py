@@ -128,10 +128,10 @@ class Cache:
         progress: Progress | None,
     ) -> Batch:
         from kcache.engine.batch import Batch
-        from kcache.inputs.sources import jobs
+        from kcache.inputs.sources import items
 
         parts = self._parts
-        found = jobs(parts.settings, parts.current_profile, sources, arch, include)
+        found = items(parts.settings, parts.current_profile, sources, arch, include)
         return Batch(parts.engine, found, must_store, progress)
 
     def load(

@@ -40,7 +40,8 @@ def nvrtc_identity():
 
 
 def jobs_of(*kernels, arch="sm_90"):
-    return sources.jobs(settings.load(), client.CupyClient().profile, kernels, arch)
+    items = sources.items(settings.load(), client.CupyClient().profile, kernels, arch)
+    return [item.job for item in items]
 
 
 def needs_nvrtc(*release):

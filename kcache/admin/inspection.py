@@ -148,6 +148,8 @@ def only_entry(found: list[Inspection], subject: str) -> Entry:
         raise UsageError(f"-o takes one entry, and {subject} has several; give a key:{listed}")
     if best[0].entry is None:
         raise KcacheError(f"{subject} is {best[0].note}")
+    if best[0].entry.refused:
+        raise KcacheError(f"the compiler refused {subject}, so there is no binary; see --log")
     return best[0].entry
 
 

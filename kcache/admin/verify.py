@@ -109,7 +109,7 @@ class Verifier:
             if any(self._stores.checker.replay(job.site, stand_ins).mismatches(includes)):
                 raise CannotCheck("the toolkit's headers here differ")
             again = self._engine.try_compile(job, stand_ins, self._cancel)
-        if not binaries.same_code(again.binary, entry.binary):
+        if again.refused == entry.refused and not binaries.same_code(again.binary, entry.binary):
             if entry.emit == "ltoir":
                 raise CannotCheck("LTO IR differs from one compile to the next")
             moved = set(entry.built.site.toolkit) - set(job.site.toolkit)
@@ -128,7 +128,9 @@ class Verifier:
                 self._found(entry, f"does not compile again: {error}", repaired=False)
             else:
                 self._result.rebuilt += 1
-                if not binaries.same_code(again.binary, entry.binary):
+                if again.refused and not entry.refused:
+                    self._found(entry, f"does not compile again:\n{again.log}", repaired=False)
+                elif not binaries.same_code(again.binary, entry.binary):
                     repaired = self._repair and self._replace(entry, again)
                     self._found(entry, "compiling it again gives other code", repaired)
 

@@ -52,7 +52,9 @@ class Wanted:
         return []
 
     def _jobs(self, source: Kernel | str, arch: str | Sequence[str] = ()) -> list[Job]:
-        return sources.jobs(self._settings, self._client.profile, [source], arch)
+        return [
+            job for job, _ in sources.items(self._settings, self._client.profile, [source], arch)
+        ]
 
     def _changed(self, entry: Entry, changes: Kernel) -> Kernel:
         request, site, profile = (

@@ -104,6 +104,7 @@ def _fields(inspection: Inspection, source: bool, log: bool) -> dict[str, Any]:
     request = entry.inputs.request
     return fields | {
         "file": entry.built.site.file or entry.built.site.line or None,
+        "refused": entry.refused,
         "host": entry.built.host,
         "compile_seconds": entry.built.seconds,
         "precompiled_header": entry.built.pch,
@@ -135,7 +136,8 @@ def _print(output: Output, inspection: Inspection) -> None:
         "  built", f"{_when(built.time)} on {built.host}, in {units.format_duration(built.seconds)}"
     )
     output.field("  used", f"{units.count(row.hits, 'hit')}, last {_when(row.last_used)}")
-    output.field("  stored", f"{entry.emit}, {units.format_size(row.size)}, in {row.store}")
+    stored = "the compiler's refusal" if entry.refused else entry.emit
+    output.field("  stored", f"{stored}, {units.format_size(row.size)}, in {row.store}")
     output.field("  compiler", entry.compiler)
     output.field("  options", " ".join(request.options) or "none")
     headers = [f"{'  ' * depth}{explain.shown(path)}" for depth, path in header_tree(entry)]

@@ -22,6 +22,7 @@ _JSON_FIELDS = (
     "seconds",
     "defines",
     "log",
+    "refused",
 )
 
 
@@ -77,7 +78,7 @@ def shown(
 
 
 def _warnings(outcome: Outcome) -> str:
-    if outcome.status is not Status.BUILT:
+    if outcome.status is not Status.BUILT or outcome.refused:
         return ""
     if outcome.log.strip():
         return f":\n{outcome.log.rstrip()}"
@@ -91,6 +92,7 @@ def _label(outcome: Outcome) -> str:
 
 def _line(outcome: Outcome) -> str:
     why = f": {outcome.reason}" if outcome.reason and outcome.status is not Status.FAILED else ""
+    why += " (the compiler's refusal)" if outcome.refused and outcome.stored else ""
     return (
         f"{outcome.status:<7} {outcome.key or '':<12.12} {outcome.arch:<6} {_label(outcome)}{why}"
     )

@@ -19,6 +19,7 @@ from kcache.model.client import Profile
 from kcache.model.request import Site
 from kcache.support import run_link, signals, text
 from kcache.tools.includes import Watch
+from kcache.tools.log import relocated
 
 _REMEMBERED = 1024  # distinct calls; a program that generates source can make any number
 _PTX = re.compile(r"(?:\s|//.*\n|/\*(?s:.*?)\*/)*+\.version\s")
@@ -84,6 +85,8 @@ class Loader:
             run_link.leave_mark(run_link.USED_KCACHE)
             job = recipe.job(self._profile(recipe.tool), target)
             entry, _, watch, _, _ = signals.shielded(partial(self._engine.get, job))
+            if entry.refused:
+                raise entry.refusal(job.name, relocated(entry.log, entry.built.site, job.site))
             link = Link(entry.binary, entry.lowered_names, device, entry.key)
         with self._links_lock:
             link = self._links.setdefault((link.key, link.binary, device), link)

@@ -11,9 +11,10 @@ from typing import Any, TypeVar
 from kcache.engine import explain, schedule
 from kcache.engine.engine import Engine
 from kcache.engine.stores import Answer
+from kcache.inputs.sources import Item
 from kcache.model.entry import Entry
-from kcache.model.reasons import Miss, Origin, Reason, Status
-from kcache.model.request import Compiler, Job
+from kcache.model.reasons import Miss, Origin, Reason, Status, Verdict
+from kcache.model.request import Compiler
 from kcache.service.connection import Cancel
 from kcache.service.orders import Cluster, Priority
 from kcache.store import pins
@@ -43,6 +44,7 @@ class Outcome:
     defines: tuple[str, ...] = ()
     log: str = ""
     binary: bytes = field(default=b"", repr=False)
+    refused: bool = False  # the compiler said no; a recorded program may expect that
     generated: bool = field(default=False, repr=False)  # a client wrote its source, not a person
 
 
@@ -53,11 +55,12 @@ class Batch:
     """One `build` or `warm`. With `must_store`, a kernel that is in no store has failed."""
 
     def __init__(
-        self, engine: Engine, jobs: Sequence[Job], must_store: bool, progress: Progress | None
+        self, engine: Engine, items: Sequence[Item], must_store: bool, progress: Progress | None
     ) -> None:
         self._engine = engine
         self._stores = engine.stores
-        self._jobs = jobs
+        self._jobs = [item.job for item in items]
+        self._recipes = [item.recipe for item in items]
         self._must_store = must_store
         self._progress = progress
         self._cancel = Cancel()
@@ -109,10 +112,11 @@ class Batch:
         misses = [explain.miss(self._stores, job) for job in jobs]
         costs = schedule.costs(jobs, misses, engine.may_precompile)
 
-        def build(job: Job, miss: Miss, precompile: bool) -> Answer | tuple[Miss, CompileError]:
+        def build(number: int, miss: Miss, precompile: bool) -> Answer | tuple[Miss, CompileError]:
             order = {"priority": Priority.BATCH, "slots": slots, "cluster": cluster, "remote": ""}
+            order |= {"precompile": precompile, "stores_refusal": self._may_be_refused(number)}
             try:
-                return engine.build(job, self._cancel, miss=miss, precompile=precompile, **order)
+                return engine.build(self._jobs[number], self._cancel, miss=miss, **order)
             except CompileError as error:
                 return miss, error
 
@@ -127,17 +131,25 @@ class Batch:
             suitable = [engine.prepare(c, sorted(each), cluster)[1] for c, each in targets.items()]
             slots = slots or min(suitable)
             steps = schedule.plan(costs, slots)
-            builds = {missing[n]: partial(build, jobs[n], misses[n], pre) for n, pre in steps}
+            builds = {missing[n]: partial(build, missing[n], misses[n], pre) for n, pre in steps}
             _in_threads(builds, slots, finish)
         finally:
             if cluster:
                 self._cancel.set()
                 engine.release(cluster)
 
+    def _may_be_refused(self, number: int) -> bool:
+        return self._recipes[number].verdict is not Verdict.COMPILED
+
     def _answered(self, number: int, answer: Answer | None) -> None:
         if answer is None:
             return
         entry, job, built = answer.entry, self._jobs[number], answer.origin is Origin.COMPILER
+        log = relocated(entry.log, entry.built.site, job.site)
+        if entry.refused and not self._may_be_refused(number):
+            refusal = str(entry.refusal(job.name, log))
+            self._finish(number, Status.FAILED, reason=answer.reason, error=refusal, refused=True)
+            return
         error = answer.unstored if self._must_store else None
         if answer.unstored and not error:
             self._engine.warnings.once(answer.unstored, "unstored")
@@ -154,8 +166,9 @@ class Batch:
             origin=answer.origin,
             stored=not (answer.unstored or error),
             seconds=entry.built.seconds if built else 0,
-            log=relocated(entry.log, entry.built.site, job.site),
+            log=log,
             binary=entry.binary,
+            refused=entry.refused,
             generated=job.is_generated,
         )
 

@@ -160,6 +160,8 @@ class Builder:
             entry = self._compile(stores, job, order, caller)
         finally:
             miss = explaining.result()
+        if entry.refused and not (order.stores_refusal and entry.includes_digest):
+            return Answer(entry, Origin.COMPILER, None, miss.explanation)
         untracked = f"can't tell which headers {job.name} was compiled from (see `kcache doctor`)"
         unstored = stores.publish(entry) if entry.includes_digest else untracked
         return Answer(entry, Origin.COMPILER, None, miss.explanation, unstored)
@@ -195,7 +197,8 @@ def _wait_for_rival(
     """Wait until another thread or process is done with the request, and take what it made."""
     while not claim.is_over.wait(5 * TICK_SECONDS) and time.monotonic() < deadline:
         check()
-    if (made := claim.answer) and stores.match(made.entry, job):  # it may be in no store
+    made = claim.answer  # which may be in no store
+    if made and not made.entry.refused and stores.match(made.entry, job):
         time.sleep(min(next(claim.turns) * _TURN_SECONDS, _LAST_TURN_SECONDS))
         origin = Origin.STORE if made.origin is Origin.COMPILER else made.origin
         return Answer(made.entry, origin, unstored=made.unstored)

@@ -7,7 +7,7 @@ from kcache.engine.stores import Answer, Stores
 from kcache.inputs.settings import Settings
 from kcache.model import entryfile
 from kcache.model.entry import Entry
-from kcache.model.reasons import Origin, Reason
+from kcache.model.reasons import Origin, Reason, Verdict
 from kcache.model.request import Compiler, Job
 from kcache.service.connection import Cancel, Connection, StuckError
 from kcache.service.orders import Cluster, Goal, Order, Priority, Verb
@@ -29,7 +29,7 @@ class Engine:
         stores: Stores,
         service: Connection,
         warnings: Warnings,
-        on_request: Callable[[Job], None] | None = None,
+        on_request: Callable[[Job, Verdict], None] | None = None,
     ) -> None:
         """`on_request` is told of each job that a program got an answer for."""
         self.stores = stores
@@ -59,8 +59,8 @@ class Engine:
     def get(self, job: Job) -> Answer:
         """For a running program, which gets its kernel whatever is wrong with the store."""
         answer = self.find(job) or (self._fetch_or_fail(job) if self.is_frozen else self.build(job))
-        if self._on_request:  # only now, or a kernel that never compiles would spoil a recording
-            self._on_request(job)
+        if self._on_request:
+            self._on_request(job, Verdict.REFUSED if answer.entry.refused else Verdict.COMPILED)
         if answer.unstored:
             self.warnings.once(
                 f"{answer.unstored}; kernels will be compiled again next time", "unstored"

@@ -10,6 +10,8 @@ from kcache.tools import binaries, tool
 
 
 def load(entry: Entry, gpus: list[driver.Gpu]) -> None:
+    if entry.refused:
+        raise CannotCheck("it is a refusal")
     if not gpus:
         raise CannotCheck("there is no GPU here")
     if tool.named(entry.tool).needs_linking(entry.inputs.request):

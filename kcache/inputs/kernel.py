@@ -9,6 +9,7 @@ from dataclasses import KW_ONLY, dataclass, field, replace
 from kcache.inputs.naming import first_kernel
 from kcache.model import targets
 from kcache.model.client import Profile
+from kcache.model.reasons import Verdict
 from kcache.model.request import Job, Site
 from kcache.support import text
 from kcache.support.errors import UsageError
@@ -58,6 +59,7 @@ class Recipe:
     default_folders: bool = True
     own_target: str = ""  # one with a suffix, such as sm_90a, that a recorded program asked for
     tool: str = DEFAULT_TOOL  # whose options these are, and which decides the profile
+    verdict: Verdict = Verdict.COMPILED  # with any other, a refusal is no failure
 
     def with_defines(self, defines: Mapping[str, Define]) -> "Recipe":
         added = [define_option(name, value) for name, value in defines.items()]

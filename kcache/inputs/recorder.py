@@ -10,6 +10,7 @@ from kcache.inputs.kernel import DEFAULT_TOOL
 from kcache.inputs.recording import Line
 from kcache.model import targets
 from kcache.model.client import Client
+from kcache.model.reasons import Verdict
 from kcache.model.request import NO_FOLDER, Job, Site
 from kcache.support import run_link
 from kcache.support.errors import KcacheError
@@ -23,21 +24,21 @@ class Recorder:
     def __init__(self, path: str, client: Client) -> None:
         self._path = path
         self._client = client
-        self._jobs: set[tuple[str, Site]] = set()
+        self._jobs: set[tuple[str, Site, Verdict]] = set()
         self._warnings = Warnings()
         self._recorded: set[str] = set()
         self._last_read = (0, b"")  # where the last line that we saw starts, and that line
 
-    def add(self, job: Job) -> None:
+    def add(self, job: Job, verdict: Verdict) -> None:
         """Never fails the program. `kcache run` fails afterwards instead."""
         try:
-            self._add(job)
+            self._add(job, verdict)
         except (KcacheError, OSError, ValueError) as error:
             self._warnings.once(f"{job.name} is not recorded: {error}", "failure")
             run_link.leave_mark(run_link.LOST_A_RECORD)
 
-    def _add(self, job: Job) -> None:
-        if (job.request.digest, job.site) in self._jobs:
+    def _add(self, job: Job, verdict: Verdict) -> None:
+        if (job.request.digest, job.site, verdict) in self._jobs:
             return
         if job.compiler.tool != DEFAULT_TOOL or job.request.binaries:
             self._warnings.once(f"{job.name} is not recorded: the format can't hold such a job")
@@ -45,13 +46,13 @@ class Recorder:
         if risky := [o for o in job.request.options if not tool.of(job).is_recordable(o)]:
             self._warnings.once(f"{job.name} is not recorded: a recording may not pass {risky[0]}")
             return
-        lines = [{"cupy": self._client.profile(DEFAULT_TOOL).version}, self._line(job)]
+        lines = [{"cupy": self._client.profile(DEFAULT_TOOL).version}, self._line(job, verdict)]
         with recording.exclusive(self._path) as file:  # this also keeps our threads apart
             self._catch_up(file)
             file.writelines(
                 recording.encoded(x) for x in lines if recording.identity(x) not in self._recorded
             )
-        self._jobs.add((job.request.digest, job.site))
+        self._jobs.add((job.request.digest, job.site, verdict))
 
     def _catch_up(self, file: IO[bytes]) -> None:
         offset, row = self._last_read
@@ -68,7 +69,7 @@ class Recorder:
         if not file.seek(0, os.SEEK_END):
             file.write(recording.encoded(recording.HEADER))
 
-    def _line(self, job: Job) -> Line:
+    def _line(self, job: Job, verdict: Verdict) -> Line:
         request, site = job.request, job.site
         for option in request.options:
             if option.startswith("--pre-include=/"):
@@ -95,6 +96,7 @@ class Recorder:
             "line": site.line.startswith("/") and place(site.line),
             "line_name": not site.line.startswith("/") and site.line,
             "headers": dict(request.headers),
+            "verdict": verdict is not Verdict.COMPILED and verdict,
         }
         return {key: value for key, value in line.items() if value} | {"source": request.source}
 

@@ -19,6 +19,7 @@ from typing import IO, Any
 from kcache.inputs import portable
 from kcache.inputs.kernel import DEFAULT_TOOL, Recipe
 from kcache.model import targets
+from kcache.model.reasons import Verdict
 from kcache.model.request import NO_FOLDER, Site, digest_of
 from kcache.support import atomic, lockfile, text
 from kcache.support.errors import KcacheError, UsageError
@@ -32,7 +33,7 @@ _MAX_BYTES = 1 << 30
 HEADER = {"format": "kcache-recording", "version": VERSION}
 _FIELDS: dict[str, type] = {
     **dict.fromkeys(("cupy", "name", "source", "emit", "file", "line", "line_name", "cwd"), str),
-    **dict.fromkeys(("arch", "program"), str),
+    **dict.fromkeys(("arch", "program", "verdict"), str),
     **dict.fromkeys(("options", "name_expressions", "include"), list),
     "headers": dict,
     "cupy_headers": bool,
@@ -101,7 +102,12 @@ def _recipe(line: Line, path: str, missing: set[str]) -> Recipe:
         default_options=False,  # they were recorded with the rest
         default_folders=line.get("cupy_headers", False),
         own_target=line.get("arch", ""),
+        verdict=_verdict(line),
     )
+
+
+def _verdict(line: Line) -> Verdict:
+    return Verdict(line.get("verdict", Verdict.COMPILED))
 
 
 def _lines(path: str) -> list[Line]:
@@ -147,6 +153,8 @@ def _checked(line: Any, is_first: bool) -> Line:
         raise UsageError("'emit' is malformed")
     if not re.fullmatch(r"(sm_[0-9]{2,3}[af])?", line.get("arch", "")):
         raise UsageError("'arch' is malformed")
+    if line.get("verdict", Verdict.COMPILED) not in list(Verdict):
+        raise UsageError("'verdict' is malformed")
     return dict(line)
 
 

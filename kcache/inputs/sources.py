@@ -4,12 +4,14 @@ import logging
 import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 from kcache.inputs import kernel, manifest, recording
 from kcache.inputs.kernel import Kernel, PathLike, Recipe
 from kcache.inputs.settings import Settings
 from kcache.model import targets
 from kcache.model.client import Profile
+from kcache.model.reasons import Verdict
 from kcache.model.request import Job
 from kcache.support import driver, text, units
 from kcache.support.errors import UsageError
@@ -18,13 +20,20 @@ from kcache.support.logs import Warnings
 log = logging.getLogger("kcache")
 
 
-def jobs(
+class Item(NamedTuple):
+    """One build that is wanted, and what its source said of it."""
+
+    job: Job
+    recipe: Recipe
+
+
+def items(
     settings: Settings,
     find_profile: Callable[[str], Profile],
     sources: Sequence[Kernel | PathLike],
     arch: str | Sequence[str] = (),
     include: Iterable[PathLike] = (),
-) -> list[Job]:
+) -> list[Item]:
     """Profiles are looked for last, so that a wrong input is named even with no compiler."""
     cwd = os.getcwd()
     recipes = [recipe for source in sources for recipe in _recipes(source, cwd, find_profile)]
@@ -35,7 +44,7 @@ def jobs(
         settings.arch if settings.origins["arch"] == "KCACHE_ARCH" else ()
     )
     targets_of: dict[tuple[str, ...], list[str]] = {}
-    found = {}
+    found: dict[object, Item] = {}
     skipped: Counter[str] = Counter()
     for recipe in recipes:
         wanted = overriding or recipe.arch or settings.arch or (targets.NATIVE,)
@@ -44,7 +53,9 @@ def jobs(
         for target in targets_of[wanted]:
             if fitting := recipe.target_for(target):
                 job = recipe.job(profiles[recipe.tool], fitting, folders)
-                found[job.request.digest, job.site, job.name] = job
+                key = job.request.digest, job.site, job.name
+                if key not in found or recipe.verdict is Verdict.REFUSED:
+                    found[key] = Item(job, recipe)
             else:
                 skipped[f"recorded for {recipe.own_target} can't be built for {target}"] += 1
     for why, number in skipped.items():

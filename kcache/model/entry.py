@@ -7,9 +7,13 @@ from typing import Any, Literal, NamedTuple
 
 from kcache.model.request import Request, Site, digest_of
 from kcache.support.cached import cached
+from kcache.support.errors import RefusedError
 
 SOURCE = -1  # in place of a header's number: the source itself
 ABSENT = -1  # in place of a header's number: nothing was found
+
+# A refusal is filed under another compiler's name, so release 0.1.0 never takes it for a binary.
+REFUSAL_MARK = " refuses"
 
 Kind = Literal[
     "search", "beside", "next", "restart", "first", "cwd", "absolute", "site", "name", "checked"
@@ -107,7 +111,7 @@ class Provenance(NamedTuple):
 
 @dataclass(frozen=True)
 class Entry:
-    """One answer to a request: a compiler's outputs, and what they rest on. It never changes."""
+    """A compiler's answer to a request, and what that rests on. It never changes."""
 
     request_digest: str
     compiler: str  # its identity
@@ -119,20 +123,25 @@ class Entry:
     emit: str
     lowered_names: Mapping[str, str]
     log: str = field(repr=False)
-    report: str = field(repr=False)  # ptxas's, on each kernel's resources
+    report: str = field(repr=False)  # ptxas's, on each kernel's resources; or a refusal's hint
     built: Provenance = field(repr=False)
     binary: bytes = field(repr=False)  # the output that was asked for, of the kind `emit`
     load_inputs: Callable[[], Inputs] = field(repr=False, compare=False)
     file: bytes = field(default=b"", repr=False, compare=False)  # what it was decoded from
     tool: str = "nvrtc"  # the only one of release 0.1.0, whose entries do not say
     other_outputs: Mapping[str, bytes] = field(default_factory=dict, repr=False)  # by kind
+    refused: bool = False  # the answer is no, and there is no binary
+
+    @property
+    def filed_compiler(self) -> str:
+        return self.compiler + REFUSAL_MARK * self.refused
 
     @cached
     def key(self) -> str:
         return digest_of(
             [
                 ("request", self.request_digest),
-                ("compiler", self.compiler),
+                ("compiler", self.filed_compiler),
                 ("includes", self.includes_digest),
             ]
         )
@@ -141,3 +150,7 @@ class Entry:
     def inputs(self) -> Inputs:
         """Unpacked on demand: most hits know the include set already, by its digest."""
         return self.load_inputs()
+
+    def refusal(self, name: str, log: str) -> RefusedError:
+        """The error for a caller who knows the kernel by `name`, and would have got `log`."""
+        return RefusedError(f"{name} failed to compile", log, self.report)

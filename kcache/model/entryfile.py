@@ -15,7 +15,7 @@ import struct
 import zlib
 from functools import partial
 
-from kcache.model.entry import Copy, Entry, Includes, Inputs, Provenance
+from kcache.model.entry import REFUSAL_MARK, Copy, Entry, Includes, Inputs, Provenance
 from kcache.model.request import Request, Site
 from kcache.support.errors import DamagedError
 
@@ -33,7 +33,8 @@ def encode(entry: Entry) -> bytes:
     request, includes, copies = entry.inputs
     head = _json(
         {name: getattr(entry, name) for name in _TEXTS}
-        | {"lowered_names": entry.lowered_names, "tool": entry.tool}
+        | {"compiler": entry.filed_compiler, "tool": entry.tool}
+        | {"lowered_names": entry.lowered_names}
         | {"other_outputs": {kind: len(data) for kind, data in entry.other_outputs.items()}}
         | {"built": entry.built._asdict() | {"site": entry.built.site._asdict()}}
     )
@@ -59,8 +60,11 @@ def decode(data: bytes) -> Entry:
             head.get("tool", Entry.tool).isidentifier()
         ):
             raise TypeError("a field is not text")
+        refused = head["compiler"].endswith(REFUSAL_MARK)
+        head["compiler"] = head["compiler"].removesuffix(REFUSAL_MARK)
         return Entry(
             **{name: head[name] for name in _TEXTS},
+            refused=refused,
             lowered_names=dict(head["lowered_names"]),
             built=Provenance(
                 Site.from_json(built["site"]),

@@ -31,6 +31,14 @@ class State(StrEnum):
     UNKNOWN = "unknown"
 
 
+class Verdict(StrEnum):
+    """What the compiler said when a program asked it for a kernel. The most lenient comes first."""
+
+    REFUSED = "refused"
+    COMPILED = "compiled"
+    UNTRIED = "untried"  # the cache was frozen
+
+
 class Reason(StrEnum):
     """Why a lookup missed: mostly, the kind of input that differs from the nearest entry's."""
 

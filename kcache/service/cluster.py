@@ -91,9 +91,9 @@ class DaskWorkers:
         while True:
             address, data = self._on_some_worker(job, order, check)
             if data is None:
-                # If the kernel is at fault this raises, with a log about the files that are here.
+                # If the kernel is at fault, the log has to be about the files that are here.
                 entry = self._local.compile(job, order._replace(precompile=False), check)
-                if address:
+                if address and not entry.refused:
                     self._refuse(address, f"it can't compile {job.name}; does it see the project?")
                 return entry
             if not (differing := differences(entry := entryfile.decode(data))):
@@ -175,7 +175,8 @@ def _compile_on_worker(
         profile, pool = _sessions[order.cluster.session]
         site = job.site if job.request.paths else profile.moved_here(job.site)
         job = job._replace(site=site, compiler=profile.compiler)
-        return get_worker().address, pool.compile(job, order, lambda: None).file
+        if not (entry := pool.compile(job, order, lambda: None)).refused:
+            return get_worker().address, entry.file
     return get_worker().address, None
 
 

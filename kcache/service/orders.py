@@ -51,6 +51,7 @@ class Order(NamedTuple):
     remote_timeout: float = 10
     timeout: float = 600
     precompile: bool | None = None  # None leaves it to the service
+    stores_refusal: bool = True  # not for a kernel that someone is still writing
     slots: int = 0  # so many may compile at once, even if that is more than the machine suits
     cluster: Cluster | None = None  # compile there, not here
     miss: Miss | None = None  # if the client has explained it already

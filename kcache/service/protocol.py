@@ -24,7 +24,6 @@ _START = struct.Struct("<2sHII")
 _MAX_BYTES = 1 << 30
 # The errors that cross from one process to another. Subclasses come before their bases.
 _ERRORS: dict[str, type[errors.KcacheError]] = {
-    "refused": errors.RefusedError,
     "unknown target": errors.UnknownTargetError,
     "usage": errors.UsageError,
     "replaced": errors.CompilerReplacedError,

@@ -114,8 +114,9 @@ def _entry(job: Job, product: Product, seconds: float) -> Entry:
         log=product.log,
         report=product.report,
         built=Provenance(job.site, os.uname().nodename, time.time(), seconds, product.precompiled),
-        binary=outputs.pop(request.emit),
+        binary=outputs.pop(request.emit) if outputs else b"",
         load_inputs=lambda: inputs,
         tool=job.compiler.tool,
         other_outputs=outputs,
+        refused=not product.outputs,
     )

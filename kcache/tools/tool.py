@@ -48,12 +48,12 @@ class Cost(NamedTuple):
 class Product(NamedTuple):
     """What one run of a tool gave."""
 
-    outputs: Mapping[str, bytes]  # by kind, with the job's `emit` among them
+    outputs: Mapping[str, bytes]  # by kind, with the job's `emit` among them; none for a refusal
     includes: Includes | None  # the files that it looked at; None if that could not be followed
     copies: Mapping[int, Copy] = {}  # of the user's headers among them
     lowered_names: Mapping[str, str] = {}
     log: str = ""
-    report: str = ""  # on each kernel's resources
+    report: str = ""  # on each kernel's resources; for a refusal, any advice
     precompiled: bool = False
 
 
@@ -73,7 +73,7 @@ class Runner(Protocol):
     def run(
         self, job: Job, timeout: float, precompile: bool, stand_ins: Mapping[str, str] | None
     ) -> Product:
-        """Raises RefusedError for the compiler's own no, and InternalError for any other.
+        """A refusal is a product too, if it would come again. Any other no is an InternalError.
 
         `stand_ins` maps the path of each of the user's headers to a file to read instead.
         """

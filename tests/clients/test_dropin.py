@@ -82,7 +82,7 @@ print("never referenced" in log.getvalue(), "ptxas" in log.getvalue())
         == stock
         == project.run("run", *python(body)).stdout
     )
-    assert project.json("stats")["hits"] == 1
+    assert project.json("stats")["hits"] == 2  # the refusal too
 
 
 def test_cupys_switches_for_debug_and_ptx(project):

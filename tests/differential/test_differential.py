@@ -171,8 +171,8 @@ def test_every_answer_is_the_compilers(
                 if tally.total() >= lookups:
                     break
                 history.append(made.change())
-                if not tally["compiled"] or (not answer[0] and rng.random() < 0.5):
-                    break  # errors are not stored, so they have less to show
+                if not tally["compiled"] or (not answer[0] and rng.random() < 0.3):
+                    break  # or most lookups would be of projects that are broken for good
             if tally.total() >= lookups:
                 break
     os.chdir(tmp_path)

@@ -19,11 +19,6 @@ from kcache.model import entryfile
 SOURCE = '#include "v.h"' + KERNEL
 
 
-def test_a_kernel_that_does_not_compile_is_not_recorded(project):
-    project.run("run", "--record=r.jsonl", *python("raw_module('wrong;')"), status=None)
-    assert "wrong" not in Path("r.jsonl").read_text()
-
-
 @pytest.mark.short
 def test_child_processes_and_forks_share_one_recording(project):
     project.write({"rank.py": PRELUDE + f"""

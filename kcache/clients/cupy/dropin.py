@@ -15,7 +15,7 @@ from kcache.clients.fallback import Fallback
 from kcache.engine.engine import Engine
 from kcache.inputs.naming import first_kernel
 from kcache.model.reasons import Bypass
-from kcache.support.errors import KcacheError, LoadError, RefusedError, UsageError
+from kcache.support.errors import KcacheError, LoadError, UsageError
 from kcache.tools.nvrtc import options as nvrtc_options
 from kcache.tools.nvrtc.identity import NAME as NVRTC
 
@@ -76,14 +76,12 @@ class DropIn:
         is_verbatim = nvrtc_options.is_verbatim(call.options)
         if (remarks := "" if is_verbatim else patches.remarks_on(call.options)) is None:
             raise UsageError("NVRTC refuses its options")
-        try:
-            entry = self._engine.get(job).entry
-        except RefusedError as error:
-            if not all(map(nvrtc_options.is_recordable, job.request.options)):
-                raise UsageError("an option that kcache does not know may be the cause") from None
-            said = calls.log(error.log, job.site, job.site, as_written, remarks)
-            raise RefusedError(error.args[0], said) from None
+        entry = self._engine.get(job).entry
         said = calls.log(entry.log, entry.built.site, job.site, as_written, remarks)
+        if entry.refused:
+            if not all(map(nvrtc_options.is_recordable, job.request.options)):
+                raise UsageError("an option that kcache does not know may be the cause")
+            raise entry.refusal(name, said)
         return Compiled(entry.binary, entry.lowered_names, said)
 
     def bypassed(self, reason: Bypass) -> None:

@@ -76,7 +76,7 @@ class Trace:
 
 
 class Tracer:
-    """Install once for a library, then call `start` before each compile."""
+    """Install once for a library, then call `start` before each compile and `finish` after it."""
 
     def __init__(self, nvrtc: Nvrtc, scratch: str) -> None:
         self._scratch = f"{scratch}/"
@@ -106,6 +106,10 @@ class Tracer:
         self._buffers: dict[int, bytes] = {}  # kept alive while libc reads from them
         self._chain: set[str] = set()  # where the current search may go on to
         self._last = self._statted = ""
+
+    def finish(self) -> None:
+        """A fatal error stops NVRTC in the middle of the headers that it has open."""
+        self._trace.read.update(self._streams.values())
 
     def _guarded(self, hook: Callable[..., Any], failure: int | None) -> Callable[..., Any]:
         def call(*arguments: Any) -> Any:

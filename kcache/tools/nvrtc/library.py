@@ -2,12 +2,18 @@
 
 import ctypes
 import os
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from kcache.support import text
 
 _OUTPUTS = {"cubin": "CUBIN", "ptx": "PTX", "ltoir": "LTOIR"}
+_REFUSALS = (5, 6)  # NVRTC_ERROR_INVALID_OPTION and NVRTC_ERROR_COMPILATION
+# Some of NVRTC's phases report their own troubles as errors in the kernel.
+_MISHAP = re.compile(
+    r"(?im)^\S.*(out of memory|memory allocation fail|bad_alloc|internal (compiler )?error)"
+)
 
 
 class Compiled(NamedTuple):
@@ -16,6 +22,7 @@ class Compiled(NamedTuple):
     binary: bytes | None  # None if it failed
     lowered_names: dict[str, str]
     log: str
+    is_refused: bool = False  # it failed for what it was given, and not for how things were
 
 
 class Nvrtc:
@@ -67,7 +74,8 @@ class Nvrtc:
             status = library.nvrtcCompileProgram(program, len(options), _strings(options))
             log = self._output(program, "ProgramLog").rstrip(b"\0").decode(errors="replace")
             if status:
-                return Compiled(None, {}, log or library.nvrtcGetErrorString(status).decode())
+                log = log or library.nvrtcGetErrorString(status).decode()
+                return Compiled(None, {}, log, status in _REFUSALS and not _MISHAP.search(log))
             lowered = {name: self._lowered(program, name) for name in name_expressions}
             binary = self._output(program, _OUTPUTS[emit])
             return Compiled(binary.rstrip(b"\0") if emit == "ptx" else binary, lowered, log)

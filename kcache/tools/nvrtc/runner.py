@@ -11,7 +11,6 @@ from kcache.support.errors import (
     CompilerReplacedError,
     InternalError,
     NoCompilerError,
-    RefusedError,
     UnknownTargetError,
 )
 from kcache.tools.binaries import holds_source_name
@@ -56,16 +55,19 @@ class NvrtcRunner:
         source = line_directive(job.site, request.source) + request.source
         fast = self._shelf.compile(job, timeout) if precompile and self.features.has_pch else None
         result = fast or self._session.compile(request, source, Trace(job.site, stand_ins))
-        binary = self._binary(job, result)
+        self._raise_unless_answered(job, result)
+        binary = result.binary or b""
         product = Product(
-            {request.emit: binary},
+            {request.emit: binary} if binary else {},
             includes=None,
             lowered_names=result.lowered_names,
             log=result.log,
-            report=result.report,
+            report=result.report if binary else advice.for_refusal(result, job.compiler.name),
             precompiled=bool(fast),
         )
-        if not (self.features.tracks_includes and result.trace.reliable):
+        # An option that kcache does not know may clash with those that it adds.
+        is_sure = binary or all(map(options.is_recordable, request.options))
+        if not (self.features.tracks_includes and result.trace.reliable and is_sure):
             return product
         includes, copies = derive(result.trace, request)
         is_relocatable = options.is_relocatable(request.options, request.emit)
@@ -75,18 +77,17 @@ class NvrtcRunner:
         includes = doubts.cleared(Inputs(request, includes, copies), binary, job.compiler.identity)
         return product._replace(includes=includes, copies=copies)
 
-    def _binary(self, job: Job, result: Result) -> bytes:
+    def _raise_unless_answered(self, job: Job, result: Result) -> None:
         failed = f"{job.name} failed to compile"
         if problem := result.trace.problem():
             raise InternalError(failed, problem)
         if result.binary is None and _REFUSED_TARGET.search(result.log):
             known = self.features.capabilities
             raise UnknownTargetError.of(job.compiler.name, job.request.arch, known)
-        if result.binary is None:
-            raise RefusedError(failed, result.log, advice.for_refusal(result, job.compiler.name))
-        if not result.binary:
+        if result.binary is None and not result.is_refused:
+            raise InternalError(failed, result.log)
+        if result.binary == b"":
             raise InternalError(
                 failed,
                 "with these options NVRTC makes no such output; for LTO IR, use --emit ltoir",
             )
-        return result.binary

@@ -26,6 +26,7 @@ class Result(NamedTuple):
     log: str  # as the user's options alone would give it
     report: str
     trace: Trace
+    is_refused: bool
 
 
 class Session:
@@ -44,7 +45,7 @@ class Session:
             os.chdir(trace.site.cwd or "/")  # debug information spells relative paths from here
         except OSError:
             os.chdir("/")
-        binary, lowered_names, log = self.nvrtc.compile(
+        binary, lowered_names, log, is_refused = self.nvrtc.compile(
             source,
             text.from_path(trace.site.origin),
             [*self._options(request, trace), *extra],
@@ -52,11 +53,13 @@ class Session:
             request.name_expressions,
             request.headers,
         )
+        if self._tracer:
+            self._tracer.finish()
         report = "".join(_REPORT.findall(log))
         if not any(map(_VERBOSE.search, nvrtc_options.values(request.options, "--ptxas-options"))):
             log = _REPORT.sub("", log)
         log = log.replace(f"{NO_FOLDER}/", "")
-        return Result(binary, lowered_names, log, report, trace)
+        return Result(binary, lowered_names, log, report, trace, is_refused)
 
     def _options(self, request: Request, trace: Trace) -> list[str]:
         options = [f"-I{text.from_path(folder)}" for folder in (BEACON, *trace.site.search)]
