@@ -9,7 +9,7 @@ from functools import cache, partial
 from typing import NamedTuple
 
 from kcache.admin import catalog
-from kcache.engine import explain
+from kcache.engine import comparison
 from kcache.engine.stores import Stores
 from kcache.model.client import Client, profile_if_installed
 from kcache.model.entry import SOURCE, Entry
@@ -117,13 +117,13 @@ class Inspector:
             if os.path.isfile(site.file) and not os.access(site.file, os.R_OK):
                 return Inspection(row, entry, State.UNKNOWN, [], str(error))
             changes.append(
-                Change(Reason.SOURCE, explain.shown(site.file), "is gone, or is not text")
+                Change(Reason.SOURCE, comparison.shown(site.file), "is gone, or is not text")
             )
         profile, stores = self._profile(entry.tool), self._stores
         here = profile.compiler if profile else None
         job = Job(request, site, entry.name, here or Compiler(entry.tool, "", entry.compiler))
         if request != entry.inputs.request or not stores.match(entry, job):
-            changes += explain.changes(entry, job, stores.checker, diffs)
+            changes += comparison.changes(entry, job, stores.checker, diffs)
         if not here or here.identity != entry.compiler:
             note = (
                 f"the compiler here is not {entry.compiler}"

@@ -8,7 +8,7 @@ from kcache.cli import list_, shared
 from kcache.cli.build import define_options
 from kcache.cli.output import Output, one_line, timestamp, width
 from kcache.cli.parameters import Argument, Option
-from kcache.engine import explain
+from kcache.engine import comparison
 from kcache.inputs.kernel import Kernel
 from kcache.model import targets
 from kcache.model.entry import Entry
@@ -131,7 +131,7 @@ def _print(output: Output, inspection: Inspection) -> None:
     if entry is None:
         return
     built, request = entry.built, entry.inputs.request
-    output.field("  from", explain.shown(built.site.file or built.site.line) or "a string")
+    output.field("  from", comparison.shown(built.site.file or built.site.line) or "a string")
     output.field(
         "  built", f"{_when(built.time)} on {built.host}, in {units.format_duration(built.seconds)}"
     )
@@ -140,7 +140,7 @@ def _print(output: Output, inspection: Inspection) -> None:
     output.field("  stored", f"{stored}, {units.format_size(row.size)}, in {row.store}")
     output.field("  compiler", entry.compiler)
     output.field("  options", " ".join(request.options) or "none")
-    headers = [f"{'  ' * depth}{explain.shown(path)}" for depth, path in header_tree(entry)]
+    headers = [f"{'  ' * depth}{comparison.shown(path)}" for depth, path in header_tree(entry)]
     headers += [f"{name} (in memory)" for name, _ in request.headers]
     if count := _toolkit_headers(entry):
         headers.append(f"{count} from the toolkit")

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from contextvars import copy_context
 from typing import TYPE_CHECKING
 
-from kcache.engine import explain
+from kcache.engine import comparison, explain
 from kcache.engine.stores import Answer, Stores
 from kcache.model.entry import Entry
 from kcache.model.reasons import Miss, Origin
@@ -61,7 +61,7 @@ class Builder:
 
     def handle(self, verb: Verb, head: Head, caller: Caller) -> tuple[Head, bytes]:
         if verb is Verb.GET:
-            explain.readers_cwd.set(head.get("cwd", ""))
+            comparison.readers_cwd.set(head.get("cwd", ""))
             return self._get(Job.from_json(head["job"]), Order.from_json(head["order"]), caller)
         cluster = Cluster(*head["cluster"]) if head.get("cluster") else None
         if verb is Verb.PREPARE and not head.get("wait", True):
@@ -170,7 +170,7 @@ class Builder:
         def differences(entry: Entry) -> str:
             if stores.match(entry, job):
                 return ""
-            return explain.summary(explain.changes(entry, job, stores.checker))
+            return comparison.summary(comparison.changes(entry, job, stores.checker))
 
         return self._workers.compile(job, order, caller, differences)
 

@@ -1,24 +1,18 @@
-"""Why an entry does not answer a request: a comparison of its inputs with today's."""
+"""Why a job is in no store: how it differs from the nearest entry that is."""
 
-import os
 from collections.abc import Iterator
 from contextlib import suppress
-from contextvars import ContextVar
 
+from kcache.engine.comparison import changes, summary
 from kcache.engine.stores import Stores
 from kcache.model.entry import Entry
 from kcache.model.reasons import Change, Miss, Reason
-from kcache.model.request import Job, Request, short_name
+from kcache.model.request import Job
 from kcache.store.files import Address
-from kcache.support import text
-from kcache.support.errors import DamagedError, UsageError
-from kcache.tools import tool
-from kcache.tools.includes import Checker, Difference, Mismatch, Replay
+from kcache.support.errors import DamagedError
+from kcache.tools.includes import Checker
 
 _RELATIVES = 24  # how many earlier builds are compared
-
-# The service sets this for each message, since it has no working directory in common with clients.
-readers_cwd: ContextVar[str] = ContextVar("readers_cwd")
 
 
 def miss(stores: Stores, job: Job) -> Miss:
@@ -52,18 +46,6 @@ def _relatives(stores: Stores, job: Job) -> Iterator[Entry]:
                     yield entry
 
 
-def shown(path: str) -> str:
-    """A path as short as it can be from the working directory of whoever will read it."""
-    with suppress(OSError):
-        return path.removeprefix(f"{readers_cwd.get(None) or os.getcwd()}/")
-    return path
-
-
-def summary(found: list[Change]) -> str:
-    more = f"; and {len(found) - 3} more" if len(found) > 3 else ""
-    return "; ".join(map(str, found[:3])) + more if found else Reason.NEW.value
-
-
 def _nearest(entries: list[Entry], job: Job, checker: Checker) -> list[Change]:
     """The changes since whichever of `entries` has the fewest. Earlier ones win a tie."""
     found = filter(None, (changes(entry, job, checker) for entry in entries))
@@ -75,94 +57,3 @@ def _nearest(entries: list[Entry], job: Job, checker: Checker) -> list[Change]:
         if alike:
             best[0] = best[0]._replace(change=f"is not built, only {', '.join(sorted(alike))}")
     return best
-
-
-def changes(entry: Entry, job: Job, checker: Checker, diffs: bool = False) -> list[Change]:
-    found = list(_request_changes(entry.inputs.request, job, diffs))
-    if entry.compiler != job.compiler.identity:
-        found.append(_compiler_change(entry.compiler, job.compiler.identity))
-    replay = checker.replay(job.site)
-    headers: dict[str, Change] = {}
-    for mismatch in replay.mismatches(entry.inputs.includes):
-        change = _header_change(entry, mismatch, replay, diffs)
-        headers.setdefault(change.input, change)
-    found += headers.values()
-    if not found and (doubt := tool.of(job).doubt(entry, job)):
-        found.append(Change(Reason.COMPILER, "run by kcache 0.1.0", f"may have got {doubt} wrong"))
-    return found
-
-
-def _compiler_change(old: str, new: str) -> Change:
-    if short_name(old) != short_name(new):
-        old, new = short_name(old), short_name(new)
-    return Change(Reason.COMPILER, new, f"was {old}")
-
-
-def _request_changes(old: Request, job: Job, diffs: bool) -> Iterator[Change]:
-    new = job.request
-    if old.emit != new.emit:
-        yield Change(Reason.OUTPUT, new.emit, f"was {old.emit}")
-    if old.arch.partition("_")[2] != new.arch.partition("_")[2]:
-        yield Change(Reason.TARGET, new.arch, f"was {old.arch}")
-    if old.source != new.source:
-        name = shown(job.site.file) or job.name
-        yield Change(
-            Reason.SOURCE, name, "changed", _diff(name, old.source, new.source) if diffs else ""
-        )
-    yield from _option_changes(old.options, new.options)
-    for name in sorted({*old.name_expressions} ^ {*new.name_expressions}):
-        yield Change(
-            Reason.NAME_EXPRESSION, name, "added" if name in new.name_expressions else "removed"
-        )
-    before, after = dict(old.headers), dict(new.headers)
-    for name in sorted(before.keys() | after.keys()):
-        if before.get(name) != after.get(name):
-            yield Change(Reason.HEADER, name, "changed")
-    for name in sorted({name for name, _ in {*old.binaries} ^ {*new.binaries}}):
-        yield Change(Reason.SOURCE, name, "changed")
-    if old.paths and new.paths and old.paths != new.paths:
-        yield Change(
-            Reason.PATH, shown(job.site.file) or job.name, "moved, and debug builds hold paths"
-        )
-
-
-def _option_changes(old: tuple[str, ...], new: tuple[str, ...]) -> Iterator[Change]:
-    removed = {option.partition("=")[0]: option for option in old if option not in new}
-    for option in new:
-        if option not in old:
-            was = removed.pop(option.partition("=")[0], None)
-            yield Change(Reason.OPTION, option, f"was {was}" if was else "added")
-    for option in removed.values():
-        yield Change(Reason.OPTION, option, "removed")
-    if old != new and set(old) == set(new):
-        yield Change(Reason.OPTION, "order", "changed")
-
-
-def _header_change(entry: Entry, mismatch: Mismatch, replay: Replay, diffs: bool) -> Change:
-    lookup, problem, path, hidden = mismatch
-    copy, name = entry.inputs.copies.get(lookup.found), shown(path)
-    if problem is Difference.MISSING:
-        return Change(Reason.HEADER, lookup.spelling, "is no longer found")
-    if problem is Difference.APPEARED:
-        return Change(Reason.HEADER, name, "is new, where nothing was found before")
-    if problem is Difference.RENAMED:
-        return Change(
-            Reason.PATH, name, f"was {lookup.spelling}, and relocatable code holds that name"
-        )
-    if problem is Difference.RELINKED:
-        return Change(Reason.HEADER, name, "moved, or is linked differently")
-    diff = ""
-    if diffs and copy and (file := replay.at(path)):
-        with suppress(UsageError):
-            diff = _diff(name, copy.text, text.decode(text.canonical(file.raw, path)))
-    return Change(Reason.HEADER, name, f"shadows {shown(hidden)}" if hidden else "changed", diff)
-
-
-def _diff(name: str, old: str, new: str) -> str:
-    import difflib
-
-    sides = (version.removesuffix("\n").split("\n") for version in (old, new))
-    lines = difflib.unified_diff(
-        next(sides), next(sides), f"{name} (built)", f"{name} (now)", lineterm=""
-    )
-    return "\n".join(lines)
