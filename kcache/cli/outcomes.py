@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from kcache.cli.output import Output, one_line
 from kcache.engine.batch import Outcome, Progress
-from kcache.model.reasons import Origin, Status
+from kcache.model.reasons import Origin, Reason, Status
 from kcache.support import units
 from kcache.tools import binaries
 
@@ -22,6 +22,7 @@ _JSON_FIELDS = (
     "seconds",
     "defines",
     "log",
+    "cause",
     "refused",
 )
 
@@ -92,6 +93,7 @@ def _label(outcome: Outcome) -> str:
 
 def _line(outcome: Outcome) -> str:
     why = f": {outcome.reason}" if outcome.reason and outcome.status is not Status.FAILED else ""
+    why += f" ({outcome.cause})" if outcome.cause and why == f": {Reason.NEW}" else ""
     why += " (the compiler's refusal)" if outcome.refused and outcome.stored else ""
     return (
         f"{outcome.status:<7} {outcome.key or '':<12.12} {outcome.arch:<6} {_label(outcome)}{why}"

@@ -9,6 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import Any, NamedTuple
 
+from kcache.clients import callers
 from kcache.engine.engine import Engine
 from kcache.gpu import cupy_modules
 from kcache.gpu import device as devices
@@ -83,7 +84,7 @@ class Loader:
             with devices.current(device), devices.translated("can't tell the device's target"):
                 target, _ = cupy_modules.current_target()
             run_link.leave_mark(run_link.USED_KCACHE)
-            job = recipe.job(self._profile(recipe.tool), target)
+            job = recipe.job(self._profile(recipe.tool), target).stamped(*callers.nearest().stamps)
             entry, _, watch, _, _ = signals.shielded(partial(self._engine.get, job))
             if entry.refused:
                 raise entry.refusal(job.name, relocated(entry.log, entry.built.site, job.site))

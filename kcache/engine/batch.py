@@ -13,7 +13,7 @@ from kcache.engine.engine import Engine
 from kcache.engine.stores import Answer
 from kcache.inputs.sources import Item
 from kcache.model.entry import Entry
-from kcache.model.reasons import Miss, Origin, Reason, Status, Verdict
+from kcache.model.reasons import Miss, Origin, Status, Verdict
 from kcache.model.request import Compiler
 from kcache.service.connection import Cancel
 from kcache.service.orders import Cluster, Priority
@@ -23,7 +23,6 @@ from kcache.support.errors import CompileError, KcacheError
 from kcache.tools.log import relocated
 
 _FETCHES_AT_ONCE = 16
-_STALE = (Reason.SOURCE, Reason.HEADER, Reason.COMPILER)
 
 T = TypeVar("T")
 
@@ -44,6 +43,7 @@ class Outcome:
     defines: tuple[str, ...] = ()
     log: str = ""
     binary: bytes = field(default=b"", repr=False)
+    cause: str | None = None  # the reason in plain words
     refused: bool = False  # the compiler said no; a recorded program may expect that
     generated: bool = field(default=False, repr=False)  # a client wrote its source, not a person
 
@@ -72,8 +72,8 @@ class Batch:
             self._answered(number, self._stores.find(job))
         for number in self._missing():
             miss = explain.miss(self._stores, self._jobs[number])
-            status = Status.STALE if miss.kind in _STALE else Status.MISSING
-            self._finish(number, status, reason=miss.explanation)
+            status = Status.STALE if miss.kind.is_staleness else Status.MISSING
+            self._finish(number, status, miss)
         return self._in_order()
 
     def run(
@@ -125,7 +125,7 @@ class Batch:
                 self._answered(number, result)
             else:
                 miss, error = result
-                self._finish(number, Status.FAILED, reason=miss.explanation, error=str(error))
+                self._finish(number, Status.FAILED, miss, error=str(error))
 
         try:
             suitable = [engine.prepare(c, sorted(each), cluster)[1] for c, each in targets.items()]
@@ -148,7 +148,7 @@ class Batch:
         log = relocated(entry.log, entry.built.site, job.site)
         if entry.refused and not self._may_be_refused(number):
             refusal = str(entry.refusal(job.name, log))
-            self._finish(number, Status.FAILED, reason=answer.reason, error=refusal, refused=True)
+            self._finish(number, Status.FAILED, answer.miss, error=refusal, refused=True)
             return
         error = answer.unstored if self._must_store else None
         if answer.unstored and not error:
@@ -160,8 +160,8 @@ class Batch:
         self._finish(
             number,
             Status.FAILED if error else Status.BUILT if built else Status.CACHED,
+            answer.miss,
             key=entry.key,
-            reason=answer.reason,
             error=error,
             origin=answer.origin,
             stored=not (answer.unstored or error),
@@ -172,8 +172,10 @@ class Batch:
             generated=job.is_generated,
         )
 
-    def _finish(self, number: int, status: Status, **details: Any) -> None:
+    def _finish(self, number: int, status: Status, miss: Miss | None, **details: Any) -> None:
         job = self._jobs[number]
+        if miss:
+            details |= {"reason": miss.explanation, "cause": miss.cause or None}
         outcome = Outcome(
             job.name, job.request.arch, status, defines=job.request.defines, **details
         )

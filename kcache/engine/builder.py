@@ -104,7 +104,7 @@ class Builder:
         head: Head = {"remote_is_down": bool(remote and remote.is_given_up)}
         if not answer:
             return head, b""
-        head |= {"origin": answer.origin, "reason": answer.reason, "unstored": answer.unstored}
+        head |= {"origin": answer.origin, "miss": answer.miss, "unstored": answer.unstored}
         return head, answer.entry.file
 
     def _remote(self, order: Order) -> "Remote | None":
@@ -161,10 +161,10 @@ class Builder:
         finally:
             miss = explaining.result()
         if entry.refused and not (order.stores_refusal and entry.includes_digest):
-            return Answer(entry, Origin.COMPILER, None, miss.explanation)
+            return Answer(entry, Origin.COMPILER, None, miss)
         untracked = f"can't tell which headers {job.name} was compiled from (see `kcache doctor`)"
         unstored = stores.publish(entry) if entry.includes_digest else untracked
-        return Answer(entry, Origin.COMPILER, None, miss.explanation, unstored)
+        return Answer(entry, Origin.COMPILER, None, miss, unstored)
 
     def _compile(self, stores: Stores, job: Job, order: Order, caller: Caller) -> Entry:
         def differences(entry: Entry) -> str:
@@ -176,7 +176,7 @@ class Builder:
 
 
 def _count_miss(stores: Stores, job: Job, order: Order) -> Miss:
-    miss = order.miss or explain.miss(stores, job)
+    miss = order.miss or explain.miss(stores, job, diffs=True)
     log.info("%s: compiling for %s: %s", job.name, job.request.arch, miss.explanation)
     if order.goal is Goal.BUILD:
         stores.ledger.missed(miss.kind)

@@ -9,6 +9,7 @@ from kcache.model.entry import Entry
 from kcache.model.reasons import Change, Reason
 from kcache.model.request import Job, Request, short_name
 from kcache.support import text
+from kcache.support.diffs import unified
 from kcache.support.errors import UsageError
 from kcache.tools import tool
 from kcache.tools.includes import Checker, Difference, Mismatch, Replay
@@ -30,12 +31,13 @@ def summary(found: list[Change]) -> str:
 
 
 def changes(entry: Entry, job: Job, checker: Checker, diffs: bool = False) -> list[Change]:
-    found = list(_request_changes(entry.inputs.request, job, diffs))
+    found = list(request_changes(entry.inputs.request, job, diffs))
     if entry.compiler != job.compiler.identity:
         found.append(_compiler_change(entry.compiler, job.compiler.identity))
-    replay = checker.replay(job.site)
+    includes, replay = entry.inputs.includes, checker.replay(job.site)
+    still_hold = checker.check(entry.includes_digest, lambda: includes, job.site)  # remembered
     headers: dict[str, Change] = {}
-    for mismatch in replay.mismatches(entry.inputs.includes):
+    for mismatch in () if still_hold else replay.mismatches(includes):
         change = _header_change(entry, mismatch, replay, diffs)
         headers.setdefault(change.input, change)
     found += headers.values()
@@ -50,16 +52,16 @@ def _compiler_change(old: str, new: str) -> Change:
     return Change(Reason.COMPILER, new, f"was {old}")
 
 
-def _request_changes(old: Request, job: Job, diffs: bool) -> Iterator[Change]:
+def request_changes(old: Request, job: Job, diffs: bool = False) -> Iterator[Change]:
     new = job.request
     if old.emit != new.emit:
         yield Change(Reason.OUTPUT, new.emit, f"was {old.emit}")
     if old.arch.partition("_")[2] != new.arch.partition("_")[2]:
         yield Change(Reason.TARGET, new.arch, f"was {old.arch}")
     if old.source != new.source:
-        name = shown(job.site.file) or job.name
+        name = shown(job.site.file or job.site.line) or job.name
         yield Change(
-            Reason.SOURCE, name, "changed", _diff(name, old.source, new.source) if diffs else ""
+            Reason.SOURCE, name, "changed", unified(name, old.source, new.source) if diffs else ""
         )
     yield from _option_changes(old.options, new.options)
     for name in sorted({*old.name_expressions} ^ {*new.name_expressions}):
@@ -69,7 +71,8 @@ def _request_changes(old: Request, job: Job, diffs: bool) -> Iterator[Change]:
     before, after = dict(old.headers), dict(new.headers)
     for name in sorted(before.keys() | after.keys()):
         if before.get(name) != after.get(name):
-            yield Change(Reason.HEADER, name, "changed")
+            diff = unified(name, before.get(name, ""), after.get(name, "")) if diffs else ""
+            yield Change(Reason.HEADER, name, "changed", diff)
     for name in sorted({name for name, _ in {*old.binaries} ^ {*new.binaries}}):
         yield Change(Reason.SOURCE, name, "changed")
     if old.paths and new.paths and old.paths != new.paths:
@@ -106,15 +109,5 @@ def _header_change(entry: Entry, mismatch: Mismatch, replay: Replay, diffs: bool
     diff = ""
     if diffs and copy and (file := replay.at(path)):
         with suppress(UsageError):
-            diff = _diff(name, copy.text, text.decode(text.canonical(file.raw, path)))
+            diff = unified(name, copy.text, text.decode(text.canonical(file.raw, path)))
     return Change(Reason.HEADER, name, f"shadows {shown(hidden)}" if hidden else "changed", diff)
-
-
-def _diff(name: str, old: str, new: str) -> str:
-    import difflib
-
-    sides = (version.removesuffix("\n").split("\n") for version in (old, new))
-    lines = difflib.unified_diff(
-        next(sides), next(sides), f"{name} (built)", f"{name} (now)", lineterm=""
-    )
-    return "\n".join(lines)

@@ -7,7 +7,7 @@ from kcache.engine.stores import Answer, Stores
 from kcache.inputs.settings import Settings
 from kcache.model import entryfile
 from kcache.model.entry import Entry
-from kcache.model.reasons import Origin, Reason, Verdict
+from kcache.model.reasons import Miss, Origin, Reason, Verdict
 from kcache.model.request import Compiler, Job
 from kcache.service.connection import Cancel, Connection, StuckError
 from kcache.service.orders import Cluster, Goal, Order, Priority, Verb
@@ -125,7 +125,8 @@ class Engine:
         watch = None if order.goal is Goal.TRIAL else self.stores.match(entry, job)
         if watch:
             self.stores.ledger.used(entry, job.site, hit=origin is not Origin.COMPILER)
-        return Answer(entry, origin, watch, reply["reason"], reply["unstored"])
+        miss = reply["miss"] and Miss.from_json(reply["miss"])
+        return Answer(entry, origin, watch, miss, reply["unstored"])
 
     def start(self, compiler: Compiler) -> None:
         """Have the service load a compiler, while this process gets ready to use it."""

@@ -1,59 +1,144 @@
 """Why a job is in no store: how it differs from the nearest entry that is."""
 
+import re
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import lru_cache
+from typing import NamedTuple
 
-from kcache.engine.comparison import changes, summary
+from kcache.engine import causes, comparison
 from kcache.engine.stores import Stores
-from kcache.model.entry import Entry
+from kcache.inputs import stamps
 from kcache.model.reasons import Change, Miss, Reason
-from kcache.model.request import Job
-from kcache.store.files import Address
+from kcache.model.request import Job, Request, Stamp
+from kcache.store.files import Address, Store
+from kcache.store.index import Index, Row, equal, named, starting
 from kcache.support.errors import DamagedError
-from kcache.tools.includes import Checker
 
-_RELATIVES = 24  # how many earlier builds are compared
+_RELATIVES = 48  # how many earlier builds of one kind are compared
+_EQUALLY_NEAR = 24  # how many of them also have their headers compared
 
 
-def miss(stores: Stores, job: Job) -> Miss:
+class _Relative(NamedTuple):
+    """An entry that a job may be a variant of."""
+
+    store: Store
+    address: Address
+    request: Request
+    seconds: float  # that it took to compile
+    stamps: tuple[Stamp, ...]  # as of its last use, where that is known
+
+
+def miss(stores: Stores, job: Job, diffs: bool = False) -> Miss:
     damaged: list[Address] = []
-    own = [entry for store in stores for entry in stores.entries(store, job, damaged)]
+    own = [
+        _Relative(store, Address.of(e), job.request, e.built.seconds, e.built.site.stamps)
+        for store in stores
+        for e in stores.entries(store, job, damaged)
+    ]
     if damaged:
         return Miss(Reason.DAMAGED, f"entry {damaged[0].key[:12]} was damaged")
-    entries, found = own[:_RELATIVES] or list(_relatives(stores, job)), []
-    with suppress(DamagedError):
-        found = _nearest(entries, job, stores.checker)
-    source = job.request.source_digest
-    seconds = next((e.built.seconds for e in entries if e.source_digest == source), 0)
-    return Miss(found[0].kind if found else Reason.NEW, summary(found), seconds)
+    relatives = own or [relative for store in stores for relative in _relatives(store, job)]
+    same_source = [r for r in relatives if r.request.source == job.request.source]
+    seconds = same_source[0].seconds if same_source else 0
+    if not (nearest := _nearest(stores, relatives, job, diffs)):
+        return Miss(Reason.NEW, Reason.NEW.value, seconds)
+    relative, changes = nearest
+    if changes[0].kind is Reason.TARGET and same_source:
+        built = ", ".join(sorted({r.request.arch for r in same_source}))
+        changes[0] = changes[0]._replace(change=f"is not built, only {built}")
+    return _interpreted(job, relative, changes)._replace(seconds=seconds)
 
 
-def _relatives(stores: Stores, job: Job) -> Iterator[Entry]:
-    """Earlier builds of the same text or file, or of the same name if there is no file."""
-    from kcache.store.index import Index, equal
+def _relatives(store: Store, job: Job) -> Iterator[_Relative]:
+    with Index(store, as_is=True) as index:
+        rows = {row.address: row for row in _related_rows(index, job)}
+    for address, row in rows.items():
+        with suppress(OSError, DamagedError):
+            request, seconds = _summary(store, address)
+            yield _Relative(store, address, request, seconds, row.site.stamps if row.site else ())
 
-    same_text = equal("source", job.request.source_digest)
-    same_place = equal("file", job.site.file) if job.site.file else equal("name", job.name)
+
+def _related_rows(index: Index, job: Job) -> list[Row]:
+    """Earlier builds of the same text, and of the same file or else a kernel of the same name."""
+    rows = [*index.rows(equal("source", job.request.source_digest), "built", True, _RELATIVES)]
+    if rows and job.is_generated:
+        return rows
+    kernel = job.name.partition("@")[0] if job.is_generated else job.name
+    same_place = equal("file", job.site.file) if job.site.file else named(kernel)
     same_target = equal("arch", job.request.arch)
-    for store in stores:
-        with Index(store, as_is=True) as index:
-            rows = [*index.rows(same_text, "built", True, _RELATIVES)]
-            rows += index.rows(same_place & same_target, "built", True, _RELATIVES)
-            rows = rows or [*index.rows(same_place, "built", True, 1)]
-        for address in dict.fromkeys(row.address for row in rows):
-            with suppress(OSError, DamagedError):
-                if entry := store.read(address):
-                    yield entry
+    rows += index.rows(same_place & same_target, "built", True, _RELATIVES)
+    rows = rows or [*index.rows(same_place, "built", True, _RELATIVES)]
+    if not rows and job.is_generated:
+        family = re.sub(job.hints.variant_suffix, "", kernel)
+        alike = index.rows(starting("name", family), "name", False, 8 * _RELATIVES)
+        rows = [r for r in alike if re.sub(f"{job.hints.variant_suffix}|@.*", "", r.name) == family]
+    return rows[: 2 * _RELATIVES]
 
 
-def _nearest(entries: list[Entry], job: Job, checker: Checker) -> list[Change]:
-    """The changes since whichever of `entries` has the fewest. Earlier ones win a tie."""
-    found = filter(None, (changes(entry, job, checker) for entry in entries))
-    best: list[Change] = min(found, key=lambda c: (c[0].kind is Reason.TARGET, len(c)), default=[])
-    if best and best[0].kind is Reason.TARGET:
-        alike = {
-            entry.arch for entry in entries if entry.source_digest == job.request.source_digest
-        }
-        if alike:
-            best[0] = best[0]._replace(change=f"is not built, only {', '.join(sorted(alike))}")
-    return best
+@lru_cache(256)  # a program's misses have many relatives in common
+def _summary(store: Store, address: Address) -> tuple[Request, float]:
+    if (entry := store.read(address)) is None:
+        raise FileNotFoundError
+    return entry.inputs.request, entry.built.seconds
+
+
+def _nearest(
+    stores: Stores, relatives: list[_Relative], job: Job, diffs: bool
+) -> tuple[_Relative, list[Change]] | None:
+    """The one with the nearest request, and of those the fewest changes. The first wins a tie."""
+    distances = [_distance(relative.request, job) for relative in relatives]
+    least = min(distances, default=None)
+    found = []
+    for relative in [r for r, d in zip(relatives, distances, strict=True) if d == least]:
+        with suppress(OSError, DamagedError):
+            entry = relative.store.read(relative.address)
+            if entry and (changes := comparison.changes(entry, job, stores.checker, diffs)):
+                found.append((relative, changes))
+        if len(found) == _EQUALLY_NEAR or (found and len(found[-1][1]) == 1):
+            break
+    return min(found, key=lambda pair: len(pair[1]), default=None)
+
+
+def _distance(old: Request, job: Job) -> tuple[int, ...]:
+    kinds = [change.kind for change in comparison.request_changes(old, job)]
+    other_target = Reason.TARGET in kinds
+    words = causes.differing_words(old.source, job.request.source).total()
+    # A file has one text at a time, but a string that is built for another GPU is still in use.
+    return bool(job.site.file) and other_target, len(kinds) - other_target, words, other_target
+
+
+def _interpreted(job: Job, relative: _Relative, changes: list[Change]) -> Miss:
+    """Tells a new variant of a kernel from an edit, and both from an upgrade."""
+    old, new = relative.request.source, job.request.source
+    is_filled_in = old != new and not (job.site.file or job.site.line)
+    found = causes.by_traits(old, new, job.hints) if is_filled_in else []
+    is_explained = bool(found) or all(c.kind in (Reason.TARGET, Reason.COMPILER) for c in changes)
+    if not is_explained and (upgrades := _upgrades(relative.stamps, job.site.stamps)):
+        cause = ", ".join(f"{upgrade.input}, which {upgrade.change}" for upgrade in upgrades)
+        changes = [*upgrades, *changes]
+        return _miss(changes, [f"an upgraded package: {cause}"], relative)
+    found = found or (causes.of_variant(old, new) if is_filled_in else [])
+    if found or (is_filled_in and job.is_generated):
+        variant = Change(Reason.NEW, job.name, "is another variant", _source_diff(changes))
+        changes = [variant, *(change for change in changes if change.kind is not Reason.SOURCE)]
+    elif old != new:
+        found = ["a changed source"]
+    return _miss(changes, found + causes.of_changes(changes), relative)
+
+
+def _upgrades(then: tuple[Stamp, ...], now: tuple[Stamp, ...]) -> list[Change]:
+    versions = {stamp.name: stamp.version for stamp in now if stamp.kind == "package"}
+    differing = (s for s in then if s.kind == "package" and s.name in versions)
+    return [stamps.change(s, versions[s.name]) for s in differing if s.version != versions[s.name]]
+
+
+def _source_diff(changes: list[Change]) -> str:
+    return next(change.diff for change in changes if change.kind is Reason.SOURCE)
+
+
+def _miss(changes: list[Change], found: list[str], relative: _Relative) -> Miss:
+    kind = changes[0].kind
+    explanation = kind.value if kind is Reason.NEW else comparison.summary(changes)
+    cause = " and ".join(dict.fromkeys(found))
+    return Miss(kind, explanation, 0, cause, tuple(changes), relative.address.key)

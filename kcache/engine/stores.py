@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from kcache.model.entry import Entry
-from kcache.model.reasons import Origin
+from kcache.model.reasons import Miss, Origin
 from kcache.model.request import Job, Site
 from kcache.store.files import Address, Store
 from kcache.store.ledger import Ledger
@@ -24,7 +24,7 @@ class Answer(NamedTuple):
     entry: Entry
     origin: Origin
     watch: Watch | None = None  # None if it is out of date already
-    reason: str | None = None  # why it was compiled
+    miss: Miss | None = None  # why it was compiled
     unstored: str | None = None  # why it is in no store
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import NamedTuple, Protocol
 
 from kcache.model.reasons import Finding
-from kcache.model.request import Compiler, Hints, Site
+from kcache.model.request import Compiler, Hints, Site, Stamp
 from kcache.support import packages
 from kcache.support.errors import NoCompilerError
 
@@ -24,6 +24,7 @@ class Profile(NamedTuple):
     before: tuple[str, ...] = ()  # the toolkit's folders that are searched before the user's
     after: tuple[str, ...] = ()
     hints: Hints = Hints()
+    stamps: tuple[Stamp, ...] = ()  # of the client's own package, for the sources that it writes
 
     @property
     def folders(self) -> tuple[str, ...]:

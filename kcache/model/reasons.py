@@ -1,7 +1,8 @@
 """The words for what happened. Their values appear in JSON and in the index, so they stay."""
 
+from collections.abc import Sequence
 from enum import StrEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 class Origin(StrEnum):
@@ -50,9 +51,15 @@ class Reason(StrEnum):
     OUTPUT = "output"
     NAME_EXPRESSION = "name expression"
     COMPILER = "compiler"
+    PACKAGE = "package"  # the one that asks for the kernel is at another version
     PATH = "path"
     DAMAGED = "damaged"
     FROZEN = "frozen"
+
+    @property
+    def is_staleness(self) -> bool:
+        """Whether the kernel was built once, and what it was built from has changed."""
+        return self in (Reason.SOURCE, Reason.HEADER, Reason.COMPILER, Reason.PACKAGE)
 
 
 class Bypass(StrEnum):
@@ -84,6 +91,15 @@ class Miss(NamedTuple):
     kind: Reason
     explanation: str
     seconds: float = 0  # what the same source took to compile before, if it ever was
+    cause: str = ""  # in plain words, if there are any
+    changes: tuple[Change, ...] = ()  # since the nearest entry
+    nearest: str = ""  # that entry's key
+
+    @classmethod
+    def from_json(cls, row: Sequence[Any]) -> "Miss":
+        miss = cls(*row)
+        changes = tuple(Change(Reason(kind), *rest) for kind, *rest in miss.changes)
+        return miss._replace(kind=Reason(miss.kind), changes=changes)
 
 
 class Health(StrEnum):

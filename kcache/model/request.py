@@ -6,7 +6,7 @@ import json
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from kcache.support import text
 from kcache.support.cached import cached
@@ -92,8 +92,23 @@ class Request:
         )
 
 
+class Stamp(NamedTuple):
+    """The version of a package that asked for a kernel, or the digest of a file that it names."""
+
+    kind: Literal["package", "file"]
+    path: str  # for a package, the folder that it is installed in and then its name
+    version: str
+
+    @property
+    def name(self) -> str:
+        return self.path.rpartition("/")[2]
+
+
 class Site(NamedTuple):
-    """Where a request's includes are looked for. All paths but `line` are absolute."""
+    """Where a request comes from, and where its includes are looked for.
+
+    All paths but `line` are absolute.
+    """
 
     file: str = ""  # empty for a string
     search: tuple[str, ...] = ()  # the -I folders, in order
@@ -102,6 +117,7 @@ class Site(NamedTuple):
     line: str = ""  # the path in a leading #line
     name: str = ""  # the path that its caller gave a string, which need not exist
     packages: tuple[str, ...] = ()  # the other -I folders that belong to installed packages
+    stamps: tuple[Stamp, ...] = ()
 
     @property
     def origin(self) -> str:
@@ -126,8 +142,8 @@ class Site(NamedTuple):
 
     @lru_cache(64)  # noqa: B019 - a program's kernels mostly have the same site
     def as_row(self) -> str:
-        """As JSON, for the index. Release 0.1.0 reads it unless it needs the last two fields."""
-        return json.dumps(self if self.name or self.packages else self[:-2])
+        """As JSON, for the index. Release 0.1.0 reads it unless it needs the last three fields."""
+        return json.dumps(self if any(self[-3:]) else self[:-3])
 
     @classmethod
     def from_row(cls, row: Iterable[Any]) -> "Site":
@@ -137,7 +153,9 @@ class Site(NamedTuple):
     def from_json(cls, fields: Mapping[str, Any]) -> "Site":
         search, toolkit = tuple(fields["search"]), tuple(fields["toolkit"])
         name, packages = fields.get("name", ""), tuple(fields.get("packages", ()))
-        return cls(fields["file"], search, toolkit, fields["cwd"], fields["line"], name, packages)
+        stamps = tuple(Stamp._make(map(str, stamp)) for stamp in fields.get("stamps", ()))
+        file, cwd, line = fields["file"], fields["cwd"], fields["line"]
+        return cls(file, search, toolkit, cwd, line, name, packages, stamps)
 
 
 @lru_cache(64)  # it is asked for each of a kernel's hundreds of headers
@@ -163,7 +181,7 @@ def short_name(identity: str) -> str:
 
 
 class Hints(NamedTuple):
-    """What a client knows of its own kernels. Hints change how fast a job is, never its result."""
+    """What a client knows of its own kernels. Hints never change a job's result."""
 
     toolkit_headers: str = ""  # a pattern for the names of headers that no typedef affects
     declared_types: tuple[tuple[str, str], ...] = ()  # a header, and a type that it declares
@@ -171,6 +189,9 @@ class Hints(NamedTuple):
     slow_headers: str = ""  # a pattern for the names of those that take about a second
     family_header: str = ""  # kernels that include it come in numbers
     generated_start: str = ""  # how the sources start that the client writes itself
+    variant_suffix: str = "$"  # a pattern for what their names gain from types and shapes
+    # What they differ in: a pattern for a value, the value that matters (or any), and the cause.
+    traits: tuple[tuple[str, str, str], ...] = ()
 
 
 class Job(NamedTuple):
@@ -186,6 +207,9 @@ class Job(NamedTuple):
     def is_generated(self) -> bool:
         start = self.hints.generated_start
         return bool(start) and not self.site.file and self.request.source.startswith(start)
+
+    def stamped(self, *stamps: Stamp) -> "Job":
+        return self._replace(site=self.site._replace(stamps=stamps)) if stamps else self
 
     def to_json(self) -> dict[str, Any]:
         parts = {name: getattr(self, name)._asdict() for name in ("site", "compiler", "hints")}

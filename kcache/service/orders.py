@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from enum import IntEnum, StrEnum
 from typing import Any, NamedTuple
 
-from kcache.model.reasons import Miss, Reason
+from kcache.model.reasons import Miss
 
 
 class Verb(StrEnum):
@@ -65,5 +65,5 @@ class Order(NamedTuple):
             priority=Priority(order.priority),
             layers=tuple(order.layers),
             cluster=order.cluster and Cluster(*order.cluster),
-            miss=order.miss and Miss(Reason(order.miss[0]), *order.miss[1:]),
+            miss=order.miss and Miss.from_json(order.miss),
         )

@@ -6,12 +6,13 @@ from collections.abc import Iterator
 from kcache.clients.cupy import installation
 from kcache.model.client import Profile
 from kcache.model.reasons import Finding, Health
-from kcache.model.request import Hints
+from kcache.model.request import Hints, Stamp
 from kcache.support.errors import INSTALL_HINT, NoCompilerError
 from kcache.tools.nvrtc import identity
 from kcache.tools.nvrtc.tool import TOOL as NVRTC
 
 _SUPPORTED = ("13.6.", "14.0.", "14.1.", "14.2.", "14.3.")
+_INDEX_IS_32_BIT = r"(?:CArray<[\w:<> ]+, \d+, [01]|CIndexer<\d+), ([01])>"
 _HINTS = Hints(
     toolkit_headers=r"cupy/|cub/|thrust/|cuda[/_]|cooperative_groups",
     declared_types=(
@@ -23,6 +24,17 @@ _HINTS = Hints(
     slow_headers="cupy/cuda_workaround",
     family_header="cupy/carray.cuh",  # there is a kernel for each operation, type and rank
     generated_start="".join(f"#include <cupy/{n}.cuh>\n" for n in ("complex", "carray", "atomics")),
+    variant_suffix=r"__.*|_\dd_.*|_i64|_(float|complex)\d+",
+    # An array is a CArray<TYPE, RANK, IS_CONTIGUOUS, HAS_32_BIT_INDEX>.
+    traits=(
+        (_INDEX_IS_32_BIT, "0", "an array over 2 GiB"),
+        (r"typedef (long long|ptrdiff_t|int) IndexT;", "long long", "an array over 2 GiB"),
+        (_INDEX_IS_32_BIT, "1", "an array under 2 GiB"),
+        (r"CArray<([\w:<> ]+), \d+, [01], [01]>", "", "another type"),
+        (r"typedef ([\w:<> ]+) (?:[A-Z]|\w+_type|type_\w+|_type_reduce);", "", "another type"),
+        (r"CArray<[\w:<> ]+, (\d+), [01], [01]>", "", "another rank"),
+        (r"CArray<[\w:<> ]+, \d+, ([01]), [01]>", "", "another layout"),
+    ),
 )
 
 
@@ -38,6 +50,7 @@ def find(afresh: bool = False) -> Profile:
         ("--std=c++11" if version.startswith("13.") else "--std=c++17",),
         *installation.folders(package, version, compiler.name),
         _HINTS,
+        (Stamp("package", package, version),) if version else (),
     )
 
 

@@ -7,6 +7,8 @@ import sys
 from collections.abc import Sequence
 from functools import partial
 
+from kcache.clients import callers
+from kcache.clients.callers import Caller
 from kcache.clients.cupy import calls, patches
 from kcache.clients.cupy.client import CupyClient
 from kcache.clients.cupy.patches import Compiled, NvrtcCall
@@ -20,8 +22,6 @@ from kcache.tools.nvrtc import options as nvrtc_options
 from kcache.tools.nvrtc.identity import NAME as NVRTC
 
 log = logging.getLogger("kcache")
-
-_LIBRARIES = ("kcache", "cupy", "cupyx", "cupy_backends", "contextlib", "functools")
 
 
 def install(engine: Engine, client: CupyClient) -> None:
@@ -68,10 +68,12 @@ class DropIn:
 
     def compile(self, call: NvrtcCall) -> Compiled | Bypass:
         self._read_ahead.stop()
-        return self._fallback.attempt(partial(self._compile, call, _name(call.source)))
+        return self._fallback.attempt(partial(self._compile, call, callers.nearest()))
 
-    def _compile(self, call: NvrtcCall, name: str) -> Compiled:
-        job, as_written = calls.job(call, self._client.profile(NVRTC), name)
+    def _compile(self, call: NvrtcCall, caller: Caller) -> Compiled:
+        profile = self._client.profile(NVRTC)
+        job, as_written = calls.job(call, profile, _name(call.source, caller))
+        job = job.stamped(*caller.stamps, *(profile.stamps if job.is_generated else ()))
         # The job lacks what was overridden or dropped, and NVRTC may have something to say of that.
         is_verbatim = nvrtc_options.is_verbatim(call.options)
         if (remarks := "" if is_verbatim else patches.remarks_on(call.options)) is None:
@@ -81,23 +83,15 @@ class DropIn:
         if entry.refused:
             if not all(map(nvrtc_options.is_recordable, job.request.options)):
                 raise UsageError("an option that kcache does not know may be the cause")
-            raise entry.refusal(name, said)
+            raise entry.refusal(job.name, said)
         return Compiled(entry.binary, entry.lowered_names, said)
 
     def bypassed(self, reason: Bypass) -> None:
         self._fallback.count(reason)
 
     def before_stock_compile(self, source: str, reason: Bypass) -> None:
-        self._fallback.permit(_name(source), reason)
+        self._fallback.permit(_name(source, callers.nearest()), reason)
 
 
-def _name(source: str) -> str:
-    """The source's first kernel, and the module that called into CuPy."""
-    frame = sys._getframe()
-    while frame.f_back and str(frame.f_globals.get("__name__")).partition(".")[0] in _LIBRARIES:
-        frame = frame.f_back
-    caller = str(frame.f_globals.get("__name__"))
-    if caller in ("__main__", "__mp_main__"):
-        script = os.path.basename(frame.f_globals.get("__file__") or "main")
-        caller = script.removesuffix(".py")
-    return f"{first_kernel(source)}@{caller}"
+def _name(source: str, caller: Caller) -> str:
+    return f"{first_kernel(source)}@{caller.name}"

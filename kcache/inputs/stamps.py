@@ -1,0 +1,71 @@
+"""Stamps: the versions of the packages and files that a program took a source from.
+
+They are no inputs of a compile. They tell when a program may have come to ask for other kernels.
+"""
+
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from functools import lru_cache
+
+from kcache.model.reasons import Change, Reason
+from kcache.model.request import Site, Stamp, content_digest
+from kcache.support import releases, text
+from kcache.support.errors import UsageError
+
+
+@lru_cache(256)
+def of_module(name: str, file: str) -> tuple[Stamp, ...]:
+    """Empty unless an installed package has it. One in editable mode is the user's own."""
+    depth = name.count(".") + 1 + file.endswith("/__init__.py")
+    folder, *inner = file.rsplit("/", depth)
+    release = releases.providing(folder, "/".join(inner)) if len(inner) == depth else None
+    return (Stamp("package", f"{folder}/{release.name}", release.version),) if release else ()
+
+
+def of_installed(package: str) -> Stamp | None:
+    for folder in map(os.path.abspath, filter(None, sys.path)):
+        if release := releases.named(folder, package):
+            return Stamp("package", f"{folder}/{release.name}", release.version)
+    return None
+
+
+def of_file(path: str) -> Stamp | None:
+    with suppress(UsageError):
+        return Stamp("file", path, content_digest(text.encode(text.read(path))))
+    return None
+
+
+def with_named_file(site: Site) -> Site:
+    """Adds the stamp of the source's file, or of the one that its leading `#line` names."""
+    with suppress(OSError):
+        if (path := site.file or site.line) and (stamp := of_file(text.absolute(path, _cwd(path)))):
+            return site._replace(stamps=(*site.stamps, stamp))
+    return site
+
+
+def _cwd(path: str) -> str:
+    return "/" if path.startswith("/") else os.getcwd()
+
+
+def version_now(stamp: Stamp) -> str:
+    """Empty if that can't be seen from here."""
+    if stamp.kind == "file":
+        found = of_file(stamp.path)
+        return found.version if found else ""
+    folder = os.path.dirname(stamp.path)
+    release = releases.providing(folder, f"{stamp.name}/__init__.py")
+    return release.version if release else ""
+
+
+def changes(stamps: Iterable[Stamp]) -> Iterator[Change]:
+    for stamp in stamps:
+        if (now := version_now(stamp)) not in ("", stamp.version):
+            yield change(stamp, now)
+
+
+def change(stamp: Stamp, now: str) -> Change:
+    if stamp.kind == "file":
+        return Change(Reason.SOURCE, stamp.path, "changed")
+    return Change(Reason.PACKAGE, f"{stamp.name} {now}", f"was {stamp.version}")
