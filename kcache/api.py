@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import os
 import weakref
 from collections.abc import Mapping, Sequence
@@ -12,6 +13,7 @@ import kcache
 from kcache.clients.cupy.client import CupyClient
 from kcache.engine.engine import SERVICE_MODULE, Engine
 from kcache.engine.stores import Stores
+from kcache.engine.witness import Witness
 from kcache.inputs import settings
 from kcache.inputs.settings import Settings
 from kcache.model.client import Profile
@@ -29,6 +31,7 @@ if TYPE_CHECKING:  # imported where they are used, so that a program pays only f
     from kcache.gpu.leases import Lease
     from kcache.gpu.module import Module
     from kcache.inputs.kernel import Define, Kernel, PathLike
+    from kcache.inputs.sources import Source
 
 
 class Parts:
@@ -36,15 +39,14 @@ class Parts:
 
     def __init__(self, chosen: Settings) -> None:
         logs.set_up(None if chosen.origins["log"] == "default" else chosen.log)
-        warnings, client, on_request = logs.Warnings(), CupyClient(), None
-        if path := os.environ.get(run_link.RECORDING):
-            from kcache.inputs.recorder import Recorder
-
-            on_request = Recorder(path, client).add
+        warnings, client = logs.Warnings(), CupyClient()
         self.settings, self.client = chosen, client
         self.stores = Stores(chosen.dir, chosen.layers, warnings)
         service = Connection(SERVICE_MODULE, run_link.launcher(), chosen.dir)
-        self.engine = Engine(chosen, self.stores, service, warnings, on_request)
+        witness = Witness(self.stores.own, client)
+        if path := os.environ.get(run_link.RECORDING):
+            witness.record_into(path)
+        self.engine = Engine(chosen, self.stores, service, warnings, witness)
 
     def current_profile(self, tool: str) -> Profile:
         """With the compiler that is installed now, and with its headers read anew if it is new."""
@@ -88,7 +90,7 @@ class Cache:
     ) -> list[Outcome]:
         """Compile kernels or source files. A store that can't keep them is only a warning."""
         described = [k if isinstance(k, kcache.Kernel) else kcache.Kernel(k) for k in kernels]
-        return self._batch(described, arch, (), False, progress).run(_checked(jobs))
+        return self._batch(described, arch, (), None, progress).run(_checked(jobs))
 
     def warm(
         self,
@@ -100,15 +102,19 @@ class Cache:
         pin: str | None = None,
         scheduler: str | None = None,
         progress: Progress | None = None,
+        misses: bool = False,
+        strict: bool = False,
     ) -> list[Outcome]:
         """Store the kernels of manifests and recordings. One that is not stored has failed."""
+        from kcache.inputs.journal import Journal
         from kcache.store import pins
 
         if pin is not None:
             pins.check_name(pin)
             if check:
                 raise UsageError("a check changes nothing, so it can't pin")
-        batch = self._batch(sources or ["."], arch, include, True, progress)
+        wanted: list[Source] = [*sources, *[Journal(self._parts.stores.own)] * misses]
+        batch = self._batch(wanted or ["."], arch, include, logs.Gaps(strict), progress)
         if check:
             return batch.check()
         cluster = None
@@ -121,18 +127,18 @@ class Cache:
 
     def _batch(
         self,
-        sources: Sequence[Kernel | PathLike],
+        sources: Sequence[Source],
         arch: str | Sequence[str],
         include: Sequence[PathLike],
-        must_store: bool,
+        gaps: logs.Gaps | None,
         progress: Progress | None,
     ) -> Batch:
         from kcache.engine.batch import Batch
         from kcache.inputs.sources import items
 
         parts = self._parts
-        found = items(parts.settings, parts.current_profile, sources, arch, include)
-        return Batch(parts.engine, found, must_store, progress)
+        found = items(parts.settings, parts.current_profile, sources, arch, include, gaps)
+        return Batch(parts.engine, found, gaps, progress)
 
     def load(
         self,
@@ -173,10 +179,16 @@ class Cache:
 
         return Loader(self._parts.engine, self._parts.current_profile)
 
-    def install(self) -> None:
-        """From here on, CuPy compiles through this cache."""
+    def install(self, record: PathLike | None = None) -> None:
+        """From here on, CuPy compiles through this cache, and its kernels are added to `record`."""
         from kcache.clients.cupy import dropin
 
+        if record is not None:
+            from kcache.inputs import recording
+
+            recording.tidy(path := os.path.abspath(record))
+            atexit.register(recording.tidy_if_possible, path)
+            self._parts.engine.witness.record_into(path)
         dropin.install(self._parts.engine, self._parts.client)
         _kept["installed"] = self
 
@@ -212,9 +224,9 @@ def load(source: PathLike, **arguments: Any) -> Module:
     return _default_cache().load(source, **arguments)
 
 
-def install() -> None:
+def install(record: PathLike | None = None) -> None:
     """`Cache.install` on the default cache."""
-    _default_cache().install()
+    _default_cache().install(record)
 
 
 def lease(

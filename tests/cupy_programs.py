@@ -46,3 +46,18 @@ def same_as_stock(project, body, env=None):
     for _ in range(2):
         assert project.run("run", *python(body), env=env).stdout.replace("\0", "") == stock
     return stock
+
+
+def elementwise(name="cupy_copy", kind="float", rank=1, contiguous=1, small=1, operation="in0"):
+    """A source in the shape of those that CuPy generates, which takes a GPU."""
+    array = f"CArray<{kind}, {rank}, {contiguous}, {small}>"
+    headers = "".join(f"#include <cupy/{each}.cuh>\n" for each in ("complex", "carray", "atomics"))
+    arguments = f"const {array} source, {array} destination, CIndexer<{rank}, {small}> at"
+    return f"""{headers}typedef {kind} in0_type;
+extern "C" __global__ void {name}__{kind}_{kind}({arguments}) {{
+    CUPY_FOR(i, at.size()) {{
+        at.set(i);
+        const in0_type in0 = source[at.get()];
+        destination[at.get()] = {operation};
+    }}
+}}"""

@@ -4,10 +4,12 @@ import ctypes
 import json
 import os
 import re
+import shlex
 import sqlite3
 import subprocess
 import sys
 import time
+import zipfile
 from contextlib import closing, suppress
 from pathlib import Path
 
@@ -178,3 +180,26 @@ def counts(result):
 
 def unwrapped(text):
     return re.sub(r"\s+", " ", text)
+
+
+def named_commands(message):
+    """The arguments of each `kcache ...` in a message."""
+    return [shlex.split(command) for command in re.findall(r"`kcache ([^`]+)`", message)]
+
+
+def pip_install(target, name, version, files):
+    """Really install, or upgrade, a package made of these files."""
+    metadata = f"{name.replace('-', '_')}-{version}.dist-info"
+    files = files | {
+        f"{metadata}/METADATA": f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n",
+        f"{metadata}/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
+        f"{metadata}/RECORD": "".join(f"{path},,\n" for path in files),
+    }
+    wheel = f"{target}-wheels/{metadata.removesuffix('.dist-info')}-py3-none-any.whl"
+    os.makedirs(os.path.dirname(wheel), exist_ok=True)
+    with zipfile.ZipFile(wheel, "w") as archive:
+        for path, content in files.items():
+            archive.writestr(path, content)
+    flags = ["--quiet", "--no-index", "--upgrade", "--disable-pip-version-check", "--target"]
+    subprocess.run([sys.executable, "-m", "pip", "install", *flags, target, wheel], check=True)
+    return {"PYTHONPATH": os.pathsep.join(filter(None, [str(target), os.getenv("PYTHONPATH")]))}

@@ -36,8 +36,15 @@ def select(stores: Stores, where: Filter, order: str, limit: int | None) -> Iter
 
 def totals(stores: Stores) -> tuple[int, int]:
     """Entries and bytes."""
-    sums: list[tuple[int, int]] = []
+    sums = [both for _, both in _totals_by_target(stores)]
+    return sum(entries for entries, _ in sums), sum(size for _, size in sums)
+
+
+def targets_in(stores: Stores) -> set[str]:
+    return {target for target, _ in _totals_by_target(stores)}
+
+
+def _totals_by_target(stores: Stores) -> Iterator[tuple[str, tuple[int, int]]]:
     for store in stores:
         with Index(store) as index:
-            sums += index.totals().values()
-    return sum(entries for entries, _ in sums), sum(size for _, size in sums)
+            yield from index.totals().items()

@@ -4,6 +4,7 @@ import os
 import shutil
 from collections.abc import Iterator
 
+from kcache.admin import client_cache
 from kcache.engine.engine import Engine
 from kcache.engine.stores import Stores
 from kcache.inputs.kernel import DEFAULT_TOOL
@@ -26,6 +27,7 @@ def examine(settings: Settings, engine: Engine, client: Client) -> list[Finding]
         *_layers(engine.stores),
         *_remote(settings),
         *_compiler(engine, client),
+        *_own_cache(client, settings.max_size),
         *_gpus(client),
     ]
 
@@ -116,6 +118,13 @@ def _compiler(engine: Engine, client: Client) -> Iterator[Finding]:
         detail = "can't follow this NVRTC's includes, so nothing that it compiles is stored"
         yield Finding("includes", FAULT, detail, "use an NVRTC from 12.0 to 13.5")
     yield from client.findings()
+
+
+def _own_cache(client: Client, max_size: int) -> Iterator[Finding]:
+    files, size = client_cache.totals(cache := client.own_cache())
+    detail = f"{cache.folder}: {units.count(files, 'file')}, {units.format_size(size)}"
+    remedy = "nothing bounds it but `kcache prune --cupy-cache`" if files else None
+    yield Finding("CuPy cache", NOTE if size > max_size else OK, detail, remedy)
 
 
 def _gpus(client: Client) -> Iterator[Finding]:

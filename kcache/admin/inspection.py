@@ -11,17 +11,20 @@ from typing import NamedTuple
 from kcache.admin import catalog
 from kcache.engine import comparison
 from kcache.engine.stores import Stores
+from kcache.inputs import stamps
 from kcache.model.client import Client, profile_if_installed
 from kcache.model.entry import SOURCE, Entry
 from kcache.model.reasons import Change, Reason, State
 from kcache.model.request import Compiler, Job, Site, content_digest
-from kcache.store.index import Filter, Row, equal, named, starting
+from kcache.store.index import Filter, Row, equal, matching, named, site_with_name, starting
 from kcache.support import text
+from kcache.support.diffs import unified
 from kcache.support.errors import DamagedError, KcacheError, UsageError
 from kcache.tools.includes import folder_of
 from kcache.tools.line_paths import without_line_path
 
 _MOST_SHOWN = 200
+_LINE_NUMBER = re.compile(r"\A#line \d+\n")
 _INCLUDE = re.compile(r'^[ \t]*#[ \t]*include\w*[ \t]*[<"]([^>"\n]+)', re.MULTILINE)
 
 
@@ -33,6 +36,7 @@ class Inspection(NamedTuple):
     state: State
     changes: list[Change]
     note: str = ""  # why the state is unknown
+    would_hit: bool = False  # even if it is stale, should its program still ask for it
 
 
 class Inspector:
@@ -43,7 +47,7 @@ class Inspector:
         self._profile = cache(partial(profile_if_installed, client))
 
     def inspect(self, subject: str, targets: Sequence[str] = ()) -> list[Inspection]:
-        """The entries that a source file, a name or the start of a key stands for.
+        """The entries that a source file, a name, the start of a key or a pattern stands for.
 
         If any of them are for these targets, then only those.
         """
@@ -51,13 +55,18 @@ class Inspector:
         source = None
         with suppress(UsageError):  # then it is no source, and may be a name or a key
             source = _source_in(file)
-        if rows := self._rows_of_file(file, source):
+        naming = self._rows_that_name(file) if source is not None else []
+        if rows := [
+            row for row in self._rows_of_file(file, source, not naming) if row not in naming
+        ]:
             found = self._nearest_builds(rows, file, source)
-        elif rows := self._rows(named(subject)) or self._rows_of_key(subject.lower()):
-            found = [self.judge(row, diffs=True) for row in rows]
+        elif naming:
+            found = []
         else:
-            what = "was built from" if source is not None else "has the key, name or file"
-            raise KcacheError(f"no entry {what} {subject}; `kcache list` shows what there is")
+            rows = self._rows(named(subject)) or self._rows_of_key(subject.lower())
+            rows = rows or (self._rows(matching(subject)) if subject and source is None else [])
+            found = [self.judge(row, diffs=True) for row in rows]
+        found += [self.judge(row, diffs=True) for row in naming]
         found = [i for i in found if i.row.arch in targets] or found
         return sorted(found, key=lambda inspection: inspection.state is not State.FRESH)
 
@@ -72,15 +81,27 @@ class Inspector:
             latest.setdefault(_variant(inspection), inspection)
         return list(latest.values())
 
-    def _rows_of_file(self, file: str, source: str | None) -> list[Row]:
+    def _rows_of_file(self, file: str, source: str | None, may_guess: bool) -> list[Row]:
         paths = {file, os.path.normpath(file), os.path.realpath(file)}
         filters = [equal("file", path) for path in paths]
         if source is not None:
             filters.append(equal("source", _digest(source)))
         rows = {(row.store, row.key): row for where in filters for row in self._rows(where)}
-        if not rows and source is not None:  # moved and edited, or handed to CuPy as a string
+        if not rows and source is not None and may_guess:  # moved and edited, or given as a string
             return self._rows(named(os.path.splitext(os.path.basename(file))[0]))
         return sorted(rows.values(), key=lambda row: -row.last_used)
+
+    def _rows_that_name(self, file: str) -> list[Row]:
+        """Those of strings whose leading `#line` names the file."""
+        real = os.path.realpath(file)
+
+        def names_it(line: str) -> bool:
+            if line.startswith("/"):
+                return os.path.realpath(line) == real
+            return bool(line) and os.path.normpath(file).endswith(f"/{os.path.normpath(line)}")
+
+        rows = self._rows(site_with_name(os.path.basename(file)))
+        return [row for row in rows if row.site and not row.site.file and names_it(row.site.line)]
 
     def _rows_of_key(self, prefix: str) -> list[Row]:
         rows = self._rows(starting("key", prefix)) if prefix else []
@@ -135,7 +156,25 @@ class Inspector:
             hidden := _unseen(entry, site)
         ):
             return Inspection(row, entry, State.UNKNOWN, [], f"can't see {hidden} from here")
-        return Inspection(row, entry, State.STALE if changes else State.FRESH, changes)
+        outdated = list(_outdated(entry, site, diffs))
+        state = State.STALE if changes or outdated else State.FRESH
+        return Inspection(row, entry, state, [*outdated, *changes], would_hit=not changes)
+
+
+def _outdated(entry: Entry, site: Site, diffs: bool) -> Iterator[Change]:
+    """Why its program may ask for another source now: a package or the `#line` file has changed."""
+    yield from stamps.upgrades(site.stamps)
+    # A hit reads no source file, so the file's stamp may be known only from the build.
+    known = [stamp for stamp in (*site.stamps, *entry.built.site.stamps) if stamp.kind == "file"]
+    if site.file or not (site.line and known):
+        return
+    path = site.line if site.line.startswith("/") else known[0].path
+    if (now := stamps.of_file(path)) and now.version != known[0].version:
+        source, content = _LINE_NUMBER.sub("", entry.inputs.request.source), text.read(path)
+        if source.strip() not in content:  # or the edit was to another part of the file
+            name = comparison.shown(path)
+            diff = unified(name, source, content) if diffs else ""
+            yield Change(Reason.SOURCE, name, "changed", diff)
 
 
 def only_entry(found: list[Inspection], subject: str) -> Entry:

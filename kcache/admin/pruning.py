@@ -2,9 +2,11 @@
 
 import time
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import NamedTuple
 
 from kcache.admin.inspection import Inspector
+from kcache.inputs.journal import Journal
 from kcache.model.reasons import State
 from kcache.store import pins
 from kcache.store.files import Store
@@ -21,6 +23,10 @@ class Criteria(NamedTuple):
     everything: bool = False
     unpin: Iterable[str] = ()
 
+    def size_limit(self, configured: int) -> int | None:
+        is_plain = self.max_size is None and self.older_than is None and not self.stale
+        return configured if is_plain else self.max_size
+
 
 def prune(
     store: Store,
@@ -31,19 +37,25 @@ def prune(
     report: Callable[[Row], None],
 ) -> Pruned:
     """`report` is told of each entry that goes."""
-    size, age, stale, everything, unpin = criteria
-    if size is None and age is None and not stale:
-        size = configured_size
+    _, age, stale, everything, unpin = criteria
+    size = criteria.size_limit(configured_size)
+
+    def is_of_no_use(row: Row) -> bool:
+        """After an upgrade, a package may well go on asking for most of its kernels."""
+        inspection = inspector.judge(row)
+        return inspection.state is State.STALE and not inspection.would_hit
+
     with Index(store) as index:
         released = {*unpin, *(pins.read_all(store) if everything else ())}
         pruner = Pruner(index, sorted(released), dry_run, report)
         pruner.begin()
+        old_misses = Journal(store).tend(0 if everything else age, dry_run)
         if everything:
             pruner.remove()
         if age is not None:
             pruner.remove(where=Filter("last_used < ?", (time.time() - age,)))
         if stale:
-            pruner.remove(test=lambda row: inspector.judge(row).state is State.STALE)
+            pruner.remove(test=is_of_no_use)
         if size is not None:  # last, since the others may have made room enough
             pruner.remove(down_to=size)
-        return pruner.finish()
+        return replace(pruner.finish(), misses=old_misses)

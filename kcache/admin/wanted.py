@@ -4,8 +4,8 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import NamedTuple
 
+from kcache.admin.misses import Missed
 from kcache.engine import explain
 from kcache.engine.stores import Stores
 from kcache.inputs import sources
@@ -20,14 +20,6 @@ from kcache.support.errors import KcacheError, UsageError
 from kcache.tools import tool
 
 
-class Lack(NamedTuple):
-    """A build that would miss."""
-
-    name: str
-    arch: str
-    reason: str
-
-
 class Wanted:
     """Works out which builds of a file are wanted, and looks them up."""
 
@@ -36,7 +28,7 @@ class Wanted:
         self._stores = stores
         self._client = client
 
-    def lacking(self, changes: Kernel, latest: Entry | None) -> list[Lack]:
+    def lacking(self, changes: Kernel, latest: Entry | None) -> list[Missed]:
         """The latest build as `changes` alter it. With none, the nearest manifest's builds."""
         if not os.path.isfile(changes.source):
             if changes.options or changes.include:
@@ -80,9 +72,9 @@ class Wanted:
             cupy_defaults=has_defaults,
         )
 
-    def _misses(self, jobs: list[Job], ignored: tuple[Reason, ...]) -> Iterator[Lack]:
+    def _misses(self, jobs: list[Job], ignored: tuple[Reason, ...]) -> Iterator[Missed]:
         for job in jobs:
             if not self._stores.find(job):
-                miss = explain.miss(self._stores, job)
+                miss = explain.miss(self._stores, job, diffs=True)
                 if miss.kind not in ignored:
-                    yield Lack(job.name, job.request.arch, miss.explanation)
+                    yield Missed(job.name, job.request.arch, miss)

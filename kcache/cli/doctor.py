@@ -20,9 +20,9 @@ def command(
     for subject, status, detail, remedy in findings:
         if quiet and status is Health.FAULT:
             output.problem(f"{subject}: {detail}; {remedy}")
-        output.field(f"{status:<5} {subject}", detail, 15, status)
+        output.field(f"{status:<5} {subject}", detail, 17, status)
         if remedy:
-            output.field("", f"-> {remedy}", 15)
+            output.field("", f"-> {remedy}", 17)
     origins = {name: "flag" if o == "argument" else o for name, o in chosen.origins.items()}
     output.line(f"\nSettings (config file: {settings.config_file() or 'none'})")
     for name, origin in origins.items():

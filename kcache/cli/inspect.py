@@ -1,26 +1,39 @@
-import sys
+import os
+from collections import Counter
+from itertools import groupby
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
-from kcache.admin.inspection import Inspection, Inspector, header_tree, only_entry
+from kcache.admin import misses as missed
+from kcache.admin.inspection import Inspector, only_entry
 from kcache.admin.wanted import Wanted
-from kcache.cli import list_, shared
+from kcache.api import Parts
+from kcache.cli import entries, shared
+from kcache.cli import misses as shown_misses
 from kcache.cli.build import define_options
-from kcache.cli.output import Output, one_line, timestamp, width
+from kcache.cli.output import Output, one_line
 from kcache.cli.parameters import Argument, Option
-from kcache.engine import comparison
+from kcache.inputs import recording
 from kcache.inputs.kernel import Kernel
 from kcache.model import targets
-from kcache.model.entry import Entry
-from kcache.support import text, units
-from kcache.tools import binaries
+from kcache.model.reasons import Status
+from kcache.support import units
+from kcache.support.errors import KcacheError, UsageError
+from kcache.support.logs import Gaps
 
 
 def command(
     subject: Annotated[
-        str,
-        Argument(metavar="KEY | NAME | FILE", hidden=True, autocompletion=shared.complete_subject),
-    ],
+        str | None,
+        Argument(
+            metavar="KEY | NAME | FILE | RECORDING",
+            hidden=True,
+            autocompletion=shared.complete_subject,
+        ),
+    ] = None,
+    misses: Annotated[
+        bool, Option("--misses", help="Show what programs have missed, and why.")
+    ] = False,
     source: Annotated[bool, Option("--source", help="Print the source as it was built.")] = False,
     log: Annotated[bool, Option("--log", help="Print the compiler's log.")] = False,
     destination: Annotated[
@@ -36,134 +49,88 @@ def command(
 ) -> None:
     """Show whether a kernel is fresh, and if not, what changed.
 
-    The start of a KEY will do. With a FILE, it also says why a build would miss: its latest
-    one as --arch, -D, -I and --option change it, or else those of the nearest manifest.
+    The start of a KEY will do, and so will a part of a NAME. With a FILE, it also says why a build
+    would miss: its latest one as --arch, -D, -I and --option change it, or else those of the
+    nearest manifest. With a RECORDING, it lists the kernels by package.
     """
-    output = Output(as_json, quiet)
-    output.will_write(destination, subject)
+    output, chosen_targets = Output(as_json, quiet), targets.parse(arch or ())
+    output.will_write(destination, subject or "")
     parts = shared.assemble(cache_dir)
-    settings, stores, client = parts.settings, parts.stores, parts.client
-    changes = Kernel(
-        Path(subject),
-        arch=targets.parse(arch or ()),
-        include=include or (),
-        options=[*(option or ()), *define_options(define)],
-    )
-    found = Inspector(stores, client).inspect(subject, changes.arch)
-    misses = Wanted(settings, stores, client).lacking(changes, found[0].entry)
+    needs_entry = bool(source or log or destination)
+    if misses or (subject and recording.is_recording(subject)):
+        if needs_entry or define or include or option:
+            raise UsageError("--source, --log, -o, -D, -I and --option are about one kernel")
+        if misses:
+            return _show_misses(output, parts, subject, chosen_targets)
+        return _show_recording(output, parts, str(subject), chosen_targets)
+    if subject is None:
+        raise UsageError("name a key, a kernel, a source file or a recording, or give --misses")
+
+    options = [*(option or ()), *define_options(define)]
+    changes = Kernel(Path(subject), arch=chosen_targets, include=include or (), options=options)
+    found = Inspector(parts.stores, parts.client).inspect(subject, chosen_targets)
+    kept = missed.find(parts.stores, parts.client, subject, chosen_targets)
+    # One that was merely new, and is built by now, has nothing to add to its entry.
+    kept = [each for each in kept if each.miss.cause or each.state is not Status.BUILT]
+    if not found and (needs_entry or not kept):
+        what = "was built from" if os.path.isfile(subject) else "has the key, name or file"
+        raise KcacheError(f"no entry {what} {subject}; `kcache list` shows what there is")
+    wanted = Wanted(parts.settings, parts.stores, parts.client)
+    lacking = wanted.lacking(changes, found[0].entry if found else None)
     if destination:
         output.save(destination, only_entry(found, subject).binary)
     if as_json:
         output.result(
-            entries=[_fields(i, source, log) for i in found],
-            misses=[miss._asdict() for miss in misses],
+            entries=[entries.fields(each, source, log) for each in found],
+            misses=[shown_misses.fields(each) for each in (*lacking, *kept)],
         )
     elif source or log:
-        _print_texts(output, found, source, log)
+        entries.print_texts(output, found, source, log)
     elif not destination:
-        for number, inspection in enumerate(found):
-            if number:
-                output.line()
-            _print(output, inspection)
-        for name, target, reason in misses:
+        for inspection in found:
+            entries.print_one(output, inspection)
             output.line()
-            output.field("missing", f"{name} for {target}: {reason}", status="missing")
+        for name, target, miss, *_ in lacking:
+            output.field("missing", f"{name} for {target}: {miss.explanation}", status="missing")
+            output.line()
+        shown_misses.print_by_cause(output, kept)
+    return None
 
 
-def _print_texts(output: Output, found: list[Inspection], source: bool, log: bool) -> None:
-    texts: dict[str, str] = {}
-    for inspection in found:
-        entry = inspection.entry or only_entry([inspection], inspection.row.key[:12])
-        content = (entry.inputs.request.source if source else "") + (entry.log if log else "")
-        if log or sys.stdout.isatty():  # only a source in a pipe is given byte for byte
-            content = text.printable(content)
-        texts.setdefault(content, entry.key)
-    if not any(texts):
-        output.note("kcache: it is empty")
-    for content, key in texts.items():
-        heading = f"==> {key[:12]} <==\n" if len(texts) > 1 else ""
-        output.write(text.encode(heading + content))
+def _show_misses(output: Output, parts: Parts, subject: str | None, arch: tuple[str, ...]) -> None:
+    found = missed.find(parts.stores, parts.client, subject, arch)
+    journals = missed.journals(parts.stores, subject)
+    output.result(entries=[], misses=list(map(shown_misses.fields, found)), journals=journals)
+    if output.shows_text:
+        shown_misses.print_by_cause(output, found)
+    left = sum(each.state is Status.MISSING for each in found)
+    summary = f"{units.count(len(found), 'miss')}, {left:,} not built yet" if found else "No misses"
+    output.line(f"{summary}; journal: {', '.join(journals) or 'none'}")
+    if left:
+        output.line("`kcache warm --misses` builds them, and so does `kcache warm JOURNAL`")
 
 
-def _resources(entry: Entry) -> list[binaries.Resources]:
-    spelled = {lowered: name for name, lowered in entry.lowered_names.items()}
-    kernels = binaries.kernels(entry.binary) or list(spelled)
-    return [binaries.resources(k, entry.report)._replace(name=spelled.get(k, k)) for k in kernels]
+def _show_recording(output: Output, parts: Parts, path: str, arch: tuple[str, ...]) -> None:
+    from kcache.admin import recordings
 
-
-def _toolkit_headers(entry: Entry) -> int:
-    return sum(not header.own for header in entry.inputs.includes.headers)
-
-
-def _fields(inspection: Inspection, source: bool, log: bool) -> dict[str, Any]:
-    row, entry, state, changes, note = inspection
-    fields = list_.fields(row) | {"state": state, "note": note or None}
-    fields["changes"] = [change._asdict() for change in changes]
-    if entry is None:
-        return fields
-    request = entry.inputs.request
-    return fields | {
-        "file": entry.built.site.file or entry.built.site.line or None,
-        "refused": entry.refused,
-        "host": entry.built.host,
-        "compile_seconds": entry.built.seconds,
-        "precompiled_header": entry.built.pch,
-        "compiler": entry.compiler,
-        "options": request.options,
-        "name_expressions": entry.lowered_names,
-        "headers": [{"path": path, "depth": depth} for depth, path in header_tree(entry)],
-        "toolkit_headers": _toolkit_headers(entry),
-        "kernels": [resources._asdict() for resources in _resources(entry)],
-        **({"source": request.source} if source else {}),
-        **({"log": entry.log} if log else {}),
-    }
-
-
-def _print(output: Output, inspection: Inspection) -> None:
-    row, entry, state, changes, note = inspection
-    output.line(f"{state}  {row.key[:12]}  {row.arch}  {one_line(row.label)}", state)
-    if note:
-        output.field("  why", note)
-    for change in changes:
-        output.field("  why", str(change))
-        if change.diff:
-            output.diff(change.diff)
-    if entry is None:
-        return
-    built, request = entry.built, entry.inputs.request
-    output.field("  from", comparison.shown(built.site.file or built.site.line) or "a string")
-    output.field(
-        "  built", f"{_when(built.time)} on {built.host}, in {units.format_duration(built.seconds)}"
+    gaps = Gaps()
+    kernels = recordings.kernels(parts.settings, parts.engine, parts.client, path, arch, gaps)
+    for package, members in groupby(kernels, lambda kernel: kernel.package):
+        group = list(members)
+        counts = Counter(kernel.state for kernel in group)
+        states = ", ".join(f"{number} {state}" for state, number in counts.items())
+        output.line(f"{one_line(package) or 'no package'}: {states}")
+        for kernel in group:
+            outcome = kernel.outcome
+            why = f": {outcome.cause or outcome.reason}" if outcome.reason else ""
+            line = f"  {kernel.state:<7} {outcome.key or '':<12.12} {outcome.arch:<6}"
+            output.line(f"{line} {one_line(outcome.name)}{why}", kernel.state)
+    fields = ("name", "key", "arch", "reason", "cause", "refused")
+    output.result(
+        kernels=[
+            {name: getattr(kernel.outcome, name) for name in fields}
+            | {"package": kernel.package or None, "state": kernel.state}
+            for kernel in kernels
+        ],
+        warnings=gaps.messages,
     )
-    output.field("  used", f"{units.count(row.hits, 'hit')}, last {_when(row.last_used)}")
-    stored = "the compiler's refusal" if entry.refused else entry.emit
-    output.field("  stored", f"{stored}, {units.format_size(row.size)}, in {row.store}")
-    output.field("  compiler", entry.compiler)
-    output.field("  options", " ".join(request.options) or "none")
-    headers = [f"{'  ' * depth}{comparison.shown(path)}" for depth, path in header_tree(entry)]
-    headers += [f"{name} (in memory)" for name, _ in request.headers]
-    if count := _toolkit_headers(entry):
-        headers.append(f"{count} from the toolkit")
-    for number, line in enumerate(headers):
-        output.line(f"{'' if number else '  headers':<11}{line}")
-    if entry.log.strip():
-        output.field("  log", "the compiler had something to say; see --log")
-    _print_kernels(output, _resources(entry))
-
-
-def _print_kernels(output: Output, kernels: list[binaries.Resources]) -> None:
-    name_width = min(max([6, *(len(kernel.name) for kernel in kernels)]), width() - 45)
-    rows = [("kernel", "registers", "shared", "stack", "spills")] if kernels else []
-    for name, *numbers in kernels:
-        registers, shared_bytes, stack, stores, loads = (
-            "-" if n is None else str(n) for n in numbers
-        )
-        rows.append(
-            (one_line(name, name_width), registers, shared_bytes, stack, f"{stores}/{loads}")
-        )
-    for name, *cells in rows:
-        output.line(f"  {name:<{name_width}}" + "".join(f"{cell:>10}" for cell in cells))
-
-
-def _when(seconds: float) -> str:
-    return f"{timestamp(seconds)[:19].replace('T', ' ')} UTC"

@@ -69,7 +69,7 @@ def shown(
     took = units.format_duration(time.monotonic() - started)
     fetched = sum(outcome.origin is Origin.REMOTE for outcome in outcomes)
     remote = f"; {fetched} came from the remote" if fetched else ""
-    output.line(f"{', '.join(parts)} in {took}{remote}; store: {store}")
+    output.line(f"{', '.join(parts) or 'Nothing to build'} in {took}{remote}; store: {store}")
     output.result(
         **{status.value: counts[status] for status in Status},
         store=store,

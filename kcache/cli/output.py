@@ -42,17 +42,24 @@ def width() -> int:
 class Output:
     """What one command prints, as --json and --quiet have it."""
 
-    def __init__(self, as_json: bool = False, quiet: bool = False) -> None:
+    def __init__(self, as_json: bool = False, quiet: bool = False, to_stderr: bool = False) -> None:
+        """`to_stderr` is for a result when stdout is a program's."""
+        self._stream_name = "stderr" if to_stderr else "stdout"
         self.as_json = as_json
         self.quiet = quiet
         self.shows_text = not (as_json or quiet)
         self._diffs: set[str] = set()
         self.closed_pipe_status = 128 + signal.SIGPIPE
 
+    @property
+    def _stream(self) -> TextIO:
+        stream: TextIO = getattr(sys, self._stream_name)
+        return stream
+
     def line(self, text: str = "", status: str = "") -> None:
         """A line of the result. The word `status` in it is coloured."""
         if self.shows_text:
-            self.write(_styled(text, status, sys.stdout) + "\n")
+            self.write(_styled(text, status, self._stream) + "\n")
 
     def field(self, label: str, text: str, indent: int = 11, status: str = "") -> None:
         """A label with wrapped text beside it."""
@@ -64,7 +71,7 @@ class Output:
         self._diffs.add(text)
         for line in lines if self.shows_text else ():
             colour = {"+": "green", "-": "red", "@": "cyan"}.get(line[:1])
-            self.write(f"    {_coloured(printable(line), colour, sys.stdout)}\n")
+            self.write(f"    {_coloured(printable(line), colour, self._stream)}\n")
 
     def note(self, text: str, status: str = "") -> None:
         if not self.quiet:
@@ -94,12 +101,12 @@ class Output:
     def write(self, data: str | bytes) -> None:
         try:
             if isinstance(data, str):
-                sys.stdout.write(data)
+                self._stream.write(data)
             else:
-                sys.stdout.buffer.write(data)
-            sys.stdout.flush()
+                self._stream.buffer.write(data)
+            self._stream.flush()
         except OSError as error:
-            _silence(sys.stdout)
+            _silence(self._stream)
             if isinstance(error, BrokenPipeError):
                 raise SystemExit(self.closed_pipe_status) from None
             raise KcacheError(f"can't write to standard output: {error.strerror}") from None

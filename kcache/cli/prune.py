@@ -1,7 +1,7 @@
 from dataclasses import asdict
 from typing import Annotated
 
-from kcache.admin import pruning
+from kcache.admin import client_cache, pruning
 from kcache.admin.inspection import Inspector
 from kcache.cli import shared
 from kcache.cli.output import Output, one_line
@@ -29,6 +29,9 @@ def command(
         Option(metavar="NAME", help="Release a pin first.", autocompletion=shared.complete_pin),
     ] = None,
     everything: Annotated[bool, Option("--all", help="Remove every entry and pin.")] = False,
+    cupy_cache: Annotated[
+        bool, Option("--cupy-cache", help="Prune CuPy's own cache folder, and not the store.")
+    ] = False,
     dry_run: Annotated[
         bool, Option("--dry-run", help="List what would go; remove nothing.")
     ] = False,
@@ -56,8 +59,15 @@ def command(
             size = units.format_size(row.size)
             output.line(f"{row.key[:12]} {size:>9} {row.arch:<6} {one_line(row.label, 45)}")
 
-    inspector = Inspector(stores, client)
-    result = pruning.prune(stores.own, inspector, criteria, settings.max_size, dry_run, report)
+    def report_file(file: client_cache.File) -> None:
+        if dry_run:
+            output.line(f"{units.format_size(file.size):>9} {file.path}")
+
+    how = (criteria, settings.max_size, dry_run)
+    if cupy_cache:
+        noun, result = "file", client_cache.prune(client.own_cache(), *how, report_file)
+    else:
+        noun, result = "entry", pruning.prune(stores.own, Inspector(stores, client), *how, report)
     removed, released_verb = (
         ("Would remove", "Would release") if dry_run else ("Removed", "Released")
     )
@@ -66,9 +76,11 @@ def command(
     freed = units.format_size(result.freed_bytes)
     debris = f" and {units.count(result.debris, 'leftover')}" if result.debris else ""
     output.line(
-        f"{removed} {units.count(result.removed, 'entry')} ({freed})"
+        f"{removed} {units.count(result.removed, noun)} ({freed})"
         f"{debris}, leaving {result.remaining:,} ({units.format_size(result.remaining_bytes)})"
     )
+    if result.misses:
+        output.line(f"{removed} {units.count(result.misses, 'miss')} from the journal")
     if result.pinned:
         output.line(
             f"Spared {units.count(result.pinned, 'pinned entry')}; --unpin NAME releases a pin"
@@ -77,7 +89,7 @@ def command(
     if result.undeletable:
         path, why = next(iter(result.undeletable.items()))
         output.error(
-            f"can't remove {units.count(len(result.undeletable), 'entry')} ({why}), such as {path}"
+            f"can't remove {units.count(len(result.undeletable), noun)} ({why}), such as {path}"
         )
         return 1
     return 0

@@ -6,7 +6,7 @@ from kcache.cli.parameters import Argument, Option
 from kcache.inputs import settings
 from kcache.launch import command as launch
 from kcache.support import units
-from kcache.support.errors import KcacheError
+from kcache.support.errors import KcacheError, UsageError
 
 
 def command(
@@ -16,6 +16,11 @@ def command(
         Option(metavar="FILE", help="Add each kernel that it asks for to this recording."),
     ] = None,
     frozen: Annotated[bool, Option("--frozen", help="Make any compile an error.")] = False,
+    audit: Annotated[
+        bool,
+        Option("--audit", help="Compile what is missing, list it, and exit 1 if anything was."),
+    ] = False,
+    strict: shared.Strict = False,
     cache_dir: shared.CacheDir = None,
     as_json: shared.Json = False,
     quiet: shared.Quiet = False,
@@ -25,12 +30,22 @@ def command(
     For example: kcache run --frozen -- python app.py
     """
     output = Output(as_json, quiet)
+    if audit and frozen:
+        raise UsageError("--audit compiles what is missing, so it can't be --frozen")
+    chosen = settings.load(dir=cache_dir, frozen=False if audit else frozen or None)
     try:
-        report = launch.run(settings.load(dir=cache_dir, frozen=frozen or None), program, record)
+        report = launch.run(chosen, program, launch.Checks(record, audit, strict))
     except launch.CannotStart as error:
         return output.failure(str(error), error.status)
     if report.recorded is not None:
         output.note(f"kcache: {units.count(report.recorded, 'kernel')} in {record}")
+    if report.misses:
+        from kcache.admin.misses import as_kept
+        from kcache.cli.misses import print_by_cause
+
+        print_by_cause(Output(to_stderr=True), as_kept(report.misses), with_states=False)
+    elif audit and not (report.status or report.failure):
+        output.note("kcache: no kernel was missing")
     if report.failure:
         raise KcacheError(report.failure)
     if report.warning:

@@ -64,6 +64,9 @@ def complete_from(*choices: str) -> Callable[[], list[str]]:
 CacheDir = Annotated[str | None, Option("--cache-dir", metavar="DIR", help="The store to use.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
 Quiet = Annotated[bool, Option("--quiet", "-q", help="Print only what goes wrong.")]
+Strict = Annotated[
+    bool, Option("--strict", help="Fail on any warning that the deployment is incomplete.")
+]
 Arch = Annotated[
     list[str] | None,
     Option(

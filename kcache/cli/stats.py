@@ -1,6 +1,6 @@
 from collections.abc import Mapping
 
-from kcache.admin import statistics
+from kcache.admin import client_cache, statistics
 from kcache.cli import shared
 from kcache.cli.output import Output
 from kcache.support import units
@@ -28,11 +28,16 @@ def command(
     if found.bypassed:
         output.field("bypassed", _broken_down(found.bypassed))
     output.field("saved", f"{units.format_duration(found.seconds_saved)} of compiling")
+    files, size = client_cache.totals(cache := parts.client.own_cache())
+    if files:
+        contents = f"{units.count(files, 'file')}, {units.format_size(size)}"
+        output.field("CuPy's own", f"{contents}, in {cache.folder}")
     output.result(
         store=stores.own.root,
         max_size=settings.max_size,
         entries=sum(found.entries_by_target.values()),
         misses=misses,
+        cupy_cache={"folder": cache.folder, "files": files, "size": size},
         **found._asdict(),
     )
 

@@ -19,6 +19,10 @@ def command(
     check: Annotated[
         bool, Option("--check", help="Build nothing; exit 1 if anything is missing or stale.")
     ] = False,
+    misses: Annotated[
+        bool, Option("--misses", help="Build what programs have missed, for the GPUs they had.")
+    ] = False,
+    strict: shared.Strict = False,
     pin: Annotated[
         str | None,
         Option(
@@ -52,6 +56,8 @@ def command(
                 pin=pin,
                 scheduler=scheduler,
                 progress=progress,
+                misses=misses,
+                strict=strict,
             )
 
         status = exit_status(shown(output, work, cache.directory, lists_hits=False))

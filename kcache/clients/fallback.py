@@ -6,7 +6,7 @@ from functools import partial
 from typing import TypeVar
 
 from kcache.engine.engine import Engine
-from kcache.model.reasons import Bypass
+from kcache.model.reasons import Bypass, Miss, Reason
 from kcache.support import run_link, signals
 from kcache.support.errors import FrozenMissError, KcacheError, RefusedError, UsageError
 
@@ -50,12 +50,15 @@ class Fallback:
 
     def permit(self, kernel: str, reason: Bypass) -> None:
         """Call this before the client compiles by itself. It raises if the cache is frozen."""
+        witness, cause = self._engine.witness, f"{self._client} compiles it by itself ({reason})"
+        miss = Miss(Reason.BYPASS, f"left to {self._client}", cause=cause)
+        signals.shielded(partial(witness.missed_for_good, kernel, miss))
         if self._engine.is_frozen:
             run_link.leave_mark(run_link.MISSED_WHILE_FROZEN)
             raise FrozenMissError(
                 f"kcache is frozen, and {self._client} would compile {kernel} by itself ({reason})."
                 f" kcache can't warm it; ship {self._client}'s own cache for it, or run unfrozen."
             )
-        if self._engine.is_recording:
-            message = f"{kernel} is not recorded: {self._client} compiles it by itself ({reason})"
-            self._engine.warnings.once(message, reason)
+        if witness.is_recording:
+            self._engine.warnings.once(f"{kernel} is not recorded: {cause}", reason)
+            run_link.leave_mark(run_link.LEFT_OUT_A_RECORD)

@@ -13,13 +13,14 @@ from kcache.engine.engine import Engine
 from kcache.engine.stores import Answer
 from kcache.inputs.sources import Item
 from kcache.model.entry import Entry
-from kcache.model.reasons import Miss, Origin, Status, Verdict
+from kcache.model.reasons import Miss, Origin, Reason, Status, Verdict
 from kcache.model.request import Compiler
 from kcache.service.connection import Cancel
 from kcache.service.orders import Cluster, Priority
 from kcache.store import pins
 from kcache.store.files import Address
 from kcache.support.errors import CompileError, KcacheError
+from kcache.support.logs import Gaps
 from kcache.tools.log import relocated
 
 _FETCHES_AT_ONCE = 16
@@ -52,16 +53,17 @@ Progress = Callable[[Outcome, int], None]  # each outcome as it is known, and ho
 
 
 class Batch:
-    """One `build` or `warm`. With `must_store`, a kernel that is in no store has failed."""
+    """One `build` or `warm`. Only `warm` has `gaps`, and fails a kernel that is in no store."""
 
     def __init__(
-        self, engine: Engine, items: Sequence[Item], must_store: bool, progress: Progress | None
+        self, engine: Engine, items: Sequence[Item], gaps: Gaps | None, progress: Progress | None
     ) -> None:
         self._engine = engine
         self._stores = engine.stores
         self._jobs = [item.job for item in items]
         self._recipes = [item.recipe for item in items]
-        self._must_store = must_store
+        self._gaps = gaps
+        self._must_store = gaps is not None
         self._progress = progress
         self._cancel = Cancel()
         self._outcomes: dict[int, Outcome] = {}
@@ -69,11 +71,15 @@ class Batch:
 
     def check(self) -> list[Outcome]:
         for number, job in enumerate(self._jobs):
-            self._answered(number, self._stores.find(job))
+            if outdated := self._recipes[number].outdated:
+                self._finish(number, Status.STALE, Miss(Reason.PACKAGE, outdated))
+            else:
+                self._answered(number, self._stores.find(job))
         for number in self._missing():
             miss = explain.miss(self._stores, self._jobs[number])
             status = Status.STALE if miss.kind.is_staleness else Status.MISSING
             self._finish(number, status, miss)
+        self._report_gaps()
         return self._in_order()
 
     def run(
@@ -94,9 +100,21 @@ class Batch:
                 self._compile(missing, slots, cluster)
         finally:
             self._cancel.set()
+        self._report_gaps()
         if pin is not None and all(outcome.stored for outcome in self._outcomes.values()):
             self._pin(pin)
         return self._in_order()
+
+    def _report_gaps(self) -> None:
+        if self._gaps is None:
+            return
+        for number, outcome in sorted(self._outcomes.items()):
+            if outcome.refused and self._recipes[number].verdict is Verdict.UNTRIED:
+                self._gaps.warn(
+                    f"the compiler refuses {outcome.name}, which was never tried before; its"
+                    f" program will get the same answer:\n{outcome.log.rstrip()}"
+                )
+        self._gaps.raise_if_strict()
 
     def _missing(self) -> list[int]:
         return [number for number in range(len(self._jobs)) if number not in self._outcomes]

@@ -65,6 +65,11 @@ def of_changes(changes: Iterable[Change]) -> list[str]:
     return list(dict.fromkeys(found + [_another_value(macros)] * bool(macros)))
 
 
+def of_upgrades(upgrades: list[Change]) -> str:
+    listed = "; ".join(dict.fromkeys(f"{each.input}, which {each.change}" for each in upgrades))
+    return listed and f"an upgraded package: {listed}"
+
+
 def differing_words(old: str, new: str) -> Counter[str]:
     """Those that one text has more often than the other."""
     lines = [set(text.split("\n")) for text in (old, new)]

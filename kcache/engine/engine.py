@@ -1,9 +1,10 @@
 """The one way from a job to an entry: the stores, in this process, and then the service."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from kcache.engine.stores import Answer, Stores
+from kcache.engine.witness import Witness
 from kcache.inputs.settings import Settings
 from kcache.model import entryfile
 from kcache.model.entry import Entry
@@ -29,15 +30,13 @@ class Engine:
         stores: Stores,
         service: Connection,
         warnings: Warnings,
-        on_request: Callable[[Job, Verdict], None] | None = None,
+        witness: Witness,
     ) -> None:
-        """`on_request` is told of each job that a program got an answer for."""
         self.stores = stores
         self.warnings = warnings
+        self.witness = witness
         self.is_frozen = settings.frozen
-        self.is_recording = on_request is not None
         self._service = service
-        self._on_request = on_request
         self._order = Order(
             settings.dir,
             layers=settings.layers,
@@ -58,9 +57,8 @@ class Engine:
 
     def get(self, job: Job) -> Answer:
         """For a running program, which gets its kernel whatever is wrong with the store."""
-        answer = self.find(job) or (self._fetch_or_fail(job) if self.is_frozen else self.build(job))
-        if self._on_request:
-            self._on_request(job, Verdict.REFUSED if answer.entry.refused else Verdict.COMPILED)
+        answer = self.find(job) or self._after_miss(job)
+        self.witness.asked(job, answer.entry.verdict)
         if answer.unstored:
             self.warnings.once(
                 f"{answer.unstored}; kernels will be compiled again next time", "unstored"
@@ -96,16 +94,23 @@ class Engine:
         details = {"goal": Goal.TRIAL, "priority": Priority.BATCH, "precompile": False}
         return self.build(job, cancel, stand_ins=stand_ins, **details).entry
 
-    def _fetch_or_fail(self, job: Job) -> Answer:
-        if answer := self.fetch(job):
+    def _after_miss(self, job: Job) -> Answer:
+        from kcache.inputs import stamps
+
+        stamped = job._replace(site=stamps.with_named_file(job.site))
+        if answer := (self.fetch(stamped) if self.is_frozen else self.build(stamped)):
+            if answer.miss:
+                self.witness.missed(stamped, answer.miss, answer.entry.verdict)
             return answer
         from kcache.engine import explain
 
         self.stores.ledger.missed(Reason.FROZEN)
+        self.witness.asked(job, Verdict.UNTRIED)
+        miss = explain.miss(self.stores, stamped, diffs=True)
+        remedy = self.witness.missed(stamped, miss, Verdict.UNTRIED)
         raise FrozenMissError(
             f"kcache is frozen, and {job.name} for {job.request.arch} is not in"
-            f" {self.stores.own.root}: {explain.miss(self.stores, job).explanation}."
-            " Build it with `kcache warm`."
+            f" {self.stores.own.root}: {explain.in_words(miss)}\n{remedy}"
         )
 
     def _ask(self, job: Job, cancel: Cancel | None, **details: Any) -> Answer | None:

@@ -1,7 +1,7 @@
 """Why a job is in no store: how it differs from the nearest entry that is."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from typing import NamedTuple
@@ -12,8 +12,10 @@ from kcache.inputs import stamps
 from kcache.model.reasons import Change, Miss, Reason
 from kcache.model.request import Job, Request, Stamp
 from kcache.store.files import Address, Store
-from kcache.store.index import Index, Row, equal, named, starting
+from kcache.store.index import Index, Row, equal, named, site_with_name, starting
+from kcache.support.diffs import changed_lines
 from kcache.support.errors import DamagedError
+from kcache.support.text import printable
 
 _RELATIVES = 48  # how many earlier builds of one kind are compared
 _EQUALLY_NEAR = 24  # how many of them also have their headers compared
@@ -42,12 +44,26 @@ def miss(stores: Stores, job: Job, diffs: bool = False) -> Miss:
     same_source = [r for r in relatives if r.request.source == job.request.source]
     seconds = same_source[0].seconds if same_source else 0
     if not (nearest := _nearest(stores, relatives, job, diffs)):
-        return Miss(Reason.NEW, Reason.NEW.value, seconds)
+        packages = (stamp.name for stamp in job.site.stamps if stamp.kind == "package")
+        then = [s for name in packages for store in stores for s in _last_built_by(store, name)]
+        cause = causes.of_upgrades(_upgrades(then, job.site.stamps))
+        return Miss(Reason.NEW, Reason.NEW.value, seconds, cause)
     relative, changes = nearest
     if changes[0].kind is Reason.TARGET and same_source:
         built = ", ".join(sorted({r.request.arch for r in same_source}))
         changes[0] = changes[0]._replace(change=f"is not built, only {built}")
     return _interpreted(job, relative, changes)._replace(seconds=seconds)
+
+
+def in_words(miss: Miss) -> str:
+    """For a log, which is often all that is left: the reason, the cause and the differing part."""
+    lines = [f"{miss.explanation}."]
+    if miss.cause:
+        lines.append(f"The cause: {miss.cause}.")
+    if diff := next((change.diff for change in miss.changes if change.diff), ""):
+        lines.append(f"It differs from the entry {miss.nearest[:12]} in:")
+        lines += [f"  {line}" for line in changed_lines(diff, 4)]
+    return printable("\n".join(lines))
 
 
 def _relatives(store: Store, job: Job) -> Iterator[_Relative]:
@@ -83,6 +99,16 @@ def _summary(store: Store, address: Address) -> tuple[Request, float]:
     return entry.inputs.request, entry.built.seconds
 
 
+@lru_cache(64)  # as it was before this process built any
+def _last_built_by(store: Store, package: str) -> list[Stamp]:
+    """The package's stamp in the latest entry that it has asked for."""
+    with Index(store, as_is=True) as index, suppress(OSError, DamagedError):
+        for row in index.rows(site_with_name(f"/{package}"), "built", True, 1):
+            if entry := store.read(row.address):
+                return [stamp for stamp in entry.built.site.stamps if stamp.name == package]
+    return []
+
+
 def _nearest(
     stores: Stores, relatives: list[_Relative], job: Job, diffs: bool
 ) -> tuple[_Relative, list[Change]] | None:
@@ -115,9 +141,7 @@ def _interpreted(job: Job, relative: _Relative, changes: list[Change]) -> Miss:
     found = causes.by_traits(old, new, job.hints) if is_filled_in else []
     is_explained = bool(found) or all(c.kind in (Reason.TARGET, Reason.COMPILER) for c in changes)
     if not is_explained and (upgrades := _upgrades(relative.stamps, job.site.stamps)):
-        cause = ", ".join(f"{upgrade.input}, which {upgrade.change}" for upgrade in upgrades)
-        changes = [*upgrades, *changes]
-        return _miss(changes, [f"an upgraded package: {cause}"], relative)
+        return _miss([*upgrades, *changes], [causes.of_upgrades(upgrades)], relative)
     found = found or (causes.of_variant(old, new) if is_filled_in else [])
     if found or (is_filled_in and job.is_generated):
         variant = Change(Reason.NEW, job.name, "is another variant", _source_diff(changes))
@@ -127,10 +151,10 @@ def _interpreted(job: Job, relative: _Relative, changes: list[Change]) -> Miss:
     return _miss(changes, found + causes.of_changes(changes), relative)
 
 
-def _upgrades(then: tuple[Stamp, ...], now: tuple[Stamp, ...]) -> list[Change]:
+def _upgrades(then: Sequence[Stamp], now: Sequence[Stamp]) -> list[Change]:
     versions = {stamp.name: stamp.version for stamp in now if stamp.kind == "package"}
     differing = (s for s in then if s.kind == "package" and s.name in versions)
-    return [stamps.change(s, versions[s.name]) for s in differing if s.version != versions[s.name]]
+    return [stamps.upgrade(s, versions[s.name]) for s in differing if s.version != versions[s.name]]
 
 
 def _source_diff(changes: list[Change]) -> str:

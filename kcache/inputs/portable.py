@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
+from typing import Any
 
 from kcache.support import text
 
@@ -59,3 +60,9 @@ def _imported_packages() -> Iterator[tuple[str, str]]:
         if "." not in name:
             for folder in getattr(module, "__dict__", {}).get("__path__") or ():
                 yield name, folder
+
+
+def relative_paths(line: dict[str, Any]) -> list[str]:
+    """Those in a recording's line that start at its home, and that have to exist."""
+    paths = [*line.get("include", ()), *(line.get(key, "") for key in ("file", "line", "cwd"))]
+    return [path for path in (*paths, *line.get("hashes", ())) if path.startswith(".")]

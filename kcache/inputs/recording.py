@@ -12,18 +12,15 @@ import json
 import logging
 import os
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import IO, Any
 
-from kcache.inputs import portable
-from kcache.inputs.kernel import DEFAULT_TOOL, Recipe
 from kcache.model import targets
 from kcache.model.reasons import Verdict
-from kcache.model.request import NO_FOLDER, Site, digest_of
+from kcache.model.request import digest_of
 from kcache.support import atomic, lockfile, text
 from kcache.support.errors import KcacheError, UsageError
-from kcache.tools import tool
 
 log = logging.getLogger("kcache")
 
@@ -33,11 +30,20 @@ _MAX_BYTES = 1 << 30
 HEADER = {"format": "kcache-recording", "version": VERSION}
 _FIELDS: dict[str, type] = {
     **dict.fromkeys(("cupy", "name", "source", "emit", "file", "line", "line_name", "cwd"), str),
-    **dict.fromkeys(("arch", "program", "verdict"), str),
+    **dict.fromkeys(("arch", "program", "verdict", "home", "time", "target", "run"), str),
     **dict.fromkeys(("options", "name_expressions", "include"), list),
-    "headers": dict,
+    **dict.fromkeys(("headers", "packages", "hashes"), dict),
     "cupy_headers": bool,
+    "count": int,
 }
+_PATTERNS = {
+    "emit": "|".join(targets.EMITS),
+    "arch": r"(sm_[0-9]{2,3}[af])?",
+    "target": r"((sm|compute)_[0-9]{2,3}[af]?)?",
+    "verdict": "|".join(Verdict),
+}
+NOTES = ("verdict", "packages", "hashes")  # what a line says of its kernel
+OF_A_MISS = ("time", "target", "count", "run", "why")  # what a journal adds
 
 Line = dict[str, Any]
 
@@ -52,65 +58,8 @@ def is_recording(path: str) -> bool:
     )
 
 
-def read(path: str) -> tuple[list[Recipe], set[str]]:
-    """Its kernels, and the versions of CuPy that it was recorded with."""
-    lines = _lines(path)
-    missing: set[str] = set()
-    recipes = [_recipe(line, path, missing) for line in lines if "source" in line]
-    for name in sorted(missing):
-        log.warning("%s needs %s, which is not installed here; -I can stand in", path, name)
-    if not recipes:
-        raise UsageError(f"{path} holds no kernels")
-    return recipes, {line["cupy"] for line in lines if "cupy" in line}
-
-
-def _recipe(line: Line, path: str, missing: set[str]) -> Recipe:
-    def place(recorded: str) -> str:
-        found = recorded and portable.decode(recorded, os.path.dirname(path))
-        if found is None:
-            missing.add(recorded.partition("/")[0])
-        return found or ""
-
-    name = line.get("name", "kernel")
-    try:
-        parsed = tool.named(DEFAULT_TOOL).parse(line.get("options", []))
-        for option in parsed.options:
-            if not tool.named(DEFAULT_TOOL).is_recordable(option):
-                raise UsageError(f"a recording may not pass {option}, which could write files")
-        if parsed.folders or parsed.targets:
-            raise UsageError("a recording's options name no folder and no target")
-    except UsageError as error:
-        raise UsageError(f"{path}: {name}: {error}") from None
-    search = tuple(filter(None, map(place, line.get("include", []))))
-    file, cwd, line_path = (place(line.get(key, "")) for key in ("file", "cwd", "line"))
-    program = line.get("program", "")
-    return Recipe(
-        line["source"],
-        Site(
-            file,
-            search,
-            (),
-            cwd or os.path.dirname(path),
-            re.sub('["\n]', "", line_path or line.get("line_name", "")),
-            place(program) if "/" in program else program and f"{NO_FOLDER}/{program}",
-        ),
-        name,
-        parsed.options,
-        tuple(line.get("name_expressions", [])),
-        line.get("headers", {}),
-        line.get("emit"),
-        default_options=False,  # they were recorded with the rest
-        default_folders=line.get("cupy_headers", False),
-        own_target=line.get("arch", ""),
-        verdict=_verdict(line),
-    )
-
-
-def _verdict(line: Line) -> Verdict:
-    return Verdict(line.get("verdict", Verdict.COMPILED))
-
-
-def _lines(path: str) -> list[Line]:
+def read(path: str, warn: Callable[[str], None] = log.warning) -> list[Line]:
+    """Its lines, checked and without the header."""
     try:
         data = text.read_regular(path, _MAX_BYTES)[0]
     except OSError as error:
@@ -121,19 +70,20 @@ def _lines(path: str) -> list[Line]:
     for number, row in enumerate(io.BytesIO(data), 1):
         try:
             if row.strip():
-                lines.append(_checked(json.loads(row), is_first=not lines))
+                lines.append(checked(json.loads(row), is_first=not lines))
         except (ValueError, RecursionError):
             if row.endswith(b"\n") or not lines:
                 problem = f"line {number} is not JSON" if lines else "not a kcache recording"
                 raise UsageError(f"{path}: {problem}") from None
-            log.warning("%s: the last line was cut short, and is left out", path)
+            warn(f"{path}: the last line was cut short, and is left out")
         except UsageError as error:
             raise UsageError(f"{path}: line {number}: {error}") from None
-    return lines[1:]
+    return [line for line in lines if "format" not in line]
 
 
-def _checked(line: Any, is_first: bool) -> Line:
-    if is_first:
+def checked(line: Any, is_first: bool = False) -> Line:
+    """A header may come again, where one recording was appended to another."""
+    if is_first or (isinstance(line, dict) and "format" in line):
         if not isinstance(line, dict) or line.get("format") != HEADER["format"]:
             raise UsageError("not a kcache recording")
         if line.get("version") != VERSION:
@@ -142,25 +92,44 @@ def _checked(line: Any, is_first: bool) -> Line:
             )
     elif not isinstance(line, dict) or not isinstance(line.get("source", line.get("cupy")), str):
         raise UsageError("not a kernel's record")
-    for key, kind in _FIELDS.items():
-        value = line.get(key, kind())
-        items = value.values() if isinstance(value, dict) else value if kind is list else ()
-        if not isinstance(value, kind) or not all(isinstance(item, str) for item in items):
+    for key, value in line.items():
+        if key in _FIELDS and not _is_well_formed(key, value):
             raise UsageError(f"{key!r} is malformed")
-        keys = value if isinstance(value, dict) else ()
-        text.checked(value if isinstance(value, str) else "".join([*keys, *items]), repr(key))
-    if line.get("emit", "cubin") not in targets.EMITS:
-        raise UsageError("'emit' is malformed")
-    if not re.fullmatch(r"(sm_[0-9]{2,3}[af])?", line.get("arch", "")):
-        raise UsageError("'arch' is malformed")
-    if line.get("verdict", Verdict.COMPILED) not in list(Verdict):
-        raise UsageError("'verdict' is malformed")
     return dict(line)
 
 
+def _is_well_formed(key: str, value: Any) -> bool:
+    if type(value) is not _FIELDS[key]:
+        return False
+    items = [*value, *value.values()] if isinstance(value, dict) else value
+    if not isinstance(items, list | str):
+        return True
+    if isinstance(items, list) and not all(isinstance(item, str) for item in items):
+        return False
+    text.checked(items if isinstance(items, str) else "".join(items), repr(key))
+    return key not in _PATTERNS or bool(re.fullmatch(_PATTERNS[key], str(value)))
+
+
+def verdict(line: Line) -> Verdict:
+    return Verdict(line.get("verdict", Verdict.COMPILED))
+
+
 def identity(line: Line) -> str:
-    """Equal for lines that differ only in their kernel's name."""
-    return digest_of([("line", json.dumps(line | {"name": ""}, sort_keys=True))])
+    """Equal for the lines of one kernel, whatever they call it or say of it."""
+    own = {key: value for key, value in line.items() if key not in ("name", *NOTES, *OF_A_MISS)}
+    return digest_of([("line", json.dumps(own, sort_keys=True))])
+
+
+def merged(earlier: Line, later: Line) -> Line:
+    """One line for two of the same kernel: the later versions, and the more lenient verdict."""
+    line = earlier | later
+    line["verdict"] = min(verdict(earlier), verdict(later), key=list(Verdict).index)
+    if line["verdict"] is Verdict.COMPILED:
+        del line["verdict"]
+    for key in ("packages", "hashes"):
+        if key in line:
+            line[key] = dict(sorted((earlier.get(key, {}) | later.get(key, {})).items()))
+    return line
 
 
 def encoded(line: Line) -> bytes:
@@ -183,8 +152,34 @@ def tidy(path: str) -> int:
         raise UsageError(f"{path} is not a file")
     with exclusive(path):
         unique: dict[str, Line] = {}
-        for line in sorted(_lines(path), key=lambda x: (x.get("name", ""), encoded(x))):
-            unique.setdefault(identity(line), line)
+        for line in map(_without_miss, read(path)):
+            if earlier := unique.get(key := identity(line)):
+                names = [each["name"] for each in (earlier, line) if "name" in each]
+                line = merged(earlier, line) | ({"name": min(names)} if names else {})
+            unique[key] = line
+        lines = sorted(
+            map(_in_order, unique.values()), key=lambda x: (x.get("name", ""), encoded(x))
+        )
         with atomic.replacing(path) as tidied:
-            tidied.writelines(map(encoded, [HEADER, *unique.values()]))
-    return sum("source" in line for line in unique.values())
+            tidied.writelines(map(encoded, [HEADER, *lines]))
+    return sum("source" in line for line in lines)
+
+
+def tidy_if_possible(path: str) -> None:
+    """For the end of a program. The file is whole either way, if it is still there."""
+    with suppress(KcacheError, OSError):
+        if os.path.exists(path):
+            tidy(path)
+
+
+def _without_miss(line: Line) -> Line:
+    """What remains of a journal's line once it is a part of a recording."""
+    if "source" not in line:
+        return {"cupy": line["cupy"]}
+    return {key: value for key, value in line.items() if key not in OF_A_MISS}
+
+
+def _in_order(line: Line) -> Line:
+    """The source is long, so it comes last."""
+    last = [key for key in (*NOTES, "source") if key in line]
+    return {key: line[key] for key in [*(key for key in line if key not in last), *last]}

@@ -1,13 +1,11 @@
 """Settings: an argument or flag, then the environment, then the config file, then the default."""
 
 import os
-import stat
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 from kcache.model import targets
-from kcache.support import text, units
+from kcache.support import private, text, units
 from kcache.support.errors import UsageError, suggestion
 
 
@@ -40,18 +38,6 @@ def _in_home(variable: str, default: str) -> str:
     return next((os.path.join(f, "kcache") for f in folders if os.path.isabs(f)), "")
 
 
-def _homeless_store() -> str:
-    """A folder in /tmp, but only if nobody else could have put kernels in it."""
-    path = os.path.join(os.environ.get("TMPDIR") or "/tmp", f"kcache-{os.geteuid()}")
-    with suppress(OSError):
-        os.mkdir(path, 0o700)
-    with suppress(OSError):
-        status = os.lstat(path)
-        if (status.st_uid, status.st_mode) == (os.geteuid(), stat.S_IFDIR | 0o700):
-            return os.path.abspath(path)
-    return "/dev/null/kcache-store"  # where nothing can be kept
-
-
 def load(**arguments: object) -> Settings:
     """`arguments` that are None count as not given, and so do empty variables."""
     path = config_file()
@@ -78,7 +64,11 @@ def load(**arguments: object) -> Settings:
             raise UsageError(f"{where}: {error}") from None
         origins[name] = origin
     if origins["dir"] == "default":
-        values["dir"] = _in_home("XDG_CACHE_HOME", "~/.cache") or _homeless_store()
+        values["dir"] = (
+            _in_home("XDG_CACHE_HOME", "~/.cache")
+            or private.folder(private.temporary_parent())
+            or "/dev/null/kcache-store"  # where nothing can be kept
+        )
     return Settings(**values, origins=origins)
 
 

@@ -1,12 +1,12 @@
 """From what `warm` is given to its jobs."""
 
-import logging
 import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from kcache.inputs import kernel, manifest, recording
+from kcache.inputs import kernel, line_reader, manifest, recording
+from kcache.inputs.journal import Journal
 from kcache.inputs.kernel import Kernel, PathLike, Recipe
 from kcache.inputs.settings import Settings
 from kcache.model import targets
@@ -15,9 +15,7 @@ from kcache.model.reasons import Verdict
 from kcache.model.request import Job
 from kcache.support import driver, text, units
 from kcache.support.errors import UsageError
-from kcache.support.logs import Warnings
-
-log = logging.getLogger("kcache")
+from kcache.support.logs import Gaps, Warnings
 
 
 class Item(NamedTuple):
@@ -27,40 +25,49 @@ class Item(NamedTuple):
     recipe: Recipe
 
 
+Source = Kernel | PathLike | Journal
+
+
 def items(
     settings: Settings,
     find_profile: Callable[[str], Profile],
-    sources: Sequence[Kernel | PathLike],
+    sources: Sequence[Source],
     arch: str | Sequence[str] = (),
     include: Iterable[PathLike] = (),
+    gaps: Gaps | None = None,
 ) -> list[Item]:
     """Profiles are looked for last, so that a wrong input is named even with no compiler."""
-    cwd = os.getcwd()
-    recipes = [recipe for source in sources for recipe in _recipes(source, cwd, find_profile)]
+    cwd, gaps = os.getcwd(), gaps or Gaps()
+    recipes = [recipe for s in sources for recipe in _recipes(s, cwd, find_profile, gaps)]
     folders = [text.absolute(os.fspath(folder), cwd) for folder in include]
     profiles = {tool: find_profile(tool) for tool in {recipe.tool for recipe in recipes}}
     _warn_of_overridden_options(recipes, profiles)
-    overriding = targets.parse(arch) or (
-        settings.arch if settings.origins["arch"] == "KCACHE_ARCH" else ()
-    )
+    given = targets.parse(arch)
     targets_of: dict[tuple[str, ...], list[str]] = {}
     found: dict[object, Item] = {}
     skipped: Counter[str] = Counter()
     for recipe in recipes:
-        wanted = overriding or recipe.arch or settings.arch or (targets.NATIVE,)
+        wanted = given or _wanted_targets(recipe, settings)
         if wanted not in targets_of:
             targets_of[wanted] = [target for word in wanted for target in resolved(word)]
         for target in targets_of[wanted]:
             if fitting := recipe.target_for(target):
                 job = recipe.job(profiles[recipe.tool], fitting, folders)
-                key = job.request.digest, job.site, job.name
+                key = job.request.digest, job.site._replace(stamps=()), job.name
                 if key not in found or recipe.verdict is Verdict.REFUSED:
                     found[key] = Item(job, recipe)
             else:
                 skipped[f"recorded for {recipe.own_target} can't be built for {target}"] += 1
     for why, number in skipped.items():
-        log.warning("%s %s; record on that GPU too", units.count(number, "kernel"), why)
+        gaps.warn(f"{units.count(number, 'kernel')} {why}; record on that GPU too")
     return list(found.values())
+
+
+def _wanted_targets(recipe: Recipe, settings: Settings) -> tuple[str, ...]:
+    if recipe.missed_on:
+        return (recipe.missed_on, *settings.arch)
+    overriding = settings.arch if settings.origins["arch"] == "KCACHE_ARCH" else ()
+    return overriding or recipe.arch or settings.arch or (targets.NATIVE,)
 
 
 def _warn_of_overridden_options(recipes: list[Recipe], profiles: dict[str, Profile]) -> None:
@@ -77,24 +84,20 @@ def _warn_of_overridden_options(recipes: list[Recipe], profiles: dict[str, Profi
 
 
 def _recipes(
-    source: Kernel | PathLike, cwd: str, find_profile: Callable[[str], Profile]
+    source: Source, cwd: str, find_profile: Callable[[str], Profile], gaps: Gaps
 ) -> list[Recipe]:
     if isinstance(source, Kernel):
         return [kernel.read(source, cwd)]
+    if isinstance(source, Journal):
+        return line_reader.recipes(source.lines(), source.path, find_profile, gaps)
     path = text.absolute(os.fspath(source), cwd)
     if path.endswith((".cu", ".cuh")):
         raise UsageError(f"{source} is a source, not a manifest; use `kcache build`")
     if not recording.is_recording(path):
         return manifest.read(manifest.find(path) if os.path.isdir(path) else path)
-    recipes, versions = recording.read(path)
-    if other := sorted(versions - {installed := find_profile(kernel.DEFAULT_TOOL).version}):
-        log.warning(
-            "%s was recorded with CuPy %s, but this is %s; record it again with the deployed one",
-            source,
-            ", ".join(other),
-            f"CuPy {installed}" if installed else "an environment with no CuPy",
-        )
-    return recipes
+    if recipes := line_reader.recipes(recording.read(path, gaps.warn), path, find_profile, gaps):
+        return recipes
+    raise UsageError(f"{path} holds no kernels")
 
 
 def resolved(target: str) -> Iterator[str]:

@@ -49,23 +49,14 @@ def _cwd(path: str) -> str:
     return "/" if path.startswith("/") else os.getcwd()
 
 
-def version_now(stamp: Stamp) -> str:
-    """Empty if that can't be seen from here."""
-    if stamp.kind == "file":
-        found = of_file(stamp.path)
-        return found.version if found else ""
-    folder = os.path.dirname(stamp.path)
-    release = releases.providing(folder, f"{stamp.name}/__init__.py")
-    return release.version if release else ""
-
-
-def changes(stamps: Iterable[Stamp]) -> Iterator[Change]:
+def upgrades(stamps: Iterable[Stamp]) -> Iterator[Change]:
+    """Of the packages among them, each in the folder that it was in then."""
     for stamp in stamps:
-        if (now := version_now(stamp)) not in ("", stamp.version):
-            yield change(stamp, now)
+        if stamp.kind == "package":
+            now = releases.providing(os.path.dirname(stamp.path), f"{stamp.name}/__init__.py")
+            if now and now.version != stamp.version:
+                yield upgrade(stamp, now.version)
 
 
-def change(stamp: Stamp, now: str) -> Change:
-    if stamp.kind == "file":
-        return Change(Reason.SOURCE, stamp.path, "changed")
+def upgrade(stamp: Stamp, now: str) -> Change:
     return Change(Reason.PACKAGE, f"{stamp.name} {now}", f"was {stamp.version}")

@@ -1,13 +1,17 @@
 """Run a command under kcache: become it, or stay as its parent if there is something to report."""
 
 import os
-from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+import shlex
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from kcache.inputs.settings import Settings
 from kcache.launch import environment
-from kcache.support import run_link
+from kcache.support import run_link, units
 from kcache.support.errors import KcacheError, UsageError
+
+if TYPE_CHECKING:
+    from kcache.inputs.journal import Journal
 
 T = TypeVar("T")
 
@@ -20,21 +24,30 @@ class CannotStart(KcacheError):
         self.status = 127 if isinstance(cause, FileNotFoundError) else 126
 
 
+class Checks(NamedTuple):
+    """What a run is to find out, apart from being frozen."""
+
+    record: str | None = None
+    audit: bool = False
+    strict: bool = False
+
+
 class Report(NamedTuple):
     """How a command ended."""
 
     status: int  # negative if a signal ended it
     recorded: int | None  # how many kernels the recording now holds
-    failure: str = ""  # why the run proves nothing, although the command succeeded
+    misses: Sequence[dict[str, Any]] = ()  # the journal's lines, after an audit
+    failure: str = ""  # why the run fails, although the command succeeded
     warning: str = ""
 
 
-def run(settings: Settings, command: list[str], record: str | None) -> Report:
+def run(settings: Settings, command: list[str], checks: Checks) -> Report:
     """Does not return if there is nothing to report: this process has become the command."""
     if not command[0]:
         raise UsageError("the command is empty")
-    env = environment.for_command() | _variables(settings)
-    is_checked = record is not None or settings.frozen
+    env, record = environment.for_command() | _variables(settings), checks.record
+    is_checked = record is not None or checks.audit or settings.frozen
     if not is_checked and environment.may_become_command():
         _starting(environment.become, command, env)
 
@@ -43,22 +56,56 @@ def run(settings: Settings, command: list[str], record: str | None) -> Report:
     if record is not None:
         _tidy(record := os.path.abspath(record))
         env[run_link.RECORDING] = record
+    if checks.audit:
+        env |= {run_link.AUDIT: os.urandom(8).hex(), "KCACHE_FROZEN": "0"}
     marks = run_link.Marks()
     status = _starting(supervisor.supervise, command, env | {run_link.MARKS: marks.address})
-    report = Report(status, None if record is None else _tidy(record))
-    if status or not is_checked:
-        return report
-    if not marks.has(run_link.USED_KCACHE):
-        return report._replace(
-            failure="no process used CuPy through kcache, so nothing was"
-            f" {'recorded' if record else 'checked'}."
+    misses = _journal(settings).lines(env[run_link.AUDIT]) if checks.audit else []
+    report = Report(status, None if record is None else _tidy(record), misses)
+    return report if status or not is_checked else _judged(report, marks, checks, settings)
+
+
+def _judged(report: Report, marks: run_link.Marks, checks: Checks, settings: Settings) -> Report:
+    store = f"--cache-dir {shlex.quote(settings.dir)}"
+    failure = warning = ""
+    if checks.audit and (report.misses or marks.has(run_link.MISSED)):
+        failure = _audit_failure(report, settings, store)
+    elif not marks.has(run_link.USED_KCACHE):
+        failure = (
+            "no process used CuPy through kcache, so nothing was"
+            f" {'recorded' if checks.record else 'checked'}."
             " Its Python needs kcache installed, PYTHONPATH passed on, and no -I, -E or -S."
         )
-    if marks.has(run_link.LOST_A_RECORD):
-        return report._replace(failure="some kernels could not be written to the recording")
-    if marks.has(run_link.MISSED_WHILE_FROZEN):
-        return report._replace(warning="a kernel missed while frozen, and the program carried on")
-    return report
+    elif marks.has(run_link.LOST_A_RECORD):
+        failure = "some kernels could not be written to the recording"
+    elif marks.has(run_link.MISSED_WHILE_FROZEN):
+        warning = (
+            "a kernel missed while frozen, and the program carried on;"
+            f" see `kcache inspect --misses {store}`"
+        )
+    elif marks.has(run_link.LEFT_OUT_A_RECORD) and checks.strict:  # the program has warned of it
+        failure = "some kernels are not in the recording"
+    if checks.strict:
+        return report._replace(failure=failure or warning)
+    return report._replace(failure=failure, warning=warning)
+
+
+def _audit_failure(report: Report, settings: Settings, store: str) -> str:
+    if not report.misses:
+        return f"kernels were missing, but are not in the journal of {settings.dir}"
+    paths = _journal(settings).paths()
+    kept = " ".join(map(shlex.quote, paths))
+    return (
+        f"{units.count(len(report.misses), 'kernel')} missed, and had to be compiled. The journal"
+        f" has them, for a recording or for another store: `kcache warm {kept} {store}`"
+    )
+
+
+def _journal(settings: Settings) -> "Journal":
+    from kcache.inputs.journal import Journal
+    from kcache.store.files import Store
+
+    return Journal(Store(settings.dir))
 
 
 def _variables(settings: Settings) -> dict[str, str]:

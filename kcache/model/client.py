@@ -55,6 +55,13 @@ class Profile(NamedTuple):
         return moved._replace(packages=site.packages)
 
 
+class OwnCache(NamedTuple):
+    """Where a client keeps kernels by itself."""
+
+    folder: str
+    names: str  # a pattern for those of its files
+
+
 class Client(Protocol):
     """What the rest of kcache asks of a client."""
 
@@ -66,6 +73,9 @@ class Client(Protocol):
 
     def notice_upgrade(self) -> bool:
         """Whether its compiler was replaced on disk, and the profile now names the new one."""
+
+    def own_cache(self) -> OwnCache:
+        """It needs neither the client nor a compiler to be installed."""
 
     def findings(self) -> Iterator[Finding]:
         """Its own checks, for `doctor`."""

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+from kcache.model.reasons import Verdict
 from kcache.model.request import Request, Site, digest_of
 from kcache.support.cached import cached
 from kcache.support.errors import RefusedError
@@ -131,6 +132,10 @@ class Entry:
     tool: str = "nvrtc"  # the only one of release 0.1.0, whose entries do not say
     other_outputs: Mapping[str, bytes] = field(default_factory=dict, repr=False)  # by kind
     refused: bool = False  # the answer is no, and there is no binary
+
+    @property
+    def verdict(self) -> Verdict:
+        return Verdict.REFUSED if self.refused else Verdict.COMPILED
 
     @property
     def filed_compiler(self) -> str:

@@ -55,6 +55,7 @@ class Reason(StrEnum):
     PATH = "path"
     DAMAGED = "damaged"
     FROZEN = "frozen"
+    BYPASS = "bypass"  # it was left to the program's own compiler
 
     @property
     def is_staleness(self) -> bool:

@@ -93,6 +93,11 @@ def named(name: str) -> Filter:
     return equal("name", name) | starting("name", f"{name}@")
 
 
+def site_with_name(name: str) -> Filter:
+    """Those whose site has a path that ends so."""
+    return Filter("instr(site, ?)", (json.dumps(name)[1:],))
+
+
 def matching(pattern: str | None, targets: Sequence[str] = ()) -> Filter:
     """A glob over whole names, or else a part of a name or the start of a key."""
     found = Filter()

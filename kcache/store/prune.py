@@ -31,6 +31,7 @@ class Pruned:
     pinned: int = 0  # entries that would have gone but for a pin
     undeletable: dict[str, str] = field(default_factory=dict)  # why, by path
     unpinned: tuple[str, ...] = ()
+    misses: int = 0  # that were dropped from the journal
 
 
 class Pruner:

@@ -5,6 +5,7 @@ import sys
 from contextlib import suppress
 from contextvars import ContextVar
 
+from kcache.support.errors import KcacheError
 from kcache.support.text import printable
 
 
@@ -47,3 +48,20 @@ class Warnings:
         if (topic or message) not in self._topics:
             self._topics.add(topic or message)
             logging.getLogger("kcache").warning("%s", message)
+
+
+class Gaps:
+    """Warnings that a deployment is incomplete, which `--strict` turns into a failure."""
+
+    def __init__(self, is_strict: bool = False) -> None:
+        self.messages: list[str] = []
+        self._is_strict = is_strict
+
+    def warn(self, message: str) -> None:
+        self.messages.append(message)
+        logging.getLogger("kcache").warning("%s", message)
+
+    def raise_if_strict(self) -> None:
+        if self._is_strict and self.messages:
+            more = f" (and {len(self.messages) - 1} more)" * (len(self.messages) > 1)
+            raise KcacheError(f"the deployment is incomplete: {self.messages[0]}{more}")

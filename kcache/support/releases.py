@@ -31,8 +31,13 @@ def providing(folder: str, file: str) -> Release | None:
     releases = _installed(folder)
     if module in releases or not releases:
         return releases.get(module)
-    # The package has another name than its module. It was most likely written at the same time.
-    written = _modified(f"{folder}/{file}")
+    return _with_record_of(folder, file, _modified(folder))
+
+
+@lru_cache(256)
+def _with_record_of(folder: str, file: str, as_of: int) -> Release | None:
+    """For a package that has another name than its module. Both were written at the same time."""
+    releases, written = _listed(folder, as_of), _modified(f"{folder}/{file}")
     for release in sorted(releases.values(), key=lambda r: abs(_modified(r.metadata) - written)):
         with suppress(OSError), open(f"{release.metadata}/RECORD", "rb") as record:
             if os.fsencode(f"\n{file},") in b"\n" + record.read():

@@ -7,10 +7,11 @@ import os
 
 LAUNCHER = "KCACHE_RUN_LAUNCHER"  # the process that started `kcache run`, and perhaps more ranks
 RECORDING = "KCACHE_RUN_RECORDING"
+AUDIT = "KCACHE_RUN_AUDIT"  # a word that tells this run's misses from the others in the journal
 MARKS = "KCACHE_RUN_MARKS"  # the path and the name of a file in the memory of `kcache run`
 
 # A mark is one byte, at a place of its own in that file.
-USED_KCACHE, MISSED_WHILE_FROZEN, LOST_A_RECORD = range(3)
+USED_KCACHE, MISSED, MISSED_WHILE_FROZEN, LOST_A_RECORD, LEFT_OUT_A_RECORD = range(5)
 
 
 def launcher() -> str:

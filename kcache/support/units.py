@@ -64,5 +64,5 @@ def format_duration(seconds: float) -> str:
 
 
 def count(number: int, noun: str) -> str:
-    plural = noun[:-1] + "ies" if noun.endswith("y") else noun + "s"
+    plural = noun[:-1] + "ies" if noun.endswith("y") else noun + "e" * noun.endswith("s") + "s"
     return f"{number:,} {noun if number == 1 else plural}"

@@ -13,8 +13,10 @@ from freshness_cases import IS_A, IS_B
 from support import KERNEL, REPOSITORY, A, B, counts, value_in
 
 import kcache
-from kcache.inputs import recording
+from kcache.clients.cupy.client import CupyClient
+from kcache.inputs import line_reader, recording
 from kcache.model import entryfile
+from kcache.support.logs import Gaps
 
 SOURCE = '#include "v.h"' + KERNEL
 
@@ -141,6 +143,7 @@ def test_malformed_recordings_are_refused_clearly(project):
         "file",
         "cupy",
         "cupy_headers",
+        *("packages", "hashes", "verdict", "home", "target", "count", "why"),
     ]
     values = [
         "",
@@ -156,12 +159,14 @@ def test_malformed_recordings_are_refused_clearly(project):
         ["package:\0"],
         {},
         {"a": 1},
+        {"\0": "", "package:\0": "", "./": "/"},
     ]
-    accepted = 0
+    accepted, profile = 0, CupyClient().profile
     for _ in range(600):
         write_recording({"source": ""} | {rng.choice(keys): rng.choice(values) for _ in range(2)})
         try:
-            accepted += len(recording.read(os.path.abspath("r.jsonl"))[0])
+            path = os.path.abspath("r.jsonl")
+            accepted += len(line_reader.recipes(recording.read(path), path, profile, Gaps()))
         except kcache.UsageError as error:
             assert "r.jsonl" in str(error)
     assert 0 < accepted < 300

@@ -7,6 +7,7 @@ import re
 from contextlib import suppress
 from functools import lru_cache
 
+from kcache.clients.cupy import installation
 from kcache.clients.cupy.patches import NvrtcCall
 from kcache.model import targets
 from kcache.model.client import Profile
@@ -83,10 +84,10 @@ def _saved_source(call: NvrtcCall) -> str:
         return ""
     from kcache.support import atomic
 
-    folder = os.environ.get("CUPY_CACHE_DIR") or os.path.expanduser("~/.cupy/kernel_cache")
+    folder = installation.cache_folder()
     content = text.checked(call.source, "the source")
     name = hashlib.sha1(content, usedforsecurity=False).hexdigest()
-    path = f"{os.path.abspath(folder)}/{name}.cubin.cu"  # named as CuPy names its own
+    path = f"{folder}/{name}.cubin.cu"  # named as CuPy names its own
     try:
         if not os.path.exists(path):
             os.makedirs(folder, exist_ok=True)

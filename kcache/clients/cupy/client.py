@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 
 from kcache.clients.cupy import installation
-from kcache.model.client import Profile
+from kcache.model.client import OwnCache, Profile
 from kcache.model.reasons import Finding, Health
 from kcache.model.request import Hints, Stamp
 from kcache.support.errors import INSTALL_HINT, NoCompilerError
@@ -12,6 +12,8 @@ from kcache.tools.nvrtc import identity
 from kcache.tools.nvrtc.tool import TOOL as NVRTC
 
 _SUPPORTED = ("13.6.", "14.0.", "14.1.", "14.2.", "14.3.")
+# A SHA-1, or in older releases an MD5, and beside it perhaps the source.
+_CACHED_NAMES = r"([0-9a-f]{40}|[0-9a-f]{32}(_2)?)\.(cubin|ltoir|hsaco)(\.cu|\.cpp)?"
 _INDEX_IS_32_BIT = r"(?:CArray<[\w:<> ]+, \d+, [01]|CIndexer<\d+), ([01])>"
 _HINTS = Hints(
     toolkit_headers=r"cupy/|cub/|thrust/|cuda[/_]|cooperative_groups",
@@ -80,6 +82,9 @@ class CupyClient:
             return False
         self._adopt(find(afresh=True))
         return True
+
+    def own_cache(self) -> OwnCache:
+        return OwnCache(installation.cache_folder(), _CACHED_NAMES)
 
     def findings(self) -> Iterator[Finding]:
         profile = self.profile(identity.NAME)

@@ -48,6 +48,11 @@ def nvrtc_that_cupy_loads() -> str:
     return _ask_python(_ASK_CUPY, *sys.path)
 
 
+def cache_folder() -> str:
+    given = os.environ.get("CUPY_CACHE_DIR")
+    return os.path.abspath(given or os.path.expanduser("~/.cupy/kernel_cache"))
+
+
 def cupy() -> tuple[str, str]:
     """CuPy's folder and version."""
     with suppress(OSError, ValueError):

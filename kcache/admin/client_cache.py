@@ -1,0 +1,74 @@
+"""The cache that a client keeps by itself, which grows without bound."""
+
+import os
+import re
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NamedTuple
+
+from kcache.admin.pruning import Criteria
+from kcache.model.client import OwnCache
+from kcache.store.prune import Pruned
+from kcache.support.errors import UsageError
+
+
+class File(NamedTuple):
+    """One of the client's files. It keeps no record of use, so the file's own times stand in."""
+
+    last_used: float
+    size: int
+    path: str
+
+
+def files(cache: OwnCache) -> list[File]:
+    """Only regular files that are named as the client names them, least recently used first."""
+    found = []
+    with suppress(FileNotFoundError, NotADirectoryError), os.scandir(cache.folder) as listing:
+        for child in listing:
+            with suppress(FileNotFoundError):
+                if re.fullmatch(cache.names, child.name) and child.is_file(follow_symlinks=False):
+                    status = child.stat()
+                    used = max(status.st_atime, status.st_mtime)
+                    found.append(File(used, status.st_size, child.path))
+    return sorted(found)
+
+
+def totals(cache: OwnCache) -> tuple[int, int]:
+    """Files and bytes. A folder that can't be read has none."""
+    with suppress(OSError):
+        found = files(cache)
+        return len(found), sum(file.size for file in found)
+    return 0, 0
+
+
+def prune(
+    cache: OwnCache,
+    criteria: Criteria,
+    configured_size: int,
+    dry_run: bool,
+    report: Callable[[File], None],
+) -> Pruned:
+    if criteria.stale or criteria.unpin:
+        raise UsageError("--stale and --unpin are about the store, so not for --cupy-cache")
+    found, size = files(cache), criteria.size_limit(configured_size)
+    result = Pruned(remaining=len(found), remaining_bytes=sum(file.size for file in found))
+    for file in found:
+        is_old = (
+            criteria.older_than is not None and file.last_used < time.time() - criteria.older_than
+        )
+        is_over = size is not None and result.remaining_bytes > size
+        if not (criteria.everything or is_old or is_over):
+            break
+        try:
+            with suppress(FileNotFoundError):  # another prune was quicker
+                if not dry_run:
+                    os.unlink(file.path)
+        except OSError as error:
+            result.undeletable[file.path] = error.strerror or str(error)
+            continue
+        report(file)
+        result.removed, result.remaining = result.removed + 1, result.remaining - 1
+        result.freed_bytes += file.size
+        result.remaining_bytes -= file.size
+    return result

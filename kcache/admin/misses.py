@@ -1,0 +1,99 @@
+"""The misses in a journal, and whether each has been built since."""
+
+import fnmatch
+import os
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+from kcache.engine.stores import Stores
+from kcache.inputs import journal, recording
+from kcache.inputs.journal import Journal
+from kcache.inputs.kernel import DEFAULT_TOOL
+from kcache.inputs.line_reader import LineReader
+from kcache.inputs.recording import Line
+from kcache.inputs.sources import resolved
+from kcache.model.client import Client, profile_if_installed
+from kcache.model.reasons import Miss, State, Status
+from kcache.support.errors import UsageError
+
+
+class Missed(NamedTuple):
+    """A build that a program missed, or that one would miss."""
+
+    name: str
+    arch: str
+    miss: Miss
+    times: int = 0  # that a program has missed it
+    last: str | None = None  # when
+    state: Status | State = Status.MISSING  # or built, or unknown with no compiler here
+
+
+def as_kept(lines: Iterable[Line]) -> list[Missed]:
+    return [_missed(line) for line in lines if "time" in line]
+
+
+def find(stores: Stores, client: Client, subject: str | None, arch: Sequence[str]) -> list[Missed]:
+    """Those of a pattern for names, of a source file, or in a copy of a journal. Or else all."""
+    if subject and recording.is_recording(subject):
+        path = os.path.abspath(subject)
+        lines = journal.merged(recording.read(path))
+    else:
+        path, lines = (own := Journal(stores.own)).path, own.lines()
+        if subject is not None:
+            is_file = os.path.isfile(subject)
+            lines = [*filter(_from_file(subject, path) if is_file else _named(subject), lines)]
+    wanted = [target for word in arch for target in resolved(word)]
+    lines = [line for line in lines if not wanted or line.get("target") in wanted]
+    return _judged(lines, path, stores, client) if lines else []
+
+
+def journals(stores: Stores, subject: str | None) -> list[str]:
+    """The files that `find` reads."""
+    return [subject] if subject and recording.is_recording(subject) else Journal(stores.own).paths()
+
+
+def _judged(lines: Iterable[Line], path: str, stores: Stores, client: Client) -> list[Missed]:
+    reader, profile = LineReader(path), profile_if_installed(client, DEFAULT_TOOL)
+
+    def state(line: Line) -> Status | State:
+        if "source" not in line:
+            return Status.MISSING
+        with suppress(UsageError):
+            if profile and line.get("target"):
+                job = reader.recipe(line).job(profile, line["target"])
+                return Status.BUILT if stores.find(job) else Status.MISSING
+        return State.UNKNOWN
+
+    return [_missed(line)._replace(state=state(line)) for line in lines if "time" in line]
+
+
+def _missed(line: Line) -> Missed:
+    name, arch, count = line.get("name", "kernel"), line.get("target", ""), line.get("count", 1)
+    return Missed(name, arch, journal.why(line), count, line["time"])
+
+
+def _named(pattern: str) -> Callable[[Line], bool]:
+    """As a pattern chooses entries: a part of a name, or a glob."""
+
+    def matches(line: Line) -> bool:
+        name = line.get("name", "")
+        globs = (pattern, f"{pattern}@*")
+        return pattern.lower() in name.lower() or any(fnmatch.fnmatchcase(name, g) for g in globs)
+
+    return matches
+
+
+def _from_file(file: str, journal_path: str) -> Callable[[Line], bool]:
+    reader = LineReader(journal_path)
+    return lambda line: (
+        os.path.realpath(file) in (os.path.realpath(p) for p, _ in reader.files(line))
+    )
+
+
+def by_cause(misses: Iterable[Missed]) -> dict[str, list[Missed]]:
+    """The commonest cause first, and within it those that are still missing."""
+    groups: dict[str, list[Missed]] = {}
+    for missed in sorted(misses, key=lambda missed: (missed.state is Status.BUILT, missed.name)):
+        groups.setdefault(missed.miss.cause, []).append(missed)
+    return dict(sorted(groups.items(), key=lambda group: (not group[0], -len(group[1]))))

@@ -1,0 +1,39 @@
+"""The state of each kernel in a recording. It is what `warm --check` goes by."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from kcache.admin import catalog
+from kcache.engine.batch import Batch, Outcome
+from kcache.engine.engine import Engine
+from kcache.inputs import sources
+from kcache.inputs.settings import Settings
+from kcache.model import targets
+from kcache.model.client import Client
+from kcache.model.reasons import State, Status
+from kcache.support import driver
+from kcache.support.logs import Gaps
+
+
+class Recorded(NamedTuple):
+    """One kernel for one target."""
+
+    package: str  # that asked for it
+    outcome: Outcome
+
+    @property
+    def state(self) -> Status | State:
+        return State.FRESH if self.outcome.status is Status.CACHED else self.outcome.status
+
+
+def kernels(
+    settings: Settings, engine: Engine, client: Client, path: str, arch: Sequence[str], gaps: Gaps
+) -> list[Recorded]:
+    """With no target given and no GPU, for those that the store has."""
+    if not (arch or settings.arch or driver.gpus()):
+        numbers = {targets.number(target) for target in catalog.targets_in(engine.stores)}
+        settings = settings._replace(arch=tuple(f"sm_{number}" for number in sorted(numbers)))
+    items = sources.items(settings, client.profile, [path], arch, gaps=gaps)
+    outcomes = Batch(engine, items, gaps, None).check()
+    found = (Recorded(item.recipe.package, o) for item, o in zip(items, outcomes, strict=True))
+    return sorted(found, key=lambda kernel: kernel.package)

@@ -1,0 +1,111 @@
+"""How `inspect` shows an entry."""
+
+import sys
+from typing import Any
+
+from kcache.admin.inspection import Inspection, header_tree, only_entry
+from kcache.cli import list_
+from kcache.cli.output import Output, one_line, timestamp, width
+from kcache.engine import comparison
+from kcache.model.entry import Entry
+from kcache.support import text, units
+from kcache.tools import binaries
+
+
+def print_texts(output: Output, found: list[Inspection], source: bool, log: bool) -> None:
+    texts: dict[str, str] = {}
+    for inspection in found:
+        entry = inspection.entry or only_entry([inspection], inspection.row.key[:12])
+        content = (entry.inputs.request.source if source else "") + (entry.log if log else "")
+        if log or sys.stdout.isatty():  # only a source in a pipe is given byte for byte
+            content = text.printable(content)
+        texts.setdefault(content, entry.key)
+    if not any(texts):
+        output.note("kcache: it is empty")
+    for content, key in texts.items():
+        heading = f"==> {key[:12]} <==\n" if len(texts) > 1 else ""
+        output.write(text.encode(heading + content))
+
+
+def _resources(entry: Entry) -> list[binaries.Resources]:
+    spelled = {lowered: name for name, lowered in entry.lowered_names.items()}
+    kernels = binaries.kernels(entry.binary) or list(spelled)
+    return [binaries.resources(k, entry.report)._replace(name=spelled.get(k, k)) for k in kernels]
+
+
+def _toolkit_headers(entry: Entry) -> int:
+    return sum(not header.own for header in entry.inputs.includes.headers)
+
+
+def fields(inspection: Inspection, source: bool, log: bool) -> dict[str, Any]:
+    row, entry, state, changes, note, _ = inspection
+    common = list_.fields(row) | {"state": state, "note": note or None}
+    common["changes"] = [change._asdict() for change in changes]
+    if entry is None:
+        return common
+    request = entry.inputs.request
+    return common | {
+        "file": entry.built.site.file or entry.built.site.line or None,
+        "refused": entry.refused,
+        "host": entry.built.host,
+        "compile_seconds": entry.built.seconds,
+        "precompiled_header": entry.built.pch,
+        "compiler": entry.compiler,
+        "options": request.options,
+        "name_expressions": entry.lowered_names,
+        "headers": [{"path": path, "depth": depth} for depth, path in header_tree(entry)],
+        "toolkit_headers": _toolkit_headers(entry),
+        "kernels": [resources._asdict() for resources in _resources(entry)],
+        **({"source": request.source} if source else {}),
+        **({"log": entry.log} if log else {}),
+    }
+
+
+def print_one(output: Output, inspection: Inspection) -> None:
+    row, entry, state, changes, note, _ = inspection
+    output.line(f"{state}  {row.key[:12]}  {row.arch}  {one_line(row.label)}", state)
+    if note:
+        output.field("  why", note)
+    for change in changes:
+        output.field("  why", str(change))
+        if change.diff:
+            output.diff(change.diff)
+    if entry is None:
+        return
+    built, request = entry.built, entry.inputs.request
+    output.field("  from", comparison.shown(built.site.file or built.site.line) or "a string")
+    output.field(
+        "  built", f"{_when(built.time)} on {built.host}, in {units.format_duration(built.seconds)}"
+    )
+    output.field("  used", f"{units.count(row.hits, 'hit')}, last {_when(row.last_used)}")
+    stored = "the compiler's refusal" if entry.refused else entry.emit
+    output.field("  stored", f"{stored}, {units.format_size(row.size)}, in {row.store}")
+    output.field("  compiler", entry.compiler)
+    output.field("  options", " ".join(request.options) or "none")
+    headers = [f"{'  ' * depth}{comparison.shown(path)}" for depth, path in header_tree(entry)]
+    headers += [f"{name} (in memory)" for name, _ in request.headers]
+    if count := _toolkit_headers(entry):
+        headers.append(f"{count} from the toolkit")
+    for number, line in enumerate(headers):
+        output.line(f"{'' if number else '  headers':<11}{line}")
+    if entry.log.strip():
+        output.field("  log", "the compiler had something to say; see --log")
+    _print_kernels(output, _resources(entry))
+
+
+def _print_kernels(output: Output, kernels: list[binaries.Resources]) -> None:
+    name_width = min(max([6, *(len(kernel.name) for kernel in kernels)]), width() - 45)
+    rows = [("kernel", "registers", "shared", "stack", "spills")] if kernels else []
+    for name, *numbers in kernels:
+        registers, shared_bytes, stack, stores, loads = (
+            "-" if n is None else str(n) for n in numbers
+        )
+        rows.append(
+            (one_line(name, name_width), registers, shared_bytes, stack, f"{stores}/{loads}")
+        )
+    for name, *cells in rows:
+        output.line(f"  {name:<{name_width}}" + "".join(f"{cell:>10}" for cell in cells))
+
+
+def _when(seconds: float) -> str:
+    return f"{timestamp(seconds)[:19].replace('T', ' ')} UTC"

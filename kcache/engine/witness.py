@@ -1,0 +1,100 @@
+"""What becomes known of a program's requests: all go to its recordings, and misses to the journal.
+
+A program that hits and does not record imports neither.
+"""
+
+import os
+import shlex
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from kcache.model.client import Client
+from kcache.model.reasons import Miss, Verdict
+from kcache.model.request import Job
+from kcache.store.files import Store
+from kcache.support import run_link
+
+if TYPE_CHECKING:
+    from kcache.inputs.recorder import Recorder
+    from kcache.inputs.recording import Line
+
+_AUDIT = "`kcache run --audit -- COMMAND`"
+
+
+class Witness:
+    """Never fails the program."""
+
+    def __init__(self, store: Store, client: Client) -> None:
+        self._store = store
+        self._client = client
+        self._recorders: dict[str, Recorder] = {}  # by path
+
+    @property
+    def is_recording(self) -> bool:
+        return bool(self._recorders)
+
+    def record_into(self, path: str) -> None:
+        from kcache.inputs.recorder import Recorder
+
+        self._recorders = {path: Recorder(path, self._client)} | self._recorders
+
+    def asked(self, job: Job, verdict: Verdict) -> None:
+        for recorder in self._recorders.values():
+            recorder.add(job, verdict)
+
+    def missed(self, job: Job, miss: Miss, verdict: Verdict) -> str:
+        """Returns what to do about it."""
+        run_link.leave_mark(run_link.MISSED)
+        with suppress(Exception):
+            return self._missed(job, miss, verdict)
+        return self._remedy("")
+
+    def _missed(self, job: Job, miss: Miss, verdict: Verdict) -> str:
+        from kcache.inputs import journal, line_writer
+
+        obstacle = line_writer.obstacle(job)
+        if len(job.request.source) > journal.MAX_SOURCE_BYTES:
+            obstacle = "its source is too long for the journal"
+        if obstacle:
+            self.missed_for_good(job.name, miss, job.request.arch)
+            return f"`kcache warm` can't build it, since {obstacle}. To store it, run {_AUDIT}."
+        path = self._journal(self._line(job, verdict), miss, job.request.arch)
+        return f"{self._remedy(path)}\nTo find and build all misses in one run: {_AUDIT}"
+
+    def missed_for_good(self, name: str, miss: Miss, target: str = "") -> None:
+        """Notes a miss that `warm` can't build."""
+        run_link.leave_mark(run_link.MISSED)
+        with suppress(Exception):
+            self._journal({"cupy": self._version(), "name": name}, miss, target)
+
+    def _version(self) -> str:
+        from kcache.inputs.kernel import DEFAULT_TOOL
+
+        return self._client.profile(DEFAULT_TOOL).version
+
+    def _line(self, job: Job, verdict: Verdict) -> "Line":
+        from kcache.inputs import portable
+        from kcache.inputs.line_writer import LineWriter
+
+        home = "/"
+        with suppress(OSError):
+            home = os.getcwd()
+        line = LineWriter(self._client.profile(job.compiler.tool), home, None).line(job, verdict)
+        return line | ({"home": home} if portable.relative_paths(line) else {})
+
+    def _journal(self, line: "Line", miss: Miss, target: str) -> str:
+        from kcache.inputs import journal
+
+        added = journal.of_a_miss(miss, target, os.environ.get(run_link.AUDIT, ""))
+        return journal.Journal(self._store).add([{"cupy": self._version()}, added | line])
+
+    def _remedy(self, journal: str) -> str:
+        store = f"--cache-dir {shlex.quote(self._store.root)}"
+        if journal.startswith(f"{self._store.base}/"):
+            return f"The miss is kept in {journal}. To build it: `kcache warm --misses {store}`"
+        if journal:
+            return (
+                f"The store can't be written, so the miss is kept in {journal}. To build it, where"
+                f" the store can be written: `kcache warm {shlex.quote(journal)} {store}`"
+            )
+        return "There is no place to keep the miss. Record the program on such data, and warm that."

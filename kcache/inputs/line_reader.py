@@ -1,0 +1,174 @@
+"""A recording's lines as recipes for this machine, and whether they are out of date here."""
+
+import os
+import re
+import shlex
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import cache
+
+from kcache.inputs import portable, recording, stamps
+from kcache.inputs.kernel import DEFAULT_TOOL, Recipe
+from kcache.inputs.recording import Line
+from kcache.model.client import Profile
+from kcache.model.reasons import Verdict
+from kcache.model.request import NO_FOLDER, Site, Stamp
+from kcache.support import units
+from kcache.support.errors import UsageError
+from kcache.support.logs import Gaps
+from kcache.tools import tool
+
+_CLIENT = "CuPy"
+
+
+def recipes(
+    lines: list[Line], path: str, find_profile: Callable[[str], Profile], gaps: Gaps
+) -> list[Recipe]:
+    reader = LineReader(path)
+    made = [(line, reader.recipe(line)) for line in lines if "source" in line]
+    for name in sorted(reader.missing_packages):
+        gaps.warn(f"{path} needs {name}, which is not installed here; -I can stand in")
+    if left := [line.get("name") for line in lines if "why" in line and "source" not in line]:
+        gaps.warn(
+            f"{path} has {units.count(len(left), 'kernel')} that `warm` can't build, such as"
+            f" {left[0]}; `kcache inspect --misses` says why"
+        )
+    if not made:
+        return []
+    versions = _Versions(reader, lines, find_profile(DEFAULT_TOOL))
+    stamped = [versions.stamped(line, recipe) for line, recipe in made]
+    remedy = f"; record it again, with `kcache run --record {shlex.quote(path)} -- COMMAND`"
+    is_journal = all("time" in line for line, _ in made)
+    for problem, number in versions.problems.items():
+        gaps.warn(
+            f"{path} has {units.count(number, 'kernel')} {problem}{remedy * (not is_journal)}"
+        )
+    return stamped
+
+
+class LineReader:
+    """Reads the lines of the file at `path`."""
+
+    def __init__(self, path: str) -> None:
+        self.missing_packages: set[str] = set()
+        self._path = path
+        self._decoded = cache(portable.decode)
+
+    def recipe(self, line: Line) -> Recipe:
+        name, home = line.get("name", "kernel"), self.home(line)
+
+        def place(recorded: str) -> str:
+            found = recorded and self._decoded(recorded, home)
+            if found is None:
+                self.missing_packages.add(recorded.partition("/")[0])
+            return found or ""
+
+        options = self._options(line, name)
+        search = tuple(map(place, line.get("include", [])))
+        file, cwd, line_path = (place(line.get(key, "")) for key in ("file", "cwd", "line"))
+        program, verdict = line.get("program", ""), recording.verdict(line)
+        if verdict is Verdict.UNTRIED and not all(map(os.path.isdir, search)):
+            verdict = (
+                Verdict.COMPILED
+            )  # a refusal would say more of this machine than of the kernel
+        return Recipe(
+            line["source"],
+            Site(
+                file,
+                tuple(filter(None, search)),
+                (),
+                cwd or home,
+                re.sub('["\n]', "", line_path or line.get("line_name", "")),
+                place(program) if "/" in program else program and f"{NO_FOLDER}/{program}",
+            ),
+            name,
+            options,
+            tuple(line.get("name_expressions", [])),
+            line.get("headers", {}),
+            line.get("emit"),
+            default_options=False,  # they were recorded with the rest
+            default_folders=line.get("cupy_headers", False),
+            own_target=line.get("arch", ""),
+            verdict=verdict,
+            missed_on=line.get("target", ""),
+            package=next(iter(line.get("packages", ())), name.partition("@")[2].partition(".")[0]),
+        )
+
+    def _options(self, line: Line, name: str) -> tuple[str, ...]:
+        try:
+            parsed = tool.named(DEFAULT_TOOL).parse(line.get("options", []))
+            for option in parsed.options:
+                if not tool.named(DEFAULT_TOOL).is_recordable(option):
+                    raise UsageError(f"a recording may not pass {option}, which could write files")
+            if parsed.folders or parsed.targets:
+                raise UsageError("a recording's options name no folder and no target")
+        except UsageError as error:
+            raise UsageError(f"{self._path}: {name}: {error}") from None
+        return parsed.options
+
+    def home(self, line: Line) -> str:
+        """Where its relative paths start. A journal's may have been copied to another machine."""
+        beside = os.path.dirname(self._path)
+        if "home" not in line:
+            return beside
+        paths = portable.relative_paths(line)
+        homes = (line["home"], beside, os.getcwd())
+        fitting = (h for h in homes if all(os.path.exists(f"{h}/{path}") for path in paths))
+        return os.path.abspath(next(fitting, line["home"]))
+
+    def files(self, line: Line) -> Iterator[tuple[str, str]]:
+        """The path here and the recorded hash of each source file that it names."""
+        for recorded, digest in line.get("hashes", {}).items():
+            if path := self._decoded(recorded, self.home(line)):
+                yield path, digest
+
+
+class _Versions:
+    """A package or a file is up to date if any line was recorded with it as it is here."""
+
+    def __init__(self, reader: LineReader, lines: list[Line], profile: Profile) -> None:
+        self.problems: Counter[str] = Counter()  # how many kernels have each
+        self._reader = reader
+        self._profile = profile
+        self._package, self._file = cache(stamps.of_installed), cache(stamps.of_file)
+        self._recorded: dict[str, set[str]] = defaultdict(set)
+        for line in lines:
+            client = [(_CLIENT, line["cupy"])] if "cupy" in line else []
+            for subject, version in (
+                *client,
+                *line.get("packages", {}).items(),
+                *reader.files(line),
+            ):
+                self._recorded[subject].add(version)
+
+    def stamped(self, line: Line, recipe: Recipe) -> Recipe:
+        found, outdated = [], ""
+        for subject, here in self._subjects(line):
+            recorded = self._recorded[subject]
+            if here and (here.version in recorded or not recorded):
+                if subject != _CLIENT or recipe.source.startswith(
+                    self._profile.hints.generated_start
+                ):
+                    found.append(here)
+            elif recorded:
+                self.problems[problem := _problem(subject, recorded, here)] += 1
+                if here:
+                    found.append(here._replace(version=max(recorded)))
+                    outdated = outdated or problem
+        return replace(recipe, site=recipe.site._replace(stamps=tuple(found)), outdated=outdated)
+
+    def _subjects(self, line: Line) -> Iterator[tuple[str, Stamp | None]]:
+        """What its source came from, each with its stamp here."""
+        yield from ((name, self._package(name)) for name in line.get("packages", ()))
+        yield _CLIENT, next(iter(self._profile.stamps), None)
+        for path, _ in self._reader.files(line):
+            if here := self._file(path):  # an image may well be built without the sources
+                yield path, here
+
+
+def _problem(subject: str, recorded: set[str], here: Stamp | None) -> str:
+    if here and here.kind == "file":
+        return f"recorded before {subject} changed"
+    now = f"this is {subject} {here.version}" if here else "that is not installed here"
+    return f"recorded with {subject} {', '.join(sorted(recorded))}, but {now}"
