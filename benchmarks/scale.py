@@ -1,11 +1,13 @@
 """How each command's time and memory grow with the store.
 
     python benchmarks/scale.py [SMALL LARGE]
+    python benchmarks/scale.py --baseline CHECKOUT [SIZE]
 
 One kernel is compiled; the other entries are copies of it under other requests. Needs about
 12 kB of disk for each entry. Exits 1 if a command misses its target.
 """
 
+import argparse
 import multiprocessing
 import sys
 import tempfile
@@ -39,15 +41,14 @@ def fill(store, count):
         target.write_bytes(entryfile.encode(copy))
 
 
-def measure(count):
+def measure(count, tree=None):
     with tempfile.TemporaryDirectory() as folder:
         store, source = Path(folder, "store"), Path(folder, "k.cu")
         source.write_text('extern "C" __global__ void k(float* x) { *x += 1; }')
 
         def kcache(*arguments, repeat=1):
-            return median(
-                [run([*KCACHE, *arguments], {"KCACHE_DIR": store}) for _ in range(repeat)]
-            )
+            env = {"KCACHE_DIR": store} | ({"PYTHONPATH": tree} if tree else {})
+            return median([run([*KCACHE, *arguments], env) for _ in range(repeat)])
 
         kcache("build", source, "--arch=90")
         (path,) = store.glob("v1/entries/*/*/*")
@@ -67,8 +68,23 @@ def measure(count):
         }
 
 
+def compare(count, baseline):
+    """The two take turns, twice, and the quicker time of each counts."""
+    turns = [measure(count, tree) for tree in (None, baseline) * 2]
+    print(f"{'':<17}{'now':>10}{'baseline':>10}{'change':>9}")
+    for name in turns[0]:
+        now, then = (min(turn[name].wall for turn in turns[first::2]) for first in (0, 1))
+        print(f"{name:<17}{now:8.2f} s{then:8.2f} s{now / then - 1:+9.1%}")
+
+
 def main():
-    sizes = [*map(int, sys.argv[1:])] or [20_000, 200_000]
+    parser = argparse.ArgumentParser(usage=__doc__)
+    parser.add_argument("sizes", nargs="*", type=int, default=[20_000, 200_000])
+    parser.add_argument("--baseline", type=lambda path: Path(path).resolve())
+    arguments = parser.parse_args()
+    sizes = arguments.sizes
+    if arguments.baseline:
+        return compare(sizes[0], arguments.baseline)
     small, large = map(measure, sizes)
     print(f"{'':<17}{sizes[0]:>10,}{sizes[1]:>10,}   ratio  target  memory")
     missed = False

@@ -1,6 +1,7 @@
 """Why a job is in no store: how it differs from the nearest entry that is."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import lru_cache
@@ -45,7 +46,7 @@ def miss(stores: Stores, job: Job, diffs: bool = False) -> Miss:
     seconds = same_source[0].seconds if same_source else 0
     if not (nearest := _nearest(stores, relatives, job, diffs)):
         packages = (stamp.name for stamp in job.site.stamps if stamp.kind == "package")
-        then = [s for name in packages for store in stores for s in _last_built_by(store, name)]
+        then = [s for name in packages for store in stores for s in _usual_stamp(store, name)]
         cause = causes.of_upgrades(_upgrades(then, job.site.stamps))
         return Miss(Reason.NEW, Reason.NEW.value, seconds, cause)
     relative, changes = nearest
@@ -100,13 +101,12 @@ def _summary(store: Store, address: Address) -> tuple[Request, float]:
 
 
 @lru_cache(64)  # as it was before this process built any
-def _last_built_by(store: Store, package: str) -> list[Stamp]:
-    """The package's stamp in the latest entry that it has asked for."""
-    with Index(store, as_is=True) as index, suppress(OSError, DamagedError):
-        for row in index.rows(site_with_name(f"/{package}"), "built", True, 1):
-            if entry := store.read(row.address):
-                return [stamp for stamp in entry.built.site.stamps if stamp.name == package]
-    return []
+def _usual_stamp(store: Store, package: str) -> list[Stamp]:
+    """The one with which the package last used most of its entries, if it has any."""
+    with Index(store, as_is=True) as index:
+        rows = list(index.rows(site_with_name(f"/{package}"), "used", True, _RELATIVES))
+    seen = Counter(s for row in rows if row.site for s in row.site.stamps if s.name == package)
+    return [stamp for stamp, _ in seen.most_common(1)]
 
 
 def _nearest(
@@ -139,8 +139,9 @@ def _interpreted(job: Job, relative: _Relative, changes: list[Change]) -> Miss:
     old, new = relative.request.source, job.request.source
     is_filled_in = old != new and not (job.site.file or job.site.line)
     found = causes.by_traits(old, new, job.hints) if is_filled_in else []
-    is_explained = bool(found) or all(c.kind in (Reason.TARGET, Reason.COMPILER) for c in changes)
-    if not is_explained and (upgrades := _upgrades(relative.stamps, job.site.stamps)):
+    is_elsewhere = all(change.kind in (Reason.TARGET, Reason.COMPILER) for change in changes)
+    upgrades = [] if is_elsewhere else _upgrades(relative.stamps, job.site.stamps)
+    if upgrades and not found:
         return _miss([*upgrades, *changes], [causes.of_upgrades(upgrades)], relative)
     found = found or (causes.of_variant(old, new) if is_filled_in else [])
     if found or (is_filled_in and job.is_generated):
@@ -148,7 +149,8 @@ def _interpreted(job: Job, relative: _Relative, changes: list[Change]) -> Miss:
         changes = [variant, *(change for change in changes if change.kind is not Reason.SOURCE)]
     elif old != new:
         found = ["a changed source"]
-    return _miss(changes, found + causes.of_changes(changes), relative)
+    found += [*causes.of_changes(changes), causes.of_upgrades(upgrades)]
+    return _miss(changes, found, relative)
 
 
 def _upgrades(then: Sequence[Stamp], now: Sequence[Stamp]) -> list[Change]:
@@ -164,5 +166,5 @@ def _source_diff(changes: list[Change]) -> str:
 def _miss(changes: list[Change], found: list[str], relative: _Relative) -> Miss:
     kind = changes[0].kind
     explanation = kind.value if kind is Reason.NEW else comparison.summary(changes)
-    cause = " and ".join(dict.fromkeys(found))
+    cause = " and ".join(dict.fromkeys(filter(None, found)))
     return Miss(kind, explanation, 0, cause, tuple(changes), relative.address.key)
