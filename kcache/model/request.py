@@ -18,12 +18,11 @@ UNNAMED = f"{NO_FOLDER}/kernel.cu"
 
 def digest_of(fields: Iterable[tuple[str, str]]) -> str:
     """SHA-256 over labelled, length-prefixed fields, so that no two lists run together."""
-    sha = hashlib.sha256()
-    for label, value in fields:
-        data = text.encode(value)
-        sha.update(b"%s %d\n" % (label.encode(), len(data)))
-        sha.update(data)
-    return sha.hexdigest()
+    labelled = [
+        f"{label} {len(value if value.isascii() else text.encode(value))}\n{value}"
+        for label, value in fields
+    ]
+    return hashlib.sha256(text.encode("".join(labelled))).hexdigest()
 
 
 def content_digest(data: bytes) -> str:
@@ -153,9 +152,14 @@ class Site(NamedTuple):
     def from_json(cls, fields: Mapping[str, Any]) -> "Site":
         search, toolkit = tuple(fields["search"]), tuple(fields["toolkit"])
         name, packages = fields.get("name", ""), tuple(fields.get("packages", ()))
-        stamps = tuple(Stamp._make(map(str, stamp)) for stamp in fields.get("stamps", ()))
+        stamps = _stamps(*map(tuple, fields.get("stamps", ())))
         file, cwd, line = fields["file"], fields["cwd"], fields["line"]
         return cls(file, search, toolkit, cwd, line, name, packages, stamps)
+
+
+@lru_cache(64)  # a program's entries mostly have the same ones
+def _stamps(*rows: tuple[str, ...]) -> tuple[Stamp, ...]:
+    return tuple(Stamp._make(map(str, row)) for row in rows)
 
 
 @lru_cache(64)  # it is asked for each of a kernel's hundreds of headers

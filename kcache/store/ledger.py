@@ -5,7 +5,6 @@ next process to write to the index moves them there. This needs no thread and no
 """
 
 import atexit
-import json
 import logging
 import os
 import time
@@ -54,7 +53,8 @@ class Ledger:
 
     def _append(self, counts: Mapping[str, float], key: str = "", site: Site | None = None) -> None:
         place = site.as_row() if site else "null"
-        line = f'[{time.time()}, {json.dumps(counts)}, "{key}", {place}]\n'.encode()
+        added = ", ".join([f'"{name}": {amount}' for name, amount in counts.items()])
+        line = f'[{time.time()}, {{{added}}}, "{key}", {place}]\n'.encode()
         with suppress(OSError):
             status = self._write(line)
             if not status.st_nlink:  # the index took the file at that very moment

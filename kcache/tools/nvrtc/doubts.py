@@ -97,6 +97,6 @@ def about(entry: Entry, job: Job) -> str:
         names = {os.path.basename(site.origin) for site in (entry.built.site, job.site)}
         if len(names) > 1 and holds_source_name(entry.binary, entry.emit):
             return "the file's name in its symbols"
-    if facts.is_cleared:
+    if facts.is_cleared or entry.built.site.stamps:  # release 0.1.0 wrote neither
         return ""
     return _doubt(facts, request, entry.binary, entry.compiler, entry.built.pch)
