@@ -26,16 +26,17 @@ class Missed(NamedTuple):
     miss: Miss
     times: int = 0  # that a program has missed it
     last: str | None = None  # when
-    state: Status | State = Status.MISSING  # or built, or unknown with no compiler here
+    state: Status | State = Status.MISSING  # or built, or unknown where `warm` can't build it
+    defines: tuple[str, ...] = ()
 
 
 def as_kept(lines: Iterable[Line]) -> list[Missed]:
-    return [_missed(line) for line in lines if "time" in line]
+    return [_missed(line) for line in lines]
 
 
 def find(stores: Stores, client: Client, subject: str | None, arch: Sequence[str]) -> list[Missed]:
     """Those of a pattern for names, of a source file, or in a copy of a journal. Or else all."""
-    if subject and recording.is_recording(subject):
+    if subject and _is_a_copy(subject):
         path = os.path.abspath(subject)
         lines = journal.merged(recording.read(path))
     else:
@@ -50,27 +51,31 @@ def find(stores: Stores, client: Client, subject: str | None, arch: Sequence[str
 
 def journals(stores: Stores, subject: str | None) -> list[str]:
     """The files that `find` reads."""
-    return [subject] if subject and recording.is_recording(subject) else Journal(stores.own).paths()
+    return [subject] if subject and _is_a_copy(subject) else Journal(stores.own).paths()
+
+
+def _is_a_copy(subject: str) -> bool:
+    """A mistyped name must not look like a journal with no misses."""
+    return subject.endswith(".jsonl") or recording.is_recording(subject)
 
 
 def _judged(lines: Iterable[Line], path: str, stores: Stores, client: Client) -> list[Missed]:
     reader, profile = LineReader(path), profile_if_installed(client, DEFAULT_TOOL)
 
     def state(line: Line) -> Status | State:
-        if "source" not in line:
-            return Status.MISSING
         with suppress(UsageError):
-            if profile and line.get("target"):
+            if profile and "source" in line and line.get("target"):
                 job = reader.recipe(line).job(profile, line["target"])
                 return Status.BUILT if stores.find(job) else Status.MISSING
         return State.UNKNOWN
 
-    return [_missed(line)._replace(state=state(line)) for line in lines if "time" in line]
+    return [_missed(line)._replace(state=state(line)) for line in lines]
 
 
 def _missed(line: Line) -> Missed:
     name, arch, count = line.get("name", "kernel"), line.get("target", ""), line.get("count", 1)
-    return Missed(name, arch, journal.why(line), count, line["time"])
+    defines = tuple(option[2:] for option in line.get("options", ()) if option.startswith("-D"))
+    return Missed(name, arch, journal.why(line), count, line["time"], defines=defines)
 
 
 def _named(pattern: str) -> Callable[[Line], bool]:

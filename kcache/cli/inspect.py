@@ -123,6 +123,7 @@ def _show_recording(output: Output, parts: Parts, path: str, arch: tuple[str, ..
         for kernel in group:
             outcome = kernel.outcome
             why = f": {outcome.cause or outcome.reason}" if outcome.reason else ""
+            why += " (the compiler's refusal)" * outcome.refused
             line = f"  {kernel.state:<7} {outcome.key or '':<12.12} {outcome.arch:<6}"
             output.line(f"{line} {one_line(outcome.name)}{why}", kernel.state)
     fields = ("name", "key", "arch", "reason", "cause", "refused")

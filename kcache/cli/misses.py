@@ -15,6 +15,7 @@ def fields(missed: Missed) -> dict[str, Any]:
     return {
         "name": missed.name,
         "arch": missed.arch,
+        "defines": missed.defines,
         "reason": miss.explanation,
         "cause": miss.cause or None,
         "changes": [change._asdict() for change in miss.changes],
@@ -35,9 +36,9 @@ def print_by_cause(output: Output, misses: list[Missed], with_states: bool = Tru
 
 
 def _print(output: Output, missed: Missed, state: str, is_brief: bool) -> None:
-    name, arch, miss, count, time, _ = missed
+    name, arch, miss, count, time, _, defines = missed
     when = f"{units.count(count, 'time')}, last {(time or '')[:19].replace('T', ' ')} UTC"
-    cells = [state and f"{state:<7}", one_line(name), arch, when]
+    cells = [state and f"{state:<7}", one_line(" ".join([name, *defines])), arch, when]
     output.line(f"  {'  '.join(filter(None, cells))}", state)
     nearest = f"; the nearest entry is {miss.nearest[:12]}" if miss.nearest else ""
     if nearest or miss.kind is not Reason.NEW:

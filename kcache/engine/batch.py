@@ -111,8 +111,8 @@ class Batch:
         for number, outcome in sorted(self._outcomes.items()):
             if outcome.refused and self._recipes[number].verdict is Verdict.UNTRIED:
                 self._gaps.warn(
-                    f"the compiler refuses {outcome.name}, which was never tried before; its"
-                    f" program will get the same answer:\n{outcome.log.rstrip()}"
+                    f"the compiler refuses {outcome.name}, which a program missed; it would now"
+                    f" get the same answer:\n{outcome.log.rstrip()}"
                 )
         self._gaps.raise_if_strict()
 

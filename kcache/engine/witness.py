@@ -65,7 +65,7 @@ class Witness:
         """Notes a miss that `warm` can't build."""
         run_link.leave_mark(run_link.MISSED)
         with suppress(Exception):
-            self._journal({"cupy": self._version(), "name": name}, miss, target)
+            self._journal({"name": name}, miss, target)
 
     def _version(self) -> str:
         from kcache.inputs.kernel import DEFAULT_TOOL
@@ -86,7 +86,7 @@ class Witness:
         from kcache.inputs import journal
 
         added = journal.of_a_miss(miss, target, os.environ.get(run_link.AUDIT, ""))
-        return journal.Journal(self._store).add([{"cupy": self._version()}, added | line])
+        return journal.Journal(self._store).add(added | {"cupy": self._version()} | line)
 
     def _remedy(self, journal: str) -> str:
         store = f"--cache-dir {shlex.quote(self._store.root)}"

@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 
-from kcache.inputs import recording
+from kcache.inputs import portable, recording
 from kcache.inputs.recording import Line
 from kcache.model.reasons import Change, Miss, Reason
 from kcache.model.request import content_digest
@@ -42,11 +42,11 @@ class Journal:
     def paths(self) -> list[str]:
         return [path for path in map(_path_in, self._places()) if os.path.exists(path)]
 
-    def add(self, lines: list[Line]) -> str:
-        """Returns the file that they went to. Empty if none could be written."""
+    def add(self, line: Line) -> str:
+        """Returns the file that it went to. Empty if none could be written."""
         for place in self._places(make=True):
             with suppress(OSError), locks.locked(_path_in(place), _LOCK_SECONDS, place.create):
-                if _append(place, b"".join(map(recording.encoded, lines))) > MAX_BYTES:
+                if _append(place, recording.encoded(line)) > MAX_BYTES:
                     _rewrite(place, _recent(_read(place)))
                 return _path_in(place)
         return ""
@@ -64,7 +64,7 @@ class Journal:
                 with locks.locked(path, _LOCK_SECONDS, place.create):
                     lines = merged(_read(place))
                     kept = _recent(lines, MAX_AGE_SECONDS if max_age is None else max_age)
-                    dropped += sum("time" in x for x in lines) - sum("time" in x for x in kept)
+                    dropped += len(lines) - len(kept)
                     if not dry_run:
                         with suppress(OSError):  # on a full disk, the entries matter more
                             _rewrite(place, kept)
@@ -100,9 +100,9 @@ def why(line: Line) -> Miss:
 def merged(lines: list[Line]) -> list[Line]:
     """Oldest first, with the counts of each kernel and target added up."""
     unique: dict[object, Line] = {}
-    for line in sorted(lines, key=lambda line: line.get("time", "")):
+    for line in sorted((x for x in lines if "time" in x), key=lambda line: line["time"]):
         key = recording.identity(line), line.get("target"), "source" in line or line.get("name")
-        if (earlier := unique.pop(key, None)) and "time" in line:
+        if earlier := unique.pop(key, None):
             count = earlier.get("count", 1) + line.get("count", 1)
             line = recording.merged(earlier, line) | {"count": count}
         unique[key] = line
@@ -111,7 +111,7 @@ def merged(lines: list[Line]) -> list[Line]:
 
 def _recent(lines: list[Line], max_age: float = MAX_AGE_SECONDS) -> list[Line]:
     since = _timestamp(max(0, time.time() - min(max_age, MAX_AGE_SECONDS)))
-    return merged([line for line in lines if line.get("time", "~") > since])
+    return merged([line for line in lines if line.get("time", "") > since])
 
 
 def _timestamp(seconds: float) -> str:
@@ -122,7 +122,7 @@ def _timestamp(seconds: float) -> str:
 
 
 def _path_in(place: Store) -> str:
-    return f"{place.base}/misses.jsonl"
+    return place.root + portable.JOURNAL_ENDING
 
 
 def _append(place: Store, data: bytes) -> int:
@@ -153,11 +153,11 @@ def _read(place: Store) -> list[Line]:
 
 def _rewrite(place: Store, lines: list[Line]) -> None:
     """Keeps the latest, and leaves room for more."""
-    if not any("time" in line for line in lines):
+    if not lines:
         return os.unlink(_path_in(place))
     rows, room = [], MAX_BYTES * 3 // 4
     for line in reversed(lines):
         room -= len(row := recording.encoded(line))
-        if room > 0 or "time" not in line:
+        if room > 0:
             rows.append(row)
     return place.write(_path_in(place), recording.encoded(recording.HEADER) + b"".join(rows[::-1]))

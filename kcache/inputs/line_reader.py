@@ -25,7 +25,7 @@ _CLIENT = "CuPy"
 def recipes(
     lines: list[Line], path: str, find_profile: Callable[[str], Profile], gaps: Gaps
 ) -> list[Recipe]:
-    reader = LineReader(path)
+    reader, is_own_journal = LineReader(path), path.endswith(portable.JOURNAL_ENDING)
     made = [(line, reader.recipe(line)) for line in lines if "source" in line]
     for name in sorted(reader.missing_packages):
         gaps.warn(f"{path} needs {name}, which is not installed here; -I can stand in")
@@ -38,12 +38,15 @@ def recipes(
         return []
     versions = _Versions(reader, lines, find_profile(DEFAULT_TOOL))
     stamped = [versions.stamped(line, recipe) for line, recipe in made]
-    remedy = f"; record it again, with `kcache run --record {shlex.quote(path)} -- COMMAND`"
-    is_journal = all("time" in line for line, _ in made)
+    if is_own_journal:  # where no program will ask for what an older version missed
+        return [recipe for recipe in stamped if not recipe.outdated]
+    remedy = (
+        f"; record it again, with `kcache run --record {shlex.quote(path)} -- COMMAND`."
+        " Delete it first to drop the old kernels."
+    )
+    remedy *= not all("time" in line for line, _ in made)
     for problem, number in versions.problems.items():
-        gaps.warn(
-            f"{path} has {units.count(number, 'kernel')} {problem}{remedy * (not is_journal)}"
-        )
+        gaps.warn(f"{path} has {units.count(number, 'kernel')} {problem}{remedy}")
     return stamped
 
 
@@ -56,7 +59,7 @@ class LineReader:
         self._decoded = cache(portable.decode)
 
     def recipe(self, line: Line) -> Recipe:
-        name, home = line.get("name", "kernel"), self.home(line)
+        name, home = line.get("name", "kernel"), portable.home(line, self._path)
 
         def place(recorded: str) -> str:
             found = recorded and self._decoded(recorded, home)
@@ -68,6 +71,8 @@ class LineReader:
         search = tuple(map(place, line.get("include", [])))
         file, cwd, line_path = (place(line.get(key, "")) for key in ("file", "cwd", "line"))
         program, verdict = line.get("program", ""), recording.verdict(line)
+        if verdict is Verdict.COMPILED and self._path.endswith(portable.JOURNAL_ENDING):
+            verdict = Verdict.UNTRIED  # its headers may have moved on, and nobody chose to list it
         if verdict is Verdict.UNTRIED and not all(map(os.path.isdir, search)):
             verdict = (
                 Verdict.COMPILED
@@ -107,25 +112,18 @@ class LineReader:
             raise UsageError(f"{self._path}: {name}: {error}") from None
         return parsed.options
 
-    def home(self, line: Line) -> str:
-        """Where its relative paths start. A journal's may have been copied to another machine."""
-        beside = os.path.dirname(self._path)
-        if "home" not in line:
-            return beside
-        paths = portable.relative_paths(line)
-        homes = (line["home"], beside, os.getcwd())
-        fitting = (h for h in homes if all(os.path.exists(f"{h}/{path}") for path in paths))
-        return os.path.abspath(next(fitting, line["home"]))
-
     def files(self, line: Line) -> Iterator[tuple[str, str]]:
         """The path here and the recorded hash of each source file that it names."""
         for recorded, digest in line.get("hashes", {}).items():
-            if path := self._decoded(recorded, self.home(line)):
+            if path := self._decoded(recorded, portable.home(line, self._path)):
                 yield path, digest
 
 
 class _Versions:
-    """A package or a file is up to date if any line was recorded with it as it is here."""
+    """A package or a file is up to date if a program was recorded with it as it is here.
+
+    A journal's line speaks only for itself, since the program may have ended at that miss.
+    """
 
     def __init__(self, reader: LineReader, lines: list[Line], profile: Profile) -> None:
         self.problems: Counter[str] = Counter()  # how many kernels have each
@@ -134,27 +132,25 @@ class _Versions:
         self._package, self._file = cache(stamps.of_installed), cache(stamps.of_file)
         self._recorded: dict[str, set[str]] = defaultdict(set)
         for line in lines:
-            client = [(_CLIENT, line["cupy"])] if "cupy" in line else []
-            for subject, version in (
-                *client,
-                *line.get("packages", {}).items(),
-                *reader.files(line),
-            ):
-                self._recorded[subject].add(version)
+            if not recording.is_from_a_journal(line):
+                for subject, version in self._versions(line).items():
+                    self._recorded[subject].add(version)
+
+    def _versions(self, line: Line) -> dict[str, str]:
+        client = {_CLIENT: line["cupy"]} if "cupy" in line else {}
+        return {**client, **line.get("packages", {}), **dict(self._reader.files(line))}
 
     def stamped(self, line: Line, recipe: Recipe) -> Recipe:
-        found, outdated = [], ""
+        found, outdated, own = [], "", self._versions(line)
+        is_generated = recipe.source.startswith(self._profile.hints.generated_start)
         for subject, here in self._subjects(line):
-            recorded = self._recorded[subject]
+            recorded = self._recorded[subject] | ({own[subject]} if subject in own else set())
             if here and (here.version in recorded or not recorded):
-                if subject != _CLIENT or recipe.source.startswith(
-                    self._profile.hints.generated_start
-                ):
-                    found.append(here)
+                found += [here] * (subject != _CLIENT or is_generated)
             elif recorded:
                 self.problems[problem := _problem(subject, recorded, here)] += 1
                 if here:
-                    found.append(here._replace(version=max(recorded)))
+                    found.append(here._replace(version=own.get(subject) or max(recorded)))
                     outdated = outdated or problem
         return replace(recipe, site=recipe.site._replace(stamps=tuple(found)), outdated=outdated)
 

@@ -7,7 +7,10 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
+from kcache.store.files import BUCKET
 from kcache.support import text
+
+JOURNAL_ENDING = f"/{BUCKET}/misses.jsonl"  # of its path in a store
 
 _PACKAGE = "package:"
 
@@ -66,3 +69,14 @@ def relative_paths(line: dict[str, Any]) -> list[str]:
     """Those in a recording's line that start at its home, and that have to exist."""
     paths = [*line.get("include", ()), *(line.get(key, "") for key in ("file", "line", "cwd"))]
     return [path for path in (*paths, *line.get("hashes", ())) if path.startswith(".")]
+
+
+def home(line: dict[str, Any], file: str) -> str:
+    """Where the line's relative paths start. A journal's copy is about the project it is in."""
+    beside = os.path.dirname(file)
+    if "home" not in line:
+        return beside
+    homes = () if file.endswith(JOURNAL_ENDING) else (beside, os.getcwd())
+    paths = relative_paths(line)
+    fitting = (h for h in homes if all(os.path.exists(f"{h}/{path}") for path in paths))
+    return os.path.abspath(next(fitting, line["home"]))

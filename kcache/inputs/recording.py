@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import IO, Any
 
+from kcache.inputs import portable
 from kcache.model import targets
 from kcache.model.reasons import Verdict
 from kcache.model.request import digest_of
@@ -33,7 +34,7 @@ _FIELDS: dict[str, type] = {
     **dict.fromkeys(("arch", "program", "verdict", "home", "time", "target", "run"), str),
     **dict.fromkeys(("options", "name_expressions", "include"), list),
     **dict.fromkeys(("headers", "packages", "hashes"), dict),
-    "cupy_headers": bool,
+    **dict.fromkeys(("cupy_headers", "missed"), bool),
     "count": int,
 }
 _PATTERNS = {
@@ -42,7 +43,7 @@ _PATTERNS = {
     "target": r"((sm|compute)_[0-9]{2,3}[af]?)?",
     "verdict": "|".join(Verdict),
 }
-NOTES = ("verdict", "packages", "hashes")  # what a line says of its kernel
+NOTES = ("verdict", "packages", "hashes", "missed")  # what a line says of its kernel
 OF_A_MISS = ("time", "target", "count", "run", "why")  # what a journal adds
 
 Line = dict[str, Any]
@@ -114,18 +115,25 @@ def verdict(line: Line) -> Verdict:
     return Verdict(line.get("verdict", Verdict.COMPILED))
 
 
+def is_from_a_journal(line: Line) -> bool:
+    return "time" in line or "missed" in line
+
+
 def identity(line: Line) -> str:
     """Equal for the lines of one kernel, whatever they call it or say of it."""
-    own = {key: value for key, value in line.items() if key not in ("name", *NOTES, *OF_A_MISS)}
+    said = ("name", *NOTES, *OF_A_MISS, "cupy") if "source" in line else ("name", *OF_A_MISS)
+    own = {key: value for key, value in line.items() if key not in said}
     return digest_of([("line", json.dumps(own, sort_keys=True))])
 
 
 def merged(earlier: Line, later: Line) -> Line:
-    """One line for two of the same kernel: the later versions, and the more lenient verdict."""
+    """One line for two of the same kernel: what the later says, where it says anything."""
     line = earlier | later
-    line["verdict"] = min(verdict(earlier), verdict(later), key=list(Verdict).index)
+    line["verdict"] = verdict(earlier if verdict(later) is Verdict.UNTRIED else later)
     if line["verdict"] is Verdict.COMPILED:
         del line["verdict"]
+    if "missed" not in later:
+        line.pop("missed", None)
     for key in ("packages", "hashes"):
         if key in line:
             line[key] = dict(sorted((earlier.get(key, {}) | later.get(key, {})).items()))
@@ -152,8 +160,9 @@ def tidy(path: str) -> int:
         raise UsageError(f"{path} is not a file")
     with exclusive(path):
         unique: dict[str, Line] = {}
-        for line in map(_without_miss, read(path)):
+        for line in (_folded(x, path) for x in read(path) if "source" in x or "time" not in x):
             if earlier := unique.get(key := identity(line)):
+                earlier, line = (line, earlier) if "missed" in line else (earlier, line)
                 names = [each["name"] for each in (earlier, line) if "name" in each]
                 line = merged(earlier, line) | ({"name": min(names)} if names else {})
             unique[key] = line
@@ -172,11 +181,13 @@ def tidy_if_possible(path: str) -> None:
             tidy(path)
 
 
-def _without_miss(line: Line) -> Line:
+def _folded(line: Line, path: str) -> Line:
     """What remains of a journal's line once it is a part of a recording."""
-    if "source" not in line:
-        return {"cupy": line["cupy"]}
-    return {key: value for key, value in line.items() if key not in OF_A_MISS}
+    if "time" not in line:
+        return line
+    is_at_home = portable.home(line, path) == os.path.dirname(path)
+    dropped = (*OF_A_MISS, "cupy", "home" * is_at_home)
+    return {key: value for key, value in line.items() if key not in dropped} | {"missed": True}
 
 
 def _in_order(line: Line) -> Line:

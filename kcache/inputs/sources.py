@@ -54,7 +54,7 @@ def items(
             if fitting := recipe.target_for(target):
                 job = recipe.job(profiles[recipe.tool], fitting, folders)
                 key = job.request.digest, job.site._replace(stamps=()), job.name
-                if key not in found or recipe.verdict is Verdict.REFUSED:
+                if key not in found or recipe.verdict is not Verdict.UNTRIED:
                     found[key] = Item(job, recipe)
             else:
                 skipped[f"recorded for {recipe.own_target} can't be built for {target}"] += 1

@@ -93,12 +93,11 @@ def _judged(report: Report, marks: run_link.Marks, checks: Checks, settings: Set
 def _audit_failure(report: Report, settings: Settings, store: str) -> str:
     if not report.misses:
         return f"kernels were missing, but are not in the journal of {settings.dir}"
-    paths = _journal(settings).paths()
-    kept = " ".join(map(shlex.quote, paths))
-    return (
-        f"{units.count(len(report.misses), 'kernel')} missed, and had to be compiled. The journal"
-        f" has them, for a recording or for another store: `kcache warm {kept} {store}`"
-    )
+    failure = f"{units.count(len(report.misses), 'kernel')} missed, and had to be compiled."
+    if not any("source" in line for line in report.misses):
+        return failure
+    kept = " ".join(map(shlex.quote, _journal(settings).paths()))
+    return f"{failure} To build the journal in this store or another: `kcache warm {kept} {store}`"
 
 
 def _journal(settings: Settings) -> "Journal":

@@ -33,7 +33,7 @@ class State(StrEnum):
 
 
 class Verdict(StrEnum):
-    """What the compiler said when a program asked it for a kernel. The most lenient comes first."""
+    """What the compiler said when a program asked it for a kernel."""
 
     REFUSED = "refused"
     COMPILED = "compiled"

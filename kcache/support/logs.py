@@ -64,4 +64,5 @@ class Gaps:
     def raise_if_strict(self) -> None:
         if self._is_strict and self.messages:
             more = f" (and {len(self.messages) - 1} more)" * (len(self.messages) > 1)
-            raise KcacheError(f"the deployment is incomplete: {self.messages[0]}{more}")
+            first = self.messages[0].partition(":\n")[0]
+            raise KcacheError(f"the deployment is incomplete: {first}{more}")

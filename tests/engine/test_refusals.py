@@ -62,8 +62,9 @@ def test_a_manifests_kernel_fails_even_if_its_refusal_is_stored(project):
 
 
 def test_a_recorded_kernel_that_compiled_then_still_has_to(project):
-    project.write(FILES | {"inc/optional.h": IS_A})
-    project.run("run", "--record=r.jsonl", *python(PROBE))
+    for files in (FILES, {"inc/optional.h": IS_A}):  # the later answer counts
+        project.write(files)
+        project.run("run", "--record=r.jsonl", *python(PROBE))
     Path("inc/optional.h").unlink()
     assert counts(project.json("warm", "r.jsonl", "--arch=90", status=1)) == (0, 0, 1)
 

@@ -91,6 +91,7 @@ def test_an_audit_and_a_strict_recording_notice_what_is_left_to_cupy(project):
     program = python("nvrtc('__global__ void timed() {}', '--time=-')")
     said = project.run("run", "--audit", *program, status=1).stderr
     assert "CuPy compiles it by itself (options): 1 kernel" in said and "timed@main" in said
+    assert "kcache warm" not in said + project.run("inspect", "--misses").stdout
     assert "can't build" in project.run("warm", "--misses").stderr
     project.run("warm", "--misses", "--strict", status=1)
     project.run("run", "--record=r.jsonl", *program)
@@ -108,7 +109,7 @@ def test_a_caught_miss_is_recorded_and_fails_a_strict_run(project):
 def test_a_frozen_miss_may_turn_out_to_be_a_refusal(project):
     program = python("try: raw_module('wrong;')\nexcept compiler.CompileException: pass")
     warmed = project.run(*named_commands(crash(project, program))[0])
-    assert "never tried" in warmed.stderr and "(1): error" in warmed.stderr
+    assert "refuses kernel@main" in warmed.stderr and "(1): error" in warmed.stderr
     project.run("run", "--frozen", "--strict", *program)
     project.run("warm", "--misses", "--strict", status=1)
 
@@ -131,18 +132,22 @@ def test_a_copy_is_built_on_another_machine_and_folded_into_the_recording(projec
     crash(project, asking_for(SOURCE))
     clone = shutil.copytree(project.root, tmp_path / "clone")
     copy = shutil.copy(project.store / "v1/misses.jsonl", clone / "copy")
-    shutil.rmtree("inc")
-    assert "failed" in project.run("warm", "--misses", status=1).stdout  # and no refusal is stored
+    project.write({"inc/v.h": IS_B})  # the copy is about the clone's, though this one is in sight
     assert project.json("inspect", "--misses", copy)["misses"][0]["state"] == "missing"
     assert counts(project.json("warm", copy, cwd="/")) == (1, 0, 0)
 
+    shutil.rmtree("inc")
+    assert "failed" in project.run("warm", "--misses", status=1).stdout  # and no refusal is stored
     os.chdir(clone)
+    project.run("run", "--frozen", *asking_for(SOURCE))
     subprocess.run("cat copy >> r.jsonl", shell=True, check=True)
     both = asking_for(SOURCE, IS_A + KERNEL)
     for store in ("folded", "tidied"):
         assert counts(project.json("warm", "r.jsonl", "--arch=80,90", "--cache-dir", store))[0] == 4
         project.run("run", "--frozen", "--record=r.jsonl", "--cache-dir", store, *both)
-        assert not {"time", "why", "count"} & {k for x in recording.read("r.jsonl") for k in x}
+        assert not {"time", "why", "home", "missed"} & {
+            k for x in recording.read("r.jsonl") for k in x
+        }
 
 
 def test_a_stored_journal_is_still_read(project):
@@ -158,6 +163,16 @@ def test_nothing_missed_is_no_error(project):
     assert "Nothing to build" in project.run("warm", "--misses").stdout
     assert not project.store.exists()
     project.run("inspect", status=2)
+    project.run("inspect", "--misses", "mistyped.jsonl", status=2)
+
+
+def test_an_old_miss_that_no_longer_compiles_does_not_fail_the_remedy(project):
+    project.write({"inc/v.h": IS_A})
+    project.run("run", *asking_for(SOURCE))
+    os.rename("inc/v.h", "inc/w.h")
+    renamed = asking_for(SOURCE.replace("v.h", "w.h"))
+    project.run(*named_commands(crash(project, renamed))[0])
+    project.run("run", "--frozen", *renamed)
 
 
 def line(number, padding=0):
@@ -169,7 +184,7 @@ def test_the_journal_is_bounded_in_size_and_keeps_the_latest(project, monkeypatc
     monkeypatch.setattr(journal, "MAX_BYTES", 50_000)
     own = journal.Journal(Store(str(project.store)))
     for number in range(300):
-        assert os.path.getsize(own.add([line(number, 1000)])) <= 50_000
+        assert os.path.getsize(own.add(line(number, 1000))) <= 50_000
     names = [each["name"] for each in own.lines()]
     assert len(names) > 25 and names == [f"k{n}" for n in range(300 - len(names), 300)]
 
@@ -179,7 +194,7 @@ def test_prune_drops_old_misses_and_merges_the_rest(project, monkeypatch):
     for number, days in enumerate([40, 10, 0, 0]):
         with monkeypatch.context() as patched:
             patched.setattr(time, "time", lambda days=days: now - days * 86400)
-            own.add([line(min(number, 2))])
+            own.add(line(min(number, 2)))
     assert [m["name"] for m in project.json("inspect", "--misses")["misses"]] == ["k1", "k2"]
     assert project.json("prune", "--dry-run")["misses"] == project.json("prune")["misses"] == 1
     assert project.json("prune", "--older-than=5d")["misses"] == 1
@@ -194,7 +209,7 @@ from kcache.inputs.journal import Journal
 from kcache.store.files import Store
 own = Journal(Store({str(project.store)!r}))
 for n in range(200):
-    own.add([json.loads({json.dumps(line(0))!r}) | {{"source": str(n % 5)}}])
+    own.add(json.loads({json.dumps(line(0))!r}) | {{"source": str(n % 5)}})
     n % 20 or own.tend(None, dry_run=False)
 """
     for process in [project.start("-c", body, program=[sys.executable]) for _ in range(4)]:
@@ -205,10 +220,11 @@ for n in range(200):
 def test_damage_to_the_journal_costs_only_the_damaged_lines(project):
     own, rng = journal.Journal(Store(str(project.store))), random.Random(7)
     values = [None, 1, "x", [], {}, [1], {"changes": [1]}, line(0)["why"] | {"kind": "x"}]
-    own.add([line(n) | {rng.choice([*line(0), "home"]): rng.choice(values)} for n in range(300)])
+    for number in range(300):
+        own.add(line(number) | {rng.choice([*line(0), "home"]): rng.choice(values)})
     with open(own.path, "ab") as file:
         file.write(rng.randbytes(2000) + b'\n{"name": "torn')
-    own.add([line(1000)])
+    own.add(line(1000))
     assert "k1000" in project.run("inspect", "--misses").stdout
     assert b"torn" not in Path(own.path).read_bytes()
     project.run("prune")

@@ -1,6 +1,7 @@
 """A recording knows what it was made from, and all commands agree on when that has changed."""
 
 import json
+import os
 import shutil
 import sys
 from pathlib import Path
@@ -9,6 +10,8 @@ import pytest
 from cupy_programs import PRELUDE, python
 from freshness_cases import IS_A, IS_B
 from support import KERNEL, counts, named_commands, pip_install
+
+from kcache.inputs import recording
 
 STEADY = 'extern "C" __global__ void steady() {}'
 PROGRAM = python("import imaging.filters", "")
@@ -53,6 +56,20 @@ def test_an_upgrade_is_noticed_before_production_and_mended_as_the_messages_say(
 
     assert "not installed here" in project.run("warm", "r.jsonl", "--arch=90", "--check").stderr
     project.run("warm", "r.jsonl", "--arch=90", "--strict", status=1)
+
+
+def test_a_first_miss_after_an_upgrade_does_not_stand_for_a_new_recording(project, tmp_path):
+    env = install(tmp_path, "1.0", IS_A + KERNEL)
+    project.run("run", "--record=r.jsonl", *PROGRAM, env=env)
+    install(tmp_path, "2.0", IS_B + KERNEL)
+    project.run("run", "--frozen", *PROGRAM, env=env, status=None)
+    assert counts(project.json("warm", "--misses", "--strict", env=env)) == (1, 0, 0)
+    assert len(project.json("list", "--stale")["entries"]) == 1
+    with open("r.jsonl", "a") as file:
+        file.write((project.store / "v1/misses.jsonl").read_text())
+    for _ in ("as it was appended", "tidied"):
+        project.run("warm", "r.jsonl", "--arch=90", "--check", env=env, status=1)
+        recording.tidy(os.path.abspath("r.jsonl"))
 
 
 def test_a_kernel_that_an_upgrade_brings_is_put_down_to_it(project, tmp_path):
