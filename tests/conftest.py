@@ -50,6 +50,7 @@ def isolated_settings(tmp_path, monkeypatch):
         if name.startswith(("KCACHE_", "AWS_", "CUPY_")):
             monkeypatch.delenv(name)
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setenv("KCACHE_DIR", str(tmp_path / "store"))
     monkeypatch.setenv("CUPY_CACHE_DIR", str(tmp_path / "cupy-cache"))
     monkeypatch.setenv("COLUMNS", "80")

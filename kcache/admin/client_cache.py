@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from kcache.admin.pruning import Criteria
+from kcache.inputs.settings import Settings
 from kcache.model.client import OwnCache
 from kcache.store.prune import Pruned
 from kcache.support.errors import UsageError
@@ -45,13 +46,13 @@ def totals(cache: OwnCache) -> tuple[int, int]:
 def prune(
     cache: OwnCache,
     criteria: Criteria,
-    configured_size: int,
+    settings: Settings,
     dry_run: bool,
     report: Callable[[File], None],
 ) -> Pruned:
     if criteria.stale or criteria.unpin:
         raise UsageError("--stale and --unpin are about the store, so not for --cupy-cache")
-    found, size = files(cache), criteria.size_limit(configured_size)
+    found, size = files(cache), criteria.size_limit(settings.max_size)
     result = Pruned(remaining=len(found), remaining_bytes=sum(file.size for file in found))
     for file in found:
         is_old = (

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from kcache.admin.inspection import Inspector
 from kcache.inputs.journal import Journal
+from kcache.inputs.settings import Settings
 from kcache.model.reasons import State
 from kcache.store import pins
 from kcache.store.files import Store
@@ -32,13 +33,13 @@ def prune(
     store: Store,
     inspector: Inspector,
     criteria: Criteria,
-    configured_size: int,
+    settings: Settings,
     dry_run: bool,
     report: Callable[[Row], None],
 ) -> Pruned:
     """`report` is told of each entry that goes."""
     _, age, stale, everything, unpin = criteria
-    size = criteria.size_limit(configured_size)
+    size = criteria.size_limit(settings.max_size)
 
     def is_of_no_use(row: Row) -> bool:
         """After an upgrade, a package may well go on asking for most of its kernels."""
@@ -58,4 +59,8 @@ def prune(
             pruner.remove(test=is_of_no_use)
         if size is not None:  # last, since the others may have made room enough
             pruner.remove(down_to=size)
-        return replace(pruner.finish(), misses=old_misses)
+        pruned = pruner.finish()
+    limits = [settings.header_cache_size, 0 if everything else criteria.max_size]
+    kept = settings.kept._replace(limit=min(limit for limit in limits if limit is not None))
+    headers, size = kept.trim(age, dry_run)
+    return replace(pruned, misses=old_misses, headers=headers, header_bytes=size)

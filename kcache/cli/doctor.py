@@ -27,7 +27,7 @@ def command(
     output.line(f"\nSettings (config file: {settings.config_file() or 'none'})")
     for name, origin in origins.items():
         where = "config file" if origin == settings.config_file() else origin
-        output.field(f"  {name}", f"{_shown(name, getattr(chosen, name))} ({where})", 18)
+        output.field(f"  {name}", f"{_shown(name, getattr(chosen, name))} ({where})", 21)
     output.result(
         checks=[finding._asdict() for finding in findings],
         settings={name: {"value": getattr(chosen, name), "from": o} for name, o in origins.items()},
@@ -40,6 +40,6 @@ def _shown(name: str, value: object) -> str:
         return "on" if value else "off"
     if isinstance(value, float):
         return units.format_duration(value)
-    if isinstance(value, int) and name == "max_size":
+    if isinstance(value, int) and name.endswith("_size"):
         return units.format_size(value)
     return (", ".join(value) if isinstance(value, tuple) else str(value)) or "none"

@@ -28,7 +28,9 @@ def command(
         list[str] | None,
         Option(metavar="NAME", help="Release a pin first.", autocompletion=shared.complete_pin),
     ] = None,
-    everything: Annotated[bool, Option("--all", help="Remove every entry and pin.")] = False,
+    everything: Annotated[
+        bool, Option("--all", help="Remove every entry, pin and precompiled header.")
+    ] = False,
     cupy_cache: Annotated[
         bool, Option("--cupy-cache", help="Prune CuPy's own cache folder, and not the store.")
     ] = False,
@@ -63,7 +65,7 @@ def command(
         if dry_run:
             output.line(f"{units.format_size(file.size):>9} {file.path}")
 
-    how = (criteria, settings.max_size, dry_run)
+    how = (criteria, settings, dry_run)
     if cupy_cache:
         noun, result = "file", client_cache.prune(client.own_cache(), *how, report_file)
     else:
@@ -81,6 +83,9 @@ def command(
     )
     if result.misses:
         output.line(f"{removed} {units.count(result.misses, 'miss')} from the journal")
+    if result.headers:
+        headers = units.count(result.headers, "precompiled header")
+        output.line(f"{removed} {headers} ({units.format_size(result.header_bytes)})")
     if result.pinned:
         output.line(
             f"Spared {units.count(result.pinned, 'pinned entry')}; --unpin NAME releases a pin"

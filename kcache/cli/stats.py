@@ -28,6 +28,10 @@ def command(
     if found.bypassed:
         output.field("bypassed", _broken_down(found.bypassed))
     output.field("saved", f"{units.format_duration(found.seconds_saved)} of compiling")
+    kept, usage = settings.kept, settings.kept.usage()
+    if usage.headers:
+        sizes = f"{units.format_size(usage.size)} of {units.format_size(kept.limit)}"
+        output.field("headers", f"{usage.headers:,} precompiled, {sizes}, in {kept.folder}")
     files, size = client_cache.totals(cache := parts.client.own_cache())
     if files:
         contents = f"{units.count(files, 'file')}, {units.format_size(size)}"
@@ -37,6 +41,7 @@ def command(
         max_size=settings.max_size,
         entries=sum(found.entries_by_target.values()),
         misses=misses,
+        header_cache={"folder": kept.folder, "max_size": kept.limit, **usage._asdict()},
         cupy_cache={"folder": cache.folder, "files": files, "size": size},
         **found._asdict(),
     )

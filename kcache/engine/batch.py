@@ -22,6 +22,7 @@ from kcache.store.files import Address
 from kcache.support.errors import CompileError, KcacheError
 from kcache.support.logs import Gaps
 from kcache.tools.log import relocated
+from kcache.tools.tool import Precompile
 
 _FETCHES_AT_ONCE = 16
 
@@ -130,7 +131,9 @@ class Batch:
         misses = [explain.miss(self._stores, job) for job in jobs]
         costs = schedule.costs(jobs, misses, engine.may_precompile)
 
-        def build(number: int, miss: Miss, precompile: bool) -> Answer | tuple[Miss, CompileError]:
+        def build(
+            number: int, miss: Miss, precompile: Precompile
+        ) -> Answer | tuple[Miss, CompileError]:
             order = {"priority": Priority.BATCH, "slots": slots, "cluster": cluster, "remote": ""}
             order |= {"precompile": precompile, "stores_refusal": self._may_be_refused(number)}
             try:
@@ -148,7 +151,7 @@ class Batch:
         try:
             suitable = [engine.prepare(c, sorted(each), cluster)[1] for c, each in targets.items()]
             slots = slots or min(suitable)
-            steps = schedule.plan(costs, slots)
+            steps = schedule.plan(costs, slots, engine.keeps_headers)
             builds = {missing[n]: partial(build, missing[n], misses[n], pre) for n, pre in steps}
             _in_threads(builds, slots, finish)
         finally:

@@ -14,7 +14,7 @@ from kcache.service.connection import Cancel, Connection, StuckError
 from kcache.service.orders import Cluster, Goal, Order, Priority, Verb
 from kcache.support.errors import FrozenMissError, InternalError, NoCompilerError
 from kcache.support.logs import Warnings
-from kcache.tools.tool import Features
+from kcache.tools.tool import Features, Precompile
 
 SERVICE_MODULE = "kcache.engine.builder"  # whose `main` is the other half, in the service
 
@@ -43,7 +43,8 @@ class Engine:
             remote=settings.remote,
             remote_timeout=settings.remote_timeout,
             timeout=settings.timeout,
-            precompile=None if settings.pch else False,
+            precompile=None if settings.pch else Precompile.NEVER,
+            kept=settings.kept if settings.kept.folder and settings.kept.limit else None,
         )
 
     @property
@@ -54,6 +55,10 @@ class Engine:
     @property
     def may_precompile(self) -> bool:
         return self._order.precompile is None
+
+    @property
+    def keeps_headers(self) -> bool:
+        return self._order.kept is not None
 
     def get(self, job: Job) -> Answer:
         """For a running program, which gets its kernel whatever is wrong with the store."""
@@ -85,13 +90,14 @@ class Engine:
         answer = self._ask(job, cancel, **details)
         if answer and not answer.watch and not _is_first_hand(answer):
             # The service reads a toolkit's headers only once, and they may have been upgraded.
-            answer = self._ask(job, cancel, **details | {"goal": Goal.REBUILD, "precompile": False})
+            details |= {"goal": Goal.REBUILD, "precompile": Precompile.NEVER}
+            answer = self._ask(job, cancel, **details)
         assert answer is not None
         return answer
 
     def try_compile(self, job: Job, stand_ins: Mapping[str, str], cancel: Cancel) -> Entry:
         """A plain compile that reads `stand_ins` for the user's headers, and is not stored."""
-        details = {"goal": Goal.TRIAL, "priority": Priority.BATCH, "precompile": False}
+        details = {"goal": Goal.TRIAL, "priority": Priority.BATCH, "precompile": Precompile.NEVER}
         return self.build(job, cancel, stand_ins=stand_ins, **details).entry
 
     def _after_miss(self, job: Job) -> Answer:

@@ -43,7 +43,7 @@ def miss(stores: Stores, job: Job, diffs: bool = False) -> Miss:
         return Miss(Reason.DAMAGED, f"entry {damaged[0].key[:12]} was damaged")
     relatives = own or [relative for store in stores for relative in _relatives(store, job)]
     same_source = [r for r in relatives if r.request.source == job.request.source]
-    seconds = same_source[0].seconds if same_source else 0
+    seconds = next((r.seconds for r in same_source or (relatives if job.site.file else ())), 0)
     if not (nearest := _nearest(stores, relatives, job, diffs)):
         packages = (stamp.name for stamp in job.site.stamps if stamp.kind == "package")
         then = [s for name in packages for store in stores for s in _usual_stamp(store, name)]

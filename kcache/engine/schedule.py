@@ -8,9 +8,10 @@ from typing import NamedTuple
 from kcache.model.reasons import Miss
 from kcache.model.request import Job
 from kcache.tools import tool
-from kcache.tools.tool import Cost
+from kcache.tools.tool import Cost, Precompile
 
 _SLOW_SECONDS = 1
+_MOST_KEPT = 4  # headers that a batch makes only for later runs, since each is large
 _MAKING, _USING = 1.3, 0.2  # what a precompiled header costs, where parsing its text costs 1
 
 
@@ -18,7 +19,7 @@ class Step(NamedTuple):
     """One compile of a plan."""
 
     number: int  # the job's
-    precompile: bool
+    precompile: Precompile
 
 
 class _Group(NamedTuple):
@@ -43,7 +44,7 @@ def costs(jobs: Sequence[Job], misses: Sequence[Miss], may_precompile: bool) -> 
     ]
 
 
-def plan(costs: Sequence[Cost], slots: int) -> list[Step]:
+def plan(costs: Sequence[Cost], slots: int, keeps_headers: bool = False) -> list[Step]:
     """Longest first."""
     seconds = [cost.seconds for cost in costs]
     order = sorted(range(len(costs)), key=lambda number: -seconds[number])
@@ -55,16 +56,20 @@ def plan(costs: Sequence[Cost], slots: int) -> list[Step]:
         for name, members in alike.items()
         if name and len(members) > 1
     ]
-    precompiled: set[int] = set()
+    modes = [Precompile.IF_KEPT if cost.group else Precompile.NEVER for cost in costs]
+    slow = [members[0] for members in alike.values() if costs[members[0]].is_worth_keeping]
+    for number in slow[:_MOST_KEPT] if keeps_headers else ():
+        modes[number] = Precompile.ASIDE
     stage: dict[int, int] = {}
     for members, parse in _worth_a_header(groups, seconds, slots):
-        precompiled.update(members)
+        for number in members:
+            modes[number] = Precompile.SHARED
         # The first member makes the header. The others go to the back, so that no worker sits
         # waiting for it. A long compile keeps its place, since the wait adds little to its time.
         short = [number for number in members[1:] if seconds[number] < 3 * parse]
         stage |= dict.fromkeys(short, 2 if parse > _SLOW_SECONDS else 1)
     order.sort(key=lambda number: stage.get(number, 0))
-    return [Step(number, number in precompiled) for number in order]
+    return [Step(number, modes[number]) for number in order]
 
 
 def _worth_a_header(groups: list[_Group], seconds: list[float], slots: int) -> list[_Group]:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from kcache.model import targets
 from kcache.support import private, text, units
 from kcache.support.errors import UsageError, suggestion
+from kcache.tools.kept import Kept
 
 
 class Settings(NamedTuple):
@@ -21,9 +22,17 @@ class Settings(NamedTuple):
     remote_timeout: float
     timeout: float
     pch: bool
+    header_cache_size: int
+    look_ahead: bool
     max_leases: int
     log: str
     origins: Mapping[str, str]  # by setting: "argument", a variable, the file or "default"
+
+    @property
+    def kept(self) -> Kept:
+        """The user's precompiled headers. With no home folder there are none."""
+        store = _in_home("XDG_CACHE_HOME", "~/.cache")
+        return Kept(store and f"{store}-headers", self.header_cache_size)
 
 
 def config_file() -> str:
@@ -88,6 +97,10 @@ def _targets(value: Any, _: str) -> tuple[str, ...]:
     return targets.parse(value if isinstance(value, list | tuple) else str(value))
 
 
+def _size(value: Any, _: str) -> int:
+    return units.parse_size(str(value))
+
+
 def _switch(value: Any, _: str) -> bool:
     word = str(value).strip().lower()
     if word not in ("1", "true", "yes", "on", "0", "false", "no", "off"):
@@ -128,13 +141,15 @@ def _level(value: Any, _: str) -> str:
 _SETTINGS: dict[str, tuple[Callable[[Any, str], Any], object]] = {
     "dir": (_folder, "/"),  # the real default depends on the user, and is filled in last
     "arch": (_targets, ()),
-    "max_size": (lambda value, _: units.parse_size(str(value)), "5 GiB"),
+    "max_size": (_size, "5 GiB"),
     "frozen": (_switch, False),
     "layers": (_folders, ()),
     "remote": (_remote, ""),
     "remote_timeout": (_seconds, 10),
     "timeout": (_seconds, 600),
     "pch": (_switch, True),
+    "header_cache_size": (_size, "1 GiB"),
+    "look_ahead": (_switch, True),
     "max_leases": (_positive, 8),
     "log": (_level, "warning"),
 }

@@ -91,7 +91,7 @@ class Miss(NamedTuple):
 
     kind: Reason
     explanation: str
-    seconds: float = 0  # what the same source took to compile before, if it ever was
+    seconds: float = 0  # what the same source or file took to compile before, if it ever was
     cause: str = ""  # in plain words, if there are any
     changes: tuple[Change, ...] = ()  # since the nearest entry
     nearest: str = ""  # that entry's key

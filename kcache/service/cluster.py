@@ -22,6 +22,7 @@ from kcache.support.errors import (
     NoCompilerError,
     UsageError,
 )
+from kcache.tools.tool import Precompile
 
 log = logging.getLogger("kcache")
 
@@ -92,7 +93,7 @@ class DaskWorkers:
             address, data = self._on_some_worker(job, order, check)
             if data is None:
                 # If the kernel is at fault, the log has to be about the files that are here.
-                entry = self._local.compile(job, order._replace(precompile=False), check)
+                entry = self._local.compile(job, order._replace(precompile=Precompile.NEVER), check)
                 if address and not entry.refused:
                     self._refuse(address, f"it can't compile {job.name}; does it see the project?")
                 return entry
@@ -108,7 +109,7 @@ class DaskWorkers:
         try:
             while time.monotonic() < deadline:
                 workers = self._usable_workers()
-                arguments = (job.to_json(), order._asdict() | {"miss": None})
+                arguments = (job.to_json(), order._asdict() | {"miss": None, "kept": None})
                 task = self._client.submit(
                     _compile_on_worker, *arguments, workers=workers, pure=False
                 )

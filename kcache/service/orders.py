@@ -5,6 +5,8 @@ from enum import IntEnum, StrEnum
 from typing import Any, NamedTuple
 
 from kcache.model.reasons import Miss
+from kcache.tools.kept import Kept
+from kcache.tools.tool import Precompile, Terms
 
 
 class Verb(StrEnum):
@@ -50,12 +52,17 @@ class Order(NamedTuple):
     remote: str = ""
     remote_timeout: float = 10
     timeout: float = 600
-    precompile: bool | None = None  # None leaves it to the service
+    precompile: Precompile | None = None  # None leaves it to the service
+    kept: Kept | None = None
     stores_refusal: bool = True  # not for a kernel that someone is still writing
     slots: int = 0  # so many may compile at once, even if that is more than the machine suits
     cluster: Cluster | None = None  # compile there, not here
     miss: Miss | None = None  # if the client has explained it already
     stand_ins: Mapping[str, str] | None = None  # files to read in place of the user's headers
+
+    @property
+    def terms(self) -> Terms:
+        return Terms(self.timeout, self.precompile or Precompile.NEVER, self.kept, self.stand_ins)
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> "Order":
@@ -63,6 +70,8 @@ class Order(NamedTuple):
         return order._replace(
             goal=Goal(order.goal),
             priority=Priority(order.priority),
+            precompile=None if order.precompile is None else Precompile(order.precompile),
+            kept=order.kept and Kept(*order.kept),
             layers=tuple(order.layers),
             cluster=order.cluster and Cluster(*order.cluster),
             miss=order.miss and Miss.from_json(order.miss),

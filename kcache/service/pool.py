@@ -20,7 +20,7 @@ from kcache.service.protocol import Head
 from kcache.service.server import TICK_SECONDS, is_readable
 from kcache.support.errors import InternalError, NoCompilerError, UnknownTargetError
 from kcache.tools import tool
-from kcache.tools.tool import Features
+from kcache.tools.tool import Features, Precompile
 
 _ANSWER_SECONDS = 25  # for a host; a little less than a client waits for a heartbeat
 _START_SECONDS = 120
@@ -149,9 +149,9 @@ class Pool:
             self._running()
 
     def compile(self, job: Job, order: Order, check: Check, cpus: Sequence[int] = ()) -> Entry:
-        head = {"job": job.to_json(), "timeout": order.timeout, "stand_ins": order.stand_ins}
-        head |= {"precompile": bool(order.precompile), "cpus": list(cpus)}
         for _ in range(_TRIES):
+            head: Head = {"job": job.to_json(), "order": order._replace(miss=None)._asdict()}
+            head["cpus"] = list(cpus)
             self.features(check, [job.request.arch])
             try:
                 reply, payload = self._ask(head, order.timeout, check)
@@ -163,9 +163,9 @@ class Pool:
             except _Ended as ended:
                 ending = ended.signal
                 # A kill comes from outside, and a crash may be the precompiled header's doing.
-                if ending not in (signal.SIGKILL, signal.SIGTERM) and not head["precompile"]:
+                if ending not in (signal.SIGKILL, signal.SIGTERM) and not order.precompile:
                     break
-                head["precompile"] = False
+                order = order._replace(precompile=Precompile.NEVER)
             else:
                 protocol.raise_any(reply)
                 return entryfile.decode(payload)

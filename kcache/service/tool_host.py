@@ -19,6 +19,7 @@ from kcache.model import entryfile
 from kcache.model.entry import Entry, Includes, Inputs, Provenance
 from kcache.model.request import Compiler, Job
 from kcache.service import protocol, scratch
+from kcache.service.orders import Order
 from kcache.tools import tool
 from kcache.tools.tool import Product, Runner
 
@@ -35,6 +36,7 @@ def main(channel: socket, argument: str) -> None:
             runner = tool.named(compiler.tool).start(compiler, folder)
         except Exception as error:
             return protocol.send(channel, protocol.describe(error))
+        signal.siginterrupt(signal.SIGTERM, True)  # NVRTC puts the handler back without this
         try:
             protocol.send(channel, runner.features._asdict())
             _supervise(channel, runner, workers)
@@ -85,12 +87,12 @@ def _work(channel: socket, runner: Runner) -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     while True:
         head, _ = protocol.receive(channel)
-        job = Job.from_json(head.pop("job"))
+        job, order = Job.from_json(head["job"]), Order.from_json(head["order"])
         with suppress(OSError):
-            os.sched_setaffinity(0, head.pop("cpus"))
+            os.sched_setaffinity(0, head["cpus"])
         try:
             started = _cpu_seconds()
-            product = runner.run(job, **head)
+            product = runner.run(job, order.terms)
             entry = _entry(job, product, round(_cpu_seconds() - started, 3))
             reply: tuple[protocol.Head, bytes] = {}, entryfile.encode(entry)
         except Exception as error:

@@ -12,6 +12,7 @@ from kcache.service.pool import Pool
 from kcache.service.server import Caller
 from kcache.service.slots import Slots
 from kcache.tools import tool
+from kcache.tools.tool import Precompile
 
 if TYPE_CHECKING:
     from kcache.service.cluster import DaskWorkers
@@ -46,18 +47,20 @@ class Workers:
     ) -> Entry:
         """Call it with a slot. `differences` is for checking what a cluster sends back."""
         if order.precompile is None:
-            order = order._replace(precompile=self._is_worth_precompiling(job))
+            order = order._replace(precompile=self._precompile(job, bool(order.kept)))
         if order.cluster:
             dask = self._dask(job.compiler, order.cluster)
             return dask.compile(job, order, caller.check, differences)
         return self.pool(job.compiler).compile(job, order, caller.check, sorted(self._cpus))
 
-    def _is_worth_precompiling(self, job: Job) -> bool:
-        """Yes if its headers are likely to come again, or else once they have."""
+    def _precompile(self, job: Job, may_keep: bool) -> Precompile:
+        """Headers are shared if they are likely to come again, or else once they have."""
         cost = tool.of(job).cost(job)
         is_repeated = cost.group in self._groups_seen
         self._groups_seen.add(cost.group)
-        return bool(cost.group) and (cost.has_siblings or is_repeated)
+        if cost.group and (cost.has_siblings or is_repeated):
+            return Precompile.SHARED
+        return Precompile.ASIDE if cost.is_worth_keeping and may_keep else Precompile.IF_KEPT
 
     def _dask(self, compiler: Compiler, cluster: Cluster) -> "DaskWorkers":
         from kcache.service.cluster import DaskWorkers

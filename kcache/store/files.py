@@ -21,7 +21,7 @@ from typing import NamedTuple, TypeVar
 
 from kcache.model import entryfile
 from kcache.model.entry import Entry
-from kcache.support import locks, text
+from kcache.support import cachedir, locks, text
 from kcache.support.errors import DamagedError, KcacheError
 
 BUCKET = "v1"  # the version of this layout, in a store and in a remote
@@ -29,7 +29,6 @@ DIGEST = re.compile(r"[0-9a-f]{64}")
 SHARDS = tuple(f"{number:02x}" for number in range(256))
 
 _PENDING = re.compile(r"[0-9a-f]{64}-[0-9a-f]{64}")
-_TAG = b"Signature: 8a477f597d28d172789f06886806bc55\n# This folder is a cache made by kcache.\n"
 _PASSING = (errno.ESTALE, errno.EBUSY, errno.EEXIST, errno.ENOENT, errno.EAGAIN)
 
 T = TypeVar("T")
@@ -245,7 +244,7 @@ class Store:
             suppress(OSError),
             open(f"{self.root if alone else self.base}/CACHEDIR.TAG", "xb") as f,
         ):
-            f.write(_TAG)
+            f.write(cachedir.TAG)
 
     def _share(self, target: int | str, bits: int) -> None:
         """Keep a group-writable store so, whatever the umask."""

@@ -32,6 +32,8 @@ class Pruned:
     undeletable: dict[str, str] = field(default_factory=dict)  # why, by path
     unpinned: tuple[str, ...] = ()
     misses: int = 0  # that were dropped from the journal
+    headers: int = 0  # precompiled ones, which are the user's and not the store's
+    header_bytes: int = 0
 
 
 class Pruner:

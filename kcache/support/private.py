@@ -21,5 +21,13 @@ def folder(parent: str, make: bool = True) -> str:
 def is_private(path: str) -> bool:
     with suppress(OSError):
         status = os.lstat(path)
-        return (status.st_uid, status.st_mode) == (os.geteuid(), stat.S_IFDIR | 0o700)
+        return (status.st_uid, status.st_mode & ~stat.S_ISGID) == (
+            os.geteuid(),
+            stat.S_IFDIR | 0o700,
+        )
     return False
+
+
+def is_private_file(fd: int) -> bool:
+    status = os.fstat(fd)
+    return (status.st_uid, status.st_mode) == (os.geteuid(), stat.S_IFREG | 0o600)

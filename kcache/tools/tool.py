@@ -4,12 +4,14 @@ A tool is a folder here with a `tool.py`, whose `TOOL` is a `Tool`. Nothing else
 """
 
 from collections.abc import Iterable, Mapping, Sequence
+from enum import IntEnum
 from functools import cache
 from importlib import import_module
 from typing import NamedTuple, Protocol
 
 from kcache.model.entry import Copy, Entry, Includes
 from kcache.model.request import Compiler, Hints, Job, Request, Site
+from kcache.tools.kept import Kept
 
 
 class Call(NamedTuple):
@@ -44,6 +46,29 @@ class Cost(NamedTuple):
     shared_seconds: float = 0  # the part of its time that they share
     has_siblings: bool = False  # more of its group are likely to follow
 
+    @property
+    def is_worth_keeping(self) -> bool:
+        """Whether a header pays even if it is used only once, after an edit or in another run."""
+        return bool(self.group) and self.seconds >= 1
+
+
+class Precompile(IntEnum):
+    """What a compile does about a precompiled header for its group."""
+
+    NEVER = 0
+    IF_KEPT = 1  # use one if there is one
+    ASIDE = 2  # or else make one in passing, unless another compile is at it
+    SHARED = 3  # or else make one first, or wait for whoever is making it
+
+
+class Terms(NamedTuple):
+    """How a job is to be run. None of it changes what the compiler would say."""
+
+    timeout: float
+    precompile: Precompile = Precompile.NEVER
+    kept: Kept | None = None  # where headers outlive the service
+    stand_ins: Mapping[str, str] | None = None  # files to read in place of the user's headers
+
 
 class Product(NamedTuple):
     """What one run of a tool gave."""
@@ -70,13 +95,8 @@ class Runner(Protocol):
 
     features: Features
 
-    def run(
-        self, job: Job, timeout: float, precompile: bool, stand_ins: Mapping[str, str] | None
-    ) -> Product:
-        """A refusal is a product too, if it would come again. Any other no is an InternalError.
-
-        `stand_ins` maps the path of each of the user's headers to a file to read instead.
-        """
+    def run(self, job: Job, terms: Terms) -> Product:
+        """A refusal is a product too, if it would come again. Any other no is an InternalError."""
 
 
 class Tool(Protocol):

@@ -7,6 +7,7 @@ import json
 import os
 import random
 import re
+import signal
 import struct
 import subprocess
 import sys
@@ -17,7 +18,7 @@ from pathlib import Path
 
 import pytest
 from projects import Project
-from support import KCACHE, nvrtc_library
+from support import KCACHE, nvrtc_library, wait_until
 
 import kcache
 
@@ -111,6 +112,12 @@ def through_build(project, cache):
     return answers
 
 
+def with_a_new_compiler_process(project):
+    for host in project.hosts():
+        os.kill(host, signal.SIGTERM)
+    wait_until(lambda: not project.hosts())
+
+
 def essence(binary, log, keeps_name, keeps_remarks):
     """An answer, less what docs/freshness.md says may differ."""
     if binary and binary.startswith(b"\x7fELF"):
@@ -171,6 +178,8 @@ def test_every_answer_is_the_compilers(
                 if tally.total() >= lookups:
                     break
                 history.append(made.change())
+                if pch == "pch" and way != "build" and rng.random() < 0.3:
+                    with_a_new_compiler_process(project)  # which takes over the kept headers
                 if not tally["compiled"] or (not answer[0] and rng.random() < 0.3):
                     break  # or most lookups would be of projects that are broken for good
             if tally.total() >= lookups:
@@ -178,5 +187,7 @@ def test_every_answer_is_the_compilers(
     os.chdir(tmp_path)
     stats = project.json("stats")
     tally["hits"], tally["left to NVRTC"] = stats["hits"], sum(stats["bypassed"].values())
+    tally["runs that took over headers"] = len(list(tmp_path.glob("cache/*/*.passed")))
+    assert not list(tmp_path.glob("cache/*/*.failed"))
     request.node.user_properties.append(("differential", dict(tally)))
     assert tally["compiled"] > lookups / 4 and tally["hits"] > lookups / 20, tally

@@ -28,7 +28,7 @@ class Packer:
     def cost(self, job): return Cost(0.1)
     def doubt(self, entry, job): return ""
     def start(self, compiler, scratch): return self
-    def run(self, job, timeout, precompile, stand_ins):
+    def run(self, job, terms):
         if job.name == "stuck":
             subprocess.run(["sh", "-c", "echo $$ > %s/pid; exec sleep 600" % job.site.cwd])
         data = b"".join(content for _, content in job.request.binaries)

@@ -18,6 +18,7 @@ from kcache.service.orders import Order
 from kcache.service.pool import Pool
 from kcache.tools import binaries as binary
 from kcache.tools.nvrtc import leading_includes
+from kcache.tools.tool import Precompile
 
 CUPY_HEAD = "#include <cupy/complex.cuh>\n#include <cupy/carray.cuh>\n"
 
@@ -32,13 +33,16 @@ def plan(jobs, slots, recorded=()):
     return schedule.plan(schedule.costs(jobs, misses, True), slots)
 
 
-@pytest.fixture
-def compile_in_one_worker(project):
+@pytest.fixture(params=[Precompile.SHARED, Precompile.ASIDE], ids=["shared", "aside"])
+def compile_in_one_worker(request, project):
     pool = Pool(client.find().compiler)
 
     def compile(source, precompile=True, **arguments):
         (job,) = support.jobs_of(kcache.Kernel(source, **arguments))
-        return pool.compile(job, Order("", precompile=precompile), lambda: None)
+        order = Order("", precompile=request.param if precompile else Precompile.NEVER)
+        if (entry := pool.compile(job, order, lambda: None)).refused:
+            raise entry.refusal(job.name, entry.log)
+        return entry
 
     with closing(pool):
         if not pool.features(lambda: None).has_pch:
@@ -199,7 +203,7 @@ def test_warnings_of_headers_and_errors_are_the_plain_ones(project, compile_in_o
     assert len(logs) == 1
 
 
-@pytest.mark.usefixtures("compile_in_one_worker")
+@support.needs_nvrtc(12, 8)
 @pytest.mark.parametrize("setting", ["1", "0"])
 def test_warm_shares_one_among_workers_and_entries_depend_on_it(project, setting):
     project.write({f"k{n}.cu": f'#include "v.h"\n// {n}{KERNEL}' for n in range(6)} | {"v.h": IS_A})
@@ -215,7 +219,7 @@ def test_warm_shares_one_among_workers_and_entries_depend_on_it(project, setting
 def test_long_compiles_start_first_and_a_lone_kernel_gets_no_header(project):
     jobs = jobs_of("int a;\n", "#include <cub/cub.cuh>\n", "int b;\n")
     steps = plan(jobs, 2, [0, 0, 30])
-    assert steps == [(2, False), (1, False), (0, False)]
+    assert steps == [(2, Precompile.NEVER), (1, Precompile.IF_KEPT), (0, Precompile.NEVER)]
 
 
 def test_a_long_compile_does_not_go_last_for_a_header(project):
@@ -239,11 +243,11 @@ def test_only_a_few_kernels_that_would_end_last_go_without_a_header(
     jobs = jobs_of(*(f"{CUPY_HEAD}{kinds[name][1]}int a{n};\n" for n, name in enumerate(names)))
     steps = plan(jobs, slots)
     assert sorted(step.number for step in steps) == list(range(len(jobs)))
-    assert {names[step.number] for step in steps if not step.precompile} == without_header
+    assert {names[n] for n, way in steps if way is not Precompile.SHARED} == without_header
     assert names[steps[0].number] == "cub"
 
 
-@pytest.mark.usefixtures("compile_in_one_worker")
+@support.needs_nvrtc(12, 8)
 @pytest.mark.parametrize(
     ("head", "first"), [(CUPY_HEAD, True), ("#include <cuda_fp16.h>\n", False)]
 )

@@ -9,7 +9,7 @@ import errno
 import os
 from collections.abc import Callable, Mapping
 from ctypes import CFUNCTYPE, c_char_p, c_int, c_long, c_size_t, c_void_p
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -22,10 +22,15 @@ from kcache.tools.nvrtc.library import Nvrtc
 # An empty folder that is put first in the search path. NVRTC tries it for every name that it
 # searches for, which shows how each name was spelled.
 BEACON = "/dev/null/kcache"
+_STATUS_BYTES = 120  # of a `struct stat`: all its fields, on x86-64 and on AArch64
+_LOCKING_BY_CALLER = 2
 _PER_PROCESS = (
     *(f"/proc/self/{name}/" for name in ("fd", "cwd", "root")),
     *("/proc/thread-self/", "/dev/fd/", "/dev/stdin"),
 )
+
+
+NOTES = ("read", "searched", "direct", "absolute", "relative")  # the sets among a trace's fields
 
 
 @dataclass
@@ -44,6 +49,14 @@ class Trace:
     relative: set[str] = field(default_factory=set)  # paths that start at the working directory
     failure: str = ""  # why the compile is not the one that NVRTC would have done alone
     reliable: bool = True
+    at_header_stop: "Trace | None" = None  # as it was when NVRTC wrote a precompiled header
+
+    def continued(self, site: Site) -> "Trace":
+        """A copy, for a source at `site` that starts with what has been traced."""
+        origin = self.site.origin
+        notes: dict[str, Any] = {name: set(getattr(self, name)) for name in NOTES}
+        notes["direct"] = {(site.origin if by == origin else by, path) for by, path in self.direct}
+        return replace(self, site=site, files=dict(self.files), **notes)
 
     def problem(self) -> str:
         """Why the compile can't stand. A file that is too large may still be probed for."""
@@ -79,15 +92,19 @@ class Tracer:
     """Install once for a library, then call `start` before each compile and `finish` after it."""
 
     def __init__(self, nvrtc: Nvrtc, scratch: str) -> None:
-        self._scratch = f"{scratch}/"
+        self._scratch = os.fsencode(f"{scratch}/")
         self.start(Trace(Site()))
         for function in (libc.fopen, libc.fmemopen):
             function.restype = c_void_p
+        self._set_locking = getattr(libc, "__fsetlocking", None)
         libc.ftell.restype = c_long
         self._callbacks = {
             "fclose": CFUNCTYPE(c_int, c_void_p)(self._guarded(self._close, 0)),
             "time": CFUNCTYPE(c_long, ctypes.POINTER(c_long))(_epoch),
         }
+        for name in ("remove", "unlink"):
+            hook = partial(self._delete, getattr(libc, name))
+            self._callbacks[name] = CFUNCTYPE(c_int, c_char_p, use_errno=True)(hook)
         for suffix in ("", "64"):
             self._callbacks[f"fopen{suffix}"] = CFUNCTYPE(
                 c_void_p, c_char_p, c_char_p, use_errno=True
@@ -100,8 +117,11 @@ class Tracer:
                     )(self._guarded(partial(self._stat, real), -1))
         interpose(nvrtc.library, nvrtc.path, self._callbacks)
 
-    def start(self, trace: Trace) -> None:
+    def start(self, trace: Trace, precompiled: bytes = b"") -> None:
+        """`precompiled` is the path of a header that NVRTC is to read or write."""
         self._trace = trace
+        self._precompiled = precompiled
+        self._statuses: dict[bytes, tuple[str, bytes]] = {}  # by name: its path, and libc's answer
         self._streams: dict[int, str] = {}  # open headers, innermost last
         self._buffers: dict[int, bytes] = {}  # kept alive while libc reads from them
         self._chain: set[str] = set()  # where the current search may go on to
@@ -123,27 +143,36 @@ class Tracer:
 
     def _stat(self, real: Callable[..., int], *arguments: Any) -> int:
         *version, name, buffer = arguments
-        path, trace = self._trace.located(name), self._trace
-        if path.startswith(self._scratch):
-            return real(*version, name, c_void_p(buffer))
-        status, self._statted = -1, path
-        if not path.startswith(BEACON):
-            status = real(*version, os.fsencode(trace.real_path(path)), c_void_p(buffer))
-        if status == 0:
-            # A guarded header that NVRTC knows by its inode is never opened again.
-            if path != trace.site.origin and trace.snapshot(path):
-                self._note(path)
-        else:
-            if trace.files.get(path):
+        if name not in self._statuses:
+            if name == self._precompiled or name.startswith(self._scratch):
+                return real(*version, name, c_void_p(buffer))
+            path, status = self._trace.located(name), b""
+            if not path.startswith(BEACON):
+                real_path = os.fsencode(self._trace.real_path(path))
+                if real(*version, real_path, c_void_p(buffer)) == 0:
+                    status = ctypes.string_at(buffer, _STATUS_BYTES)
+            self._statuses[name] = path, status
+        (path, status), trace = self._statuses[name], self._trace
+        self._statted = path
+        if not status:
+            if trace.files.setdefault(path, None):
                 trace.reliable = False  # it was deleted during the compile
-            trace.files.setdefault(path, None)
             ctypes.set_errno(errno.ENOENT)
-        return status
+            return -1
+        ctypes.memmove(buffer, status, _STATUS_BYTES)
+        # A guarded header that NVRTC knows by its inode is never opened again.
+        if path != trace.site.origin and trace.snapshot(path):
+            self._note(path)
+        return 0
 
     def _open(self, name: bytes, mode: bytes) -> int | None:
-        path, trace = self._trace.located(name), self._trace
-        is_about_the_machine = path.startswith(("/proc/", "/sys/")) and path != self._statted
-        if path.startswith(self._scratch) or is_about_the_machine:
+        trace = self._trace
+        if name == self._precompiled and mode.startswith(b"w"):
+            trace.at_header_stop = trace.continued(trace.site)
+        if name == self._precompiled or name.startswith(self._scratch):
+            return int(libc.fopen(name, mode) or 0)
+        path = self._statuses[name][0] if name in self._statuses else trace.located(name)
+        if path.startswith(("/proc/", "/sys/")) and path != self._statted:  # about the machine
             return int(libc.fopen(name, mode) or 0)
         if mode not in (b"r", b"rb"):
             trace.failure = f"its options write {text.decode(name)}, which can't be cached"
@@ -160,11 +189,17 @@ class Tracer:
             return None
         content = file.content
         stream: int = libc.fmemopen(content, c_size_t(len(content)), b"r")
+        if self._set_locking:  # NVRTC reads a character at a time
+            self._set_locking(c_void_p(stream), _LOCKING_BY_CALLER)
         self._streams[stream] = self._last = path
         self._buffers[stream] = content
         if not content:
             trace.read.add(path)
         return stream
+
+    def _delete(self, real: Callable[[bytes], int], name: bytes) -> int:
+        """NVRTC deletes a precompiled header before it writes one, but ours is open and empty."""
+        return 0 if name == self._precompiled else real(name)
 
     def _close(self, stream: int) -> int:
         if path := self._streams.pop(stream, None):

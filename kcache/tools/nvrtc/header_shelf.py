@@ -1,67 +1,58 @@
-"""Precompiled headers, shared through a folder by the workers that one process forks.
+"""Precompiled headers: made once, shared by workers, and kept for later runs where they can be.
 
-NVRTC uses one whatever has happened to its headers, so each is kept with the trace of its
-making. That trace is checked before every use, and the trace of the compile goes on from it.
+The trace of a compile that uses one goes on from the trace of its making.
 """
 
-import marshal
 import os
-import re
-import time
+import shutil
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any, NamedTuple
 
-from kcache.model.request import Job, Site
+from kcache.model.request import Compiler, Job, digest_of
 from kcache.support.locks import locked
-from kcache.tools.includes import File, Watch
-from kcache.tools.nvrtc import leading_includes
-from kcache.tools.nvrtc.file_tracer import BEACON, Trace
+from kcache.tools.kept import Kept, note_use
+from kcache.tools.nvrtc import header_file, leading_includes
+from kcache.tools.nvrtc.file_tracer import Trace
+from kcache.tools.nvrtc.header_file import Header
+from kcache.tools.nvrtc.header_trust import Trust
+from kcache.tools.nvrtc.leading_includes import Split
 from kcache.tools.nvrtc.session import Result, Session
+from kcache.tools.tool import Precompile, Terms
 
-_SHELF_BYTES = 1 << 30
-_KEPT_IN_MEMORY = 8
-_NOTES = (
-    "read",
-    "searched",
-    "direct",
-    "absolute",
-    "relative",
-)  # the fields of a trace that are sets
-_QUIET = "--pch-messages=false"
-
-
-class _Header(NamedTuple):
-    """A precompiled header, with what it was made from."""
-
-    path: str  # empty if making it failed
-    trace: Trace
-    watch: Watch
-    macros: frozenset[str]  # those that it defines
-    late_macros: frozenset[str]  # those of the job's that it mentions
+_SCRATCH_BYTES = 1 << 30
+_KEPT_OPEN = 8
 
 
 class Shelf:
-    """Makes each header once for all workers, and compiles with it while it is fresh."""
+    """Create it before the workers are forked. Headers that can't be kept go to `scratch`."""
 
-    def __init__(self, session: Session, folder: str) -> None:
+    def __init__(self, session: Session, compiler: Compiler, scratch: str) -> None:
         self._session = session
-        self._folder = folder
-        self._known: dict[str, _Header] = {}
+        self._compiler = compiler
+        self._scratch = Kept(scratch, _SCRATCH_BYTES)
+        self._maker = os.urandom(8).hex()
+        self._trust = Trust(session, self._name(), scratch)
+        self._open: dict[str, Header] = {}  # by name, the latest last
 
-    def compile(self, job: Job, timeout: float) -> Result | None:
+    def compile(self, job: Job, terms: Terms) -> Result | None:
         """None on any doubt, so that a plain compile has the last word."""
         parts = leading_includes.split(job.request, job.hints)
-        header = self._fresh_header(job, parts, timeout)
-        if header is None or not header.path or _order_matters(parts, header):
+        if not (group := leading_includes.group(job, parts)):
             return None
-        result = self._session.compile(
-            replace(job.request, options=parts.options),
-            parts.joined(job.site),
-            _continued(header.trace, job.site),
-            f"--use-pch={header.path}",
-            _QUIET,
-        )
+        name, result = f"{self._name(group, *job.hints.late_macros)}.pch", None
+        header = self._header(name, job, terms.kept)
+        if not header and terms.precompile is not Precompile.IF_KEPT:
+            is_aside = terms.precompile is Precompile.ASIDE
+            lock = locked(f"{self._scratch.folder}/{name}.lock", 0 if is_aside else terms.timeout)
+            with suppress(OSError), lock as held:  # such as a full disk
+                if held and not (header := self._header(name, job, terms.kept)):
+                    header, result = self._make(name, job, parts, terms.kept, is_aside)
+        if not (header and header.is_usable) or _order_matters(parts, header):
+            return None
+        if result is None:
+            trace = header.trace.continued(job.site)
+            request = replace(job.request, options=parts.options)
+            result = self._session.compile(request, parts.joined(job.site), trace, use=header.fd)
         doubt = (
             "precompiled header" in result.log
             or (parts.deferred and parts.deferred in result.log)
@@ -69,81 +60,56 @@ class Shelf:
         )
         return result if result.binary and not doubt else None
 
-    def _fresh_header(
-        self, job: Job, parts: leading_includes.Split, timeout: float
-    ) -> _Header | None:
-        group = leading_includes.group(job, parts)
-        header = self._known.pop(group, None)
-        if not _usable(header):
-            stem = f"{self._folder}/{group}"
-            try:
-                with locked(f"{stem}.lock", timeout) as held:
-                    header = _load(stem, job) if held else None
-                    if held and not _usable(header):
-                        self._make(job, parts, stem)
-                        header = _load(stem, job)
-            except OSError:  # such as a full disk
-                return None
-        if header:
-            self._known = dict([*self._known.items(), (group, header)][-_KEPT_IN_MEMORY:])
+    def _name(self, *parts: str) -> str:
+        named = (header_file.FORMAT, self._compiler.identity, *parts)
+        return digest_of(("header", part) for part in named)[:32]
+
+    def _header(self, name: str, job: Job, kept: Kept | None) -> Header | None:
+        """The one of that name, if there is one that is whole, fresh and trusted."""
+        if header := self._open.pop(name, None):
+            if header.holds():
+                return self._remember(name, header)
+            os.close(header.fd)
+        for place in filter(None, [self._scratch, kept]):
+            if (fd := place.open(name)) is not None:
+                header = header_file.load(fd, job.site)
+                if header and (header.maker == self._maker or self._trust.has_passed(place)):
+                    note_use(fd)
+                    return self._remember(name, header)
+                os.close(fd)
+        return None
+
+    def _remember(self, name: str, header: Header) -> Header:
+        self._open[name] = header
+        for oldest in list(self._open)[:-_KEPT_OPEN]:
+            os.close(self._open.pop(oldest).fd)
         return header
 
-    def _make(self, job: Job, parts: leading_includes.Split, stem: str) -> None:
-        self._make_room()
-        path = f"{stem}-{time.monotonic_ns()}.pch"  # a worker may still be using an older one
-        request = replace(job.request, options=parts.options, name_expressions=())
-        made = self._session.compile(
-            request, parts.prefix, Trace(job.site), f"--create-pch={path}", _QUIET
-        )
-        trace = made.trace
-        # A warning in a header would be lost on those who use the result.
-        usable = (
-            made.binary
-            and not made.log
-            and trace.reliable
-            and not trace.problem()
-            and os.path.exists(path)
-        )
-        files = {name: file and tuple(file) for name, file in trace.files.items()}
-        notes = {name: getattr(trace, name) for name in _NOTES}
-        with open(f"{stem}.new", "wb") as file:
-            marshal.dump((path if usable else "", trace.site.origin, files, notes), file)
-        os.replace(f"{stem}.new", f"{stem}.trace")
-
-    def _make_room(self) -> None:
-        with suppress(FileNotFoundError):  # another worker is doing the same
-            files = [file for file in os.scandir(self._folder) if not file.name.endswith(".lock")]
-            room = _SHELF_BYTES
-            for file in sorted(files, key=lambda file: -file.stat().st_mtime):
-                room -= file.stat().st_size
-                if room < 0:
-                    os.unlink(file)
-
-
-def _usable(header: _Header | None) -> bool:
-    return bool(
-        header and header.watch.holds() and (not header.path or os.path.exists(header.path))
-    )
-
-
-def _load(stem: str, job: Job) -> _Header | None:
-    site = job.site
-    try:
-        with open(f"{stem}.trace", "rb") as stream:
-            path, source, rows, notes = marshal.loads(stream.read())
-    except FileNotFoundError:
-        return None
-    files = {name: row and File(*row) for name, row in rows.items()}
-    trace = Trace(site._replace(file=source), files=files, **notes)
-    content = b"\n".join(files[name].raw for name in trace.read)
-    macros = frozenset(map(bytes.decode, re.findall(rb"define\s+(\w+)", content)))
-    late_macros = frozenset(m for m in job.hints.late_macros if m.encode() in content)
-    on_disk = {name: file for name, file in files.items() if _is_on_disk(name)}
-    return _Header(path, trace, Watch(on_disk, site), macros, late_macros)
-
-
-def _is_on_disk(name: str) -> bool:
-    return not name.startswith(BEACON)
+    def _make(
+        self, name: str, job: Job, parts: Split, kept: Kept | None, with_kernel: bool
+    ) -> tuple[Header, Result | None]:
+        """Compiling the kernel in the same go saves time, unless others wait for the header."""
+        place = self._scratch
+        if kept and kept.prepare() and not self._trust.has_failed(kept):
+            self._trust.leave_probe(place := kept)
+        source = parts.joined(job.site) if with_kernel else parts.opening
+        names = job.request.name_expressions if with_kernel else ()
+        request = replace(job.request, options=parts.options, name_expressions=names)
+        with place.new_file() as (fd, path):
+            result = self._session.compile(request, source, Trace(job.site), create=fd)
+            made = result.trace.at_header_stop or result.trace
+            # A warning in a header would be lost on those who use it.
+            if with_kernel and any(file in result.log for file in made.read):
+                return self._make(name, job, parts, kept, with_kernel=False)[0], result
+            is_clean = with_kernel or (result.binary and not result.log)
+            if not (is_clean and made.reliable and not made.problem()):
+                os.truncate(fd, 0)
+            header = header_file.seal(os.dup(fd), made, job, self._maker)
+            self._remember(name, header)
+            fits = os.fstat(fd).st_size <= place.limit
+            shutil.move(path, f"{(place if fits else self._scratch).folder}/{name}")
+        place.trim()
+        return header, result if with_kernel else None
 
 
 def _has_two_names(made: Trace, used: Trace) -> bool:
@@ -167,7 +133,7 @@ def _in_real_folder(path: str) -> tuple[str, str]:
     return os.path.realpath(folder), name
 
 
-def _order_matters(parts: leading_includes.Split, header: _Header) -> bool:
+def _order_matters(parts: Split, header: Header) -> bool:
     """Whether the includes may mean something else where `parts` has moved them."""
     if not parts.hoisted_over and not parts.deferred:
         return False
@@ -177,12 +143,3 @@ def _order_matters(parts: leading_includes.Split, header: _Header) -> bool:
         or parts.deferred in header.late_macros
         or not all(path.startswith(toolkit) for path in header.trace.read)
     )
-
-
-def _continued(trace: Trace, site: Site) -> Trace:
-    direct = {
-        (site.origin if asker == trace.site.origin else asker, path) for asker, path in trace.direct
-    }
-    notes: dict[str, Any] = {name: set(getattr(trace, name)) for name in _NOTES}
-    notes["direct"] = direct
-    return Trace(site, files=dict(trace.files), **notes)

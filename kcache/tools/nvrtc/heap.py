@@ -2,17 +2,21 @@
 
 NVRTC maps a header into it in pieces of 64 kB for every compile, and then takes a page fault
 for each page that it touches, which is a fifth of the compile's time. Here the heap stays
-resident, and mapping a piece becomes reading it.
+resident, and mapping a piece becomes reading it. It also gets the same address in every process,
+since a header works only at the address where it was made.
 """
 
 import ctypes
+import fcntl
 import mmap
+import os
 from ctypes import CFUNCTYPE, c_int, c_long, c_size_t, c_void_p
 
 from kcache.tools.nvrtc.interpose import interpose, libc
 from kcache.tools.nvrtc.library import Nvrtc
 
 _SIZE = 512 << 20  # of address space; CUB fills 180 MB
+_ADDRESS = 1 << 38  # far from all that Linux places by itself, even with 39 bits of address
 _MAP_FIXED = 0x10
 _MAP = CFUNCTYPE(c_void_p, c_void_p, c_size_t, c_int, c_int, c_int, c_long, use_errno=True)
 _READ = CFUNCTYPE(c_long, c_int, c_void_p, c_size_t, c_long, use_errno=True)
@@ -26,6 +30,10 @@ class Heap:
         self._start = self._dirty_end = 0
         self._real_map, self._read = _MAP(("mmap", libc)), _READ(("pread", libc))
         self._callback = _MAP(self._map)
+
+    @property
+    def is_at_its_address(self) -> bool:
+        return self._start == _ADDRESS
 
     def reserve(self) -> bool:
         """Call before forking, so that all forks have it at one address and can share headers."""
@@ -45,12 +53,15 @@ class Heap:
             and flags & ~mmap.MAP_ANONYMOUS == mmap.MAP_PRIVATE | _MAP_FIXED
         )
         if at is None or not is_ours:
-            address: int = self._real_map(at, size, access, flags, fd, offset)
-            if size == _SIZE and not self._start:
+            is_the_heap = size == _SIZE and not self._start
+            wish = at or (_ADDRESS if is_the_heap else None)
+            address: int = self._real_map(wish, size, access, flags, fd, offset)
+            if is_the_heap:
                 self._start = self._dirty_end = address
                 libc.madvise(c_void_p(address), c_size_t(size), mmap.MADV_HUGEPAGE)
             return address
-        if flags & mmap.MAP_ANONYMOUS:
+        # While it makes a header, NVRTC takes its memory from an empty file of its own.
+        if flags & mmap.MAP_ANONYMOUS or fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_RDWR:
             # NVRTC wipes the whole heap after a compile; only what was handed out can be dirty.
             ctypes.memset(at, 0, max(0, min(size, self._dirty_end - at)))
             self._dirty_end = self._start if size == _SIZE else max(self._dirty_end, at + size)

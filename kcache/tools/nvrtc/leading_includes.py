@@ -30,9 +30,14 @@ class Split(NamedTuple):
     hoisted_over: frozenset[str]  # the words of any typedefs that an include was moved above
     deferred: str  # a macro that was taken out of the options, to be defined after the prefix
 
+    @property
+    def opening(self) -> str:
+        """The prefix, and the mark at which a precompiled header ends."""
+        return f"{self.prefix}#pragma nv_hdrstop\n"
+
     def joined(self, site: Site) -> str:
         definition = f"#define {self.deferred} 1\n#line 1\n" if self.deferred else ""
-        return f"{self.prefix}#line 1\n{definition}{line_directive(site, self.rest)}{self.rest}"
+        return f"{self.opening}#line 1\n{definition}{line_directive(site, self.rest)}{self.rest}"
 
 
 def split(request: Request, hints: Hints) -> Split:

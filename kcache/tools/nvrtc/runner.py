@@ -2,7 +2,6 @@
 
 import os
 import re
-from collections.abc import Mapping
 
 from kcache.model.entry import Inputs
 from kcache.model.request import Compiler, Job
@@ -22,7 +21,7 @@ from kcache.tools.nvrtc.heap import Heap
 from kcache.tools.nvrtc.portable_lookups import derive
 from kcache.tools.nvrtc.selfcheck import tracking_works
 from kcache.tools.nvrtc.session import Result, Session
-from kcache.tools.tool import Features, Product
+from kcache.tools.tool import Features, Product, Terms
 
 # What NVRTC says of a suffix that the GPU does not have, as in sm_80a.
 _REFUSED_TARGET = re.compile("invalid value for --gpu-architecture|with --nv_arch flag")
@@ -41,20 +40,20 @@ class NvrtcRunner:
             raise NoCompilerError(f"can't load {compiler.path}: {error}") from None
         if {before, identity.of(compiler.path)} != {compiler}:
             raise CompilerReplacedError(compiler.path)
-        self._shelf = Shelf(self._session, scratch)
+        self._shelf = Shelf(self._session, compiler, scratch)
         self._heap = Heap(self._session.nvrtc)
         tracks = tracking_works(self._session)
         self.features = Features(
             self._session.nvrtc.capabilities(), tracks, tracks and self._heap.reserve()
         )
 
-    def run(
-        self, job: Job, timeout: float, precompile: bool, stand_ins: Mapping[str, str] | None
-    ) -> Product:
-        request = job.request
+    def run(self, job: Job, terms: Terms) -> Product:
+        request, fast = job.request, None
+        if terms.precompile and self.features.has_pch:
+            kept = terms.kept if self._heap.is_at_its_address else None
+            fast = self._shelf.compile(job, terms._replace(kept=kept))
         source = line_directive(job.site, request.source) + request.source
-        fast = self._shelf.compile(job, timeout) if precompile and self.features.has_pch else None
-        result = fast or self._session.compile(request, source, Trace(job.site, stand_ins))
+        result = fast or self._session.compile(request, source, Trace(job.site, terms.stand_ins))
         self._raise_unless_answered(job, result)
         binary = result.binary or b""
         product = Product(

@@ -8,6 +8,9 @@ from kcache.tools.nvrtc.file_tracer import Trace
 from kcache.tools.nvrtc.portable_lookups import derive
 from kcache.tools.nvrtc.session import Session
 
+# These files stand in for the headers, so that a check needs no room on any disk.
+SHIPPED = f"{os.path.dirname(__file__)}/selfcheck_headers"
+
 _SOURCE = """
 #include "near.h"
 #include "/check/src/fixed.h"
@@ -26,9 +29,7 @@ _EXPECTED = {
 
 
 def tracking_works(session: Session) -> bool:
-    # Shipped files stand in, so that this needs no room on any disk.
-    shipped = f"{os.path.dirname(__file__)}/selfcheck_headers"
-    stand_ins = {path: f"{shipped}/{os.path.basename(path)}" for path in _FILES}
+    stand_ins = {path: f"{SHIPPED}/{os.path.basename(path)}" for path in _FILES}
     trace = Trace(Site("/check/src/check.cu", ("/check/inc",)), stand_ins)
     request = Request("", (), f"compute_{session.nvrtc.capabilities()[-1]}", "ptx")
     if session.compile(request, _SOURCE, trace).binary is None:

@@ -15,6 +15,8 @@ from kcache.tools.nvrtc.library import Nvrtc
 _REPORT = re.compile(
     r"^(?:ptxas info (?! *: \(C\d)|(?:ptxas +\.)? +\d+ bytes stack frame).*\n", re.MULTILINE
 )
+# The second is of each #line, which NVRTC warns of even where it comes after the header.
+_QUIET = ("--pch-messages=false", "--diag-suppress=20283")
 _VERBOSE = re.compile(r"(?<![^\s,])(-v|--verbose)(?![^\s,])")
 
 
@@ -38,9 +40,20 @@ class Session:
         with suppress(OSError):  # the self-check then fails
             self._tracer = Tracer(self.nvrtc, scratch)
 
-    def compile(self, request: Request, source: str, trace: Trace, *extra: str) -> Result:
+    def compile(
+        self,
+        request: Request,
+        source: str,
+        trace: Trace,
+        create: int | None = None,
+        use: int | None = None,
+    ) -> Result:
+        """`create` and `use` are descriptors of a precompiled header, which nobody can swap."""
+        header, extra = f"/proc/self/fd/{use if create is None else create}", []
+        if (create, use) != (None, None):
+            extra = [f"--{'use' if create is None else 'create'}-pch={header}", *_QUIET]
         if self._tracer:
-            self._tracer.start(trace)
+            self._tracer.start(trace, header.encode())
         try:
             os.chdir(trace.site.cwd or "/")  # debug information spells relative paths from here
         except OSError:

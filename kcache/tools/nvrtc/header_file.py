@@ -1,0 +1,111 @@
+"""A precompiled header on disk: what NVRTC wrote, then the trace of its making, then a checksum.
+
+NVRTC uses a header whatever has happened to its files, so the trace is checked before each use.
+"""
+
+import json
+import mmap
+import os
+import re
+import struct
+import zlib
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from kcache.model.request import Job, Site
+from kcache.tools.includes import Checker, File, Watch
+from kcache.tools.nvrtc.file_tracer import BEACON, NOTES, Trace
+
+FORMAT = "1"  # a part of each file's name, so releases with other formats never meet them
+
+_END = struct.Struct("<QI")  # the length of NVRTC's part, and the CRC-32 of all before this
+
+
+class Header(NamedTuple):
+    """An open file that was whole and fresh when it was loaded."""
+
+    fd: int
+    stamp: tuple[int, int]
+    is_usable: bool  # if not, the file only says that making it is not worth another try
+    maker: str  # tells apart the processes that have loaded NVRTC
+    trace: Trace
+    watch: Watch
+    macros: frozenset[str]  # those that it defines
+    late_macros: frozenset[str]  # those of the job's that it mentions
+
+    def holds(self) -> bool:
+        return self.stamp == _stamp(self.fd) and self.watch.holds()
+
+
+def seal(fd: int, made: Trace, job: Job, maker: str) -> Header:
+    """Complete the file that NVRTC has written, or an empty one for a header that is of no use."""
+    content = b"\n".join(file.raw for path in made.read if (file := made.files[path]))
+    facts = {
+        "maker": maker,
+        "origin": made.site.origin,
+        "files": _described(made.files),
+        "notes": {name: sorted(getattr(made, name)) for name in NOTES},
+        "macros": b" ".join(set(re.findall(rb"define\s+(\w+)", content))).decode(),
+        "late_macros": [macro for macro in job.hints.late_macros if macro.encode() in content],
+    }
+    size = os.fstat(fd).st_size
+    with open(fd, "ab", closefd=False) as stream:
+        stream.write(json.dumps(facts).encode())
+        stream.flush()
+        with mmap.mmap(fd, 0, prot=mmap.PROT_READ) as data:
+            stream.write(_END.pack(size, zlib.crc32(data)))
+    return _header(fd, _stamp(fd), size, facts, made)
+
+
+def load(fd: int, site: Site) -> Header | None:
+    """None if it is damaged, or if any file that it was made from has changed."""
+    with suppress(OSError, ValueError, LookupError, TypeError, struct.error):
+        stamp = _stamp(fd)
+        with mmap.mmap(fd, 0, prot=mmap.PROT_READ) as data, memoryview(data) as view:
+            size, checksum = _END.unpack(data[-_END.size :])
+            facts = json.loads(data[size : -_END.size])
+            if (trace := _trace_if_fresh(facts, site)) is None:
+                return None
+            if zlib.crc32(view[: -_END.size]) != checksum:
+                return None
+        return _header(fd, stamp, size, facts, trace)
+    return None
+
+
+def _header(
+    fd: int, stamp: tuple[int, int], size: int, facts: Mapping[str, Any], trace: Trace
+) -> Header:
+    on_disk = {path: file for path, file in trace.files.items() if _is_on_disk(path)}
+    macros = frozenset(facts["macros"].split()), frozenset(facts["late_macros"])
+    return Header(fd, stamp, size > 0, facts["maker"], trace, Watch(on_disk, trace.site), *macros)
+
+
+def _trace_if_fresh(facts: Mapping[str, Any], site: Site) -> Trace | None:
+    """The toolkit's headers are read too, since they may have been upgraded since."""
+    disk = Checker().replay(site)
+    files = {path: disk.at(path) if _is_on_disk(path) else None for path in facts["files"]}
+    if _described(files) != facts["files"]:
+        return None
+    notes: dict[str, Any] = {name: set() for name in NOTES}
+    for name, values in notes.items():
+        values.update(tuple(v) if isinstance(v, list) else v for v in facts["notes"][name])
+    return Trace(site._replace(file=facts["origin"]), files=files, **notes)
+
+
+def _described(files: Mapping[str, File | None]) -> dict[str, str | None]:
+    """Each file's digest, and which of them are one file, which `#pragma once` cares about."""
+    numbers: dict[tuple[int, int], int] = {}
+    return {
+        path: file and f"{file.digest} {numbers.setdefault(file.identity, len(numbers))}"
+        for path, file in files.items()
+    }
+
+
+def _is_on_disk(path: str) -> bool:
+    return not path.startswith(BEACON)
+
+
+def _stamp(fd: int) -> tuple[int, int]:
+    status = os.fstat(fd)
+    return status.st_size, status.st_mtime_ns

@@ -1,0 +1,136 @@
+"""Precompiled headers that outlive their run."""
+
+import os
+import random
+import time
+from pathlib import Path
+
+import pytest
+from freshness_cases import IS_A, IS_B
+from support import KERNEL, A, B, needs_nvrtc, value_in
+
+import kcache
+from kcache.inputs import settings
+
+pytestmark = needs_nvrtc(12, 8)
+
+# The name is one that kcache takes for slow to parse, so a lone build keeps its header.
+HEADER = "inc/cooperative_groups.h"
+
+
+@pytest.fixture
+def build(project):
+    """Builds one more edit in a new service. Gives its V, and whether it reused a header."""
+    project.write({HEADER: '#include "v.h"\n', "inc/v.h": IS_A})
+    edits = iter(range(1000))
+
+    def build():
+        project.write({"k.cu": f"#include <cooperative_groups.h>\n// {next(edits)}{KERNEL}"})
+        before = {path: path.stat().st_ino for path in kept("*.pch")}
+        outcome = project.build(include=["first", "inc"], cupy_defaults=False)
+        is_reused = before == {path: path.stat().st_ino for path in kept("*.pch")} != {}
+        (entry,) = project.json("inspect", outcome.key)["entries"]
+        return value_in(outcome.binary), is_reused and entry["precompiled_header"]
+
+    return build
+
+
+def kept(pattern="*"):
+    return sorted(Path(settings.load().kept.folder).glob(pattern))
+
+
+@pytest.mark.short
+def test_a_later_run_uses_one_until_its_files_change(project, build):
+    assert [build(), build()] == [(A, False), (A, True)] and len(kept("*.passed")) == 1
+    project.write({"inc/v.h": IS_A})  # only its time changes
+    assert build() == (A, True)
+    project.write({"inc/v.h": IS_B})
+    assert [build(), build()] == [(B, False), (B, True)]
+    project.write({"first/cooperative_groups.h": IS_A})
+    assert build() == (A, False)
+    assert project.json("verify", "--rebuild")["rebuilt"] == 6
+
+
+def test_an_installed_packages_headers_are_checked_too(project, tmp_path, monkeypatch):
+    folder = tmp_path / "site-packages/pkg"
+    monkeypatch.syspath_prepend(folder.parent)
+    for number, (text, value) in enumerate([(IS_A, A), (IS_B, B)]):
+        project.write({f"{folder}/cooperative_groups.h": text})
+        source = f"#include <cooperative_groups.h>\n// {number}{KERNEL}"
+        assert (
+            value_in(project.build(source, include=[folder], cupy_defaults=False).binary) == value
+        )
+        assert len(kept("*.pch")) == 1
+
+
+@pytest.mark.parametrize("damage", ["a bit", "the trace", "cut short", "empty"])
+def test_a_damaged_one_is_made_again(build, damage):
+    build()
+    (path,) = kept("*.pch")
+    data = bytearray(path.read_bytes())
+    data[-20 if damage == "the trace" else random.Random(1).randrange(len(data) // 2)] ^= 1
+    path.write_bytes({"cut short": data[: len(data) // 2], "empty": b""}.get(damage, data))
+    assert [build(), build()] == [(A, False), (A, True)]
+
+
+@pytest.mark.parametrize("what", ["folder", "file", "owner", "link"])
+def test_none_is_used_that_someone_else_could_have_written(build, what):
+    build()
+    (path,) = kept("*.pch")
+    if what == "owner" and os.geteuid():
+        pytest.skip("only root can give a file away")
+    if what == "owner":
+        os.chown(path, 65534, -1)
+    elif what == "link":
+        path.parent.symlink_to(path.parent.rename(f"{path.parent}-real"))
+    else:
+        (path if what == "file" else path.parent).chmod(0o777)
+    opened = path.stat().st_atime_ns
+    assert build()[0] == A
+    assert not kept("*.passed") and (what in ("file", "owner") or path.stat().st_atime_ns == opened)
+
+
+def test_an_nvrtc_that_fails_the_self_check_keeps_none(build):
+    build()
+    (probe,), (header,) = kept("*.probe"), kept("*.pch")
+    with open(probe, "r+b") as file:
+        file.seek(probe.stat().st_size // 8)
+        file.write(b"\xff" * (probe.stat().st_size // 2))
+    assert build()[0] == A and len(kept("*.failed")) == 1
+    header.unlink()
+    assert build() == (A, False) and not kept("*.pch")
+
+
+def test_they_are_bounded_shown_and_pruned(project, monkeypatch):
+    def build(number):
+        source = f"#include <cooperative_groups.h>\n#define V 1{KERNEL}"
+        project.build(source, include=["inc"], defines={"N": number}, cupy_defaults=False)
+        return project.json("stats")["header_cache"]
+
+    project.write({HEADER: ""})
+    size = build(0)["size"] and kept("*.pch")[0].stat().st_size
+    monkeypatch.setenv("KCACHE_HEADER_CACHE_SIZE", f"{size * 7 // 2}B")  # one is the probe's
+    assert [build(n)["headers"] for n in (1, 2, 3)] == [2, 2, 2]
+    assert "2 precompiled" in project.run("stats").stdout
+    assert not list(project.store.rglob("*.pch"))
+
+    old = kept("*.pch")[0]
+    os.utime(old, (time.time() - 40 * 86400, time.time()))
+    (old.parent / f"{'0' * 32}.new").touch()
+    (old.parent / "mine.pch").touch()
+    assert project.json("prune")["headers"] == 0 and not kept("*.new")
+    assert project.json("prune", "--older-than=30d", "--dry-run")["headers"] == 1 and old.exists()
+    assert project.json("prune", "--older-than=30d")["header_bytes"] > 0 and not old.exists()
+    project.run("prune", "--all")
+    assert [path.name for path in kept()] == ["CACHEDIR.TAG", "mine.pch"]
+
+
+@pytest.mark.parametrize("limit", ["0", "1k"])
+def test_a_batch_still_shares_one_that_cannot_be_kept(project, monkeypatch, limit):
+    monkeypatch.setenv("KCACHE_HEADER_CACHE_SIZE", limit)
+    project.write({"inc/v.h": IS_A})
+    kernels = [kcache.Kernel(f"#include <v.h>\n// {n}{KERNEL}", include=["inc"]) for n in range(4)]
+    with kcache.Cache() as cache:
+        cache.build(*kernels, arch="90", jobs=1)
+    assert all(entry["precompiled_header"] for entry in project.json("inspect", "k")["entries"])
+    assert sum(path.stat().st_size for path in kept()) <= 1024
