@@ -36,8 +36,12 @@ def _loader():
 
 
 def plain(path):
+    """Gives the time of the compiles alone, with NVRTC loaded."""
+    _compile(("", [], (), None))
+    started = time.perf_counter()
     for kernel in _kernels(path):
         _compile(kernel)
+    return time.perf_counter() - started
 
 
 def pool(path):

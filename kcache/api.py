@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import os
+import sys
 import weakref
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -16,9 +17,9 @@ from kcache.engine.stores import Stores
 from kcache.engine.witness import Witness
 from kcache.inputs import settings
 from kcache.inputs.settings import Settings
-from kcache.model.client import Profile
+from kcache.model.client import Profile, profile_if_installed
 from kcache.service.connection import Connection
-from kcache.service.orders import Cluster
+from kcache.service.orders import Cluster, Outlook
 from kcache.support import logs, run_link
 from kcache.support.cached import cached
 from kcache.support.errors import UsageError
@@ -37,16 +38,23 @@ if TYPE_CHECKING:  # imported where they are used, so that a program pays only f
 class Parts:
     """What a cache is made of. This is the one place where they are put together."""
 
-    def __init__(self, chosen: Settings) -> None:
+    def __init__(self, chosen: Settings, on_behalf_of: int = 0) -> None:
+        """`on_behalf_of` is the process for whose sake the service is to run, if not this one."""
         logs.set_up(None if chosen.origins["log"] == "default" else chosen.log)
         warnings, client = logs.Warnings(), CupyClient()
         self.settings, self.client = chosen, client
         self.stores = Stores(chosen.dir, chosen.layers, warnings)
-        service = Connection(SERVICE_MODULE, run_link.launcher(), chosen.dir)
+        service = Connection(SERVICE_MODULE, run_link.launcher(), chosen.dir, on_behalf_of)
         witness = Witness(self.stores.own, client)
         if path := os.environ.get(run_link.RECORDING):
             witness.record_into(path)
-        self.engine = Engine(chosen, self.stores, service, warnings, witness)
+        self.engine = Engine(chosen, self.stores, service, warnings, witness, self._outlook)
+
+    def _outlook(self, tool: str) -> Outlook | None:
+        if not (self.settings.look_ahead and (profile := profile_if_installed(self.client, tool))):
+            return None
+        modules = tuple(name for name, *_ in profile.hints.likely_openings if name in sys.modules)
+        return Outlook(self.stores.ledger.program, profile, run_link.recordings(), modules)
 
     def current_profile(self, tool: str) -> Profile:
         """With the compiler that is installed now, and with its headers read anew if it is new."""
@@ -103,6 +111,8 @@ class Cache:
         scheduler: str | None = None,
         progress: Progress | None = None,
         misses: bool = False,
+        from_store: str | bool = False,
+        used_within: float | str | None = None,
         strict: bool = False,
     ) -> list[Outcome]:
         """Store the kernels of manifests and recordings. One that is not stored has failed."""
@@ -114,7 +124,15 @@ class Cache:
             if check:
                 raise UsageError("a check changes nothing, so it can't pin")
         wanted: list[Source] = [*sources, *[Journal(self._parts.stores.own)] * misses]
-        batch = self._batch(wanted or ["."], arch, include, logs.Gaps(strict), progress)
+        gaps, parts = logs.Gaps(strict), self._parts
+        if from_store is not False:
+            from kcache.admin.rebuilding import recipes
+
+            pattern = None if from_store is True else from_store
+            wanted += recipes(parts.stores, parts.current_profile, pattern, used_within, gaps)
+        elif used_within is not None:
+            raise UsageError("--used-within chooses among the store's entries; add --from-store")
+        batch = self._batch(wanted or ["."], arch, include, gaps, progress)
         if check:
             return batch.check()
         cluster = None

@@ -17,6 +17,8 @@ class Statistics(NamedTuple):
     misses_by_reason: dict[str, int]
     bypassed: dict[str, int]  # by reason
     seconds_saved: float
+    guesses_built: int
+    guesses_used: int
 
 
 def of(store: Store) -> Statistics:
@@ -34,4 +36,6 @@ def of(store: Store) -> Statistics:
         by_reason(ledger.MISS),
         by_reason(ledger.BYPASS),
         round(counters.get(ledger.SECONDS_SAVED, 0), 3),
+        int(counters.get(ledger.GUESSES_BUILT, 0)),
+        int(counters.get(ledger.GUESSES_USED, 0)),
     )

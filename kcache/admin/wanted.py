@@ -9,7 +9,7 @@ from kcache.admin.misses import Missed
 from kcache.engine import explain
 from kcache.engine.stores import Stores
 from kcache.inputs import sources
-from kcache.inputs.kernel import Kernel
+from kcache.inputs.kernel import Kernel, PathLike
 from kcache.inputs.settings import Settings
 from kcache.model.client import Client
 from kcache.model.entry import Entry
@@ -38,7 +38,7 @@ class Wanted:
             kernel = self._changed(latest, changes)
             return list(self._misses(self._jobs(kernel, kernel.arch), ignored=()))
         with suppress(KcacheError):  # a manifest is only a help here
-            jobs = [j for j in self._jobs(".") if os.path.samefile(j.site.file, changes.source)]
+            jobs = [j for j in self._jobs(".") if _is_file(j, changes.source)]
             # Edits are left out, since the entries' own states show those.
             return list(self._misses(jobs, ignored=(Reason.SOURCE, Reason.HEADER)))
         return []
@@ -78,3 +78,8 @@ class Wanted:
                 miss = explain.miss(self._stores, job, diffs=True)
                 if miss.kind not in ignored:
                     yield Missed(job.name, job.request.arch, miss)
+
+
+def _is_file(job: Job, path: PathLike) -> bool:
+    """A recording's kernels mostly have none."""
+    return os.path.exists(job.site.file) and os.path.samefile(job.site.file, path)

@@ -15,6 +15,12 @@ def command(
         str | None,
         Option(metavar="FILE", help="Add each kernel that it asks for to this recording."),
     ] = None,
+    warm: Annotated[
+        list[str] | None,
+        Option(
+            metavar="RECORDING", help="Build this recording on idle cores, ahead of the program."
+        ),
+    ] = None,
     frozen: Annotated[bool, Option("--frozen", help="Make any compile an error.")] = False,
     audit: Annotated[
         bool,
@@ -33,6 +39,10 @@ def command(
     if audit and frozen:
         raise UsageError("--audit compiles what is missing, so it can't be --frozen")
     chosen = settings.load(dir=cache_dir, frozen=False if audit else frozen or None)
+    if warm:
+        from kcache import head_start
+
+        head_start.give(chosen, warm)
     try:
         report = launch.run(chosen, program, launch.Checks(record, audit, strict))
     except launch.CannotStart as error:

@@ -27,6 +27,10 @@ def command(
     output.field("misses", _broken_down(found.misses_by_reason))
     if found.bypassed:
         output.field("bypassed", _broken_down(found.bypassed))
+    if found.guesses_built:
+        output.field(
+            "guesses", f"{found.guesses_used:,} used of {found.guesses_built:,} built ahead"
+        )
     output.field("saved", f"{units.format_duration(found.seconds_saved)} of compiling")
     kept, usage = settings.kept, settings.kept.usage()
     if usage.headers:

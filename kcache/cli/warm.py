@@ -6,12 +6,13 @@ from kcache.cli.outcomes import exit_status, shown
 from kcache.cli.output import Output
 from kcache.cli.parameters import Argument, Option
 from kcache.engine.batch import Outcome, Progress
+from kcache.support.errors import UsageError
 
 
 def command(
     sources: Annotated[
         list[str] | None,
-        Argument(metavar="MANIFEST | RECORDING", hidden=True),
+        Argument(metavar="MANIFEST | RECORDING | PATTERN", hidden=True),
     ] = None,
     arch: shared.Arch = None,
     include: shared.Include = None,
@@ -22,6 +23,13 @@ def command(
     misses: Annotated[
         bool, Option("--misses", help="Build what programs have missed, for the GPUs they had.")
     ] = False,
+    from_store: Annotated[
+        bool, Option("--from-store", help="Build the store's own requests, or a PATTERN's, again.")
+    ] = False,
+    used_within: Annotated[
+        str | None,
+        Option(metavar="AGE", help="With --from-store: only those used so lately (30d)."),
+    ] = None,
     strict: shared.Strict = False,
     pin: Annotated[
         str | None,
@@ -44,6 +52,13 @@ def command(
     The default is the nearest kcache.toml, or pyproject.toml with [tool.kcache].
     """
     output = Output(as_json, quiet)
+    pattern = None
+    if from_store and sources:
+        pattern, *sources = sources
+        if sources:
+            raise UsageError(
+                "--from-store takes one pattern; quote it, so that the shell leaves it"
+            )
     with Cache(cache_dir, timeout=timeout) as cache:
 
         def work(progress: Progress) -> list[Outcome]:
@@ -57,6 +72,8 @@ def command(
                 scheduler=scheduler,
                 progress=progress,
                 misses=misses,
+                from_store=pattern or from_store,
+                used_within=used_within,
                 strict=strict,
             )
 

@@ -2,24 +2,28 @@
 
 import itertools
 import logging
+import math
 import threading
 import time
 from _socket import socket
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from contextvars import copy_context
 from typing import TYPE_CHECKING
 
 from kcache.engine import comparison, explain
+from kcache.engine.look_ahead import LookAhead
 from kcache.engine.stores import Answer, Stores
 from kcache.model.entry import Entry
 from kcache.model.reasons import Miss, Origin
 from kcache.model.request import Compiler, Job
-from kcache.service.orders import Cluster, Goal, Order, Verb
+from kcache.service.orders import Cluster, Goal, Order, Priority, Verb
+from kcache.service.pool import Check
 from kcache.service.protocol import Head
 from kcache.service.server import TICK_SECONDS, Caller, Server
 from kcache.service.workers import Workers
+from kcache.store import guesses
 from kcache.support.locks import Hold
 
 if TYPE_CHECKING:
@@ -41,10 +45,11 @@ def main(listener: socket, first_client: str) -> None:
 class _Claim:
     """A request that one of the service's threads is compiling, for the others to wait on."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_guess: bool) -> None:
+        self.is_guess = is_guess
         self.is_over = threading.Event()
         self.answer: Answer | None = None
-        self.turns = itertools.count(1)  # of those who wait
+        self.turns = itertools.count(0 if is_guess else 1)  # of those who wait
 
 
 class Builder:
@@ -54,17 +59,22 @@ class Builder:
         self._workers = workers
         self._lock = threading.Lock()
         self._threads = ThreadPoolExecutor(4)
+        self._guess_threads = ThreadPoolExecutor(1)
         self._flushing = threading.Lock()
         self._stores: dict[tuple[str, ...], Stores] = {}
         self._remotes: dict[tuple[str, float], Remote] = {}
+        self._look_aheads: dict[Stores, LookAhead] = {}
         self._claims: dict[tuple[str, str], _Claim] = {}
 
     def handle(self, verb: Verb, head: Head, caller: Caller) -> tuple[Head, bytes]:
+        comparison.readers_cwd.set(head.get("cwd", ""))
         if verb is Verb.GET:
-            comparison.readers_cwd.set(head.get("cwd", ""))
             return self._get(Job.from_json(head["job"]), Order.from_json(head["order"]), caller)
         cluster = Cluster(*head["cluster"]) if head.get("cluster") else None
-        if verb is Verb.PREPARE and not head.get("wait", True):
+        if verb is Verb.EXPECT:
+            order = Order.from_json(head["order"])
+            self._look_ahead(order, caller).expect(order, head["target"])
+        elif verb is Verb.PREPARE and not head.get("wait", True):
             self._workers.pool(Compiler(**head["compiler"])).start()
         elif verb is Verb.PREPARE:
             compiler = Compiler(**head["compiler"])
@@ -74,6 +84,8 @@ class Builder:
         elif verb is Verb.RELEASE and cluster:
             self._workers.release(cluster)
         elif verb is Verb.LEAVE:
+            for look_ahead in list(self._look_aheads.values()):
+                look_ahead.leave(caller.pid)
             self._flush()
         return {}, b""
 
@@ -81,7 +93,12 @@ class Builder:
         self._workers.stop_idle(idle_seconds)
         self._flush()  # so that what was built can explain the next miss
 
+    def is_busy(self) -> bool:
+        return any(look_ahead.is_busy for look_ahead in list(self._look_aheads.values()))
+
     def close(self) -> None:
+        for look_ahead in list(self._look_aheads.values()):
+            look_ahead.close()
         self._workers.close()
         self._flushing.acquire(timeout=5)  # for good, since the process is about to end
 
@@ -91,21 +108,51 @@ class Builder:
                 stores.ledger.flush()
 
     def _get(self, job: Job, order: Order, caller: Caller) -> tuple[Head, bytes]:
-        with self._lock:
-            if (places := (order.directory, *order.layers)) not in self._stores:
-                # The client has met any damage already, and has warned of it.
-                self._stores[places] = Stores(order.directory, order.layers, warnings=None)
-        stores, remote = self._stores[places], self._remote(order)
-        answer = None
-        if remote and order.goal in (Goal.FETCH, Goal.BUILD):
-            answer = _fetch(stores, remote, job, caller)
+        stores, remote = self._stores_of(order), self._remote(order)
+        if order.outlook:
+            self._look_ahead(order, caller).notice(job, order)
+        answer = self.fetch(job, order, caller.check)
         if not answer and order.goal is not Goal.FETCH:
             answer = self._build(stores, job, order, caller)
-        head: Head = {"remote_is_down": bool(remote and remote.is_given_up)}
+        head: Head = {"remote_failure": remote.failure if remote else ""}
         if not answer:
             return head, b""
         head |= {"origin": answer.origin, "miss": answer.miss, "unstored": answer.unstored}
         return head, answer.entry.file
+
+    def _stores_of(self, order: Order) -> Stores:
+        with self._lock:
+            if (places := (order.directory, *order.layers)) not in self._stores:
+                # The client has met any damage already, and has warned of it.
+                self._stores[places] = Stores(order.directory, order.layers, warnings=None)
+        return self._stores[places]
+
+    def _look_ahead(self, order: Order, caller: Caller) -> LookAhead:
+        stores, slots = self._stores_of(order), self._workers.local_slots(caller)
+        with self._lock:
+            if not ((found := self._look_aheads.get(stores)) and found.enter(caller.pid)):
+                found = self._look_aheads[stores] = LookAhead(stores, slots, self, caller.pid)
+        return found
+
+    def fetch(self, job: Job, order: Order, check: Check) -> Answer | None:
+        stores, remote = self._stores_of(order), self._remote(order)
+        if remote and order.goal in (Goal.FETCH, Goal.BUILD):
+            for entry in remote.entries(job.request.digest):
+                if stores.match(entry, job):
+                    return Answer(entry, Origin.REMOTE, unstored=stores.publish(entry))
+                check()
+        return None
+
+    def guess(self, job: Job, order: Order, check: Check) -> bool:
+        """See `Guesser`. One that somebody else is building is left to them."""
+        stores = self._stores_of(order)
+        if order.goal is Goal.TRIAL:
+            self._compile(stores, job, order, check)
+            return True
+        with self._claim(stores, job, math.inf, is_guess=True) as (claim, is_ours):
+            if is_ours:
+                claim.answer = self._build_locked(stores, job, order, check)
+        return not (claim.answer and claim.answer.unstored)
 
     def _remote(self, order: Order) -> "Remote | None":
         if not order.remote:
@@ -121,7 +168,7 @@ class Builder:
         deadline = time.monotonic() + order.timeout + _LOCK_GRACE_SECONDS
         if order.goal is Goal.TRIAL:
             with slots.take(order.priority, caller.check):
-                return Answer(self._compile(stores, job, order, caller), Origin.COMPILER)
+                return Answer(self._compile(stores, job, order, caller.check), Origin.COMPILER)
         while True:
             claim = self._claims.get((stores.own.root, job.request.digest))
             if claim is None or time.monotonic() > deadline:
@@ -130,16 +177,19 @@ class Builder:
                     self._claim(stores, job, deadline) as (claim, is_ours),
                 ):
                     if is_ours:
-                        claim.answer = self._build_locked(stores, job, order, caller)
+                        claim.answer = self._build_locked(stores, job, order, caller.check)
                         return claim.answer
-            answer = _wait_for_rival(stores, job, claim, deadline, caller.check)
+            with slots.resting() if claim.is_guess else nullcontext():
+                answer = _wait_for_rival(stores, job, claim, deadline, caller.check)
             if answer and order.goal is Goal.BUILD:
                 return answer
 
     @contextmanager
-    def _claim(self, stores: Stores, job: Job, deadline: float) -> Iterator[tuple[_Claim, bool]]:
+    def _claim(
+        self, stores: Stores, job: Job, deadline: float, is_guess: bool = False
+    ) -> Iterator[tuple[_Claim, bool]]:
         """Never waits. Past the deadline, whoever holds the request is taken for stuck."""
-        key, ours = (stores.own.root, job.request.digest), _Claim()
+        key, ours = (stores.own.root, job.request.digest), _Claim(is_guess)
         is_overdue = time.monotonic() > deadline
         if (claim := self._claims.setdefault(key, ours)) is not ours:
             yield (ours, True) if is_overdue else (claim, False)
@@ -151,48 +201,44 @@ class Builder:
             del self._claims[key]
             ours.is_over.set()
 
-    def _build_locked(self, stores: Stores, job: Job, order: Order, caller: Caller) -> Answer:
+    def _build_locked(self, stores: Stores, job: Job, order: Order, check: Check) -> Answer:
         if order.goal is Goal.BUILD and (answer := stores.find(job)):
             return answer
         # The explanation reads earlier entries, so it is worked out while the compiler runs.
-        explaining = self._threads.submit(copy_context().run, _count_miss, stores, job, order)
+        threads = self._guess_threads if order.priority is Priority.GUESS else self._threads
+        explaining = threads.submit(copy_context().run, _count_miss, stores, job, order)
         try:
-            entry = self._compile(stores, job, order, caller)
+            entry = self._compile(stores, job, order, check)
         finally:
             miss = explaining.result()
         if entry.refused and not (order.stores_refusal and entry.includes_digest):
             return Answer(entry, Origin.COMPILER, None, miss)
+        if entry.built.guessed and entry.includes_digest:
+            guesses.leave(stores.own, job.request.digest, miss)
+            stores.ledger.guessed(was_used=False)
         untracked = f"can't tell which headers {job.name} was compiled from (see `kcache doctor`)"
         unstored = stores.publish(entry) if entry.includes_digest else untracked
         return Answer(entry, Origin.COMPILER, None, miss, unstored)
 
-    def _compile(self, stores: Stores, job: Job, order: Order, caller: Caller) -> Entry:
+    def _compile(self, stores: Stores, job: Job, order: Order, check: Check) -> Entry:
         def differences(entry: Entry) -> str:
             if stores.match(entry, job):
                 return ""
             return comparison.summary(comparison.changes(entry, job, stores.checker))
 
-        return self._workers.compile(job, order, caller, differences)
+        return self._workers.compile(job, order, check, differences)
 
 
 def _count_miss(stores: Stores, job: Job, order: Order) -> Miss:
     miss = order.miss or explain.miss(stores, job, diffs=True)
     log.info("%s: compiling for %s: %s", job.name, job.request.arch, miss.explanation)
-    if order.goal is Goal.BUILD:
+    if order.goal is Goal.BUILD and order.priority is not Priority.GUESS:
         stores.ledger.missed(miss.kind)
     return miss
 
 
-def _fetch(stores: Stores, remote: "Remote", job: Job, caller: Caller) -> Answer | None:
-    for entry in remote.entries(job.request.digest):
-        if stores.match(entry, job):
-            return Answer(entry, Origin.REMOTE, unstored=stores.publish(entry))
-        caller.check()
-    return None
-
-
 def _wait_for_rival(
-    stores: Stores, job: Job, claim: _Claim, deadline: float, check: Callable[[], None]
+    stores: Stores, job: Job, claim: _Claim, deadline: float, check: Check
 ) -> Answer | None:
     """Wait until another thread or process is done with the request, and take what it made."""
     while not claim.is_over.wait(5 * TICK_SECONDS) and time.monotonic() < deadline:

@@ -1,17 +1,19 @@
 """The one way from a job to an entry: the stores, in this process, and then the service."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from kcache.engine.stores import Answer, Stores
 from kcache.engine.witness import Witness
+from kcache.inputs import stamps
 from kcache.inputs.settings import Settings
 from kcache.model import entryfile
 from kcache.model.entry import Entry
 from kcache.model.reasons import Miss, Origin, Reason, Verdict
 from kcache.model.request import Compiler, Job
 from kcache.service.connection import Cancel, Connection, StuckError
-from kcache.service.orders import Cluster, Goal, Order, Priority, Verb
+from kcache.service.orders import Cluster, Goal, Order, Outlook, Priority, Verb
+from kcache.store import guesses
 from kcache.support.errors import FrozenMissError, InternalError, NoCompilerError
 from kcache.support.logs import Warnings
 from kcache.tools.tool import Features, Precompile
@@ -31,7 +33,10 @@ class Engine:
         service: Connection,
         warnings: Warnings,
         witness: Witness,
+        outlook: Callable[[str], Outlook | None],
     ) -> None:
+        """`outlook` gives what the service needs to look ahead, for a tool."""
+        self._outlook = outlook
         self.stores = stores
         self.warnings = warnings
         self.witness = witness
@@ -62,7 +67,9 @@ class Engine:
 
     def get(self, job: Job) -> Answer:
         """For a running program, which gets its kernel whatever is wrong with the store."""
-        answer = self.find(job) or self._after_miss(job)
+        answer = self.find(job, for_program=True) or self._after_miss(job)
+        if answer.miss:
+            self.witness.missed(_stamped(job), answer.miss, answer.entry.verdict)
         self.witness.asked(job, answer.entry.verdict)
         if answer.unstored:
             self.warnings.once(
@@ -70,10 +77,20 @@ class Engine:
             )
         return answer
 
-    def find(self, job: Job) -> Answer | None:
+    def find(self, job: Job, for_program: bool = False) -> Answer | None:
         """Look in the stores, and count a hit."""
-        if answer := self.stores.find(job):
-            self.stores.ledger.used(answer.entry, job.site)
+        answer = self.stores.find(job)
+        return answer and self._counted(job, answer, for_program)
+
+    def _counted(self, job: Job, answer: Answer, for_program: bool) -> Answer:
+        """A program's first use of a guess is the miss that it would have been."""
+        ledger, entry = self.stores.ledger, answer.entry
+        if entry.built.guessed and (miss := guesses.take(self.stores.own, entry.request_digest)):
+            ledger.guessed(was_used=True)
+            if for_program and not self.is_frozen:
+                ledger.missed(miss.kind)
+                answer = answer._replace(miss=miss)
+        ledger.used(entry, job.site, hit=answer.miss is None)
         return answer
 
     def fetch(self, job: Job, cancel: Cancel | None = None) -> Answer | None:
@@ -101,12 +118,10 @@ class Engine:
         return self.build(job, cancel, stand_ins=stand_ins, **details).entry
 
     def _after_miss(self, job: Job) -> Answer:
-        from kcache.inputs import stamps
-
-        stamped = job._replace(site=stamps.with_named_file(job.site))
-        if answer := (self.fetch(stamped) if self.is_frozen else self.build(stamped)):
-            if answer.miss:
-                self.witness.missed(stamped, answer.miss, answer.entry.verdict)
+        stamped = _stamped(job)
+        if not self.is_frozen:
+            return self.build(stamped, outlook=self._outlook(job.compiler.tool))
+        if answer := self.fetch(stamped):
             return answer
         from kcache.engine import explain
 
@@ -128,16 +143,21 @@ class Engine:
         except StuckError:
             self._order = self._order._replace(remote="")  # its file system may be what hangs
             raise
-        if reply["remote_is_down"]:
+        if failure := reply["remote_failure"]:
+            self.warnings.once(f"{failure}; compiling here instead", "remote")
             self._order = self._order._replace(remote="")
         if not payload:
             return None
         entry, origin = entryfile.decode(payload), Origin(reply["origin"])
         watch = None if order.goal is Goal.TRIAL else self.stores.match(entry, job)
-        if watch:
-            self.stores.ledger.used(entry, job.site, hit=origin is not Origin.COMPILER)
         miss = reply["miss"] and Miss.from_json(reply["miss"])
-        return Answer(entry, origin, watch, miss, reply["unstored"])
+        answer = Answer(entry, origin, watch, miss, reply["unstored"])
+        return self._counted(job, answer, order.priority is Priority.PROGRAM) if watch else answer
+
+    def expect(self, tool: str, target: str) -> None:
+        """Have the service start on a program's recordings, before it asks for anything."""
+        order = self._order._replace(outlook=self._outlook(tool))
+        self._service.tell(Verb.EXPECT, {"order": order._asdict(), "target": target})
 
     def start(self, compiler: Compiler) -> None:
         """Have the service load a compiler, while this process gets ready to use it."""
@@ -162,6 +182,11 @@ class Engine:
     def close(self) -> None:
         self.leave_service()
         self.stores.ledger.flush()
+
+
+def _stamped(job: Job) -> Job:
+    """Only a miss pays for reading the file that the source names."""
+    return job._replace(site=stamps.with_named_file(job.site))
 
 
 def _is_first_hand(answer: Answer) -> bool:

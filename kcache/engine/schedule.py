@@ -1,7 +1,7 @@
 """In which order a batch is compiled, and which of it gets precompiled headers."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -25,7 +25,7 @@ class Step(NamedTuple):
 class _Group(NamedTuple):
     """Jobs that could share a precompiled header."""
 
-    members: list[int]  # longest first
+    members: list[int]  # its header's maker first
     parse: float  # the seconds of each that go into the headers that they share
 
     @property
@@ -45,46 +45,69 @@ def costs(jobs: Sequence[Job], misses: Sequence[Miss], may_precompile: bool) -> 
 
 
 def plan(costs: Sequence[Cost], slots: int, keeps_headers: bool = False) -> list[Step]:
-    """Longest first."""
+    """For a batch: longest first."""
     seconds = [cost.seconds for cost in costs]
     order = sorted(range(len(costs)), key=lambda number: -seconds[number])
-    alike = defaultdict(list)
-    for number in order:
-        alike[costs[number].group].append(number)
-    groups = [
-        _Group(members, costs[members[0]].shared_seconds)
-        for name, members in alike.items()
-        if name and len(members) > 1
-    ]
-    modes = [Precompile.IF_KEPT if cost.group else Precompile.NEVER for cost in costs]
-    slow = [members[0] for members in alike.values() if costs[members[0]].is_worth_keeping]
+    groups = _groups(costs, order)
+    shared = _worth_a_header(groups, seconds, slots, cpu_weight=1)
+    ways = _ways(costs, shared)
+    slow = [members[0] for members, _ in groups if costs[members[0]].is_worth_keeping]
     for number in slow[:_MOST_KEPT] if keeps_headers else ():
-        modes[number] = Precompile.ASIDE
+        ways[number] = max(ways[number], Precompile.ASIDE)
     stage: dict[int, int] = {}
-    for members, parse in _worth_a_header(groups, seconds, slots):
-        for number in members:
-            modes[number] = Precompile.SHARED
+    for members, parse in shared:
         # The first member makes the header. The others go to the back, so that no worker sits
         # waiting for it. A long compile keeps its place, since the wait adds little to its time.
         short = [number for number in members[1:] if seconds[number] < 3 * parse]
         stage |= dict.fromkeys(short, 2 if parse > _SLOW_SECONDS else 1)
     order.sort(key=lambda number: stage.get(number, 0))
-    return [Step(number, modes[number]) for number in order]
+    return [Step(number, ways[number]) for number in order]
 
 
-def _worth_a_header(groups: list[_Group], seconds: list[float], slots: int) -> list[_Group]:
+def ahead(costs: Sequence[Cost], slots: int) -> list[Step]:
+    """For guesses: in their own order, but each so much earlier as it takes longer."""
+    seconds = [cost.seconds for cost in costs]
+    # The cores would be idle, so only the time counts that the program has to wait.
+    shared = _worth_a_header(_groups(costs, range(len(costs))), seconds, slots, cpu_weight=0)
+    for members, parse in shared:
+        for number in members:
+            seconds[number] += parse * ((_MAKING if number == members[0] else 0) + _USING - 1)
+    asked_at = list(accumulate(each / slots for each in seconds))
+    order = sorted(range(len(costs)), key=lambda number: asked_at[number] - seconds[number])
+    ways = _ways(costs, shared)
+    return [Step(number, ways[number]) for number in order]
+
+
+def _groups(costs: Sequence[Cost], order: Iterable[int]) -> list[_Group]:
+    alike = defaultdict(list)
+    for number in order:
+        alike[costs[number].group].append(number)
+    return [_Group(each, costs[each[0]].shared_seconds) for name, each in alike.items() if name]
+
+
+def _ways(costs: Sequence[Cost], shared: list[_Group]) -> list[Precompile]:
+    sharing = {number for group in shared for number in group.members}
+    unshared = (Precompile.IF_KEPT if cost.group else Precompile.NEVER for cost in costs)
+    return [Precompile.SHARED if n in sharing else way for n, way in enumerate(unshared)]
+
+
+def _worth_a_header(
+    groups: list[_Group], seconds: list[float], slots: int, cpu_weight: int
+) -> list[_Group]:
     """A header saves CPU time, but its group ends later than if it were compiled side by side.
 
     So the groups that would end last may go without one. Of those choices, this takes the one
-    with the least product of wall time and CPU time.
+    with the least product of wall time and CPU time, or with the least wall time.
     """
 
     def end(group: _Group) -> float:
         return seconds[group.members[0]] + group.parse * (_MAKING + _USING - 1)
 
-    groups, longest = sorted(groups, key=end), max(seconds, default=0)
+    groups = sorted((group for group in groups if len(group.members) > 1), key=end)
+    longest = max(seconds, default=0)
     # For the first n groups with a header, from none to all.
     cpu_times = accumulate((-group.saving for group in groups), initial=sum(seconds))
     ends = [0, *map(end, groups)]
-    costs = [cpu * max(cpu / slots, longest, ends[n]) for n, cpu in enumerate(cpu_times)]
+    walls = [(max(cpu / slots, longest, ends[n]), cpu) for n, cpu in enumerate(cpu_times)]
+    costs = [(wall * cpu**cpu_weight, cpu) for wall, cpu in walls]
     return groups[: costs.index(min(costs))]

@@ -60,7 +60,7 @@ class Recipe:
     own_target: str = ""  # one with a suffix, such as sm_90a, that a recorded program asked for
     tool: str = DEFAULT_TOOL  # whose options these are, and which decides the profile
     verdict: Verdict = Verdict.COMPILED  # with any other, a refusal is no failure
-    missed_on: str = ""  # the target for which a journal has it
+    asked_for: str = ""  # the target for which a journal or a store has it
     package: str = ""  # that asked for it
     outdated: str = ""  # why a program may no longer ask for it
 

@@ -96,7 +96,7 @@ class LineReader:
             default_folders=line.get("cupy_headers", False),
             own_target=line.get("arch", ""),
             verdict=verdict,
-            missed_on=line.get("target", ""),
+            asked_for=line.get("target", ""),
             package=next(iter(line.get("packages", ())), name.partition("@")[2].partition(".")[0]),
         )
 

@@ -16,9 +16,9 @@ from kcache.support.errors import UsageError, suggestion
 
 MAX_KERNELS = 20_000
 
-_LISTS = ("arch", "include", "options", "name_expressions")
+_LISTS = ("arch", "include", "options", "name_expressions", "recordings")
 _SHARED = {
-    **dict.fromkeys(_LISTS, list),
+    **dict.fromkeys(_LISTS[:-1], list),
     "defines": dict,
     "matrix": dict,
     "emit": str,
@@ -44,15 +44,32 @@ def _tools(path: str) -> dict[str, Any]:
     return tools if isinstance(tools, dict) else {}
 
 
-def read(path: str) -> list[Recipe]:
+def _document(path: str) -> dict[str, Any]:
     document = text.read_toml(path)
     if "tool" in document or os.path.basename(path) == "pyproject.toml":
         document = _tools(path).get("kcache", {})
-    where = ""
     try:
-        _check(document, {"defaults": dict, "kernel": list})
-        where = "[defaults]: "
+        return _checked(document, {"defaults": dict, "kernel": list, "recordings": list})
+    except UsageError as error:
+        raise UsageError(f"{path}: {error}") from None
+
+
+def recordings(path: str) -> tuple[str, ...]:
+    names = _document(path).get("recordings", ())
+    return tuple(text.absolute(name, os.path.dirname(path)) for name in names)
+
+
+def default_targets(path: str) -> tuple[str, ...]:
+    """Call it after `read`, which checks them."""
+    return targets.parse(_document(path).get("defaults", {}).get("arch", ()))
+
+
+def read(path: str) -> list[Recipe]:
+    """Its own kernels, without those of its recordings."""
+    document, where = _document(path), "[defaults]: "
+    try:
         defaults = _checked(document.get("defaults", {}), _SHARED)
+        targets.parse(defaults.get("arch", ()))
         recipes: list[Recipe] = []
         for number, table in enumerate(document.get("kernel", []), 1):
             where = f"kernel {number}: "
@@ -60,7 +77,7 @@ def read(path: str) -> list[Recipe]:
             recipes += _expanded(merged, os.path.dirname(path), MAX_KERNELS - len(recipes))
     except UsageError as error:
         raise UsageError(f"{path}: {where}{error}") from None
-    if not recipes:
+    if not recipes and not document.get("recordings"):
         section = "tool.kcache.kernel" if path.endswith("pyproject.toml") else "kernel"
         raise UsageError(f"{path} lists no kernels; add a [[{section}]] with a source")
     return recipes

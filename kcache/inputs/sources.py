@@ -3,6 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from kcache.inputs import kernel, line_reader, manifest, recording
@@ -25,7 +26,7 @@ class Item(NamedTuple):
     recipe: Recipe
 
 
-Source = Kernel | PathLike | Journal
+Source = Kernel | PathLike | Journal | Recipe
 
 
 def items(
@@ -64,8 +65,8 @@ def items(
 
 
 def _wanted_targets(recipe: Recipe, settings: Settings) -> tuple[str, ...]:
-    if recipe.missed_on:
-        return (recipe.missed_on, *settings.arch)
+    if recipe.asked_for:
+        return (recipe.asked_for, *recipe.arch, *settings.arch)
     overriding = settings.arch if settings.origins["arch"] == "KCACHE_ARCH" else ()
     return overriding or recipe.arch or settings.arch or (targets.NATIVE,)
 
@@ -86,6 +87,8 @@ def _warn_of_overridden_options(recipes: list[Recipe], profiles: dict[str, Profi
 def _recipes(
     source: Source, cwd: str, find_profile: Callable[[str], Profile], gaps: Gaps
 ) -> list[Recipe]:
+    if isinstance(source, Recipe):
+        return [source]
     if isinstance(source, Kernel):
         return [kernel.read(source, cwd)]
     if isinstance(source, Journal):
@@ -93,8 +96,15 @@ def _recipes(
     path = text.absolute(os.fspath(source), cwd)
     if path.endswith((".cu", ".cuh")):
         raise UsageError(f"{source} is a source, not a manifest; use `kcache build`")
-    if not recording.is_recording(path):
-        return manifest.read(manifest.find(path) if os.path.isdir(path) else path)
+    if recording.is_recording(path):
+        return _recorded(path, find_profile, gaps)
+    path = manifest.find(path) if os.path.isdir(path) else path
+    listed, arch = manifest.read(path), manifest.default_targets(path)
+    recorded = (_recorded(each, find_profile, gaps) for each in manifest.recordings(path))
+    return listed + [replace(recipe, arch=arch) for recipes in recorded for recipe in recipes]
+
+
+def _recorded(path: str, find_profile: Callable[[str], Profile], gaps: Gaps) -> list[Recipe]:
     if recipes := line_reader.recipes(recording.read(path, gaps.warn), path, find_profile, gaps):
         return recipes
     raise UsageError(f"{path} holds no kernels")

@@ -4,8 +4,8 @@ A client turns its own calls into `Call`s for a tool. All that the layers below 
 its profile.
 """
 
-from collections.abc import Iterator
-from typing import NamedTuple, Protocol
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, Protocol
 
 from kcache.model.reasons import Finding
 from kcache.model.request import Compiler, Hints, Site, Stamp
@@ -25,6 +25,13 @@ class Profile(NamedTuple):
     after: tuple[str, ...] = ()
     hints: Hints = Hints()
     stamps: tuple[Stamp, ...] = ()  # of the client's own package, for the sources that it writes
+
+    @classmethod
+    def from_json(cls, row: Sequence[Any]) -> "Profile":
+        profile = cls(*_frozen(row))
+        stamps = tuple(map(Stamp._make, profile.stamps))
+        compiler, hints = Compiler(*profile.compiler), Hints(*profile.hints)
+        return profile._replace(compiler=compiler, hints=hints, stamps=stamps)
 
     @property
     def folders(self) -> tuple[str, ...]:
@@ -53,6 +60,10 @@ class Profile(NamedTuple):
             return site
         moved = self.with_default_folders(site._replace(search=site.own_folders))
         return moved._replace(packages=site.packages)
+
+
+def _frozen(value: Any) -> Any:
+    return tuple(map(_frozen, value)) if isinstance(value, list) else value
 
 
 class OwnCache(NamedTuple):

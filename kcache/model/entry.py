@@ -108,6 +108,7 @@ class Provenance(NamedTuple):
     time: float
     seconds: float  # of CPU, so that waiting is left out
     pch: bool
+    guessed: bool = False  # nobody had asked for it yet
 
 
 @dataclass(frozen=True)

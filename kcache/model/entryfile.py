@@ -72,6 +72,7 @@ def decode(data: bytes) -> Entry:
                 float(built["time"]),
                 float(built["seconds"]),
                 bool(built["pch"]),
+                bool(built.get("guessed")),
             ),
             binary=data[head_end + inputs_size :],
             load_inputs=partial(_inputs, data[head_end : head_end + inputs_size]),

@@ -139,6 +139,13 @@ class Site(NamedTuple):
         """Headers here are read once in a process, and entries keep no copies of them."""
         return _as_prefixes(self.toolkit + self.packages)
 
+    def with_folders(self, moves: Mapping[str, str]) -> "Site":
+        search, toolkit, packages = (
+            tuple(moves.get(folder, folder) for folder in folders)
+            for folders in (self.search, self.toolkit, self.packages)
+        )
+        return self._replace(search=search, toolkit=toolkit, packages=packages)
+
     @lru_cache(64)  # noqa: B019 - a program's kernels mostly have the same site
     def as_row(self) -> str:
         """As JSON, for the index. Release 0.1.0 reads it unless it needs the last three fields."""
@@ -196,6 +203,10 @@ class Hints(NamedTuple):
     variant_suffix: str = "$"  # a pattern for what their names gain from types and shapes
     # What they differ in: a pattern for a value, the value that matters (or any), and the cause.
     traits: tuple[tuple[str, str, str], ...] = ()
+    # A source with a mark and an option is followed by one with another option, and another word.
+    sequels: tuple[tuple[str, str, str, str, str], ...] = ()
+    # Whoever has imported a module is likely to need some slow includes, with some options.
+    likely_openings: tuple[tuple[str, str, tuple[str, ...]], ...] = ()
 
 
 class Job(NamedTuple):

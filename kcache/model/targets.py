@@ -74,3 +74,10 @@ def runs_on(target: str, capability: int) -> bool:
     if target.startswith("compute") and not target.endswith("f"):
         return built <= capability
     return built // 10 == capability // 10 and built <= capability
+
+
+def moved(target: str, to: str) -> str | None:
+    """A target of the same kind, for the GPU of another. None if its suffix ties it to others."""
+    if suffix(target) and not runs_on(target, number(to)):
+        return None
+    return f"{target.partition('_')[0]}_{number(to)}{suffix(target)}"

@@ -21,7 +21,8 @@ def of(launcher: str, store: str) -> str:
         launcher,
         store,
         __file__,
-        str(sys.executable),
+        os.path.realpath(sys.executable or "/"),  # `python` and `python3` are mostly one
+        sys.prefix,
         str(sys.flags.utf8_mode),
         _read("limits"),
     ]

@@ -56,7 +56,9 @@ class Cancel:
 class Connection:
     """Reaches the service that `launcher`'s ranks share, and starts it if there is none."""
 
-    def __init__(self, main_module: str, launcher: str, store: str) -> None:
+    def __init__(self, main_module: str, launcher: str, store: str, pid: int = 0) -> None:
+        """With a `pid`, it speaks for that process."""
+        self._pid = pid
         self._main_module = main_module
         self._launcher = launcher
         self._store = store
@@ -106,7 +108,7 @@ class Connection:
 
     def _sender(self, verb: Verb) -> Head:
         cpus = sorted(os.sched_getaffinity(0))
-        head = {"verb": verb, "pid": os.getpid(), "token": self._token, "cpus": cpus}
+        head = {"verb": verb, "pid": self._pid or os.getpid(), "token": self._token, "cpus": cpus}
         with suppress(OSError):
             head["cwd"] = os.getcwd()
         return head
@@ -137,7 +139,8 @@ class Connection:
             return self._connect(self._address or self._renamed(self._launcher))
         self._renamed(self._launcher)  # the process may have changed since it last started one
         try:
-            pid = starter.start(self._main_module, f"{os.getpid()} {self._token}", self._address)
+            first_client = f"{self._pid or os.getpid()} {self._token}"
+            pid = starter.start(self._main_module, first_client, self._address)
         except OSError as error:
             raise InternalError(f"can't start the compile service: {error.strerror}") from None
         with suppress(ChildProcessError):  # the program has waited for it, or ignores its children

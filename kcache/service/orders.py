@@ -1,9 +1,10 @@
 """What a process asks of the compile service."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from enum import IntEnum, StrEnum
 from typing import Any, NamedTuple
 
+from kcache.model.client import Profile
 from kcache.model.reasons import Miss
 from kcache.tools.kept import Kept
 from kcache.tools.tool import Precompile, Terms
@@ -13,6 +14,7 @@ class Verb(StrEnum):
     """The first word of a message to the service."""
 
     GET = "get"  # an entry for a job
+    EXPECT = "expect"  # a program is about to start, and its recordings can be built
     PREPARE = "prepare"  # load a compiler, and say what it can do
     RELEASE = "release"  # a batch is done with its cluster
     LEAVE = "leave"  # this client is done with the service
@@ -32,6 +34,7 @@ class Priority(IntEnum):
 
     PROGRAM = 0  # a program is waiting for this very kernel
     BATCH = 1
+    GUESS = 2  # nobody has asked for it, so it gets only what would be idle
 
 
 class Cluster(NamedTuple):
@@ -40,6 +43,20 @@ class Cluster(NamedTuple):
     scheduler: str
     session: str  # tells batches apart
     profile_finder: str  # with which a worker finds its own compiler and toolkit
+
+
+class Outlook(NamedTuple):
+    """What the service needs to look ahead for a program."""
+
+    program: str  # as its ledger names it
+    profile: Profile
+    recordings: tuple[str, ...] = ()
+    modules: tuple[str, ...] = ()  # of those that the profile's hints name, the imported ones
+
+    @classmethod
+    def from_json(cls, row: Sequence[Any]) -> "Outlook":
+        program, profile, recordings, modules = row
+        return cls(program, Profile.from_json(profile), tuple(recordings), tuple(modules))
 
 
 class Order(NamedTuple):
@@ -57,6 +74,7 @@ class Order(NamedTuple):
     stores_refusal: bool = True  # not for a kernel that someone is still writing
     slots: int = 0  # so many may compile at once, even if that is more than the machine suits
     cluster: Cluster | None = None  # compile there, not here
+    outlook: Outlook | None = None  # with none, nothing is guessed
     miss: Miss | None = None  # if the client has explained it already
     stand_ins: Mapping[str, str] | None = None  # files to read in place of the user's headers
 
@@ -74,5 +92,6 @@ class Order(NamedTuple):
             kept=order.kept and Kept(*order.kept),
             layers=tuple(order.layers),
             cluster=order.cluster and Cluster(*order.cluster),
+            outlook=order.outlook and Outlook.from_json(order.outlook),
             miss=order.miss and Miss.from_json(order.miss),
         )

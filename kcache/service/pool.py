@@ -15,10 +15,11 @@ from kcache.model import entryfile, targets
 from kcache.model.entry import Entry
 from kcache.model.request import Compiler, Job
 from kcache.service import protocol, starter
-from kcache.service.orders import Order
+from kcache.service.orders import Order, Priority
 from kcache.service.protocol import Head
 from kcache.service.server import TICK_SECONDS, is_readable
-from kcache.support.errors import InternalError, NoCompilerError, UnknownTargetError
+from kcache.support.errors import InternalError, NoCompilerError, Starved, UnknownTargetError
+from kcache.support.processes import Meter
 from kcache.tools import tool
 from kcache.tools.tool import Features, Precompile
 
@@ -34,6 +35,7 @@ class _Worker(NamedTuple):
 
     pid: int
     channel: socket.socket
+    is_for_guesses: bool  # its priority is low, and can't be raised again
 
 
 class _Ended(Exception):
@@ -74,23 +76,25 @@ class _Host:
     def has_ended(self) -> bool:
         return self.features is not None and is_readable(self._channel, 0)
 
-    def worker(self) -> _Worker:
-        while self.idle:
-            worker, _ = self.idle.pop()
-            if not is_readable(worker.channel, 0):
-                return worker
-            self.stop(worker)  # it died while idle, which is no kernel's fault
-        protocol.send(self._channel, {})
+    def worker(self, is_for_guesses: bool) -> _Worker:
+        for idle in [each for each in self.idle if each[0].is_for_guesses == is_for_guesses][::-1]:
+            self.idle.remove(idle)
+            if not is_readable(idle[0].channel, 0):
+                return idle[0]
+            self.stop(idle[0])  # it died while idle, which is no kernel's fault
+        if len(self.idle) > 1:  # one of the other kind makes room in memory
+            self.stop(self.idle.pop(0)[0])
+        protocol.send(self._channel, {"is_for_guesses": is_for_guesses})
         pid, fds, _, _ = socket.recv_fds(self._channel, 32, 1, socket.MSG_CMSG_CLOEXEC)
         if not fds:
             raise ConnectionResetError("it can't start a worker")
-        return _Worker(int(pid), socket.socket(fileno=fds[0]))
+        return _Worker(int(pid), socket.socket(fileno=fds[0]), is_for_guesses)
 
     def stop(self, worker: _Worker) -> signal.Signals:
-        """Returns the signal that ended it."""
+        """Returns the signal that ended it. One with a low priority is not waited for."""
         worker.channel.close()
         with suppress(OSError, ValueError):
-            protocol.send(self._channel, {"stop": worker.pid})
+            protocol.send(self._channel, {"stop": worker.pid, "wait": not worker.is_for_guesses})
             return signal.Signals(-protocol.receive(self._channel)[0]["status"])
         return signal.SIGKILL
 
@@ -148,13 +152,22 @@ class Pool:
         with self._lock, suppress(OSError):
             self._running()
 
-    def compile(self, job: Job, order: Order, check: Check, cpus: Sequence[int] = ()) -> Entry:
+    def compile(
+        self,
+        job: Job,
+        order: Order,
+        check: Check,
+        cpus: Sequence[int] = (),
+        is_in_demand: Callable[[], bool] = lambda: False,
+    ) -> Entry:
+        """A guess raises Starved if it gets too little of a core while `is_in_demand`."""
+        order = order._replace(miss=None, outlook=None)
         for _ in range(_TRIES):
-            head: Head = {"job": job.to_json(), "order": order._replace(miss=None)._asdict()}
-            head["cpus"] = list(cpus)
+            check()
+            head = {"job": job.to_json(), "order": order._asdict(), "cpus": list(cpus)}
             self.features(check, [job.request.arch])
             try:
-                reply, payload = self._ask(head, order.timeout, check)
+                reply, payload = self._ask(head, order, check, is_in_demand)
             except TimeoutError:
                 limit = f"{order.timeout:g} s"
                 raise InternalError(
@@ -171,20 +184,27 @@ class Pool:
                 return entryfile.decode(payload)
         raise InternalError(f"the compiler crashed on {job.name} ({ending.name})")
 
-    def _ask(self, head: Head, timeout: float, check: Check) -> tuple[Head, bytes]:
+    def _ask(
+        self, head: Head, order: Order, check: Check, is_in_demand: Callable[[], bool]
+    ) -> tuple[Head, bytes]:
+        def watch() -> None:
+            check()
+            if worker.is_for_guesses and meter.is_starved(is_in_demand()):
+                raise Starved
+
         with self._lock:
             try:
                 if (host := self._host) is None or host.features is None:
                     raise ConnectionResetError
-                worker = host.worker()
+                worker = host.worker(order.priority is Priority.GUESS)
             except OSError:
                 raise _Ended(signal.SIGKILL) from None
             self._busy += 1
-        reply = None
+        reply, meter = None, Meter(worker.pid)
         try:
-            worker.channel.settimeout(timeout)
+            worker.channel.settimeout(order.timeout)
             protocol.send(worker.channel, head)
-            reply = _receive(worker.channel, timeout, check)
+            reply = _receive(worker.channel, order.timeout, watch)
         except ConnectionError:
             pass
         finally:

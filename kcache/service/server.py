@@ -30,13 +30,13 @@ class Caller:
     def __init__(self, channel: socket, pid: int, cpus: list[int]) -> None:
         self.cpus = cpus  # on which it may run
         self._channel = channel
-        self._pid = pid
+        self.pid = pid
         self._sending = threading.Lock()
         self._last_heartbeat = time.monotonic()
 
     def check(self) -> None:
         """Every wait calls this now and then. Raises Cancelled once nobody wants the answer."""
-        if is_readable(self._channel, 0) or not processes.is_running(self._pid):
+        if is_readable(self._channel, 0) or not processes.is_running(self.pid):
             raise Cancelled
         if time.monotonic() - self._last_heartbeat > protocol.HEARTBEAT_SECONDS:
             self._last_heartbeat = time.monotonic()
@@ -55,6 +55,9 @@ class Handler(Protocol):
 
     def tidy(self, idle_seconds: float) -> None:
         """Called each second, on a thread of its own, to stop workers that are idle for so long."""
+
+    def is_busy(self) -> bool:
+        """Whether it is at work with no message open."""
 
     def close(self) -> None: ...
 
@@ -90,6 +93,8 @@ class Server:
         while True:
             is_asked = is_readable(self._listener, TICK_SECONDS)
             with self._lock:
+                if self._handler.is_busy():
+                    self._last_work = time.monotonic()
                 is_idle = time.monotonic() - self._last_work > IDLE_SECONDS
                 if is_asked:
                     self._accept()

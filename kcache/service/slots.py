@@ -10,12 +10,17 @@ from kcache.service.server import TICK_SECONDS
 
 
 class Slots:
-    """Lets so many compile at once: by priority, and then in order of arrival."""
+    """Lets so many compile at once: by priority, and then in order of arrival.
+
+    Guesses only borrow the slots that are idle, so nobody waits for one of theirs.
+    """
 
     def __init__(self, count: int) -> None:
         self.count = count
         self._taken = 0
         self._waiting: set[tuple[Priority, int]] = set()
+        self._lent: list[int] = []  # the oldest loan first
+        self._resting = 0
         self._numbers = itertools.count()
         self._changed = threading.Condition()
 
@@ -47,3 +52,38 @@ class Slots:
             )
             self._taken += is_ours
             return is_ours
+
+    @property
+    def is_in_demand(self) -> bool:
+        """Whether somebody may be waiting for a guess, or for the header that one is making."""
+        return bool(self._taken or self._resting)
+
+    @contextmanager
+    def lend(self, check: Callable[[], None]) -> Iterator[Callable[[], bool]]:
+        """Yields a function that tells when the slot is needed back."""
+        with self._changed:
+            while not self._changed.wait_for(self._has_one_idle, TICK_SECONDS):
+                check()
+            self._lent.append(loan := next(self._numbers))
+        try:
+            yield lambda: loan not in self._lent[: max(0, self.count - self._taken)]
+        finally:
+            with self._changed:
+                self._lent.remove(loan)
+                self._changed.notify_all()
+
+    def _has_one_idle(self) -> bool:
+        """One core is left to the program, unless that is waiting."""
+        return len(self._lent) + max(self._taken, not self._resting) < self.count
+
+    @contextmanager
+    def resting(self) -> Iterator[None]:
+        """For a program's wait for a guess."""
+        with self._changed:
+            self._resting += 1
+            self._changed.notify_all()
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._resting -= 1

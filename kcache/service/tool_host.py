@@ -19,11 +19,13 @@ from kcache.model import entryfile
 from kcache.model.entry import Entry, Includes, Inputs, Provenance
 from kcache.model.request import Compiler, Job
 from kcache.service import protocol, scratch
-from kcache.service.orders import Order
+from kcache.service.orders import Order, Priority
 from kcache.tools import tool
 from kcache.tools.tool import Product, Runner
 
 _PR_SET_PDEATHSIG = 1
+# Not the lowest, since even a worker that is killed needs a share of a core to let go of its locks.
+_NICENESS_OF_GUESSES = 10
 
 
 def main(channel: socket, argument: str) -> None:
@@ -43,18 +45,23 @@ def main(channel: socket, argument: str) -> None:
         finally:
             for pid in workers:
                 _kill(pid)
-            for pid in workers:
-                os.waitpid(pid, 0)
+            with suppress(ChildProcessError):
+                while True:
+                    os.wait()
 
 
 def _supervise(channel: socket, runner: Runner, workers: set[int]) -> None:
     """Stop a worker and say how it ended, or else fork one and pass on its channel."""
+    dying: set[int] = set()
     while True:
         head, _ = protocol.receive(channel)
         if pid := head.get("stop"):
             workers.remove(pid)
             _kill(pid)
-            protocol.send(channel, {"status": os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])})
+            status = os.waitpid(pid, 0)[1] if head["wait"] else signal.SIGKILL
+            protocol.send(channel, {"status": os.waitstatus_to_exitcode(status)})
+            dying = {each for each in dying if not os.waitpid(each, os.WNOHANG)[0]}
+            dying |= set() if head["wait"] else {pid}
             continue
         ours, theirs = socketpair()
         with closing(ours), closing(theirs):
@@ -62,6 +69,7 @@ def _supervise(channel: socket, runner: Runner, workers: set[int]) -> None:
                 try:
                     channel.close()
                     theirs.close()
+                    os.nice(_NICENESS_OF_GUESSES * head["is_for_guesses"])
                     _work(ours, runner)
                 finally:
                     os._exit(1)
@@ -93,16 +101,17 @@ def _work(channel: socket, runner: Runner) -> None:
         try:
             started = _cpu_seconds()
             product = runner.run(job, order.terms)
-            entry = _entry(job, product, round(_cpu_seconds() - started, 3))
+            entry = _entry(job, order, product, round(_cpu_seconds() - started, 3))
             reply: tuple[protocol.Head, bytes] = {}, entryfile.encode(entry)
         except Exception as error:
             reply = protocol.describe(error), b""
         protocol.send(channel, *reply)
 
 
-def _entry(job: Job, product: Product, seconds: float) -> Entry:
+def _entry(job: Job, order: Order, product: Product, seconds: float) -> Entry:
     request, outputs = job.request, dict(product.outputs)
     inputs = Inputs(request, product.includes or Includes(), product.copies)
+    how = (product.precompiled, order.priority is Priority.GUESS)
     return Entry(
         request_digest=request.digest,
         compiler=job.compiler.identity,
@@ -115,7 +124,7 @@ def _entry(job: Job, product: Product, seconds: float) -> Entry:
         lowered_names=product.lowered_names,
         log=product.log,
         report=product.report,
-        built=Provenance(job.site, os.uname().nodename, time.time(), seconds, product.precompiled),
+        built=Provenance(job.site, os.uname().nodename, time.time(), seconds, *how),
         binary=outputs.pop(request.emit) if outputs else b"",
         load_inputs=lambda: inputs,
         tool=job.compiler.tool,

@@ -8,7 +8,7 @@ from kcache.model.entry import Entry
 from kcache.model.request import Compiler, Job
 from kcache.service import capacity
 from kcache.service.orders import Cluster, Order
-from kcache.service.pool import Pool
+from kcache.service.pool import Check, Pool
 from kcache.service.server import Caller
 from kcache.service.slots import Slots
 from kcache.tools import tool
@@ -33,8 +33,9 @@ class Workers:
         return self._pools.setdefault(compiler, Pool(compiler))
 
     def slots(self, compiler: Compiler, cluster: Cluster | None, caller: Caller) -> Slots:
-        if cluster:
-            return self._dask(compiler, cluster).slots
+        return self._dask(compiler, cluster).slots if cluster else self.local_slots(caller)
+
+    def local_slots(self, caller: Caller) -> Slots:
         with self._lock:
             # Ranks are often bound to a core each. The service may use the cores of them all.
             if not self._cpus.issuperset(caller.cpus):
@@ -43,15 +44,16 @@ class Workers:
         return self._slots
 
     def compile(
-        self, job: Job, order: Order, caller: Caller, differences: Callable[[Entry], str]
+        self, job: Job, order: Order, check: Check, differences: Callable[[Entry], str]
     ) -> Entry:
         """Call it with a slot. `differences` is for checking what a cluster sends back."""
         if order.precompile is None:
             order = order._replace(precompile=self._precompile(job, bool(order.kept)))
         if order.cluster:
             dask = self._dask(job.compiler, order.cluster)
-            return dask.compile(job, order, caller.check, differences)
-        return self.pool(job.compiler).compile(job, order, caller.check, sorted(self._cpus))
+            return dask.compile(job, order, check, differences)
+        pool, slots = self.pool(job.compiler), self._slots
+        return pool.compile(job, order, check, sorted(self._cpus), lambda: slots.is_in_demand)
 
     def _precompile(self, job: Job, may_keep: bool) -> Precompile:
         """Headers are shared if they are likely to come again, or else once they have."""

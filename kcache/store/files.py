@@ -4,6 +4,8 @@ CACHEDIR.TAG
 v1/entries/ab/abcd.../KEY   an entry, in the folder of its request
 v1/pending/REQUEST-KEY      empty: the index may not know this entry's latest fate
 v1/pins/NAME.pin            keys that prune spares
+v1/guessed/REQUEST          why it was missing: it was built as a guess, and not asked for yet
+v1/misses.jsonl             the journal
 v1/uses/NAME                hits and counts that the index has yet to take in
 v1/locks/, v1/tmp/          held while in use, debris otherwise
 v1/index.sqlite

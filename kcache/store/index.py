@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Self, TypeVar
 from urllib.parse import quote
 
 from kcache.model.request import Site
-from kcache.store import database, uses
+from kcache.store import database, history, uses
 from kcache.store.files import DIGEST, SHARDS, Address, Store
 from kcache.support.errors import DamagedError, KcacheError
 
@@ -167,6 +167,14 @@ class Index:
 
     def in_shard(self, shard: str) -> dict[Address, Row]:
         return {row.address: row for row in self._select(starting("request", shard))}
+
+    def asked_with(self, key: str, program: str, slack: float, most: int) -> list[Row]:
+        """See `history.around`."""
+        keys = self._run(lambda db: history.around(db, key, program, slack, most)) or []
+        return [row for each in keys for row in self._select(equal("key", each))]
+
+    def forget_the_removed(self) -> None:
+        self._run(history.forget_the_removed)
 
     def _select(self, where: Filter, ending: str = "") -> list[Row]:
         def select(db: sqlite3.Connection) -> list[Row]:

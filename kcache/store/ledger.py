@@ -7,13 +7,15 @@ next process to write to the index moves them there. This needs no thread and no
 import atexit
 import logging
 import os
+import re
+import sys
 import time
 from collections.abc import Mapping
 from contextlib import closing, suppress
 
 from kcache.model.entry import Entry
 from kcache.model.reasons import Bypass, Reason
-from kcache.model.request import Site
+from kcache.model.request import Site, content_digest
 from kcache.store.files import Address, Store
 from kcache.support.errors import KcacheError
 
@@ -23,6 +25,7 @@ HITS = "hits"
 SECONDS_SAVED = "seconds saved"
 MISS = "miss: "  # a counter's name is this and the reason
 BYPASS = "bypass: "
+GUESSES_BUILT, GUESSES_USED = "guesses built", "guesses used"
 
 _LOCK_SECONDS = 2.0
 _BACKLOG_BYTES = 4 << 20  # a process that has written this much tells the index before it ends
@@ -33,7 +36,8 @@ class Ledger:
 
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._name = os.urandom(16).hex()
+        self.program = _program()
+        self._name = self.program + os.urandom(8).hex()
         self._published: list[Address] = []
         self._has_news = False
 
@@ -47,6 +51,9 @@ class Ledger:
 
     def missed(self, reason: Reason) -> None:
         self._append({MISS + reason: 1})
+
+    def guessed(self, was_used: bool) -> None:
+        self._append({GUESSES_USED if was_used else GUESSES_BUILT: 1})
 
     def bypassed(self, reason: Bypass) -> None:
         self._append({BYPASS + reason: 1})
@@ -84,9 +91,9 @@ class Ledger:
             self._has_news = True
             atexit.register(self.flush)
 
-    def flush(self) -> None:
+    def flush(self, even_if_idle: bool = False) -> None:
         """If the index is out of reach, all stays on disk for the next process."""
-        if not self._has_news:
+        if not (self._has_news or even_if_idle):
             return
         from kcache.store import database, uses  # SQLite is not needed for a hit
 
@@ -113,3 +120,9 @@ class Ledger:
                 for address in published:
                     store.settle(address)
                 return
+
+
+def _program() -> str:
+    """16 digits that stand for the command line, without its folders and its numbers."""
+    words = " ".join(word.rpartition("/")[2] for word in sys.orig_argv[1:])
+    return content_digest(re.sub("[0-9]", "", words).encode(errors="replace"))[:16]

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 
-from kcache.store import pins
+from kcache.store import guesses, pins
 from kcache.store.files import DIGEST, SHARDS, Address, Store
 from kcache.store.index import Filter, Index, Row
 
@@ -114,6 +114,9 @@ class Pruner:
 
     def finish(self) -> Pruned:
         result = self._result
+        if not self._dry_run:
+            self._index.forget_the_removed()
+            guesses.forget_the_removed(self._store)
         indexed = sum(entries for entries, _ in self._index.totals().values())
         result.remaining = indexed - len(self._gone)
         result.remaining_bytes = self._remaining_bytes()

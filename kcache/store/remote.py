@@ -43,14 +43,14 @@ class Remote:
         self._timeout = timeout
         self._lock = threading.Lock()
         self._client: ObjectStore | None = None
-        self.is_given_up = False
+        self.failure = ""  # once there is one, the remote is given up
         self._warned_of_damage = False
         self._slow_seconds = 0.0
         self._slow_until = 0.0
 
     def entries(self, request: str) -> Iterator[Entry]:
         """The checked entries of a request. Never raises, and never waits long."""
-        if self.is_given_up:
+        if self.failure:
             return
         try:
             with self._patiently():
@@ -59,14 +59,11 @@ class Remote:
                 if entry := self._download(item["path"], item["size"], request):
                     yield entry
         except Exception as error:  # obstore raises errors of its own and of Python's
-            with self._lock:
-                if not self.is_given_up:
-                    log.warning("%s; compiling here instead", self._described(error))
-                self.is_given_up = True
+            self.failure = self.failure or self._described(error)
 
     def _download(self, path: str, size: int, request: str) -> Entry | None:
         key = path.rpartition("/")[2]
-        if self.is_given_up or not DIGEST.fullmatch(key) or size > entryfile.MAX_BYTES:
+        if self.failure or not DIGEST.fullmatch(key) or size > entryfile.MAX_BYTES:
             return None
         try:
             with self._patiently():

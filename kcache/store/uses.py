@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from kcache.model.request import Site
-from kcache.store import database
+from kcache.store import database, history
 from kcache.store.files import Store
 from kcache.store.ledger import HITS
 
@@ -45,13 +45,17 @@ def absorb(db: sqlite3.Connection, store: Store, remove: bool) -> None:
     counters: dict[str, float] = defaultdict(int)
     unindexed = {address.key: address for address in store.pending()}
     for file in store.children("uses", _FILE):
+        first_asked: dict[str, float] = {}
         for when, counts, key, site in _lines(file.path, remove):
             if key in unindexed:
                 database.refresh(db, store, unindexed.pop(key))
             if site:
                 database.note_use(db, key, int(counts.get(HITS, 0)), when, site)
+                first_asked.setdefault(key, min(when, time.time()))
             for name, amount in counts.items():
                 counters[name] += amount
+        if first_asked:
+            history.note(db, file.name[:16], first_asked)
     for name, amount in counters.items():
         database.add_to_counter(db, name, amount)
     _set_the_future_aside(db, time.time())

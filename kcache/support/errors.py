@@ -63,6 +63,10 @@ class Cancelled(KcacheError):
     """Whoever asked for the work no longer wants it."""
 
 
+class Starved(Cancelled):
+    """A guess got too little of a core, while a program might have been waiting for it."""
+
+
 class FrozenMissError(KcacheError):
     """A kernel would have been compiled while the cache is frozen."""
 

@@ -1,19 +1,48 @@
 """Questions about other processes."""
 
 import os
+import time
+from contextlib import suppress
+
+_TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
+_STRETCH_SECONDS, _FAIR_SHARE = 0.14, 0.4
 
 
 def is_running(pid: int) -> bool:
     """False too for one that has ended and is waiting for its parent to notice."""
-    try:
-        with open(f"/proc/{pid}/stat", "rb") as status:
-            fields = status.read().rpartition(b")")[2].split()
+    if len(fields := _status(pid)) > 17:
         state, threads = fields[0], int(fields[17])
         return state != b"Z" or threads > 1
-    except (OSError, IndexError):
-        pass
     try:
         os.kill(pid, 0)  # /proc may hide another user's processes
     except OSError as error:
         return not isinstance(error, ProcessLookupError)
     return True
+
+
+class Meter:
+    """Tells whether a process that could run is being kept from it."""
+
+    def __init__(self, pid: int) -> None:
+        self._pid = pid
+        self._since: tuple[float, float] | None = None  # a time, and its CPU time by then
+
+    def is_starved(self, matters: bool) -> bool:
+        """Call it now and then. It judges only a stretch of time throughout which it `matters`."""
+        fields = _status(self._pid) if matters else []
+        if fields[:1] != [b"R"]:
+            self._since = None
+            return False
+        now, used = time.monotonic(), (int(fields[11]) + int(fields[12])) / _TICKS_PER_SECOND
+        then, used_then = self._since = self._since or (now, used)
+        if now - then < _STRETCH_SECONDS:
+            return False
+        self._since = now, used
+        return used - used_then < _FAIR_SHARE * (now - then)
+
+
+def _status(pid: int) -> list[bytes]:
+    """The fields after its name. Empty if they can't be read."""
+    with suppress(OSError), open(f"/proc/{pid}/stat", "rb") as status:
+        return status.read().rpartition(b")")[2].split()
+    return []

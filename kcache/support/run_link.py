@@ -8,6 +8,7 @@ import os
 LAUNCHER = "KCACHE_RUN_LAUNCHER"  # the process that started `kcache run`, and perhaps more ranks
 RECORDING = "KCACHE_RUN_RECORDING"
 AUDIT = "KCACHE_RUN_AUDIT"  # a word that tells this run's misses from the others in the journal
+WARM = "KCACHE_RUN_WARM"  # the recordings to look ahead from, a line each
 MARKS = "KCACHE_RUN_MARKS"  # the path and the name of a file in the memory of `kcache run`
 
 # A mark is one byte, at a place of its own in that file.
@@ -18,6 +19,10 @@ def launcher() -> str:
     """Equal for the ranks of one job. Those that init started have nothing else in common."""
     parent = os.getppid()
     return os.environ.get(LAUNCHER) or str(parent if parent > 1 else f"alone-{os.getpid()}")
+
+
+def recordings() -> tuple[str, ...]:
+    return tuple(filter(None, os.environ.get(WARM, "").split("\n")))
 
 
 def leave_mark(mark: int) -> None:

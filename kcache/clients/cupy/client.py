@@ -15,6 +15,13 @@ _SUPPORTED = ("13.6.", "14.0.", "14.1.", "14.2.", "14.3.")
 # A SHA-1, or in older releases an MD5, and beside it perhaps the source.
 _CACHED_NAMES = r"([0-9a-f]{40}|[0-9a-f]{32}(_2)?)\.(cubin|ltoir|hsaco)(\.cu|\.cpp)?"
 _INDEX_IS_32_BIT = r"(?:CArray<[\w:<> ]+, \d+, [01]|CIndexer<\d+), ([01])>"
+_START = "".join(f"#include <cupy/{name}.cuh>\n" for name in ("complex", "carray", "atomics"))
+
+
+def _opening(*headers: str) -> str:
+    return _START + "".join(f"#include <{name}>\n" for name in ("cupy/math_constants.h", *headers))
+
+
 _HINTS = Hints(
     toolkit_headers=r"cupy/|cub/|thrust/|cuda[/_]|cooperative_groups",
     declared_types=(
@@ -25,7 +32,7 @@ _HINTS = Hints(
     late_macros=("FIRST_PASS", "SECOND_PASS"),  # a CUB reduction is built with each in turn
     slow_headers="cupy/cuda_workaround",
     family_header="cupy/carray.cuh",  # there is a kernel for each operation, type and rank
-    generated_start="".join(f"#include <cupy/{n}.cuh>\n" for n in ("complex", "carray", "atomics")),
+    generated_start=_START,
     variant_suffix=r"__.*|_\dd_.*|_i64|_(float|complex)\d+",
     # An array is a CArray<TYPE, RANK, IS_CONTIGUOUS, HAS_32_BIT_INDEX>.
     traits=(
@@ -36,6 +43,20 @@ _HINTS = Hints(
         (r"typedef ([\w:<> ]+) (?:[A-Z]|\w+_type|type_\w+|_type_reduce);", "", "another type"),
         (r"CArray<[\w:<> ]+, (\d+), [01], [01]>", "", "another rank"),
         (r"CArray<[\w:<> ]+, \d+, ([01]), [01]>", "", "another layout"),
+    ),
+    # The passes of a CUB reduction differ in more than this, unless the first loads directly too.
+    sequels=(("cub::BlockLoad<", "-DFIRST_PASS=1", "-DSECOND_PASS=1", "_pass1", "_pass2"),),
+    likely_openings=(
+        (
+            "cupy",
+            _opening("cub/block/block_reduce.cuh", "cub/block/block_load.cuh"),
+            ("-DCUB_DISABLE_BF16_SUPPORT",),
+        ),
+        (
+            "cupyx.scipy.ndimage",
+            _opening("cupy/cuda_workaround.h", "cupy/float16.cuh", "cupy/math_constants.h"),
+            (),
+        ),
     ),
 )
 
@@ -51,7 +72,7 @@ def find(afresh: bool = False) -> Profile:
         ("--ftz=true", "--device-as-default-execution-space"),
         ("--std=c++11" if version.startswith("13.") else "--std=c++17",),
         *installation.folders(package, version, compiler.name),
-        _HINTS,
+        _HINTS._replace(likely_openings=()) if version.startswith("13.") else _HINTS,
         (Stamp("package", package, version),) if version else (),
     )
 

@@ -1,0 +1,75 @@
+"""For `warm --from-store`: the store's own requests, as recipes for other targets and compilers."""
+
+import os
+import time
+from collections import Counter
+from collections.abc import Callable
+
+from kcache.admin import catalog
+from kcache.engine.stores import Stores
+from kcache.inputs.kernel import Recipe
+from kcache.model import targets
+from kcache.model.client import Profile
+from kcache.model.entry import Entry
+from kcache.model.request import Site
+from kcache.store.index import Filter, matching
+from kcache.support import units
+from kcache.support.errors import DamagedError, KcacheError
+from kcache.support.logs import Gaps
+
+
+def recipes(
+    stores: Stores,
+    find_profile: Callable[[str], Profile],
+    pattern: str | None,
+    used_within: float | str | None,
+    gaps: Gaps,
+) -> list[Recipe]:
+    """Each is for the place where its entry was last used."""
+    where = matching(pattern)
+    if used_within is not None:
+        age = units.parse_duration(used_within) if isinstance(used_within, str) else used_within
+        where &= Filter("last_used >= ?", (time.time() - age,))
+    found, skipped = [], Counter[str]()
+    for row in catalog.select(stores, where, "used", None):
+        try:
+            if entry := stores.by_root[row.store].read(row.address):
+                site = find_profile(entry.tool).moved_here(row.site or entry.built.site)
+                if gone := _unseen(entry, site):
+                    skipped[f"{gone} can't be seen from here"] += 1
+                else:
+                    found.append(_recipe(entry, site))
+        except (DamagedError, OSError):
+            skipped["damaged; run `kcache verify --repair`"] += 1
+    for why, number in skipped.items():
+        gaps.warn(f"leaving out {units.count(number, 'entry')}: {why}")
+    if not found:
+        raise KcacheError("the store has no such entry to build; `kcache list` shows what there is")
+    return found
+
+
+def _recipe(entry: Entry, site: Site) -> Recipe:
+    request = entry.inputs.request
+    return Recipe(
+        request.source,
+        site,
+        entry.name,
+        request.options,
+        request.name_expressions,
+        dict(request.headers),
+        None if request.emit == "cubin" else request.emit,
+        default_options=False,  # they are among the rest
+        default_folders=False,
+        own_target=f"sm_{request.arch.partition('_')[2]}" * bool(targets.suffix(request.arch)),
+        tool=entry.tool,
+        verdict=entry.verdict,
+        asked_for=request.arch,
+    )
+
+
+def _unseen(entry: Entry, site: Site) -> str:
+    """A folder of the user's that is gone, along with a header that the entry has read."""
+    folders = [*site.own_folders, *[os.path.dirname(site.file)] * bool(site.file)]
+    gone = [folder for folder in folders if not os.path.isdir(folder)]
+    were_read = [copy.path for copy in entry.inputs.copies.values()]
+    return gone[0] if gone and not all(map(os.path.exists, were_read)) else ""

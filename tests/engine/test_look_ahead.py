@@ -1,0 +1,228 @@
+"""Guesses come sooner than the program, and change nothing else."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+from cupy_programs import PRELUDE, elementwise
+from freshness_cases import IS_A, IS_B
+from support import ENDLESS, KERNEL, counts, cpu_ticks, wait_until
+
+from kcache.inputs import recording
+from kcache.model import entryfile
+from kcache.service import capacity
+from kcache.support.processes import Meter
+
+pytestmark = pytest.mark.skipif(
+    capacity.workers(len(os.sched_getaffinity(0))) < 2, reason="needs a second core"
+)
+
+# It compiles each line that it is sent, so a test decides when it asks for what.
+PROGRAM = PRELUDE + """
+import json
+for line in sys.stdin:
+    source, arch, *options = json.loads(line)
+    compiler.compile_using_nvrtc(source, ("-Iinc", *options), arch=arch)
+    print(flush=True)
+"""  # fmt: skip
+SOURCES = [f'#include "v.h"{KERNEL.replace("void k", f"void {name}")}' for name in "ecadb"]
+
+
+class Program:
+    def __init__(self, project, *flags, arch="90", **env):
+        project.write({"app.py": PROGRAM})
+        command = ["run", *flags, "--", sys.executable, "app.py"]
+        self.process, self._arch = project.start(*command, stdin=subprocess.PIPE, env=env), arch
+
+    def ask(self, *sources, options=()):
+        for source in sources:
+            print(json.dumps([source, self._arch, *options]), file=self.process.stdin, flush=True)
+            assert self.process.stdout.readline() == "\n", self.process.stderr.read()
+        return self
+
+    def end(self):
+        assert self.process.communicate(timeout=60) == ("", "") and not self.process.returncode
+
+
+@pytest.fixture(autouse=True)
+def a_header(project):
+    project.write({"inc/v.h": IS_A})
+
+
+def entries(project):
+    found = (entryfile.decode(path.read_bytes()) for path in project.entry_files())
+    return sorted(found, key=lambda entry: entry.built.time)
+
+
+def wait_for_entries(project, number):
+    wait_until(lambda: len(project.entry_files()) >= number)
+
+
+def write_recording(sources):
+    options = ["--device-as-default-execution-space"]
+    lines = [{"options": options, "include": ["./inc"], "source": source} for source in sources]
+    Path("r.jsonl").write_bytes(b"".join(map(recording.encoded, [recording.HEADER, *lines])))
+
+
+def accounts(project, store):
+    stats = project.json("stats", "--cache-dir", store)
+    misses = project.json("inspect", "--misses", "--cache-dir", store)["misses"]
+    return stats["hits"], stats["misses_by_reason"], [(m["name"], m["count"]) for m in misses]
+
+
+@pytest.mark.short
+def test_a_recording_is_built_before_the_program_asks_and_counts_as_without(project):
+    write_recording(SOURCES)
+    asked = [*SOURCES[:3], SOURCES[0]]
+    program = Program(project, "--warm=r.jsonl", "--record=with.jsonl", "-q", KCACHE_ARCH=90)
+    wait_for_entries(project, 5)
+    program.ask(*asked).end()
+    flags = ("--warm=r.jsonl", "--record=without.jsonl", "-q", "--cache-dir=plain")
+    Program(project, *flags, KCACHE_LOOK_AHEAD="false").ask(*asked).end()
+
+    assert accounts(project, project.store) == accounts(project, "plain")
+    assert Path("with.jsonl").read_text() == Path("without.jsonl").read_text()
+    assert "3 used of 5 built ahead" in project.run("stats").stdout
+    assert project.json("list", "--cache-dir=plain")["total_entries"] == 3
+    assert project.json("verify", "--rebuild")["rebuilt"] == 5
+    project.run("prune", "--all")
+    assert not list(project.store.glob("v1/guessed/*"))
+
+
+def test_an_audit_still_lists_what_a_guess_has_built(project):
+    write_recording(SOURCES)
+    program = Program(project, "--audit", "--warm=r.jsonl", KCACHE_ARCH=90)
+    wait_for_entries(project, 5)
+    assert "2 kernels missed" in program.ask(*SOURCES[:2]).process.communicate()[1]
+
+
+def test_the_nearest_manifests_recordings_are_warmed_and_looked_ahead_from(project):
+    write_recording(SOURCES)
+    project.write({"kcache.toml": 'recordings = ["r.jsonl"]\n[defaults]\narch = "80"'})
+    assert counts(project.json("warm", "--cache-dir=other")) == (5, 0, 0)
+    program = Program(project).ask(SOURCES[0])
+    wait_for_entries(project, 5)
+    program.end()
+    assert {entry.arch for entry in entries(project)} == {"sm_90"}
+    project.write({"kcache.toml": 'recordings = ["gone.jsonl"]'})
+    assert "gone.jsonl" in project.run("warm", status=2).stderr
+    Program(project).ask(IS_B + KERNEL).end()
+    project.run("run", "--warm=gone.jsonl", "--", "true", status=2)
+
+
+@pytest.mark.parametrize("change", ["target", "header", "compiler", "killed"])
+def test_the_store_remembers_the_rest_of_a_program_in_order(project, other_nvrtc, change):
+    first = Program(project).ask(*SOURCES)
+    if change == "killed":
+        first.process.kill()
+        first.process.communicate()
+    else:
+        first.end()
+    project.build(IS_A + KERNEL)  # which is no part of that program
+    if change == "header":
+        project.write({"inc/v.h": IS_B})
+    arch = "90" if change in ("header", "compiler") else "80"
+    program = Program(project, arch=arch, **(other_nvrtc if change == "compiler" else {}))
+    program.ask(SOURCES[0])
+    wait_for_entries(project, 11)
+    program.ask(*SOURCES[1:]).end()
+    guessed = [entry.name[0] for entry in entries(project) if entry.built.guessed]
+    assert sorted(guessed) == list("abcd") and len(project.entry_files()) == 11
+    assert guessed == list("cadb") or len(os.sched_getaffinity(0)) > 2
+    assert project.json("stats")["guesses_used"] == 4
+
+
+def test_the_rest_is_fetched_if_the_remote_has_it(project, tmp_path):
+    pytest.importorskip("obstore")
+    remote = {"KCACHE_REMOTE": f"file://{tmp_path}/remote"}
+    Program(project, "--cache-dir=far", arch="80").ask(*SOURCES).end()
+    project.run("push", "--cache-dir=far", env=remote)
+    Program(project).ask(*SOURCES).end()
+    program = Program(project, arch="80", **remote).ask(SOURCES[0])
+    wait_for_entries(project, 10)
+    program.end()
+    assert not any(entry.built.guessed for entry in entries(project))
+
+
+def test_a_reductions_second_pass_follows_its_first(project):
+    source = elementwise(name="sum_pass1") + "// cub::BlockLoad<>"
+    include = [f"-I{folder}" for folder in entries_folders(project)]
+    program = Program(project).ask(source, options=[*include, "-DFIRST_PASS=1"])
+    wait_for_entries(project, 3)
+    program.ask(source.replace("pass1", "pass2"), options=[*include, "-DSECOND_PASS=1"]).end()
+    assert project.json("stats")["guesses_used"] == 1
+
+
+def entries_folders(project):
+    project.build(IS_A + KERNEL)
+    return entries(project)[0].built.site.search
+
+
+@pytest.mark.parametrize("why", ["frozen", "all hit"])
+def test_nothing_is_guessed(project, why):
+    Program(project).ask(*SOURCES[:2]).end()
+    write_recording(SOURCES if why == "frozen" else SOURCES[:2])
+    project.write({"kcache.toml": 'recordings = ["r.jsonl"]'})
+    flags = ["--frozen", "--warm=r.jsonl"] if why == "frozen" else []
+    program = Program(project, *flags, KCACHE_ARCH=90).ask(*SOURCES[:2])
+    assert not project.own_processes()
+    program.end()
+    assert len(project.entry_files()) == 2
+
+
+def test_a_request_never_waits_behind_a_guess_and_guesses_end_with_the_program(project):
+    project.write({"inc/endless.cu": ENDLESS})
+    write_recording([f'#include "endless.cu"\n// {number}' for number in range(40)])
+    program = Program(project, "--warm=r.jsonl", KCACHE_ARCH=90)
+    wait_until(lambda: any(cpu_ticks(pid) > 10 for pid in project.workers()))
+    guessing = project.workers()
+    assert len(guessing) < len(os.sched_getaffinity(0))
+    assert all(os.getpriority(os.PRIO_PROCESS, pid) > os.nice(0) for pid in guessing)
+    program.ask(SOURCES[0])
+    assert [os.getpriority(os.PRIO_PROCESS, p) for p in project.workers()].count(os.nice(0)) == 1
+    program.process.kill()
+    program.process.communicate()
+    wait_until(lambda: not project.own_processes(), 10)
+    assert not list(project.store.glob("v1/locks/*"))
+
+
+def test_a_list_that_proves_wrong_is_put_aside_until_it_proves_right(project):
+    listed = [f"#define V {number}{KERNEL}" for number in range(3000)]
+    write_recording(listed)
+    program = Program(project, "--warm=r.jsonl", KCACHE_ARCH=90).ask(*SOURCES[:3])
+
+    def is_still():
+        before = len(project.entry_files())
+        time.sleep(0.7)
+        return len(project.entry_files()) == before and before
+
+    built = wait_until(is_still, 20)
+    assert built < 2000
+    program.ask(listed[-1])
+    wait_for_entries(project, built + 10)
+    program.end()
+
+
+def test_a_process_that_is_kept_from_its_core_is_noticed():
+    def spinner(niceness):
+        def prepare():
+            os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+            os.nice(niceness)
+
+        return subprocess.Popen(["sh", "-c", "while :; do :; done"], preexec_fn=prepare)
+
+    processes = [spinner(10), spinner(0), subprocess.Popen(["sleep", "60"])]
+    try:
+        starved, _, sleeping = (Meter(process.pid) for process in processes)
+        wait_until(lambda: starved.is_starved(matters=True), 10)
+        for _ in range(10):
+            time.sleep(0.05)
+            assert not sleeping.is_starved(matters=True) and not starved.is_starved(matters=False)
+    finally:
+        for process in processes:
+            process.kill()
+            process.wait()
