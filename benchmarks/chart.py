@@ -4,12 +4,13 @@ BARS = [
     ("CuPy, cold", "Stock CuPy, first run"),
     ("CuPy with PCH, cold", "Stock CuPy with PCH, first run"),
     ("run, cold", "kcache run, first run"),
-    ("plain NVRTC", "Plain NVRTC, one process"),
-    ("warm, 2 cores", "kcache warm, 2 cores"),
-    ("process pool", "Plain NVRTC, all cores"),
-    ("warm", "kcache warm, all cores"),
+    ("run, after another", "kcache run, after another program"),
+    ("run, new GPU", "kcache run, known for another GPU"),
+    ("run --warm", "kcache run --warm"),
+    ("warm", "kcache warm"),
+    ("warm, kept", "kcache warm, headers kept"),
 ]
-LEFT, LONGEST, ROW = 220, 400, 26
+LEFT, LONGEST, ROW = 250, 400, 26
 
 
 def bars(results):

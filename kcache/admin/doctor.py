@@ -13,8 +13,9 @@ from kcache.model.client import Client
 from kcache.model.reasons import Finding, Health
 from kcache.store.files import Store
 from kcache.store.index import Index
-from kcache.support import driver, units
+from kcache.support import driver, private, units
 from kcache.support.errors import INSTALL_HINT, InternalError, KcacheError
+from kcache.tools.kept import Kept
 
 OK, NOTE, FAULT = Health
 
@@ -25,6 +26,7 @@ def examine(settings: Settings, engine: Engine, client: Client) -> list[Finding]
     return [
         *_store(engine.stores.own, settings.max_size),
         *_layers(engine.stores),
+        *_kept_headers(settings.kept),
         *_remote(settings),
         *_compiler(engine, client),
         *_own_cache(client, settings.max_size),
@@ -84,6 +86,12 @@ def _layers(stores: Stores) -> Iterator[Finding]:
         else:
             detail = f"{layer.root} is not a readable store"
             yield Finding("layer", FAULT, detail, "correct KCACHE_LAYERS")
+
+
+def _kept_headers(kept: Kept) -> Iterator[Finding]:
+    if os.path.lexists(kept.folder) and not private.is_private(kept.folder):
+        detail = f"{kept.folder} is not yours alone, so no precompiled header is kept"
+        yield Finding("kept", NOTE, detail, "remove it, or give it the mode 700")
 
 
 def _remote(settings: Settings) -> Iterator[Finding]:

@@ -8,13 +8,13 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar
 
-from kcache.engine import explain, schedule
+from kcache.engine import schedule
 from kcache.engine.engine import Engine
 from kcache.engine.stores import Answer
 from kcache.inputs.sources import Item
 from kcache.model.entry import Entry
 from kcache.model.reasons import Miss, Origin, Reason, Status, Verdict
-from kcache.model.request import Compiler
+from kcache.model.request import Compiler, Job
 from kcache.service.connection import Cancel
 from kcache.service.orders import Cluster, Priority
 from kcache.store import pins
@@ -77,7 +77,7 @@ class Batch:
             else:
                 self._answered(number, self._stores.find(job))
         for number in self._missing():
-            miss = explain.miss(self._stores, self._jobs[number])
+            miss = self._explained(self._jobs[number])
             status = Status.STALE if miss.kind.is_staleness else Status.MISSING
             self._finish(number, status, miss)
         self._report_gaps()
@@ -106,6 +106,11 @@ class Batch:
             self._pin(pin)
         return self._in_order()
 
+    def _explained(self, job: Job) -> Miss:
+        from kcache.engine import explain  # only now, while the service is starting
+
+        return explain.miss(self._stores, job)
+
     def _report_gaps(self) -> None:
         if self._gaps is None:
             return
@@ -128,7 +133,7 @@ class Batch:
         for compiler in targets:
             engine.start(compiler)
         # Explained before anything is built, or a job would be compared with its own batch.
-        misses = [explain.miss(self._stores, job) for job in jobs]
+        misses = [self._explained(job) for job in jobs]
         costs = schedule.costs(jobs, misses, engine.may_precompile)
 
         def build(

@@ -12,7 +12,7 @@ from contextlib import contextmanager, nullcontext
 from contextvars import copy_context
 from typing import TYPE_CHECKING
 
-from kcache.engine import comparison, explain
+from kcache.engine import comparison
 from kcache.engine.look_ahead import LookAhead
 from kcache.engine.stores import Answer, Stores
 from kcache.model.entry import Entry
@@ -230,6 +230,8 @@ class Builder:
 
 
 def _count_miss(stores: Stores, job: Job, order: Order) -> Miss:
+    from kcache.engine import explain  # only now, so that the compiler can start loading sooner
+
     miss = order.miss or explain.miss(stores, job, diffs=True)
     log.info("%s: compiling for %s: %s", job.name, job.request.arch, miss.explanation)
     if order.goal is Goal.BUILD and order.priority is not Priority.GUESS:

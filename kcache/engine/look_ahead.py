@@ -11,7 +11,7 @@ from contextlib import suppress
 from functools import partial
 from typing import NamedTuple, Protocol
 
-from kcache.engine import comparison, foresight, schedule
+from kcache.engine import comparison, schedule
 from kcache.engine.stores import Stores
 from kcache.model import targets
 from kcache.model.request import Job
@@ -109,11 +109,15 @@ class LookAhead:
             self._thinker.submit(thought).add_done_callback(_show_any_fault)
 
     def _read_recordings(self, order: Order, target: str) -> None:
+        from kcache.engine import foresight
+
         assert order.outlook
         if self._is_first((order.outlook.recordings or self._cwd, targets.number(target))):
             self._add(foresight.recorded(order.outlook, self._cwd, target), order)
 
     def _after_miss(self, job: Job, order: Order) -> None:
+        from kcache.engine import foresight  # on this thread, where no request waits for it
+
         assert order.outlook
         if not self._is_first(job.request.digest):  # another rank has missed it too
             return

@@ -13,6 +13,7 @@ from kcache.model.request import digest_of
 from kcache.service.protocol import VERSION
 
 _VARIABLES = ("AWS_", "DASK_", "LD_", "TMPDIR", "SSL_CERT", "LC_", "LANG", "PYTHONHOME")
+_OFTEN_RAISED = r"Max (open files|stack size).*"  # by libraries, after `kcache run` has started
 _RIGHTS = r"(?m)^(?:Umask|Uid|Gid|Groups|CapEff|NoNewPrivs|Seccomp):.*"
 
 
@@ -24,7 +25,7 @@ def of(launcher: str, store: str) -> str:
         os.path.realpath(sys.executable or "/"),  # `python` and `python3` are mostly one
         sys.prefix,
         str(sys.flags.utf8_mode),
-        _read("limits"),
+        re.sub(_OFTEN_RAISED, "", _read("limits")),
     ]
     facts += re.findall(_RIGHTS, _read("status"))
     facts.append(re.sub(r"/task_\d+", "", _read("cgroup")))  # Slurm gives each rank its own

@@ -6,6 +6,7 @@ With an address it first claims that socket and then forks, so that whoever star
 moment to wait, and is left with no child. Of several that start at once, one gets the socket.
 """
 
+import gc
 import os
 import sys
 from _socket import AF_UNIX, SOCK_STREAM, socket
@@ -26,7 +27,11 @@ def main(module: str, address: str, argument: str, *paths: str) -> None:
             return
         os.setsid()  # so that the end of a terminal does not stop it from cleaning up
     sys.path += paths  # last, so that a module of the user's can't pose as a standard one
-    __import__(module, fromlist=["main"]).main(channel, argument)
+    gc.disable()  # imports make no garbage, and looking for it takes a tenth of their time
+    loaded = __import__(module, fromlist=["main"])
+    gc.freeze()
+    gc.enable()
+    loaded.main(channel, argument)
 
 
 if __name__ == "__main__":

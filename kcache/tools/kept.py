@@ -52,6 +52,12 @@ class Kept(NamedTuple):
             os.close(fd)
         return None
 
+    def stamp(self, name: str) -> tuple[int, int] | None:
+        """Changes when the file is made again."""
+        with suppress(OSError):
+            return (status := os.lstat(f"{self.folder}/{name}")).st_ino, status.st_mtime_ns
+        return None
+
     @contextmanager
     def new_file(self) -> Iterator[tuple[int, str]]:
         """Its descriptor and its path. It is deleted unless it has been renamed."""

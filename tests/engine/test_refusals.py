@@ -76,7 +76,7 @@ def test_no_answer_is_no_refusal(project, ending):
     line = r'{"source": "#include \"endless.cu\"", "include": ["."], "verdict": "refused"}'
     project.write({"r.jsonl": header + line})
     limit = "--timeout=1" if ending == "time-out" else "--timeout=60"
-    process = project.start("warm", "r.jsonl", "--arch=90", limit)
+    process = project.start("warm", "r.jsonl", "--arch=90", limit, env={"KCACHE_PCH": 0})
     if ending == "crash":
         os.kill(wait_until(project.workers)[0], signal.SIGSEGV)
     finish(process, 1)

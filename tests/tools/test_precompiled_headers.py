@@ -192,6 +192,20 @@ def test_a_pass_that_is_defined_again_gives_the_plain_warning(compile_in_one_wor
     assert fast == plain
 
 
+def test_a_headers_warning_reaches_every_kernel(compile_in_one_worker, with_header):
+    arguments = with_header("h.h", "#warning mind this")
+    for number in range(3):
+        assert "mind this" in compile_in_one_worker(f"#include <h.h>\n// {number}", **arguments).log
+
+
+def test_a_kernels_own_warning_does_not_cost_it_the_header(compile_in_one_worker):
+    entry = compile_in_one_worker(f"{CUPY_HEAD}#warning mind this")
+    assert (
+        entry.built.pch
+        and entry.log == compile_in_one_worker(entry.inputs.request.source, False).log
+    )
+
+
 def test_warnings_of_headers_and_errors_are_the_plain_ones(project, compile_in_one_worker):
     project.write({"inc/h.h": "#warning mind this", "inc/ok.h": ""})
     assert "mind this" in compile_in_one_worker("#include <h.h>\n", include=["inc"]).log

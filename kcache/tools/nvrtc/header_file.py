@@ -8,6 +8,7 @@ import mmap
 import os
 import re
 import struct
+import threading
 import zlib
 from collections.abc import Mapping
 from contextlib import suppress
@@ -19,6 +20,7 @@ from kcache.tools.nvrtc.file_tracer import BEACON, NOTES, Trace
 
 FORMAT = "1"  # a part of each file's name, so releases with other formats never meet them
 
+_MOST_FACTS = 64 << 20  # bytes
 _END = struct.Struct("<QI")  # the length of NVRTC's part, and the CRC-32 of all before this
 
 
@@ -53,24 +55,31 @@ def seal(fd: int, made: Trace, job: Job, maker: str) -> Header:
     with open(fd, "ab", closefd=False) as stream:
         stream.write(json.dumps(facts).encode())
         stream.flush()
-        with mmap.mmap(fd, 0, prot=mmap.PROT_READ) as data:
-            stream.write(_END.pack(size, zlib.crc32(data)))
+        stream.write(_END.pack(size, _checksum(fd, os.fstat(fd).st_size)))
     return _header(fd, _stamp(fd), size, facts, made)
 
 
 def load(fd: int, site: Site) -> Header | None:
     """None if it is damaged, or if any file that it was made from has changed."""
-    with suppress(OSError, ValueError, LookupError, TypeError, struct.error):
+    with suppress(
+        OSError, ValueError, LookupError, TypeError, OverflowError, RuntimeError, struct.error
+    ):
         stamp = _stamp(fd)
-        with mmap.mmap(fd, 0, prot=mmap.PROT_READ) as data, memoryview(data) as view:
-            size, checksum = _END.unpack(data[-_END.size :])
-            facts = json.loads(data[size : -_END.size])
-            if (trace := _trace_if_fresh(facts, site)) is None:
-                return None
-            if zlib.crc32(view[: -_END.size]) != checksum:
-                return None
-        return _header(fd, stamp, size, facts, trace)
+        size, checksum = _END.unpack(os.pread(fd, _END.size, end := stamp[0] - _END.size))
+        facts = json.loads(os.pread(fd, min(end - size, _MOST_FACTS), size))
+        found: list[int] = []
+        summing = threading.Thread(target=lambda: found.append(_checksum(fd, end)))
+        summing.start()  # each of the two checks takes as long as a small kernel does
+        trace = _trace_if_fresh(facts, site)
+        summing.join()
+        if trace and found == [checksum]:
+            return _header(fd, stamp, size, facts, trace)
     return None
+
+
+def _checksum(fd: int, size: int) -> int:
+    with mmap.mmap(fd, size, mmap.MAP_SHARED | mmap.MAP_POPULATE, mmap.PROT_READ) as data:
+        return zlib.crc32(data)
 
 
 def _header(

@@ -8,7 +8,7 @@ import shutil
 from contextlib import suppress
 from dataclasses import replace
 
-from kcache.model.request import Compiler, Job, digest_of
+from kcache.model.request import Compiler, Job, Site, digest_of
 from kcache.support.locks import locked
 from kcache.tools.kept import Kept, note_use
 from kcache.tools.nvrtc import header_file, leading_includes
@@ -40,13 +40,16 @@ class Shelf:
         if not (group := leading_includes.group(job, parts)):
             return None
         name, result = f"{self._name(group, *job.hints.late_macros)}.pch", None
+        files = self._files(name, terms.kept)
         header = self._header(name, job, terms.kept)
         if not header and terms.precompile is not Precompile.IF_KEPT:
             is_aside = terms.precompile is Precompile.ASIDE
             lock = locked(f"{self._scratch.folder}/{name}.lock", 0 if is_aside else terms.timeout)
             with suppress(OSError), lock as held:  # such as a full disk
-                if held and not (header := self._header(name, job, terms.kept)):
+                if held and files == self._files(name, terms.kept):
                     header, result = self._make(name, job, parts, terms.kept, is_aside)
+            # Another worker has made it. Those who waited load it side by side, without the lock.
+            header = header or self._header(name, job, terms.kept)
         if not (header and header.is_usable) or _order_matters(parts, header):
             return None
         if result is None:
@@ -63,6 +66,9 @@ class Shelf:
     def _name(self, *parts: str) -> str:
         named = (header_file.FORMAT, self._compiler.identity, *parts)
         return digest_of(("header", part) for part in named)[:32]
+
+    def _files(self, name: str, kept: Kept | None) -> list[object]:
+        return [place.stamp(name) for place in filter(None, [self._scratch, kept])]
 
     def _header(self, name: str, job: Job, kept: Kept | None) -> Header | None:
         """The one of that name, if there is one that is whole, fresh and trusted."""
@@ -99,7 +105,7 @@ class Shelf:
             result = self._session.compile(request, source, Trace(job.site), create=fd)
             made = result.trace.at_header_stop or result.trace
             # A warning in a header would be lost on those who use it.
-            if with_kernel and any(file in result.log for file in made.read):
+            if with_kernel and not _is_about_the_source(result.log, job.site):
                 return self._make(name, job, parts, kept, with_kernel=False)[0], result
             is_clean = with_kernel or (result.binary and not result.log)
             if not (is_clean and made.reliable and not made.problem()):
@@ -110,6 +116,12 @@ class Shelf:
             shutil.move(path, f"{(place if fits else self._scratch).folder}/{name}")
         place.trim()
         return header, result if with_kernel else None
+
+
+def _is_about_the_source(log: str, site: Site) -> bool:
+    """Whether no message in it can have come from a header."""
+    starts = (f"{site.line or site.shown_origin}(", " ", "Remark: ", "ptxas ")
+    return all(x.startswith(starts) or " detected in the " in x for x in log.splitlines() if x)
 
 
 def _has_two_names(made: Trace, used: Trace) -> bool:
