@@ -53,6 +53,8 @@ def isolated_settings(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setenv("KCACHE_DIR", str(tmp_path / "store"))
     monkeypatch.setenv("CUPY_CACHE_DIR", str(tmp_path / "cupy-cache"))
+    # With a driver, NVRTC has a cache of its own, which can give an oracle a wrong answer.
+    monkeypatch.setenv("CUDA_CACHE_DISABLE", "1")
     monkeypatch.setenv("COLUMNS", "80")
     monkeypatch.setenv("PYTHONWARNINGS", OWN_DEPRECATIONS)
 

@@ -13,6 +13,7 @@ from contextvars import copy_context
 from typing import TYPE_CHECKING
 
 from kcache.engine import comparison
+from kcache.engine.guess_queue import GuessQueue
 from kcache.engine.look_ahead import LookAhead
 from kcache.engine.stores import Answer, Stores
 from kcache.model.entry import Entry
@@ -85,7 +86,7 @@ class Builder:
             self._workers.release(cluster)
         elif verb is Verb.LEAVE:
             for look_ahead in list(self._look_aheads.values()):
-                look_ahead.leave(caller.pid)
+                look_ahead.queue.leave(caller.pid)
             self._flush()
         return {}, b""
 
@@ -94,7 +95,7 @@ class Builder:
         self._flush()  # so that what was built can explain the next miss
 
     def is_busy(self) -> bool:
-        return any(look_ahead.is_busy for look_ahead in list(self._look_aheads.values()))
+        return any(look_ahead.queue.is_busy for look_ahead in list(self._look_aheads.values()))
 
     def close(self) -> None:
         for look_ahead in list(self._look_aheads.values()):
@@ -109,11 +110,10 @@ class Builder:
 
     def _get(self, job: Job, order: Order, caller: Caller) -> tuple[Head, bytes]:
         stores, remote = self._stores_of(order), self._remote(order)
-        if order.outlook:
-            self._look_ahead(order, caller).notice(job, order)
-        answer = self.fetch(job, order, caller.check)
-        if not answer and order.goal is not Goal.FETCH:
-            answer = self._build(stores, job, order, caller)
+        with self._look_ahead(order, caller).during(job, order) if order.outlook else nullcontext():
+            answer = self.fetch(job, order, caller.check)
+            if not answer and order.goal is not Goal.FETCH:
+                answer = self._build(stores, job, order, caller)
         head: Head = {"remote_failure": remote.failure if remote else ""}
         if not answer:
             return head, b""
@@ -130,8 +130,9 @@ class Builder:
     def _look_ahead(self, order: Order, caller: Caller) -> LookAhead:
         stores, slots = self._stores_of(order), self._workers.local_slots(caller)
         with self._lock:
-            if not ((found := self._look_aheads.get(stores)) and found.enter(caller.pid)):
-                found = self._look_aheads[stores] = LookAhead(stores, slots, self, caller.pid)
+            if not ((found := self._look_aheads.get(stores)) and found.queue.enter(caller.pid)):
+                queue = GuessQueue(slots, self, caller.pid)
+                found = self._look_aheads[stores] = LookAhead(stores, queue)
         return found
 
     def fetch(self, job: Job, order: Order, check: Check) -> Answer | None:

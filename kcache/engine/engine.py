@@ -14,6 +14,7 @@ from kcache.model.request import Compiler, Job
 from kcache.service.connection import Cancel, Connection, StuckError
 from kcache.service.orders import Cluster, Goal, Order, Outlook, Priority, Verb
 from kcache.store import guesses
+from kcache.support import run_link
 from kcache.support.errors import FrozenMissError, InternalError, NoCompilerError
 from kcache.support.logs import Warnings
 from kcache.tools.tool import Features, Precompile
@@ -37,6 +38,7 @@ class Engine:
     ) -> None:
         """`outlook` gives what the service needs to look ahead, for a tool."""
         self._outlook = outlook
+        self._started = run_link.started()
         self.stores = stores
         self.warnings = warnings
         self.witness = witness
@@ -63,7 +65,7 @@ class Engine:
 
     @property
     def keeps_headers(self) -> bool:
-        return self._order.kept is not None
+        return bool(self._order.kept and self._order.kept.fits_a_slow_one)
 
     def get(self, job: Job) -> Answer:
         """For a running program, which gets its kernel whatever is wrong with the store."""
@@ -83,11 +85,11 @@ class Engine:
         return answer and self._counted(job, answer, for_program)
 
     def _counted(self, job: Job, answer: Answer, for_program: bool) -> Answer:
-        """A program's first use of a guess is the miss that it would have been."""
+        """The first use of a guess from this very run is the miss that it would have been."""
         ledger, entry = self.stores.ledger, answer.entry
         if entry.built.guessed and (miss := guesses.take(self.stores.own, entry.request_digest)):
             ledger.guessed(was_used=True)
-            if for_program and not self.is_frozen:
+            if for_program and not self.is_frozen and entry.built.time > self._started:
                 ledger.missed(miss.kind)
                 answer = answer._replace(miss=miss)
         ledger.used(entry, job.site, hit=answer.miss is None)

@@ -5,6 +5,7 @@ The quickest way through `kcache run` needs only this module, so it imports next
 
 import os
 import signal
+import time
 
 from kcache.support import run_link
 
@@ -17,6 +18,7 @@ def for_command() -> dict[str, str]:
     return os.environ | {
         "PYTHONPATH": f"{boot}{os.pathsep}{inherited}" if inherited else boot,
         run_link.LAUNCHER: run_link.launcher(),
+        run_link.STARTED: str(int(time.time() * 1000)),
     }
 
 

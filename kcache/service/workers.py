@@ -12,6 +12,7 @@ from kcache.service.pool import Check, Pool
 from kcache.service.server import Caller
 from kcache.service.slots import Slots
 from kcache.tools import tool
+from kcache.tools.kept import Kept
 from kcache.tools.tool import Precompile
 
 if TYPE_CHECKING:
@@ -48,21 +49,22 @@ class Workers:
     ) -> Entry:
         """Call it with a slot. `differences` is for checking what a cluster sends back."""
         if order.precompile is None:
-            order = order._replace(precompile=self._precompile(job, bool(order.kept)))
+            order = order._replace(precompile=self._precompile(job, order.kept))
         if order.cluster:
             dask = self._dask(job.compiler, order.cluster)
             return dask.compile(job, order, check, differences)
         pool, slots = self.pool(job.compiler), self._slots
         return pool.compile(job, order, check, sorted(self._cpus), lambda: slots.is_in_demand)
 
-    def _precompile(self, job: Job, may_keep: bool) -> Precompile:
+    def _precompile(self, job: Job, kept: Kept | None) -> Precompile:
         """Headers are shared if they are likely to come again, or else once they have."""
         cost = tool.of(job).cost(job)
         is_repeated = cost.group in self._groups_seen
         self._groups_seen.add(cost.group)
         if cost.group and (cost.has_siblings or is_repeated):
             return Precompile.SHARED
-        return Precompile.ASIDE if cost.is_worth_keeping and may_keep else Precompile.IF_KEPT
+        is_for_later = cost.is_worth_keeping and kept and kept.fits_a_slow_one
+        return Precompile.ASIDE if is_for_later else Precompile.IF_KEPT
 
     def _dask(self, compiler: Compiler, cluster: Cluster) -> "DaskWorkers":
         from kcache.service.cluster import DaskWorkers

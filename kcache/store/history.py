@@ -36,11 +36,12 @@ def around(db: sqlite3.Connection, key: str, program: str, slack: float, most: i
 
     What came after it is first. What was last asked for over `slack` seconds before it is left out.
     """
-    asker = "SELECT program, time FROM asked WHERE key = ? ORDER BY program = ? DESC, time DESC"
-    if not _exists(db) or not (found := db.execute(asker, [key, program]).fetchone()):
+    askers = "SELECT program, time FROM asked WHERE key = ? ORDER BY program = ? DESC, time DESC"
+    if not _exists(db) or not (found := db.execute(askers, [key, program]).fetchone()):
         return []
-    others = "SELECT key FROM asked WHERE program = ?1 AND time >= ?2 - ?3 ORDER BY time < ?2, time"
-    return [str(key) for (key,) in db.execute(f"{others} LIMIT {most}", [*found, slack])]
+    others = "SELECT key FROM asked WHERE program = ? AND time >= ? ORDER BY time < ?, time LIMIT ?"
+    asker, when = found
+    return [str(key) for (key,) in db.execute(others, [asker, when - slack, when, most])]
 
 
 def _exists(db: sqlite3.Connection) -> bool:

@@ -4,10 +4,12 @@ Every start of a program passes through here, so this imports next to nothing.
 """
 
 import os
+import time
 
 LAUNCHER = "KCACHE_RUN_LAUNCHER"  # the process that started `kcache run`, and perhaps more ranks
 RECORDING = "KCACHE_RUN_RECORDING"
 AUDIT = "KCACHE_RUN_AUDIT"  # a word that tells this run's misses from the others in the journal
+STARTED = "KCACHE_RUN_STARTED"  # in whole milliseconds
 WARM = "KCACHE_RUN_WARM"  # the recordings to look ahead from, a line each
 MARKS = "KCACHE_RUN_MARKS"  # the path and the name of a file in the memory of `kcache run`
 
@@ -19,6 +21,12 @@ def launcher() -> str:
     """Equal for the ranks of one job. Those that init started have nothing else in common."""
     parent = os.getppid()
     return os.environ.get(LAUNCHER) or str(parent if parent > 1 else f"alone-{os.getpid()}")
+
+
+def started() -> float:
+    """When this run began. Without `kcache run`, that is now."""
+    given = os.environ.get(STARTED, "")
+    return int(given) / 1000 if given.isdecimal() else time.time()
 
 
 def recordings() -> tuple[str, ...]:

@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from kcache.support import cachedir, private
 
+_SLOW_HEADER_BYTES = 160 << 20
 _NAME = re.compile(r"[0-9a-f]{32}\.(pch|new|probe|passed|failed)")
 
 
@@ -29,6 +30,11 @@ class Kept(NamedTuple):
 
     folder: str
     limit: int
+
+    @property
+    def fits_a_slow_one(self) -> bool:
+        """If not, making one only for later runs is wasted."""
+        return bool(self.folder) and self.limit >= _SLOW_HEADER_BYTES
 
     def prepare(self) -> bool:
         """Whether it can be used: it is there now, and nobody else can have written to it."""
@@ -80,6 +86,7 @@ class Kept(NamedTuple):
         room, gone = self.limit, []
         for path, status in sorted(self._files(), key=_first_to_keep):
             is_old = max_age is not None and status.st_atime < time.time() - max_age
+            is_old &= path.endswith(".pch")  # the others serve for as long as any header does
             if path.endswith(".new"):
                 is_wanted = _is_locked(path)
             elif is_wanted := not is_old and status.st_size <= room and self.limit > 0:

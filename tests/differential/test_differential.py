@@ -150,8 +150,6 @@ def test_every_answer_is_the_compilers(
     project, request, tmp_path, monkeypatch, way, start, lookups, pch
 ):
     monkeypatch.setenv("KCACHE_PCH", "1" if pch == "pch" else "0")
-    # With a driver, NVRTC has a cache of its own, which can give the oracle a wrong answer.
-    monkeypatch.setenv("CUDA_CACHE_DISABLE", "1")
     seed, tally = request.config.getoption("seed"), Counter()
     program = [*KCACHE, "run", "--", sys.executable, HERE / "cupy_program.py"]
     with (

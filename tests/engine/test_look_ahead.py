@@ -136,6 +136,17 @@ def test_the_store_remembers_the_rest_of_a_program_in_order(project, other_nvrtc
     assert project.json("stats")["guesses_used"] == 4
 
 
+def test_each_edit_of_a_header_starts_the_rest_again(project):
+    program = Program(project).ask(*SOURCES)
+    for edits, value in enumerate([1, 2], 1):
+        wait_until(lambda: not list(project.store.glob("v1/uses/*")))
+        project.write({"inc/v.h": f"#define V {value}"})
+        program.ask(SOURCES[0])
+        wait_for_entries(project, 5 + 5 * edits)
+    program.end()
+    Program(project, "--audit", "-q").ask(*SOURCES).end()  # an earlier run's guesses are hits
+
+
 def test_the_rest_is_fetched_if_the_remote_has_it(project, tmp_path):
     pytest.importorskip("obstore")
     remote = {"KCACHE_REMOTE": f"file://{tmp_path}/remote"}

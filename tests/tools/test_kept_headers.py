@@ -2,15 +2,20 @@
 
 import os
 import random
+import resource
 import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 from freshness_cases import IS_A, IS_B
-from support import KERNEL, A, B, needs_nvrtc, value_in
+from support import ENDLESS, KERNEL, A, B, cpu_ticks, jobs_of, needs_nvrtc, value_in, wait_until
 
 import kcache
+from kcache.api import Parts
 from kcache.inputs import settings
+from kcache.service.connection import Cancel
 
 pytestmark = needs_nvrtc(12, 8)
 
@@ -101,10 +106,38 @@ def test_an_nvrtc_that_fails_the_self_check_keeps_none(build):
     assert build() == (A, False) and not kept("*.pch")
 
 
+def test_a_failed_write_is_not_held_against_a_header(project, build):
+    def limited():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20,) * 2)
+
+    assert [build(), build()] == [(A, False), (A, True)]
+    kept("*.pch")[0].unlink()
+    project.write({"k.cu": Path("k.cu").read_text() + "// more"})
+    flags = ["--arch=90", "-Ifirst", "-Iinc", "--no-cupy-defaults"]
+    project.run("build", "k.cu", *flags, preexec_fn=limited)
+    assert [build(), build()] == [(A, False), (A, True)]
+
+
+def test_nobody_waits_for_a_kernel_that_makes_one_in_passing(project):
+    project.write({HEADER: "", "inc/endless.cu": ENDLESS})
+    start = "#include <cooperative_groups.h>\n"
+    slow, quick = (kcache.Kernel(start + rest, include=["inc"]) for rest in (f";\n{ENDLESS}", ";"))
+    cancel = Cancel()
+    with closing(Parts(settings.load()).engine) as engine, ThreadPoolExecutor() as threads:
+        threads.submit(engine.build, *jobs_of(slow), cancel)
+        try:
+            wait_until(lambda: any(cpu_ticks(pid) > 20 for pid in project.workers()))
+            assert threads.submit(engine.get, *jobs_of(quick)).result(30).entry.built.pch
+        finally:
+            cancel.set()
+
+
 def test_they_are_bounded_shown_and_pruned(project, monkeypatch):
     def build(number):
-        source = f"#include <cooperative_groups.h>\n#define V 1{KERNEL}"
-        project.build(source, include=["inc"], defines={"N": number}, cupy_defaults=False)
+        sources = (f"#include <cooperative_groups.h>\n#define V {n}{KERNEL}" for n in range(3))
+        described = {"include": ["inc"], "defines": {"N": number}, "cupy_defaults": False}
+        with kcache.Cache() as cache:
+            cache.build(*(kcache.Kernel(each, **described) for each in sources), arch="90", jobs=1)
         return project.json("stats")["header_cache"]
 
     project.write({HEADER: ""})

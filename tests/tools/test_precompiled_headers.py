@@ -192,6 +192,13 @@ def test_a_pass_that_is_defined_again_gives_the_plain_warning(compile_in_one_wor
     assert fast == plain
 
 
+def test_a_header_that_names_the_source_names_each_one(project, compile_in_one_worker, with_header):
+    arguments = with_header("h.h", "__device__ const char base[] = __BASE_FILE__;")
+    for name in ("one.cu", "two.cu"):
+        project.write({name: "#include <h.h>\n__global__ void k(const char** x) { *x = base; }"})
+        assert name.encode() in compile_in_one_worker(name, **arguments).binary
+
+
 def test_a_headers_warning_reaches_every_kernel(compile_in_one_worker, with_header):
     arguments = with_header("h.h", "#warning mind this")
     for number in range(3):

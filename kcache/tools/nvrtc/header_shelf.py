@@ -44,8 +44,9 @@ class Shelf:
         header = self._header(name, job, terms.kept)
         if not header and terms.precompile is not Precompile.IF_KEPT:
             is_aside = terms.precompile is Precompile.ASIDE
-            lock = locked(f"{self._scratch.folder}/{name}.lock", 0 if is_aside else terms.timeout)
-            with suppress(OSError), lock as held:  # such as a full disk
+            # One that is made in passing has a lock of its own, since its kernel may take long.
+            lock = f"{self._scratch.folder}/{name}.{terms.precompile.name}"
+            with suppress(OSError), locked(lock, 0 if is_aside else terms.timeout) as held:
                 if held and files == self._files(name, terms.kept):
                     header, result = self._make(name, job, parts, terms.kept, is_aside)
             # Another worker has made it. Those who waited load it side by side, without the lock.
@@ -107,15 +108,23 @@ class Shelf:
             # A warning in a header would be lost on those who use it.
             if with_kernel and not _is_about_the_source(result.log, job.site):
                 return self._make(name, job, parts, kept, with_kernel=False)[0], result
-            is_clean = with_kernel or (result.binary and not result.log)
-            if not (is_clean and made.reliable and not made.problem()):
+            is_futile = _names_the_source(job, made) or (not with_kernel and bool(result.log))
+            if is_futile or not made.reliable or made.problem():
                 os.truncate(fd, 0)
-            header = header_file.seal(os.dup(fd), made, job, self._maker)
-            self._remember(name, header)
-            fits = os.fstat(fd).st_size <= place.limit
-            shutil.move(path, f"{(place if fits else self._scratch).folder}/{name}")
+            header = self._remember(name, header_file.seal(os.dup(fd), made, job, self._maker))
+            # A failure is remembered beyond this run only if it is sure to come again.
+            is_lasting = header.is_usable or (is_futile and result.binary)
+            is_kept = is_lasting and os.fstat(fd).st_size <= place.limit
+            shutil.move(path, f"{(place if is_kept else self._scratch).folder}/{name}")
         place.trim()
         return header, result if with_kernel else None
+
+
+def _names_the_source(job: Job, made: Trace) -> bool:
+    """A header that does would hold the name of the source for which it was made."""
+    word, request = "__BASE_FILE__", job.request
+    in_files = any(word.encode() in file.raw for path in made.read if (file := made.files[path]))
+    return in_files or any(word in x for x in (*request.options, *dict(request.headers).values()))
 
 
 def _is_about_the_source(log: str, site: Site) -> bool:

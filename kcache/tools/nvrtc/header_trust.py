@@ -15,7 +15,7 @@ from kcache.tools.nvrtc.file_tracer import Trace
 from kcache.tools.nvrtc.selfcheck import SHIPPED
 from kcache.tools.nvrtc.session import Result, Session
 
-_SECONDS = 8  # for a check that takes a tenth of one
+_SECONDS = 8  # of CPU time, for a check that takes a tenth of one
 _HEADER = "/check/src/kept.h"
 _PREFIX = f'#include "{_HEADER}"\n'
 _SOURCE = _PREFIX + "__global__ void k(float* x) { *x = Sum<3>::of(x) * SCALE + twice(x[4]); }"
@@ -56,13 +56,15 @@ class Trust:
         if not (pid := os.fork()):
             agrees = False
             try:
-                signal.alarm(_SECONDS)
+                signal.setitimer(signal.ITIMER_PROF, _SECONDS)
                 plain, fast = self._compile(_SOURCE), self._compile(_SOURCE, use=probe)
                 agrees = fast[:3] == plain[:3] and bool(plain.binary) and not fast.trace.read
             finally:
                 os._exit(not agrees)
         os.close(probe)
-        return "failed" if os.waitpid(pid, 0)[1] else "passed"
+        if (status := os.waitpid(pid, 0)[1]) == signal.SIGKILL:
+            raise InterruptedError("the check was killed, so there is no verdict")
+        return "failed" if status else "passed"
 
     def _compile(self, source: str, create: int | None = None, use: int | None = None) -> Result:
         trace = Trace(Site("/check/src/check.cu"), {_HEADER: f"{SHIPPED}/kept.h"})
