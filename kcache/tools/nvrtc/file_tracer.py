@@ -169,6 +169,7 @@ class Tracer:
         trace = self._trace
         if name == self._precompiled and mode.startswith(b"w"):
             trace.at_header_stop = trace.continued(trace.site)
+            mode = b"r+b"  # ext4 would write a file that was truncated out to disk as it is closed
         if name == self._precompiled or name.startswith(self._scratch):
             return int(libc.fopen(name, mode) or 0)
         path = self._statuses[name][0] if name in self._statuses else trace.located(name)
