@@ -12,13 +12,13 @@ import struct
 import subprocess
 import sys
 from collections import Counter
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 
 import pytest
 from projects import Project
-from support import KCACHE, nvrtc_library, wait_until
+from support import KCACHE, is_running, nvrtc_library, wait_until
 
 import kcache
 
@@ -114,8 +114,9 @@ def through_build(project, cache):
 
 def with_a_new_compiler_process(project):
     for host in project.hosts():
-        os.kill(host, signal.SIGTERM)
-    wait_until(lambda: not project.hosts())
+        with suppress(ProcessLookupError):
+            os.kill(host, signal.SIGTERM)
+        wait_until(lambda host=host: not is_running(host))
 
 
 def essence(binary, log, keeps_name, keeps_remarks):
@@ -186,6 +187,7 @@ def test_every_answer_is_the_compilers(
     stats = project.json("stats")
     tally["hits"], tally["left to NVRTC"] = stats["hits"], sum(stats["bypassed"].values())
     tally["runs that took over headers"] = len(list(tmp_path.glob("cache/*/*.passed")))
+    tally["guesses used"] = stats["guesses_used"]
     assert not list(tmp_path.glob("cache/*/*.failed"))
     request.node.user_properties.append(("differential", dict(tally)))
     assert tally["compiled"] > lookups / 4 and tally["hits"] > lookups / 20, tally
