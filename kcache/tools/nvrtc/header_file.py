@@ -15,7 +15,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from kcache.model.request import Job, Site
-from kcache.tools.includes import Checker, File, Watch
+from kcache.tools.includes import Checker, File, Replay, Watch
 from kcache.tools.nvrtc.file_tracer import BEACON, NOTES, Trace
 
 FORMAT = "1"  # a part of each file's name, so releases with other formats never meet them
@@ -59,7 +59,7 @@ def seal(fd: int, made: Trace, job: Job, maker: str) -> Header:
     return _header(fd, _stamp(fd), size, facts, made)
 
 
-def load(fd: int, site: Site) -> Header | None:
+def load(fd: int, site: Site, checker: Checker, is_known_whole: bool) -> Header | None:
     """None if it is damaged, or if any file that it was made from has changed."""
     with suppress(
         OSError, ValueError, LookupError, TypeError, OverflowError, RuntimeError, struct.error
@@ -68,9 +68,11 @@ def load(fd: int, site: Site) -> Header | None:
         size, checksum = _END.unpack(os.pread(fd, _END.size, end := stamp[0] - _END.size))
         facts = json.loads(os.pread(fd, min(end - size, _MOST_FACTS), size))
         found: list[int] = []
-        summing = threading.Thread(target=lambda: found.append(_checksum(fd, end)))
+        summing = threading.Thread(
+            target=lambda: found.append(checksum if is_known_whole else _checksum(fd, end))
+        )
         summing.start()  # each of the two checks takes as long as a small kernel does
-        trace = _trace_if_fresh(facts, site)
+        trace = _trace_if_fresh(facts, checker.replay(site), site)
         summing.join()
         if trace and found == [checksum]:
             return _header(fd, stamp, size, facts, trace)
@@ -90,9 +92,8 @@ def _header(
     return Header(fd, stamp, size > 0, facts["maker"], trace, Watch(on_disk, trace.site), *macros)
 
 
-def _trace_if_fresh(facts: Mapping[str, Any], site: Site) -> Trace | None:
+def _trace_if_fresh(facts: Mapping[str, Any], disk: Replay, site: Site) -> Trace | None:
     """The toolkit's headers are read too, since they may have been upgraded since."""
-    disk = Checker().replay(site)
     files = {path: disk.at(path) if _is_on_disk(path) else None for path in facts["files"]}
     if _described(files) != facts["files"]:
         return None

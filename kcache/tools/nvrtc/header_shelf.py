@@ -10,6 +10,7 @@ from dataclasses import replace
 
 from kcache.model.request import Compiler, Job, Site, digest_of
 from kcache.support.locks import locked
+from kcache.tools.includes import Checker
 from kcache.tools.kept import Kept, note_use
 from kcache.tools.nvrtc import header_file, leading_includes
 from kcache.tools.nvrtc.file_tracer import Trace
@@ -20,7 +21,7 @@ from kcache.tools.nvrtc.session import Result, Session
 from kcache.tools.tool import Precompile, Terms
 
 _SCRATCH_BYTES = 1 << 30
-_KEPT_OPEN = 8
+_KEPT_OPEN = 32
 
 
 class Shelf:
@@ -32,6 +33,7 @@ class Shelf:
         self._scratch = Kept(scratch, _SCRATCH_BYTES)
         self._maker = os.urandom(8).hex()
         self._trust = Trust(session, self._name(), scratch)
+        self._checker = Checker()
         self._open: dict[str, Header] = {}  # by name, the latest last
 
     def compile(self, job: Job, terms: Terms) -> Result | None:
@@ -79,12 +81,24 @@ class Shelf:
             os.close(header.fd)
         for place in filter(None, [self._scratch, kept]):
             if (fd := place.open(name)) is not None:
-                header = header_file.load(fd, job.site)
+                header = header_file.load(
+                    fd, job.site, self._checker, os.path.exists(self._mark(fd))
+                )
                 if header and (header.maker == self._maker or self._trust.has_passed(place)):
                     note_use(fd)
+                    self._mark_as_whole(fd)
                     return self._remember(name, header)
                 os.close(fd)
         return None
+
+    def _mark(self, fd: int) -> str:
+        """A file that says that one of the workers has seen this very header whole."""
+        status = os.fstat(fd)
+        return f"{self._scratch.folder}/whole-{status.st_ino}-{status.st_size}-{status.st_mtime_ns}"
+
+    def _mark_as_whole(self, fd: int) -> None:
+        with suppress(OSError), open(self._mark(fd), "w"):
+            pass
 
     def _remember(self, name: str, header: Header) -> Header:
         self._open[name] = header
@@ -115,6 +129,7 @@ class Shelf:
             # A failure is remembered beyond this run only if it is sure to come again.
             is_lasting = header.is_usable or (is_futile and result.binary)
             is_kept = is_lasting and os.fstat(fd).st_size <= place.limit
+            self._mark_as_whole(fd)
             shutil.move(path, f"{(place if is_kept else self._scratch).folder}/{name}")
         place.trim()
         return header, result if with_kernel else None
