@@ -38,9 +38,17 @@ def _find(name: str, path: Any = None) -> ModuleSpec | None:
 
 def _install() -> None:
     if _find("kcache"):
-        import kcache
+        import gc
 
-        kcache.install()
+        was_enabled = gc.isenabled()
+        gc.disable()  # imports make no garbage, and looking for it takes a tenth of their time
+        try:
+            import kcache
+
+            kcache.install()
+        finally:
+            if was_enabled:
+                gc.enable()
     elif os.environ.get("KCACHE_FROZEN") == "1":
         raise RuntimeError(f"{sys.executable} has no kcache, so it can't run CuPy frozen")
 
