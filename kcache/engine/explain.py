@@ -46,7 +46,7 @@ def miss(stores: Stores, job: Job, diffs: bool = False) -> Miss:
     seconds = next((r.seconds for r in same_source or (relatives if job.site.file else ())), 0)
     if not (nearest := _nearest(stores, relatives, job, diffs)):
         packages = (stamp.name for stamp in job.site.stamps if stamp.kind == "package")
-        then = [s for name in packages for store in stores for s in _usual_stamp(store, name)]
+        then = [s for name in packages for store in stores for s in _known_stamps(store, name)]
         cause = causes.of_upgrades(_upgrades(then, job.site.stamps))
         return Miss(Reason.NEW, Reason.NEW.value, seconds, cause)
     relative, changes = nearest
@@ -101,12 +101,19 @@ def _summary(store: Store, address: Address) -> tuple[Request, float]:
 
 
 @lru_cache(64)  # as it was before this process built any
-def _usual_stamp(store: Store, package: str) -> list[Stamp]:
-    """The one with which the package last used most of its entries, if it has any."""
+def _known_stamps(store: Store, package: str) -> list[Stamp]:
+    """The one with which the package last used most of its entries, and that of its last build.
+
+    Each alone is soon the new one after an upgrade: by its hits, or by its first miss.
+    """
     with Index(store, as_is=True) as index:
         rows = list(index.rows(site_with_name(f"/{package}"), "used", True, _RELATIVES))
-    seen = Counter(s for row in rows if row.site for s in row.site.stamps if s.name == package)
-    return [stamp for stamp, _ in seen.most_common(1)]
+    used = Counter(s for row in rows if row.site for s in row.site.stamps if s.name == package)
+    known = [stamp for stamp, _ in used.most_common(1)]
+    with suppress(OSError, DamagedError):
+        if rows and (latest := store.read(max(rows, key=lambda row: row.built).address)):
+            known += [stamp for stamp in latest.built.site.stamps if stamp.name == package]
+    return known
 
 
 def _nearest(

@@ -74,6 +74,7 @@ def test_a_first_miss_after_an_upgrade_does_not_stand_for_a_new_recording(projec
 
 def test_a_kernel_that_an_upgrade_brings_is_put_down_to_it(project, tmp_path):
     project.run("run", *PROGRAM, env=install(tmp_path, "1.0", STEADY))
+    project.run("run", *PROGRAM, env=install(tmp_path, "1.1", STEADY))  # a hit, by the new one
     project.run("run", *PROGRAM, env=install(tmp_path, "1.1", IS_A + KERNEL))
     (miss,) = project.json("inspect", "--misses", "k@")["misses"]
     assert miss["cause"] == "an upgraded package: gpu-imaging 1.1, which was 1.0"
