@@ -12,7 +12,15 @@ from pathlib import Path
 import pytest
 from cupy_programs import elementwise, python
 from freshness_cases import IS_A, IS_B
-from support import KERNEL, REPOSITORY, counts, finish, named_commands, obey_permissions
+from support import (
+    KERNEL,
+    REPOSITORY,
+    counts,
+    finish,
+    named_commands,
+    needs_nvrtc,
+    obey_permissions,
+)
 
 from kcache.inputs import journal, recording
 from kcache.model.reasons import Miss, Reason
@@ -39,6 +47,7 @@ def recorded_on_small_arrays(project):
 
 
 @pytest.mark.short
+@needs_nvrtc(12, 2)  # see "Record" in docs/deployment.md
 def test_the_frozen_error_has_the_cause_the_difference_and_a_remedy_that_works(project):
     large = recorded_on_small_arrays(project)
     for name in ("cupy_copy", "cupy_negative"):
