@@ -12,7 +12,8 @@ from kcache.support import text
 from kcache.support.diffs import unified
 from kcache.support.errors import UsageError
 from kcache.tools import tool
-from kcache.tools.includes import Checker, Difference, Mismatch, Replay
+from kcache.tools.checker import Checker
+from kcache.tools.includes import Difference, Mismatch, Replay
 
 # The service sets this for each message, since it has no working directory in common with clients.
 readers_cwd: ContextVar[str] = ContextVar("readers_cwd")

@@ -13,7 +13,8 @@ from kcache.store.ledger import Ledger
 from kcache.support.errors import DamagedError
 from kcache.support.logs import Warnings
 from kcache.tools import tool
-from kcache.tools.includes import Checker, Watch
+from kcache.tools.checker import Checker
+from kcache.tools.includes import Watch
 
 log = logging.getLogger("kcache")
 

@@ -7,85 +7,19 @@ is hashed, even if the file is saved meanwhile, and never meets a byte-order mar
 import ctypes
 import errno
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from ctypes import CFUNCTYPE, c_char_p, c_int, c_long, c_size_t, c_void_p
-from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from kcache.model.request import NO_FOLDER, Site
+from kcache.model.request import Site
 from kcache.support import text
-from kcache.tools.includes import TOO_LARGE, File, read_header
 from kcache.tools.nvrtc.interpose import interpose, libc
 from kcache.tools.nvrtc.library import Nvrtc
+from kcache.tools.trace import BEACON, Trace
 
-# An empty folder that is put first in the search path. NVRTC tries it for every name that it
-# searches for, which shows how each name was spelled.
-BEACON = "/dev/null/kcache"
 _STATUS_BYTES = 120  # of a `struct stat`: all its fields, on x86-64 and on AArch64
 _LOCKING_BY_CALLER = 2
-_PER_PROCESS = (
-    *(f"/proc/self/{name}/" for name in ("fd", "cwd", "root")),
-    *("/proc/thread-self/", "/dev/fd/", "/dev/stdin"),
-)
-
-
-NOTES = ("read", "searched", "direct", "absolute", "relative")  # the sets among a trace's fields
-
-
-@dataclass
-class Trace:
-    """What one compile asked of the file system."""
-
-    site: Site
-    stand_ins: Mapping[str, str] | None = None  # if given, the only files outside the toolkit
-    files: dict[str, File | None] = field(default_factory=dict)
-    read: set[str] = field(default_factory=set)  # not merely probed
-    searched: set[str] = field(default_factory=set)  # spellings that went down the search path
-    direct: set[tuple[str, str]] = field(
-        default_factory=set
-    )  # all other probes: who asked, and where
-    absolute: set[str] = field(default_factory=set)
-    relative: set[str] = field(default_factory=set)  # paths that start at the working directory
-    failure: str = ""  # why the compile is not the one that NVRTC would have done alone
-    reliable: bool = True
-    at_header_stop: "Trace | None" = None  # as it was when NVRTC wrote a precompiled header
-
-    def continued(self, site: Site) -> "Trace":
-        """A copy, for a source at `site` that starts with what has been traced."""
-        origin = self.site.origin
-        notes: dict[str, Any] = {name: set(getattr(self, name)) for name in NOTES}
-        notes["direct"] = {(site.origin if by == origin else by, path) for by, path in self.direct}
-        return replace(self, site=site, files=dict(self.files), **notes)
-
-    def problem(self) -> str:
-        """Why the compile can't stand. A file that is too large may still be probed for."""
-        if large := [path for path in self.read if self.files[path] == TOO_LARGE]:
-            return f"{large[0]} is larger than the limit of {text.MAX_BYTES >> 20} MiB"
-        return self.failure
-
-    def located(self, name: bytes) -> str:
-        """The absolute form of a path that NVRTC asks for."""
-        if (path := os.fsdecode(name)).startswith("/"):
-            if path.startswith(_PER_PROCESS) and not self.site.origin.startswith(_PER_PROCESS):
-                self.failure = f"{path} means another file in a worker than in the program"
-            return path
-        if self.site.cwd and not path.startswith("__nv_") and path != ".":  # NVRTC's own names
-            self.relative.add(path)
-        return self.in_cwd(path)
-
-    def in_cwd(self, path: str) -> str:
-        return f"{self.site.cwd or NO_FOLDER}/{path}"
-
-    def real_path(self, path: str) -> str:
-        if self.stand_ins is None or path.startswith(self.site.toolkit_prefixes):
-            return path
-        return self.stand_ins.get(path, BEACON)
-
-    def snapshot(self, path: str) -> File | None:
-        if path not in self.files:
-            self.files[path] = read_header(self.real_path(path))
-        return self.files[path]
 
 
 class Tracer:

@@ -15,8 +15,9 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from kcache.model.request import Job, Site
-from kcache.tools.includes import Checker, File, Replay, Watch
-from kcache.tools.nvrtc.file_tracer import BEACON, NOTES, Trace
+from kcache.tools.checker import Checker
+from kcache.tools.includes import File, Replay, Watch
+from kcache.tools.trace import BEACON, NOTES, Trace
 
 FORMAT = "1"  # a part of each file's name, so releases with other formats never meet them
 

@@ -10,15 +10,15 @@ from dataclasses import replace
 
 from kcache.model.request import Compiler, Job, Site, digest_of
 from kcache.support.locks import locked
-from kcache.tools.includes import Checker
+from kcache.tools.checker import Checker
 from kcache.tools.kept import Kept, note_use
 from kcache.tools.nvrtc import header_file, leading_includes
-from kcache.tools.nvrtc.file_tracer import Trace
 from kcache.tools.nvrtc.header_file import Header
 from kcache.tools.nvrtc.header_trust import Trust
 from kcache.tools.nvrtc.leading_includes import Split
 from kcache.tools.nvrtc.session import Result, Session
 from kcache.tools.tool import Precompile, Terms
+from kcache.tools.trace import Trace
 
 _SCRATCH_BYTES = 1 << 30
 _KEPT_OPEN = 32

@@ -11,9 +11,9 @@ from contextlib import suppress
 from kcache.model.request import Request, Site
 from kcache.support.locks import locked
 from kcache.tools.kept import Kept
-from kcache.tools.nvrtc.file_tracer import Trace
 from kcache.tools.nvrtc.selfcheck import SHIPPED
 from kcache.tools.nvrtc.session import Result, Session
+from kcache.tools.trace import Trace
 
 _SECONDS = 8  # of CPU time, for a check that takes a tenth of one
 _HEADER = "/check/src/kept.h"

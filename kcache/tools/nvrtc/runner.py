@@ -15,13 +15,13 @@ from kcache.support.errors import (
 from kcache.tools.binaries import holds_source_name
 from kcache.tools.line_paths import line_directive
 from kcache.tools.nvrtc import advice, doubts, identity, options
-from kcache.tools.nvrtc.file_tracer import Trace
 from kcache.tools.nvrtc.header_shelf import Shelf
 from kcache.tools.nvrtc.heap import Heap
-from kcache.tools.nvrtc.portable_lookups import derive
+from kcache.tools.nvrtc.lookups import derive
 from kcache.tools.nvrtc.selfcheck import tracking_works
 from kcache.tools.nvrtc.session import Result, Session
 from kcache.tools.tool import Features, Product, Terms
+from kcache.tools.trace import Trace
 
 # What NVRTC says of a suffix that the GPU does not have, as in sm_80a.
 _REFUSED_TARGET = re.compile("invalid value for --gpu-architecture|with --nv_arch flag")

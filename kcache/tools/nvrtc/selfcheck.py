@@ -4,9 +4,9 @@ import os
 
 from kcache.model.entry import ABSENT
 from kcache.model.request import Request, Site
-from kcache.tools.nvrtc.file_tracer import Trace
-from kcache.tools.nvrtc.portable_lookups import derive
+from kcache.tools.nvrtc.lookups import derive
 from kcache.tools.nvrtc.session import Session
+from kcache.tools.trace import Trace
 
 # These files stand in for the headers, so that a check needs no room on any disk.
 SHIPPED = f"{os.path.dirname(__file__)}/selfcheck_headers"

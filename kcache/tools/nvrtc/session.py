@@ -8,8 +8,9 @@ from typing import NamedTuple
 from kcache.model.request import NO_FOLDER, Request
 from kcache.support import text
 from kcache.tools.nvrtc import options as nvrtc_options
-from kcache.tools.nvrtc.file_tracer import BEACON, Trace, Tracer
+from kcache.tools.nvrtc.file_tracer import Tracer
 from kcache.tools.nvrtc.library import Nvrtc
+from kcache.tools.trace import BEACON, Trace
 
 # What --verbose adds to the log. Remarks with a number, such as (C7510), are there without it.
 _REPORT = re.compile(

@@ -1,8 +1,8 @@
 """Turn a trace, which is about paths, into lookups, which hold wherever the project is.
 
-NVRTC remembers each (folder, spelling) that it has tried, and the path of each guarded header
-that it has read, so a repeated question leaves no trace. An answer is therefore recorded for
-everyone who could have asked again unseen.
+A preprocessor remembers each (folder, spelling) that it has tried, and the path of each guarded
+header that it has read, so a repeated question leaves no trace. An answer is therefore recorded
+for everyone who could have asked again unseen.
 """
 
 import os
@@ -24,45 +24,13 @@ from kcache.tools.includes import (
     places,
     site_name,
 )
-from kcache.tools.nvrtc import options
-from kcache.tools.nvrtc.file_tracer import Trace
+from kcache.tools.trace import Trace
 
 _INCLUDE_NEXT = re.compile(rb'include_next[\s(]*[<"]([^>"\n]+)')
 # A macro holds the name or the directive itself, so the text does not say what is asked for.
 _HIDDEN_INCLUDE_NEXT = re.compile(rb'include_next(?![\s(]*[<"])|(?:define|-D).*include_next')
 _COMPUTED_INCLUDE = re.compile(rb'(?:(?:#|%:)[ \t]*include\w*+|has_include\w*+)[\s(]*+[^<"]')
 _ABSOLUTE_NAME = re.compile(rb'[<"](/[^>"\n]+)')
-
-
-def derive(trace: Trace, request: Request) -> tuple[Includes, dict[int, Copy]]:
-    """The includes of a compile, and copies of the user's headers among them."""
-    written = _spliced(b"\n".join(_users_texts(trace, request)))
-    record = _Record(trace, written)
-    pre_included = options.values(request.options, "--pre-include")
-    for spelling in map(text.to_path, pre_included):
-        record.ask("absolute" if spelling.startswith("/") else "first", SOURCE, spelling)
-        record.explained.add(
-            os.path.join(os.getcwd(), spelling)
-        )  # NVRTC also tries it by this path
-    named = set(_absolute_names(trace, written))
-    named |= trace.absolute - record.replay.seen.keys() - set(map(trace.in_cwd, trace.relative))
-    for spelling in sorted(trace.searched):
-        record.ask("search", SOURCE, spelling)
-    if request.headers or not all(map(options.is_recordable, request.options)):
-        for spelling in sorted(trace.relative):
-            record.ask("cwd", SOURCE, spelling)
-    for path in sorted(named):
-        record.ask("absolute", SOURCE, path)
-    record.follow()
-    if any(o.startswith("-Xcudafe") and not options.is_recordable(o) for o in request.options):
-        record.ask("site", SOURCE, site_name(trace.site))  # such an option may add folders
-    # The safety net. If the compiler looked somewhere for a reason that we can't name, then that
-    # place has to stay as it is, and the entry holds for this very site alone.
-    while unexplained := record.unexplained():
-        record.ask("site", SOURCE, site_name(trace.site))
-        record.ask("absolute", SOURCE, min(unexplained))
-        record.follow()
-    return record.finish()
 
 
 def _users_texts(trace: Trace, request: Request) -> Iterator[bytes]:
@@ -76,18 +44,13 @@ def _spliced(content: bytes) -> bytes:
     return content.replace(b"\\\n", b"")
 
 
-def _absolute_names(trace: Trace, written: bytes) -> Iterator[str]:
-    """Absolute includes of files that were reached another way first, and so left no trace."""
-    names = map(os.fsdecode, _ABSOLUTE_NAME.findall(written))
-    return (name for name in names if name != trace.site.origin and name in trace.files)
-
-
-class _Record:
+class Record:
     """The lookups of one compile, as they are being worked out."""
 
-    def __init__(self, trace: Trace, written: bytes) -> None:
-        """`written` is all of the user's text that the compiler read."""
-        self.replay = Replay(trace.site, trace.snapshot)
+    def __init__(self, trace: Trace, request: Request, replay: Replay) -> None:
+        """`replay` has the compiler's rules, and reads the trace's snapshots."""
+        written = _spliced(b"\n".join(_users_texts(trace, request)))
+        self.replay = replay
         self.explained: set[str] = set()  # places that need no lookup
         self._trace = trace
         self._written = written
@@ -133,6 +96,11 @@ class _Record:
             return set()
         return set(map(os.fsdecode, _INCLUDE_NEXT.findall(_spliced(file.content))))
 
+    def absolute_names(self) -> set[str]:
+        """Absolute includes of files that were reached another way first, and so left no trace."""
+        names, trace = map(os.fsdecode, _ABSOLUTE_NAME.findall(self._written)), self._trace
+        return {name for name in names if name != trace.site.origin and name in trace.files}
+
     def ask(self, kind: Kind, origin: int, spelling: str, asker: Place = NOWHERE) -> None:
         if (kind, origin, spelling) in self._lookups:
             return
@@ -145,7 +113,7 @@ class _Record:
             self._unvisited.append((place, self._numbers[header]))
         self._lookups[kind, origin, spelling] = self._numbers.get(header, ABSENT)
 
-    def unexplained(self) -> set[str]:
+    def _unexplained(self) -> set[str]:
         probed = {path for _, path in self._trace.direct}
         return (probed - self.explained | self._trace.read) - self.replay.seen.keys()
 
@@ -199,7 +167,14 @@ class _Record:
                 return
 
     def finish(self) -> tuple[Includes, dict[int, Copy]]:
+        """The includes, and copies of the user's headers among them."""
         trace, twins = self._trace, Twins()
+        # The safety net. If the compiler looked somewhere for a reason that we can't name, then
+        # that place has to stay as it is, and the entry holds for this very site alone.
+        while unexplained := self._unexplained():
+            self.ask("site", SOURCE, site_name(trace.site))
+            self.ask("absolute", SOURCE, min(unexplained))
+            self.follow()
         headers, copies = [], {}
         for ((path, _), number), name in zip(self._numbers.items(), self._names, strict=True):
             file = trace.files[path]
