@@ -1,0 +1,126 @@
+// Preloaded into nvcc and all that it runs. It names each program to the worker, and has the worker
+// answer the preprocessor's questions about files. kcache/tools/nvcc/tracer.py is the other end.
+//
+// A message is a letter and a path. The answer is AS_IT_IS, NOT_THERE, or INSTEAD and another path.
+
+#define _GNU_SOURCE
+#include <errno.h>
+#include <limits.h>
+#include <linux/fcntl.h>
+#include <stdarg.h>
+#include <stddef.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/socket.h>
+#include <sys/syscall.h>
+#include <sys/un.h>
+#include <unistd.h>
+
+#define EXPORTED __attribute__((visibility("default")))
+
+enum { PROGRAM = 'p', SOURCE = 's', FOLDER = 'f', OPEN = 'o', READ = 'r' };
+enum { AS_IT_IS = '=', NOT_THERE = '!', INSTEAD = '>' };
+enum { MOST_DESCRIPTORS = 4096 };
+
+static int worker = -1; // stays open only in the preprocessor, which has one thread
+static char instead[PATH_MAX + 2];
+static char *unread[MOST_DESCRIPTORS]; // the paths of the snapshots that are open, by descriptor
+
+static char ask(char letter, const char *path) {
+    struct iovec parts[] = {{&letter, 1}, {(char *)path, strnlen(path, PATH_MAX)}};
+    struct msghdr message = {.msg_iov = parts, .msg_iovlen = 2};
+    ssize_t size = 0;
+    if (sendmsg(worker, &message, MSG_NOSIGNAL) < 0 ||
+        (size = recv(worker, instead, sizeof instead - 1, 0)) <= 0) {
+        _exit(EXIT_FAILURE); // nobody wants the result any more
+    }
+    instead[size] = '\0';
+    return instead[0];
+}
+
+__attribute__((constructor)) static void start(int count, char **arguments) {
+    const char *name = getenv("KCACHE_TRACER");
+    const char *source = getenv("KCACHE_TRACER_SOURCE");
+    struct sockaddr_un address = {.sun_family = AF_UNIX};
+    if (!name || !source || strlen(name) >= sizeof address.sun_path) {
+        return;
+    }
+    memcpy(address.sun_path + 1, name, strlen(name));
+    worker = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0);
+    if (connect(worker, (struct sockaddr *)&address,
+                offsetof(struct sockaddr_un, sun_path) + 1 + strlen(name))) {
+        _exit(EXIT_FAILURE);
+    }
+    char program[PATH_MAX] = "";
+    if (readlink("/proc/self/exe", program, sizeof program - 1) > 0) {
+        ask(PROGRAM, program);
+    }
+    for (int i = 1; i < count && !strcmp(program_invocation_short_name, "cc1plus"); i++) {
+        if (!strcmp(arguments[i], source) && ask(SOURCE, source) == INSTEAD) {
+            arguments[i] = strdup(instead + 1); // so that quoted includes start beside the real one
+            return;
+        }
+    }
+    close(worker);
+    worker = -1;
+}
+
+EXPORTED int open(const char *path, int flags, ...) {
+    va_list rest;
+    va_start(rest, flags);
+    unsigned mode = va_arg(rest, unsigned);
+    va_end(rest);
+    int answer = worker >= 0 && (flags & O_ACCMODE) == O_RDONLY ? ask(OPEN, path) : AS_IT_IS;
+    if (answer == NOT_THERE) {
+        errno = ENOENT;
+        return -1;
+    }
+    long fd = syscall(SYS_openat, AT_FDCWD, answer == INSTEAD ? instead + 1 : path, flags, mode);
+    if (fd >= MOST_DESCRIPTORS && answer == INSTEAD) {
+        ask(READ, path);
+    } else if (fd >= 0 && fd < MOST_DESCRIPTORS && worker >= 0) {
+        free(unread[fd]);
+        unread[fd] = answer == INSTEAD ? strdup(path) : NULL;
+    }
+    return (int)fd;
+}
+
+// __has_include opens a file without reading it, and then the file's text is no input.
+EXPORTED ssize_t read(int fd, void *buffer, size_t size) {
+    if (fd >= 0 && fd < MOST_DESCRIPTORS && unread[fd]) {
+        ask(READ, unread[fd]);
+        free(unread[fd]);
+        unread[fd] = NULL;
+    }
+    return syscall(SYS_read, fd, buffer, size);
+}
+
+// What some distributions' builds call in its place.
+EXPORTED ssize_t __read_chk(int fd, void *buffer, size_t size, size_t room) {
+    if (size > room) {
+        abort();
+    }
+    return read(fd, buffer, size);
+}
+
+// gcc never looks in a folder that was missing at its start. It gets an empty one in its place,
+// so that the worker learns of each header that could appear there.
+static int status_of(const char *path, void *status) {
+    long result = syscall(SYS_newfstatat, AT_FDCWD, path, status, 0);
+    if (result && errno == ENOENT && worker >= 0 && ask(FOLDER, path) == INSTEAD) {
+        result = syscall(SYS_newfstatat, AT_FDCWD, instead + 1, status, 0);
+    }
+    return (int)result;
+}
+
+// Programs that were built against a glibc before 2.33 pass a version number first.
+static int versioned_status_of(int version, const char *path, void *status) {
+    (void)version;
+    return status_of(path, status);
+}
+
+EXPORTED extern __typeof__(open) open64 __attribute__((alias("open")));
+EXPORTED extern __typeof__(status_of) stat __attribute__((alias("status_of")));
+EXPORTED extern __typeof__(status_of) stat64 __attribute__((alias("status_of")));
+EXPORTED extern __typeof__(versioned_status_of) __xstat __attribute__((alias("versioned_status_of")));
+EXPORTED extern __typeof__(versioned_status_of) __xstat64 __attribute__((alias("versioned_status_of")));
