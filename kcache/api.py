@@ -17,7 +17,7 @@ from kcache.engine.stores import Stores
 from kcache.engine.witness import Witness
 from kcache.inputs import settings
 from kcache.inputs.settings import Settings
-from kcache.model.client import Profile, profile_if_installed
+from kcache.model.client import Profile
 from kcache.service.connection import Connection
 from kcache.service.orders import Cluster, Outlook
 from kcache.support import logs, run_link
@@ -50,17 +50,19 @@ class Parts:
             witness.record_into(path)
         self.engine = Engine(chosen, self.stores, service, warnings, witness, self._outlook)
 
-    def _outlook(self, tool: str) -> Outlook | None:
-        if not (self.settings.look_ahead and (profile := profile_if_installed(self.client, tool))):
+    def _outlook(self) -> Outlook | None:
+        if not self.settings.look_ahead:
             return None
-        modules = tuple(name for name, *_ in profile.hints.likely_openings if name in sys.modules)
-        return Outlook(self.stores.ledger.program, profile, run_link.recordings(), modules)
+        profiles = self.client.known_profiles()
+        likely = {name for profile in profiles for name, *_ in profile.hints.likely_openings}
+        modules = tuple(sorted(likely & sys.modules.keys()))
+        return Outlook(self.stores.ledger.program, profiles, run_link.recordings(), modules)
 
-    def current_profile(self, tool: str) -> Profile:
+    def current_profile(self, tool: str, library: str = "", /) -> Profile:
         """With the compiler that is installed now, and with its headers read anew if it is new."""
         if self.client.notice_upgrade():
             self.stores.checker.forget()
-        return self.client.profile(tool)
+        return self.client.profile(tool, library)
 
 
 class Cache:
@@ -152,10 +154,11 @@ class Cache:
         progress: Progress | None,
     ) -> Batch:
         from kcache.engine.batch import Batch
-        from kcache.inputs.sources import items
+        from kcache.inputs.sources import items, with_links
 
         parts = self._parts
         found = items(parts.settings, parts.current_profile, sources, arch, include, gaps)
+        found = with_links(found, parts.current_profile) if gaps else found
         return Batch(parts.engine, found, gaps, progress)
 
     def load(
@@ -170,6 +173,7 @@ class Cache:
         name: str | None = None,
         cupy_defaults: bool = True,
         device: Any = None,
+        backend: str = "nvrtc",
     ) -> Module:
         """A module for a file, CUDA text or PTX, on `device` or the current one."""
         kernel = kcache.Kernel(
@@ -181,6 +185,7 @@ class Cache:
             name_expressions=name_expressions or (),
             headers=headers or {},
             cupy_defaults=cupy_defaults,
+            backend=backend,
         )
         return self._loader.load(kernel, device, os.getcwd())
 

@@ -52,8 +52,13 @@ def _tell_the_service(settings: Settings, program: int) -> None:
     from kcache.inputs.kernel import DEFAULT_TOOL
 
     parts = Parts(settings, on_behalf_of=program)
-    if not os.path.isdir(f"{parts.stores.own.base}/entries"):
-        parts.engine.start(parts.client.profile(DEFAULT_TOOL).compiler)
+    is_empty = not os.path.isdir(f"{parts.stores.own.base}/entries")
+    lines = (line for path in run_link.recordings() for line in recording.read(path))
+    used = {(x.get("tool", DEFAULT_TOOL), x.get("library", "")) for x in lines if "source" in x}
+    for tool, library in used:
+        profile = parts.client.profile(tool, library)
+        if is_empty:
+            parts.engine.start(profile.compiler)
     found = [f"sm_{gpu.capability}" for gpu in gpus.result()]
     for target in (found or [word for word in settings.arch if word != "native"])[:1]:
-        parts.engine.expect(DEFAULT_TOOL, target)
+        parts.engine.expect(target)

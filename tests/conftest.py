@@ -8,6 +8,7 @@ import pytest
 from support import Project, nvrtc_library
 
 import kcache
+from kcache.clients.cupy import client
 from kcache.support import driver
 from kcache.tools import elf
 
@@ -34,7 +35,9 @@ def pytest_terminal_summary(terminalreporter):
     ]
     if total := sum(tallies, Counter()):
         agreed = total["compiled"] + total["refused"]
-        terminalreporter.write_line(f"{agreed:,} lookups agreed with bare NVRTC: {dict(total)}")
+        terminalreporter.write_line(
+            f"{agreed:,} lookups agreed with the bare compiler: {dict(total)}"
+        )
 
 
 def pytest_collection_modifyitems(items):
@@ -42,6 +45,12 @@ def pytest_collection_modifyitems(items):
     if needing and not driver.gpus():
         for item in needing:
             item.add_marker(pytest.mark.skip(reason="no NVIDIA GPU or driver here"))
+    needing = [item for item in items if item.get_closest_marker("nvcc")]
+    if needing and (missing := client.find("nvcc").compiler.missing):
+        if os.environ.get("TEST_REQUIRE_NVCC"):
+            raise pytest.UsageError(missing)
+        for item in needing:
+            item.add_marker(pytest.mark.skip(reason=missing))
 
 
 @pytest.fixture(autouse=True)

@@ -18,6 +18,10 @@ def nvrtc(source, *options, **keywords):
     '''The cubin, with none of RawModule's defaults.'''
     return compiler.compile_using_nvrtc(source, options, arch="90", **keywords)[0]
 
+def nvcc(source, *options, **keywords):
+    keywords["separate_compilation"] = compiler._is_cudadevrt_needed(options)
+    return compiler.compile_using_nvcc(source, options, "90", **keywords)
+
 def raw_module(source, *options, **keywords):
     '''What RawModule calls. With no driver, only the final load fails.'''
     keywords.setdefault("prepend_cupy_headers", False)

@@ -1,6 +1,7 @@
 """What `doctor` checks: the store, sharing, the compiler, the client and the GPUs."""
 
 import os
+import re
 import shutil
 from collections.abc import Iterator
 
@@ -11,15 +12,22 @@ from kcache.inputs.kernel import DEFAULT_TOOL
 from kcache.inputs.settings import Settings
 from kcache.model.client import Client
 from kcache.model.reasons import Finding, Health
+from kcache.model.request import Compiler
 from kcache.store.files import Store
 from kcache.store.index import Index
 from kcache.support import driver, private, units
-from kcache.support.errors import INSTALL_HINT, InternalError, KcacheError
+from kcache.support.errors import INSTALL_HINT, InternalError, KcacheError, NoCompilerError
 from kcache.tools.kept import Kept
 
 OK, NOTE, FAULT = Health
 
 _ELSEWHERE = "name another folder with KCACHE_DIR"
+_TOOLS = {DEFAULT_TOOL: "NVRTC", "nvcc": "nvcc", "nvjitlink": "nvJitLink"}
+_ON_TRUST = "its stored entries are used on trust, if your own headers match"
+_TRACKED = {
+    DEFAULT_TOOL: "use an NVRTC from 12.0 to 13.5",
+    "nvcc": "use gcc as its host compiler, and a kcache that pip has installed",
+}
 
 
 def examine(settings: Settings, engine: Engine, client: Client) -> list[Finding]:
@@ -28,7 +36,7 @@ def examine(settings: Settings, engine: Engine, client: Client) -> list[Finding]
         *_layers(engine.stores),
         *_kept_headers(settings.kept),
         *_remote(settings),
-        *_compiler(engine, client),
+        *_compilers(engine, client),
         *_own_cache(client, settings.max_size),
         *_gpus(client),
     ]
@@ -107,25 +115,44 @@ def _remote(settings: Settings) -> Iterator[Finding]:
             )
 
 
-def _compiler(engine: Engine, client: Client) -> Iterator[Finding]:
+def _compilers(engine: Engine, client: Client) -> Iterator[Finding]:
+    has_entries = any(os.path.isdir(f"{store.base}/entries") for store in engine.stores)
     try:
-        compiler = client.profile(DEFAULT_TOOL).compiler
-        features, slots = engine.prepare(compiler)
+        for tool, title in _TOOLS.items():
+            if not (compiler := client.profile(tool).compiler).missing:
+                yield from _compiler(engine, compiler, title)
+                continue
+            problem, _, remedy = compiler.missing.partition("; ")
+            if tool == DEFAULT_TOOL and not (has_entries and client.version):
+                yield Finding(title, FAULT, problem, remedy)
+                return
+            yield Finding(title, NOTE, f"{problem}; {_ON_TRUST}", remedy)
     except InternalError as error:
         yield Finding("service", FAULT, str(error), "KCACHE_LOG=debug shows what it says")
-        return
     except KcacheError as error:
         yield Finding("NVRTC", FAULT, str(error).removesuffix(f"; {INSTALL_HINT}"), INSTALL_HINT)
+    else:
+        yield from client.findings()
+
+
+def _compiler(engine: Engine, compiler: Compiler, title: str) -> Iterator[Finding]:
+    """A program may well do without any but NVRTC, so their troubles are only notes."""
+    trouble = FAULT if compiler.tool == DEFAULT_TOOL else NOTE
+    try:
+        features, slots = engine.prepare(compiler)
+    except NoCompilerError as error:
+        yield Finding(title, trouble, str(error), INSTALL_HINT if trouble is FAULT else None)
         return
-    targets = f"sm_{features.capabilities[0]} to sm_{features.capabilities[-1]}"
-    pch = "precompiled headers" if features.has_pch else "no precompiled headers"
-    yield Finding(
-        "NVRTC", OK, f"{compiler.name}, {targets}, {pch}, {slots} at once: {compiler.path}"
-    )
+    facts = [compiler.name]
+    if numbers := features.capabilities:
+        facts.append(f"sm_{numbers[0]} to sm_{numbers[-1]}")
+    if compiler.tool == DEFAULT_TOOL:
+        facts += ["no " * (not features.has_pch) + "precompiled headers", f"{slots} at once"]
+    place = re.sub(r"^([A-Z_]+=\S* |'[A-Z_]+=[^']*' )*", "", compiler.path)  # less its variables
+    yield Finding(title, OK, f"{', '.join(facts)}: {place}")
     if not features.tracks_includes:
-        detail = "can't follow this NVRTC's includes, so nothing that it compiles is stored"
-        yield Finding("includes", FAULT, detail, "use an NVRTC from 12.0 to 13.5")
-    yield from client.findings()
+        detail = f"can't follow this {title}'s includes, so nothing that it compiles is stored"
+        yield Finding("includes", trouble, detail, _TRACKED[compiler.tool])
 
 
 def _own_cache(client: Client, max_size: int) -> Iterator[Finding]:

@@ -12,14 +12,14 @@ from kcache.admin import catalog
 from kcache.engine import comparison
 from kcache.engine.stores import Stores
 from kcache.inputs import stamps
-from kcache.model.client import Client, profile_if_installed
+from kcache.model.client import Client
 from kcache.model.entry import SOURCE, Entry
 from kcache.model.reasons import Change, Reason, State
-from kcache.model.request import Compiler, Job, Site, content_digest
+from kcache.model.request import Compiler, Job, Site, content_digest, short_name
 from kcache.store.index import Filter, Row, equal, matching, named, site_with_name, starting
 from kcache.support import text
 from kcache.support.diffs import unified
-from kcache.support.errors import DamagedError, KcacheError, UsageError
+from kcache.support.errors import DamagedError, KcacheError, NoCompilerError, UsageError
 from kcache.tools.includes import folder_of
 from kcache.tools.line_paths import without_line_path
 
@@ -35,7 +35,7 @@ class Inspection(NamedTuple):
     entry: Entry | None  # None if it is damaged
     state: State
     changes: list[Change]
-    note: str = ""  # why the state is unknown
+    note: str = ""  # why the state is unknown, or what was not checked
     would_hit: bool = False  # even if it is stale, should its program still ask for it
 
 
@@ -44,7 +44,8 @@ class Inspector:
 
     def __init__(self, stores: Stores, client: Client) -> None:
         self._stores = stores
-        self._profile = cache(partial(profile_if_installed, client))
+        self._client = client
+        self._compiler = cache(partial(_compiler, client))
 
     def inspect(self, subject: str, targets: Sequence[str] = ()) -> list[Inspection]:
         """The entries that a source file, a name, the start of a key or a pattern stands for.
@@ -140,17 +141,14 @@ class Inspector:
             changes.append(
                 Change(Reason.SOURCE, comparison.shown(site.file), "is gone, or is not text")
             )
-        profile, stores = self._profile(entry.tool), self._stores
-        here = profile.compiler if profile else None
-        job = Job(request, site, entry.name, here or Compiler(entry.tool, "", entry.compiler))
+        here, stores = self._compiler(entry.tool, site.library), self._stores
+        job = Job(request, site, entry.name, here)
         if request != entry.inputs.request or not stores.match(entry, job):
             changes += comparison.changes(entry, job, stores.checker, diffs)
-        if not here or here.identity != entry.compiler:
-            note = (
-                f"the compiler here is not {entry.compiler}"
-                if here
-                else f"no {entry.tool.upper()} here"
-            )
+        if here.missing:
+            return _on_trust(row, entry, changes, bool(self._client.version) and not site.client)
+        if here.identity != entry.compiler:
+            note = f"the compiler here is not {entry.compiler}"
             return Inspection(row, entry, State.UNKNOWN, changes, note)
         if any(change.kind is Reason.HEADER for change in changes) and (
             hidden := _unseen(entry, site)
@@ -159,6 +157,22 @@ class Inspector:
         outdated = list(_outdated(entry, site, diffs))
         state = State.STALE if changes or outdated else State.FRESH
         return Inspection(row, entry, state, [*outdated, *changes], would_hit=not changes)
+
+
+def _compiler(client: Client, tool: str, library: str) -> Compiler:
+    try:
+        return client.profile(tool, library).compiler
+    except NoCompilerError as error:
+        return Compiler.absent(tool, str(error))
+
+
+def _on_trust(row: Row, entry: Entry, changes: list[Change], can_be_used: bool) -> Inspection:
+    """This may as well be a machine that only looks after the store, so it never says stale."""
+    note = f"no {short_name(entry.compiler).partition(' ')[0]} here"
+    if changes or not can_be_used:
+        return Inspection(row, entry, State.UNKNOWN, changes, note)
+    note += ", so it is used on trust: your headers match, and the compiler's are not checked"
+    return Inspection(row, entry, State.FRESH, [], note, would_hit=True)
 
 
 def _outdated(entry: Entry, site: Site, diffs: bool) -> Iterator[Change]:

@@ -4,18 +4,18 @@ import fnmatch
 import os
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from functools import cache
 from typing import NamedTuple
 
 from kcache.engine.stores import Stores
 from kcache.inputs import journal, recording
 from kcache.inputs.journal import Journal
-from kcache.inputs.kernel import DEFAULT_TOOL
 from kcache.inputs.line_reader import LineReader
 from kcache.inputs.recording import Line
 from kcache.inputs.sources import resolved
-from kcache.model.client import Client, profile_if_installed
+from kcache.model.client import Client
 from kcache.model.reasons import Miss, State, Status
-from kcache.support.errors import UsageError
+from kcache.support.errors import NoCompilerError, UsageError
 
 
 class Missed(NamedTuple):
@@ -60,13 +60,15 @@ def _is_a_copy(subject: str) -> bool:
 
 
 def _judged(lines: Iterable[Line], path: str, stores: Stores, client: Client) -> list[Missed]:
-    reader, profile = LineReader(path), profile_if_installed(client, DEFAULT_TOOL)
+    reader, find_profile = LineReader(path), cache(client.profile)
 
     def state(line: Line) -> Status | State:
-        with suppress(UsageError):
-            if profile and "source" in line and line.get("target"):
-                job = reader.recipe(line).job(profile, line["target"])
-                return Status.BUILT if stores.find(job) else Status.MISSING
+        with suppress(UsageError, NoCompilerError):
+            if "source" in line and line.get("target"):
+                job = reader.recipe(line).job(find_profile, line["target"])
+                if stores.find(stores.completed(job) or job):
+                    return Status.BUILT
+                return State.UNKNOWN if job.compiler.missing else Status.MISSING
         return State.UNKNOWN
 
     return [_missed(line)._replace(state=state(line)) for line in lines]

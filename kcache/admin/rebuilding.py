@@ -3,15 +3,15 @@
 import os
 import time
 from collections import Counter
-from collections.abc import Callable
 
 from kcache.admin import catalog
 from kcache.engine.stores import Stores
 from kcache.inputs.kernel import Recipe
 from kcache.model import targets
-from kcache.model.client import Profile
+from kcache.model.client import FindProfile
 from kcache.model.entry import Entry
 from kcache.model.request import Site
+from kcache.store.files import DIGEST
 from kcache.store.index import Filter, matching
 from kcache.support import units
 from kcache.support.errors import DamagedError, KcacheError
@@ -20,7 +20,7 @@ from kcache.support.logs import Gaps
 
 def recipes(
     stores: Stores,
-    find_profile: Callable[[str], Profile],
+    find_profile: FindProfile,
     pattern: str | None,
     used_within: float | str | None,
     gaps: Gaps,
@@ -34,11 +34,9 @@ def recipes(
     for row in catalog.select(stores, where, "used", None):
         try:
             if entry := stores.by_root[row.store].read(row.address):
-                site = find_profile(entry.tool).moved_here(row.site or entry.built.site)
-                if gone := _unseen(entry, site):
-                    skipped[f"{gone} can't be seen from here"] += 1
-                else:
-                    found.append(_recipe(entry, site))
+                found.append(_recipe(entry, row.site or entry.built.site, stores, find_profile))
+        except _Skipped as reason:
+            skipped[str(reason)] += 1
         except (DamagedError, OSError):
             skipped["damaged; run `kcache verify --repair`"] += 1
     for why, number in skipped.items():
@@ -48,8 +46,20 @@ def recipes(
     return found
 
 
-def _recipe(entry: Entry, site: Site) -> Recipe:
-    request = entry.inputs.request
+class _Skipped(Exception):
+    """An entry can't be built again here."""
+
+
+def _recipe(entry: Entry, site: Site, stores: Stores, find_profile: FindProfile) -> Recipe:
+    request, site = entry.inputs.request, find_profile(entry.tool, site.library).moved_here(site)
+    if gone := _unseen(entry, site):
+        raise _Skipped(f"{gone} can't be seen from here")
+    parts = []
+    for name, digest, output in entry.built.parts:
+        made = (store.read(address) for store in stores for address in store.candidates(digest))
+        if not (part := DIGEST.fullmatch(digest) and next(filter(None, made), None)):
+            raise _Skipped("a part of a link is gone")
+        parts.append((name, _recipe(part, part.built.site, stores, find_profile), output))
     return Recipe(
         request.source,
         site,
@@ -64,6 +74,8 @@ def _recipe(entry: Entry, site: Site) -> Recipe:
         tool=entry.tool,
         verdict=entry.verdict,
         asked_for=request.arch,
+        binaries=dict(request.binaries),
+        parts=tuple(parts),
     )
 
 

@@ -34,6 +34,6 @@ def kernels(
         numbers = {targets.number(target) for target in catalog.targets_in(engine.stores)}
         settings = settings._replace(arch=tuple(f"sm_{number}" for number in sorted(numbers)))
     items = sources.items(settings, client.profile, [path], arch, gaps=gaps)
-    outcomes = Batch(engine, items, gaps, None).check()
-    found = (Recorded(item.recipe.package, o) for item, o in zip(items, outcomes, strict=True))
+    (batch := Batch(engine, items, gaps, None)).check()
+    found = (Recorded(items[n].recipe.package, o) for n, o in sorted(batch.outcomes.items()))
     return sorted(found, key=lambda kernel: kernel.package)

@@ -1,5 +1,6 @@
 """`verify`: the store's own checks, and on request a second compile or a load of each entry."""
 
+import os
 import tempfile
 from collections import Counter
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -66,7 +67,7 @@ class Verifier:
             result.checked += 1
             if load:
                 self._try_load(entry)
-            if rebuild and (profile := self._profile(entry.tool)):
+            if rebuild and (profile := self._profile(entry.tool, entry.built.site.library)):
                 self._rebuilds.append((entry, threads.submit(self._rebuild, entry, profile)))
                 self._collect(leave=_REBUILDS_WAITING)
             elif rebuild:
@@ -106,7 +107,11 @@ class Verifier:
                 stand_ins[copy.path] = f"{folder}/{includes.headers[number].twin:d}"
                 with open(stand_ins[copy.path], "wb") as file:
                     file.write(text.encode(copy.text))
-            if any(self._stores.checker.replay(job.site, stand_ins).mismatches(includes)):
+                # gcc takes equal files of the same age for one.
+                os.utime(stand_ins[copy.path], (0, includes.headers[number].twin))
+            if any(
+                self._stores.checker.replay(job.compiler, job.site, stand_ins).mismatches(includes)
+            ):
                 raise CannotCheck("the toolkit's headers here differ")
             again = self._engine.try_compile(job, stand_ins, self._cancel)
         if again.refused == entry.refused and not binaries.same_code(again.binary, entry.binary):

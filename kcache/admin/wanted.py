@@ -9,7 +9,7 @@ from kcache.admin.misses import Missed
 from kcache.engine import explain
 from kcache.engine.stores import Stores
 from kcache.inputs import sources
-from kcache.inputs.kernel import Kernel, PathLike
+from kcache.inputs.kernel import BACKENDS, Kernel, PathLike
 from kcache.inputs.settings import Settings
 from kcache.model.client import Client
 from kcache.model.entry import Entry
@@ -34,7 +34,11 @@ class Wanted:
             if changes.options or changes.include:
                 raise UsageError("-D, -I and --option describe a build of a file; name one")
             return []
-        if latest and (changes.arch or changes.options or changes.include):
+        if (
+            latest
+            and latest.tool in BACKENDS
+            and (changes.arch or changes.options or changes.include)
+        ):
             kernel = self._changed(latest, changes)
             return list(self._misses(self._jobs(kernel, kernel.arch), ignored=()))
         with suppress(KcacheError):  # a manifest is only a help here
@@ -70,6 +74,7 @@ class Wanted:
             headers=dict(request.headers),
             emit="ltoir" if entry.emit == "ltoir" else None,
             cupy_defaults=has_defaults,
+            backend=entry.tool,
         )
 
     def _misses(self, jobs: list[Job], ignored: tuple[Reason, ...]) -> Iterator[Missed]:

@@ -7,7 +7,7 @@ from kcache.cli.outcomes import exit_status, shown
 from kcache.cli.output import Output
 from kcache.cli.parameters import Argument, Option
 from kcache.engine.batch import Outcome, Progress
-from kcache.inputs.kernel import Kernel, define_option
+from kcache.inputs.kernel import BACKENDS, Kernel, define_option
 from kcache.model import targets
 from kcache.support.errors import UsageError
 
@@ -23,6 +23,14 @@ def command(
     define: shared.Define = None,
     include: shared.Include = None,
     option: shared.CompilerOption = None,
+    backend: Annotated[
+        str,
+        Option(
+            metavar="NAME",
+            help="nvrtc (the default) or nvcc.",
+            autocompletion=shared.complete_from(*BACKENDS),
+        ),
+    ] = BACKENDS[0],
     name_expression: Annotated[
         list[str] | None,
         Option(metavar="EXPR", help="Instantiate a template, as in 'scale<float>'."),
@@ -65,6 +73,7 @@ def command(
             name_expressions=name_expression or (),
             emit=emit,
             cupy_defaults=not no_cupy_defaults,
+            backend=backend,
         )
         for file in files
     ]

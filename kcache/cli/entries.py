@@ -8,6 +8,7 @@ from kcache.cli import list_
 from kcache.cli.output import Output, one_line, timestamp, width
 from kcache.engine import comparison
 from kcache.model.entry import Entry
+from kcache.model.reasons import State
 from kcache.support import text, units
 from kcache.tools import binaries
 
@@ -45,6 +46,7 @@ def fields(inspection: Inspection, source: bool, log: bool) -> dict[str, Any]:
         return common
     request = entry.inputs.request
     return common | {
+        "tool": entry.tool,
         "file": entry.built.site.file or entry.built.site.line or None,
         "refused": entry.refused,
         "host": entry.built.host,
@@ -65,7 +67,7 @@ def print_one(output: Output, inspection: Inspection) -> None:
     row, entry, state, changes, note, _ = inspection
     output.line(f"{state}  {row.key[:12]}  {row.arch}  {one_line(row.label)}", state)
     if note:
-        output.field("  why", note)
+        output.field("  note" if state is State.FRESH else "  why", note)
     for change in changes:
         output.field("  why", str(change))
         if change.diff:

@@ -11,6 +11,7 @@ from kcache.cli import shared
 from kcache.cli.output import Output, one_line, timestamp, width
 from kcache.cli.parameters import Option
 from kcache.model.reasons import State
+from kcache.model.request import Site
 from kcache.store.index import ORDERS, Row
 from kcache.support import units
 from kcache.support.errors import UsageError, suggestion
@@ -60,7 +61,9 @@ def command(
 def fields(row: Row) -> dict[str, Any]:
     plain = ("key", "request", "name", "defines", "arch", "emit", "size", "hits", "store")
     times = {"last_used": timestamp(row.last_used), "built": timestamp(row.built)}
-    return {name: getattr(row, name) for name in plain} | times
+    site = row.site or Site()
+    asker = {"tool": site.tool or "nvrtc", "client": site.client or "cupy"}
+    return {name: getattr(row, name) for name in plain} | times | asker
 
 
 def _print_json(output: Output, rows: Iterator[Row], entries: int, size: int) -> None:

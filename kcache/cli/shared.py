@@ -84,7 +84,7 @@ Define = Annotated[
     list[str] | None, Option("-D", "--define", metavar="NAME[=VALUE]", help="Define a macro.")
 ]
 CompilerOption = Annotated[
-    list[str] | None, Option("--option", metavar="OPT", help="Pass an option to NVRTC.")
+    list[str] | None, Option("--option", metavar="OPT", help="Pass an option to the compiler.")
 ]
 Jobs = Annotated[
     int | None,

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable
 from functools import partial
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from kcache.engine.engine import Engine
 from kcache.model.reasons import Bypass, Miss, Reason
@@ -15,6 +15,13 @@ log = logging.getLogger("kcache")
 T = TypeVar("T")
 
 
+class Declined(NamedTuple):
+    """A compile that kcache does not answer."""
+
+    reason: Bypass
+    detail: str = ""
+
+
 class Fallback:
     """Decides when a compile is left to the program's own compiler, and accounts for it."""
 
@@ -23,11 +30,11 @@ class Fallback:
         self._client = client_name
         run_link.leave_mark(run_link.USED_KCACHE)
 
-    def attempt(self, work: Callable[[], T]) -> T | Bypass:
+    def attempt(self, work: Callable[[], T]) -> T | Declined:
         """Only the compiler's refusal and a frozen miss get through as errors."""
         return signals.shielded(partial(self._attempt, work))
 
-    def _attempt(self, work: Callable[[], T]) -> T | Bypass:
+    def _attempt(self, work: Callable[[], T]) -> T | Declined:
         try:
             return work()
         except FrozenMissError:
@@ -37,28 +44,31 @@ class Fallback:
             raise
         except UsageError as error:  # the compiler's own words are what the program expects
             log.debug("left to %s: %s", self._client, error)
-            return Bypass.OPTIONS
+            return Declined(Bypass.OPTIONS, str(error))
         except Exception as error:
             problem = str(error) if isinstance(error, KcacheError) else f"kcache failed: {error!r}"
             self._engine.warnings.once(f"{problem}; {self._client} will compile by itself", "own")
-            return Bypass.OWN_FAILURE
+            return Declined(Bypass.OWN_FAILURE)
 
     def count(self, reason: Bypass) -> None:
         """For each kernel that kcache does not serve, even if the client has it cached."""
         log.debug("left to %s: %s", self._client, reason)
         self._engine.stores.ledger.bypassed(reason)
 
-    def permit(self, kernel: str, reason: Bypass) -> None:
+    def permit(self, kernel: str, declined: Declined) -> None:
         """Call this before the client compiles by itself. It raises if the cache is frozen."""
-        witness, cause = self._engine.witness, f"{self._client} compiles it by itself ({reason})"
-        miss = Miss(Reason.BYPASS, f"left to {self._client}", cause=cause)
+        witness, client = self._engine.witness, self._client
+        cause = f"{client} compiles it by itself ({declined.reason})"
+        detail = f": {declined.detail}" if declined.detail else ""
+        miss = Miss(Reason.BYPASS, f"left to {client}{detail}", cause=cause)
         signals.shielded(partial(witness.missed_for_good, kernel, miss))
         if self._engine.is_frozen:
             run_link.leave_mark(run_link.MISSED_WHILE_FROZEN)
             raise FrozenMissError(
-                f"kcache is frozen, and {self._client} would compile {kernel} by itself ({reason})."
-                f" kcache can't warm it; ship {self._client}'s own cache for it, or run unfrozen."
+                f"kcache is frozen, and {client} would compile {kernel} by itself"
+                f" ({declined.reason}){detail}. kcache can't warm it; ship {client}'s own cache"
+                " for it, or run unfrozen."
             )
         if witness.is_recording:
-            self._engine.warnings.once(f"{kernel} is not recorded: {cause}", reason)
+            self._engine.warnings.once(f"{kernel} is not recorded: {cause}{detail}", cause + detail)
             run_link.leave_mark(run_link.LEFT_OUT_A_RECORD)

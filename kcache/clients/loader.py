@@ -4,8 +4,8 @@ import copy
 import re
 import threading
 import weakref
-from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,9 +16,11 @@ from kcache.gpu import device as devices
 from kcache.gpu.module import Link, Module
 from kcache.inputs import kernel as kernels
 from kcache.inputs.kernel import Kernel, Recipe
-from kcache.model.client import Profile
-from kcache.model.request import Site
+from kcache.model.client import FindProfile
+from kcache.model.request import Job, Site
 from kcache.support import run_link, signals, text
+from kcache.support.errors import InternalError, NoCompilerError
+from kcache.tools import tool
 from kcache.tools.includes import Watch
 from kcache.tools.log import relocated
 
@@ -43,7 +45,7 @@ class _Loaded(NamedTuple):
 class Loader:
     """Remembers each call, and gives equal binaries on one device one link."""
 
-    def __init__(self, engine: Engine, profile: Callable[[str], Profile]) -> None:
+    def __init__(self, engine: Engine, profile: FindProfile) -> None:
         self._engine = engine
         self._profile = profile
         self._loaded: dict[object, _Loaded] = {}
@@ -64,6 +66,7 @@ class Loader:
             repr(rest),
             *kernel.headers.items(),
             kernel.cupy_defaults,
+            kernel.backend,
             device,
             cwd,
         )
@@ -84,11 +87,22 @@ class Loader:
             with devices.current(device), devices.translated("can't tell the device's target"):
                 target, _ = cupy_modules.current_target()
             run_link.leave_mark(run_link.USED_KCACHE)
-            job = recipe.job(self._profile(recipe.tool), target).stamped(*callers.nearest().stamps)
+            job = recipe.job(self._profile, target).stamped(*callers.nearest().stamps)
             entry, _, watch, _, _ = signals.shielded(partial(self._engine.get, job))
             if entry.refused:
                 raise entry.refusal(job.name, relocated(entry.log, entry.built.site, job.site))
             link = Link(entry.binary, entry.lowered_names, device, entry.key)
+            link.is_relocatable = tool.of(job).needs_linking(job.request)
+            if link.is_relocatable and entry.emit == "cubin":
+                link.linked = signals.shielded(partial(self._linked, recipe, job, entry.binary))
         with self._links_lock:
             link = self._links.setdefault((link.key, link.binary, device), link)
         return _Loaded(recipe.site.file, recipe.source, watch, link)
+
+    def _linked(self, recipe: Recipe, job: Job, binary: bytes) -> bytes:
+        """Empty if it is left to the driver."""
+        link = recipe.linked(recipe.profile(self._profile)).job(self._profile, job.request.arch)
+        with suppress(InternalError, NoCompilerError):
+            if entry := self._engine.get_link(link.with_inputs({"0": binary})):
+                return entry.binary
+        return b""

@@ -2,7 +2,8 @@
 
 import queue
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -19,7 +20,8 @@ from kcache.service.connection import Cancel
 from kcache.service.orders import Cluster, Priority
 from kcache.store import pins
 from kcache.store.files import Address
-from kcache.support.errors import CompileError, KcacheError
+from kcache.support import units
+from kcache.support.errors import CompileError, KcacheError, UnknownTargetError
 from kcache.support.logs import Gaps
 from kcache.tools.log import relocated
 from kcache.tools.tool import Precompile
@@ -67,15 +69,20 @@ class Batch:
         self._must_store = gaps is not None
         self._progress = progress
         self._cancel = Cancel()
-        self._outcomes: dict[int, Outcome] = {}
+        self.outcomes: dict[int, Outcome] = {}  # by the number of the item
+        self._left_out: dict[int, str] = {}  # those that need not fail it, with the reason
+        self._has_compiled = False
+        self._keys: set[str] = set()
         self._in_store: list[Entry] = []
 
     def check(self) -> list[Outcome]:
-        for number, job in enumerate(self._jobs):
-            if outdated := self._recipes[number].outdated:
-                self._finish(number, Status.STALE, Miss(Reason.PACKAGE, outdated))
-            else:
-                self._answered(number, self._stores.find(job))
+        for wave in self._waves():
+            for number in wave:
+                if outdated := self._recipes[number].outdated:
+                    self._finish(number, Status.STALE, Miss(Reason.PACKAGE, outdated))
+                else:
+                    self._answered(number, self._stores.find(self._jobs[number]))
+        self._leave_out_what_has_no_compiler(self._missing())
         for number in self._missing():
             miss = self._explained(self._jobs[number])
             status = Status.STALE if miss.kind.is_staleness else Status.MISSING
@@ -87,24 +94,55 @@ class Batch:
         self, slots: int | None, cluster: Cluster | None = None, pin: str | None = None
     ) -> list[Outcome]:
         """`slots` is how many to compile at once, if not as many as suit the machine."""
-        engine = self._engine
         try:
-            for number, job in enumerate(self._jobs):
-                self._answered(number, engine.find(job))
-            if engine.has_remote and (missing := self._missing()):
-                fetch = partial(engine.fetch, cancel=self._cancel)
-                # The first goes alone, or every thread would start a service and read the headers.
-                self._answered(missing[0], fetch(self._jobs[missing[0]]))
-                fetches = {n: partial(fetch, self._jobs[n]) for n in missing[1:]}
-                _in_threads(fetches, _FETCHES_AT_ONCE, self._answered)
-            if missing := self._missing():
-                self._compile(missing, slots, cluster)
+            for wave in self._waves():
+                self._look_up(wave)
+                self._leave_out_what_has_no_compiler(self._missing(wave))
+                if missing := self._missing(wave):
+                    self._compile(missing, slots, cluster)
         finally:
             self._cancel.set()
+            if cluster and self._has_compiled:
+                self._engine.release(cluster)
+        self._leave_out_what_has_no_compiler(self._missing())
+        for number in self._missing():
+            error = f"{self._jobs[number].name} can't be linked, since a part of it is not built"
+            self._finish(number, Status.FAILED, None, error=error)
         self._report_gaps()
-        if pin is not None and all(outcome.stored for outcome in self._outcomes.values()):
+        if pin is not None and all(outcome.stored for outcome in self.outcomes.values()):
             self._pin(pin)
         return self._in_order()
+
+    def _waves(self) -> Iterator[list[int]]:
+        """First the compiles, and then each link once its parts are in a store."""
+        wave = [number for number, job in enumerate(self._jobs) if not job.parts]
+        links = {number for number, job in enumerate(self._jobs) if job.parts}
+        yield wave
+        while wave := [n for n in sorted(links) if self._complete(n)]:
+            links.difference_update(wave)
+            yield wave
+
+    def _complete(self, number: int) -> bool:
+        whole = self._stores.completed(self._jobs[number])
+        self._jobs[number] = whole or self._jobs[number]
+        return whole is not None
+
+    def _look_up(self, wave: list[int]) -> None:
+        for number in wave:
+            self._answered(number, self._engine.find(self._jobs[number]))
+        if self._engine.has_remote and (missing := self._missing(wave)):
+            fetch = partial(self._engine.fetch, cancel=self._cancel)
+            # The first goes alone, or every thread would start a service and read the headers.
+            self._answered(missing[0], fetch(self._jobs[missing[0]]))
+            fetches = {n: partial(fetch, self._jobs[n]) for n in missing[1:]}
+            _in_threads(fetches, _FETCHES_AT_ONCE, self._answered)
+
+    def _leave_out_what_has_no_compiler(self, numbers: list[int]) -> None:
+        """The driver can do CuPy's links, and another client can compile for itself."""
+        for number in numbers:
+            job = self._jobs[number]
+            if job.compiler.missing and (job.parts or job.site.client):
+                self._left_out[number] = job.compiler.missing
 
     def _explained(self, job: Job) -> Miss:
         from kcache.engine import explain  # only now, while the service is starting
@@ -114,55 +152,74 @@ class Batch:
     def _report_gaps(self) -> None:
         if self._gaps is None:
             return
-        for number, outcome in sorted(self._outcomes.items()):
+        for number, outcome in sorted(self.outcomes.items()):
             if outcome.refused and self._recipes[number].verdict is Verdict.UNTRIED:
                 self._gaps.warn(
                     f"the compiler refuses {outcome.name}, which a program missed; it would now"
                     f" get the same answer:\n{outcome.log.rstrip()}"
                 )
+        left_out = ((self._jobs[number], why) for number, why in sorted(self._left_out.items()))
+        alike = Counter((job.site.client, why) for job, why in left_out if job.site.client)
+        for (client, why), number in alike.items():
+            self._gaps.warn(f"{units.count(number, 'kernel')} of {client} can't be built: {why}")
         self._gaps.raise_if_strict()
 
-    def _missing(self) -> list[int]:
-        return [number for number in range(len(self._jobs)) if number not in self._outcomes]
+    def _missing(self, among: Iterable[int] | None = None) -> list[int]:
+        numbers = range(len(self._jobs)) if among is None else among
+        return [n for n in numbers if n not in self.outcomes and n not in self._left_out]
 
     def _compile(self, missing: list[int], slots: int | None, cluster: Cluster | None) -> None:
-        engine, jobs = self._engine, [self._jobs[number] for number in missing]
-        targets: dict[Compiler, set[str]] = {}
-        for job in jobs:
-            targets.setdefault(job.compiler, set()).add(job.request.arch)
-        for compiler in targets:
+        self._has_compiled = True
+        engine, by_compiler = self._engine, defaultdict(list)
+        for number in missing:
+            by_compiler[self._jobs[number].compiler].append(number)
+        for compiler in by_compiler:
             engine.start(compiler)
         # Explained before anything is built, or a job would be compared with its own batch.
-        misses = [self._explained(job) for job in jobs]
-        costs = schedule.costs(jobs, misses, engine.may_precompile)
+        misses = {number: self._explained(self._jobs[number]) for number in missing}
 
         def build(
             number: int, miss: Miss, precompile: Precompile
-        ) -> Answer | tuple[Miss, CompileError]:
-            order = {"priority": Priority.BATCH, "slots": slots, "cluster": cluster, "remote": ""}
+        ) -> Answer | tuple[Miss, KcacheError]:
+            there = _for(self._jobs[number], cluster)
+            order = {"priority": Priority.BATCH, "slots": slots, "cluster": there, "remote": ""}
             order |= {"precompile": precompile, "stores_refusal": self._may_be_refused(number)}
             try:
                 return engine.build(self._jobs[number], self._cancel, miss=miss, **order)
-            except CompileError as error:
+            except (CompileError, UnknownTargetError) as error:
+                if isinstance(error, UnknownTargetError) and not self._jobs[number].site.client:
+                    raise
                 return miss, error
 
-        def finish(number: int, result: Answer | tuple[Miss, CompileError]) -> None:
+        def finish(number: int, result: Answer | tuple[Miss, KcacheError]) -> None:
             if isinstance(result, Answer):
                 self._answered(number, result)
             else:
                 miss, error = result
                 self._finish(number, Status.FAILED, miss, error=str(error))
 
+        suitable = [self._prepare(*each, cluster) for each in by_compiler.items()]
+        slots = slots or min(filter(None, suitable), default=1)
+        missing = self._missing(missing)
+        jobs, why = [self._jobs[n] for n in missing], [misses[n] for n in missing]
+        costs = schedule.costs(jobs, why, engine.may_precompile)
+        steps = schedule.plan(costs, slots, engine.keeps_headers)
+        _in_threads(
+            {missing[n]: partial(build, missing[n], why[n], way) for n, way in steps}, slots, finish
+        )
+
+    def _prepare(self, compiler: Compiler, numbers: list[int], cluster: Cluster | None) -> int:
+        """Returns how many may compile at once, or 0 if they are all left out."""
+        jobs = [self._jobs[number] for number in numbers]
+        targets = sorted({job.request.arch for job in jobs})
         try:
-            suitable = [engine.prepare(c, sorted(each), cluster)[1] for c, each in targets.items()]
-            slots = slots or min(suitable)
-            steps = schedule.plan(costs, slots, engine.keeps_headers)
-            builds = {missing[n]: partial(build, missing[n], misses[n], pre) for n, pre in steps}
-            _in_threads(builds, slots, finish)
-        finally:
-            if cluster:
-                self._cancel.set()
-                engine.release(cluster)
+            return self._engine.prepare(compiler, targets, _for(jobs[0], cluster))[1]
+        except KcacheError as error:
+            if not all(self._jobs[n].site.client or self._recipes[n].is_extra for n in numbers):
+                raise
+            if not isinstance(error, UnknownTargetError):
+                self._left_out |= dict.fromkeys(numbers, str(error))
+            return 0
 
     def _may_be_refused(self, number: int) -> bool:
         return self._recipes[number].verdict is not Verdict.COMPILED
@@ -200,30 +257,38 @@ class Batch:
 
     def _finish(self, number: int, status: Status, miss: Miss | None, **details: Any) -> None:
         job = self._jobs[number]
+        self._keys.update(filter(None, [details.get("key")]))
+        if self._recipes[number].is_extra or (status is Status.FAILED and job.site.client):
+            self._left_out[number] = details.get("error") or ""
+            return
         if miss:
             details |= {"reason": miss.explanation, "cause": miss.cause or None}
         outcome = Outcome(
             job.name, job.request.arch, status, defines=job.request.defines, **details
         )
-        self._outcomes[number] = outcome
+        self.outcomes[number] = outcome
         if self._progress:
-            self._progress(outcome, len(self._jobs))
+            self._progress(outcome, len(self._jobs) - len(self._left_out))
 
     def _in_order(self) -> list[Outcome]:
-        return [self._outcomes[number] for number in range(len(self._jobs))]
+        return [self.outcomes[number] for number in sorted(self.outcomes)]
 
     def _pin(self, name: str) -> None:
         store = self._stores.own
-        if any(outcome.origin is Origin.LAYER for outcome in self._outcomes.values()):
+        if any(outcome.origin is Origin.LAYER for outcome in self.outcomes.values()):
             self._engine.warnings.once("a pin can't protect entries in a layer; pin them there")
         try:
             with pins.lock(store):
-                pins.write(store, name, (o.key for o in self._outcomes.values() if o.key))
+                pins.write(store, name, self._keys)
         except OSError as error:
             raise KcacheError(f"can't write the pin to {store.root}: {error.strerror}") from None
         for entry in self._in_store:  # a prune may have taken it before the pin was there
             if store.size(Address.of(entry)) is None and (problem := self._stores.publish(entry)):
                 raise KcacheError(problem)
+
+
+def _for(job: Job, cluster: Cluster | None) -> Cluster | None:
+    return cluster and cluster._replace(library=job.site.library)
 
 
 def _in_threads(

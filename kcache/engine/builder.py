@@ -6,7 +6,7 @@ import math
 import threading
 import time
 from _socket import socket
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
 from contextvars import copy_context
@@ -138,7 +138,10 @@ class Builder:
     def fetch(self, job: Job, order: Order, check: Check) -> Answer | None:
         stores, remote = self._stores_of(order), self._remote(order)
         if remote and order.goal in (Goal.FETCH, Goal.BUILD):
-            for entry in remote.entries(job.request.digest):
+            found: Iterable[Entry] = remote.entries(job.request.digest)
+            if job.compiler.missing:  # any build of it will do, and the newest is the best
+                found = sorted(found, key=lambda entry: -entry.built.time)
+            for entry in found:
                 if stores.match(entry, job):
                     return Answer(entry, Origin.REMOTE, unstored=stores.publish(entry))
                 check()
@@ -150,10 +153,19 @@ class Builder:
         if order.goal is Goal.TRIAL:
             self._compile(stores, job, order, check)
             return True
-        with self._claim(stores, job, math.inf, is_guess=True) as (claim, is_ours):
+        claim = self._guess(stores, job, order, check)
+        return not (claim and claim.answer and claim.answer.unstored)
+
+    def _guess(self, stores: Stores, job: Job, order: Order, check: Check) -> _Claim | None:
+        for _, part, _ in job.parts:
+            if (claim := self._guess(stores, part, order, check)) and not claim.answer:
+                _wait_for_rival(stores, part, claim, time.monotonic() + order.timeout, check)
+        if not (whole := stores.completed(job)):
+            return None
+        with self._claim(stores, whole, math.inf, is_guess=True) as (claim, is_ours):
             if is_ours:
-                claim.answer = self._build_locked(stores, job, order, check)
-        return not (claim.answer and claim.answer.unstored)
+                claim.answer = self._build_locked(stores, whole, order, check)
+        return claim
 
     def _remote(self, order: Order) -> "Remote | None":
         if not order.remote:

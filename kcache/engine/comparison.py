@@ -33,10 +33,12 @@ def summary(found: list[Change]) -> str:
 
 def changes(entry: Entry, job: Job, checker: Checker, diffs: bool = False) -> list[Change]:
     found = list(request_changes(entry.inputs.request, job, diffs))
-    if entry.compiler != job.compiler.identity:
-        found.append(_compiler_change(entry.compiler, job.compiler.identity))
-    includes, replay = entry.inputs.includes, checker.replay(job.site)
-    still_hold = checker.check(entry.includes_digest, lambda: includes, job.site)  # remembered
+    if not job.compiler.made(entry.tool, entry.compiler):
+        found.append(_compiler_change(entry.compiler, job.compiler.identity or job.compiler.tool))
+    if entry.tool != job.compiler.tool:  # its lookups follow other rules
+        return found
+    includes, replay = entry.inputs.includes, checker.replay(job.compiler, job.site)
+    still_hold = checker.check(entry.includes_digest, lambda: includes, job.compiler, job.site)
     headers: dict[str, Change] = {}
     for mismatch in () if still_hold else replay.mismatches(includes):
         change = _header_change(entry, mismatch, replay, diffs)
@@ -102,9 +104,7 @@ def _header_change(entry: Entry, mismatch: Mismatch, replay: Replay, diffs: bool
     if problem is Difference.APPEARED:
         return Change(Reason.HEADER, name, "is new, where nothing was found before")
     if problem is Difference.RENAMED:
-        return Change(
-            Reason.PATH, name, f"was {lookup.spelling}, and relocatable code holds that name"
-        )
+        return Change(Reason.PATH, name, f"was {lookup.spelling}, and the code holds that name")
     if problem is Difference.RELINKED:
         return Change(Reason.HEADER, name, "moved, or is linked differently")
     diff = ""

@@ -34,9 +34,9 @@ class Engine:
         service: Connection,
         warnings: Warnings,
         witness: Witness,
-        outlook: Callable[[str], Outlook | None],
+        outlook: Callable[[], Outlook | None],
     ) -> None:
-        """`outlook` gives what the service needs to look ahead, for a tool."""
+        """`outlook` gives what the service needs to look ahead."""
         self._outlook = outlook
         self._started = run_link.started()
         self.stores = stores
@@ -69,15 +69,29 @@ class Engine:
 
     def get(self, job: Job) -> Answer:
         """For a running program, which gets its kernel whatever is wrong with the store."""
-        answer = self.find(job, for_program=True) or self._after_miss(job)
+        answer = self.find(job, for_program=True)
+        stamped = job if answer and not answer.miss else _stamped(job)
+        answer = answer or self._after_miss(stamped)
         if answer.miss:
-            self.witness.missed(_stamped(job), answer.miss, answer.entry.verdict)
+            self.witness.missed(stamped, answer.miss, answer.entry.verdict)
         self.witness.asked(job, answer.entry.verdict)
         if answer.unstored:
             self.warnings.once(
                 f"{answer.unstored}; kernels will be compiled again next time", "unstored"
             )
         return answer
+
+    def get_link(self, job: Job) -> Entry | None:
+        """None if it is left to the driver, which may link even when the cache is frozen."""
+        if job.compiler.missing and not (self.stores.find(job) or self.fetch(job)):
+            self.witness.asked(job, Verdict.COMPILED)  # `warm` may have a linker
+            return None
+        try:
+            entry = self.get(job).entry
+        except FrozenMissError:
+            run_link.leave_mark(run_link.MISSED_WHILE_FROZEN)
+            return None
+        return None if entry.refused else entry
 
     def find(self, job: Job, for_program: bool = False) -> Answer | None:
         """Look in the stores, and count a hit."""
@@ -106,6 +120,7 @@ class Engine:
 
     def build(self, job: Job, cancel: Cancel | None = None, **details: Any) -> Answer:
         """Have the service find or compile it. `details` are fields of its order."""
+        _require(job.compiler)
         answer = self._ask(job, cancel, **details)
         if answer and not answer.watch and not _is_first_hand(answer):
             # The service reads a toolkit's headers only once, and they may have been upgraded.
@@ -120,17 +135,18 @@ class Engine:
         return self.build(job, cancel, stand_ins=stand_ins, **details).entry
 
     def _after_miss(self, job: Job) -> Answer:
-        stamped = _stamped(job)
-        if not self.is_frozen:
-            return self.build(stamped, outlook=self._outlook(job.compiler.tool))
-        if answer := self.fetch(stamped):
+        if not (self.is_frozen or job.compiler.missing):
+            return self.build(job, outlook=self._outlook())
+        if answer := self.fetch(job):
             return answer
+        if not self.is_frozen:
+            _require(job.compiler)
         from kcache.engine import explain
 
         self.stores.ledger.missed(Reason.FROZEN)
         self.witness.asked(job, Verdict.UNTRIED)
-        miss = explain.miss(self.stores, stamped, diffs=True)
-        remedy = self.witness.missed(stamped, miss, Verdict.UNTRIED)
+        miss = explain.miss(self.stores, job, diffs=True)
+        remedy = self.witness.missed(job, miss, Verdict.UNTRIED)
         raise FrozenMissError(
             f"kcache is frozen, and {job.name} for {job.request.arch} is not in"
             f" {self.stores.own.root}: {explain.in_words(miss)}\n{remedy}"
@@ -156,19 +172,21 @@ class Engine:
         answer = Answer(entry, origin, watch, miss, reply["unstored"])
         return self._counted(job, answer, order.priority is Priority.PROGRAM) if watch else answer
 
-    def expect(self, tool: str, target: str) -> None:
+    def expect(self, target: str) -> None:
         """Have the service start on a program's recordings, before it asks for anything."""
-        order = self._order._replace(outlook=self._outlook(tool))
+        order = self._order._replace(outlook=self._outlook())
         self._service.tell(Verb.EXPECT, {"order": order._asdict(), "target": target})
 
     def start(self, compiler: Compiler) -> None:
         """Have the service load a compiler, while this process gets ready to use it."""
-        self._service.tell(Verb.PREPARE, {"compiler": compiler._asdict(), "wait": False})
+        if not compiler.missing:
+            self._service.tell(Verb.PREPARE, {"compiler": compiler._asdict(), "wait": False})
 
     def prepare(
         self, compiler: Compiler, targets: Sequence[str] = (), cluster: Cluster | None = None
     ) -> tuple[Features, int]:
         """What a compiler can do, and how many compiles may run at once. Checks the targets."""
+        _require(compiler)
         head = {"compiler": compiler._asdict(), "targets": targets, "cluster": cluster}
         patience = _CLUSTER_PATIENCE_SECONDS if cluster else 0
         reply, _ = self._service.ask(Verb.PREPARE, head, patience=patience)
@@ -184,6 +202,11 @@ class Engine:
     def close(self) -> None:
         self.leave_service()
         self.stores.ledger.flush()
+
+
+def _require(compiler: Compiler) -> None:
+    if compiler.missing:
+        raise NoCompilerError(compiler.missing)
 
 
 def _stamped(job: Job) -> Job:

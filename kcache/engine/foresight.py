@@ -29,9 +29,13 @@ def recorded(outlook: Outlook, cwd: str, target: str) -> Iterator[Job]:
     for path in paths:
         with suppress(KcacheError):  # `warm` is the one to say what is wrong with it
             lines = recording.read(path)
-            for recipe in line_reader.recipes(lines, path, lambda _: outlook.profile, Gaps()):
+            for recipe in line_reader.recipes(lines, path, outlook.profile, Gaps()):
                 if fitting := recipe.target_for(f"sm_{targets.number(target)}"):
-                    yield recipe.job(outlook.profile, fitting)
+                    yield from filter(_can_be_built, [recipe.job(outlook.profile, fitting)])
+
+
+def _can_be_built(job: Job) -> bool:
+    return not job.compiler.missing and all(_can_be_built(part.job) for part in job.parts)
 
 
 def remembered(stores: Stores, missed: Job, program: str) -> list[Job]:
@@ -73,8 +77,10 @@ def _likewise(
 ) -> Job | None:
     """The entry's job, changed as its twin has changed into the one that was missed."""
     request, site = entry.inputs.request, site or entry.built.site
-    is_safe = all(map(tool.of(missed).is_recordable, request.options))
-    if entry.tool != missed.compiler.tool or entry.refused or not is_safe:
+    if (entry.tool, site.library) != (missed.compiler.tool, missed.site.library) or entry.refused:
+        return None
+    is_for_another_gpu = request.binaries and twin.arch != missed.request.arch
+    if is_for_another_gpu or not all(map(tool.of(missed).is_recordable, request.options)):
         return None
     if (request.arch, request.emit) == (twin.arch, twin.emit):
         request = _retargeted(request, missed.request)

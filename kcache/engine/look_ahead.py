@@ -74,7 +74,7 @@ class LookAhead:
 
         assert order.outlook
         cwd = comparison.readers_cwd.get()
-        read = (order.outlook.recordings or cwd, targets.number(target))
+        read = (order.outlook.recordings or cwd, targets.number(target), order.outlook.profiles)
         if read not in self._recordings_read:
             self._recordings_read.add(read)
             self._add(foresight.recorded(order.outlook, cwd, target), order)
@@ -128,6 +128,8 @@ class LookAhead:
             with ThreadPoolExecutor(_FETCHES_AT_ONCE) as threads:
                 threads.map(partial(self._fetch, order), missing)
             missing = list(filter(self._is_missing, missing))
+        links = [job for job in missing if job.parts]
+        missing = [job for job in missing if not job.parts]
         costs = [tool.of(job).cost(job) for job in missing]
         if order.precompile is Precompile.NEVER:
             costs = [cost._replace(group="") for cost in costs]
@@ -137,6 +139,7 @@ class LookAhead:
             way = Precompile.SHARED if is_sure and way else way  # its forerunner makes the header
             group = costs[number].group if way is Precompile.SHARED else ""
             planned.append(Guess(missing[number], order._replace(precompile=way), group, is_sure))
+        planned += (Guess(job, order) for job in links)  # last, since they wait for their parts
         self._unused.update(job.request.digest for job in missing)
         self.queue.add(planned)
         self._foreseen |= dict.fromkeys(by_request, time.monotonic())
@@ -147,7 +150,7 @@ class LookAhead:
 
     def _is_missing(self, job: Job) -> bool:
         is_in_hand = job.request.digest in self._asked or job.request.digest in self.queue.pending
-        return not is_in_hand and not self._stores.find(job)
+        return not is_in_hand and not self._stores.find(self._stores.completed(job) or job)
 
 
 def _show_any_fault(thought: Future[None]) -> None:

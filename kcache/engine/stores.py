@@ -1,13 +1,13 @@
 """The store and its layers, and the freshness check that every entry passes."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
 from kcache.model.entry import Entry
 from kcache.model.reasons import Miss, Origin
-from kcache.model.request import Job, Site
+from kcache.model.request import Compiler, Job, Site
 from kcache.store.files import Address, Store
 from kcache.store.ledger import Ledger
 from kcache.support.errors import DamagedError
@@ -45,7 +45,10 @@ class Stores:
         return iter(self.by_root.values())
 
     def find(self, job: Job) -> Answer | None:
-        for store, entry in self._candidates(job):
+        candidates = self._candidates(job)
+        for store, entry in (
+            self._preferred_first(candidates) if job.compiler.missing else candidates
+        ):
             if watch := self.match(entry, job):
                 log.debug("%s: hit %.12s in %s", job.name, entry.key, store.root)
                 return Answer(entry, Origin.LAYER if store.is_layer else Origin.STORE, watch)
@@ -59,16 +62,41 @@ class Stores:
             for entry in self.entries(store, job):
                 yield store, entry
 
+    def _preferred_first(
+        self, candidates: Iterable[tuple[Store, Entry]]
+    ) -> list[tuple[Store, Entry]]:
+        """Where any build of the compiler will do: the pinned, and then the newest."""
+        found = sorted(candidates, key=lambda candidate: -candidate[1].built.time)
+        if len({entry.compiler for _, entry in found}) < 2:
+            return found
+        from kcache.store import pins
+
+        pinned: set[str] = set()
+        for store in self:
+            with suppress(OSError):
+                pinned.update(*(pin.keys for pin in pins.read_all(store).values()))
+        return sorted(found, key=lambda candidate: candidate[1].key not in pinned)
+
+    def completed(self, job: Job) -> Job | None:
+        """A link with its inputs, if its parts are all here."""
+        made = {}
+        for name, part, output in job.parts:
+            if not (answer := self.find(part)) or answer.entry.refused:
+                return None
+            made[name] = answer.entry.output(output)
+        return job.with_inputs(made) if made else job
+
     def match(self, entry: Entry, job: Job) -> Watch | None:
         """Whether an entry of the job's request is still its answer, wherever it comes from."""
         with suppress(DamagedError):
-            is_comparable = entry.includes_digest and entry.compiler == job.compiler.identity
+            is_comparable = entry.includes_digest and job.compiler.made(entry.tool, entry.compiler)
             if is_comparable and not tool.of(job).doubt(entry, job):
-                return self.includes_hold(entry, job.site)
+                return self.includes_hold(entry, job.compiler, job.site)
         return None
 
-    def includes_hold(self, entry: Entry, site: Site) -> Watch | None:
-        return self.checker.check(entry.includes_digest, lambda: entry.inputs.includes, site)
+    def includes_hold(self, entry: Entry, compiler: Compiler, site: Site) -> Watch | None:
+        digest = entry.includes_digest
+        return self.checker.check(digest, lambda: entry.inputs.includes, compiler, site)
 
     def entries(
         self, store: Store, job: Job, damaged: list[Address] | None = None

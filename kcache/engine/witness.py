@@ -53,7 +53,7 @@ class Witness:
         from kcache.inputs import journal, line_writer
 
         obstacle = line_writer.obstacle(job)
-        if len(job.request.source) > journal.MAX_SOURCE_BYTES:
+        if _size(job) > journal.MAX_SOURCE_BYTES:
             obstacle = "its source is too long for the journal"
         if obstacle:
             self.missed_for_good(job.name, miss, job.request.arch)
@@ -67,11 +67,6 @@ class Witness:
         with suppress(Exception):
             self._journal({"name": name}, miss, target)
 
-    def _version(self) -> str:
-        from kcache.inputs.kernel import DEFAULT_TOOL
-
-        return self._client.profile(DEFAULT_TOOL).version
-
     def _line(self, job: Job, verdict: Verdict) -> "Line":
         from kcache.inputs import portable
         from kcache.inputs.line_writer import LineWriter
@@ -79,14 +74,14 @@ class Witness:
         home = "/"
         with suppress(OSError):
             home = os.getcwd()
-        line = LineWriter(self._client.profile(job.compiler.tool), home, None).line(job, verdict)
+        line = LineWriter(self._client.profile, home, None).line(job, verdict)
         return line | ({"home": home} if portable.relative_paths(line) else {})
 
     def _journal(self, line: "Line", miss: Miss, target: str) -> str:
         from kcache.inputs import journal
 
         added = journal.of_a_miss(miss, target, os.environ.get(run_link.AUDIT, ""))
-        return journal.Journal(self._store).add(added | {"cupy": self._version()} | line)
+        return journal.Journal(self._store).add(added | {"cupy": self._client.version} | line)
 
     def _remedy(self, journal: str) -> str:
         store = f"--cache-dir {shlex.quote(self._store.root)}"
@@ -98,3 +93,10 @@ class Witness:
                 f" the store can be written: `kcache warm {shlex.quote(journal)} {store}`"
             )
         return "There is no place to keep the miss. Record the program on such data, and warm that."
+
+
+def _size(job: Job) -> int:
+    """About that of its line."""
+    parts = {name: _size(part) for name, part, _ in job.parts}
+    inputs = (parts.get(name, len(data)) for name, data in job.request.binaries)
+    return len(job.request.source) + sum(inputs)

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 
@@ -16,6 +17,16 @@ def load_module(binary: bytes, lowered_names: Mapping[str, str]) -> Any:
     module.load(binary)
     module._set_mapping(dict(lowered_names))
     return module
+
+
+def linked_by_the_driver(binary: bytes) -> bytes:
+    """As CuPy does it. Empty if that fails, since code that calls nothing loads unlinked."""
+    with suppress(RuntimeError):
+        state = sys.modules["cupy.cuda.function"].LinkState()
+        state.add_ptr_data(binary, "cupy.ptx")
+        state.add_ptr_file(sys.modules["cupy.cuda.compiler"]._get_cudadevrt_path())
+        return bytes(state.complete())
+    return b""
 
 
 def module_inside(module: Any) -> Any:

@@ -26,6 +26,8 @@ class Link:
         self, binary: bytes, lowered_names: Mapping[str, str], device: int, key: str | None = None
     ) -> None:
         self.binary, self.lowered_names, self.device, self.key = binary, lowered_names, device, key
+        self.is_relocatable = False
+        self.linked = b""  # what is loaded in place of relocatable code, unless the driver links it
         self.lock = threading.RLock()
         self.handles: weakref.WeakSet[Module] = weakref.WeakSet()
         self.loaded: Any = None
@@ -35,7 +37,10 @@ class Link:
         with self.lock:
             if self.loaded is None:
                 with devices.current(self.device), devices.translated("can't load the binary"):
-                    self.loaded = cupy_modules.load_module(self.binary, self.lowered_names)
+                    if self.is_relocatable and not self.linked:
+                        self.linked = cupy_modules.linked_by_the_driver(self.binary)
+                    image = self.linked or self.binary
+                    self.loaded = cupy_modules.load_module(image, self.lowered_names)
             return self.loaded
 
     def lowered(self, name: str) -> str:

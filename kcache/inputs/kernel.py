@@ -3,22 +3,23 @@
 import logging
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 
 from kcache.inputs.naming import first_kernel
 from kcache.model import targets
-from kcache.model.client import Profile
+from kcache.model.client import FindProfile, Profile
 from kcache.model.reasons import Verdict
-from kcache.model.request import Job, Site
+from kcache.model.request import Job, Part, Site
 from kcache.support import text
-from kcache.support.errors import UsageError
+from kcache.support.errors import UsageError, suggestion
 from kcache.tools import tool as tools
 from kcache.tools.tool import Call
 
 log = logging.getLogger("kcache")
 
 DEFAULT_TOOL = "nvrtc"
+BACKENDS = (DEFAULT_TOOL, "nvcc")
 
 Define = str | int | float | bool | None
 PathLike = str | os.PathLike[str]
@@ -41,6 +42,7 @@ class Kernel:
     headers: Mapping[str, str] = field(default_factory=dict)
     emit: str | None = None
     cupy_defaults: bool = True
+    backend: str = DEFAULT_TOOL
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,9 @@ class Recipe:
     asked_for: str = ""  # the target for which a journal or a store has it
     package: str = ""  # that asked for it
     outdated: str = ""  # why a program may no longer ask for it
+    binaries: Mapping[str, bytes] = field(default_factory=dict)  # those of a link's inputs
+    parts: tuple[tuple[str, "Recipe", str], ...] = ()  # and the others, as in a job
+    is_extra: bool = False  # nobody listed it, so it is built in silence if it can be
 
     def with_defines(self, defines: Mapping[str, Define]) -> "Recipe":
         added = [define_option(name, value) for name, value in defines.items()]
@@ -76,20 +81,38 @@ class Recipe:
             return None
         return wanted.removesuffix(targets.suffix(wanted)) + targets.suffix(self.own_target)
 
-    def job(self, profile: Profile, target: str, more_folders: Iterable[str] = ()) -> Job:
+    def profile(self, find: FindProfile) -> Profile:
+        return find(self.tool, self.site.library)
+
+    def linked(self, profile: Profile) -> "Recipe":
+        """The link by which its client would make it loadable."""
+        tool, source = profile.link
+        parts = (("0", self, ""),)
+        return Recipe(source, Site(), self.name, (), tool=tool, parts=parts, is_extra=True)
+
+    def job(self, find: FindProfile, target: str, more_folders: Sequence[str] = ()) -> Job:
+        """Until a link's parts are built, the digests of their requests stand in for them."""
+        profile, real = self.profile(find), f"sm_{target.partition('_')[2]}"
+        parts = tuple(
+            Part(name, part.job(find, part.target_for(real) or real, more_folders), output)
+            for name, part, output in self.parts
+        )
         site = self.site._replace(search=(*self.site.search, *more_folders))
+        if self.default_folders:
+            site = profile.with_default_folders(site, is_a_file=self.default_options)
         call = Call(
             profile.compiler,
             self.name,
             self.source,
             (*self.options, *(profile.added_to(self.options) if self.default_options else ())),
             *targets.with_output(target, self.emit),
-            profile.with_default_folders(site) if self.default_folders else profile.marked(site),
+            site if self.default_folders else profile.marked(site),
             self.name_expressions,
             self.headers,
-            hints=profile.hints,
+            {**self.binaries, **{name: job.request.digest.encode() for name, job, _ in parts}},
+            profile.hints,
         )
-        return tools.named(self.tool).job(call)
+        return tools.named(self.tool).job(call)._replace(parts=parts)
 
 
 def is_text(source: PathLike) -> bool:
@@ -105,13 +128,16 @@ def read(kernel: Kernel, base: str) -> Recipe:
     for name in ("include", "options", "name_expressions"):
         if isinstance(getattr(kernel, name), str | os.PathLike | None):
             raise UsageError(f"{name} takes a list, not {getattr(kernel, name)!r}")
+    if kernel.backend not in BACKENDS:
+        hint = suggestion(str(kernel.backend), BACKENDS)
+        raise UsageError(f"there is no backend {kernel.backend!r}; {hint}")
     if is_text(kernel.source):
         file, source = "", str(kernel.source)
     else:
         file = text.absolute(os.fspath(kernel.source), base)
         source = text.read(file)
     defines = [define_option(name, value) for name, value in kernel.defines.items()]
-    options, folders, given_targets = tools.named(DEFAULT_TOOL).parse([*kernel.options, *defines])
+    options, folders, given_targets = tools.named(kernel.backend).parse([*kernel.options, *defines])
     for option in options:
         if re.match(r"-D.*\s(-[DUI]\w|--[a-z])", option):
             log.warning("%r is taken as one macro; give each option by itself", option)
@@ -129,6 +155,7 @@ def read(kernel: Kernel, base: str) -> Recipe:
         targets.parse(kernel.arch),
         kernel.cupy_defaults,
         kernel.cupy_defaults,
+        tool=kernel.backend,
     )
 
 

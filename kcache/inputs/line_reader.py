@@ -1,17 +1,18 @@
 """A recording's lines as recipes for this machine, and whether they are out of date here."""
 
+import binascii
 import os
 import re
 import shlex
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache
 
 from kcache.inputs import portable, recording, stamps
 from kcache.inputs.kernel import DEFAULT_TOOL, Recipe
 from kcache.inputs.recording import Line
-from kcache.model.client import Profile
+from kcache.model.client import FindProfile, Profile
 from kcache.model.reasons import Verdict
 from kcache.model.request import NO_FOLDER, Site, Stamp
 from kcache.support import units
@@ -22,9 +23,7 @@ from kcache.tools import tool
 _CLIENT = "CuPy"
 
 
-def recipes(
-    lines: list[Line], path: str, find_profile: Callable[[str], Profile], gaps: Gaps
-) -> list[Recipe]:
+def recipes(lines: list[Line], path: str, find_profile: FindProfile, gaps: Gaps) -> list[Recipe]:
     reader, is_own_journal = LineReader(path), path.endswith(portable.JOURNAL_ENDING)
     made = [(line, reader.recipe(line)) for line in lines if "source" in line]
     for name in sorted(reader.missing_packages):
@@ -36,7 +35,7 @@ def recipes(
         )
     if not made:
         return []
-    versions = _Versions(reader, lines, find_profile(DEFAULT_TOOL))
+    versions = _Versions(reader, lines, find_profile(DEFAULT_TOOL, ""))
     stamped = [versions.stamped(line, recipe) for line, recipe in made]
     if is_own_journal:  # where no program will ask for what an older version missed
         return [recipe for recipe in stamped if not recipe.outdated]
@@ -58,8 +57,8 @@ class LineReader:
         self._path = path
         self._decoded = cache(portable.decode)
 
-    def recipe(self, line: Line) -> Recipe:
-        name, home = line.get("name", "kernel"), portable.home(line, self._path)
+    def recipe(self, line: Line, home: str = "") -> Recipe:
+        name, home = line.get("name", "kernel"), home or portable.home(line, self._path)
 
         def place(recorded: str) -> str:
             found = recorded and self._decoded(recorded, home)
@@ -67,16 +66,22 @@ class LineReader:
                 self.missing_packages.add(recorded.partition("/")[0])
             return found or ""
 
-        options = self._options(line, name)
+        try:
+            options = _options(line)
+            binaries = {k: binascii.a2b_base64(v) for k, v in line.get("binaries", {}).items()}
+        except (UsageError, ValueError) as error:
+            raise UsageError(f"{self._path}: {name}: {error}") from None
+        parts = tuple(
+            (key, self.recipe({"name": name} | part, home), part.get("output", ""))
+            for key, part in line.get("parts", {}).items()
+        )
         search = tuple(map(place, line.get("include", [])))
         file, cwd, line_path = (place(line.get(key, "")) for key in ("file", "cwd", "line"))
         program, verdict = line.get("program", ""), recording.verdict(line)
         if verdict is Verdict.COMPILED and self._path.endswith(portable.JOURNAL_ENDING):
             verdict = Verdict.UNTRIED  # its headers may have moved on, and nobody chose to list it
         if verdict is Verdict.UNTRIED and not all(map(os.path.isdir, search)):
-            verdict = (
-                Verdict.COMPILED
-            )  # a refusal would say more of this machine than of the kernel
+            verdict = Verdict.COMPILED  # a refusal would be this machine's doing
         return Recipe(
             line["source"],
             Site(
@@ -86,6 +91,8 @@ class LineReader:
                 cwd or home,
                 re.sub('["\n]', "", line_path or line.get("line_name", "")),
                 place(program) if "/" in program else program and f"{NO_FOLDER}/{program}",
+                client=line.get("client", ""),
+                library=line.get("library", ""),
             ),
             name,
             options,
@@ -95,28 +102,31 @@ class LineReader:
             default_options=False,  # they were recorded with the rest
             default_folders=line.get("cupy_headers", False),
             own_target=line.get("arch", ""),
+            tool=line.get("tool", DEFAULT_TOOL),
             verdict=verdict,
+            binaries=binaries,
+            parts=parts,
             asked_for=line.get("target", ""),
             package=next(iter(line.get("packages", ())), name.partition("@")[2].partition(".")[0]),
         )
-
-    def _options(self, line: Line, name: str) -> tuple[str, ...]:
-        try:
-            parsed = tool.named(DEFAULT_TOOL).parse(line.get("options", []))
-            for option in parsed.options:
-                if not tool.named(DEFAULT_TOOL).is_recordable(option):
-                    raise UsageError(f"a recording may not pass {option}, which could write files")
-            if parsed.folders or parsed.targets:
-                raise UsageError("a recording's options name no folder and no target")
-        except UsageError as error:
-            raise UsageError(f"{self._path}: {name}: {error}") from None
-        return parsed.options
 
     def files(self, line: Line) -> Iterator[tuple[str, str]]:
         """The path here and the recorded hash of each source file that it names."""
         for recorded, digest in line.get("hashes", {}).items():
             if path := self._decoded(recorded, portable.home(line, self._path)):
                 yield path, digest
+
+
+def _options(line: Line) -> tuple[str, ...]:
+    its_tool = tool.named(line.get("tool", DEFAULT_TOOL))
+    parsed = its_tool.parse(line.get("options", []))
+    for option in parsed.options:
+        if not its_tool.is_recordable(option):
+            problem = "which could write files or run programs"
+            raise UsageError(f"a recording may not pass {option}, {problem}")
+    if parsed.folders or parsed.targets:
+        raise UsageError("a recording's options name no folder and no target")
+    return parsed.options
 
 
 class _Versions:
@@ -157,7 +167,8 @@ class _Versions:
     def _subjects(self, line: Line) -> Iterator[tuple[str, Stamp | None]]:
         """What its source came from, each with its stamp here."""
         yield from ((name, self._package(name)) for name in line.get("packages", ()))
-        yield _CLIENT, next(iter(self._profile.stamps), None)
+        if "client" not in line:
+            yield _CLIENT, next(iter(self._profile.stamps), None)
         for path, _ in self._reader.files(line):
             if here := self._file(path):  # an image may well be built without the sources
                 yield path, here

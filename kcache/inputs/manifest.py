@@ -22,6 +22,7 @@ _SHARED = {
     "defines": dict,
     "matrix": dict,
     "emit": str,
+    "backend": str,
     "cupy_defaults": bool,
 }
 _PER_KERNEL = _SHARED | {"source": str, "name": str}

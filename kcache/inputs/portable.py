@@ -68,6 +68,7 @@ def _imported_packages() -> Iterator[tuple[str, str]]:
 def relative_paths(line: dict[str, Any]) -> list[str]:
     """Those in a recording's line that start at its home, and that have to exist."""
     paths = [*line.get("include", ()), *(line.get(key, "") for key in ("file", "line", "cwd"))]
+    paths += (path for part in line.get("parts", {}).values() for path in relative_paths(part))
     return [path for path in (*paths, *line.get("hashes", ())) if path.startswith(".")]
 
 

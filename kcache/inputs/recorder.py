@@ -5,7 +5,6 @@ import os
 from typing import IO
 
 from kcache.inputs import line_writer, recording, stamps
-from kcache.inputs.kernel import DEFAULT_TOOL
 from kcache.inputs.line_writer import LineWriter
 from kcache.inputs.recording import Line
 from kcache.model.client import Client
@@ -42,10 +41,10 @@ class Recorder:
             self._warnings.once(f"{job.name} is not recorded: {obstacle}")
             run_link.leave_mark(run_link.LEFT_OUT_A_RECORD)
             return
-        profile = self._client.profile(DEFAULT_TOOL)
-        writer = LineWriter(profile, os.path.dirname(self._path), self._warnings.once)
+        writer = LineWriter(self._client.profile, os.path.dirname(self._path), self._warnings.once)
         stamped = job._replace(site=stamps.with_named_file(job.site))
-        lines = [{"cupy": profile.version}, writer.line(stamped, verdict)]
+        lines = [{"cupy": self._client.version}] * (not job.site.client)
+        lines.append(writer.line(stamped, verdict))
         with recording.exclusive(self._path) as file:  # this also keeps our threads apart
             self._catch_up(file)
             file.writelines(recording.encoded(x) for x in lines if _news(x) not in self._recorded)

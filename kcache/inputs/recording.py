@@ -25,15 +25,16 @@ from kcache.support.errors import KcacheError, UsageError
 
 log = logging.getLogger("kcache")
 
-VERSION = 1
+VERSION = 2  # written only where a line needs it, so that release 0.1.0 can read the others
 
 _MAX_BYTES = 1 << 30
-HEADER = {"format": "kcache-recording", "version": VERSION}
+HEADER = {"format": "kcache-recording", "version": 1}
 _FIELDS: dict[str, type] = {
     **dict.fromkeys(("cupy", "name", "source", "emit", "file", "line", "line_name", "cwd"), str),
     **dict.fromkeys(("arch", "program", "verdict", "home", "time", "target", "run"), str),
+    **dict.fromkeys(("tool", "client", "library", "output"), str),
     **dict.fromkeys(("options", "name_expressions", "include"), list),
-    **dict.fromkeys(("headers", "packages", "hashes"), dict),
+    **dict.fromkeys(("headers", "packages", "hashes", "binaries"), dict),
     **dict.fromkeys(("cupy_headers", "missed"), bool),
     "count": int,
 }
@@ -42,6 +43,7 @@ _PATTERNS = {
     "arch": r"(sm_[0-9]{2,3}[af])?",
     "target": r"((sm|compute)_[0-9]{2,3}[af]?)?",
     "verdict": "|".join(Verdict),
+    "tool": "nvrtc|nvcc|nvjitlink",
 }
 NOTES = ("verdict", "packages", "hashes", "missed")  # what a line says of its kernel
 OF_A_MISS = ("time", "target", "count", "run", "why")  # what a journal adds
@@ -87,15 +89,19 @@ def checked(line: Any, is_first: bool = False) -> Line:
     if is_first or (isinstance(line, dict) and "format" in line):
         if not isinstance(line, dict) or line.get("format") != HEADER["format"]:
             raise UsageError("not a kcache recording")
-        if line.get("version") != VERSION:
+        if line.get("version") not in range(1, VERSION + 1):
             raise UsageError(
-                f"this kcache reads version {VERSION}, not {line.get('version')!r}; upgrade it"
+                f"this kcache reads versions 1 and 2, not {line.get('version')!r}; upgrade it"
             )
     elif not isinstance(line, dict) or not isinstance(line.get("source", line.get("cupy")), str):
         raise UsageError("not a kernel's record")
     for key, value in line.items():
         if key in _FIELDS and not _is_well_formed(key, value):
             raise UsageError(f"{key!r} is malformed")
+    if not isinstance(parts := line.get("parts", {}), dict):
+        raise UsageError("'parts' is malformed")
+    if not all("source" in checked(part) for part in parts.values()):
+        raise UsageError("'parts' is malformed")
     return dict(line)
 
 
@@ -169,8 +175,10 @@ def tidy(path: str) -> int:
         lines = sorted(
             map(_in_order, unique.values()), key=lambda x: (x.get("name", ""), encoded(x))
         )
+        is_plain = not any("tool" in line or "client" in line for line in lines)
+        header = HEADER if is_plain else HEADER | {"version": VERSION}
         with atomic.replacing(path) as tidied:
-            tidied.writelines(map(encoded, [HEADER, *lines]))
+            tidied.writelines(map(encoded, [header, *lines]))
     return sum("source" in line for line in lines)
 
 

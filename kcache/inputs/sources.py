@@ -2,8 +2,9 @@
 
 import os
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import cache
 from typing import NamedTuple
 
 from kcache.inputs import kernel, line_reader, manifest, recording
@@ -11,12 +12,13 @@ from kcache.inputs.journal import Journal
 from kcache.inputs.kernel import Kernel, PathLike, Recipe
 from kcache.inputs.settings import Settings
 from kcache.model import targets
-from kcache.model.client import Profile
+from kcache.model.client import FindProfile
 from kcache.model.reasons import Verdict
 from kcache.model.request import Job
 from kcache.support import driver, text, units
 from kcache.support.errors import UsageError
 from kcache.support.logs import Gaps, Warnings
+from kcache.tools import tool
 
 
 class Item(NamedTuple):
@@ -31,18 +33,17 @@ Source = Kernel | PathLike | Journal | Recipe
 
 def items(
     settings: Settings,
-    find_profile: Callable[[str], Profile],
+    find_profile: FindProfile,
     sources: Sequence[Source],
     arch: str | Sequence[str] = (),
     include: Iterable[PathLike] = (),
     gaps: Gaps | None = None,
 ) -> list[Item]:
     """Profiles are looked for last, so that a wrong input is named even with no compiler."""
-    cwd, gaps = os.getcwd(), gaps or Gaps()
+    cwd, gaps, find_profile = os.getcwd(), gaps or Gaps(), cache(find_profile)
     recipes = [recipe for s in sources for recipe in _recipes(s, cwd, find_profile, gaps)]
     folders = [text.absolute(os.fspath(folder), cwd) for folder in include]
-    profiles = {tool: find_profile(tool) for tool in {recipe.tool for recipe in recipes}}
-    _warn_of_overridden_options(recipes, profiles)
+    _warn_of_overridden_options(recipes, find_profile)
     given = targets.parse(arch)
     targets_of: dict[tuple[str, ...], list[str]] = {}
     found: dict[object, Item] = {}
@@ -53,7 +54,7 @@ def items(
             targets_of[wanted] = [target for word in wanted for target in resolved(word)]
         for target in targets_of[wanted]:
             if fitting := recipe.target_for(target):
-                job = recipe.job(profiles[recipe.tool], fitting, folders)
+                job = recipe.job(find_profile, fitting, folders)
                 key = job.request.digest, job.site._replace(stamps=()), job.name
                 if key not in found or recipe.verdict is not Verdict.UNTRIED:
                     found[key] = Item(job, recipe)
@@ -64,6 +65,23 @@ def items(
     return list(found.values())
 
 
+def with_links(listed: Sequence[Item], find_profile: FindProfile) -> list[Item]:
+    """Adds what a program would link of them, and any part of a link that is not listed."""
+    found, requests = list(listed), {job.request.digest for job, _ in listed}
+    for job, recipe in listed:
+        is_relocatable = job.request.emit == "cubin" and tool.of(job).needs_linking(job.request)
+        if recipe.default_options and is_relocatable:
+            link = recipe.linked(recipe.profile(find_profile))
+            made = link.job(find_profile, job.request.arch)
+            found.append(Item(made._replace(parts=(made.parts[0]._replace(job=job),)), link))
+    for job, recipe in found:  # which grows, since a part may be a link itself
+        for (_, part, _), (_, part_recipe, _) in zip(job.parts, recipe.parts, strict=True):
+            if part.request.digest not in requests:
+                requests.add(part.request.digest)
+                found.append(Item(part, part_recipe))
+    return found
+
+
 def _wanted_targets(recipe: Recipe, settings: Settings) -> tuple[str, ...]:
     if recipe.asked_for:
         return (recipe.asked_for, *recipe.arch, *settings.arch)
@@ -71,11 +89,11 @@ def _wanted_targets(recipe: Recipe, settings: Settings) -> tuple[str, ...]:
     return overriding or recipe.arch or settings.arch or (targets.NATIVE,)
 
 
-def _warn_of_overridden_options(recipes: list[Recipe], profiles: dict[str, Profile]) -> None:
+def _warn_of_overridden_options(recipes: list[Recipe], find_profile: FindProfile) -> None:
     warnings = Warnings()
-    for recipe in recipes:
-        added = {option.partition("=")[0]: option for option in profiles[recipe.tool].options}
-        for option in recipe.options if recipe.default_options else ():
+    for recipe in (recipe for recipe in recipes if recipe.default_options):
+        added = {o.partition("=")[0]: o for o in recipe.profile(find_profile).options}
+        for option in recipe.options:
             if added.get(option.partition("=")[0], option) != option:
                 warnings.once(
                     f"{recipe.name}: CuPy's defaults override {option}, as in a RawModule;"
@@ -84,9 +102,7 @@ def _warn_of_overridden_options(recipes: list[Recipe], profiles: dict[str, Profi
                 )
 
 
-def _recipes(
-    source: Source, cwd: str, find_profile: Callable[[str], Profile], gaps: Gaps
-) -> list[Recipe]:
+def _recipes(source: Source, cwd: str, find_profile: FindProfile, gaps: Gaps) -> list[Recipe]:
     if isinstance(source, Recipe):
         return [source]
     if isinstance(source, Kernel):
@@ -104,7 +120,7 @@ def _recipes(
     return listed + [replace(recipe, arch=arch) for recipes in recorded for recipe in recipes]
 
 
-def _recorded(path: str, find_profile: Callable[[str], Profile], gaps: Gaps) -> list[Recipe]:
+def _recorded(path: str, find_profile: FindProfile, gaps: Gaps) -> list[Recipe]:
     if recipes := line_reader.recipes(recording.read(path, gaps.warn), path, find_profile, gaps):
         return recipes
     raise UsageError(f"{path} holds no kernels")

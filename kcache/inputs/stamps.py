@@ -41,7 +41,7 @@ def with_named_file(site: Site) -> Site:
     """Adds the stamp of the source's file, or of the one that its leading `#line` names."""
     with suppress(OSError):
         if (path := site.file or site.line) and (stamp := of_file(text.absolute(path, _cwd(path)))):
-            return site._replace(stamps=(*site.stamps, stamp))
+            return site._replace(stamps=tuple(dict.fromkeys((*site.stamps, stamp))))
     return site
 
 

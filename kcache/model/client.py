@@ -4,7 +4,8 @@ A client turns its own calls into `Call`s for a tool. All that the layers below 
 its profile.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple, Protocol
 
 from kcache.model.reasons import Finding
@@ -16,7 +17,7 @@ from kcache.support.errors import NoCompilerError
 class Profile(NamedTuple):
     """A client's use of one tool here: which compiler, and what it adds to each call."""
 
-    finder: str  # "module:function", which gives the profile on another machine
+    finder: str  # "module:function", which gives the profile for a tool and a library elsewhere
     version: str  # empty if the client's own package is absent
     compiler: Compiler
     options: tuple[str, ...] = ()  # added after the user's, and so overriding them
@@ -25,6 +26,9 @@ class Profile(NamedTuple):
     after: tuple[str, ...] = ()
     hints: Hints = Hints()
     stamps: tuple[Stamp, ...] = ()  # of the client's own package, for the sources that it writes
+    for_files: tuple[str, ...] = ()  # searched last for a kernel that is not the client's own call
+    link: tuple[str, ...] = ()  # the tool and the source with which it links relocatable code
+    library: str = ""  # as in a site
 
     @classmethod
     def from_json(cls, row: Sequence[Any]) -> "Profile":
@@ -35,7 +39,7 @@ class Profile(NamedTuple):
 
     @property
     def folders(self) -> tuple[str, ...]:
-        return self.before + self.after
+        return self.before + self.after + self.for_files
 
     def added_to(self, given: tuple[str, ...]) -> tuple[str, ...]:
         """The options that the client adds to these, which are in canonical form."""
@@ -43,8 +47,9 @@ class Profile(NamedTuple):
         fallbacks = (o for o in self.fallback_options if o.partition("=")[0] not in named)
         return (*self.options, *fallbacks)
 
-    def with_default_folders(self, site: Site) -> Site:
-        return self.marked(site._replace(search=(*self.before, *site.search, *self.after)))
+    def with_default_folders(self, site: Site, is_a_file: bool) -> Site:
+        search = (*self.before, *site.search, *self.after, *self.for_files * is_a_file)
+        return self.marked(site._replace(search=search))
 
     def marked(self, site: Site) -> Site:
         """The site, saying which of its folders are this toolkit's or another package's."""
@@ -58,12 +63,15 @@ class Profile(NamedTuple):
         """A site from another environment, with this one's toolkit in place of its own."""
         if set(site.toolkit) <= set(self.folders):
             return site
-        moved = self.with_default_folders(site._replace(search=site.own_folders))
+        moved = self.with_default_folders(site._replace(search=site.own_folders), bool(site.file))
         return moved._replace(packages=site.packages)
 
 
 def _frozen(value: Any) -> Any:
     return tuple(map(_frozen, value)) if isinstance(value, list) else value
+
+
+FindProfile = Callable[[str, str], Profile]  # as `Client.profile`
 
 
 class OwnCache(NamedTuple):
@@ -76,11 +84,18 @@ class OwnCache(NamedTuple):
 class Client(Protocol):
     """What the rest of kcache asks of a client."""
 
-    def profile(self, tool: str) -> Profile:
-        """How it uses that tool. Raises NoCompilerError if it does not, or if none is installed.
+    @property
+    def version(self) -> str:
+        """Of its package. Empty if that is absent."""
+
+    def profile(self, tool: str, library: str = "", /) -> Profile:
+        """How it uses that tool, whose compiler may be absent. `library` is as in a site.
 
         It is found on first use, since looking after a store needs no compiler.
         """
+
+    def known_profiles(self) -> tuple[Profile, ...]:
+        """Those that have been found so far."""
 
     def notice_upgrade(self) -> bool:
         """Whether its compiler was replaced on disk, and the profile now names the new one."""
@@ -92,9 +107,9 @@ class Client(Protocol):
         """Its own checks, for `doctor`."""
 
 
-def profile_if_installed(client: Client, tool: str) -> Profile | None:
+def profile_if_installed(client: Client, tool: str, library: str = "") -> Profile | None:
     """For the commands that can do without a compiler."""
-    try:
-        return client.profile(tool)
-    except NoCompilerError:
-        return None
+    with suppress(NoCompilerError):
+        if not (profile := client.profile(tool, library)).compiler.missing:
+            return profile
+    return None

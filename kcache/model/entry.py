@@ -17,8 +17,9 @@ ABSENT = -1  # in place of a header's number: nothing was found
 REFUSAL_MARK = " refuses"
 
 Kind = Literal[
-    "search", "beside", "next", "restart", "first", "cwd", "absolute", "site", "name", "checked"
-]
+    "search", "beside", "next", "restart", "first", "cwd", "absolute", "system",
+    "site", "name", "called", "system folder", "checked",
+]  # fmt: skip
 
 
 class Lookup(NamedTuple):
@@ -31,11 +32,14 @@ class Lookup(NamedTuple):
     first     in the working directory, then along the search path, as for --pre-include
     cwd       in the working directory alone, where an in-memory header has its neighbours
     absolute  at that very path
+    system    the same, in a folder that comes with nvcc or its host compiler
 
     The other kinds ask nothing, and state a condition:
 
     site      the entry holds only for the site that `spelling` names
     name      it holds only for a source whose file is called `spelling`
+    called    it holds only for a source whose `__FILE__` is `spelling`
+    system folder   `spelling` is one, so gcc takes no notice of it in the search path
     checked   it is not among those that release 0.1.0 may have got wrong
     """
 
@@ -109,6 +113,9 @@ class Provenance(NamedTuple):
     seconds: float  # of CPU, so that waiting is left out
     pch: bool
     guessed: bool = False  # nobody had asked for it yet
+    parts: tuple[
+        tuple[str, str, str], ...
+    ] = ()  # as a job's, with the request in place of each job
 
 
 @dataclass(frozen=True)
@@ -156,6 +163,10 @@ class Entry:
     def inputs(self) -> Inputs:
         """Unpacked on demand: most hits know the include set already, by its digest."""
         return self.load_inputs()
+
+    def output(self, kind: str = "") -> bytes:
+        """With no kind, the one that was asked for."""
+        return self.other_outputs.get(kind, b"") if kind else self.binary
 
     def refusal(self, name: str, log: str) -> RefusedError:
         """The error for a caller who knows the kernel by `name`, and would have got `log`."""

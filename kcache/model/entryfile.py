@@ -73,6 +73,7 @@ def decode(data: bytes) -> Entry:
                 float(built["seconds"]),
                 bool(built["pch"]),
                 bool(built.get("guessed")),
+                tuple((str(a), str(b), str(c)) for a, b, c in built.get("parts", ())),
             ),
             binary=data[head_end + inputs_size :],
             load_inputs=partial(_inputs, data[head_end : head_end + inputs_size]),

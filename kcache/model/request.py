@@ -4,7 +4,7 @@ import binascii
 import hashlib
 import json
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any, Literal, NamedTuple
 
@@ -117,6 +117,10 @@ class Site(NamedTuple):
     name: str = ""  # the path that its caller gave a string, which need not exist
     packages: tuple[str, ...] = ()  # the other -I folders that belong to installed packages
     stamps: tuple[Stamp, ...] = ()
+    # Who asked for it, and of what. All are empty for CuPy and its NVRTC.
+    tool: str = ""
+    client: str = ""  # a library that called the compiler by itself, such as torch
+    library: str = ""  # the compiler that it had loaded, as a recording names it
 
     @property
     def origin(self) -> str:
@@ -129,6 +133,11 @@ class Site(NamedTuple):
         if self.file:
             return self.file
         return self.origin.removeprefix(f"{NO_FOLDER}/").removeprefix(f"{self.cwd or NO_FOLDER}/")
+
+    @property
+    def called(self) -> str:
+        """What `__FILE__` is in the source."""
+        return self.line or self.shown_origin
 
     @property
     def own_folders(self) -> tuple[str, ...]:
@@ -148,8 +157,8 @@ class Site(NamedTuple):
 
     @lru_cache(64)  # noqa: B019 - a program's kernels mostly have the same site
     def as_row(self) -> str:
-        """As JSON, for the index. Release 0.1.0 reads it unless it needs the last three fields."""
-        return json.dumps(self if any(self[-3:]) else self[:-3])
+        """As JSON, for the index. Release 0.1.0 reads it unless it needs more than five fields."""
+        return json.dumps(self[: max([5, *(n + 1 for n, value in enumerate(self) if value)])])
 
     @classmethod
     def from_row(cls, row: Iterable[Any]) -> "Site":
@@ -161,7 +170,8 @@ class Site(NamedTuple):
         name, packages = fields.get("name", ""), tuple(fields.get("packages", ()))
         stamps = _stamps(*map(tuple, fields.get("stamps", ())))
         file, cwd, line = fields["file"], fields["cwd"], fields["line"]
-        return cls(file, search, toolkit, cwd, line, name, packages, stamps)
+        asker = (str(fields.get(name, "")) for name in ("tool", "client", "library"))
+        return cls(file, search, toolkit, cwd, line, name, packages, stamps, *asker)
 
 
 @lru_cache(64)  # a program's entries mostly have the same ones
@@ -180,10 +190,20 @@ class Compiler(NamedTuple):
     tool: str  # its folder in `tools/`
     path: str
     identity: str  # which is part of a key, such as "NVRTC 12.9.86 (build 1f0c...)"
+    missing: str = ""  # if it is not installed, what to do about that; it then has no identity
+
+    @classmethod
+    def absent(cls, tool: str, remedy: str) -> "Compiler":
+        """It can't compile, but the entries of any build of it are its answers."""
+        return cls(tool, "", "", remedy)
 
     @property
     def name(self) -> str:
         return short_name(self.identity)
+
+    def made(self, tool: str, identity: str) -> bool:
+        """Whether an entry with these counts as its own."""
+        return tool == self.tool if self.missing else identity == self.identity
 
 
 def short_name(identity: str) -> str:
@@ -209,6 +229,14 @@ class Hints(NamedTuple):
     likely_openings: tuple[tuple[str, str, tuple[str, ...]], ...] = ()
 
 
+class Part(NamedTuple):
+    """Where one of a link's inputs comes from."""
+
+    input: str  # its name among the request's binaries
+    job: "Job"
+    output: str = ""  # its kind, unless it is the one that the job asks for
+
+
 class Job(NamedTuple):
     """All that it takes to look a kernel up, or to compile it in another process."""
 
@@ -217,6 +245,7 @@ class Job(NamedTuple):
     name: str  # for people; no input
     compiler: Compiler
     hints: Hints = Hints()
+    parts: tuple[Part, ...] = ()  # so that a link can be made again for another target
 
     @property
     def is_generated(self) -> bool:
@@ -226,9 +255,15 @@ class Job(NamedTuple):
     def stamped(self, *stamps: Stamp) -> "Job":
         return self._replace(site=self.site._replace(stamps=stamps)) if stamps else self
 
+    def with_inputs(self, made: Mapping[str, bytes]) -> "Job":
+        """A link whose parts have been built. Until then, their places are empty."""
+        binaries = tuple((name, made.get(name, data)) for name, data in self.request.binaries)
+        return self._replace(request=replace(self.request, binaries=binaries))
+
     def to_json(self) -> dict[str, Any]:
-        parts = {name: getattr(self, name)._asdict() for name in ("site", "compiler", "hints")}
-        return {"request": self.request.to_json(), "name": self.name, **parts}
+        plain = {name: getattr(self, name)._asdict() for name in ("site", "compiler", "hints")}
+        parts = [(name, job.to_json(), output) for name, job, output in self.parts]
+        return {"request": self.request.to_json(), "name": self.name, "parts": parts, **plain}
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> "Job":
@@ -238,4 +273,5 @@ class Job(NamedTuple):
             fields["name"],
             Compiler(**fields["compiler"]),
             Hints(**fields.get("hints", {})),
+            tuple(Part(a, cls.from_json(job), b) for a, job, b in fields.get("parts", ())),
         )

@@ -70,11 +70,12 @@ class DaskWorkers:
             ) from None
 
     def _vet_workers(self, compiler: Compiler) -> None:
-        finder = self._cluster.profile_finder
+        finder, wanted = self._cluster.profile_finder, (compiler.tool, self._cluster.library)
 
         def identity() -> str:  # a local function, which Dask can send to a worker without kcache
             try:
-                return str(pkgutil.resolve_name(finder)().compiler.identity)
+                found = pkgutil.resolve_name(finder)(*wanted).compiler
+                return str(found.missing or found.identity)
             except ImportError as error:
                 return f"it can't import kcache ({error})"
 
@@ -156,8 +157,8 @@ class DaskWorkers:
         self._client.close(timeout=CONNECT_SECONDS)
 
 
-# What follows runs on Dask's workers, which keep a pool for each batch that is using them.
-_sessions: dict[str, tuple[Profile, Pool]] = {}
+# What follows runs on Dask's workers, which keep a pool for each compiler of each batch.
+_sessions: dict[tuple[str, ...], tuple[Profile, Pool]] = {}
 _sessions_lock = threading.Lock()
 
 
@@ -170,10 +171,12 @@ def _compile_on_worker(
     assert order.cluster is not None
     with suppress(CompileError, NoCompilerError, UsageError):
         with _sessions_lock:
-            if order.cluster.session not in _sessions:
-                profile = pkgutil.resolve_name(order.cluster.profile_finder)()
-                _sessions[order.cluster.session] = profile, Pool(profile.compiler)
-        profile, pool = _sessions[order.cluster.session]
+            if (
+                key := (order.cluster.session, job.compiler.tool, job.site.library)
+            ) not in _sessions:
+                profile = pkgutil.resolve_name(order.cluster.profile_finder)(*key[1:])
+                _sessions[key] = profile, Pool(profile.compiler)
+        profile, pool = _sessions[key]
         site = job.site if job.request.paths else profile.moved_here(job.site)
         job = job._replace(site=site, compiler=profile.compiler)
         if not (entry := pool.compile(job, order, lambda: None)).refused:
@@ -182,5 +185,5 @@ def _compile_on_worker(
 
 
 def _end_session(session: str) -> None:
-    if session in _sessions:
-        _sessions.pop(session)[1].close()
+    for key in [key for key in list(_sessions) if key[0] == session]:
+        _sessions.pop(key)[1].close()

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from kcache.model.client import Profile
 from kcache.model.reasons import Miss
+from kcache.model.request import Compiler
 from kcache.tools.kept import Kept
 from kcache.tools.tool import Precompile, Terms
 
@@ -43,20 +44,26 @@ class Cluster(NamedTuple):
     scheduler: str
     session: str  # tells batches apart
     profile_finder: str  # with which a worker finds its own compiler and toolkit
+    library: str = ""  # as in the sites of the jobs
 
 
 class Outlook(NamedTuple):
     """What the service needs to look ahead for a program."""
 
     program: str  # as its ledger names it
-    profile: Profile
+    profiles: tuple[Profile, ...]  # of the compilers that it is known to use
     recordings: tuple[str, ...] = ()
-    modules: tuple[str, ...] = ()  # of those that the profile's hints name, the imported ones
+    modules: tuple[str, ...] = ()  # of those that their hints name, the imported ones
 
     @classmethod
     def from_json(cls, row: Sequence[Any]) -> "Outlook":
-        program, profile, recordings, modules = row
-        return cls(program, Profile.from_json(profile), tuple(recordings), tuple(modules))
+        program, profiles, recordings, modules = row
+        found = tuple(map(Profile.from_json, profiles))
+        return cls(program, found, tuple(recordings), tuple(modules))
+
+    def profile(self, tool: str, library: str) -> Profile:
+        fitting = (p for p in self.profiles if (p.compiler.tool, p.library) == (tool, library))
+        return next(fitting, Profile("", "", Compiler.absent(tool, "the program has not used it")))
 
 
 class Order(NamedTuple):

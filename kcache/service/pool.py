@@ -143,7 +143,7 @@ class Pool:
             finally:
                 self._lock.release()
         for target in wanted:
-            if targets.number(target) not in features.capabilities:
+            if features.capabilities and targets.number(target) not in features.capabilities:
                 raise UnknownTargetError.of(self._compiler.name, target, features.capabilities)
         return features
 

@@ -111,7 +111,8 @@ def _work(channel: socket, runner: Runner) -> None:
 def _entry(job: Job, order: Order, product: Product, seconds: float) -> Entry:
     request, outputs = job.request, dict(product.outputs)
     inputs = Inputs(request, product.includes or Includes(), product.copies)
-    how = (product.precompiled, order.priority is Priority.GUESS)
+    parts = tuple((name, part.request.digest, output) for name, part, output in job.parts)
+    how = (product.precompiled, order.priority is Priority.GUESS, parts)
     return Entry(
         request_digest=request.digest,
         compiler=job.compiler.identity,

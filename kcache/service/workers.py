@@ -25,7 +25,7 @@ class Workers:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._pools: dict[Compiler, Pool] = {}
-        self._clusters: dict[Cluster, DaskWorkers] = {}
+        self._clusters: dict[tuple[Cluster, Compiler], DaskWorkers] = {}
         self._slots = Slots(1)
         self._cpus: set[int] = set()
         self._groups_seen: set[str] = set()
@@ -70,20 +70,21 @@ class Workers:
         from kcache.service.cluster import DaskWorkers
 
         with self._lock:
-            if cluster not in self._clusters:
-                self._clusters[cluster] = DaskWorkers(cluster, compiler, self.pool(compiler))
-            return self._clusters[cluster]
+            if (key := (cluster, compiler)) not in self._clusters:
+                self._clusters[key] = DaskWorkers(cluster, compiler, self.pool(compiler))
+            return self._clusters[key]
 
     def release(self, cluster: Cluster) -> None:
-        if dask := self._clusters.pop(cluster, None):
-            dask.close()
+        for key in [key for key in list(self._clusters) if key[0].session == cluster.session]:
+            if dask := self._clusters.pop(key, None):
+                dask.close()
 
     def stop_idle(self, seconds: float) -> None:
         for pool in list(self._pools.values()):
             pool.stop_idle(seconds)
 
     def close(self) -> None:
-        for cluster in list(self._clusters):
+        for cluster, _ in list(self._clusters):
             self.release(cluster)
         for pool in self._pools.values():
             pool.close()

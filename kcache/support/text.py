@@ -100,10 +100,10 @@ def _narrowed(data: bytes, name: str) -> bytes:
 
 def read_regular(
     path: str, limit: int = MAX_BYTES, start_only: bool = False
-) -> tuple[bytes, tuple[int, int]]:
-    """A regular file's bytes and its identity. Never waits on a FIFO.
+) -> tuple[bytes, tuple[int, int], int]:
+    """A regular file's bytes, its identity and its time in whole seconds.
 
-    A file over the limit is refused unread, unless only its start is wanted.
+    It never waits on a FIFO. A file over the limit is refused unread, unless `start_only`.
     """
     fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
     try:
@@ -117,7 +117,7 @@ def read_regular(
         data = os.read(fd, wanted)
         while len(data) < wanted and (more := os.read(fd, wanted - len(data))):
             data += more
-        return data, (status.st_dev, status.st_ino)
+        return data, (status.st_dev, status.st_ino), status.st_mtime_ns // 10**9
     finally:
         os.close(fd)
 

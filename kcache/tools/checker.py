@@ -5,7 +5,8 @@ from collections.abc import Callable, Mapping
 from functools import cache
 
 from kcache.model.entry import Includes
-from kcache.model.request import Site
+from kcache.model.request import Compiler, Site
+from kcache.tools import tool
 from kcache.tools.includes import File, Replay, Watch, folder_of, read_header
 
 
@@ -16,37 +17,44 @@ class Checker:
         self._toolkit: dict[str, File | None] = {}
         self._needs_name: dict[str, bool] = {}  # by the digest of the includes
         self._is_folder = cache(os.path.isdir)
-        self._watches: dict[tuple[str, str, tuple[str, ...], str], Watch] = {}
+        self._watches: dict[object, Watch] = {}
 
     def forget(self) -> None:
         self._toolkit.clear()
         self._watches.clear()
         self._is_folder.cache_clear()
 
-    def replay(self, site: Site, stand_ins: Mapping[str, str] | None = None) -> Replay:
+    def read_once(self, path: str) -> File | None:
+        if path not in self._toolkit:  # most places are in folders that are not even there
+            self._toolkit[path] = read_header(path) if self._is_folder(folder_of(path)) else None
+        return self._toolkit[path]
+
+    def replay(
+        self, compiler: Compiler, site: Site, stand_ins: Mapping[str, str] | None = None
+    ) -> Replay:
         """`stand_ins`, if given, are the files to read for all of the user's headers."""
         prefixes = site.toolkit_prefixes
 
         def read(path: str) -> File | None:
-            if not path.startswith(prefixes):
-                return read_header(path if stand_ins is None else stand_ins.get(path, ""))
-            if path not in self._toolkit:  # most places are in folders that are not even there
-                self._toolkit[path] = (
-                    read_header(path) if self._is_folder(folder_of(path)) else None
-                )
-            return self._toolkit[path]
+            if path.startswith(prefixes):
+                return self.read_once(path)
+            return read_header(path if stand_ins is None else stand_ins.get(path, ""))
 
-        return Replay(site, read)
+        return tool.named(compiler.tool).replay(compiler, site, read, self.read_once)
 
-    def check(self, digest: str, includes: Callable[[], Includes], site: Site) -> Watch | None:
+    def check(
+        self, digest: str, includes: Callable[[], Includes], compiler: Compiler, site: Site
+    ) -> Watch | None:
         """A watch on the match, or None if there is no match."""
         if digest not in self._needs_name:
-            self._needs_name[digest] = includes().condition("name") is not None
-        origin = site.origin if self._needs_name[digest] else folder_of(site.origin)
-        key = (digest, origin, site.search, site.cwd)
+            self._needs_name[digest] = any(x.kind in ("name", "called") for x in includes().lookups)
+        origin = (site.origin, site.called) if self._needs_name[digest] else folder_of(site.origin)
+        # The path is left out for NVRTC, which has no headers of its own.
+        place = site.tool and compiler.path
+        key = (digest, place, compiler.missing, origin, site.search, site.cwd)
         watch = self._watches.get(key)
         if watch is None or not watch.holds():
-            replay = self.replay(site)
+            replay = self.replay(compiler, site)
             if any(replay.mismatches(includes())):
                 return None
             if len(self._watches) > 256:

@@ -1,4 +1,4 @@
-"""Just enough of 64-bit little-endian ELF to read NVRTC's library and its cubins."""
+"""Just enough of 64-bit little-endian ELF to read the compilers and their cubins."""
 
 import mmap
 import re
@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 MAGIC = b"\x7fELF"
+CUDA_VERSION = rb"compilation tools, release [\d.]+, V([\d.]+)"  # as each compiler states its own
 
 _SECTION = struct.Struct("<IIQQQQIIQQ")
 _SYMBOL = struct.Struct("<IBBHQQ")

@@ -18,6 +18,7 @@ class File(NamedTuple):
     raw: bytes
     identity: tuple[int, int]
     digest: str  # of its canonical text
+    modified: int = 0
 
     @property
     def content(self) -> bytes:
@@ -38,10 +39,10 @@ def _compilable(raw: bytes) -> bytes:
 def read_header(path: str) -> File | None:
     """None where the compiler would find nothing."""
     try:
-        raw, identity = text.read_regular(path)
+        raw, identity, modified = text.read_regular(path)
     except OSError as error:
         return TOO_LARGE if error.errno == errno.EFBIG else None
-    return File(raw, identity, content_digest(_compilable(raw)))
+    return File(raw, identity, content_digest(_compilable(raw)), modified)
 
 
 def folder_of(path: str) -> str:
@@ -61,24 +62,7 @@ class Place(NamedTuple):
 
 NOWHERE = Place("")
 
-
-def places(site: Site, kind: Kind, asker: Place, spelling: str) -> Iterator[tuple[str, int | None]]:
-    """What the preprocessor tries, in order: the fields of a `Place` each."""
-    if kind == "absolute":
-        yield spelling, None
-    folders: list[tuple[str, int | None]] = []
-    if kind in ("first", "cwd") and site.cwd:
-        folders.append((site.cwd, None))
-    elif kind in ("beside", "restart"):
-        folders.append((folder_of(asker.path), 0))
-    if kind in ("search", "beside", "next", "restart", "first"):
-        start = (asker.onward or 0) if kind == "next" else 0
-        folders += [(folder, n + 1) for n, folder in enumerate(site.search) if n >= start]
-    has_extension = "." in spelling.rpartition("/")[2]
-    for folder, onward in folders:
-        yield f"{folder}/{spelling}", onward
-        if not has_extension:
-            yield f"{folder}/{spelling}.stdh", onward
+Read = Callable[[str], File | None]
 
 
 def onward_kind(place: Place) -> Kind:
@@ -107,7 +91,7 @@ class Difference(Enum):
     APPEARED = auto()
     MISSING = auto()
     EDITED = auto()
-    RENAMED = auto()  # the source's own file
+    RENAMED = auto()  # the source itself
     RELINKED = auto()  # the same text, reached through other links or folders
 
 
@@ -121,11 +105,18 @@ class Mismatch(NamedTuple):
 
 
 class Replay:
-    """One pass over an include set. `seen` holds every place that it looked at."""
+    """One pass over an include set, by NVRTC's rules. `seen` holds every place that it looked at.
 
-    def __init__(self, site: Site, read: Callable[[str], File | None] = read_header) -> None:
+    A pass `on_trust` is for a compiler that is not installed, and whose headers may be gone too.
+    """
+
+    implied_endings: tuple[str, ...] = (".stdh",)  # tried for a name that has none
+
+    def __init__(self, site: Site, read: Read = read_header, on_trust: bool = False) -> None:
         self.seen: dict[str, File | None] = {}
-        self._site = site
+        self.site = site
+        self.search = site.search  # those of its folders that the compiler does search
+        self.on_trust = on_trust
         self._read = read
 
     def at(self, path: str) -> File | None:
@@ -133,25 +124,49 @@ class Replay:
             self.seen[path] = self._read(path)
         return self.seen[path]
 
+    def as_read(self, path: str, file: File) -> File:
+        """With an identity and a digest that tell apart just what the compiler does."""
+        return file
+
+    def places(self, kind: Kind, asker: Place, spelling: str) -> Iterator[tuple[str, int | None]]:
+        """What the preprocessor tries, in order: the fields of a `Place` each."""
+        if kind == "absolute":
+            yield spelling, None
+        folders: list[tuple[str, int | None]] = []
+        if kind in ("first", "cwd") and self.site.cwd:
+            folders.append((self.site.cwd, None))
+        elif kind in ("beside", "restart"):
+            folders.append((folder_of(asker.path), 0))
+        if kind in ("search", "beside", "next", "restart", "first"):
+            start = (asker.onward or 0) if kind == "next" else 0
+            folders += [(folder, n + 1) for n, folder in enumerate(self.search) if n >= start]
+        endings = () if "." in spelling.rpartition("/")[2] else self.implied_endings
+        for folder, onward in folders:
+            yield f"{folder}/{spelling}", onward
+            for ending in endings:
+                yield f"{folder}/{spelling}{ending}", onward
+
     def find(self, kind: Kind, asker: Place, spelling: str) -> Place:
-        for path, onward in places(self._site, kind, asker, spelling):
+        for path, onward in self.places(kind, asker, spelling):
             if self.at(path):
                 return Place(path, onward)
         return NOWHERE
 
     def mismatches(self, includes: Includes) -> Iterator[Mismatch]:
-        site, twins = self._site, Twins()
+        site, twins = self.site, Twins()
         found = {SOURCE: Place(site.origin)}
         going_on = {x.origin: x.kind for x in includes.lookups if x.kind in ("next", "restart")}
         for lookup in includes.lookups:
             kind, origin, spelling, number = lookup
+            if origin not in found or kind == "system":
+                continue  # that file is gone, which has been reported; or it is for a subclass
             spelling = text.to_path(spelling)
-            if origin not in found:
-                continue  # that file is gone, which has been reported
             if kind == "site" and spelling != site_name(site):
                 yield Mismatch(lookup, Difference.RELINKED, "search path")
-            if kind == "name" and spelling != os.path.basename(site.origin):
-                yield Mismatch(lookup, Difference.RENAMED, site.shown_origin)
+            if (kind == "name" and spelling != os.path.basename(site.origin)) or (
+                kind == "called" and spelling != site.called
+            ):
+                yield Mismatch(lookup, Difference.RENAMED, site.called)
             place = self.find(kind, found[origin], spelling)
             file = self.seen[place.path] if place.path else None
             if number == ABSENT:
@@ -159,11 +174,13 @@ class Replay:
                     yield Mismatch(lookup, Difference.APPEARED, place.path)
                 continue
             if file is None:
-                yield Mismatch(lookup, Difference.MISSING, "")
+                if includes.headers[number].own or not self.on_trust:
+                    yield Mismatch(lookup, Difference.MISSING, "")
                 continue
+            file = self.as_read(place.path, file)
             header, first = includes.headers[number], found.setdefault(number, place)
             if header.digest not in ("", file.digest):
-                tried = (path for path, _ in places(site, kind, found[origin], spelling))
+                tried = (path for path, _ in self.places(kind, found[origin], spelling))
                 alike = (p for p in tried if (f := self.at(p)) and f.digest == header.digest)
                 yield Mismatch(lookup, Difference.EDITED, place.path, next(alike, ""))
             elif (
@@ -181,7 +198,9 @@ class Watch:
     def __init__(self, seen: Mapping[str, File | None], site: Site) -> None:
         toolkit = site.toolkit_prefixes
         own = {path: file for path, file in seen.items() if not path.startswith(toolkit)}
-        self._files = [(path, (file.raw, file.identity)) for path, file in own.items() if file]
+        self._files = [
+            (path, (file.raw, file.identity, file.modified)) for path, file in own.items() if file
+        ]
         empty = {path for path, file in own.items() if not file}
         self._not_files = {path for path in empty if os.access(path, os.F_OK)}
         self._absent = {_first_gap(path) for path in empty - self._not_files}

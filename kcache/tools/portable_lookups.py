@@ -16,12 +16,12 @@ from kcache.support import text
 from kcache.support.cached import cached
 from kcache.tools.includes import (
     NOWHERE,
+    File,
     Place,
     Replay,
     Twins,
     folder_of,
     onward_kind,
-    places,
     site_name,
 )
 from kcache.tools.trace import Trace
@@ -54,13 +54,13 @@ class Record:
         self.explained: set[str] = set()  # places that need no lookup
         self._trace = trace
         self._written = written
-        self._has_computed_include = bool(_COMPUTED_INCLUDE.search(written))
+        self.has_computed_include = bool(_COMPUTED_INCLUDE.search(written))
         self._numbers: dict[Place, int] = {}  # each header's
         self._lookups: dict[tuple[Kind, int, str], int] = {}
         self._names: list[str] = []
         self._neighbours: dict[str, int] = {}
         self._unvisited = [(Place(trace.site.origin), SOURCE)]
-        self._read_files = {file.identity for p in trace.read if (file := trace.files[p])}
+        self._read_files = {self._file(path).identity for path in trace.read if trace.files[path]}
         self._beside: dict[str, set[str]] = defaultdict(set)  # spellings by folder
         self._next: dict[str, set[str]] = defaultdict(set)  # spellings by asking file
         for asker, path in trace.direct:
@@ -73,6 +73,11 @@ class Record:
         )
         for path in trace.read:
             self._next[path] |= self._written_after_include_next(path, hides_include_next)
+
+    def _file(self, path: str) -> File:
+        file = self._trace.files[path]
+        assert file is not None
+        return self.replay.as_read(path, file)
 
     def _attribute(self, asker: str, path: str) -> None:
         if path.endswith(".stdh") and (asker, path[:-5]) in self._trace.direct:
@@ -96,6 +101,10 @@ class Record:
             return set()
         return set(map(os.fsdecode, _INCLUDE_NEXT.findall(_spliced(file.content))))
 
+    def mentions(self, pattern: bytes) -> bool:
+        """Whether any text of the user's does."""
+        return bool(re.search(pattern, self._written))
+
     def absolute_names(self) -> set[str]:
         """Absolute includes of files that were reached another way first, and so left no trace."""
         names, trace = map(os.fsdecode, _ABSOLUTE_NAME.findall(self._written)), self._trace
@@ -114,7 +123,7 @@ class Record:
         self._lookups[kind, origin, spelling] = self._numbers.get(header, ABSENT)
 
     def _unexplained(self) -> set[str]:
-        probed = {path for _, path in self._trace.direct}
+        probed = self._trace.probed.union(path for _, path in self._trace.direct)
         return (probed - self.explained | self._trace.read) - self.replay.seen.keys()
 
     def follow(self) -> None:
@@ -152,7 +161,7 @@ class Record:
         return {spelling for spelling in spellings if self._may_be_written(os.fsencode(spelling))}
 
     def _may_be_written(self, spelling: bytes) -> bool:
-        if not self._has_computed_include:
+        if not self.has_computed_include:
             return b'"%s"' % spelling in self._written
         return self._words.issuperset(re.findall(rb"\w+", spelling))
 
@@ -161,7 +170,7 @@ class Record:
         return {word[0] for word in re.finditer(rb"\w+", self._written)}
 
     def _tried(self, spelling: str) -> Iterator[str]:
-        for path, _ in places(self._trace.site, "search", NOWHERE, spelling):
+        for path, _ in self.replay.places("search", NOWHERE, spelling):
             yield path
             if self.replay.at(path):
                 return
@@ -177,8 +186,7 @@ class Record:
             self.follow()
         headers, copies = [], {}
         for ((path, _), number), name in zip(self._numbers.items(), self._names, strict=True):
-            file = trace.files[path]
-            assert file is not None
+            file = self._file(path)
             own = not path.startswith(trace.site.toolkit_prefixes)
             was_read = file.identity in self._read_files
             neighbour = self._neighbours[folder_of(path)] if path in trace.read else number

@@ -3,6 +3,7 @@
 A tool is a folder here with a `tool.py`, whose `TOOL` is a `Tool`. Nothing else has to list it.
 """
 
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from enum import IntEnum
 from functools import cache
@@ -11,6 +12,7 @@ from typing import NamedTuple, Protocol
 
 from kcache.model.entry import Copy, Entry, Includes
 from kcache.model.request import Compiler, Hints, Job, Request, Site
+from kcache.tools.includes import Read, Replay
 from kcache.tools.kept import Kept
 
 
@@ -85,7 +87,7 @@ class Product(NamedTuple):
 class Features(NamedTuple):
     """What one build of a tool can do."""
 
-    capabilities: list[int]  # of the GPUs that it compiles for, such as 90
+    capabilities: list[int]  # of the GPUs that it compiles for, such as 90; empty if it can't say
     tracks_includes: bool
     has_pch: bool
 
@@ -119,6 +121,9 @@ class Tool(Protocol):
     def needs_linking(self, request: Request) -> bool:
         """Whether its output can't be loaded as it is."""
 
+    def replay(self, compiler: Compiler, site: Site, read: Read, read_once: Read) -> Replay:
+        """Its rules for finding files. `read_once` is for those that come with the compiler."""
+
     def cost(self, job: Job) -> Cost: ...
 
     def doubt(self, entry: Entry, job: Job) -> str:
@@ -132,6 +137,10 @@ class Tool(Protocol):
 def named(name: str) -> Tool:
     found: Tool = import_module(f"kcache.tools.{name}.tool").TOOL
     return found
+
+
+def exists(name: str) -> bool:
+    return name.isidentifier() and os.path.exists(f"{os.path.dirname(__file__)}/{name}/tool.py")
 
 
 def of(job: Job) -> Tool:

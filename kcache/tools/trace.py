@@ -30,12 +30,11 @@ class Trace:
     files: dict[str, File | None] = field(default_factory=dict)
     read: set[str] = field(default_factory=set)  # not merely probed
     searched: set[str] = field(default_factory=set)  # spellings that went down the search path
-    direct: set[tuple[str, str]] = field(
-        default_factory=set
-    )  # all other probes: who asked, and where
+    direct: set[tuple[str, str]] = field(default_factory=set)  # other probes: who asked, and where
+    probed: set[str] = field(default_factory=set)  # any more that need a lookup to explain them
     absolute: set[str] = field(default_factory=set)
     relative: set[str] = field(default_factory=set)  # paths that start at the working directory
-    failure: str = ""  # why the compile is not the one that NVRTC would have done alone
+    failure: str = ""  # why the compile is not the one that the compiler would have done alone
     reliable: bool = True
     at_header_stop: "Trace | None" = None  # as it was when NVRTC wrote a precompiled header
 

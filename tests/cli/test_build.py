@@ -168,7 +168,8 @@ def test_without_cuda_packages(project):
         "t._library_to_load = lambda *_: ''; sys.modules.update(cupy=None, cuda=None); main()"
     )
     bare = {"program": [sys.executable, "-c", script]}
-    assert "cuda12" in project.run("warm", status=1, **bare).stderr
+    assert counts(project.json("warm", **bare)) == (0, 1, 0)
+    assert "cuda12" in project.run("warm", "--arch=80", status=1, **bare).stderr
     assert project.json("inspect", "k", **bare)["entries"][0]["state"] == "unknown"
     assert project.json("prune", "--stale", **bare)["removed"] == 0
     assert (

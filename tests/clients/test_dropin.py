@@ -125,9 +125,8 @@ def test_frozen_names_the_kernel_and_the_reason(project):
 @pytest.mark.parametrize(
     ("call", "reason"),
     [
-        ("raw_module(source, '-dc')", "device linking"),
         ("raw_module(source, '-I-')", "options"),
-        ("compiler.compile_using_nvcc(source, arch='90')", "nvcc"),
+        ("compiler.compile_using_nvcc(source, ('--keep',), arch='90')", "options"),
     ],
 )
 def test_what_is_left_to_cupy_is_counted_and_stopped_when_frozen(project, call, reason):
@@ -136,6 +135,15 @@ def test_what_is_left_to_cupy_is_counted_and_stopped_when_frozen(project, call, 
     )
     assert failed.returncode == 1 and f"by itself ({reason})" in failed.stderr
     assert project.json("stats")["bypassed"] == {reason: 1}
+
+
+def test_frozen_refuses_jitify_before_its_search(project):
+    body = "import warnings; warnings.simplefilter('ignore')\n"
+    body += f"try: raw_module({IS_A + KERNEL!r}, jitify=True)\n"
+    body += "except Exception as error: print(error, compiler._jitify_header_source_map_populated)"
+    said = project.run("run", "--frozen", *python(body)).stdout
+    assert "would compile k@main by itself (jitify)" in said and said.endswith(" False\n")
+    assert project.json("stats")["bypassed"] == {"jitify": 1}
 
 
 def test_an_unrecognised_cupy_is_left_alone(project):

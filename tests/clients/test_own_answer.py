@@ -162,7 +162,7 @@ def test_relocatable_code_holds_its_own_files_name(project):
     built = [project.build(file, "compute_90", options=["-dc"]) for file in files]
     assert [re.search(rb"_(\w)_cu_", o.binary)[1] for o in built[:4]] == [b"a", b"b", b"b", b"a"]
     assert [o.status for o in built[:4]] == ["built", "built", "cached", "cached"]
-    assert "relocatable code holds that name" in built[1].reason
+    assert "the code holds that name" in built[1].reason
     assert (built[5].status == "cached") == (b"_c_cu_" not in built[4].binary)
     assert {project.build(file, emit="ltoir").status for file in ("c.cu", "d.cu")} == {"built"}
 

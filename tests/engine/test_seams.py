@@ -14,6 +14,7 @@ PACKER = """
 import bz2, subprocess, zlib
 from kcache.model.entry import Includes
 from kcache.model.request import Compiler, Job, Request
+from kcache.tools.includes import Replay
 from kcache.tools.tool import Cost, Features, Parsed, Product
 
 class Packer:
@@ -25,6 +26,7 @@ class Packer:
     def parse(self, options): return Parsed((), (), ())
     def is_recordable(self, option): return False
     def needs_linking(self, request): return False
+    def replay(self, compiler, site, read, read_once): return Replay(site, read)
     def cost(self, job): return Cost(0.1)
     def doubt(self, entry, job): return ""
     def start(self, compiler, scratch): return self

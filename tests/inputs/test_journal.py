@@ -18,7 +18,6 @@ from support import (
     counts,
     finish,
     named_commands,
-    needs_nvrtc,
     obey_permissions,
 )
 
@@ -47,7 +46,6 @@ def recorded_on_small_arrays(project):
 
 
 @pytest.mark.short
-@needs_nvrtc(12, 2)  # see "Record" in docs/deployment.md
 def test_the_frozen_error_has_the_cause_the_difference_and_a_remedy_that_works(project):
     large = recorded_on_small_arrays(project)
     for name in ("cupy_copy", "cupy_negative"):

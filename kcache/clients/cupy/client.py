@@ -1,19 +1,23 @@
 """CuPy as a client: what `RawModule` adds to a call, and what its kernels are like."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from kcache.clients.cupy import installation
 from kcache.model.client import OwnCache, Profile
 from kcache.model.reasons import Finding, Health
-from kcache.model.request import Hints, Stamp
-from kcache.support.errors import INSTALL_HINT, NoCompilerError
-from kcache.tools.nvrtc import identity
-from kcache.tools.nvrtc.tool import TOOL as NVRTC
+from kcache.model.request import Compiler, Hints, Stamp
+from kcache.support.cached import cached
+from kcache.support.errors import INSTALL_HINT, CompilerReplacedError, NoCompilerError
+from kcache.tools import library_identity
+from kcache.tools import tool as tools
+
+NVRTC, NVCC, LINKER = "nvrtc", "nvcc", "nvjitlink"
 
 _SUPPORTED = ("13.6.", "14.0.", "14.1.", "14.2.", "14.3.")
 # A SHA-1, or in older releases an MD5, and beside it perhaps the source.
 _CACHED_NAMES = r"([0-9a-f]{40}|[0-9a-f]{32}(_2)?)\.(cubin|ltoir|hsaco)(\.cu|\.cpp)?"
+_LINK = 'data cubin "cupy.ptx"\nfile library "libcudadevrt.a"\n'
 _INDEX_IS_32_BIT = r"(?:CArray<[\w:<> ]+, \d+, [01]|CIndexer<\d+), ([01])>"
 _START = "".join(f"#include <cupy/{name}.cuh>\n" for name in ("complex", "carray", "atomics"))
 
@@ -61,20 +65,36 @@ _HINTS = Hints(
 )
 
 
-def find(afresh: bool = False) -> Profile:
+def find(tool: str = NVRTC, library: str = "") -> Profile:
+    return CupyClient().profile(tool, library)
+
+
+def _for_nvrtc(afresh: bool) -> Profile:
     """With `afresh`, as a new process would find it, whatever this one has loaded."""
     package, version = installation.cupy()
-    compiler = NVRTC.identify(installation.nvrtc(package, version, afresh))
+    compiler = _or_absent(
+        NVRTC, lambda: tools.named(NVRTC).identify(installation.nvrtc(package, version, afresh))
+    )
     return Profile(
         f"{__name__}:find",
         version,
         compiler,
         ("--ftz=true", "--device-as-default-execution-space"),
         ("--std=c++11" if version.startswith("13.") else "--std=c++17",),
-        *installation.folders(package, version, compiler.name),
-        _HINTS._replace(likely_openings=()) if version.startswith("13.") else _HINTS,
-        (Stamp("package", package, version),) if version else (),
+        hints=_HINTS._replace(likely_openings=()) if version.startswith("13.") else _HINTS,
+        stamps=(Stamp("package", package, version),) if version else (),
+        link=(LINKER, _LINK),
+        **installation.folders(package, version, compiler.name)._asdict(),
     )
+
+
+def _or_absent(tool: str, find: Callable[[], Compiler]) -> Compiler:
+    try:
+        return find()
+    except CompilerReplacedError:
+        raise
+    except NoCompilerError as error:
+        return Compiler.absent(tool, str(error))
 
 
 class CupyClient:
@@ -83,47 +103,86 @@ class CupyClient:
     def __init__(self) -> None:
         # Once the drop-in is installed, answers must stay those of the NVRTC that CuPy has loaded.
         self.keeps_compiler = False
-        self._profile: Profile | None = None
-        self._stamp: tuple[int, ...] = ()
+        self._profiles: dict[str, Profile] = {}
+        self._stamps: dict[str, tuple[int, ...]] = {}  # of their libraries, by path
 
-    def profile(self, tool: str) -> Profile:
-        if tool != identity.NAME:
+    @cached
+    def version(self) -> str:
+        return installation.cupy()[1]
+
+    def profile(self, tool: str, library: str = "", /) -> Profile:
+        if tool == NVCC:  # its variables count as they are at each call
+            self._profiles[tool] = self._for_nvcc(self.profile(NVRTC))
+        elif tool not in self._profiles:
+            self._adopt(_for_nvrtc(afresh=False) if tool == NVRTC else self._for_another(tool))
+        return self._profiles[tool]
+
+    def known_profiles(self) -> tuple[Profile, ...]:
+        return tuple(self._profiles.values())
+
+    def _adopt(self, profile: Profile) -> None:
+        self._profiles[profile.compiler.tool] = profile
+        self._stamps[profile.compiler.path] = library_identity.stamp(profile.compiler.path)
+
+    @cached
+    def _nvcc_command(self) -> list[str]:
+        from kcache.clients.cupy import other_tools
+
+        nvrtc = self.profile(NVRTC)
+        return list(filter(None, other_tools.nvcc_command(nvrtc.version, nvrtc.compiler)))
+
+    def _for_nvcc(self, nvrtc: Profile) -> Profile:
+        from kcache.tools.nvcc import toolchain
+
+        path = toolchain.spelled(self._nvcc_command, os.environ)
+        compiler = _or_absent(NVCC, lambda: toolchain.identify(path))
+        hints = Hints(generated_start=_START, variant_suffix=_HINTS.variant_suffix)
+        return nvrtc._replace(compiler=compiler, options=("--ftz=true",), hints=hints, link=())
+
+    def _for_another(self, tool: str) -> Profile:
+        from kcache.clients.cupy import other_tools
+
+        if tool != LINKER:
             raise NoCompilerError(f"kcache does not know how CuPy would use {tool}")
-        return self._profile or self._adopt(find())
-
-    def _adopt(self, profile: Profile) -> Profile:
-        self._stamp, self._profile = identity.stamp(profile.compiler.path), profile
-        return profile
+        finder, version, nvrtc, *_ = self.profile(NVRTC)
+        folders = other_tools.device_runtime_folders(version, nvrtc)
+        linker = _or_absent(LINKER, lambda: other_tools.linker(nvrtc))
+        return Profile(finder, version, linker, before=folders)
 
     def notice_upgrade(self) -> bool:
-        if (
-            self.keeps_compiler
-            or identity.stamp(self.profile(identity.NAME).compiler.path) == self._stamp
-        ):
+        is_same = all(library_identity.stamp(path) == s for path, s in [*self._stamps.items()])
+        if self.keeps_compiler or is_same:
             return False
-        self._adopt(find(afresh=True))
+        self._profiles, self._stamps = {}, {}
+        self._adopt(_for_nvrtc(afresh=True))
         return True
 
     def own_cache(self) -> OwnCache:
         return OwnCache(installation.cache_folder(), _CACHED_NAMES)
 
     def findings(self) -> Iterator[Finding]:
-        profile = self.profile(identity.NAME)
+        profile = self.profile(NVRTC)
         if runtime := installation.with_runtime_headers(profile.folders):
             yield Finding("headers", Health.OK, runtime)
         else:
             detail = "the CUDA runtime's headers are missing"
             yield Finding("headers", Health.FAULT, detail, INSTALL_HINT)
         yield Finding("CuPy", *_verdict(profile))
+        linker = self.profile(LINKER)
+        if not linker.folders:
+            detail = "libcudadevrt.a is missing, so -dc kernels for NVRTC can't be linked"
+            yield Finding("linking", Health.NOTE, detail, INSTALL_HINT)
 
 
 def _verdict(profile: Profile) -> tuple[Health, str, str | None]:
     if not (version := profile.version):
         return Health.NOTE, "not installed", INSTALL_HINT
+    if profile.compiler.missing:
+        return Health.OK, version, None
     remedy = f"put {os.path.dirname(profile.compiler.path)} on LD_LIBRARY_PATH, or upgrade CuPy"
     if not (library := installation.nvrtc_that_cupy_loads()):
         return Health.FAULT, f"{version} can't load NVRTC", remedy
-    if NVRTC.identify(library).identity != profile.compiler.identity:
+    if tools.named(NVRTC).identify(library).identity != profile.compiler.identity:
         return Health.FAULT, f"{version} loads another NVRTC: {library}", remedy
     if not version.startswith(_SUPPORTED):
         return Health.NOTE, f"{version} is not among 13.6 to 14.3", INSTALL_HINT

@@ -10,16 +10,18 @@ from functools import partial
 from kcache.clients import callers
 from kcache.clients.callers import Caller
 from kcache.clients.cupy import calls, patches
-from kcache.clients.cupy.client import CupyClient
-from kcache.clients.cupy.patches import Compiled, NvrtcCall
+from kcache.clients.cupy.client import NVCC, NVRTC, CupyClient
+from kcache.clients.cupy.patches import Compiled, NotStored, NvccCall, NvrtcCall
 from kcache.clients.cupy.read_ahead import ReadAhead
-from kcache.clients.fallback import Fallback
+from kcache.clients.fallback import Declined, Fallback
 from kcache.engine.engine import Engine
 from kcache.inputs.naming import first_kernel
 from kcache.model.reasons import Bypass
+from kcache.model.request import Job
 from kcache.support.errors import KcacheError, LoadError, UsageError
+from kcache.tools import tool
+from kcache.tools.log import relocated
 from kcache.tools.nvrtc import options as nvrtc_options
-from kcache.tools.nvrtc.identity import NAME as NVRTC
 
 log = logging.getLogger("kcache")
 
@@ -42,7 +44,7 @@ def install(engine: Engine, client: CupyClient) -> None:
 
 
 class DropIn:
-    """The `Handler` behind the patched CuPy. What it can't answer goes to CuPy's own NVRTC."""
+    """The `Handler` behind the patched CuPy. What it can't answer is left to CuPy."""
 
     def __init__(self, engine: Engine, client: CupyClient) -> None:
         self._engine = engine
@@ -53,44 +55,79 @@ class DropIn:
 
     def declines(
         self, backend: str, jitify: bool, options: Sequence[str], lto: bool
-    ) -> Bypass | None:
-        if backend != "nvrtc":
-            return Bypass.NVCC
+    ) -> Declined | None:
         if jitify or "-DCUPY_USE_JITIFY" in options:
-            return Bypass.JITIFY
+            return Declined(Bypass.JITIFY)
+        if backend not in (NVRTC, NVCC):
+            return Declined(Bypass.OPTIONS)
         try:
-            parsed = nvrtc_options.parse(options).options
-        except UsageError:
-            return Bypass.OPTIONS
-        if nvrtc_options.RELOCATABLE in parsed and not lto:
-            return Bypass.DEVICE_LINKING
-        return Bypass.OPTIONS if nvrtc_options.LTO in parsed and not lto else None
+            parsed = tool.named(backend).parse(options).options
+        except UsageError as error:
+            return Declined(Bypass.OPTIONS, str(error))
+        return Declined(Bypass.OPTIONS) if nvrtc_options.LTO in parsed and not lto else None
 
-    def compile(self, call: NvrtcCall) -> Compiled | Bypass:
+    def compile(self, call: NvrtcCall | NvccCall, only_if_known: bool) -> Compiled | Declined:
         self._read_ahead.stop()
-        return self._fallback.attempt(partial(self._compile, call, callers.nearest()))
+        work = partial(self._compile, call, callers.nearest(), only_if_known)
+        if (result := self._fallback.attempt(work)) is None:
+            raise NotStored
+        return result
 
-    def _compile(self, call: NvrtcCall, caller: Caller) -> Compiled:
-        profile = self._client.profile(NVRTC)
-        job, as_written = calls.job(call, profile, _name(call.source, caller))
+    def _compile(
+        self, call: NvrtcCall | NvccCall, caller: Caller, only_if_known: bool
+    ) -> Compiled | None:
+        name, remarks = _name(call.source, caller), None
+        if isinstance(call, NvccCall):
+            job = calls.nvcc_job(call, profile := self._client.profile(NVCC), name)
+        else:
+            job, as_written = calls.job(call, profile := self._client.profile(NVRTC), name)
+            # The job lacks what was overridden or dropped, and NVRTC may have a remark on that.
+            is_verbatim = nvrtc_options.is_verbatim(call.options)
+            if (remarks := "" if is_verbatim else patches.remarks_on(call.options)) is None:
+                raise UsageError("NVRTC refuses its options")
         job = job.stamped(*caller.stamps, *(profile.stamps if job.is_generated else ()))
-        # The job lacks what was overridden or dropped, and NVRTC may have something to say of that.
-        is_verbatim = nvrtc_options.is_verbatim(call.options)
-        if (remarks := "" if is_verbatim else patches.remarks_on(call.options)) is None:
-            raise UsageError("NVRTC refuses its options")
+        if only_if_known and not self._is_known(job):
+            return None
         entry = self._engine.get(job).entry
-        said = calls.log(entry.log, entry.built.site, job.site, as_written, remarks)
+        if remarks is None:
+            said = relocated(entry.log, entry.built.site, job.site)
+        else:
+            said = calls.log(entry.log, entry.built.site, job.site, as_written, remarks)
         if entry.refused:
-            if not all(map(nvrtc_options.is_recordable, job.request.options)):
+            if not all(map(tool.of(job).is_recordable, job.request.options)):
                 raise UsageError("an option that kcache does not know may be the cause")
             raise entry.refusal(job.name, said)
-        return Compiled(entry.binary, entry.lowered_names, said)
+        return Compiled(entry.binary, entry.lowered_names, said, job)
+
+    def _is_known(self, job: Job) -> bool:
+        """A stale entry counts, since CuPy's own copy would be just as stale."""
+        is_here = any(store.candidates(job.request.digest) for store in self._engine.stores)
+        return is_here or bool(self._engine.fetch(job))
+
+    def link(self, compiled: Compiled) -> bytes | None:
+        def work() -> bytes | None:
+            linker, source = self._client.profile(NVRTC).link
+            job = calls.link_job(compiled, source, self._client.profile(linker))
+            has_inputs = job.site.search or job.compiler.missing
+            entry = self._engine.get_link(job) if has_inputs else None
+            return entry.binary if entry else None
+
+        # PTX is for a GPU that the compilers may not know.
+        linked = self._fallback.attempt(work) if compiled.job.request.emit == "cubin" else None
+        return linked if isinstance(linked, bytes) else None
+
+    def may_use_own_cache(self) -> bool:
+        return self._engine.is_frozen and os.path.isdir(self._client.own_cache().folder)
+
+    def may_do_without_nvrtc(self) -> bool:
+        stores = (os.path.isdir(f"{store.base}/entries") for store in self._engine.stores)
+        return self._engine.has_remote or any(stores)
 
     def bypassed(self, reason: Bypass) -> None:
         self._fallback.count(reason)
 
-    def before_stock_compile(self, source: str, reason: Bypass) -> None:
-        self._fallback.permit(_name(source, callers.nearest()), reason)
+    def before_stock_compile(self, source: str, declined: Declined) -> None:
+        self._fallback.permit(_name(source, callers.nearest()), declined)
 
 
 def _name(source: str, caller: Caller) -> str:

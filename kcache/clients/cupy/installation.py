@@ -9,10 +9,11 @@ import site
 import sys
 from collections.abc import Iterable
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from kcache.support import interpreter
 from kcache.support.errors import INSTALL_HINT, CompilerReplacedError, NoCompilerError
+from kcache.tools import library_identity
 
 _WHEEL_LIBRARIES = "nvidia/cu*/lib/libnvrtc.so.[0-9][0-9]"
 _WHEEL_HEADER = "nvidia/cu*/include/cuda_runtime.h"
@@ -100,10 +101,10 @@ def _library_to_load(package: str, version: str) -> str:
 
 
 def nvrtc_wheels() -> list[str]:
-    return _installed(_WHEEL_LIBRARIES)
+    return installed(_WHEEL_LIBRARIES)
 
 
-def _installed(pattern: str, among: list[str] | None = None) -> list[str]:
+def installed(pattern: str, among: list[str] | None = None) -> list[str]:
     sites = among or [folder for folder in sys.path if folder.endswith("-packages")]
     return [path for each in sites for path in glob.glob(f"{glob.escape(each)}/{pattern}")]
 
@@ -118,29 +119,38 @@ def _ask_python(code: str, *arguments: str) -> str:
     return ""
 
 
-def folders(package: str, version: str, compiler: str) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """Those that RawModule searches before the user's, and those after."""
+class Folders(NamedTuple):
+    """Those that RawModule searches before the user's, and after. Files get some more."""
+
+    before: tuple[str, ...]
+    after: tuple[str, ...]
+    for_files: tuple[str, ...] = ()
+
+
+def folders(package: str, version: str, compiler: str) -> Folders:
     if not version:
-        return (), _runtime_headers()
+        return Folders((), _runtime_headers())
     bundled = f"{package}/_core/include"
     cccl = tuple(f"{bundled}/cupy/_cccl/{name}" for name in ("cub", "thrust", "libcudacxx"))
-    release, cuda = _release(version), _release(compiler)
+    release, cuda = library_identity.release(version), library_identity.release(compiler)
     if release >= (14, 3):
-        return cccl, (*_runtime_headers(), bundled)
-    after = [bundled, f"{bundled}/cupy/_cuda/cuda-12"] if cuda in ((12, 0), (12, 1)) else [bundled]
+        return Folders(cccl, (*_runtime_headers(), bundled))
+    has_own_runtime = cuda in ((12, 0), (12, 1))
+    after = [bundled, *[f"{bundled}/cupy/_cuda/cuda-12"] * has_own_runtime]
     if release < (14,):
-        after += [*_cuda_path(), *_headers_that_cupy_13_adds(package, cuda)]
+        after += [
+            *(f"{root}/include" for root in cuda_path_of_cupy_13()),
+            *_headers_that_cupy_13_adds(package, cuda),
+        ]
         if with_runtime_headers(after):
-            return cccl, tuple(after)
-    return cccl, (*after, *_runtime_headers())
+            return Folders(cccl, tuple(after))
+    if has_own_runtime:
+        return Folders(cccl, tuple(after), _runtime_headers())
+    return Folders(cccl, (*after, *_runtime_headers()))
 
 
 def with_runtime_headers(among: Iterable[str]) -> str:
     return next((folder for folder in among if os.path.exists(f"{folder}/vector_types.h")), "")
-
-
-def _release(text: str) -> tuple[int, ...]:
-    return tuple(map(int, re.findall(r"\d+", text)[:2]))
 
 
 def _headers_that_cupy_13_adds(package: str, cuda: tuple[int, ...]) -> list[str]:
@@ -150,12 +160,12 @@ def _headers_that_cupy_13_adds(package: str, cuda: tuple[int, ...]) -> list[str]
         machine = os.uname().machine.replace("aarch64", "sbsa")
         return [f"{sys.prefix}/targets/{machine}-linux/include", f"{sys.prefix}/include"]
     wheel, folder = ("_cu12", "cuda_runtime") if cuda[0] == 12 else ("", f"cu{cuda[0]}")
-    records = _installed(f"nvidia_cuda_runtime{wheel}-{cuda[0]}.{cuda[1]}.*dist-info")
+    records = installed(f"nvidia_cuda_runtime{wheel}-{cuda[0]}.{cuda[1]}.*dist-info")
     return [f"{os.path.dirname(record)}/nvidia/{folder}/include" for record in records[:1]]
 
 
 def _runtime_headers() -> tuple[str, ...]:
-    wheels = _installed(_WHEEL_HEADER, site.getsitepackages())
+    wheels = installed(_WHEEL_HEADER, site.getsitepackages())
     if len(wheels) == 1:  # cuda-pathfinder would choose it too, but takes long to import
         return (os.path.dirname(wheels[0]),)
     from cuda import pathfinder
@@ -166,10 +176,10 @@ def _runtime_headers() -> tuple[str, ...]:
     return ()
 
 
-def _cuda_path() -> tuple[str, ...]:
+def cuda_path_of_cupy_13() -> tuple[str, ...]:
     import shutil
 
     nvcc = shutil.which("nvcc")
     roots = (os.environ.get("CUDA_PATH"), nvcc and f"{nvcc}/../..", "/usr/local/cuda")
     paths = (os.path.abspath(root) for root in roots if root)
-    return tuple(f"{path}/include" for path in paths if os.path.exists(path))[:1]
+    return tuple(filter(os.path.exists, paths))[:1]

@@ -14,8 +14,10 @@ from typing import Any
 
 from kcache.clients.cupy import installation
 from kcache.engine.stores import Stores
+from kcache.model.request import Compiler
 from kcache.store.files import Store
-from kcache.tools.nvrtc import doubts, identity
+from kcache.tools.nvrtc import doubts
+from kcache.tools.nvrtc.tool import TOOL as NVRTC
 
 _ENTRIES = 256
 _KEPT_BYTES = 64 << 10  # an entry that is never asked for stays in memory
@@ -55,7 +57,7 @@ class ReadAhead:
         with _descriptors_guarded() as reading:
             with reading, suppress(Exception):
                 for library in installation.nvrtc_wheels()[:1]:  # likely the one that CuPy loads
-                    identity.of(library)
+                    NVRTC.identify(library)
             for store in self._stores:
                 with suppress(Exception):
                     self._read(store, reading)
@@ -70,11 +72,17 @@ class ReadAhead:
             if self._stopped:
                 return
             site = row.site
-            if not site or not any(f.startswith(self._cupy_folder) for f in site.toolkit):
+            if (
+                not site
+                or site.tool
+                or not any(f.startswith(self._cupy_folder) for f in site.toolkit)
+            ):
                 continue
             with reading:
                 if entry := store.read(row.address):
-                    self._stores.includes_hold(entry, site)
+                    self._stores.includes_hold(
+                        entry, Compiler(entry.tool, "", entry.compiler), site
+                    )
                     doubts.learn(entry)
                     if row.size <= _KEPT_BYTES:
                         self._stores.read_ahead.setdefault(row.request, (store, entry))

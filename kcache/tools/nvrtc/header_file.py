@@ -14,8 +14,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from kcache.model.request import Job, Site
-from kcache.tools.checker import Checker
+from kcache.model.request import Job
 from kcache.tools.includes import File, Replay, Watch
 from kcache.tools.trace import BEACON, NOTES, Trace
 
@@ -60,7 +59,7 @@ def seal(fd: int, made: Trace, job: Job, maker: str) -> Header:
     return _header(fd, _stamp(fd), size, facts, made)
 
 
-def load(fd: int, site: Site, checker: Checker, is_known_whole: bool) -> Header | None:
+def load(fd: int, disk: Replay, is_known_whole: bool) -> Header | None:
     """None if it is damaged, or if any file that it was made from has changed."""
     with suppress(
         OSError, ValueError, LookupError, TypeError, OverflowError, RuntimeError, struct.error
@@ -73,7 +72,7 @@ def load(fd: int, site: Site, checker: Checker, is_known_whole: bool) -> Header 
             target=lambda: found.append(checksum if is_known_whole else _checksum(fd, end))
         )
         summing.start()  # each of the two checks takes as long as a small kernel does
-        trace = _trace_if_fresh(facts, checker.replay(site), site)
+        trace = _trace_if_fresh(facts, disk)
         summing.join()
         if trace and found == [checksum]:
             return _header(fd, stamp, size, facts, trace)
@@ -93,7 +92,7 @@ def _header(
     return Header(fd, stamp, size > 0, facts["maker"], trace, Watch(on_disk, trace.site), *macros)
 
 
-def _trace_if_fresh(facts: Mapping[str, Any], disk: Replay, site: Site) -> Trace | None:
+def _trace_if_fresh(facts: Mapping[str, Any], disk: Replay) -> Trace | None:
     """The toolkit's headers are read too, since they may have been upgraded since."""
     files = {path: disk.at(path) if _is_on_disk(path) else None for path in facts["files"]}
     if _described(files) != facts["files"]:
@@ -101,7 +100,7 @@ def _trace_if_fresh(facts: Mapping[str, Any], disk: Replay, site: Site) -> Trace
     notes: dict[str, Any] = {name: set() for name in NOTES}
     for name, values in notes.items():
         values.update(tuple(v) if isinstance(v, list) else v for v in facts["notes"][name])
-    return Trace(site._replace(file=facts["origin"]), files=files, **notes)
+    return Trace(disk.site._replace(file=facts["origin"]), files=files, **notes)
 
 
 def _described(files: Mapping[str, File | None]) -> dict[str, str | None]:

@@ -82,7 +82,7 @@ class Shelf:
         for place in filter(None, [self._scratch, kept]):
             if (fd := place.open(name)) is not None:
                 header = header_file.load(
-                    fd, job.site, self._checker, os.path.exists(self._mark(fd))
+                    fd, self._checker.replay(job.compiler, job.site), os.path.exists(self._mark(fd))
                 )
                 if header and (header.maker == self._maker or self._trust.has_passed(place)):
                     note_use(fd)

@@ -12,6 +12,7 @@ from collections.abc import Iterable, Iterator
 from functools import lru_cache
 
 from kcache.support.errors import UsageError
+from kcache.tools import ptxas
 from kcache.tools.tool import Parsed
 
 # These are respelled and sorted. Each row is the spelling that is kept, then the others.
@@ -50,13 +51,8 @@ _PASSED_THROUGH = re.compile(
     r"|use-bundled-headers|tile-only)(=|$)"
 )
 _SPEED_HINTS = ("--pch", "-pch", "--no-cache", "-no-cache")  # kcache decides these itself
-_PTXAS_OPTION = (
-    r"(-v|--verbose|-w|-O=?\d|--opt-level=\d|-Werror|--?warn[\w-]*|--disable-[\w-]+"
-    r"|--?(d[ls]cm|f[ls]cm|(def|force)-(load|store)-cache|maxrregcount|fmad|register-usage-level"
-    r"|allow-expensive-optimizations|minnctapersm|maxntid)=\w+(,\d+)*)"
-)
 _RECORDABLE_FOR_A_PHASE = (
-    rf"--ptxas-options= *{_PTXAS_OPTION}([, ]+{_PTXAS_OPTION})*"
+    rf"{ptxas.HARMLESS_OPTIONS}"
     r"|-Xcudafe=--(diag_(suppress|warning|error|remark)=[\w,]+|display_error_number)"
 )
 

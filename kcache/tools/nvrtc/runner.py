@@ -12,9 +12,10 @@ from kcache.support.errors import (
     NoCompilerError,
     UnknownTargetError,
 )
+from kcache.tools import tool
 from kcache.tools.binaries import holds_source_name
 from kcache.tools.line_paths import line_directive
-from kcache.tools.nvrtc import advice, doubts, identity, options
+from kcache.tools.nvrtc import advice, doubts, options
 from kcache.tools.nvrtc.header_shelf import Shelf
 from kcache.tools.nvrtc.heap import Heap
 from kcache.tools.nvrtc.lookups import derive
@@ -33,12 +34,13 @@ class NvrtcRunner:
     def __init__(self, compiler: Compiler, scratch: str) -> None:
         """`scratch` is the one place where NVRTC may write. It need not exist."""
         os.environ["TMPDIR"] = scratch
-        before = identity.of(compiler.path)
+        identify = tool.named(compiler.tool).identify
+        before = identify(compiler.path)
         try:
             self._session = Session(compiler.path, scratch)
         except OSError as error:
             raise NoCompilerError(f"can't load {compiler.path}: {error}") from None
-        if {before, identity.of(compiler.path)} != {compiler}:
+        if {before, identify(compiler.path)} != {compiler}:
             raise CompilerReplacedError(compiler.path)
         self._shelf = Shelf(self._session, compiler, scratch)
         self._heap = Heap(self._session.nvrtc)

@@ -1,24 +1,19 @@
 """One NVRTC, with a tracer on it, and the one place where a job becomes its arguments."""
 
 import os
-import re
 from contextlib import suppress
 from typing import NamedTuple
 
 from kcache.model.request import NO_FOLDER, Request
 from kcache.support import text
+from kcache.tools import ptxas
 from kcache.tools.nvrtc import options as nvrtc_options
 from kcache.tools.nvrtc.file_tracer import Tracer
 from kcache.tools.nvrtc.library import Nvrtc
 from kcache.tools.trace import BEACON, Trace
 
-# What --verbose adds to the log. Remarks with a number, such as (C7510), are there without it.
-_REPORT = re.compile(
-    r"^(?:ptxas info (?! *: \(C\d)|(?:ptxas +\.)? +\d+ bytes stack frame).*\n", re.MULTILINE
-)
 # The second is of each #line, which NVRTC warns of even where it comes after the header.
 _QUIET = ("--pch-messages=false", "--diag-suppress=20283")
-_VERBOSE = re.compile(r"(?<![^\s,])(-v|--verbose)(?![^\s,])")
 
 
 class Result(NamedTuple):
@@ -69,9 +64,7 @@ class Session:
         )
         if self._tracer:
             self._tracer.finish()
-        report = "".join(_REPORT.findall(log))
-        if not any(map(_VERBOSE.search, nvrtc_options.values(request.options, "--ptxas-options"))):
-            log = _REPORT.sub("", log)
+        log, report = ptxas.split_off_report(log, request.options)
         log = log.replace(f"{NO_FOLDER}/", "")
         return Result(binary, lowered_names, log, report, trace, is_refused)
 
@@ -81,7 +74,7 @@ class Session:
         if request.emit == "ltoir":
             options.append(nvrtc_options.LTO)
         if request.emit == "cubin":
-            options.append("--ptxas-options=--verbose")
+            options.append(ptxas.VERBOSE)
         if self.nvrtc.version >= (12, 9):
             options.append("--no-cache")
         return options

@@ -3,9 +3,13 @@
 from collections.abc import Iterable, Mapping
 
 from kcache.model.entry import Entry
-from kcache.model.request import Compiler, Job, Request
-from kcache.tools.nvrtc import canonical, doubts, identity, options
+from kcache.model.request import Compiler, Job, Request, Site
+from kcache.tools import library_identity
+from kcache.tools.includes import Read, Replay
+from kcache.tools.nvrtc import canonical, doubts, options
 from kcache.tools.tool import Call, Cost, Parsed, Runner, Tool
+
+NAME = "nvrtc"
 
 
 class NvrtcTool:
@@ -21,7 +25,7 @@ class NvrtcTool:
     }
 
     def identify(self, path: str) -> Compiler:
-        return identity.of(path)
+        return Compiler(NAME, path, library_identity.of(path, "NVRTC"))
 
     def parse(self, given: Iterable[str], /) -> Parsed:
         return options.parse(given)
@@ -34,6 +38,9 @@ class NvrtcTool:
 
     def needs_linking(self, request: Request) -> bool:
         return options.is_relocatable(request.options, request.emit)
+
+    def replay(self, compiler: Compiler, site: Site, read: Read, read_once: Read) -> Replay:
+        return Replay(site, read, on_trust=bool(compiler.missing))
 
     def cost(self, job: Job) -> Cost:
         from kcache.tools.nvrtc import leading_includes

@@ -1,0 +1,63 @@
+"""The lookups of one compile by nvcc, from what its tracer saw."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+
+from kcache.model.entry import ABSENT, SOURCE, Copy, Header, Includes, Lookup
+from kcache.model.request import Request
+from kcache.support import text
+from kcache.tools.includes import Read, folder_of, site_name
+from kcache.tools.nvcc import options
+from kcache.tools.nvcc.replay import GccReplay, portable
+from kcache.tools.nvcc.tracer import Tracer
+from kcache.tools.portable_lookups import Record
+
+_ALWAYS_PRE_INCLUDED = "cuda_runtime.h"
+
+
+def derive(
+    tracer: Tracer, request: Request, root: str, system_folders: Sequence[str], read: Read
+) -> tuple[Includes, dict[int, Copy]]:
+    """The includes, and copies of the user's headers. `read` is for the system's headers."""
+    trace, site = tracer.trace, tracer.trace.site
+    trace.direct.update(_questions_beside(tracer))
+    replay = GccReplay(site, trace.snapshot, read, root)
+    names_a_system_folder = replay.leave_out(system_folders)
+    record = Record(trace, request, replay)
+    for spelling in [_ALWAYS_PRE_INCLUDED, *options.values(request.options, "--pre-include")]:
+        record.ask("absolute" if spelling[0] == "/" else "first", SOURCE, text.to_path(spelling))
+    for spelling in sorted(trace.searched):
+        record.ask("search", SOURCE, spelling)
+    # Such as those in the folders of CPATH.
+    roots = tuple(f"{each}/" for each in (folder_of(site.origin), site.cwd, *site.search) if each)
+    elsewhere = {path for path in trace.probed if not path.startswith(roots)}
+    for path in sorted(record.absolute_names() | elsewhere):
+        record.ask("absolute", SOURCE, path)
+    record.follow()
+    # A macro may have spelled an absolute path, and the trace can't tell that from a relative one.
+    tops = b"|".join({re.escape(os.fsencode(root.split("/")[1])) for root in roots})
+    may_be_absolute = record.has_computed_include and record.mentions(rb"(?<![\w./])/(%s)\b" % tops)
+    if names_a_system_folder or may_be_absolute:
+        record.ask("site", SOURCE, site_name(site))
+    includes, copies = record.finish()
+    headers, lookups = [*includes.headers], [*includes.lookups]
+    lookups += (Lookup("system folder", SOURCE, portable(f, root), ABSENT) for f in system_folders)
+    for path in tracer.system:
+        file, spelling = read(path), portable(path, root)
+        lookups.append(Lookup("system", SOURCE, spelling, len(headers) if file else ABSENT))
+        if file:
+            headers.append(Header(spelling, file.digest, False, len(headers), len(headers)))
+    return Includes(tuple(headers), tuple(lookups)), copies
+
+
+def _questions_beside(tracer: Tracer) -> Iterator[tuple[str, str]]:
+    """The trace does not say who asked, so this pairs each path with all who could have."""
+    trace = tracer.trace
+    askers = {folder_of(path): path for path in (*sorted(trace.read), trace.site.origin)}
+    for folder, asker in askers.items():
+        # A quoted include that is not beside its asker is searched for next.
+        for path in (f"{folder}/{spelling}" for spelling in trace.searched):
+            if trace.files.get(path, True) is None:
+                yield asker, path
+        yield from ((asker, path) for path in tracer.unsearched if path.startswith(f"{folder}/"))

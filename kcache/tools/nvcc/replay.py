@@ -1,0 +1,85 @@
+"""How gcc, which is nvcc's preprocessor, finds files, where that is not as NVRTC does.
+
+What it finds in the user's and the client's folders is followed as for NVRTC. Each place that it
+tries in its own folders, or in nvcc's, is a `system` lookup.
+"""
+
+import os
+from collections.abc import Iterable, Iterator
+
+from kcache.model.entry import ABSENT, SOURCE, Includes, Kind, Lookup
+from kcache.model.request import Site, content_digest
+from kcache.support import text
+from kcache.tools.includes import Difference, File, Mismatch, Place, Read, Replay
+
+_ROOT = "$CUDA"  # in place of the folder that nvcc is installed in, which may move
+
+
+def portable(path: str, root: str) -> str:
+    inner = path.removeprefix(f"{root}/")
+    return text.from_path(path if inner == path else f"{_ROOT}/{inner}")
+
+
+class GccReplay(Replay):
+    """With no `root`, nvcc is not installed, and its headers are taken on trust."""
+
+    implied_endings = ()
+
+    def __init__(self, site: Site, read: Read, read_once: Read, root: str) -> None:
+        super().__init__(site, read, on_trust=not root)
+        self._read_once = read_once
+        self._root = root
+
+    def leave_out(self, system_folders: Iterable[str]) -> bool:
+        """gcc searches each folder once, and its own last. Returns whether the user named one."""
+        system = set(map(_identity, system_folders))
+        first = {_identity(folder): folder for folder in reversed(self.site.search)}
+        folders = (folder for identity, folder in first.items() if identity not in system)
+        self.search = tuple(sorted(folders, key=self.site.search.index))
+        return any(_identity(folder) in system for folder in self.site.own_folders)
+
+    def as_read(self, path: str, file: File) -> File:
+        # To `#pragma once`, equal files of the same age are one. A lone \r ends a line.
+        identity = (file.modified, hash(file.raw)) if b"once" in file.raw else (-1, hash(path))
+        digest = content_digest(file.raw) if b"\r\r\n" in file.raw else file.digest
+        return file._replace(identity=identity, digest=digest)
+
+    def places(self, kind: Kind, asker: Place, spelling: str) -> Iterator[tuple[str, int | None]]:
+        for path, onward in super().places(kind, asker, spelling):
+            yield path, 0 if onward is None and kind == "first" else onward
+
+    def mismatches(self, includes: Includes) -> Iterator[Mismatch]:
+        folders = (x.spelling for x in includes.lookups if x.kind == "system folder")
+        # Its place among the user's folders may matter, and the lookups do not say.
+        if self.leave_out(map(self._here, folders)) and includes.condition("site") is None:
+            yield Mismatch(Lookup("site", SOURCE, "", ABSENT), Difference.RELINKED, "search path")
+        for mismatch in super().mismatches(includes):
+            # A small image may have some of CUDA's headers, in a folder of the client's.
+            is_cudas = mismatch.path.startswith(self.site.toolkit_prefixes)
+            if not (self.on_trust and is_cudas and mismatch.problem is Difference.APPEARED):
+                yield mismatch
+        for lookup in () if self.on_trust else includes.lookups:
+            if lookup.kind == "system":
+                yield from self._system_mismatch(lookup, includes)
+
+    def _system_mismatch(self, lookup: Lookup, includes: Includes) -> Iterator[Mismatch]:
+        file = self._read_once(path := self._here(lookup.spelling))
+        if lookup.found == ABSENT:
+            if file:
+                yield Mismatch(lookup, Difference.APPEARED, path)
+        elif not file:
+            yield Mismatch(lookup, Difference.MISSING, "")
+        elif file.digest != includes.headers[lookup.found].digest:
+            yield Mismatch(lookup, Difference.EDITED, path)
+
+    def _here(self, spelling: str) -> str:
+        path = text.to_path(spelling)
+        return self._root + path[len(_ROOT) :] if self._root and path.startswith(_ROOT) else path
+
+
+def _identity(folder: str) -> object:
+    try:
+        status = os.stat(folder)
+    except OSError:
+        return folder
+    return status.st_dev, status.st_ino

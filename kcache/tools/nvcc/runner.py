@@ -1,0 +1,172 @@
+"""Compile one job with nvcc. Runs in a worker."""
+
+import os
+import re
+import subprocess
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from functools import lru_cache
+
+from kcache.model.request import NO_FOLDER, Compiler, Job, Site
+from kcache.support.errors import (
+    CompilerReplacedError,
+    InternalError,
+    NoCompilerError,
+    UnknownTargetError,
+)
+from kcache.tools import ptxas
+from kcache.tools.includes import File, read_header
+from kcache.tools.line_paths import line_directive
+from kcache.tools.nvcc import options, toolchain
+from kcache.tools.nvcc.lookups import derive
+from kcache.tools.nvcc.tracer import SOURCE_NAME, Tracer, write_source
+from kcache.tools.tool import Features, Product, Terms
+from kcache.tools.trace import Trace
+
+_FIXED_VARIABLES = {
+    "SOURCE_DATE_EPOCH": "0",  # for __DATE__ and __TIME__
+    "LC_ALL": "C",
+    "CCACHE_DISABLE": "1",  # if gcc is a link to ccache, a hit there would leave no trace
+}
+_MISHAP = re.compile(
+    r"(?im)^\S.*(out of memory|memory allocation fail|bad_alloc|internal (compiler )?error"
+    r"|no space left|quota exceeded|died due to signal|killed|cannot fork|temporarily unavailable"
+    r"|(could not|cannot|can't) (open|create|write) output)"
+)
+_REFUSED_TARGET = re.compile("^nvcc fatal.*Unsupported gpu architecture")
+_NOWHERE = "kcache-nowhere.h"
+_SELF_CHECK = f'#if __has_include("{_NOWHERE}")\n#endif\n#include "near.h"\n'
+_SIGNALLED = range(128, 160)  # as a shell reports it
+
+
+class NvccRunner:
+    """nvcc with its includes followed. Each job has an empty folder to run in."""
+
+    def __init__(self, compiler: Compiler, scratch: str) -> None:
+        if toolchain.identify(compiler.path) != compiler:
+            raise CompilerReplacedError("nvcc")
+        self._toolchain = toolchain.of(compiler.path)
+        self._stamp = toolchain.stamp(compiler.path)
+        self._variables = {**self._toolchain.variables, **_FIXED_VARIABLES}
+        self._scratch = scratch
+        self._system_folders: dict[str, str] = {}
+        try:
+            listing = [self._toolchain.command[0], "--list-gpu-arch"]
+            with subprocess.Popen(listing, stdout=subprocess.PIPE, env=self._plain()) as lister:
+                tracks = self._learn_system_folders()
+                numbers = re.findall(rb"compute_(\d+)", lister.communicate()[0])
+        except OSError as error:
+            raise NoCompilerError(f"can't run nvcc: {error}") from None
+        self.features = Features(sorted(set(map(int, numbers))), tracks, has_pch=False)
+
+    def _plain(self) -> dict[str, str]:
+        """Its variables, less those that could add folders of the user's."""
+        kept = {k: v for k, v in self._variables.items() if k not in toolchain.INPUT_VARIABLES}
+        return kept | {"NVCC_CCBIN": self._toolchain.host}
+
+    def _learn_system_folders(self) -> bool:
+        """By having it look for a header that is nowhere. False if the trace is not as expected."""
+        with self._folder(_SELF_CHECK) as folder:
+            trace = Trace(Site("/check/check.cu"), {"/check/near.h": f"{folder}/near.h"})
+            with open(f"{folder}/near.h", "w"):
+                tracer = Tracer(_WithTheSystem(trace.site, trace.stand_ins), folder, {})
+            command = [self._toolchain.command[0], f"-I{tracer.beacon}", "-E", SOURCE_NAME]
+            status, log = tracer.run([*command, "-o", "out"], self._plain())
+        if status and re.search("cc1plus|Failed to preprocess host compiler", log):
+            raise NoCompilerError(f"nvcc's host compiler can't compile C++; install g++\n{log}")
+        probes = (path for path in tracer.trace.files if path.endswith(f"/{_NOWHERE}"))
+        folders = [os.path.dirname(path) for path in probes][1:]
+        for each in folders:
+            real = os.path.realpath(each)
+            self._system_folders |= {each: real, real: real}
+        self._hears_reads = "/check/near.h" in tracer.trace.read
+        return _NOWHERE in tracer.trace.searched and "/check/near.h" in tracer.unsearched
+
+    @contextmanager
+    def _folder(self, source: str) -> Iterator[str]:
+        try:
+            with tempfile.TemporaryDirectory(dir=self._scratch) as folder:
+                write_source(folder, source)
+                yield folder
+        except OSError as error:
+            raise InternalError(f"can't run nvcc: {error}") from None
+
+    def run(self, job: Job, terms: Terms) -> Product:
+        request, site, binary = job.request, job.site, b""
+        with self._folder(line_directive(site, request.source) + request.source) as folder:
+            tracer = Tracer(Trace(site, terms.stand_ins), folder, self._system_folders_at(site))
+            log, status = "", 0
+            for step in self._steps(job, tracer.beacon):
+                if not status:
+                    status, said = tracer.run([*self._toolchain.command, *step], self._variables)
+                    log += said.replace(f"{folder}/", "").replace(f"{NO_FOLDER}/", "")
+            with suppress(FileNotFoundError), open(f"{folder}/out", "rb") as file:
+                binary = b"" if status else file.read()
+        self._raise_unless_answered(job, tracer, status, log, binary)
+        log, report = ptxas.split_off_report(log, request.options)
+        product = Product({request.emit: binary} if binary else {}, None, log=log)
+        product = product._replace(report=report if binary else "")
+        if not (self.features.tracks_includes and self._saw_it_all(tracer)):
+            return product
+        if not self._hears_reads:  # then a header that was only probed for counts as read
+            tracer.trace.read.update(path for path, file in tracer.trace.files.items() if file)
+        folders = list(dict.fromkeys(self._system_folders.values()))
+        includes, copies = derive(tracer, request, self._toolchain.root, folders, _read_system)
+        return product._replace(includes=includes, copies=copies)
+
+    def _system_folders_at(self, site: Site) -> Mapping[str, str]:
+        reals = {folder: os.path.realpath(folder) for folder in site.search}
+        return self._system_folders | {k: v for k, v in reals.items() if v in self._system_folders}
+
+    def _steps(self, job: Job, beacon: str) -> Iterator[Sequence[str]]:
+        request, number = job.request, job.request.arch.partition("_")[2]
+        searched = (folder for folder in job.site.search if not folder.startswith(NO_FOLDER))
+        common = [f"-gencode=arch=compute_{number},code=sm_{number}"]
+        common += options.as_arguments(o for o in request.options if o != options.SEPARATE)
+        compiling = [*common, *(f"-I{folder}" for folder in (beacon, *searched)), ptxas.VERBOSE]
+        if options.SEPARATE in request.options:
+            yield [*compiling, options.SEPARATE, SOURCE_NAME, "-o", "kernel.o"]
+            yield [*common, "--cubin", "--device-link", "kernel.o", "-o", "out"]
+        else:
+            yield [*compiling, f"--{request.emit}", SOURCE_NAME, "-o", "out"]
+
+    def _saw_it_all(self, tracer: Tracer) -> bool:
+        """Whether the preprocessor was heard, and the identity covers each program that ran."""
+        ran = {p for p in tracer.programs if os.path.basename(p) in toolchain.DEVICE_PROGRAMS}
+        return tracer.has_read_source and ran <= set(self._toolchain.files)
+
+    def _raise_unless_answered(
+        self, job: Job, tracer: Tracer, status: int, log: str, binary: bytes
+    ) -> None:
+        failed = f"{job.name} failed to compile"
+        if toolchain.stamp(job.compiler.path) != self._stamp:
+            raise CompilerReplacedError("nvcc")
+        if problem := tracer.trace.problem():
+            raise InternalError(failed, problem)
+        if _REFUSED_TARGET.search(log):
+            known = self.features.capabilities
+            raise UnknownTargetError.of(job.compiler.name, job.request.arch, known)
+        if not binary and (status <= 0 or status in _SIGNALLED or _MISHAP.search(log)):
+            raise InternalError(failed, log or f"nvcc ended with status {status}, and made nothing")
+
+
+class _WithTheSystem(Trace):
+    """A trace whose stand-ins add to the disk, where others replace it."""
+
+    def real_path(self, path: str) -> str:
+        return (self.stand_ins or {}).get(path, path)
+
+
+def _read_system(path: str) -> File | None:
+    """A worker reads each of the system's headers again only if it has been replaced."""
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return _read_as_of(path, status.st_ino, status.st_size, status.st_ctime_ns)
+
+
+@lru_cache(4096)
+def _read_as_of(path: str, *_stamp: int) -> File | None:
+    return read_header(path)

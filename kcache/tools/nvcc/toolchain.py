@@ -1,0 +1,172 @@
+"""An nvcc with its host compiler and its variables, and its identity, told without running it.
+
+A compiler's `path` holds all of that, written as for a shell: `CPATH=/opt/include nvcc -G`.
+"""
+
+import glob
+import hashlib
+import os
+import re
+import shlex
+import struct
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import lru_cache
+from typing import NamedTuple
+
+from kcache.model.request import Compiler, digest_of
+from kcache.support import text
+from kcache.support.errors import NoCompilerError
+from kcache.tools import elf
+
+NAME = "nvcc"
+INSTALL_HINT = (
+    "install the CUDA Toolkit, or pip install 'cuda-toolkit[nvcc,cccl,cudart,nvvm,crt]==13.*',"
+    " or conda-forge's cuda-nvcc; or name one in NVCC"
+)
+
+_FLAG_VARIABLES = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS")
+# These change what it makes. Those in the second row are the ones that nvcc.profile adds to.
+INPUT_VARIABLES = (
+    *(*_FLAG_VARIABLES, "CPATH", "CPLUS_INCLUDE_PATH", "GCC_EXEC_PREFIX", "COMPILER_PATH"),
+    *("INCLUDES", "SYSTEM_INCLUDES", "LIBRARIES", "CUDAFE_FLAGS", "PTXAS_FLAGS"),
+)
+_FINDING_VARIABLES = ("NVCC_CCBIN", "PATH", "LD_LIBRARY_PATH")
+# Those that have a hand in device code, apart from the host compiler's driver.
+DEVICE_PROGRAMS = ("nvcc", "cc1plus", "cudafe++", "cicc", "ptxas", "fatbinary", "nvlink")
+
+_CACHES = ("ccache", "sccache")
+_HOST_OPTION = r"(?:^|\s)(?:-ccbin|--compiler-bindir)[=\s]+(\S+)"
+_HANDS_OVER = r'(?m)^exec +"?(/[^\s"$]+)"? +"\$@"$'  # a script that stands for another program
+_WHOLE_BYTES, _SAMPLES, _SAMPLE_BYTES = 2 << 20, 64, 4096
+
+
+class Toolchain(NamedTuple):
+    """What is run, and with which variables."""
+
+    command: tuple[str, ...]
+    variables: Mapping[str, str]
+    root: str  # of CUDA
+    host: str  # the compiler's path
+    files: tuple[str, ...]  # that its identity covers, with links followed
+
+
+def spelled(command: Sequence[str], environment: Mapping[str, str]) -> str:
+    """As a compiler's path. Another cache in front of nvcc is left out."""
+    names = (*INPUT_VARIABLES, *_FINDING_VARIABLES)
+    variables = [f"{name}={environment[name]}" for name in names if environment.get(name)]
+    is_wrapped = len(command) > 1 and os.path.basename(command[0]) in _CACHES
+    return shlex.join([*variables, *command[is_wrapped:]])
+
+
+def with_host(path: str, host: str) -> str:
+    return f"{path} -ccbin {shlex.quote(host)}"
+
+
+@lru_cache(16)
+def of(path: str) -> Toolchain:
+    words, variables = shlex.split(path), {}
+    while words and (variable := re.fullmatch(r"(?s)([A-Z_]+)=(.*)", words[0])):
+        variables[variable[1]] = variable[2]
+        del words[0]
+    search = [folder for folder in variables.get("PATH", "").split(":") if folder[:1] == "/"]
+    if not (words and (nvcc := _program(words[0], search))):
+        named = f" at {words[0]}" if words else ""
+        raise NoCompilerError(f"nvcc is not installed{named}; {INSTALL_HINT}")
+    folder = os.path.dirname(real := _behind(nvcc))
+    root = os.path.dirname(folder)
+    search = [f"{root}/nvvm/bin", folder, *search]
+    before, after = (variables.get(name, "") for name in _FLAG_VARIABLES)
+    named_hosts = re.findall(_HOST_OPTION, " ".join([before, *words[1:], after]))
+    host = _host([variables.get("NVCC_CCBIN", "gcc"), *named_hosts][-1], search)
+    others = filter(None, (_program(name, search) for name in DEVICE_PROGRAMS[2:]))
+    files = (nvcc, real, *map(_behind, others), *_data(root), _behind(host), *_preprocessors(host))
+    unique = tuple(dict.fromkeys(map(os.path.realpath, files)))
+    return Toolchain((nvcc, *words[1:]), variables, root, host, unique)
+
+
+def _program(name: str, search: Sequence[str]) -> str:
+    paths = [os.path.abspath(name)] if "/" in name else [f"{folder}/{name}" for folder in search]
+    return next((path for path in paths if os.path.isfile(path) and os.access(path, os.X_OK)), "")
+
+
+def _behind(program: str) -> str:
+    """The file that a link or a plain script leads to."""
+    with suppress(OSError):
+        if found := re.search(_HANDS_OVER, text.decode(text.read_regular(program, 4096)[0])):
+            program = found[1] if os.path.exists(found[1]) else program
+    return os.path.realpath(program)
+
+
+def _host(name: str, search: Sequence[str]) -> str:
+    if host := _program(f"{name}/gcc" if os.path.isdir(name) else name, search):
+        return host
+    raise NoCompilerError(
+        f"nvcc's host compiler {name} is not installed; install g++, or name one in NVCC_CCBIN"
+    )
+
+
+def _data(root: str) -> Iterator[str]:
+    for pattern in ("bin/nvcc.profile", "nvvm/libdevice/*.bc", "lib*/libcudadevrt.a"):
+        yield from sorted(glob.glob(f"{glob.escape(root)}/{pattern}"))
+    yield from sorted(glob.glob(f"{glob.escape(root)}/targets/*/lib/libcudadevrt.a"))
+
+
+def _preprocessors(host: str) -> list[str]:
+    """The cc1plus that it runs. Where its name does not tell which, all that it might."""
+    real = _behind(host)
+    version = "".join(re.findall(r"-(\d[\d.]*)$", real))
+    for prefix in (os.path.dirname(os.path.dirname(real)), "/usr"):
+        if found := glob.glob(f"{glob.escape(prefix)}/lib*/gcc/*/{version}*/cc1plus"):
+            return sorted(found)
+    return []
+
+
+def stamp(path: str) -> tuple[object, ...]:
+    """Changes when one of its files is replaced."""
+    with suppress(OSError, NoCompilerError):
+        return tuple((s.st_ino, s.st_size, s.st_ctime_ns) for s in map(os.stat, of(path).files))
+    return ()
+
+
+def identify(path: str) -> Compiler:
+    if not stamp(path):
+        of.cache_clear()
+    try:
+        return Compiler(NAME, path, _identity(path, stamp(path)))
+    except (OSError, ValueError, LookupError, struct.error) as error:
+        raise NoCompilerError(f"can't read nvcc's files: {error}; reinstall it") from None
+
+
+@lru_cache(16)
+def _identity(path: str, _stamp: object) -> str:
+    found = of(path)
+    given = {"arguments": " ".join(found.command[1:])}
+    given |= {name: found.variables.get(name, "") for name in INPUT_VARIABLES}
+    # The host compiler counts by its files, wherever they are.
+    facts = [(name, re.sub(_HOST_OPTION, "", value).strip()) for name, value in given.items()]
+    facts += [("file", _fingerprint(file)) for file in found.files]
+    versions = [os.path.basename(os.path.dirname(f)) for f in found.files if f.endswith("/cc1plus")]
+    host = f"gcc {versions[0]}" if len(versions) == 1 else os.path.basename(found.host)
+    return f"nvcc {_version(found)} with {host} (build {digest_of(facts)[:40]})"
+
+
+def _version(found: Toolchain) -> str:
+    not_elf = (ValueError, LookupError, struct.error, OverflowError)
+    with suppress(*not_elf), elf.mapped(_behind(found.command[0])) as file:
+        if version := file.search(".rodata", elf.CUDA_VERSION):
+            return version
+    return "of unknown version"
+
+
+def _fingerprint(path: str) -> str:
+    """A large program is known by its size and by samples, since any new build shifts its code.
+
+    CUDA's have no build id, and hashing 200 MB would slow the start of every program.
+    """
+    with open(path, "rb", buffering=0) as file:
+        if (size := os.fstat(file.fileno()).st_size) <= _WHOLE_BYTES:
+            return hashlib.sha256(file.readall()).hexdigest()
+        offsets = ((size - _SAMPLE_BYTES) * n // (_SAMPLES - 1) for n in range(_SAMPLES))
+        samples = b"".join(os.pread(file.fileno(), _SAMPLE_BYTES, offset) for offset in offsets)
+    return f"{size} {hashlib.sha256(samples).hexdigest()}"

@@ -1,0 +1,161 @@
+"""Run nvcc, and answer its preprocessor's questions about files. native/gcc_tracer asks them.
+
+`-MD` would name neither the places where nothing was found, nor what `__has_include` asked for.
+The user's headers are served from snapshots, so that what is compiled is what is hashed.
+"""
+
+import os
+import select
+import socket
+import struct
+import subprocess
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+
+from kcache.model.request import NO_FOLDER
+from kcache.support import libraries, text
+from kcache.tools.includes import File
+from kcache.tools.trace import Trace
+
+SOURCE_NAME = "kernel.cu"  # to nvcc, so that the real name is no input
+
+_AS_IT_IS, _NOT_THERE, _INSTEAD = b"=", b"!", b">"
+
+
+class Tracer:
+    """For one job, which has `folder` to itself."""
+
+    def __init__(self, trace: Trace, folder: str, system_folders: Mapping[str, str]) -> None:
+        """`system_folders` gives the real path for each way of spelling one."""
+        self.trace = trace
+        self.beacon = f"{folder}/beacon"  # see BEACON; gcc refuses a folder below /dev/null
+        self.programs: set[str] = set()
+        self.system: dict[str, None] = {}  # the places in system folders, in order
+        self.unsearched: set[str] = set()  # the headers that were found, but by no search
+        self.has_read_source = False
+        self._folder = folder
+        self._system_folders = system_folders
+        own = [trace.site.origin.rpartition("/")[0], *trace.site.search]
+        self._roots = sorted({*own, *system_folders}, key=len, reverse=True)
+        self._chain: set[str] = set()  # where the current search may go on to
+        self._copies: dict[str, bytes] = {}
+        self._is_searching = False
+
+    def run(self, command: Sequence[str], variables: Mapping[str, str]) -> tuple[int, str]:
+        """Its exit status and all that it printed."""
+        name = f"kcache-tracer-{os.urandom(16).hex()}"
+        with ExitStack() as closing:
+            listener = closing.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
+            listener.bind(f"\0{name}")
+            listener.listen()
+            # By a descriptor, since LD_PRELOAD can't hold a path with a space or a colon.
+            if library := libraries.path("gcc_tracer"):
+                closing.callback(os.close, fd := os.open(library, os.O_RDONLY))
+                library = f"/proc/{os.getpid()}/fd/{fd}"
+            ours = {"LD_PRELOAD": library, "KCACHE_TRACER": name, "TMPDIR": self._folder}
+            process = subprocess.Popen(
+                command,
+                cwd=self._folder,
+                env={**variables, **ours, "KCACHE_TRACER_SOURCE": SOURCE_NAME},
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+            )
+            closing.enter_context(process)
+            assert process.stdout
+            said = self._serve(listener, process.stdout.fileno())
+        return process.returncode, said.decode(errors="replace")
+
+    def _serve(self, listener: socket.socket, output: int) -> bytes:
+        said, channels, waiter = b"", {}, select.poll()
+        waiter.register(listener, select.POLLIN)
+        waiter.register(output, select.POLLIN)
+        try:
+            while True:
+                for fd, _ in waiter.poll():
+                    if fd == output:
+                        if not (more := os.read(output, 1 << 16)):
+                            return said
+                        said += more
+                    elif fd == listener.fileno():
+                        if channel := _accept_our_own(listener):
+                            channels[channel.fileno()] = channel
+                            waiter.register(channel, select.POLLIN)
+                    elif message := channels[fd].recv(1 << 13):
+                        channels[fd].send(self._answer(message[:1], os.fsdecode(message[1:])))
+                    else:
+                        waiter.unregister(fd)
+                        channels.pop(fd).close()
+        finally:
+            for channel in channels.values():
+                channel.close()
+
+    def _answer(self, letter: bytes, path: str) -> bytes:
+        if letter == b"o":
+            return self._open(path)
+        if letter == b"p":
+            self.programs.add(path)
+        elif letter == b"s":
+            self._is_searching = False
+            return _INSTEAD + os.fsencode(self.trace.site.origin)
+        elif letter == b"f" and not self._is_searching:
+            os.mkdir(empty := f"{self._folder}/empty-{os.urandom(8).hex()}")
+            return _INSTEAD + os.fsencode(empty)
+        elif letter == b"r" and (path := self._located(path)) in self.trace.files:
+            self.trace.read.add(path)
+        return _AS_IT_IS
+
+    def _located(self, path: str) -> str:
+        if path.startswith("/"):
+            return self.trace.located(os.fsencode(path))
+        return self.trace.in_cwd(path.removeprefix("./"))
+
+    def _open(self, name: str) -> bytes:
+        trace, self._is_searching = self.trace, True
+        if name == trace.site.origin:
+            self.has_read_source = True
+            return _INSTEAD + os.fsencode(f"{self._folder}/{SOURCE_NAME}")
+        if name.startswith(f"{self.beacon}/"):
+            trace.searched.add(spelling := name.removeprefix(f"{self.beacon}/"))
+            self._chain = {f"{folder}/{spelling}" for folder in trace.site.search}
+            return _NOT_THERE
+        path = self._located(name)
+        root = next((root for root in self._roots if path.startswith(f"{root}/")), "")
+        if root in self._system_folders:
+            self.system[self._system_folders[root] + path[len(root) :]] = None
+            if os.access(path, os.F_OK):
+                self._chain = set()
+            return _AS_IT_IS
+        if not path.startswith(f"{NO_FOLDER}/"):
+            trace.probed.add(path)
+        if not (file := trace.snapshot(path)):
+            return _NOT_THERE
+        if path not in self._chain:
+            self.unsearched.add(path)
+        self._chain = set()
+        if path.startswith(trace.site.toolkit_prefixes):
+            trace.read.add(path)
+            return _AS_IT_IS
+        return _INSTEAD + self._copy(path, file)
+
+    def _copy(self, path: str, file: File) -> bytes:
+        if path not in self._copies:
+            self._copies[path] = os.fsencode(f"{self._folder}/header-{len(self._copies)}")
+            with open(self._copies[path], "wb") as copy:
+                copy.write(file.content if b"\0" in file.raw else file.raw)  # gcc knows no UTF-16
+            os.utime(self._copies[path], (0, file.modified))  # which `#pragma once` goes by
+        return self._copies[path]
+
+
+def _accept_our_own(listener: socket.socket) -> socket.socket | None:
+    channel, _ = listener.accept()
+    _, user, _ = struct.unpack("iII", channel.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+    if user == os.geteuid():
+        return channel
+    channel.close()
+    return None
+
+
+def write_source(folder: str, source: str) -> None:
+    with open(f"{folder}/{SOURCE_NAME}", "wb") as file:
+        file.write(text.encode(source))

@@ -1,0 +1,1 @@
+"""nvJitLink, which links device code with no GPU and no driver."""

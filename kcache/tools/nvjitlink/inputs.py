@@ -1,0 +1,49 @@
+"""What a link has in place of a source: its inputs in order, a line each.
+
+    data cubin "cupy.ptx"
+    file library "libcudadevrt.a"
+
+The bytes of a `data` line are among the request's binaries, under the line's number from 0.
+A `file` is looked for in the site's folders, and is followed as a header is.
+"""
+
+import json
+import re
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from kcache.support import text
+from kcache.support.errors import UsageError
+
+KINDS = {1: "cubin", 2: "ptx", 3: "ltoir", 4: "fatbin", 5: "object", 6: "library", 10: "any"}
+
+_LINE = rf'(data|file) ({"|".join(KINDS.values())}) (null|".*")'
+
+
+class Input(NamedTuple):
+    """One thing to link."""
+
+    kind: str
+    name: str | None
+    is_file: bool = False
+
+
+def listed(inputs: Iterable[Input]) -> str:
+    forms = {False: "data", True: "file"}
+    return "".join(f"{forms[x.is_file]} {x.kind} {json.dumps(x.name)}\n" for x in inputs)
+
+
+def read(source: str) -> list[Input]:
+    return [_input(line) for line in source.splitlines()]
+
+
+def _input(line: str) -> Input:
+    try:
+        if not (match := re.fullmatch(_LINE, line)):
+            raise ValueError
+        name, is_file = json.loads(match[3]), match[1] == "file"
+        if b"\0" in text.encode(name or "") or (is_file and (not name or "/" in name)):
+            raise ValueError
+    except ValueError:
+        raise UsageError(f"{line!r} names no input of a link") from None
+    return Input(match[2], name, is_file)
