@@ -50,8 +50,8 @@ extern "C" __global__ void k(float* x) { x[0] = x[1] / x[2] * x[3] + x[4]; }
 class Project:
     """`sources` maps paths to texts. The other attributes are a compile's arguments."""
 
-    def __init__(self, rng, root):
-        self.rng, self.root = rng, root
+    def __init__(self, rng, root, possible_options=OPTIONS):
+        self.rng, self.root, self.possible_options = rng, root, possible_options
         self.uses_next = rng.random() < 0.5
         self.texts = [self._header(number) for number in range(rng.randint(2, 5))]
         for folder in FOLDERS:
@@ -121,7 +121,7 @@ class Project:
         return self.root / self.rng.choice(FOLDERS) / self.rng.choice(NAMES)
 
     def _choose_options(self):
-        chosen = self.rng.choices(OPTIONS, k=self.rng.randrange(4))
+        chosen = self.rng.choices(self.possible_options, k=self.rng.randrange(4))
         self.options = [word for option in chosen for word in option]
         self.targets = self.rng.choice(TARGETS + SEVERAL_TARGETS)
 

@@ -73,3 +73,15 @@ def test_a_scheduler_or_a_worker_without_kcache_gets_a_plain_message(project, da
     dask.add_worker("bare", **without)
     said = project.run("warm", "--scheduler", dask.address, status=1).stderr
     assert "worker bare" in said and "can't import kcache" in said
+
+
+@pytest.mark.nvcc
+def test_workers_run_nvcc_and_link(project, dask):
+    dask.add_worker("one")
+    project.with_header()
+    kernel = '[[kernel]]\nsource = "k.cu"\narch = "90"\noptions = "-dc"\n'
+    project.write({"kcache.toml": f'{kernel}{kernel}backend = "nvcc"'})
+    assert counts(project.json("warm", "--scheduler", dask.address)) == (2, 0, 0)
+    project.run("warm", "--cache-dir=local")
+    assert {path.name for path in Path("local").glob("v1/entries/*/*/*")} == project.keys()
+    assert len(project.keys()) == 3
