@@ -14,6 +14,8 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 MACHINES = ("x86_64", "aarch64")
 FLAGS = ["-std=gnu11", "-O2", "-Wall", "-Wextra", "-Werror", "-fPIC", "-fvisibility=hidden"]
 LIBRARIES = {
+    "audit": ["-ffreestanding", "-fno-stack-protector"],  # it uses no libc
+    "client": [],
     "gcc_tracer": [],
 }
 

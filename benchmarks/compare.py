@@ -22,7 +22,7 @@ import chart
 from measure import KCACHE, median, run
 
 import kcache
-from kcache.clients.cupy import client
+from kcache.clients import profiles
 from kcache.inputs import settings, sources
 from kcache.support import driver
 
@@ -174,7 +174,7 @@ class Benchmark:
         """A file with what kcache gives NVRTC for a recording or a kernel, for the peers."""
         with kcache.Cache(self.caches("full")["KCACHE_DIR"], remote="", layers=()) as cache:
             outcomes = cache.warm(source, arch=arch)
-        items = sources.items(settings.load(), client.CupyClient().profile, [source], arch)
+        items = sources.items(settings.load(), profiles.Profiles().profile, [source], arch)
         plain = [
             (request.source, [*(f"-I{d}" for d in site.search), *request.options, f"-arch={arch}"],
              request.name_expressions, outcome.binary)
@@ -187,7 +187,7 @@ class Benchmark:
     def compiling(self, recording, arch):
         warm, cold = [*KCACHE, "warm", recording, "-q", "--arch"], self.checked
         kernels, count = self.plain_calls("kernels", recording, arch)
-        profile = client.find()
+        profile = profiles.find()
         print(f"{count} kernels, {arch}, {CORES} cores, {profile.compiler.name}", end="")
         print(f", CuPy {profile.version}\n")
         if self.arguments.baseline:

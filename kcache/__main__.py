@@ -19,7 +19,7 @@ def _try_to_become(program: list[str]) -> None:
 
     try:
         if environment.may_become_command():
-            environment.become(program, environment.for_command())
+            environment.become(program, environment.for_command("all"))
     except (OSError, ValueError):
         pass  # `run` tries again, and gives the failure its message
 

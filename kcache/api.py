@@ -11,7 +11,7 @@ from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, Self
 
 import kcache
-from kcache.clients.cupy.client import CupyClient
+from kcache.clients import profiles
 from kcache.engine.engine import SERVICE_MODULE, Engine
 from kcache.engine.stores import Stores
 from kcache.engine.witness import Witness
@@ -41,7 +41,7 @@ class Parts:
     def __init__(self, chosen: Settings, on_behalf_of: int = 0) -> None:
         """`on_behalf_of` is the process for whose sake the service is to run, if not this one."""
         logs.set_up(None if chosen.origins["log"] == "default" else chosen.log)
-        warnings, client = logs.Warnings(), CupyClient()
+        warnings, client = logs.Warnings(), profiles.Profiles()
         self.settings, self.client = chosen, client
         self.stores = Stores(chosen.dir, chosen.layers, warnings)
         service = Connection(SERVICE_MODULE, run_link.launcher(), chosen.dir, on_behalf_of)
@@ -53,10 +53,10 @@ class Parts:
     def _outlook(self) -> Outlook | None:
         if not self.settings.look_ahead:
             return None
-        profiles = self.client.known_profiles()
-        likely = {name for profile in profiles for name, *_ in profile.hints.likely_openings}
+        known = self.client.known_profiles()
+        likely = {name for profile in known for name, *_ in profile.hints.likely_openings}
         modules = tuple(sorted(likely & sys.modules.keys()))
-        return Outlook(self.stores.ledger.program, profiles, run_link.recordings(), modules)
+        return Outlook(self.stores.ledger.program, known, run_link.recordings(), modules)
 
     def current_profile(self, tool: str, library: str = "", /) -> Profile:
         """With the compiler that is installed now, and with its headers read anew if it is new."""
@@ -137,12 +137,7 @@ class Cache:
         batch = self._batch(wanted or ["."], arch, include, gaps, progress)
         if check:
             return batch.check()
-        cluster = None
-        if scheduler:
-            from kcache.inputs.kernel import DEFAULT_TOOL
-
-            finder = self._parts.client.profile(DEFAULT_TOOL).finder
-            cluster = Cluster(scheduler, os.urandom(8).hex(), finder)
+        cluster = Cluster(scheduler, os.urandom(8).hex(), profiles.FINDER) if scheduler else None
         return batch.run(_checked(jobs), cluster, pin)
 
     def _batch(

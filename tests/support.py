@@ -16,7 +16,7 @@ from pathlib import Path
 import pytest
 
 import kcache
-from kcache.clients.cupy import client
+from kcache.clients import profiles
 from kcache.inputs import settings, sources
 
 REPOSITORY = Path(__file__).resolve().parent.parent
@@ -34,15 +34,15 @@ def value_in(binary):
 
 
 def nvrtc_library():
-    return client.find().compiler.path
+    return profiles.find().compiler.path
 
 
 def nvrtc_identity():
-    return client.find().compiler.identity
+    return profiles.find().compiler.identity
 
 
 def jobs_of(*kernels, arch="sm_90"):
-    items = sources.items(settings.load(), client.CupyClient().profile, kernels, arch)
+    items = sources.items(settings.load(), profiles.Profiles().profile, kernels, arch)
     return [item.job for item in items]
 
 

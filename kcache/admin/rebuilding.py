@@ -70,7 +70,7 @@ def _recipe(entry: Entry, site: Site, stores: Stores, find_profile: FindProfile)
         None if request.emit == "cubin" else request.emit,
         default_options=False,  # they are among the rest
         default_folders=False,
-        own_target=f"sm_{request.arch.partition('_')[2]}" * bool(targets.suffix(request.arch)),
+        own_target=targets.own(request.arch),
         tool=entry.tool,
         verdict=entry.verdict,
         asked_for=request.arch,

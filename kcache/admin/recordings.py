@@ -31,7 +31,7 @@ def kernels(
 ) -> list[Recorded]:
     """With no target given and no GPU, for those that the store has."""
     if not (arch or settings.arch or driver.gpus()):
-        numbers = {targets.number(target) for target in catalog.targets_in(engine.stores)}
+        numbers = {targets.number(target) for target in catalog.targets_in(engine.stores)} - {0}
         settings = settings._replace(arch=tuple(f"sm_{number}" for number in sorted(numbers)))
     items = sources.items(settings, client.profile, [path], arch, gaps=gaps)
     (batch := Batch(engine, items, gaps, None)).check()

@@ -1,5 +1,6 @@
 """What `stats` counts."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from kcache.store import ledger, pins
@@ -19,6 +20,7 @@ class Statistics(NamedTuple):
     seconds_saved: float
     guesses_built: int
     guesses_used: int
+    clients: dict[str, dict[str, int]]  # the hits, misses and bypassed of each
 
 
 def of(store: Store) -> Statistics:
@@ -38,4 +40,17 @@ def of(store: Store) -> Statistics:
         round(counters.get(ledger.SECONDS_SAVED, 0), 3),
         int(counters.get(ledger.GUESSES_BUILT, 0)),
         int(counters.get(ledger.GUESSES_USED, 0)),
+        _by_client(by_reason),
     )
+
+
+def _by_client(counters: Callable[[str], dict[str, int]]) -> dict[str, dict[str, int]]:
+    kinds = {"hits": ledger.HITS, "misses": ledger.MISS, "bypassed": ledger.BYPASS}
+    cupy = {kind: sum(counters(start).values()) for kind, start in kinds.items()}
+    clients = {"cupy": cupy}
+    for name, number in sorted(counters(ledger.CLIENT).items()):
+        client, _, kind = name.rpartition(" ")
+        if kind in kinds:
+            clients.setdefault(client, dict.fromkeys(kinds, 0))[kind] = number
+            cupy[kind] -= number
+    return {client: counts for client, counts in clients.items() if any(counts.values())}

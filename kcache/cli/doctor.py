@@ -4,6 +4,9 @@ from kcache.admin import doctor
 from kcache.cli import shared
 from kcache.cli.output import Output
 from kcache.inputs import settings
+from kcache.inputs.kernel import DEFAULT_TOOL
+from kcache.launch import trial
+from kcache.model.client import profile_if_installed
 from kcache.model.reasons import Health
 from kcache.support import units
 
@@ -17,6 +20,8 @@ def command(
     chosen, client, engine = parts.settings, parts.client, parts.engine
     with closing(engine):
         findings = doctor.examine(chosen, engine, client)
+    nvrtc = profile_if_installed(client, DEFAULT_TOOL)
+    findings.append(trial.finding(chosen.clients, nvrtc.compiler.path if nvrtc else ""))
     for subject, status, detail, remedy in findings:
         if quiet and status is Health.FAULT:
             output.problem(f"{subject}: {detail}; {remedy}")

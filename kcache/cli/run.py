@@ -21,7 +21,9 @@ def command(
             metavar="RECORDING", help="Build this recording on idle cores, ahead of the program."
         ),
     ] = None,
-    frozen: Annotated[bool, Option("--frozen", help="Make any compile an error.")] = False,
+    frozen: Annotated[
+        bool, Option("--frozen", help="Make CuPy's compiles errors, and warn of any other.")
+    ] = False,
     audit: Annotated[
         bool,
         Option("--audit", help="Compile what is missing, list it, and exit 1 if anything was."),
@@ -31,7 +33,10 @@ def command(
     as_json: shared.Json = False,
     quiet: shared.Quiet = False,
 ) -> int:
-    """Run a CuPy program, with its compiles going through kcache.
+    """Run a program, with its compiles going through kcache.
+
+    It sees CuPy, and every call to NVRTC and nvJitLink. It does not see Triton, compilers that are
+    linked statically, or the driver's own JIT.
 
     For example: kcache run --frozen -- python app.py
     """

@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar
 from kcache.engine.engine import Engine
 from kcache.model.reasons import Bypass, Miss, Reason
 from kcache.support import run_link, signals
-from kcache.support.errors import FrozenMissError, KcacheError, RefusedError, UsageError
+from kcache.support.errors import Cancelled, FrozenMissError, KcacheError, RefusedError, UsageError
 
 log = logging.getLogger("kcache")
 
@@ -40,7 +40,7 @@ class Fallback:
         except FrozenMissError:
             run_link.leave_mark(run_link.MISSED_WHILE_FROZEN)
             raise
-        except RefusedError:
+        except (RefusedError, Cancelled):
             raise
         except UsageError as error:  # the compiler's own words are what the program expects
             log.debug("left to %s: %s", self._client, error)
@@ -53,7 +53,7 @@ class Fallback:
     def count(self, reason: Bypass) -> None:
         """For each kernel that kcache does not serve, even if the client has it cached."""
         log.debug("left to %s: %s", self._client, reason)
-        self._engine.stores.ledger.bypassed(reason)
+        self._engine.stores.ledger.bypassed(reason, self._client)
 
     def permit(self, kernel: str, declined: Declined) -> None:
         """Call this before the client compiles by itself. It raises if the cache is frozen."""

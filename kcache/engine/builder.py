@@ -67,7 +67,7 @@ class Builder:
         self._look_aheads: dict[Stores, LookAhead] = {}
         self._claims: dict[tuple[str, str], _Claim] = {}
 
-    def handle(self, verb: Verb, head: Head, caller: Caller) -> tuple[Head, bytes]:
+    def handle(self, verb: Verb, head: Head, payload: bytes, caller: Caller) -> tuple[Head, bytes]:
         comparison.readers_cwd.set(head.get("cwd", ""))
         if verb is Verb.GET:
             return self._get(Job.from_json(head["job"]), Order.from_json(head["order"]), caller)
@@ -248,7 +248,7 @@ def _count_miss(stores: Stores, job: Job, order: Order) -> Miss:
     miss = order.miss or explain.miss(stores, job, diffs=True)
     log.info("%s: compiling for %s: %s", job.name, job.request.arch, miss.explanation)
     if order.goal is Goal.BUILD and order.priority is not Priority.GUESS:
-        stores.ledger.missed(miss.kind)
+        stores.ledger.missed(miss.kind, job.site.client)
     return miss
 
 

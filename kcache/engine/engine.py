@@ -67,11 +67,11 @@ class Engine:
     def keeps_headers(self) -> bool:
         return bool(self._order.kept and self._order.kept.fits_a_slow_one)
 
-    def get(self, job: Job) -> Answer:
+    def get(self, job: Job, cancel: Cancel | None = None) -> Answer:
         """For a running program, which gets its kernel whatever is wrong with the store."""
         answer = self.find(job, for_program=True)
         stamped = job if answer and not answer.miss else _stamped(job)
-        answer = answer or self._after_miss(stamped)
+        answer = answer or self._after_miss(stamped, cancel)
         if answer.miss:
             self.witness.missed(stamped, answer.miss, answer.entry.verdict)
         self.witness.asked(job, answer.entry.verdict)
@@ -104,7 +104,7 @@ class Engine:
         if entry.built.guessed and (miss := guesses.take(self.stores.own, entry.request_digest)):
             ledger.guessed(was_used=True)
             if for_program and not self.is_frozen and entry.built.time > self._started:
-                ledger.missed(miss.kind)
+                ledger.missed(miss.kind, job.site.client)
                 answer = answer._replace(miss=miss)
         ledger.used(entry, job.site, hit=answer.miss is None)
         return answer
@@ -134,16 +134,16 @@ class Engine:
         details = {"goal": Goal.TRIAL, "priority": Priority.BATCH, "precompile": Precompile.NEVER}
         return self.build(job, cancel, stand_ins=stand_ins, **details).entry
 
-    def _after_miss(self, job: Job) -> Answer:
+    def _after_miss(self, job: Job, cancel: Cancel | None) -> Answer:
         if not (self.is_frozen or job.compiler.missing):
-            return self.build(job, outlook=self._outlook())
-        if answer := self.fetch(job):
+            return self.build(job, cancel, outlook=self._outlook())
+        if answer := self.fetch(job, cancel):
             return answer
         if not self.is_frozen:
             _require(job.compiler)
         from kcache.engine import explain
 
-        self.stores.ledger.missed(Reason.FROZEN)
+        self.stores.ledger.missed(Reason.FROZEN, job.site.client)
         self.witness.asked(job, Verdict.UNTRIED)
         miss = explain.miss(self.stores, job, diffs=True)
         remedy = self.witness.missed(job, miss, Verdict.UNTRIED)

@@ -75,7 +75,7 @@ class LookAhead:
         assert order.outlook
         cwd = comparison.readers_cwd.get()
         read = (order.outlook.recordings or cwd, targets.number(target), order.outlook.profiles)
-        if read not in self._recordings_read:
+        if read not in self._recordings_read and target != targets.DEFAULT:
             self._recordings_read.add(read)
             self._add(foresight.recorded(order.outlook, cwd, target), order)
 

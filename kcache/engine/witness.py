@@ -73,7 +73,7 @@ class Witness:
 
         home = "/"
         with suppress(OSError):
-            home = os.getcwd()
+            home = job.site.cwd if job.site.client and job.site.cwd else os.getcwd()
         line = LineWriter(self._client.profile, home, None).line(job, verdict)
         return line | ({"home": home} if portable.relative_paths(line) else {})
 

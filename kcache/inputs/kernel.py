@@ -75,8 +75,8 @@ class Recipe:
 
     def target_for(self, wanted: str) -> str | None:
         """None if its program would not ask for this kernel on such a GPU."""
-        if not self.own_target:
-            return wanted
+        if self.own_target in ("", targets.DEFAULT):
+            return self.own_target or wanted
         if not targets.runs_on(self.own_target, targets.number(wanted)):
             return None
         return wanted.removesuffix(targets.suffix(wanted)) + targets.suffix(self.own_target)
@@ -131,6 +131,8 @@ def read(kernel: Kernel, base: str) -> Recipe:
     if kernel.backend not in BACKENDS:
         hint = suggestion(str(kernel.backend), BACKENDS)
         raise UsageError(f"there is no backend {kernel.backend!r}; {hint}")
+    if kernel.emit == targets.BOTH:
+        raise UsageError(f"can't emit {kernel.emit!r}; {suggestion(kernel.emit, targets.EMITS)}")
     if is_text(kernel.source):
         file, source = "", str(kernel.source)
     else:

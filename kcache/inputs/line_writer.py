@@ -37,6 +37,7 @@ class LineWriter:
             _warn_of_places(job, self._warn)
         has_defaults, folders = _folders(job, profile)
         place = partial(self._portable, is_input=bool(request.paths), defaults=profile.folders)
+        is_place = site.line.startswith("/") and not site.client  # to them, it is an input
         askers = (stamp for stamp in site.stamps if stamp not in profile.stamps)
         parts = {name: self._part(part, output) for name, part, output in job.parts}
         binaries = ((name, data) for name, data in request.binaries if name not in parts)
@@ -47,15 +48,15 @@ class LineWriter:
             "library": site.library,
             "options": list(request.options),
             "emit": request.emit if request.emit != "cubin" else "",
-            "arch": targets.suffix(request.arch) and f"sm_{request.arch.partition('_')[2]}",
+            "arch": targets.own(request.arch),
             "name_expressions": list(request.name_expressions),
             "cupy_headers": has_defaults,
-            "include": list(filter(None, map(place, folders))),
+            "include": [*filter(None, (f if profile.is_cudas(f) else place(f) for f in folders))],
             "file": site.file and place(site.file),
             "program": self._program(job),
             "cwd": site.cwd and place(site.cwd, is_wanted=False),
-            "line": site.line.startswith("/") and place(site.line),
-            "line_name": not site.line.startswith("/") and site.line,
+            "line": is_place and place(site.line),
+            "line_name": not is_place and site.line,
             "headers": dict(request.headers),
             "parts": parts,
             "binaries": {k: binascii.b2a_base64(v, newline=False).decode() for k, v in binaries},
@@ -76,7 +77,8 @@ class LineWriter:
         if name.startswith(f"{NO_FOLDER}/"):
             matters = job.request.paths or tool.of(job).needs_linking(job.request)
             return os.path.basename(name) if matters else ""
-        return name and self._portable(name, bool(job.request.paths), is_wanted=False)
+        place = name and self._portable(name, bool(job.request.paths), is_wanted=False)
+        return place or os.path.basename(name) * bool(job.site.client)
 
     def _portable(
         self, path: str, is_input: bool, is_wanted: bool = True, defaults: tuple[str, ...] = ()

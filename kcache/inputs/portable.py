@@ -17,9 +17,8 @@ _PACKAGE = "package:"
 
 def encode(path: str, home: str) -> str | None:
     """`home` is the recording's folder. None if the path has no portable form."""
-    for site in sys.path:
-        if site.endswith("-packages") and (inner := _inside(path, site)):
-            return _PACKAGE + inner
+    if packaged := in_a_package(path):
+        return packaged
     if (inner := _inside(path, home)) is not None:
         return f"./{inner}"
     cwd = "/"
@@ -34,6 +33,12 @@ def encode(path: str, home: str) -> str | None:
         if (inner := _inside(path, folder)) is not None:
             return f"{_PACKAGE}{name}/{inner}"
     return None
+
+
+def in_a_package(path: str) -> str:
+    """Empty unless an installed one has it."""
+    inners = (_inside(path, site) for site in sys.path if site.endswith("-packages"))
+    return next((_PACKAGE + inner for inner in inners if inner), "")
 
 
 def decode(portable: str, home: str) -> str | None:

@@ -39,10 +39,11 @@ _FIELDS: dict[str, type] = {
     "count": int,
 }
 _PATTERNS = {
-    "emit": "|".join(targets.EMITS),
-    "arch": r"(sm_[0-9]{2,3}[af])?",
+    "emit": "|".join([*targets.EMITS, re.escape(targets.BOTH)]),
+    "arch": rf"(sm_[0-9]{{2,3}}[af]|{targets.DEFAULT})?",
     "target": r"((sm|compute)_[0-9]{2,3}[af]?)?",
     "verdict": "|".join(Verdict),
+    "client": r"[\w.+-]*",
     "tool": "nvrtc|nvcc|nvjitlink",
 }
 NOTES = ("verdict", "packages", "hashes", "missed")  # what a line says of its kernel

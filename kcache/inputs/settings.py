@@ -24,6 +24,7 @@ class Settings(NamedTuple):
     pch: bool
     header_cache_size: int
     look_ahead: bool
+    clients: str
     max_leases: int
     log: str
     origins: Mapping[str, str]  # by setting: "argument", a variable, the file or "default"
@@ -131,11 +132,13 @@ def _remote(value: Any, _: str) -> str:
     return url
 
 
-def _level(value: Any, _: str) -> str:
-    levels = ("debug", "info", "warning", "error")
-    if (word := str(value).lower()) not in levels:
-        raise UsageError(f"{value!r} is not a level; {suggestion(word, levels)}")
-    return word
+def _one_of(what: str, *choices: str) -> Callable[[Any, str], str]:
+    def parse(value: Any, _: str) -> str:
+        if (word := str(value).lower()) not in choices:
+            raise UsageError(f"{value!r} is not {what}; {suggestion(word, choices)}")
+        return word
+
+    return parse
 
 
 _SETTINGS: dict[str, tuple[Callable[[Any, str], Any], object]] = {
@@ -150,6 +153,7 @@ _SETTINGS: dict[str, tuple[Callable[[Any, str], Any], object]] = {
     "pch": (_switch, True),
     "header_cache_size": (_size, "1 GiB"),
     "look_ahead": (_switch, True),
+    "clients": (_one_of("a choice of clients", "all", "cupy"), "all"),
     "max_leases": (_positive, 8),
-    "log": (_level, "warning"),
+    "log": (_one_of("a level", "debug", "info", "warning", "error"), "warning"),
 }

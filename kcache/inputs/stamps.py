@@ -24,6 +24,15 @@ def of_module(name: str, file: str) -> tuple[Stamp, ...]:
     return (Stamp("package", f"{folder}/{release.name}", release.version),) if release else ()
 
 
+@lru_cache(256)
+def of_library(path: str) -> tuple[Stamp, ...]:
+    """The same for a shared library."""
+    start, marker, inner = path.partition("-packages/")
+    folder = start + marker[:-1]
+    release = releases.providing(folder, inner) if inner else None
+    return (Stamp("package", f"{folder}/{release.name}", release.version),) if release else ()
+
+
 def of_installed(package: str) -> Stamp | None:
     for folder in map(os.path.abspath, filter(None, sys.path)):
         if release := releases.named(folder, package):

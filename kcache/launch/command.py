@@ -15,6 +15,9 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
+# These would hide a compile from a recording or an audit.
+_NO_OTHER_CACHES = {"USE_PYTORCH_KERNEL_CACHE": "0", "OPENMM_CACHE_DIR": os.devnull}
+
 
 class CannotStart(KcacheError):
     """The command was not found, or can't be run. `status` is the one that a shell gives then."""
@@ -46,7 +49,7 @@ def run(settings: Settings, command: list[str], checks: Checks) -> Report:
     """Does not return if there is nothing to report: this process has become the command."""
     if not command[0]:
         raise UsageError("the command is empty")
-    env, record = environment.for_command() | _variables(settings), checks.record
+    env, record = environment.for_command(settings.clients) | _variables(settings), checks.record
     is_checked = record is not None or checks.audit or settings.frozen
     if not is_checked and environment.may_become_command():
         _starting(environment.become, command, env)
@@ -58,6 +61,8 @@ def run(settings: Settings, command: list[str], checks: Checks) -> Report:
         env[run_link.RECORDING] = record
     if checks.audit:
         env |= {run_link.AUDIT: os.urandom(8).hex(), "KCACHE_FROZEN": "0"}
+    if run_link.DESK in env and (record is not None or checks.audit):
+        env |= _NO_OTHER_CACHES
     marks = run_link.Marks()
     status = _starting(supervisor.supervise, command, env | {run_link.MARKS: marks.address})
     misses = _journal(settings).lines(env[run_link.AUDIT]) if checks.audit else []
@@ -70,9 +75,12 @@ def _judged(report: Report, marks: run_link.Marks, checks: Checks, settings: Set
     failure = warning = ""
     if checks.audit and (report.misses or marks.has(run_link.MISSED)):
         failure = _audit_failure(report, settings, store)
+    elif marks.has(run_link.LOST_A_CALL):
+        warning = "a compile was not seen, since its process could not reach the service"
+        failure = warning * checks.audit
     elif not marks.has(run_link.USED_KCACHE):
         failure = (
-            "no process used CuPy through kcache, so nothing was"
+            "no process used CuPy or NVRTC through kcache, so nothing was"
             f" {'recorded' if checks.record else 'checked'}."
             " Its Python needs kcache installed, PYTHONPATH passed on, and no -I, -E or -S."
         )
@@ -87,7 +95,7 @@ def _judged(report: Report, marks: run_link.Marks, checks: Checks, settings: Set
         failure = "some kernels are not in the recording"
     if checks.strict:
         return report._replace(failure=failure or warning)
-    return report._replace(failure=failure, warning=warning)
+    return report._replace(failure=failure, warning="" if failure else warning)
 
 
 def _audit_failure(report: Report, settings: Settings, store: str) -> str:

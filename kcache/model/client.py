@@ -4,6 +4,7 @@ A client turns its own calls into `Call`s for a tool. All that the layers below 
 its profile.
 """
 
+import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple, Protocol
@@ -17,7 +18,6 @@ from kcache.support.errors import NoCompilerError
 class Profile(NamedTuple):
     """A client's use of one tool here: which compiler, and what it adds to each call."""
 
-    finder: str  # "module:function", which gives the profile for a tool and a library elsewhere
     version: str  # empty if the client's own package is absent
     compiler: Compiler
     options: tuple[str, ...] = ()  # added after the user's, and so overriding them
@@ -29,6 +29,7 @@ class Profile(NamedTuple):
     for_files: tuple[str, ...] = ()  # searched last for a kernel that is not the client's own call
     link: tuple[str, ...] = ()  # the tool and the source with which it links relocatable code
     library: str = ""  # as in a site
+    root: str = ""  # of the CUDA Toolkit that this library is a part of
 
     @classmethod
     def from_json(cls, row: Sequence[Any]) -> "Profile":
@@ -56,8 +57,11 @@ class Profile(NamedTuple):
         others = (folder for folder in site.search if folder not in self.folders)
         return site._replace(
             toolkit=tuple(folder for folder in self.folders if folder in site.search),
-            packages=tuple(filter(packages.is_installed, others)),
+            packages=tuple(f for f in others if packages.is_installed(f) or self.is_cudas(f)),
         )
+
+    def is_cudas(self, folder: str) -> bool:
+        return bool(self.root) and os.path.realpath(folder).startswith(f"{self.root}/")
 
     def moved_here(self, site: Site) -> Site:
         """A site from another environment, with this one's toolkit in place of its own."""

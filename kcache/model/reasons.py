@@ -72,6 +72,10 @@ class Bypass(StrEnum):
     OPTIONS = "options"
     OWN_FAILURE = "no worker"
     UNKNOWN_RELEASE = "unknown CuPy"
+    NVVM = "NVVM"
+    CALLBACK = "callback"
+    PRIVATE_ENTRY_POINT = "private entry point"
+    UNKNOWN_CALL = "unknown call"
 
 
 class Change(NamedTuple):

@@ -7,6 +7,8 @@ from kcache.support.errors import UsageError, suggestion
 
 NATIVE = "native"
 EMITS = ("cubin", "ptx", "ltoir")
+BOTH = "cubin+ptx"  # for a caller who says only afterwards which it wants
+DEFAULT = "compute_00"  # for a call that names no target, and so gets the compiler's own choice
 
 _TARGET = re.compile(r"(sm|compute)?[_-]?(?:(\d{2,3})|(\d{1,2})\.(\d))([af]?)(\+ptx)?", re.ASCII)
 _AS_NVRTC_WRITES_IT = re.compile(r"(sm|compute)_(\d{2,3})([af]?)", re.ASCII)
@@ -50,10 +52,19 @@ def suffix(target: str) -> str:
     return target[len(target.rstrip("af")) :]
 
 
+def own(target: str) -> str:
+    """As a recording keeps a target that does not follow the GPU. Empty for all others."""
+    if target == DEFAULT:
+        return target
+    return f"sm_{target.partition('_')[2]}" if suffix(target) else ""
+
+
 def with_output(target: str, emit: str | None) -> tuple[str, str]:
     """The target and the kind of output, each settled by the other."""
     kind, version = target.split("_")
     emit = emit or ("ptx" if kind == "compute" else "cubin")
+    if emit == BOTH:
+        return f"sm_{version}", emit
     if emit not in EMITS:
         raise UsageError(f"can't emit {emit!r}; {suggestion(emit, EMITS)}")
     if emit == "cubin" and kind == "compute":
@@ -78,6 +89,8 @@ def runs_on(target: str, capability: int) -> bool:
 
 def moved(target: str, to: str) -> str | None:
     """A target of the same kind, for the GPU of another. None if its suffix ties it to others."""
+    if DEFAULT in (target, to):
+        return DEFAULT if target == DEFAULT else None
     if suffix(target) and not runs_on(target, number(to)):
         return None
     return f"{target.partition('_')[0]}_{number(to)}{suffix(target)}"

@@ -11,6 +11,7 @@ from contextlib import suppress
 
 from kcache.model.request import digest_of
 from kcache.service.protocol import VERSION
+from kcache.support import run_link
 
 _VARIABLES = ("AWS_", "DASK_", "LD_", "TMPDIR", "SSL_CERT", "LC_", "LANG", "PYTHONHOME")
 _OFTEN_RAISED = r"Max (open files|stack size).*"  # by libraries, after `kcache run` has started
@@ -32,7 +33,7 @@ def of(launcher: str, store: str) -> str:
     for namespace in ("mnt", "pid", "user"):
         with suppress(OSError):
             facts.append(os.readlink(f"/proc/self/ns/{namespace}"))
-    for name, value in sorted(os.environ.items()):
+    for name, value in sorted(run_link.without_the_library(os.environ).items()):
         if name.startswith(_VARIABLES) or name.lower().endswith("_proxy"):
             facts.append(f"{name}={value}")
     return f"kcache-{VERSION}-{os.geteuid()}-{digest_of(('fact', fact) for fact in facts)[:32]}"

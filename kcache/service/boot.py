@@ -1,4 +1,4 @@
-"""Where the service and its tool hosts start, run as a script by `starter.py`.
+"""Where the service, its tool hosts and the desk start. It is run as a script.
 
     boot.py MODULE ADDRESS ARGUMENT PATH...
 
@@ -26,7 +26,8 @@ def main(module: str, address: str, argument: str, *paths: str) -> None:
         if os.fork():
             return
         os.setsid()  # so that the end of a terminal does not stop it from cleaning up
-    sys.path += paths  # last, so that a module of the user's can't pose as a standard one
+    # Last, so that a module of the user's can't pose as a standard one.
+    sys.path += [path for path in paths if path not in sys.path]
     gc.disable()  # imports make no garbage, and looking for it takes a tenth of their time
     loaded = __import__(module, fromlist=["main"])
     gc.freeze()

@@ -18,6 +18,7 @@ class Verb(StrEnum):
     EXPECT = "expect"  # a program is about to start, and its recordings can be built
     PREPARE = "prepare"  # load a compiler, and say what it can do
     RELEASE = "release"  # a batch is done with its cluster
+    CALL = "call"  # to the desk alone: a call that the C library has caught
     LEAVE = "leave"  # this client is done with the service
 
 
@@ -63,7 +64,7 @@ class Outlook(NamedTuple):
 
     def profile(self, tool: str, library: str) -> Profile:
         fitting = (p for p in self.profiles if (p.compiler.tool, p.library) == (tool, library))
-        return next(fitting, Profile("", "", Compiler.absent(tool, "the program has not used it")))
+        return next(fitting, Profile("", Compiler.absent(tool, "the program has not used it")))
 
 
 class Order(NamedTuple):

@@ -142,7 +142,7 @@ class Pool:
                     raise NoCompilerError(f"can't start {self._compiler.path}: {error}") from None
             finally:
                 self._lock.release()
-        for target in wanted:
+        for target in set(wanted) - {targets.DEFAULT}:
             if features.capabilities and targets.number(target) not in features.capabilities:
                 raise UnknownTargetError.of(self._compiler.name, target, features.capabilities)
         return features

@@ -50,7 +50,7 @@ class Caller:
 class Handler(Protocol):
     """The work that a server does."""
 
-    def handle(self, verb: Verb, head: Head, caller: Caller) -> tuple[Head, bytes]:
+    def handle(self, verb: Verb, head: Head, payload: bytes, caller: Caller) -> tuple[Head, bytes]:
         """Called on several threads at once, one for each message."""
 
     def tidy(self, idle_seconds: float) -> None:
@@ -151,12 +151,12 @@ class Server:
                 self._lock.notify_all()
 
     def _reply(self, channel: socket) -> tuple[Head, bytes]:
-        head, _ = protocol.receive(channel)
+        head, payload = protocol.receive(channel)
         verb, client = Verb(head["verb"]), (int(head["pid"]), str(head["token"]))
         _ToCaller.current.set(caller := Caller(channel, client[0], head.get("cpus", [])))
         with self._lock:
             self._clients.add(client)
-        reply = self._handler.handle(verb, head, caller)
+        reply = self._handler.handle(verb, head, payload, caller)
         if verb is Verb.LEAVE:
             self._leave(client, caller)
         return reply

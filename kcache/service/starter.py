@@ -5,7 +5,7 @@ import posix
 import sys
 from collections.abc import Mapping
 
-from kcache.support import interpreter
+from kcache.support import interpreter, run_link
 
 _HERE = os.path.dirname(os.path.abspath(__file__))
 _SIGTERM, _SIGCHLD = 15, 17  # which the program may be ignoring
@@ -23,7 +23,8 @@ def start(
     paths = [os.path.dirname(os.path.dirname(_HERE)), *filter(os.path.isabs, map(str, sys.path))]
     # -S skips the environment's start-up hooks, which take time and are the program's business.
     command = [python, "-S", "-P", "-X", f"utf8={sys.flags.utf8_mode}", f"{_HERE}/boot.py"]
-    inherited = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    inherited = run_link.without_the_library(os.environ)  # a worker must reach the real compiler
+    inherited.pop("PYTHONPATH", None)
     silenced = (0, 1) if os.environ.get("KCACHE_LOG") == "debug" else (0, 1, 2)
     actions: list[tuple[object, ...]] = [
         (os.POSIX_SPAWN_OPEN, fd, os.devnull, os.O_RDWR, 0) for fd in silenced

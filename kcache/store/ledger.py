@@ -25,6 +25,7 @@ HITS = "hits"
 SECONDS_SAVED = "seconds saved"
 MISS = "miss: "  # a counter's name is this and the reason
 BYPASS = "bypass: "
+CLIENT = "client: "  # and then its name and what is counted; the rest is CuPy's
 GUESSES_BUILT, GUESSES_USED = "guesses built", "guesses used"
 
 _LOCK_SECONDS = 2.0
@@ -47,16 +48,17 @@ class Ledger:
 
     def used(self, entry: Entry, site: Site, hit: bool = True) -> None:
         counts = {HITS: 1, SECONDS_SAVED: entry.built.seconds} if hit else {}
+        counts |= _for(site.client, "hits") if hit else {}
         self._append(counts, entry.key, site)
 
-    def missed(self, reason: Reason) -> None:
-        self._append({MISS + reason: 1})
+    def missed(self, reason: Reason, client: str = "") -> None:
+        self._append({MISS + reason: 1} | _for(client, "misses"))
 
     def guessed(self, was_used: bool) -> None:
         self._append({GUESSES_USED if was_used else GUESSES_BUILT: 1})
 
-    def bypassed(self, reason: Bypass) -> None:
-        self._append({BYPASS + reason: 1})
+    def bypassed(self, reason: Bypass, client: str = "") -> None:
+        self._append({BYPASS + reason: 1} | _for(client, "bypassed"))
 
     def _append(self, counts: Mapping[str, float], key: str = "", site: Site | None = None) -> None:
         place = site.as_row() if site else "null"
@@ -120,6 +122,10 @@ class Ledger:
                 for address in published:
                     store.settle(address)
                 return
+
+
+def _for(client: str, counted: str) -> dict[str, int]:
+    return {f"{CLIENT}{client} {counted}": 1} if client and client.lower() != "cupy" else {}
 
 
 def _program() -> str:

@@ -9,13 +9,17 @@ from kcache.support.errors import KcacheError
 from kcache.support.text import printable
 
 
+def line(record: logging.LogRecord) -> str:
+    return f"kcache: {record.levelname.lower()}: {record.getMessage()}\n"
+
+
 class _UnlessConfigured(logging.Handler):
     """Prints to stderr, but leaves that to a program that has set up logging of its own."""
 
     def emit(self, record: logging.LogRecord) -> None:
         if not logging.getLogger().handlers and len(logging.getLogger("kcache").handlers) == 1:
             with suppress(OSError, ValueError, AttributeError):  # stderr is full, closed or absent
-                sys.stderr.write(f"kcache: {record.levelname.lower()}: {record.getMessage()}\n")
+                sys.stderr.write(line(record))
 
 
 # A thread that sets this has its records put there, for another thread to hand on.

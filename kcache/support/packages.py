@@ -8,6 +8,12 @@ from contextlib import suppress
 from functools import cache, lru_cache
 
 
+def files(pattern: str, among: list[str] | None = None) -> list[str]:
+    """Those that match it in any folder of installed packages."""
+    sites = among or [folder for folder in sys.path if folder.endswith("-packages")]
+    return [path for each in sites for path in glob.glob(f"{glob.escape(each)}/{pattern}")]
+
+
 @lru_cache(256)
 def is_installed(folder: str) -> bool:
     """A package that was installed in editable mode, or as a link, is the user's own."""

@@ -6,15 +6,20 @@ Every start of a program passes through here, so this imports next to nothing.
 import os
 import time
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Mapping
+
 LAUNCHER = "KCACHE_RUN_LAUNCHER"  # the process that started `kcache run`, and perhaps more ranks
 RECORDING = "KCACHE_RUN_RECORDING"
 AUDIT = "KCACHE_RUN_AUDIT"  # a word that tells this run's misses from the others in the journal
 STARTED = "KCACHE_RUN_STARTED"  # in whole milliseconds
 WARM = "KCACHE_RUN_WARM"  # the recordings to look ahead from, a line each
 MARKS = "KCACHE_RUN_MARKS"  # the path and the name of a file in the memory of `kcache run`
+DESK = "KCACHE_RUN_DESK"  # the command with which the C library starts its desk, a word a line
 
 # A mark is one byte, at a place of its own in that file.
-USED_KCACHE, MISSED, MISSED_WHILE_FROZEN, LOST_A_RECORD, LEFT_OUT_A_RECORD = range(5)
+USED_KCACHE, MISSED, MISSED_WHILE_FROZEN, LOST_A_RECORD, LEFT_OUT_A_RECORD, LOST_A_CALL = range(6)
 
 
 def launcher() -> str:
@@ -31,6 +36,23 @@ def started() -> float:
 
 def recordings() -> tuple[str, ...]:
     return tuple(filter(None, os.environ.get(WARM, "").split("\n")))
+
+
+def _is_ours(path: str) -> bool:
+    return path.endswith(f"/kcache/lib/{os.uname().machine}/audit.so")
+
+
+def audit_library() -> str:
+    """The C library that this process has in front of its compilers, if any."""
+    paths = os.environ.get("LD_AUDIT", "").split(":") if DESK in os.environ else []
+    return next((p for p in paths if _is_ours(p) and os.path.exists(p)), "")
+
+
+def without_the_library(environment: "Mapping[str, str]") -> dict[str, str]:
+    paths = environment.get("LD_AUDIT", "").split(":")
+    others = ":".join(path for path in paths if path and not _is_ours(path))
+    rest = {name: value for name, value in environment.items() if name not in ("LD_AUDIT", DESK)}
+    return rest | ({"LD_AUDIT": others} if others else {})
 
 
 def leave_mark(mark: int) -> None:

@@ -13,3 +13,8 @@ def find(name: str) -> str:
         pattern = rb"\0(/[^\0]*/%s)(?=\0)" % re.escape(os.fsencode(name))
         paths += map(os.fsdecode, re.findall(pattern, file.read()))
     return next(filter(os.path.isfile, paths), "")
+
+
+def cuda_root(library: str) -> str:
+    """The folder of the CUDA installation that it belongs to."""
+    return re.sub(r"(/targets/[^/]+)?/[^/]+/[^/]+$", "", os.path.realpath(library))

@@ -28,5 +28,10 @@ def line_directive(site: Site, source: str) -> str:
     return f'#line 1 "{escaped}"\n'
 
 
+def can_be_renamed(source: str, name: str) -> bool:
+    """Whether a leading `#line` can give it that name, and change nothing else."""
+    return not (re.search(r'["\\\n]', name) or _includes_itself(source))
+
+
 def _includes_itself(source: str) -> bool:
     return "__FILE__" in source and bool(_INCLUDES_ITSELF.search(source))

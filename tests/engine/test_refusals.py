@@ -87,8 +87,8 @@ def test_running_out_of_memory_is_no_refusal(project):
     body = f"""
 import resource, sys
 from {Nvrtc.__module__} import Nvrtc
-from kcache.clients.cupy import client
-nvrtc = Nvrtc(client.find().compiler.path)
+from kcache.clients import profiles
+nvrtc = Nvrtc(profiles.find().compiler.path)
 assert nvrtc.compile("wrong;", "k.cu", [], "ptx").is_refused
 used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
 source = "#define A(x) x x x x x x x x\\n__device__ int f[] = {{ A(A(A(A(A(A(A(A(1+)))))))) 1 }};"

@@ -21,7 +21,7 @@ from services import service_in_this_process
 from support import ENDLESS, KERNEL, A, children, finish, jobs_of, value_in, wait_until
 
 import kcache
-from kcache.clients.cupy import client
+from kcache.clients import profiles
 from kcache.service import address, connection, protocol, server
 from kcache.service.orders import Order, Priority
 from kcache.service.pool import Pool
@@ -63,7 +63,7 @@ def test_a_client_needs_only_what_the_docs_say(project, running):
     request |= {"name_expressions": [], "headers": [], "paths": []}
     site = {"file": "", "search": [], "toolkit": [], "cwd": "", "line": ""}
     job = {"request": request, "site": site, "name": "k"}
-    job["compiler"] = client.find().compiler._asdict()
+    job["compiler"] = profiles.find().compiler._asdict()
     head = {"verb": "get", "pid": os.getpid(), "token": "t", "job": job}
     said = exchange(running, message(head | {"order": {"directory": str(project.store)}}))
     while True:

@@ -10,7 +10,7 @@ from support import KERNEL, A, B, value_in
 
 import kcache
 from kcache.api import Parts
-from kcache.clients.cupy import client
+from kcache.clients import profiles
 from kcache.engine import schedule
 from kcache.inputs import settings
 from kcache.model.reasons import Miss, Reason
@@ -35,7 +35,7 @@ def plan(jobs, slots, recorded=()):
 
 @pytest.fixture(params=[Precompile.SHARED, Precompile.ASIDE], ids=["shared", "aside"])
 def compile_in_one_worker(request, project):
-    pool = Pool(client.find().compiler)
+    pool = Pool(profiles.find().compiler)
 
     def compile(source, precompile=True, **arguments):
         (job,) = support.jobs_of(kcache.Kernel(source, **arguments))

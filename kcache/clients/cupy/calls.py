@@ -1,46 +1,35 @@
-"""A call that CuPy makes to a compiler as a job, and the job's log as that caller would get it."""
+"""The calls that CuPy makes to its compilers and its linker, as jobs."""
 
 import hashlib
 import logging
 import os
 import re
 from contextlib import suppress
-from functools import lru_cache
 
+from kcache.clients import nvrtc_calls
 from kcache.clients.cupy import installation
-from kcache.clients.cupy.patches import Compiled, NvccCall, NvrtcCall
+from kcache.clients.cupy.patches import Compiled, NvccCall
+from kcache.clients.nvrtc_calls import NvrtcCall
 from kcache.model import targets
 from kcache.model.client import Profile
 from kcache.model.request import NO_FOLDER, UNNAMED, Job, Part, Site
 from kcache.support import text
 from kcache.support.errors import UsageError
 from kcache.tools import tool
-from kcache.tools.log import relocated
-from kcache.tools.nvrtc import options
-from kcache.tools.nvrtc.tool import TOOL as NVRTC
-from kcache.tools.tool import Call, Parsed
-
-_REMARKS = re.compile(r"(?:nvrtc: warning: .*\n)*")
+from kcache.tools.tool import Call
 
 
-def job(call: NvrtcCall, profile: Profile, name: str) -> tuple[Job, Site]:
-    """The job, and its site as the caller wrote it. Raises UsageError to leave it to NVRTC."""
-    if call.source.startswith("\ufeff"):
-        raise UsageError("NVRTC takes no byte-order mark")
+def nvrtc_job(call: NvrtcCall, profile: Profile, name: str) -> tuple[Job, Site]:
+    """See `nvrtc_calls.job`."""
     try:
-        cwd = os.getcwd()
+        site = Site(cwd=os.getcwd())
     except OSError:
-        cwd = NO_FOLDER
-    parsed = options.parse(call.options)
-    arch, site = _target_and_site(parsed, call.emit, cwd, profile)
-    given_name = "" if call.name == UNNAMED else call.name or "default_program"  # as NVRTC has it
-    if given_name:
-        site = site._replace(name=_located(given_name, cwd))
-    elif saved := _saved_source(call.source):
-        site = site._replace(line=saved)
-    arguments = (call.source, parsed.options, arch, call.emit, site, call.name_expressions)
-    made = NVRTC.job(Call(profile.compiler, name, *arguments, hints=profile.hints))
-    return made, Site(given_name, parsed.folders, line=made.site.line)
+        site = Site(cwd=NO_FOLDER)
+    if call.name == UNNAMED:
+        site = site._replace(line=_saved_source(call.source))
+    elif _is_alone_in_a_temporary_folder(call.name):
+        site = site._replace(name=f"{NO_FOLDER}/{os.path.basename(call.name)}")
+    return nvrtc_calls.job(call, profile, name, site)
 
 
 def nvcc_job(call: NvccCall, profile: Profile, name: str) -> Job:
@@ -69,40 +58,16 @@ def link_job(compiled: Compiled, source: str, profile: Profile) -> Job:
     return made._replace(parts=(Part("0", job),))
 
 
-@lru_cache(64)  # a program's kernels mostly have the same options
-def _target_and_site(parsed: Parsed, emit: str, cwd: str, profile: Profile) -> tuple[str, Site]:
-    target = targets.combined(parsed.targets)
-    if (emit == "ltoir") != (options.LTO in parsed.options):
-        raise UsageError("with these options NVRTC makes no such output")
-    if emit == "ptx" and target.startswith("sm_"):
-        raise UsageError("NVRTC would also assemble this PTX")
-    site = Site(search=tuple(text.absolute(folder, cwd) for folder in parsed.folders), cwd=cwd)
-    return targets.with_output(target, emit)[0], profile.marked(site)
-
-
-def log(stored: str, built: Site, here: Site, as_written: Site, remarks: str) -> str:
-    """`remarks` are NVRTC's on the options as the caller gave them, overridden ones and all."""
-    if not stored:
-        return remarks
-    on_canonical_options = _REMARKS.match(stored)
-    assert on_canonical_options is not None
-    later = [x for x in on_canonical_options[0].splitlines(True) if x not in remarks]
-    rest = stored[on_canonical_options.end() :]
-    return remarks + "".join(later) + relocated(relocated(rest, built, here), here, as_written)
-
-
-def _located(name: str, cwd: str) -> str:
-    """A program's name as a site has it. CuPy's temporary folders hold no headers."""
+def _is_alone_in_a_temporary_folder(path: str) -> bool:
+    """As CuPy leaves a source that it has been given a name for."""
     import tempfile
 
-    folder, file = os.path.split(path := text.absolute(name, cwd))
-    if name.startswith("/") and folder.startswith(f"{tempfile.gettempdir()}/tmp"):
-        neighbours: list[str] = []
-        with suppress(OSError):
-            neighbours = os.listdir(folder)
-        if set(neighbours) <= {file} and os.path.dirname(folder) == tempfile.gettempdir():
-            return f"{NO_FOLDER}/{file}"
-    return path
+    folder, file = os.path.split(path)
+    if os.path.dirname(folder) != tempfile.gettempdir() or os.path.basename(folder)[:3] != "tmp":
+        return False
+    with suppress(OSError):
+        return set(os.listdir(folder)) <= {file}
+    return True
 
 
 def _saved_source(source: str) -> str:

@@ -17,6 +17,7 @@ NVRTC, NVCC, LINKER = "nvrtc", "nvcc", "nvjitlink"
 _SUPPORTED = ("13.6.", "14.0.", "14.1.", "14.2.", "14.3.")
 # A SHA-1, or in older releases an MD5, and beside it perhaps the source.
 _CACHED_NAMES = r"([0-9a-f]{40}|[0-9a-f]{32}(_2)?)\.(cubin|ltoir|hsaco)(\.cu|\.cpp)?"
+_UNKNOWN = "if the drop-in does not recognise it, `kcache run` serves it through the C library"
 _LINK = 'data cubin "cupy.ptx"\nfile library "libcudadevrt.a"\n'
 _INDEX_IS_32_BIT = r"(?:CArray<[\w:<> ]+, \d+, [01]|CIndexer<\d+), ([01])>"
 _START = "".join(f"#include <cupy/{name}.cuh>\n" for name in ("complex", "carray", "atomics"))
@@ -65,10 +66,6 @@ _HINTS = Hints(
 )
 
 
-def find(tool: str = NVRTC, library: str = "") -> Profile:
-    return CupyClient().profile(tool, library)
-
-
 def _for_nvrtc(afresh: bool) -> Profile:
     """With `afresh`, as a new process would find it, whatever this one has loaded."""
     package, version = installation.cupy()
@@ -76,7 +73,6 @@ def _for_nvrtc(afresh: bool) -> Profile:
         NVRTC, lambda: tools.named(NVRTC).identify(installation.nvrtc(package, version, afresh))
     )
     return Profile(
-        f"{__name__}:find",
         version,
         compiler,
         ("--ftz=true", "--device-as-default-execution-space"),
@@ -144,10 +140,10 @@ class CupyClient:
 
         if tool != LINKER:
             raise NoCompilerError(f"kcache does not know how CuPy would use {tool}")
-        finder, version, nvrtc, *_ = self.profile(NVRTC)
+        version, nvrtc, *_ = self.profile(NVRTC)
         folders = other_tools.device_runtime_folders(version, nvrtc)
         linker = _or_absent(LINKER, lambda: other_tools.linker(nvrtc))
-        return Profile(finder, version, linker, before=folders)
+        return Profile(version, linker, before=folders)
 
     def notice_upgrade(self) -> bool:
         is_same = all(library_identity.stamp(path) == s for path, s in [*self._stamps.items()])
@@ -185,5 +181,5 @@ def _verdict(profile: Profile) -> tuple[Health, str, str | None]:
     if tools.named(NVRTC).identify(library).identity != profile.compiler.identity:
         return Health.FAULT, f"{version} loads another NVRTC: {library}", remedy
     if not version.startswith(_SUPPORTED):
-        return Health.NOTE, f"{version} is not among 13.6 to 14.3", INSTALL_HINT
+        return Health.NOTE, f"{version} is not among 13.6 to 14.3", _UNKNOWN
     return Health.OK, version, None

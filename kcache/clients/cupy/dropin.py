@@ -7,17 +7,19 @@ import sys
 from collections.abc import Sequence
 from functools import partial
 
-from kcache.clients import callers
+from kcache.clients import callers, nvrtc_calls
 from kcache.clients.callers import Caller
 from kcache.clients.cupy import calls, patches
 from kcache.clients.cupy.client import NVCC, NVRTC, CupyClient
-from kcache.clients.cupy.patches import Compiled, NotStored, NvccCall, NvrtcCall
+from kcache.clients.cupy.patches import Compiled, NotStored, NvccCall
 from kcache.clients.cupy.read_ahead import ReadAhead
 from kcache.clients.fallback import Declined, Fallback
+from kcache.clients.nvrtc_calls import NvrtcCall
 from kcache.engine.engine import Engine
 from kcache.inputs.naming import first_kernel
 from kcache.model.reasons import Bypass
 from kcache.model.request import Job
+from kcache.support import run_link
 from kcache.support.errors import KcacheError, LoadError, UsageError
 from kcache.tools import tool
 from kcache.tools.log import relocated
@@ -35,6 +37,9 @@ def install(engine: Engine, client: CupyClient) -> None:
     if patches.is_recognised():
         client.keeps_compiler = True
         patches.patch(DropIn(engine, client))
+        return
+    if run_link.audit_library():  # which will see its compiles, unless its own cache has them
+        os.environ["CUPY_CACHE_IN_MEMORY"] = "1"
         return
     problem = "kcache does not recognise this CuPy (it knows 13.6 to 14.3)"
     if engine.is_frozen:
@@ -80,7 +85,7 @@ class DropIn:
         if isinstance(call, NvccCall):
             job = calls.nvcc_job(call, profile := self._client.profile(NVCC), name)
         else:
-            job, as_written = calls.job(call, profile := self._client.profile(NVRTC), name)
+            job, as_written = calls.nvrtc_job(call, profile := self._client.profile(NVRTC), name)
             # The job lacks what was overridden or dropped, and NVRTC may have a remark on that.
             is_verbatim = nvrtc_options.is_verbatim(call.options)
             if (remarks := "" if is_verbatim else patches.remarks_on(call.options)) is None:
@@ -92,7 +97,7 @@ class DropIn:
         if remarks is None:
             said = relocated(entry.log, entry.built.site, job.site)
         else:
-            said = calls.log(entry.log, entry.built.site, job.site, as_written, remarks)
+            said = nvrtc_calls.log(entry.log, entry.built.site, job.site, as_written, remarks)
         if entry.refused:
             if not all(map(tool.of(job).is_recordable, job.request.options)):
                 raise UsageError("an option that kcache does not know may be the cause")

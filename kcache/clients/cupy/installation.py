@@ -1,6 +1,5 @@
 """The NVRTC and the headers that this environment's CuPy uses, found without loading either."""
 
-import glob
 import importlib.util
 import json
 import os
@@ -11,7 +10,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from kcache.support import interpreter
+from kcache.support import interpreter, packages
 from kcache.support.errors import INSTALL_HINT, CompilerReplacedError, NoCompilerError
 from kcache.tools import library_identity
 
@@ -101,12 +100,7 @@ def _library_to_load(package: str, version: str) -> str:
 
 
 def nvrtc_wheels() -> list[str]:
-    return installed(_WHEEL_LIBRARIES)
-
-
-def installed(pattern: str, among: list[str] | None = None) -> list[str]:
-    sites = among or [folder for folder in sys.path if folder.endswith("-packages")]
-    return [path for each in sites for path in glob.glob(f"{glob.escape(each)}/{pattern}")]
+    return packages.files(_WHEEL_LIBRARIES)
 
 
 def _ask_python(code: str, *arguments: str) -> str:
@@ -160,12 +154,12 @@ def _headers_that_cupy_13_adds(package: str, cuda: tuple[int, ...]) -> list[str]
         machine = os.uname().machine.replace("aarch64", "sbsa")
         return [f"{sys.prefix}/targets/{machine}-linux/include", f"{sys.prefix}/include"]
     wheel, folder = ("_cu12", "cuda_runtime") if cuda[0] == 12 else ("", f"cu{cuda[0]}")
-    records = installed(f"nvidia_cuda_runtime{wheel}-{cuda[0]}.{cuda[1]}.*dist-info")
+    records = packages.files(f"nvidia_cuda_runtime{wheel}-{cuda[0]}.{cuda[1]}.*dist-info")
     return [f"{os.path.dirname(record)}/nvidia/{folder}/include" for record in records[:1]]
 
 
 def _runtime_headers() -> tuple[str, ...]:
-    wheels = installed(_WHEEL_HEADER, site.getsitepackages())
+    wheels = packages.files(_WHEEL_HEADER, site.getsitepackages())
     if len(wheels) == 1:  # cuda-pathfinder would choose it too, but takes long to import
         return (os.path.dirname(wheels[0]),)
     from cuda import pathfinder

@@ -1,13 +1,12 @@
 """The nvcc, the nvJitLink and the libcudadevrt.a that go with this CuPy, found with no process."""
 
 import os
-import re
 from collections.abc import Iterator
 from contextlib import suppress
 
 from kcache.clients.cupy import installation
 from kcache.model.request import Compiler
-from kcache.support import shared_libraries
+from kcache.support import packages, shared_libraries
 from kcache.support.errors import INSTALL_HINT, NoCompilerError
 from kcache.tools import library_identity, tool
 
@@ -26,26 +25,22 @@ def _roots_for_nvcc(version: str, nvrtc: Compiler) -> Iterator[str]:
     """CuPy 14 asks cuda-pathfinder first, which would start a process for the last of these."""
     if not version.startswith("13."):
         for name in ("cu13", "cuda_nvcc"):
-            yield from installation.installed(f"nvidia/{name}")
+            yield from packages.files(f"nvidia/{name}")
         variables = os.environ.get
         yield from filter(None, [variables("CONDA_PREFIX")])
         yield from filter(None, [variables("CUDA_PATH") or variables("CUDA_HOME")])
         for major in (13, 12):
             if runtime := shared_libraries.find(f"libcudart.so.{major}"):
-                yield _root_of(runtime)
+                yield shared_libraries.cuda_root(runtime)
                 break
     yield from _cuda_path(version, nvrtc)
-
-
-def _root_of(library: str) -> str:
-    return re.sub(r"(/targets/[^/]+)?/[^/]+/[^/]+$", "", os.path.realpath(library))
 
 
 def _cuda_path(version: str, nvrtc: Compiler) -> tuple[str, ...]:
     """Where CuPy takes CUDA to be."""
     if version.startswith("13."):
         return installation.cuda_path_of_cupy_13()
-    return (_root_of(nvrtc.path) if nvrtc.path else "/usr/local/cuda",)
+    return (shared_libraries.cuda_root(nvrtc.path) if nvrtc.path else "/usr/local/cuda",)
 
 
 def device_runtime_folders(version: str, nvrtc: Compiler) -> tuple[str, ...]:
@@ -54,7 +49,7 @@ def device_runtime_folders(version: str, nvrtc: Compiler) -> tuple[str, ...]:
     folders = [
         f"{r}/{lib}" for r in roots for lib in ("lib64", "lib", f"targets/{machine}-linux/lib")
     ]
-    folders += installation.installed("nvidia/cu*/lib")
+    folders += packages.files("nvidia/cu*/lib")
     return tuple(f for f in folders if os.path.isfile(f"{f}/{DEVICE_RUNTIME}"))[:1]
 
 
@@ -63,7 +58,7 @@ def linker(nvrtc: Compiler) -> Compiler:
     needed = library_identity.release(nvrtc.identity)
     name = f"libnvJitLink.so.{needed[0] if needed else '1[23]'}"
     beside = [f"{os.path.dirname(nvrtc.path)}/{name}"] if nvrtc.path else []
-    for path in filter(os.path.exists, [*installation.installed(f"nvidia/*/lib/{name}"), *beside]):
+    for path in filter(os.path.exists, [*packages.files(f"nvidia/*/lib/{name}"), *beside]):
         with suppress(NoCompilerError):
             found = tool.named("nvjitlink").identify(path)
             if library_identity.release(found.identity) >= needed:

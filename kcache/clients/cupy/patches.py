@@ -13,6 +13,8 @@ from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple, Protocol
 
 from kcache.clients.fallback import Declined
+from kcache.clients.native.aside import unseen
+from kcache.clients.nvrtc_calls import STOP, NvrtcCall, remarks_in
 from kcache.model.reasons import Bypass
 from kcache.model.request import UNNAMED, Job
 from kcache.support.errors import RefusedError
@@ -28,16 +30,6 @@ _EXPECTED = {
     "_is_cudadevrt_needed": {"options"},
     "CompileException": {"msg", "source", "name", "options"},
 }
-
-
-class NvrtcCall(NamedTuple):
-    """What CuPy hands to NVRTC."""
-
-    source: str
-    name: str
-    options: tuple[str, ...]
-    emit: str
-    name_expressions: Sequence[str]
 
 
 class NvccCall(NamedTuple):
@@ -244,7 +236,8 @@ def _patch_nvrtc(handler: Handler) -> None:
     @_wrap(compiler, "_jitify_prep")
     def jitify(original: Any, source: str, *args: Any, **kwargs: Any) -> Any:
         _answer(handler, source, Declined(Bypass.JITIFY))  # now, since its search takes a minute
-        prepared = original(source, *args, **kwargs)
+        with unseen():
+            prepared = original(source, *args, **kwargs)
         _route.has_jitified = True
         return prepared
 
@@ -266,7 +259,8 @@ def _patch_nvrtc(handler: Handler) -> None:
         except RefusedError as error:
             raise compiler.CompileException(error.log, program.src, program.name, options) from None
         if result is None:
-            return original(program, options, log_stream)
+            with unseen():
+                return original(program, options, log_stream)
         if log_stream is not None:
             log_stream.write(result.log)
         _route.compiled = result if _route.ours else None
@@ -362,21 +356,17 @@ def has_nvrtc() -> bool:
 
 @functools.lru_cache(256)
 def remarks_on(options: tuple[str, ...]) -> str | None:
-    """The warnings of CuPy's own NVRTC about these options, or None if it refuses them.
-
-    An unknown option at the end stops it before it compiles anything.
-    """
+    """The warnings of CuPy's own NVRTC about these options, or None if it refuses them."""
     if not has_nvrtc():
         return ""
-    nvrtc, stop = _compiler().nvrtc, "--kcache-stop"
+    nvrtc = _compiler().nvrtc
     program = nvrtc.createProgram("", UNNAMED, (), ())
     try:
-        with suppress(nvrtc.NVRTCError):
-            nvrtc.compileProgram(program, (*options, stop))
-        *remarks, last = nvrtc.getProgramLog(program).splitlines(keepends=True) or [""]
+        with suppress(nvrtc.NVRTCError), unseen():
+            nvrtc.compileProgram(program, (*options, STOP))
+        return remarks_in(nvrtc.getProgramLog(program))
     finally:
         nvrtc.destroyProgram(program)
-    return "".join(remarks) if stop in last else None
 
 
 def count_unrecognised(bypassed: Callable[[], None]) -> None:

@@ -19,12 +19,22 @@ from kcache.tools.tool import Features, Product, Terms
 from kcache.tools.trace import Trace
 
 _NUMBERS = {kind: number for number, kind in inputs.KINDS.items()}
-_GETTERS = {"cubin": "LinkedCubin", "ptx": "LinkedPtx"}
+# The logs come first, since a getter that fails may add to them.
+_GETTERS = {
+    "info log": "InfoLog",
+    "error log": "ErrorLog",
+    "cubin": "LinkedCubin",
+    "ptx": "LinkedPtx",
+}
 _MISHAP = re.compile(r"(?i)out of memory|memory allocation fail|bad_alloc|thread ?pool")
 
 
 class _Failed(Exception):
     """A call gave a status other than success."""
+
+    def __init__(self, function: str, status: int) -> None:
+        super().__init__(f"nvJitLink{function} failed with status {status}")
+        self.status = status
 
 
 class LinkRunner:
@@ -47,7 +57,7 @@ class LinkRunner:
         function = getattr(self._library, f"nvJitLink{name}", None)
         function = function or self._library[f"__nvJitLink{name}_{self._series[0]}_0"]
         if status := function(*arguments):
-            raise _Failed(f"nvJitLink{name} failed with status {status}")
+            raise _Failed(name, status)
 
     def run(self, job: Job, terms: Terms) -> Product:
         request, handle = job.request, ctypes.c_void_p()
@@ -63,34 +73,34 @@ class LinkRunner:
             for kind, data, name in given:
                 self._call("AddData", handle, kind, data, ctypes.c_size_t(len(data)), name)
             self._call("Complete", handle)
-            outputs = {request.emit: self._output(handle, _GETTERS[request.emit])}
+            self._output(handle, request.emit)
         except _Failed as error:
             failure = str(error)
-        said, errors = (self._log(handle, kind) for kind in ("InfoLog", "ErrorLog"))
+        for kind_of_output in _GETTERS if handle else ():
+            try:
+                outputs[kind_of_output] = self._output(handle, kind_of_output)
+            except _Failed as error:
+                outputs[f"{kind_of_output} status"] = bytes([error.status])
         with suppress(_Failed):
             self._call("Destroy", ctypes.byref(handle))
-        if failure and _MISHAP.search(errors):
-            raise InternalError(f"{job.name} failed to link", errors)
+        log = text.decode(outputs.get("error log", b"") + outputs.get("info log", b"")).replace(
+            "\0", ""
+        )
+        if failure and _MISHAP.search(log):
+            raise InternalError(f"{job.name} failed to link", log)
         record = Record(trace, request, replay)
         for each in inputs.read(request.source):
             if each.is_file and each.name:
                 record.ask("search", SOURCE, each.name)
         record.follow()
-        return Product(
-            outputs, *record.finish(), log=errors or failure, report=said * (not failure)
-        )
+        return Product({} if failure else outputs, *record.finish(), log=log or failure)
 
     def _output(self, handle: ctypes.c_void_p, kind: str) -> bytes:
         size = ctypes.c_size_t()
-        self._call(f"Get{kind}Size", handle, ctypes.byref(size))
+        self._call(f"Get{_GETTERS[kind]}Size", handle, ctypes.byref(size))
         buffer = ctypes.create_string_buffer(size.value + 1)  # a log's size may lack its NUL
-        self._call(f"Get{kind}", handle, buffer)
+        self._call(f"Get{_GETTERS[kind]}", handle, buffer)
         return buffer.raw[:-1]
-
-    def _log(self, handle: ctypes.c_void_p, kind: str) -> str:
-        with suppress(_Failed):
-            return text.decode(self._output(handle, kind)) if handle else ""
-        return ""
 
 
 def _contents(job: Job, replay: Replay, trace: Trace) -> Iterator[tuple[int, bytes, bytes | None]]:

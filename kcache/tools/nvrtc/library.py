@@ -6,9 +6,10 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from kcache.model import targets
 from kcache.support import text
 
-_OUTPUTS = {"cubin": "CUBIN", "ptx": "PTX", "ltoir": "LTOIR"}
+_OUTPUTS = {"cubin": "CUBIN", targets.BOTH: "CUBIN", "ptx": "PTX", "ltoir": "LTOIR"}
 _REFUSALS = (5, 6)  # NVRTC_ERROR_INVALID_OPTION and NVRTC_ERROR_COMPILATION
 # Some of NVRTC's phases report their own troubles as errors in the kernel.
 _MISHAP = re.compile(
@@ -23,6 +24,7 @@ class Compiled(NamedTuple):
     lowered_names: dict[str, str]
     log: str
     is_refused: bool = False  # it failed for what it was given, and not for how things were
+    ptx: bytes = b""  # if it was asked for beside a cubin
 
 
 class Nvrtc:
@@ -78,7 +80,9 @@ class Nvrtc:
                 return Compiled(None, {}, log, status in _REFUSALS and not _MISHAP.search(log))
             lowered = {name: self._lowered(program, name) for name in name_expressions}
             binary = self._output(program, _OUTPUTS[emit])
-            return Compiled(binary.rstrip(b"\0") if emit == "ptx" else binary, lowered, log)
+            binary = binary.rstrip(b"\0") if emit == "ptx" else binary
+            ptx = self._output(program, "PTX").rstrip(b"\0") if emit == targets.BOTH else b""
+            return Compiled(binary, lowered, log, ptx=ptx)
         finally:
             library.nvrtcDestroyProgram(ctypes.byref(program))
 

@@ -66,6 +66,7 @@ _WHOLE_PROGRAM_WORDS = {"-dw", "--device-w", "-rdc=false", _WHOLE_PROGRAM}
 _REPLACEABLE = re.compile(
     r"--std=c\+\+(03|11|14|17|20)|--(ftz|relocatable-device-code)=(true|false)"
 )
+_ADDING_UP = ("--pre-include", "--ptxas-options", "-Xcudafe", "--diag-suppress")
 _SPACE = " \t\n\r\f\v"
 
 
@@ -154,6 +155,13 @@ def is_verbatim(arguments: tuple[str, ...]) -> bool:
     """Whether the canonical form has a word for each argument, having dropped and merged none."""
     options, folders, targets = _parse(arguments)
     return len(targets) == 1 and len(options) + len(folders) + 1 == len(arguments)
+
+
+def overrides_any(arguments: tuple[str, ...]) -> bool:
+    """Whether one of them contradicts another, which the canonical form may then lack."""
+    pairs = set(_flags_and_values(_words(arguments)))
+    flags = [flag for flag, value in pairs if value and flag not in ("-D", "-U", "-I", *_ADDING_UP)]
+    return len(set(flags)) < len(flags)
 
 
 def values(options: Iterable[str], flag: str) -> list[str]:

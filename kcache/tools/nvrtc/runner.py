@@ -13,7 +13,7 @@ from kcache.support.errors import (
     UnknownTargetError,
 )
 from kcache.tools import tool
-from kcache.tools.binaries import holds_source_name
+from kcache.tools.binaries import holds_source_name, holds_text
 from kcache.tools.line_paths import line_directive
 from kcache.tools.nvrtc import advice, doubts, options
 from kcache.tools.nvrtc.header_shelf import Shelf
@@ -59,7 +59,7 @@ class NvrtcRunner:
         self._raise_unless_answered(job, result)
         binary = result.binary or b""
         product = Product(
-            {request.emit: binary} if binary else {},
+            {kind: data for kind, data in [("ptx", result.ptx), (request.emit, binary)] if data},
             includes=None,
             lowered_names=result.lowered_names,
             log=result.log,
@@ -75,6 +75,8 @@ class NvrtcRunner:
         if is_relocatable and holds_source_name(binary, request.emit):
             name = text.from_path(os.path.basename(job.site.origin))
             includes = includes.with_condition("name", name)
+        if job.site.client and _may_hold_its_name(job, result):
+            includes = includes.with_condition("called", text.from_path(job.site.called))
         includes = doubts.cleared(Inputs(request, includes, copies), binary, job.compiler.identity)
         return product._replace(includes=includes, copies=copies)
 
@@ -92,3 +94,14 @@ class NvrtcRunner:
                 failed,
                 "with these options NVRTC makes no such output; for LTO IR, use --emit ltoir",
             )
+
+
+def _may_hold_its_name(job: Job, result: Result) -> bool:
+    """As `assert` does. LTO IR can't be read, and code may only compute with `__FILE__`."""
+    texts = [job.request.source, *job.request.options, *dict(job.request.headers).values()]
+    is_named = any("__FILE__" in each or "__BASE_FILE__" in each for each in texts)
+    return (
+        is_named
+        or job.request.emit == "ltoir"
+        or holds_text(result.ptx or result.binary or b"", job.site.called)
+    )

@@ -4,6 +4,7 @@ import os
 from contextlib import suppress
 from typing import NamedTuple
 
+from kcache.model import targets
 from kcache.model.request import NO_FOLDER, Request
 from kcache.support import text
 from kcache.tools import ptxas
@@ -25,6 +26,7 @@ class Result(NamedTuple):
     report: str
     trace: Trace
     is_refused: bool
+    ptx: bytes = b""  # if it was asked for beside a cubin
 
 
 class Session:
@@ -54,7 +56,7 @@ class Session:
             os.chdir(trace.site.cwd or "/")  # debug information spells relative paths from here
         except OSError:
             os.chdir("/")
-        binary, lowered_names, log, is_refused = self.nvrtc.compile(
+        binary, lowered_names, log, is_refused, ptx = self.nvrtc.compile(
             source,
             text.from_path(trace.site.origin),
             [*self._options(request, trace), *extra],
@@ -66,14 +68,16 @@ class Session:
             self._tracer.finish()
         log, report = ptxas.split_off_report(log, request.options)
         log = log.replace(f"{NO_FOLDER}/", "")
-        return Result(binary, lowered_names, log, report, trace, is_refused)
+        return Result(binary, lowered_names, log, report, trace, is_refused, ptx)
 
     def _options(self, request: Request, trace: Trace) -> list[str]:
         options = [f"-I{text.from_path(folder)}" for folder in (BEACON, *trace.site.search)]
-        options += [*request.options, f"--gpu-architecture={request.arch}"]
+        options += request.options
+        if request.arch != targets.DEFAULT:
+            options.append(f"--gpu-architecture={request.arch}")
         if request.emit == "ltoir":
             options.append(nvrtc_options.LTO)
-        if request.emit == "cubin":
+        if request.emit in ("cubin", targets.BOTH):
             options.append(ptxas.VERBOSE)
         if self.nvrtc.version >= (12, 9):
             options.append("--no-cache")

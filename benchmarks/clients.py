@@ -1,0 +1,105 @@
+"""Programs that call NVRTC by themselves, with a full store against without kcache.
+
+python benchmarks/clients.py [ROW]...
+
+The rows are the programs in programs/, `import` and `miss`. All but the last need a GPU. It needs
+gcc too, and exits 1 if a target is missed.
+"""
+
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from measure import KCACHE, median, run
+
+from kcache.clients import profiles
+from kcache.support import libraries
+
+HERE = Path(__file__).resolve().parent
+PROGRAMS = ["compute", "core", "special", "water"]
+NVRTC = """
+import ctypes, os, sys, time
+nvrtc = ctypes.CDLL(sys.argv[1])
+def compile_it(source, *options):
+    program, started = ctypes.c_void_p(), time.perf_counter()
+    nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.encode(), None, 0, None, None)
+    words = (ctypes.c_char_p * (len(options) + 1))(b"-arch=sm_90", *map(os.fsencode, options))
+    assert not nvrtc.nvrtcCompileProgram(program, len(words), words)
+    return time.perf_counter() - started
+compile_it("")  # so that the desk and the service are up
+"""
+THEN_RUN = NVRTC + "import subprocess; sys.exit(subprocess.call(sys.argv[2:]))"
+MISSES = {
+    "a small kernel": ("", "x[i] = sinf(x[i]) + powf(x[i], N)", 20),
+    "cuda_fp16.h": ("cuda_fp16.h", "x[i] = __half2float(hsin(__float2half(x[i] + N)))", 1),
+    "CUB": ("cub/block/block_reduce.cuh", "x[i] = cub::BlockReduce<float, 64>().Sum(x[i] + N)", 1),
+}
+
+
+class Bench:
+    def __init__(self, folder):
+        self.folder, self.rows, self.profile = Path(folder), [], profiles.find()
+        shutil.copy(libraries.path("audit"), folder)
+        stopwatch = ["-O2", "-shared", "-fPIC", HERE / "stopwatch.c", "-o", f"{folder}/client.so"]
+        subprocess.run(["gcc", *stopwatch], check=True)
+
+    def fresh(self, store=None):
+        """A new home folder, so that no library has a cache of its own."""
+        home = tempfile.mkdtemp(dir=self.folder)
+        os.mkdir(f"{home}/.cache")
+        folders = {"HOME": home, "XDG_CACHE_HOME": f"{home}/.cache", "OPENMM_CACHE_DIR": home}
+        return folders | {"KCACHE_DIR": store or f"{home}/store", "CUDA_CACHE_PATH": home}
+
+    def add(self, name, ours, peer, target):
+        self.rows.append(peer / ours >= target)
+        print(f"{name:<34}{ours:7.3f} s against {peer:7.3f} s: {peer / ours:6.2f} ({target:.2f})")
+
+    def program(self, name):
+        program, store = [sys.executable, HERE / f"programs/{name}.py"], self.folder / name
+        timed = ["env", f"LD_AUDIT={self.folder}/audit.so"]
+        stock = run([*timed, *program], self.fresh())
+        run([*KCACHE, "run", "--", *program], self.fresh(store))
+        ours = [*KCACHE, "run", "--frozen", "--strict", "--"]
+        started = [*ours, sys.executable, "-c", THEN_RUN, self.profile.compiler.path]
+        run([*KCACHE, "run", "--", *started[len(ours) :], "true"], self.fresh(store))
+        timed.append(f"STOPWATCH_CLIENT={libraries.path('client')}")
+        inner = median([run([*started, *timed, *program], self.fresh(store)) for _ in range(3)])
+        self.add(f"{name}: in the compilers", inner.inner, stock.inner, 10)
+        whole = median([run([*ours, *program], self.fresh(store)) for _ in range(3)])
+        self.add(f"{name}: as a whole", whole.wall, stock.wall, 6 if name == "compute" else 0)
+
+    def import_torch(self):
+        command = [*KCACHE, "run", "--", sys.executable, "-c", "import torch"]
+        settings = [self.fresh() | {"KCACHE_CLIENTS": each} for each in ("all", "cupy")]
+        times = [[run(command, env).wall for env in settings] for _ in range(15)]
+        self.add("import torch", *map(statistics.median, zip(*times, strict=True)), 1 / 1.02)
+
+    def miss(self):
+        for name, (header, body, count) in MISSES.items():
+            source = f"#include <{header}>\n" * bool(header)
+            source += f"__global__ void k(float* x) {{ int i = threadIdx.x; {body}; }}"
+            code = f"times = [compile_it({source!r}, f'-DN={{n}}', *sys.argv[2:]) for n in range({count})]"
+            code = f"{NVRTC}\n{code}\nprint(f'{{sum(times) / len(times):f}}', file=sys.stderr)"
+            folders = [f"-I{folder}" for folder in self.profile.folders]
+            bare = [sys.executable, "-c", code, self.profile.compiler.path, *folders]
+            commands = ([*KCACHE, "run", "--", *bare], bare)
+            env = {"CUDA_CACHE_DISABLE": 1}
+            times = [[run(each, self.fresh() | env).inner for each in commands] for _ in range(3)]
+            self.add(f"a miss: {name}", *map(statistics.median, zip(*times, strict=True)), 1 / 1.2)
+
+
+def main():
+    with tempfile.TemporaryDirectory() as folder:
+        bench = Bench(folder)
+        others = {"import": bench.import_torch, "miss": bench.miss}
+        for row in sys.argv[1:] or [*PROGRAMS, *others]:
+            others[row]() if row in others else bench.program(row)
+    return not all(bench.rows)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,85 @@
+"""A call to nvrtcCompileProgram as a job, and the job's entry as the getters would give it."""
+
+import re
+from collections.abc import Iterator
+from functools import lru_cache
+
+from kcache.clients import nvrtc_calls
+from kcache.clients.native.fields import Field
+from kcache.clients.nvrtc_calls import STOP, NvrtcCall
+from kcache.engine.engine import Engine
+from kcache.inputs.naming import first_kernel
+from kcache.model import targets
+from kcache.model.client import Profile
+from kcache.model.entry import Entry
+from kcache.model.request import Compiler, Job, Request, Site
+from kcache.service.connection import Cancel
+from kcache.support import text
+from kcache.support.errors import UsageError
+from kcache.tools.nvrtc import options
+
+COMPILATION_ERROR = b"\x06"
+
+# The caller's own precompiled headers, and outputs that have no getter here.
+_NOT_UNDERSTOOD = r"\s*--?([\w-]*(pch|tile)|gen-opt-lto)"
+
+
+def _texts(fields: list[Field], letter: str) -> list[str]:
+    return [text.decode(data) for each, data in fields if each == letter]
+
+
+def kernel_name(fields: list[Field]) -> str:
+    expressions = (re.sub(r".*::|^&", "", each.partition("<")[0]) for each in _texts(fields, "e"))
+    return next(filter(str.isidentifier, expressions), "") or first_kernel(
+        "".join(_texts(fields, "s"))
+    )
+
+
+class Compile:
+    """Raises UsageError for a call that is best left to the real library."""
+
+    def __init__(self, fields: list[Field], profile: Profile, name: str, site: Site) -> None:
+        """`site` has the caller's folder, its name and its library."""
+        self._options = given = tuple(_texts(fields, "o"))
+        parsed, names = options.parse(given), _texts(fields, "i")
+        if odd := [option for option in given if re.match(_NOT_UNDERSTOOD, option)]:
+            raise UsageError(f"what {odd[0]} makes can't be cached")
+        if len(set(names)) < len(names):
+            raise UsageError("two of its headers have one name")
+        is_real = bool(parsed.targets) and targets.combined(parsed.targets).startswith("sm_")
+        emit = "ltoir" if options.LTO in parsed.options else targets.BOTH if is_real else "ptx"
+        source, program = ("".join(_texts(fields, letter)) for letter in "sn")
+        headers = dict(zip(names, _texts(fields, "h"), strict=True))
+        call = NvrtcCall(source, program, given, emit, _texts(fields, "e"), headers)
+        self.job, self._as_written = nvrtc_calls.job(call, profile, name, site)
+        self._remarks = ""
+
+    def check_options(self, engine: Engine) -> None:
+        """The job lacks what was overridden, and NVRTC may have a remark on that."""
+        if options.overrides_any(self._options):
+            self._remarks = _remarks_on(engine, self.job.compiler, self._options)
+
+    def answer(self, entry: Entry) -> Iterator[Field]:
+        sites = (entry.built.site, self.job.site, self._as_written)
+        log = nvrtc_calls.log(entry.log, *sites, self._remarks)
+        is_about_options = "nvrtc: error:" in log or not all(
+            map(options.is_recordable, self.job.request.options)
+        )
+        if entry.refused and is_about_options:
+            raise UsageError("NVRTC refuses its options")  # with a status of its own
+        yield "S", COMPILATION_ERROR if entry.refused else b"\0"
+        yield "L", b"\0%s\0" % text.encode(log)
+        if not entry.refused:
+            yield from (("E", text.encode(f"{k}\0{v}")) for k, v in entry.lowered_names.items())
+            for kind, data in ({entry.emit: entry.binary} | dict(entry.other_outputs)).items():
+                letter = {"ltoir": "I", "ptx": "P"}.get(kind, "C")
+                yield letter, b"\0" + data + b"\0" * (letter == "P")
+
+
+@lru_cache(256)
+def _remarks_on(engine: Engine, compiler: Compiler, given: tuple[str, ...]) -> str:
+    request = Request("", (*given, STOP), targets.DEFAULT, "ptx")
+    log = engine.try_compile(Job(request, Site(), "options", compiler), {}, Cancel()).log
+    if (remarks := nvrtc_calls.remarks_in(log)) is None:
+        raise UsageError("NVRTC refuses its options")
+    return remarks

@@ -1,0 +1,59 @@
+"""The compilers that programs load by themselves: their names in recordings, and their profiles."""
+
+import os
+import re
+import sys
+from collections.abc import Iterator
+
+from kcache.inputs import portable
+from kcache.model.client import Profile
+from kcache.model.request import Compiler
+from kcache.support import packages, shared_libraries
+from kcache.support.errors import NoCompilerError
+from kcache.tools import tool as tools
+
+_SONAME = r"lib(nvrtc|nvJitLink)[\w.-]*?\.so\.\d+"
+
+
+def name_of(path: str) -> str:
+    """`package:nvidia/cu13/lib/libnvrtc.so.13` if a package has it, and else `libnvrtc.so.13`."""
+    folder, file = os.path.split(path)
+    if packages.is_installed(folder) and (name := portable.in_a_package(path)):
+        return name
+    return soname[0] if (soname := re.match(_SONAME, file)) else file
+
+
+def profile(tool: str, name: str, path: str = "") -> Profile:
+    """For the library at `path`, or else the one here that has this name."""
+    try:
+        path = path or next(filter(os.path.isfile, _places(name)), "")
+        if not path:
+            raise NoCompilerError(
+                f"{name} is not installed; install it, or add its folder to LD_LIBRARY_PATH"
+            )
+        compiler = tools.named(tool).identify(os.path.realpath(path))
+    except NoCompilerError as error:
+        return Profile("", Compiler.absent(tool, str(error)), library=name)
+    root = shared_libraries.cuda_root(path)
+    is_cudas_alone = os.path.basename(root).startswith("cuda")  # unlike /usr, or a conda prefix
+    return Profile("", compiler, library=name, root=root if is_cudas_alone else "")
+
+
+def _places(name: str) -> Iterator[str]:
+    """A recording is only data, so it can't have a library loaded from a place of its choosing."""
+    if not (soname := re.match(_SONAME, os.path.basename(name))):
+        return
+    if "/" in name:
+        path = portable.decode(name, "/") or ""
+        if name.startswith("package:") and packages.is_installed(os.path.dirname(path)):
+            yield path
+        return
+    yield shared_libraries.find(soname[0])
+    roots = (
+        os.environ.get("CUDA_PATH"),
+        os.environ.get("CUDA_HOME"),
+        sys.prefix,
+        "/usr/local/cuda",
+    )
+    yield from (f"{root}/{lib}/{soname[0]}" for root in roots if root for lib in ("lib64", "lib"))
+    yield from packages.files(f"nvidia/*/lib/{soname[0]}")

@@ -1,0 +1,38 @@
+"""The profiles of all clients: CuPy's, and one for each compiler that a program loads by itself."""
+
+from kcache.clients.cupy.client import NVRTC, CupyClient
+from kcache.model.client import Profile
+
+FINDER = f"{__name__}:find"  # for the workers of a cluster
+
+
+def find(tool: str = NVRTC, library: str = "") -> Profile:
+    return Profiles().profile(tool, library)
+
+
+class Profiles(CupyClient):
+    """See `Client`. A `library` stands for the native client."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._of_libraries: dict[tuple[str, str], Profile] = {}
+
+    def profile(self, tool: str, library: str = "", /) -> Profile:
+        if not library:
+            return super().profile(tool)
+        if (tool, library) not in self._of_libraries:
+            from kcache.clients.native import libraries
+
+            self._of_libraries[tool, library] = libraries.profile(tool, library)
+        return self._of_libraries[tool, library]
+
+    def loaded(self, tool: str, path: str) -> Profile:
+        """For the very library that a program has loaded."""
+        from kcache.clients.native import libraries
+
+        name = libraries.name_of(path)
+        profile = self._of_libraries[tool, name] = libraries.profile(tool, name, path)
+        return profile
+
+    def known_profiles(self) -> tuple[Profile, ...]:
+        return (*super().known_profiles(), *list(self._of_libraries.values()))

@@ -1,0 +1,246 @@
+// Nothing stays open between two calls, so the program may fork or close every descriptor.
+// docs/service.md has the protocol.
+
+#define _GNU_SOURCE
+#include "desk.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <signal.h>
+#include <spawn.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/socket.h>
+#include <sys/un.h>
+#include <sys/wait.h>
+#include <time.h>
+#include <unistd.h>
+
+enum { VERSION = 1, SILENCE_SECONDS = 30, REST_SECONDS = 30, TRIES = 3, MOST_WORDS = 256 };
+enum { MARK_OF_A_LOST_CALL = 5 }; // as in kcache/support/run_link.py
+
+struct __attribute__((packed)) start {
+    char magic[2];
+    uint16_t version;
+    uint32_t head_size, payload_size;
+};
+
+// FNV-1a.
+static uint64_t hash(const void *bytes, size_t size) {
+    uint64_t sum = 0xcbf29ce484222325;
+    for (size_t i = 0; i < size; i++) {
+        sum = (sum ^ ((const unsigned char *)bytes)[i]) * 0x100000001b3;
+    }
+    return sum;
+}
+
+// Adler-32, which the desk can work out quickly too.
+static uint32_t checksum(const char *bytes, size_t size) {
+    uint64_t low = 1, high = 0;
+    for (size_t i = 0; i < size; i++) {
+        low += (unsigned char)bytes[i];
+        high += low;
+        if (i % 65536 == 65535 || i == size - 1) {
+            low %= 65521, high %= 65521;
+        }
+    }
+    return high << 16 | low;
+}
+
+// Processes share a desk if they would read the same settings and see the same files.
+static void name_desk(char *name, size_t size) {
+    static const char *const variables[] = {"KCACHE_", "HOME=", "XDG_", "AWS_", "LD_LIBRARY_PATH="};
+    static const char *const spaces[] = {"/proc/self/ns/mnt", "/proc/self/ns/pid"};
+    uint64_t sum = 0;
+    for (char **variable = environ; variable && *variable; variable++) {
+        for (size_t i = 0; i < sizeof variables / sizeof *variables; i++) {
+            if (!strncmp(*variable, variables[i], strlen(variables[i]))) {
+                sum += hash(*variable, strlen(*variable));
+            }
+        }
+    }
+    for (size_t i = 0; i < sizeof spaces / sizeof *spaces; i++) {
+        char link[64];
+        ssize_t length = readlink(spaces[i], link, sizeof link);
+        sum += hash(link, length > 0 ? length : 0);
+    }
+    (void)snprintf(name, size, "kcache-desk-%d-%u-%016lx", VERSION, geteuid(), sum);
+}
+
+static int connect_to(const char *name) {
+    struct sockaddr_un address = {.sun_family = AF_UNIX};
+    struct timeval silence = {.tv_sec = SILENCE_SECONDS};
+    struct ucred peer;
+    socklen_t size = sizeof peer;
+    memcpy(address.sun_path + 1, name, strlen(name));
+    int channel = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
+    if (channel < 0) {
+        return -1;
+    }
+    if (setsockopt(channel, SOL_SOCKET, SO_RCVTIMEO, &silence, sizeof silence) ||
+        setsockopt(channel, SOL_SOCKET, SO_SNDTIMEO, &silence, sizeof silence) ||
+        connect(channel, (struct sockaddr *)&address,
+                offsetof(struct sockaddr_un, sun_path) + 1 + strlen(name)) ||
+        getsockopt(channel, SOL_SOCKET, SO_PEERCRED, &peer, &size) || peer.uid != geteuid()) {
+        close(channel);
+        return -1;
+    }
+    return channel;
+}
+
+// The command has a word a line. Its two empty ones are for the desk's name and its first client.
+// It ends as soon as the socket is there, and leaves the desk behind as no child of ours.
+static void start_desk(const char *lines, char *name) {
+    char *command = strdup(lines), *rest = command, *words[MOST_WORDS + 1] = {0}, client[32];
+    (void)snprintf(client, sizeof client, "%d native", getpid());
+    for (int count = 0, gaps = 0; rest && count < MOST_WORDS; count++) {
+        char *word = strsep(&rest, "\n");
+        words[count] = *word ? word : gaps++ ? client : name;
+    }
+    posix_spawn_file_actions_t actions;
+    posix_spawnattr_t attributes;
+    sigset_t none, all;
+    sigemptyset(&none);
+    sigfillset(&all);
+    posix_spawn_file_actions_init(&actions);
+    const char *level = getenv("KCACHE_LOG");
+    for (int fd = 0; fd < (level && !strcmp(level, "debug") ? 2 : 3); fd++) {
+        posix_spawn_file_actions_addopen(&actions, fd, "/dev/null", O_RDWR, 0);
+    }
+    posix_spawnattr_init(&attributes);
+    posix_spawnattr_setsigmask(&attributes, &none);
+    posix_spawnattr_setsigdefault(&attributes, &all);
+    posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETPGROUP | POSIX_SPAWN_SETSIGMASK |
+                                              POSIX_SPAWN_SETSIGDEF);
+    pid_t pid = 0;
+    if (command && !posix_spawn(&pid, words[0], &actions, &attributes, words, environ)) {
+        while (waitpid(pid, NULL, 0) < 0 && errno == EINTR) {
+        }
+    }
+    posix_spawnattr_destroy(&attributes);
+    posix_spawn_file_actions_destroy(&actions);
+    free(command);
+}
+
+static bool send_all(int channel, const void *bytes, size_t size) {
+    for (size_t done = 0; done < size;) {
+        ssize_t more = send(channel, (const char *)bytes + done, size - done, MSG_NOSIGNAL);
+        if (more < 0 && errno != EINTR) {
+            return false;
+        }
+        done += more > 0 ? more : 0;
+    }
+    return true;
+}
+
+static time_t now(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return time.tv_sec;
+}
+
+// A signal starts the socket's own time limit afresh, so a profiler's timer would keep it off.
+static bool receive_all(int channel, void *bytes, size_t size) {
+    time_t deadline = now() + SILENCE_SECONDS;
+    for (size_t done = 0; done < size;) {
+        errno = 0;
+        ssize_t more = recv(channel, (char *)bytes + done, size - done, 0);
+        if (more < 0 && errno == EINTR && now() > deadline) {
+            errno = EAGAIN;
+        }
+        if (more <= 0 && errno != EINTR) {
+            return false;
+        }
+        done += more > 0 ? more : 0;
+    }
+    return true;
+}
+
+// A message with no payload says that the desk is still at work. An answer ends with its checksum.
+static bool receive_answer(int channel, struct fields *answer) {
+    struct start start = {.payload_size = 0};
+    while (!start.payload_size) {
+        free_fields(answer);
+        if (!receive_all(channel, &start, sizeof start) || memcmp(start.magic, "KC", 2) != 0 ||
+            start.version != VERSION || start.head_size > MOST_BYTES ||
+            start.payload_size > MOST_BYTES ||
+            !(answer->bytes = malloc((size_t)start.head_size + start.payload_size + 1)) ||
+            !receive_all(channel, answer->bytes, start.head_size) ||
+            !receive_all(channel, answer->bytes, start.payload_size)) {
+            return false;
+        }
+    }
+    uint32_t sum = 0;
+    if (start.payload_size < sizeof sum) {
+        return false;
+    }
+    answer->size = start.payload_size - sizeof sum;
+    memcpy(&sum, answer->bytes + answer->size, sizeof sum);
+    return sum == checksum(answer->bytes, answer->size) && is_well_formed(answer);
+}
+
+static bool exchange(int channel, const struct fields *call, struct fields *answer) {
+    char head[96];
+    int size = snprintf(head, sizeof head, "{\"verb\":\"call\",\"pid\":%d,\"token\":\"native\"}",
+                        getpid());
+    struct start start = {{'K', 'C'}, VERSION, size, call->size};
+    return send_all(channel, &start, sizeof start) && send_all(channel, head, size) &&
+           send_all(channel, call->bytes, call->size) && receive_answer(channel, answer);
+}
+
+// So that `kcache run` does not report a frozen or recorded run as complete.
+static void leave_mark(void) {
+    const char *marks = getenv("KCACHE_RUN_MARKS");
+    char path[64], name[64], link[128] = "";
+    if (marks && sscanf(marks, "%63s %63s", path, name) == 2 &&
+        readlink(path, link, sizeof link - 1) > 0 && strstr(link, name)) {
+        int fd = open(path, O_WRONLY | O_CLOEXEC);
+        if (fd >= 0) {
+            (void)!pwrite(fd, "\1", 1, MARK_OF_A_LOST_CALL);
+            close(fd);
+        }
+    }
+}
+
+static void warn(const char *text, size_t size) { (void)!write(STDERR_FILENO, text, size); }
+
+struct fields ask_desk(const struct fields *call) {
+    static const char warning[] =
+        "kcache: warning: can't reach the compile service; the program will compile by itself\n";
+    static _Atomic time_t rests_until; // after a failure, so that each kernel does not wait in turn
+    const char *command = getenv("KCACHE_RUN_DESK");
+    struct fields answer = {0};
+    char name[64];
+    name_desk(name, sizeof name);
+    for (int try = 0; try < TRIES && command && now() >= rests_until; try++) {
+        int channel = connect_to(name);
+        if (channel < 0) {
+            start_desk(command, name);
+            channel = connect_to(name);
+        }
+        errno = 0;
+        bool is_answered = channel >= 0 && exchange(channel, call, &answer);
+        bool is_stuck = errno == EAGAIN;
+        if (channel >= 0) {
+            shutdown(channel, SHUT_RDWR); // a fork may hold a copy, which a close would leave
+            close(channel);
+        }
+        if (is_answered) {
+            struct field said = find_field(&answer, 'W');
+            if (said.size) {
+                warn(said.bytes, said.size);
+            }
+            return answer;
+        }
+        free_fields(&answer);
+        try = is_stuck ? TRIES : try;
+    }
+    if (!rests_until && command) {
+        warn(warning, sizeof warning - 1);
+    }
+    rests_until = now() >= rests_until ? now() + REST_SECONDS : rests_until;
+    leave_mark();
+    return answer;
+}

@@ -1,0 +1,30 @@
+// A call or an answer, as a list of fields. kcache/clients/native/fields.py lists their letters.
+//
+// A field is a letter, a length as a little-endian uint32, so many bytes, and a NUL.
+
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+
+enum { MOST_BYTES = 1 << 30 };
+
+struct fields {
+    char *bytes;
+    size_t size, room;
+    bool is_incomplete; // there was no memory for one of them
+};
+
+struct field {
+    char letter;
+    const char *bytes; // NULL before the first one, and after the last
+    size_t size;
+};
+
+void add_field(struct fields *fields, char letter, const void *bytes, size_t size);
+void add_text(struct fields *fields, char letter, const char *text); // nothing if it is NULL
+void free_fields(struct fields *fields);
+
+bool is_well_formed(const struct fields *fields);
+struct field next_field(const struct fields *fields, struct field previous);
+struct field find_field(const struct fields *fields, char letter);

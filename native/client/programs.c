@@ -1,0 +1,55 @@
+#include "programs.h"
+
+#include <pthread.h>
+#include <stdlib.h>
+
+enum { BUCKETS = 4093 };
+
+static struct program *buckets[BUCKETS];
+static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
+
+static void lock(void) { pthread_mutex_lock(&mutex); }
+static void unlock(void) { pthread_mutex_unlock(&mutex); }
+
+// Or a fork could inherit the lock from a thread that it does not have.
+__attribute__((constructor)) static void guard_forks(void) { pthread_atfork(lock, unlock, unlock); }
+
+static struct program **place_of(const void *library, const void *handle) {
+    struct program **place = &buckets[(uintptr_t)handle % BUCKETS];
+    while (*place && ((*place)->handle != handle || (*place)->library != library)) {
+        place = &(*place)->next;
+    }
+    return place;
+}
+
+struct program *add_program(const void *library, const void *handle) {
+    remove_program(library, handle); // one that went with an unloaded library
+    struct program *program = calloc(1, sizeof *program);
+    if (program) {
+        program->library = library;
+        program->handle = handle;
+        lock();
+        *place_of(library, handle) = program;
+        unlock();
+    }
+    return program;
+}
+
+struct program *find_program(const void *library, const void *handle) {
+    lock();
+    struct program *program = *place_of(library, handle);
+    unlock();
+    return program;
+}
+
+void remove_program(const void *library, const void *handle) {
+    lock();
+    struct program **place = place_of(library, handle), *program = *place;
+    *place = program ? program->next : NULL;
+    unlock();
+    if (program) {
+        free_fields(&program->call);
+        free_fields(&program->answer);
+        free(program);
+    }
+}
