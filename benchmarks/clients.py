@@ -34,9 +34,13 @@ compile_it("")  # so that the desk and the service are up
 """
 THEN_RUN = NVRTC + "import subprocess; sys.exit(subprocess.call(sys.argv[2:]))"
 MISSES = {
-    "a small kernel": ("", "x[i] = sinf(x[i]) + powf(x[i], N)", 20),
-    "cuda_fp16.h": ("cuda_fp16.h", "x[i] = __half2float(hsin(__float2half(x[i] + N)))", 1),
-    "CUB": ("cub/block/block_reduce.cuh", "x[i] = cub::BlockReduce<float, 64>().Sum(x[i] + N)", 1),
+    "a small kernel": ("", "x[i] = sinf(x[i]) + powf(x[i], SOME)", 20),
+    "cuda_fp16.h": ("cuda_fp16.h", "x[i] = __half2float(hsin(__float2half(x[i] + SOME)))", 1),
+    "CUB": (
+        "cub/block/block_reduce.cuh",
+        "x[i] = cub::BlockReduce<float, 64>().Sum(x[i] + SOME)",
+        1,
+    ),
 }
 
 
@@ -82,7 +86,8 @@ class Bench:
         for name, (header, body, count) in MISSES.items():
             source = f"#include <{header}>\n" * bool(header)
             source += f"__global__ void k(float* x) {{ int i = threadIdx.x; {body}; }}"
-            code = f"times = [compile_it({source!r}, f'-DN={{n}}', *sys.argv[2:]) for n in range({count})]"
+            call = f"compile_it({source!r}, f'-DSOME={{n}}', *sys.argv[2:])"
+            code = f"times = [{call} for n in range({count})]"
             code = f"{NVRTC}\n{code}\nprint(f'{{sum(times) / len(times):f}}', file=sys.stderr)"
             folders = [f"-I{folder}" for folder in self.profile.folders]
             bare = [sys.executable, "-c", code, self.profile.compiler.path, *folders]

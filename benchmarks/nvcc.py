@@ -11,6 +11,8 @@ from pathlib import Path
 
 from measure import KCACHE, median, run
 
+from kcache.support import driver
+
 PROGRAM = """
 import sys, cupy
 for n in range(int(sys.argv[1])):
@@ -33,7 +35,8 @@ def main():
 
         stock, no_kernels = run(program, caches("stock")), run([*program[:-1], 0], caches("stock"))
         run([*KCACHE, "run", "--record", recording, "--", *program], caches("recorded"))
-        warm = median([run([*KCACHE, "warm", recording], caches(n)) for n in range(3)])
+        warming = [*KCACHE, "warm", recording, f"--arch={driver.gpus()[0].capability}"]
+        warm = median([run(warming, caches(n)) for n in range(3)])
         ours = [*KCACHE, "run", "--frozen", "--", *program]
         pairs = [(run(ours, caches(0)), run(program, caches("stock"))) for _ in range(5)]
         full, stock_full = map(median, zip(*pairs, strict=True))

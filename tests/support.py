@@ -138,6 +138,9 @@ class Project:
     def services(self):
         return _started_as("kcache.engine.builder", self.store)
 
+    def desks(self):
+        return _started_as("kcache.desk", self.store)
+
     def hosts(self):
         workers = self.workers()
         return [p for p in _started_as("kcache.service.tool_host", self.store) if p not in workers]

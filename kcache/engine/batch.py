@@ -115,9 +115,10 @@ class Batch:
 
     def _waves(self) -> Iterator[list[int]]:
         """First the compiles, and then each link once its parts are in a store."""
-        wave = [number for number, job in enumerate(self._jobs) if not job.parts]
-        links = {number for number, job in enumerate(self._jobs) if job.parts}
-        yield wave
+        # Another client brings its own compiler, so no other build's entry would serve it.
+        self._leave_out_what_has_no_compiler([n for n, x in enumerate(self._jobs) if x.site.client])
+        links = {number for number in self._missing() if self._jobs[number].parts}
+        yield [number for number in self._missing() if number not in links]
         while wave := [n for n in sorted(links) if self._complete(n)]:
             links.difference_update(wave)
             yield wave

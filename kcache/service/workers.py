@@ -64,7 +64,8 @@ class Workers:
         if cost.group and (cost.has_siblings or is_repeated):
             return Precompile.SHARED
         is_for_later = cost.is_worth_keeping and kept and kept.fits_a_slow_one
-        return Precompile.ASIDE if is_for_later else Precompile.IF_KEPT
+        # It costs a fifth of a compile, which only pays where people edit their kernels.
+        return Precompile.ASIDE if is_for_later and not job.site.client else Precompile.IF_KEPT
 
     def _dask(self, compiler: Compiler, cluster: Cluster) -> "DaskWorkers":
         from kcache.service.cluster import DaskWorkers

@@ -206,7 +206,8 @@ static uintptr_t get_lowered_name(const struct call *call, struct program *progr
         return call_real(call);
     }
     for (struct field each = {0}; (each = next_field(&program->answer, each)).bytes;) {
-        if (each.letter == 'E' && !strcmp(each.bytes, expression) && strlen(each.bytes) < each.size) {
+        if (each.letter == 'E' && !strcmp(each.bytes, expression) &&
+            strlen(each.bytes) < each.size) {
             *name = each.bytes + strlen(each.bytes) + 1;
             return SUCCESS;
         }
@@ -248,11 +249,11 @@ static const struct {
     const char *name;
     char letter;
 } getters[] = {
-    {"nvrtcGetProgramLog", 'L'},     {"nvrtcGetPTX", 'P'},
-    {"nvrtcGetCUBIN", 'C'},          {"nvrtcGetLTOIR", 'I'},
-    {"nvrtcGetNVVM", 'I'},           {"nvrtcGetOptiXIR", '-'},
-    {"nvrtcGetTileIR", '-'},         {"nvJitLinkGetLinkedCubin", 'C'},
-    {"nvJitLinkGetLinkedPtx", 'P'},  {"nvJitLinkGetInfoLog", 'L'},
+    {"nvrtcGetProgramLog", 'L'},    {"nvrtcGetPTX", 'P'},
+    {"nvrtcGetCUBIN", 'C'},         {"nvrtcGetLTOIR", 'I'},
+    {"nvrtcGetNVVM", 'I'},          {"nvrtcGetOptiXIR", '-'},
+    {"nvrtcGetTileIR", '-'},        {"nvJitLinkGetLinkedCubin", 'C'},
+    {"nvJitLinkGetLinkedPtx", 'P'}, {"nvJitLinkGetInfoLog", 'L'},
     {"nvJitLinkGetErrorLog", 'R'},
 };
 

@@ -38,7 +38,8 @@ void free_fields(struct fields *fields) {
 }
 
 struct field next_field(const struct fields *fields, struct field previous) {
-    size_t start = previous.bytes ? (size_t)(previous.bytes - fields->bytes) + previous.size + 1 : 0;
+    size_t start =
+        previous.bytes ? (size_t)(previous.bytes - fields->bytes) + previous.size + 1 : 0;
     uint32_t length = 0;
     if (fields->size - start <= HEAD) {
         return (struct field){0};

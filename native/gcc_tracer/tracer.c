@@ -1,13 +1,15 @@
 // Preloaded into nvcc and all that it runs. It names each program to the worker, and has the worker
 // answer the preprocessor's questions about files. kcache/tools/nvcc/tracer.py is the other end.
 //
-// A message is a letter and a path. The answer is AS_IT_IS, NOT_THERE, or INSTEAD and another path.
+// A message is a list of notes, each a letter, a path and a NUL. The answer is to the last of them:
+// AS_IT_IS, NOT_THERE, or INSTEAD and another path.
 
 #define _GNU_SOURCE
 #include <errno.h>
 #include <limits.h>
 #include <linux/fcntl.h>
 #include <stdarg.h>
+#include <stdbool.h>
 #include <stddef.h>
 #include <stdlib.h>
 #include <string.h>
@@ -18,7 +20,8 @@
 
 #define EXPORTED __attribute__((visibility("default")))
 
-enum { PROGRAM = 'p', SOURCE = 's', FOLDER = 'f', OPEN = 'o', READ = 'r' };
+enum { PROGRAM = 'p', SOURCE = 's', FOLDER = 'f', OPEN = 'o', END = 'e' };
+enum { READ = 'r', FOUND = '+', NOT_FOUND = '-' }; // these need no answer
 enum { AS_IT_IS = '=', NOT_THERE = '!', INSTEAD = '>' };
 enum { MOST_DESCRIPTORS = 4096 };
 
@@ -26,16 +29,52 @@ static int worker = -1; // stays open only in the preprocessor, which has one th
 static char instead[PATH_MAX + 2];
 static char *unread[MOST_DESCRIPTORS]; // the paths of the snapshots that are open, by descriptor
 
-static char ask(char letter, const char *path) {
-    struct iovec parts[] = {{&letter, 1}, {(char *)path, strnlen(path, PATH_MAX)}};
-    struct msghdr message = {.msg_iov = parts, .msg_iovlen = 2};
+static char notes[1 << 15];
+static size_t noted;
+static const char *fixed_folders; // those that hold none of the user's headers, a line each
+
+static char send_notes(void) {
     ssize_t size = 0;
-    if (sendmsg(worker, &message, MSG_NOSIGNAL) < 0 ||
+    if (send(worker, notes, noted, MSG_NOSIGNAL) < 0 ||
         (size = recv(worker, instead, sizeof instead - 1, 0)) <= 0) {
         _exit(EXIT_FAILURE); // nobody wants the result any more
     }
     instead[size] = '\0';
+    noted = 0;
     return instead[0];
+}
+
+static void note(char letter, const char *path) {
+    size_t size = strnlen(path, PATH_MAX);
+    if (noted + size + 2 > sizeof notes) {
+        send_notes();
+    }
+    notes[noted] = letter;
+    memcpy(notes + noted + 1, path, size);
+    notes[noted + 1 + size] = '\0';
+    noted += size + 2;
+}
+
+static char ask(char letter, const char *path) {
+    note(letter, path);
+    return send_notes();
+}
+
+// Most of a compile's two thousand questions are about these, and waiting for each would be slow.
+static bool is_in_a_fixed_folder(const char *path) {
+    for (const char *start = fixed_folders, *end = NULL; start && (end = strchr(start, '\n'));
+         start = end + 1) {
+        if (!strncmp(path, start, end - start)) {
+            return true;
+        }
+    }
+    return false;
+}
+
+__attribute__((destructor)) static void finish(void) {
+    if (worker >= 0) {
+        ask(END, "");
+    }
 }
 
 __attribute__((constructor)) static void start(int count, char **arguments) {
@@ -58,6 +97,7 @@ __attribute__((constructor)) static void start(int count, char **arguments) {
     for (int i = 1; i < count && !strcmp(program_invocation_short_name, "cc1plus"); i++) {
         if (!strcmp(arguments[i], source) && ask(SOURCE, source) == INSTEAD) {
             arguments[i] = strdup(instead + 1); // so that quoted includes start beside the real one
+            fixed_folders = getenv("KCACHE_TRACER_FIXED");
             return;
         }
     }
@@ -70,14 +110,21 @@ EXPORTED int open(const char *path, int flags, ...) {
     va_start(rest, flags);
     unsigned mode = va_arg(rest, unsigned);
     va_end(rest);
-    int answer = worker >= 0 && (flags & O_ACCMODE) == O_RDONLY ? ask(OPEN, path) : AS_IT_IS;
+    bool is_traced = worker >= 0 && (flags & O_ACCMODE) == O_RDONLY;
+    bool is_fixed = is_traced && is_in_a_fixed_folder(path);
+    int answer = is_traced && !is_fixed ? ask(OPEN, path) : AS_IT_IS;
     if (answer == NOT_THERE) {
         errno = ENOENT;
         return -1;
     }
     long fd = syscall(SYS_openat, AT_FDCWD, answer == INSTEAD ? instead + 1 : path, flags, mode);
+    if (is_fixed) {
+        int error = errno;
+        note(fd < 0 ? NOT_FOUND : FOUND, path);
+        errno = error;
+    }
     if (fd >= MOST_DESCRIPTORS && answer == INSTEAD) {
-        ask(READ, path);
+        note(READ, path);
     } else if (fd >= 0 && fd < MOST_DESCRIPTORS && worker >= 0) {
         free(unread[fd]);
         unread[fd] = answer == INSTEAD ? strdup(path) : NULL;
@@ -88,7 +135,7 @@ EXPORTED int open(const char *path, int flags, ...) {
 // __has_include opens a file without reading it, and then the file's text is no input.
 EXPORTED ssize_t read(int fd, void *buffer, size_t size) {
     if (fd >= 0 && fd < MOST_DESCRIPTORS && unread[fd]) {
-        ask(READ, unread[fd]);
+        note(READ, unread[fd]);
         free(unread[fd]);
         unread[fd] = NULL;
     }
@@ -122,5 +169,7 @@ static int versioned_status_of(int version, const char *path, void *status) {
 EXPORTED extern __typeof__(open) open64 __attribute__((alias("open")));
 EXPORTED extern __typeof__(status_of) stat __attribute__((alias("status_of")));
 EXPORTED extern __typeof__(status_of) stat64 __attribute__((alias("status_of")));
-EXPORTED extern __typeof__(versioned_status_of) __xstat __attribute__((alias("versioned_status_of")));
-EXPORTED extern __typeof__(versioned_status_of) __xstat64 __attribute__((alias("versioned_status_of")));
+EXPORTED extern __typeof__(versioned_status_of) __xstat
+    __attribute__((alias("versioned_status_of")));
+EXPORTED extern __typeof__(versioned_status_of) __xstat64
+    __attribute__((alias("versioned_status_of")));

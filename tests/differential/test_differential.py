@@ -25,7 +25,7 @@ import kcache
 HERE = Path(__file__).parent
 STEPS = 10  # in the life of one project
 # The part of all lookups that takes each way, half of it with precompiled headers.
-SHARES = {"build": 0.1, "library": 0.3, "drop-in": 0.6}
+SHARES = {"build": 0.1, "library": 0.25, "drop-in": 0.35, "native": 0.3}
 LOOKUPS_IN_A_PART = 500  # a long run is cut up, so that it can use every core
 
 
@@ -78,6 +78,15 @@ def through_the_drop_in(project, cupy):
         if name in names[2:] and project.targets[-1] == "sm_90":  # through compile_using_nvrtc
             call["options"].append("--device-as-default-execution-space")
         yield call, cupy(call), True
+
+
+def through_the_c_library(project, served):
+    """The oracle's own program, under `kcache run`."""
+    for path, source in project.sources.items():
+        name = project.rng.choice([project.from_cwd(path), str(project.root / path), ""])
+        call = call_of(project, source, name, project.targets, project.in_memory)
+        call["emit"] = project.rng.choice([call["emit"], "ptx"])
+        yield call, served(call), True
 
 
 def through_the_library(project, cache, as_files=False):
@@ -152,25 +161,25 @@ def test_every_answer_is_the_compilers(
 ):
     monkeypatch.setenv("KCACHE_PCH", "1" if pch == "pch" else "0")
     seed, tally = request.config.getoption("seed"), Counter()
-    program = [*KCACHE, "run", "--", sys.executable, HERE / "cupy_program.py"]
+    oracle = [sys.executable, HERE / "bare_nvrtc.py", nvrtc_library()]
+    program, through = {
+        "drop-in": ([sys.executable, HERE / "cupy_program.py"], through_the_drop_in),
+        "native": (oracle, through_the_c_library),
+        "build": (None, through_build),
+        "library": (None, through_the_library),
+    }[way]
     with (
-        serving(sys.executable, HERE / "bare_nvrtc.py", nvrtc_library()) as bare,
-        serving(*program if way == "drop-in" else ["cat"]) as cupy,
+        serving(*oracle) as bare,
+        serving(*[*KCACHE, "run", "--", *program] if program else ["cat"]) as served,
         kcache.Cache() as cache,
     ):
         for number in count():
             rng = random.Random(f"{seed} {way} {pch} {start} {number}")
             made, history = Project(rng, tmp_path / f"project-{number}"), []
             for _ in range(STEPS):
-                if way == "drop-in":
-                    answers = through_the_drop_in(made, cupy)
-                else:
-                    answers = (through_build if way == "build" else through_the_library)(
-                        made, cache
-                    )
-                for call, answer, is_named in answers:
+                for call, answer, is_named in through(made, served if program else cache):
                     is_relocatable = {"-dc", "-rdc=true"} & {*call["options"]}
-                    keeps = (is_named and is_relocatable, way == "drop-in")
+                    keeps = (is_named and is_relocatable, bool(program))
                     story = f"project {number} after {history}: {call | {'source': ''}}"
                     assert essence(*answer, *keeps) == essence(*bare(call), *keeps), story
                     tally["compiled" if answer[0] else "refused"] += 1

@@ -28,8 +28,8 @@ KINDS = [
 ]
 FFT_CALLBACK = """
 import cupy
-code = '''__device__ cufftComplex twice(void* data, unsigned long long at, void*, void*) {
-    cufftComplex x = ((cufftComplex*)data)[at]; x.x *= 2; x.y *= 2; return x; }'''
+code = '''__device__ float2 twice(void* data, unsigned long long at, void*, void*) {
+    float2 x = ((float2*)data)[at]; x.x *= 2; x.y *= 2; return x; }'''
 with cupy.fft.config.set_cufft_callbacks(cb_load=code, cb_load_name="twice", cb_ver="jit"):
     print(cupy.fft.fft(cupy.ones(64, "complex64"))[0])
 """

@@ -71,8 +71,9 @@ class NvccRunner:
             trace = Trace(Site("/check/check.cu"), {"/check/near.h": f"{folder}/near.h"})
             with open(f"{folder}/near.h", "w"):
                 tracer = Tracer(_WithTheSystem(trace.site, trace.stand_ins), folder, {})
-            command = [self._toolchain.command[0], f"-I{tracer.beacon}", "-E", SOURCE_NAME]
-            status, log = tracer.run([*command, "-o", "out"], self._plain())
+            command = [self._toolchain.command[0], f"-I{tracer.beacon}", "-E", "-o", "out"]
+            # As C++, which spares it CUDA's headers but not their folders.
+            status, log = tracer.run([*command, "-x", "c++", SOURCE_NAME], self._plain())
         if status and re.search("cc1plus|Failed to preprocess host compiler", log):
             raise NoCompilerError(f"nvcc's host compiler can't compile C++; install g++\n{log}")
         probes = (path for path in tracer.trace.files if path.endswith(f"/{_NOWHERE}"))
@@ -134,7 +135,7 @@ class NvccRunner:
     def _saw_it_all(self, tracer: Tracer) -> bool:
         """Whether the preprocessor was heard, and the identity covers each program that ran."""
         ran = {p for p in tracer.programs if os.path.basename(p) in toolchain.DEVICE_PROGRAMS}
-        return tracer.has_read_source and ran <= set(self._toolchain.files)
+        return tracer.passes > 0 and not tracer.unfinished and ran <= set(self._toolchain.files)
 
     def _raise_unless_answered(
         self, job: Job, tracer: Tracer, status: int, log: str, binary: bytes

@@ -5,6 +5,7 @@ The user's headers are served from snapshots, so that what is compiled is what i
 """
 
 import os
+import re
 import select
 import socket
 import struct
@@ -32,11 +33,20 @@ class Tracer:
         self.programs: set[str] = set()
         self.system: dict[str, None] = {}  # the places in system folders, in order
         self.unsearched: set[str] = set()  # the headers that were found, but by no search
-        self.has_read_source = False
+        self.passes = 0  # of the preprocessor over the source
+        self.unfinished = 0  # those that did not say all that they had to
         self._folder = folder
         self._system_folders = system_folders
         own = [trace.site.origin.rpartition("/")[0], *trace.site.search]
-        self._roots = sorted({*own, *system_folders}, key=len, reverse=True)
+        roots = sorted({*own, *system_folders, self.beacon}, key=len, reverse=True)
+        self._root = re.compile(f"(?:{'|'.join(map(re.escape, roots))})(?=/)|")  # the nearest one
+        fixed = {f"{each}/" for each in (self.beacon, *system_folders)} | {
+            *trace.site.toolkit_prefixes
+        }
+        users = {f"{own[0]}/"} | ({f"{each}/" for each in own} - fixed)
+        self._fixed = [
+            f for f in fixed if "\n" not in f and not any(u.startswith(f) for u in users)
+        ]
         self._chain: set[str] = set()  # where the current search may go on to
         self._copies: dict[str, bytes] = {}
         self._is_searching = False
@@ -53,6 +63,7 @@ class Tracer:
                 closing.callback(os.close, fd := os.open(library, os.O_RDONLY))
                 library = f"/proc/{os.getpid()}/fd/{fd}"
             ours = {"LD_PRELOAD": library, "KCACHE_TRACER": name, "TMPDIR": self._folder}
+            ours["KCACHE_TRACER_FIXED"] = "".join(f"{folder}\n" for folder in self._fixed)
             process = subprocess.Popen(
                 command,
                 cwd=self._folder,
@@ -81,8 +92,9 @@ class Tracer:
                         if channel := _accept_our_own(listener):
                             channels[channel.fileno()] = channel
                             waiter.register(channel, select.POLLIN)
-                    elif message := channels[fd].recv(1 << 13):
-                        channels[fd].send(self._answer(message[:1], os.fsdecode(message[1:])))
+                    elif message := channels[fd].recv(1 << 16):
+                        notes = os.fsdecode(message[:-1]).split("\0")
+                        channels[fd].send([self._answer(n[0], n[1:]) for n in notes][-1])
                     else:
                         waiter.unregister(fd)
                         channels.pop(fd).close()
@@ -90,46 +102,48 @@ class Tracer:
             for channel in channels.values():
                 channel.close()
 
-    def _answer(self, letter: bytes, path: str) -> bytes:
-        if letter == b"o":
-            return self._open(path)
-        if letter == b"p":
+    def _answer(self, letter: str, path: str) -> bytes:
+        if letter in "o+-":
+            return self._open(path, may_exist=letter != "-")
+        if letter == "p":
             self.programs.add(path)
-        elif letter == b"s":
+        elif letter == "s":
             self._is_searching = False
+            self.passes, self.unfinished = self.passes + 1, self.unfinished + 1
             return _INSTEAD + os.fsencode(self.trace.site.origin)
-        elif letter == b"f" and not self._is_searching:
+        elif letter == "e":
+            self.unfinished -= 1
+        elif letter == "f" and not self._is_searching:
             os.mkdir(empty := f"{self._folder}/empty-{os.urandom(8).hex()}")
             return _INSTEAD + os.fsencode(empty)
-        elif letter == b"r" and (path := self._located(path)) in self.trace.files:
+        elif letter == "r" and (path := self._located(path)) in self.trace.files:
             self.trace.read.add(path)
         return _AS_IT_IS
 
     def _located(self, path: str) -> str:
-        if path.startswith("/"):
-            return self.trace.located(os.fsencode(path))
-        return self.trace.in_cwd(path.removeprefix("./"))
+        return path if path.startswith("/") else self.trace.in_cwd(path.removeprefix("./"))
 
-    def _open(self, name: str) -> bytes:
-        trace, self._is_searching = self.trace, True
+    def _open(self, name: str, may_exist: bool) -> bytes:
+        trace, path, self._is_searching = self.trace, self._located(name), True
         if name == trace.site.origin:
-            self.has_read_source = True
             return _INSTEAD + os.fsencode(f"{self._folder}/{SOURCE_NAME}")
-        if name.startswith(f"{self.beacon}/"):
-            trace.searched.add(spelling := name.removeprefix(f"{self.beacon}/"))
+        root = match[0] if (match := self._root.match(path)) else ""
+        if root == self.beacon:
+            trace.searched.add(spelling := path[len(root) + 1 :])
             self._chain = {f"{folder}/{spelling}" for folder in trace.site.search}
             return _NOT_THERE
-        path = self._located(name)
-        root = next((root for root in self._roots if path.startswith(f"{root}/")), "")
         if root in self._system_folders:
             self.system[self._system_folders[root] + path[len(root) :]] = None
-            if os.access(path, os.F_OK):
+            if may_exist and os.path.isfile(path):
                 self._chain = set()
             return _AS_IT_IS
-        if not path.startswith(f"{NO_FOLDER}/"):
+        if not path.startswith(NO_FOLDER):
             trace.probed.add(path)
+        if not may_exist:
+            trace.files.setdefault(path, None)
         if not (file := trace.snapshot(path)):
             return _NOT_THERE
+        trace.located(os.fsencode(path))  # which notices a file that is this process's own
         if path not in self._chain:
             self.unsearched.add(path)
         self._chain = set()

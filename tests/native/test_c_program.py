@@ -1,0 +1,156 @@
+"""A linked C program, against itself without kcache."""
+
+import os
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+from support import REPOSITORY, counts, nvrtc_library, unwrapped, wait_until
+
+from kcache.clients import profiles
+from kcache.support import libraries
+from kcache.tools import binaries
+
+HERE = Path(__file__).parent
+FILES = ["cubin", "ptx", "ltoir", "log", "refusal", "nothing", "linked-cubin", "linked-ptx"]
+COMPILERS = [Path(nvrtc_library()), Path(profiles.find("nvjitlink").compiler.path)]
+SANITIZED = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-g"]
+
+pytestmark = pytest.mark.skipif(
+    not (shutil.which("gcc") and COMPILERS[1].name), reason="needs gcc and nvJitLink"
+)
+
+
+def built(path, *flags):
+    flags += tuple(f"-I{library.parent}/../include" for library in COMPILERS)
+    flags += tuple(f"-Wl,-rpath,{library.parent}" for library in COMPILERS)
+    command = ["gcc", "-fno-plt", HERE / "program.c", *flags, *COMPILERS, "-pthread", "-o", path]
+    subprocess.run(command, check=True)
+    return path
+
+
+@pytest.fixture(scope="session")
+def program(tmp_path_factory):
+    return built(tmp_path_factory.mktemp("c") / "program")
+
+
+@pytest.fixture(scope="session")
+def sanitized(tmp_path_factory):
+    """A command that runs the program, and the library too, under AddressSanitizer."""
+    folder = tmp_path_factory.mktemp("asan") / f"kcache/lib/{os.uname().machine}"
+    folder.mkdir(parents=True)
+    sources = (REPOSITORY / "native/client").glob("*.c")
+    subprocess.run(
+        ["gcc", *SANITIZED, "-shared", "-fPIC", *sources, "-o", folder / "client.so"], check=True
+    )
+    (folder / "known").write_text("leak:libnvrtc\nleak:libnvJitLink\n")
+    variables = [f"LD_AUDIT={shutil.copy(libraries.path('audit'), folder)}"]
+    variables.append(f"LSAN_OPTIONS=suppressions={folder}/known:print_suppressions=0")
+    return "env", *variables, built(folder / "program", *SANITIZED)
+
+
+@pytest.fixture(autouse=True)
+def header(project):
+    project.write({"src/near.h": "#define V 1000"})
+
+
+def results(project, *command, **keywords):
+    said = project.run(*command, **keywords)
+    files = [Path(name) for name in FILES if Path(name).exists()]
+    made = {path.name: binaries.code(path.read_bytes()) for path in files}
+    for path in files:
+        path.unlink()
+    return said.stdout, said.stderr, made
+
+
+@pytest.mark.short
+@pytest.mark.parametrize(("mode", "calls"), [("once", 2), ("link", 3)])
+def test_every_getter_answers_as_the_real_one(project, program, mode, calls):
+    bare = results(project, mode, program=[program])
+    assert len(bare[2]) > 1
+    for flags in ((), ("--frozen", "--strict")):
+        assert results(project, "run", *flags, "--", program, mode) == bare
+    assert project.json("stats")["clients"] == {
+        "program": {"hits": calls, "misses": calls, "bypassed": 0}
+    }
+
+
+def test_it_is_recorded_and_warmed_for_another_place(project, program, tmp_path, monkeypatch):
+    for mode in ("once", "link"):
+        project.run("run", "--record=r.jsonl", "--strict", "--cache-dir=ci", "--", program, mode)
+    assert "binaries" not in Path("r.jsonl").read_text()
+    monkeypatch.chdir(shutil.copytree(project.root, tmp_path / "image"))
+    assert counts(project.json("warm", "r.jsonl", "--arch=80,90", "--strict")) == (10, 0, 0)
+    for mode in ("once", "link"):
+        project.run("run", "--frozen", "--strict", "--", program, mode)
+    listed = {(e["name"], e["tool"], e["client"]) for e in project.json("list")["entries"]}
+    assert {("k@program", "nvrtc", "program"), ("k@program", "nvjitlink", "program")} <= listed
+    assert {entry["state"] for entry in project.json("inspect", "k")["entries"]} == {"fresh"}
+    assert not project.json("verify", "--rebuild")["problems"]
+    assert counts(project.json("warm", "--from-store", "--arch=86"))[::2] == (5, 0)
+
+
+def test_frozen_warns_by_name_and_fails_only_if_strict(project, program):
+    bare = results(project, "once", program=[program])
+    stdout, stderr, made = results(project, "run", "--frozen", "--", program, "once")
+    assert (stdout, made) == bare[::2] and "k@program for sm_90 is not in" in stderr
+    assert not project.keys()
+    project.run("run", "--frozen", "--strict", "--", program, "once", status=1)
+    assert counts(project.json("warm", "--misses")) == (2, 0, 0)
+    project.run("run", "--frozen", "--strict", "--", program, "once")
+    project.write({"src/near.h": "#define V 5"})
+    said = project.run("run", "--audit", "--", program, "once", status=1).stderr
+    assert "a changed header: 1 kernel" in said and "src/near.h" in unwrapped(said)
+
+
+def test_threads_and_forks_under_the_sanitizer(project, sanitized):
+    for mode in ("once", "link", "crowd"):
+        assert not project.run("run", "--", *sanitized, mode).stderr
+    stats = project.json("stats")
+    assert (stats["misses"], stats["hits"], stats["bypassed"]) == (10, 245, {})
+
+
+def test_damaged_answers_under_the_sanitizer(project, sanitized):
+    swapping = (
+        f'KCACHE_RUN_DESK="$(echo "$KCACHE_RUN_DESK" | sed s/^kcache.desk/garbling_desk/)\n{HERE}"'
+    )
+    command = ("sh", "-c", f'{swapping} exec "$@"', "sh", *sanitized, "many", 100)
+    assert not project.run("run", "--", *command).stderr
+    assert project.json("stats")["hits"] == 3 * 101 - 3
+
+
+@pytest.mark.parametrize("desk", ["/nowhere/python", "/bin/false"])
+def test_with_no_desk_the_real_library_compiles(project, program, desk):
+    stdout, _, made = results(project, "once", program=[program])
+    command = ("--", "env", f"KCACHE_RUN_DESK={desk}", program, "once")
+    said = results(project, "run", *command)
+    assert said[::2] == (stdout, made) and said[1].count("can't reach") == 1
+    assert "not seen" in project.run("run", "--frozen", "--strict", *command, status=1).stderr
+
+
+@pytest.mark.long
+def test_nothing_leaks_over_100_000_programs(project, program):
+    process = project.start("run", "--", program, "many", 100_000)
+    wait_until(project.keys)
+    sizes = []
+    while process.poll() is None and (desks := project.desks()):
+        try:
+            sizes.append(int(Path(f"/proc/{desks[0]}/statm").read_text().split()[1]))
+            process.wait(1)
+        except (subprocess.TimeoutExpired, OSError):
+            continue
+    (early, early_fd), (late, late_fd) = (
+        map(int, x.split()) for x in process.communicate()[0].splitlines()
+    )
+    assert late - early < 64 and late_fd == early_fd  # pages, where a byte a program would be 22
+    assert sizes[-2] < 2 * sizes[len(sizes) // 2]
+
+
+@pytest.mark.parametrize("machine", ["x86_64", "aarch64"])
+def test_the_libraries_need_no_glibc_after_2_28(machine):
+    folder = Path(libraries.path("audit")).parent.with_name(machine)
+    versions = {p.stem: re.findall(rb"GLIBC_2\.(\d+)", p.read_bytes()) for p in folder.iterdir()}
+    assert not versions.pop("audit") and versions.keys() == {"client", "gcc_tracer"}
+    assert max(int(each) for needed in versions.values() for each in needed) <= 28
