@@ -1,11 +1,11 @@
-"""Build CUDA kernels with NVRTC once, and never run a stale one.
+"""Compile CUDA kernels once, and never run a stale one.
 
 The names in `__all__` are the public interface. Every submodule is private.
 """
 
 from importlib import import_module
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 TYPE_CHECKING = False  # spares every program under `kcache run` the import of typing
 if TYPE_CHECKING:
