@@ -66,8 +66,8 @@ class Desk:
         pass
 
     def is_busy(self) -> bool:
-        """It stays for as long as its programs do, if a later link may need what it remembers."""
-        return bool(self._client.makers)
+        """While recording, it stays, since a later link may need what it remembers."""
+        return self._parts.engine.witness.is_recording
 
     def close(self) -> None:
         self._parts.engine.close()

@@ -16,8 +16,16 @@ from kcache.model.request import Compiler
 from kcache.store.files import Store
 from kcache.store.index import Index
 from kcache.support import driver, private, units
-from kcache.support.errors import INSTALL_HINT, InternalError, KcacheError, NoCompilerError
+from kcache.support.errors import (
+    INSTALL_HINT,
+    InternalError,
+    KcacheError,
+    NoCompilerError,
+    UsageError,
+)
+from kcache.tools import tool
 from kcache.tools.kept import Kept
+from kcache.tools.tool import Call
 
 OK, NOTE, FAULT = Health
 
@@ -118,12 +126,12 @@ def _remote(settings: Settings) -> Iterator[Finding]:
 def _compilers(engine: Engine, client: Client) -> Iterator[Finding]:
     has_entries = any(os.path.isdir(f"{store.base}/entries") for store in engine.stores)
     try:
-        for tool, title in _TOOLS.items():
-            if not (compiler := client.profile(tool).compiler).missing:
+        for name, title in _TOOLS.items():
+            if not (compiler := client.profile(name).compiler).missing:
                 yield from _compiler(engine, compiler, title)
                 continue
             problem, _, remedy = compiler.missing.partition("; ")
-            if tool == DEFAULT_TOOL and not (has_entries and client.version):
+            if name == DEFAULT_TOOL and not (has_entries and client.version):
                 yield Finding(title, FAULT, problem, remedy)
                 return
             yield Finding(title, NOTE, f"{problem}; {_ON_TRUST}", remedy)
@@ -139,8 +147,9 @@ def _compiler(engine: Engine, compiler: Compiler, title: str) -> Iterator[Findin
     """A program may well do without any but NVRTC, so their troubles are only notes."""
     trouble = FAULT if compiler.tool == DEFAULT_TOOL else NOTE
     try:
+        tool.named(compiler.tool).job(Call(compiler, "doctor", "", (), "sm_90", "cubin"))
         features, slots = engine.prepare(compiler)
-    except NoCompilerError as error:
+    except (NoCompilerError, UsageError) as error:
         yield Finding(title, trouble, str(error), INSTALL_HINT if trouble is FAULT else None)
         return
     facts = [compiler.name]

@@ -95,7 +95,8 @@ def _print_table(
         shown, shown_size = shown + 1, shown_size + row.size
         hits = str(row.hits) if row.hits < 100_000 else f"{min(row.hits // 1000, 9999)}k"
         used = units.format_duration(max(0, round(now - row.last_used)))
-        name = one_line(row.label, name_width)
+        tool = f" [{site.tool}]" if (site := row.site) and site.tool else ""
+        name = one_line(row.label, name_width - len(tool)) + tool
         line(row.key, name, row.arch, units.format_size(row.size), hits, used, labels[row.store])
     total = f"{units.count(entries, 'entry')}, {units.format_size(size)}"
     part = f"{shown:,} shown, {units.format_size(shown_size)}; in all " if shown != entries else ""

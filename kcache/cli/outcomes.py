@@ -61,7 +61,7 @@ def shown(
         o.generated and o.status is Status.BUILT and bool(o.log.strip()) for o in outcomes
     ):
         output.note(
-            f"kcache: the compiler warned about {units.count(folded, 'kernel')} that CuPy"
+            f"kcache: the compiler warned about {units.count(folded, 'kernel')} that a library"
             " generated; `kcache inspect NAME --log` shows what it said"
         )
     counts = Counter(outcome.status for outcome in outcomes)

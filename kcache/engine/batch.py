@@ -159,10 +159,12 @@ class Batch:
                     f"the compiler refuses {outcome.name}, which a program missed; it would now"
                     f" get the same answer:\n{outcome.log.rstrip()}"
                 )
-        left_out = ((self._jobs[number], why) for number, why in sorted(self._left_out.items()))
-        alike = Counter((job.site.client, why) for job, why in left_out if job.site.client)
+        listed = (n for n in sorted(self._left_out) if not self._recipes[n].is_extra)
+        alike = Counter((self._jobs[n].site.client, self._left_out[n]) for n in listed)
         for (client, why), number in alike.items():
-            self._gaps.warn(f"{units.count(number, 'kernel')} of {client} can't be built: {why}")
+            what = f"{units.count(number, 'kernel')} of {client} can't be built"
+            what = what if client else f"the driver will have to do {units.count(number, 'link')}"
+            self._gaps.warn(f"{what}: {why}")
         self._gaps.raise_if_strict()
 
     def _missing(self, among: Iterable[int] | None = None) -> list[int]:
@@ -253,7 +255,7 @@ class Batch:
             log=log,
             binary=entry.binary,
             refused=entry.refused,
-            generated=job.is_generated,
+            generated=job.is_generated or bool(job.site.client),
         )
 
     def _finish(self, number: int, status: Status, miss: Miss | None, **details: Any) -> None:

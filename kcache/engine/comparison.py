@@ -34,7 +34,12 @@ def summary(found: list[Change]) -> str:
 def changes(entry: Entry, job: Job, checker: Checker, diffs: bool = False) -> list[Change]:
     found = list(request_changes(entry.inputs.request, job, diffs))
     if not job.compiler.made(entry.tool, entry.compiler):
-        found.append(_compiler_change(entry.compiler, job.compiler.identity or job.compiler.tool))
+        found.append(
+            _compiler_change(
+                entry.compiler,
+                job.compiler.tool * bool(job.compiler.missing) + job.compiler.identity,
+            )
+        )
     if entry.tool != job.compiler.tool:  # its lookups follow other rules
         return found
     includes, replay = entry.inputs.includes, checker.replay(job.compiler, job.site)
@@ -77,7 +82,8 @@ def request_changes(old: Request, job: Job, diffs: bool = False) -> Iterator[Cha
             diff = unified(name, before.get(name, ""), after.get(name, "")) if diffs else ""
             yield Change(Reason.HEADER, name, "changed", diff)
     for name in sorted({name for name, _ in {*old.binaries} ^ {*new.binaries}}):
-        yield Change(Reason.SOURCE, name, "changed")
+        if old.arch == new.arch:  # or it goes without saying
+            yield Change(Reason.SOURCE, f"of input {name}", "changed")
     if old.paths and new.paths and old.paths != new.paths:
         yield Change(
             Reason.PATH, shown(job.site.file) or job.name, "moved, and debug builds hold paths"

@@ -42,6 +42,8 @@ def miss(stores: Stores, job: Job, diffs: bool = False) -> Miss:
     if damaged:
         return Miss(Reason.DAMAGED, f"entry {damaged[0].key[:12]} was damaged")
     relatives = own or [relative for store in stores for relative in _relatives(store, job)]
+    # A link has the name of its kernel, but is no variant of it.
+    relatives = [r for r in relatives if bool(r.request.binaries) == bool(job.request.binaries)]
     same_source = [r for r in relatives if r.request.source == job.request.source]
     seconds = next((r.seconds for r in same_source or (relatives if job.site.file else ())), 0)
     if not (nearest := _nearest(stores, relatives, job, diffs)):

@@ -131,7 +131,7 @@ def read(kernel: Kernel, base: str) -> Recipe:
     if kernel.backend not in BACKENDS:
         hint = suggestion(str(kernel.backend), BACKENDS)
         raise UsageError(f"there is no backend {kernel.backend!r}; {hint}")
-    if kernel.emit == targets.BOTH:
+    if kernel.emit in (targets.BOTH, targets.ADDED):
         raise UsageError(f"can't emit {kernel.emit!r}; {suggestion(kernel.emit, targets.EMITS)}")
     if is_text(kernel.source):
         file, source = "", str(kernel.source)

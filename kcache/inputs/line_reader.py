@@ -35,6 +35,15 @@ def recipes(lines: list[Line], path: str, find_profile: FindProfile, gaps: Gaps)
         )
     if not made:
         return []
+    # A library that is known only by its file's name may not be the one that the program loads.
+    for release, tool_name, library in sorted(
+        {(x["release"], r.tool, r.site.library) for x, r in made if "release" in x}
+    ):
+        if (here := find_profile(tool_name, library).compiler).identity and here.name != release:
+            gaps.warn(
+                f"{path} was recorded with {release}, but {here.path} is {here.name};"
+                " put the program's own on LD_LIBRARY_PATH"
+            )
     versions = _Versions(reader, lines, find_profile(DEFAULT_TOOL, ""))
     stamped = [versions.stamped(line, recipe) for line, recipe in made]
     if is_own_journal:  # where no program will ask for what an older version missed

@@ -60,6 +60,7 @@ class LineWriter:
             "headers": dict(request.headers),
             "parts": parts,
             "binaries": {k: binascii.b2a_base64(v, newline=False).decode() for k, v in binaries},
+            "release": bool(site.library) and "/" not in site.library and job.compiler.name,
             "verdict": verdict is not Verdict.COMPILED and verdict,
             "packages": {s.name: s.version for s in askers if s.kind == "package"},
             "hashes": self._hashes(job),

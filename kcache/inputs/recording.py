@@ -32,21 +32,21 @@ HEADER = {"format": "kcache-recording", "version": 1}
 _FIELDS: dict[str, type] = {
     **dict.fromkeys(("cupy", "name", "source", "emit", "file", "line", "line_name", "cwd"), str),
     **dict.fromkeys(("arch", "program", "verdict", "home", "time", "target", "run"), str),
-    **dict.fromkeys(("tool", "client", "library", "output"), str),
+    **dict.fromkeys(("tool", "client", "library", "release", "output"), str),
     **dict.fromkeys(("options", "name_expressions", "include"), list),
     **dict.fromkeys(("headers", "packages", "hashes", "binaries"), dict),
     **dict.fromkeys(("cupy_headers", "missed"), bool),
     "count": int,
 }
 _PATTERNS = {
-    "emit": "|".join([*targets.EMITS, re.escape(targets.BOTH)]),
+    "emit": "|".join([*targets.EMITS, re.escape(targets.BOTH), targets.ADDED]),
     "arch": rf"(sm_[0-9]{{2,3}}[af]|{targets.DEFAULT})?",
     "target": r"((sm|compute)_[0-9]{2,3}[af]?)?",
     "verdict": "|".join(Verdict),
     "client": r"[\w.+-]*",
     "tool": "nvrtc|nvcc|nvjitlink",
 }
-NOTES = ("verdict", "packages", "hashes", "missed")  # what a line says of its kernel
+NOTES = ("release", "verdict", "packages", "hashes", "missed")  # what a line says of its kernel
 OF_A_MISS = ("time", "target", "count", "run", "why")  # what a journal adds
 
 Line = dict[str, Any]

@@ -77,7 +77,7 @@ def _judged(report: Report, marks: run_link.Marks, checks: Checks, settings: Set
         failure = _audit_failure(report, settings, store)
     elif marks.has(run_link.LOST_A_CALL):
         warning = "a compile was not seen, since its process could not reach the service"
-        failure = warning * checks.audit
+        failure = warning if checks.audit else ""
     elif not marks.has(run_link.USED_KCACHE):
         failure = (
             "no process used CuPy or NVRTC through kcache, so nothing was"

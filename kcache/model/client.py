@@ -29,7 +29,7 @@ class Profile(NamedTuple):
     for_files: tuple[str, ...] = ()  # searched last for a kernel that is not the client's own call
     link: tuple[str, ...] = ()  # the tool and the source with which it links relocatable code
     library: str = ""  # as in a site
-    root: str = ""  # of the CUDA Toolkit that this library is a part of
+    root: str = ""  # of the CUDA Toolkit that its compiler is a part of
 
     @classmethod
     def from_json(cls, row: Sequence[Any]) -> "Profile":
@@ -61,7 +61,8 @@ class Profile(NamedTuple):
         )
 
     def is_cudas(self, folder: str) -> bool:
-        return bool(self.root) and os.path.realpath(folder).startswith(f"{self.root}/")
+        is_cudas_alone = os.path.basename(self.root).startswith("cuda")  # unlike a conda prefix
+        return is_cudas_alone and os.path.realpath(folder).startswith(f"{self.root}/")
 
     def moved_here(self, site: Site) -> Site:
         """A site from another environment, with this one's toolkit in place of its own."""

@@ -190,7 +190,9 @@ class Compiler(NamedTuple):
     tool: str  # its folder in `tools/`
     path: str
     identity: str  # which is part of a key, such as "NVRTC 12.9.86 (build 1f0c...)"
-    missing: str = ""  # if it is not installed, what to do about that; it then has no identity
+    missing: str = (
+        ""  # if it is not installed, what to do; `identity` is then at most a part of one
+    )
 
     @classmethod
     def absent(cls, tool: str, remedy: str) -> "Compiler":
@@ -203,7 +205,9 @@ class Compiler(NamedTuple):
 
     def made(self, tool: str, identity: str) -> bool:
         """Whether an entry with these counts as its own."""
-        return tool == self.tool if self.missing else identity == self.identity
+        if self.missing:
+            return tool == self.tool and self.identity in identity
+        return identity == self.identity
 
 
 def short_name(identity: str) -> str:

@@ -8,6 +8,7 @@ from kcache.support.errors import UsageError, suggestion
 NATIVE = "native"
 EMITS = ("cubin", "ptx", "ltoir")
 BOTH = "cubin+ptx"  # for a caller who says only afterwards which it wants
+ADDED = "added"  # only that a linker takes these inputs, which for PTX is most of its work
 DEFAULT = "compute_00"  # for a call that names no target, and so gets the compiler's own choice
 
 _TARGET = re.compile(r"(sm|compute)?[_-]?(?:(\d{2,3})|(\d{1,2})\.(\d))([af]?)(\+ptx)?", re.ASCII)
@@ -63,7 +64,7 @@ def with_output(target: str, emit: str | None) -> tuple[str, str]:
     """The target and the kind of output, each settled by the other."""
     kind, version = target.split("_")
     emit = emit or ("ptx" if kind == "compute" else "cubin")
-    if emit == BOTH:
+    if emit in (BOTH, ADDED):
         return f"sm_{version}", emit
     if emit not in EMITS:
         raise UsageError(f"can't emit {emit!r}; {suggestion(emit, EMITS)}")

@@ -158,8 +158,10 @@ class Replay:
         going_on = {x.origin: x.kind for x in includes.lookups if x.kind in ("next", "restart")}
         for lookup in includes.lookups:
             kind, origin, spelling, number = lookup
-            if origin not in found or kind == "system":
-                continue  # that file is gone, which has been reported; or it is for a subclass
+            if origin not in found:
+                continue  # that file is gone, which has been reported
+            if kind == "system":
+                continue  # only nvcc has these, and its replay checks them
             spelling = text.to_path(spelling)
             if kind == "site" and spelling != site_name(site):
                 yield Mismatch(lookup, Difference.RELINKED, "search path")

@@ -6,6 +6,7 @@
 // It uses no libc, since the loader would give it a second one, with a heap and threads of its own.
 
 #define _GNU_SOURCE
+#include "audit.h"
 #include "../hook.h"
 
 #include <dlfcn.h>
@@ -22,13 +23,7 @@ static ElfW(Sym) tables[MOST_TABLES][MOST_SYMBOLS];
 static const struct link_map *table_owners[MOST_TABLES];
 static const struct link_map *libc, *libdl;
 static call_handler *handler;
-
-static bool starts_with(const char *text, const char *start) {
-    while (*start && *start == *text) {
-        start++, text++;
-    }
-    return !*start;
-}
+static bool has_started, is_recent_glibc;
 
 static bool is_equal(const char *one, const char *other) {
     return starts_with(one, other) && starts_with(other, one);
@@ -177,7 +172,15 @@ static void catch_calls(const struct link_map *map) {
     dynamic_entry(map, DT_SYMTAB)->d_un.d_ptr = (uintptr_t)tables[table];
 }
 
-EXPORTED unsigned la_version(unsigned version) { return version < 2 ? version : 2; }
+EXPORTED unsigned la_version(unsigned version) {
+    is_recent_glibc = version >= 2; // 2.35 or later
+    return is_recent_glibc ? 2 : version;
+}
+
+EXPORTED void la_activity(uintptr_t *cookie, unsigned flag) {
+    (void)cookie;
+    has_started = has_started || flag == LA_ACT_CONSISTENT;
+}
 
 // It runs before the library is relocated, and so before anything has taken an address from it.
 EXPORTED unsigned la_objopen(struct link_map *map, Lmid_t space, uintptr_t *cookie) {
@@ -188,7 +191,12 @@ EXPORTED unsigned la_objopen(struct link_map *map, Lmid_t space, uintptr_t *cook
     }
     if (starts_with(name, "libc.so")) {
         libc = map;
-    } else if (starts_with(name, "libdl.so")) {
+        return 0;
+    }
+    if (!has_started && name != map->l_name) { // the program and the kernel's library have no path
+        make_room_for_tls(map, is_recent_glibc);
+    }
+    if (starts_with(name, "libdl.so")) {
         *cookie = (uintptr_t)(libdl = map);
     } else if (starts_with(name, "libnvrtc") || starts_with(name, "libnvJitLink") ||
                starts_with(name, "libnvvm")) {

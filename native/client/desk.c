@@ -3,9 +3,11 @@
 
 #define _GNU_SOURCE
 #include "desk.h"
+#include "letters.h"
 
 #include <errno.h>
 #include <fcntl.h>
+#include <pthread.h>
 #include <signal.h>
 #include <spawn.h>
 #include <stdint.h>
@@ -19,6 +21,7 @@
 #include <unistd.h>
 
 enum { VERSION = 1, SILENCE_SECONDS = 30, REST_SECONDS = 30, TRIES = 3, MOST_WORDS = 256 };
+enum { MOST_VARIABLES = 8192 };
 enum { MARK_OF_A_LOST_CALL = 5 }; // as in kcache/support/run_link.py
 
 struct __attribute__((packed)) start {
@@ -26,6 +29,45 @@ struct __attribute__((packed)) start {
     uint16_t version;
     uint32_t head_size, payload_size;
 };
+
+static char **first_variables;
+
+static void read_first_variables(void) {
+    FILE *file = fopen("/proc/self/environ", "re");
+    char **variables = (char **)calloc(MOST_VARIABLES + 1, sizeof *variables);
+    for (size_t count = 0, size = 0; file && variables && count < MOST_VARIABLES; count++) {
+        if (getdelim(&variables[count], &size, '\0', file) < 0) {
+            free(variables[count]);
+            variables[count] = NULL;
+            break;
+        }
+        size = 0;
+    }
+    if (file) {
+        (void)fclose(file);
+    }
+    first_variables = variables;
+}
+
+// Those that the process started with, if it has cleared them since.
+static char **variables(void) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    if (getenv("KCACHE_RUN_DESK")) {
+        return environ;
+    }
+    pthread_once(&once, read_first_variables);
+    return first_variables;
+}
+
+// `start` is the name and an equals sign.
+static const char *value_of(const char *start) {
+    for (char **each = variables(); each && *each; each++) {
+        if (!strncmp(*each, start, strlen(start))) {
+            return *each + strlen(start);
+        }
+    }
+    return NULL;
+}
 
 // FNV-1a.
 static uint64_t hash(const void *bytes, size_t size) {
@@ -51,12 +93,12 @@ static uint32_t checksum(const char *bytes, size_t size) {
 
 // Processes share a desk if they would read the same settings and see the same files.
 static void name_desk(char *name, size_t size) {
-    static const char *const variables[] = {"KCACHE_", "HOME=", "XDG_", "AWS_", "LD_LIBRARY_PATH="};
+    static const char *const starts[] = {"KCACHE_", "HOME=", "XDG_", "AWS_", "LD_LIBRARY_PATH="};
     static const char *const spaces[] = {"/proc/self/ns/mnt", "/proc/self/ns/pid"};
     uint64_t sum = 0;
-    for (char **variable = environ; variable && *variable; variable++) {
-        for (size_t i = 0; i < sizeof variables / sizeof *variables; i++) {
-            if (!strncmp(*variable, variables[i], strlen(variables[i]))) {
+    for (char **variable = variables(); variable && *variable; variable++) {
+        for (size_t i = 0; i < sizeof starts / sizeof *starts; i++) {
+            if (!strncmp(*variable, starts[i], strlen(starts[i]))) {
                 sum += hash(*variable, strlen(*variable));
             }
         }
@@ -95,9 +137,11 @@ static int connect_to(const char *name) {
 static void start_desk(const char *lines, char *name) {
     char *command = strdup(lines), *rest = command, *words[MOST_WORDS + 1] = {0}, client[32];
     (void)snprintf(client, sizeof client, "%d native", getpid());
-    for (int count = 0, gaps = 0; rest && count < MOST_WORDS; count++) {
+    char *for_the_gap = name;
+    for (int count = 0; rest && count < MOST_WORDS; count++) {
         char *word = strsep(&rest, "\n");
-        words[count] = *word ? word : gaps++ ? client : name;
+        words[count] = *word ? word : for_the_gap;
+        for_the_gap = *word ? for_the_gap : client;
     }
     posix_spawn_file_actions_t actions;
     posix_spawnattr_t attributes;
@@ -105,7 +149,7 @@ static void start_desk(const char *lines, char *name) {
     sigemptyset(&none);
     sigfillset(&all);
     posix_spawn_file_actions_init(&actions);
-    const char *level = getenv("KCACHE_LOG");
+    const char *level = value_of("KCACHE_LOG=");
     for (int fd = 0; fd < (level && !strcmp(level, "debug") ? 2 : 3); fd++) {
         posix_spawn_file_actions_addopen(&actions, fd, "/dev/null", O_RDWR, 0);
     }
@@ -115,7 +159,7 @@ static void start_desk(const char *lines, char *name) {
     posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETPGROUP | POSIX_SPAWN_SETSIGMASK |
                                               POSIX_SPAWN_SETSIGDEF);
     pid_t pid = 0;
-    if (command && !posix_spawn(&pid, words[0], &actions, &attributes, words, environ)) {
+    if (command && !posix_spawn(&pid, words[0], &actions, &attributes, words, variables())) {
         while (waitpid(pid, NULL, 0) < 0 && errno == EINTR) {
         }
     }
@@ -142,18 +186,21 @@ static time_t now(void) {
 }
 
 // A signal starts the socket's own time limit afresh, so a profiler's timer would keep it off.
+// A process that was stopped is overdue too, but finds the desk's words waiting.
 static bool receive_all(int channel, void *bytes, size_t size) {
     time_t deadline = now() + SILENCE_SECONDS;
     for (size_t done = 0; done < size;) {
-        errno = 0;
-        ssize_t more = recv(channel, (char *)bytes + done, size - done, 0);
-        if (more < 0 && errno == EINTR && now() > deadline) {
-            errno = EAGAIN;
-        }
-        if (more <= 0 && errno != EINTR) {
+        int flags = now() > deadline ? MSG_DONTWAIT : 0;
+        ssize_t more = recv(channel, (char *)bytes + done, size - done, flags);
+        if (more > 0) {
+            done += more;
+            deadline = now() + SILENCE_SECONDS;
+        } else if (!more) {
+            errno = ECONNRESET;
+            return false;
+        } else if (errno != EINTR) {
             return false;
         }
-        done += more > 0 ? more : 0;
     }
     return true;
 }
@@ -192,7 +239,7 @@ static bool exchange(int channel, const struct fields *call, struct fields *answ
 
 // So that `kcache run` does not report a frozen or recorded run as complete.
 static void leave_mark(void) {
-    const char *marks = getenv("KCACHE_RUN_MARKS");
+    const char *marks = value_of("KCACHE_RUN_MARKS=");
     char path[64], name[64], link[128] = "";
     if (marks && sscanf(marks, "%63s %63s", path, name) == 2 &&
         readlink(path, link, sizeof link - 1) > 0 && strstr(link, name)) {
@@ -210,7 +257,7 @@ struct fields ask_desk(const struct fields *call) {
     static const char warning[] =
         "kcache: warning: can't reach the compile service; the program will compile by itself\n";
     static _Atomic time_t rests_until; // after a failure, so that each kernel does not wait in turn
-    const char *command = getenv("KCACHE_RUN_DESK");
+    const char *command = value_of("KCACHE_RUN_DESK=");
     struct fields answer = {0};
     char name[64];
     name_desk(name, sizeof name);
@@ -228,14 +275,16 @@ struct fields ask_desk(const struct fields *call) {
             close(channel);
         }
         if (is_answered) {
-            struct field said = find_field(&answer, 'W');
+            struct field said = find_field(&answer, WARNINGS);
             if (said.size) {
                 warn(said.bytes, said.size);
             }
             return answer;
         }
         free_fields(&answer);
-        try = is_stuck ? TRIES : try;
+        if (is_stuck) {
+            break;
+        }
     }
     if (!rests_until && command) {
         warn(warning, sizeof warning - 1);

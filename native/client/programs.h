@@ -6,8 +6,9 @@
 #include "fields.h"
 
 enum state {
-    COLLECTING, // the real library has had every call so far
-    ANSWERED,   // it has not had the compile, and `answer` stands in for its result
+    COLLECTING, // it has not been compiled yet
+    ANSWERED,   // the real library has not had the compile, and `answer` stands in for its result
+    CAUGHT_UP,  // it has had it since, for an unknown call; `answer` still serves the known ones
     LEFT,       // to the real library, for good
 };
 
@@ -16,6 +17,9 @@ struct program {
     enum state state;
     struct fields call, answer;
     struct call postponed; // the compile that was answered
+    size_t inputs_added;   // of a link, so far
+    size_t inputs_given;   // to the real library: the first so many
+    const struct hook *add_data, *add_file;
     struct program *next;
 };
 

@@ -86,8 +86,8 @@ __attribute__((constructor)) static void start(int count, char **arguments) {
     }
     memcpy(address.sun_path + 1, name, strlen(name));
     worker = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0);
-    if (connect(worker, (struct sockaddr *)&address,
-                offsetof(struct sockaddr_un, sun_path) + 1 + strlen(name))) {
+    if (worker < 0 || connect(worker, (struct sockaddr *)&address,
+                              offsetof(struct sockaddr_un, sun_path) + 1 + strlen(name))) {
         _exit(EXIT_FAILURE);
     }
     char program[PATH_MAX] = "";

@@ -1,6 +1,6 @@
 // A program that is linked with NVRTC and nvJitLink. It prints what their getters say.
 //
-//   program once | link | crowd | many COUNT
+//   program once | link | ptx | crowd | many COUNT
 
 #include <nvJitLink.h>
 #include <nvrtc.h>
@@ -103,6 +103,33 @@ static void link_it(void) {
     CHECK(nvrtcDestroyProgram(&program));
 }
 
+// PTX is compiled as it is added. The second link is given some that is wrong after the right one.
+static void link_ptx(void) {
+    nvrtcProgram program = compiled(0, "-arch=compute_90", "-rdc=true");
+    struct output ptx = get(program, GETTERS(PTX)), output;
+    const char *option = "-arch=sm_90", wrong[] = ".version 8.0\n.target sm_90\nwrong";
+    for (int is_wrong = 0; is_wrong < 2; is_wrong++) {
+        nvJitLinkHandle link;
+        char log[4096] = "not written";
+        CHECK(nvJitLinkCreate(&link, 1, &option));
+        CHECK(nvJitLinkAddData(link, NVJITLINK_INPUT_PTX, ptx.bytes, ptx.size, NULL));
+        CHECK(nvJitLinkAddFile(link, NVJITLINK_INPUT_LIBRARY, "libcudadevrt.a"));
+        if (is_wrong) {
+            printf("%d ", nvJitLinkAddData(link, NVJITLINK_INPUT_PTX, wrong, sizeof wrong, "w"));
+        } else {
+            CHECK(nvJitLinkComplete(link));
+            CHECK(nvJitLinkGetLinkedCubinSize(link, &output.size));
+            CHECK(nvJitLinkGetLinkedCubin(link, output.bytes = malloc(output.size)));
+            save("linked-cubin", output);
+        }
+        CHECK(nvJitLinkGetErrorLog(link, log));
+        puts(log);
+        CHECK(nvJitLinkDestroy(&link));
+    }
+    save("ptx", ptx);
+    CHECK(nvrtcDestroyProgram(&program));
+}
+
 // Aborts unless it gets the code that it asked for. V is 1000.
 static void check_one(int number) {
     nvrtcProgram program = compiled(number, "-arch=compute_90", NULL);
@@ -153,6 +180,8 @@ int main(int count, char **words) {
         once();
     } else if (!strcmp(words[1], "link")) {
         link_it();
+    } else if (!strcmp(words[1], "ptx")) {
+        link_ptx();
     } else if (!strcmp(words[1], "crowd")) {
         crowd();
     }

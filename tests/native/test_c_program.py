@@ -54,6 +54,7 @@ def sanitized(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def header(project):
     project.write({"src/near.h": "#define V 1000"})
+    Path("libcudadevrt.a").symlink_to(f"{profiles.find('nvjitlink').folders[0]}/libcudadevrt.a")
 
 
 def results(project, *command, **keywords):
@@ -75,6 +76,27 @@ def test_every_getter_answers_as_the_real_one(project, program, mode, calls):
     assert project.json("stats")["clients"] == {
         "program": {"hits": calls, "misses": calls, "bypassed": 0}
     }
+
+
+def test_ptx_is_held_back_from_the_linker_unless_it_is_wrong(project, program):
+    bare = results(project, "ptx", program=[program])
+    recording = ("run", "--record=r.jsonl", "--cache-dir=ci", "--quiet", "--", program, "ptx")
+    assert results(project, *recording) == bare
+    project.run("warm", "r.jsonl", "--arch=90", "--strict")
+    assert results(project, "run", "--frozen", "--strict", "--", program, "ptx") == bare
+    assert [entry["emit"] for entry in project.json("list")["entries"]].count("added") == 3
+
+
+@pytest.mark.parametrize("size", [4_000, 1_000_000])
+def test_a_library_with_much_static_tls_still_loads(project, program, size):
+    source = f'__thread char big[{size}] __attribute__((tls_model("initial-exec")));'
+    project.write({"big.c": source + "char *get(void) { return big; }"})
+    subprocess.run(["gcc", "-shared", "-fPIC", "big.c", "-o", "big.so"], check=True)
+    preloading = ("env", f"LD_PRELOAD={project.root}/big.so")
+    assert (
+        project.run("run", "--", *preloading, "sh", "-c", "cat /proc/$$/comm").stdout[-3:] == "sh\n"
+    )
+    assert not project.run("run", "--", *preloading, program, "once").stderr
 
 
 def test_it_is_recorded_and_warmed_for_another_place(project, program, tmp_path, monkeypatch):
@@ -110,6 +132,7 @@ def test_threads_and_forks_under_the_sanitizer(project, sanitized):
         assert not project.run("run", "--", *sanitized, mode).stderr
     stats = project.json("stats")
     assert (stats["misses"], stats["hits"], stats["bypassed"]) == (10, 245, {})
+    assert not project.run("run", "--", *sanitized, "ptx").stderr
 
 
 def test_damaged_answers_under_the_sanitizer(project, sanitized):

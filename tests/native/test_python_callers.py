@@ -105,6 +105,31 @@ def test_its_name_for_the_source_counts(project):
     assert same_as_bare(project, CTYPES + body)["hits"] == 5
 
 
+def test_a_headers_own_name_is_spelled_as_it_was_found(project):
+    project.write({"inc/f.h": "__device__ char file[] = __FILE__;"})
+    for folder in ("inc", project.root / "inc"):
+        stats = same_as_bare(project, f"{CTYPES}compile_it('#include <f.h>', '-I{folder}')")
+    assert stats["bypassed"] == {"options": 2}
+
+
+def test_an_answer_stands_after_the_real_library_has_caught_up(project):
+    project.write({"v.h": IS_A})
+    source = '#include "v.h"' + KERNEL
+    body = f"compile_it({source!r}); os.chdir('/')\n"
+    same_as_bare(project, CTYPES + body + "nvrtc.nvrtcGetPCHCreateStatus(program); show()")
+
+
+def test_a_program_that_clears_its_environment_is_still_served(project):
+    assert same_as_bare(project, CTYPES + "os.environ.clear(); compile_it(source)")["hits"] == 1
+
+
+def test_a_recording_says_if_warm_has_found_another_release_by_that_name(project, other_nvrtc):
+    body = f"compile_it(source, library={other_nvrtc['LD_PRELOAD']!r})"
+    project.run("run", "--record=r.jsonl", *python(body, CTYPES))
+    project.write({"r.jsonl": Path("r.jsonl").read_text().replace('"NVRTC 1', '"NVRTC 9')})
+    assert "was recorded with NVRTC 9" in project.run("warm", "r.jsonl", "--arch=90").stderr
+
+
 def test_two_libraries_in_one_process_stay_apart(project, other_nvrtc):
     body = f"compile_it(source); compile_it(source, library={other_nvrtc['LD_PRELOAD']!r})"
     assert same_as_bare(project, CTYPES + body)["hits"] == 2
@@ -128,6 +153,8 @@ compile_it(source, before=lambda: nvrtc.nvrtcSetFlowCallback(program, stop, None
         (CALLBACK, "callback"),
         ("compile_it(source, '--pch', '--pch-messages=false')", "options"),
         ("compile_it(source, '-arch=native')", "options"),
+        ("compile_it(source, '')", "options"),
+        ("""compile_it('__global__ void k() { asm("wrong;"); }', '-arch=sm_90')""", "options"),
         (
             "compile_it(source); print(nvrtc.nvrtcGetPCHCreateStatus(program)); show()",
             "unknown call",
@@ -142,7 +169,7 @@ compile_it(source, before=lambda: nvrtc.nvrtcSetFlowCallback(program, stop, None
 def test_what_is_not_understood_goes_to_the_real_library_and_is_counted(project, body, reason):
     assert same_as_bare(project, CTYPES + body)["bypassed"] == {reason: 2}
     failed = project.run("run", "--frozen", "--strict", *python(body, CTYPES), status=1)
-    assert f"@ctypes by itself ({reason})" in failed.stderr
+    assert f"@ctypes ({reason})" in failed.stderr
 
 
 @pytest.mark.nvcc

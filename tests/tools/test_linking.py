@@ -84,7 +84,11 @@ def test_with_no_linker_the_compile_is_cached_and_a_stored_link_is_trusted(proje
     project.write({"inc/v.h": IS_A})
     project.run("run", "--record=r.jsonl", *program(HIDING), status=None)
     assert len(project.keys()) == 1 and project.json("stats")["bypassed"] == {"device linking": 1}
-    assert counts(project.json("warm", "r.jsonl", "--arch=90")) == (1, 1, 0)
+    without = [sys.executable, "-c", f"import os{HIDING}from kcache.__main__ import main; main()"]
+    said = project.run("warm", "r.jsonl", "--arch=90", program=without).stderr
+    assert "the driver will have to do 1 link" in said
+    reasons = [k["reason"] for k in project.json("warm", "r.jsonl", "--arch=90")["kernels"]]
+    assert sorted(reasons, key=str) == [None, "new"]
     project.run("run", "--frozen", "--strict", *program(HIDING))
     assert project.json("stats")["bypassed"] == {"device linking": 1}
 

@@ -61,7 +61,7 @@ def test_a_program_gets_nvccs_code_and_log_and_sees_an_edit(project, extra):
     body = "log = io.StringIO()\n"
     body += f"code = nvcc({source!r}, '-I{project.root}', *{extra}, log_stream=log)"
     body += (
-        "\nopen('out', 'wb').write(code); print(re.sub(r'\\S*kern(el)?.cu', '', log.getvalue()))"
+        "\nopen('out', 'wb').write(code); print(re.sub(r'\\S*kern(el__)?.cu', '', log.getvalue()))"
     )
     project.with_header(A)
     stock = project.run(*python(body)[2:], program=[sys.executable]).stdout
@@ -156,6 +156,43 @@ def test_its_identity_covers_what_it_runs_and_not_where_that_is(project, tmp_pat
     assert status(NVCC_PREPEND_FLAGS="-DN") == "compiler"
 
 
+@needs_nvcc
+def test_with_no_nvcc_flags_that_are_set_must_be_the_entrys(project):
+    project.write({"k.cu": KERNEL})
+    flags = {"NVCC_APPEND_FLAGS": f"-DV={A}"}
+    project.run(*BUILD, env=flags)
+    project.run(*BUILD, env=NO_NVCC | flags)
+    project.run(*BUILD, env=NO_NVCC | {"NVCC_APPEND_FLAGS": f"-DV={B}"}, status=1)
+
+
+@needs_nvcc
+@pytest.mark.parametrize("way", ["script", "options file"])
+def test_what_it_can_not_follow_is_left_to_cupy(project, way):
+    project.write({"nvcc": f'#!/bin/sh\nexec {bare_nvcc.command()[0]} -DV=$VALUE "$@"\n'})
+    os.chmod("nvcc", 0o755)
+    script, flags = project.root / "nvcc", f"--options-file {project.root}/options"
+    env = {"NVCC": script} if way == "script" else {"NVCC_APPEND_FLAGS": flags}
+    for value in (A, B):
+        project.write({"options": f"-DV={value}"})
+        body = f"open('out', 'wb').write(nvcc({KERNEL!r}))"
+        project.run("run", *python(body), env=env | {"VALUE": value})
+        assert value_in(Path("out").read_bytes()) == value
+    assert project.json("stats")["bypassed"] == {"options": 2}
+
+
+@needs_nvcc
+def test_a_header_may_be_called_kernel_cu_and_nvccs_own_folder_may_be_named(project):
+    project.write({"kernel.cu": IS_A + KERNEL})
+    root = Path(bare_nvcc.command()[0]).resolve().parent.parent
+    folders = (
+        f"-I{project.root}",
+        f"-I{next(root.glob('**/cuda_runtime.h'), root / 'include/x').parent}",
+    )
+    call = python(f"nvcc('#include \"kernel.cu\"', *{folders})")
+    project.run("run", *call)
+    project.run("run", "--frozen", *call, env=NO_NVCC)
+
+
 @pytest.mark.parametrize(
     ("env", "advice"),
     [
@@ -188,7 +225,7 @@ def test_all_its_processes_are_stopped(project, tmp_path, ending):
     [
         "-ccbin=/bin/true", "-Xcompiler=-O2", "-Xcompiler=-wrapper", "--options-file=f", "--keep",
         "-Xptxas=-o=f", "-DN=$(touch f)", "-DN=`touch f`", '-DN=\\"; touch f; \\"', "-o", "f.cu",
-        "--pre-include=$(touch f)", "-Xlinker=x", "--run", "-MD",
+        "--pre-include=$(touch f)", "-Xlinker=x", "--run", "-MD", "-DN=1,@f", "--pre-include=@f",
     ],
 )  # fmt: skip
 def test_a_recording_may_hold_only_harmless_options(project, option):

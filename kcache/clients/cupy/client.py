@@ -131,9 +131,14 @@ class CupyClient:
         from kcache.tools.nvcc import toolchain
 
         path = toolchain.spelled(self._nvcc_command, os.environ)
-        compiler = _or_absent(NVCC, lambda: toolchain.identify(path))
+        try:
+            compiler, root = toolchain.identify(path), toolchain.of(path).root
+        except NoCompilerError as error:
+            compiler, root = toolchain.absent(path, str(error)), ""
         hints = Hints(generated_start=_START, variant_suffix=_HINTS.variant_suffix)
-        return nvrtc._replace(compiler=compiler, options=("--ftz=true",), hints=hints, link=())
+        return nvrtc._replace(
+            compiler=compiler, options=("--ftz=true",), hints=hints, link=(), root=root
+        )
 
     def _for_another(self, tool: str) -> Profile:
         from kcache.clients.cupy import other_tools

@@ -1,6 +1,7 @@
 """For the drop-in: keep the C library from seeing a compile that has been counted already."""
 
 import ctypes
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -10,10 +11,10 @@ from kcache.support import run_link
 @contextmanager
 def unseen() -> Iterator[None]:
     """It holds for this thread alone."""
-    audit = run_link.audit_library()
-    stand_aside = (
-        ctypes.CDLL(f"{audit.rpartition('/')[0]}/client.so").kcache_stand_aside if audit else int
-    )
+    if not (audit := run_link.audit_library()):
+        yield
+        return
+    stand_aside = ctypes.CDLL(f"{os.path.dirname(audit)}/client.so").kcache_stand_aside
     stand_aside(1)
     try:
         yield

@@ -1,8 +1,9 @@
 """What becomes of one call from the C library: an answer, or a reason to leave it alone."""
 
-import logging
+import os
 import struct
 from contextlib import suppress
+from functools import partial
 
 from kcache.clients.fallback import Declined, Fallback
 from kcache.clients.native import compiles, process
@@ -17,10 +18,8 @@ from kcache.model.reasons import Bypass
 from kcache.model.request import NO_FOLDER, Job, Site, content_digest
 from kcache.service.connection import Cancel
 from kcache.support import text
-from kcache.support.errors import FrozenMissError, KcacheError, UsageError
+from kcache.support.errors import FrozenMissError, UsageError
 from kcache.tools import library_identity
-
-log = logging.getLogger("kcache")
 
 _MOST_MAKERS = 4096
 
@@ -37,46 +36,46 @@ class NativeClient:
     def answer(self, pid: int, call: list[Field], cancel: Cancel) -> list[Field]:
         """Empty if the real library is to compile it."""
         last = dict(call)
-        library, caller, problem = "", "", None
-        try:
-            library, caller = process.files_at(pid, *struct.unpack("<2Q", last["a"]))
-        except KcacheError as error:
-            problem = error
-        client = process.client_name(caller)
+        files = process.files_at(pid, *struct.unpack("<2Q", last["a"]))
+        client = process.client_name(files.caller)
         fallback = Fallback(self._engine, client)
         name = f"{compiles.kernel_name(call) if 's' in last else 'kernel'}@{client}"
-
-        def work() -> list[Field] | Declined:
-            if problem:
-                raise problem
-            return _not_understood(call) or self._served(call, library, caller, name, cancel)
-
         try:
-            if not isinstance(result := fallback.attempt(work), Declined):
-                return result
-            fallback.count(result.reason)
-            fallback.permit(name, result)
+            result = fallback.attempt(partial(self._served, call, files, name, cancel))
         except FrozenMissError as error:
-            if client == "cupy" and last["f"] == b"nvrtcCompileProgram":  # as under the drop-in
-                said = text.encode(str(error))
-                return [("S", compiles.COMPILATION_ERROR), ("L", b"\0%s\0" % said)]
-            self._engine.warnings.once(str(error).partition("\n")[0] + " It is compiled anyway.")
+            problem = str(error).partition("\n")[0]
+        else:
+            if not isinstance(result, Declined):
+                return result
+            if b"nvJitLinkAdd" in last["f"]:  # its link is counted, when that is complete
+                return []
+            fallback.count(result.reason)
+            try:
+                fallback.permit(name, result)
+                return []
+            except FrozenMissError:
+                problem = f"kcache is frozen, and can't store {name} ({result.reason})."
+        self._engine.warnings.once(f"{problem} {client} compiles it by itself.")
         return []
 
     def _served(
-        self, call: list[Field], library: str, caller: str, name: str, cancel: Cancel
-    ) -> list[Field]:
-        last, client = dict(call), name.rpartition("@")[2]
+        self, call: list[Field], files: process.Files, name: str, cancel: Cancel
+    ) -> list[Field] | Declined:
+        if declined := _not_understood(call):
+            return declined
+        last, client = dict(call), process.client_name(files.caller)
         is_link = b"nvJitLink" in last["f"]
-        profile = self._profiles.loaded("nvjitlink" if is_link else "nvrtc", library)
+        profile = self._profiles.loaded(
+            "nvjitlink" if is_link else "nvrtc", files.checked_library()
+        )
         if library_identity.release(profile.compiler.identity) < (12,):
             raise UsageError(profile.compiler.missing or f"{profile.compiler.name} is too old")
-        cwd = text.to_path(text.decode(last.get("c", b""))) or NO_FOLDER
+        cwd = os.fsdecode(last.get("c", b"")) or NO_FOLDER
         site = Site(
-            cwd=cwd, stamps=stamps.of_library(caller), client=client, library=profile.library
+            cwd=cwd, stamps=stamps.of_library(files.caller), client=client, library=profile.library
         )
         work = (
-            Link(call, profile, client, site, self.makers)
+            Link(call, profile, site, self.makers)
             if is_link
             else Compile(call, profile, name, site)
         )

@@ -16,12 +16,13 @@ from kcache.model.request import Compiler, Job, Request, Site
 from kcache.service.connection import Cancel
 from kcache.support import text
 from kcache.support.errors import UsageError
+from kcache.tools.binaries import holds_text
 from kcache.tools.nvrtc import options
 
-COMPILATION_ERROR = b"\x06"
+_COMPILATION_ERROR = b"\x06"
 
-# The caller's own precompiled headers, and outputs that have no getter here.
-_NOT_UNDERSTOOD = r"\s*--?([\w-]*(pch|tile)|gen-opt-lto)"
+# The caller's own precompiled headers, outputs that have no getter here, and a blank.
+_NOT_UNDERSTOOD = r"\s*--?([\w-]*(pch|tile)|gen-opt-lto)|\s*$"
 
 
 def _texts(fields: list[Field], letter: str) -> list[str]:
@@ -43,12 +44,14 @@ class Compile:
         self._options = given = tuple(_texts(fields, "o"))
         parsed, names = options.parse(given), _texts(fields, "i")
         if odd := [option for option in given if re.match(_NOT_UNDERSTOOD, option)]:
-            raise UsageError(f"what {odd[0]} makes can't be cached")
+            raise UsageError(f"kcache does not follow the option {odd[0]!r}")
         if len(set(names)) < len(names):
             raise UsageError("two of its headers have one name")
         is_real = bool(parsed.targets) and targets.combined(parsed.targets).startswith("sm_")
         emit = "ltoir" if options.LTO in parsed.options else targets.BOTH if is_real else "ptx"
         source, program = ("".join(_texts(fields, letter)) for letter in "sn")
+        if "__BASE_FILE__" in source:
+            raise UsageError("a worker would spell __BASE_FILE__ otherwise")
         headers = dict(zip(names, _texts(fields, "h"), strict=True))
         call = NvrtcCall(source, program, given, emit, _texts(fields, "e"), headers)
         self.job, self._as_written = nvrtc_calls.job(call, profile, name, site)
@@ -62,18 +65,28 @@ class Compile:
     def answer(self, entry: Entry) -> Iterator[Field]:
         sites = (entry.built.site, self.job.site, self._as_written)
         log = nvrtc_calls.log(entry.log, *sites, self._remarks)
-        is_about_options = "nvrtc: error:" in log or not all(
-            map(options.is_recordable, self.job.request.options)
-        )
-        if entry.refused and is_about_options:
-            raise UsageError("NVRTC refuses its options")  # with a status of its own
-        yield "S", COMPILATION_ERROR if entry.refused else b"\0"
+        if entry.refused and not self._is_about_the_source(log):
+            raise UsageError("NVRTC refuses it, with a status or an output of its own")
+        for path in (copy.path for copy in entry.inputs.copies.values()):
+            as_called = nvrtc_calls.log(f"{path}(", *sites, "")[:-1]
+            is_debug = bool(self.job.request.paths)
+            if (
+                as_called != path
+                and not is_debug
+                and holds_text(entry.output("ptx") or entry.binary, path)
+            ):
+                raise UsageError(f"its code holds the path of {as_called}, spelled as it was found")
+        yield "S", _COMPILATION_ERROR if entry.refused else b"\0"
         yield "L", b"\0%s\0" % text.encode(log)
         if not entry.refused:
             yield from (("E", text.encode(f"{k}\0{v}")) for k, v in entry.lowered_names.items())
             for kind, data in ({entry.emit: entry.binary} | dict(entry.other_outputs)).items():
                 letter = {"ltoir": "I", "ptx": "P"}.get(kind, "C")
                 yield letter, b"\0" + data + b"\0" * (letter == "P")
+
+    def _is_about_the_source(self, log: str) -> bool:
+        are_known = all(map(options.is_recordable, self.job.request.options))
+        return are_known and not re.search(r"(?m)^(nvrtc: error:|ptxas )", log)
 
 
 @lru_cache(256)

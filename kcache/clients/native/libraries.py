@@ -34,9 +34,7 @@ def profile(tool: str, name: str, path: str = "") -> Profile:
         compiler = tools.named(tool).identify(os.path.realpath(path))
     except NoCompilerError as error:
         return Profile("", Compiler.absent(tool, str(error)), library=name)
-    root = shared_libraries.cuda_root(path)
-    is_cudas_alone = os.path.basename(root).startswith("cuda")  # unlike /usr, or a conda prefix
-    return Profile("", compiler, library=name, root=root if is_cudas_alone else "")
+    return Profile("", compiler, library=name, root=shared_libraries.cuda_root(path))
 
 
 def _places(name: str) -> Iterator[str]:

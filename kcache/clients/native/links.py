@@ -1,4 +1,4 @@
-"""A call to nvJitLinkComplete as a job, and the job's entry as the getters would give it."""
+"""A call to nvJitLink as a job, and the job's entry as the getters would give it."""
 
 import os
 import struct
@@ -26,13 +26,14 @@ Makers = Mapping[str, tuple[Job, str]]  # by the digest of an output: its job, a
 class Link:
     """Raises UsageError for a call that is best left to the real library."""
 
-    def __init__(
-        self, fields: list[Field], profile: Profile, client: str, site: Site, makers: Makers
-    ) -> None:
+    def __init__(self, fields: list[Field], profile: Profile, site: Site, makers: Makers) -> None:
         parsed = LINKER.parse(text.decode(data) for letter, data in fields if letter == "o")
         if len(parsed.targets) != 1 or not parsed.targets[0].startswith("sm_"):
             raise UsageError("its options name no single GPU")
         emit = "ptx" if "-ptx" in parsed.options else "cubin"
+        if b"nvJitLinkAdd" in dict(fields)["f"]:  # the question is whether it takes the last one
+            last = max(n for n, (letter, _) in enumerate(fields) if letter == "k")
+            fields, emit = fields[last:], targets.ADDED
         listed, binaries, files = _inputs(fields, site.cwd)
         site = site._replace(search=tuple(dict.fromkeys(map(os.path.dirname, files))))
         if [Replay(site).find("search", NOWHERE, os.path.basename(f)).path for f in files] != files:
@@ -43,7 +44,7 @@ class Link:
         arch, _ = targets.with_output(targets.combined(parsed.targets), emit)
         source, site = inputs.listed(listed), profile.marked(site)
         call = Call(
-            profile.compiler, f"{kernel}@{client}", source, parsed.options, arch, emit, site
+            profile.compiler, f"{kernel}@{site.client}", source, parsed.options, arch, emit, site
         )
         self.job = LINKER.job(call._replace(binaries=binaries))._replace(parts=parts)
 

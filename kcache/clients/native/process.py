@@ -2,6 +2,8 @@
 
 import os
 import re
+from contextlib import suppress
+from typing import NamedTuple
 
 from kcache.support.errors import CompilerReplacedError, InternalError
 
@@ -9,26 +11,35 @@ _DELETED = " (deleted)"
 # Those whose file does not say what people call them.
 _KNOWN = (
     (r"/libffi[^/]*$|/_ctypes[^/]*$", "ctypes"),
-    (r"/cupy(_backends|x)?/", "cupy"),
-    (r"/cuda/(bindings|core|compute)/", r"cuda.\1"),
+    (r"/cupy_backends/cuda/", "cupy"),
+    (r"/cuda/(bindings|core|compute)/.*\.so", r"cuda.\1"),
     (r"/libcccl[^/]*$", "cuda.compute"),
     (r"/lib(torch|cudnn|cufft|OpenMM)[^/]*$", r"\1"),
 )
 
 
-def files_at(pid: int, compiler: int, caller: int) -> tuple[str, str]:
-    found: dict[int, str] = {}
-    try:
-        with open(f"/proc/{pid}/maps", errors="surrogateescape") as maps:
-            for line in (line for line in maps if " r-xp " in line or " rwxp " in line):
-                span, *_, path = line[:-1].split(maxsplit=5)
-                start, end = (int(number, 16) for number in span.split("-"))
-                found |= {address: path for address in (compiler, caller) if start <= address < end}
-    except OSError as error:
-        raise InternalError(f"can't tell which compiler is loaded: {error.strerror}") from None
-    if (library := found.get(compiler, "")).endswith(_DELETED):
-        raise CompilerReplacedError(library.removesuffix(_DELETED))
-    return library, found.get(caller, "")
+class Files(NamedTuple):
+    """Either is empty if it can't be told."""
+
+    library: str
+    caller: str
+
+    def checked_library(self) -> str:
+        if not self.library:
+            raise InternalError("can't tell from /proc which compiler is loaded")
+        if self.library.endswith(_DELETED):
+            raise CompilerReplacedError(self.library.removesuffix(_DELETED))
+        return self.library
+
+
+def files_at(pid: int, *addresses: int) -> Files:
+    found = dict.fromkeys(addresses, "")
+    with suppress(OSError), open(f"/proc/{pid}/maps", errors="surrogateescape") as maps:
+        for line in (line for line in maps if " r-xp " in line or " rwxp " in line):
+            span, *_, path = line[:-1].split(maxsplit=5)
+            start, end = (int(number, 16) for number in span.split("-"))
+            found |= {address: path for address in addresses if start <= address < end}
+    return Files(*(found[address] for address in addresses))
 
 
 def client_name(path: str) -> str:

@@ -23,13 +23,13 @@ def derive(
     trace, site = tracer.trace, tracer.trace.site
     trace.direct.update(_questions_beside(tracer))
     replay = GccReplay(site, trace.snapshot, read, root)
-    names_a_system_folder = replay.leave_out(system_folders)
+    named_by_the_user = replay.leave_out(system_folders)
     record = Record(trace, request, replay)
     for spelling in [_ALWAYS_PRE_INCLUDED, *options.values(request.options, "--pre-include")]:
         record.ask("absolute" if spelling[0] == "/" else "first", SOURCE, text.to_path(spelling))
     for spelling in sorted(trace.searched):
         record.ask("search", SOURCE, spelling)
-    # Such as those in the folders of CPATH.
+    # CPATH and -isystem name folders that are no part of the site, so those places count by path.
     roots = tuple(f"{each}/" for each in (folder_of(site.origin), site.cwd, *site.search) if each)
     elsewhere = {path for path in trace.probed if not path.startswith(roots)}
     for path in sorted(record.absolute_names() | elsewhere):
@@ -38,11 +38,13 @@ def derive(
     # A macro may have spelled an absolute path, and the trace can't tell that from a relative one.
     tops = b"|".join({re.escape(os.fsencode(root.split("/")[1])) for root in roots})
     may_be_absolute = record.has_computed_include and record.mentions(rb"(?<![\w./])/(%s)\b" % tops)
-    if names_a_system_folder or may_be_absolute:
+    if named_by_the_user or may_be_absolute:
         record.ask("site", SOURCE, site_name(site))
     includes, copies = record.finish()
     headers, lookups = [*includes.headers], [*includes.lookups]
-    lookups += (Lookup("system folder", SOURCE, portable(f, root), ABSENT) for f in system_folders)
+    # The user's own spellings are for a machine with no nvcc, where its root is not known.
+    folders = [*(portable(each, root) for each in system_folders), *named_by_the_user]
+    lookups += (Lookup("system folder", SOURCE, each, ABSENT) for each in folders)
     for path in tracer.system:
         file, spelling = read(path), portable(path, root)
         lookups.append(Lookup("system", SOURCE, spelling, len(headers) if file else ABSENT))

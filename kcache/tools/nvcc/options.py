@@ -45,7 +45,8 @@ _FLAGS = """
     | --Wdefault-stream-launch -Wdefault-stream-launch
 """
 _PLAIN = r"""[^$`"'\\,\n]"""  # neither nvcc nor the shell makes anything of these
-_MACRO_TEXT = r'(?:[^$`"\\\n]|\\,)'
+# A comma starts another macro. gcc takes a word that starts with @ for a file of more options.
+_MACRO_TEXT = r'(?:[^$`"\\\n,]|\\,|,(?=[A-Za-z_]))'
 _FOR_GCC = (
     r"(-[wg]|-O\w?|-std=[\w+]+|-pthread|-[DU]\w[\w=.]*|-m[\w=.+-]+|-W[\w=+-]{2,}"
     r"|-f(no-)?(PIC|pic|openmp|permissive|fast-math|exceptions|rtti|strict-aliasing|(un)?signed-char"
@@ -55,9 +56,9 @@ _FOR_GCC = (
 _VALUES = {
     "-D": rf'[A-Za-z_]{_MACRO_TEXT}*(?:(?<==)"{_MACRO_TEXT}*")?',
     "-I": f"{_PLAIN}+",
-    "--pre-include": f"{_PLAIN}+",
+    "--pre-include": f"(?![ @]){_PLAIN}+",
     "--system-include": f"/{_PLAIN}*",
-    "--compiler-bindir": f"{_PLAIN}+",
+    "--compiler-bindir": f"(?![ @]){_PLAIN}+",
     "--ptxas-options": ptxas.HARMLESS_OPTIONS.partition("=")[2],
     "-Xcudafe": r"--(diag_(suppress|warning|error|remark)=\w+|display_error_number)",
     "--compiler-options": f"{_FOR_GCC}([, ]{_FOR_GCC})*",
@@ -67,6 +68,7 @@ _NOT_RECORDABLE = ("--compiler-bindir=", "--compiler-options=")
 _LISTS = ("-I", "--pre-include", "--system-include")
 
 SEPARATE = "--device-c"
+SOURCE_NAME = "__kernel__.cu"  # to nvcc, so that the real name is no input; no header has this one
 
 
 def _spellings(table: str) -> dict[str, str]:

@@ -30,13 +30,13 @@ class GccReplay(Replay):
         self._read_once = read_once
         self._root = root
 
-    def leave_out(self, system_folders: Iterable[str]) -> bool:
-        """gcc searches each folder once, and its own last. Returns whether the user named one."""
+    def leave_out(self, system_folders: Iterable[str]) -> list[str]:
+        """gcc searches each folder once, and its own last. Returns those that the user named."""
         system = set(map(_identity, system_folders))
         first = {_identity(folder): folder for folder in reversed(self.site.search)}
         folders = (folder for identity, folder in first.items() if identity not in system)
         self.search = tuple(sorted(folders, key=self.site.search.index))
-        return any(_identity(folder) in system for folder in self.site.own_folders)
+        return [folder for folder in self.site.own_folders if _identity(folder) in system]
 
     def as_read(self, path: str, file: File) -> File:
         # To `#pragma once`, equal files of the same age are one. A lone \r ends a line.
@@ -50,7 +50,8 @@ class GccReplay(Replay):
 
     def mismatches(self, includes: Includes) -> Iterator[Mismatch]:
         folders = (x.spelling for x in includes.lookups if x.kind == "system folder")
-        # Its place among the user's folders may matter, and the lookups do not say.
+        # nvcc's own folder is searched where the user put it. The lookups can't tell whether that
+        # place matters, so only an entry that was built with this very search path will do.
         if self.leave_out(map(self._here, folders)) and includes.condition("site") is None:
             yield Mismatch(Lookup("site", SOURCE, "", ABSENT), Difference.RELINKED, "search path")
         for mismatch in super().mismatches(includes):

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import subprocess
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,11 +17,12 @@ from kcache.support.errors import (
     UnknownTargetError,
 )
 from kcache.tools import ptxas
-from kcache.tools.includes import File, read_header
+from kcache.tools.includes import File, read_header, site_name
 from kcache.tools.line_paths import line_directive
 from kcache.tools.nvcc import options, toolchain
 from kcache.tools.nvcc.lookups import derive
-from kcache.tools.nvcc.tracer import SOURCE_NAME, Tracer, write_source
+from kcache.tools.nvcc.options import SOURCE_NAME
+from kcache.tools.nvcc.tracer import Tracer, write_source
 from kcache.tools.tool import Features, Product, Terms
 from kcache.tools.trace import Trace
 
@@ -114,6 +116,9 @@ class NvccRunner:
             tracer.trace.read.update(path for path, file in tracer.trace.files.items() if file)
         folders = list(dict.fromkeys(self._system_folders.values()))
         includes, copies = derive(tracer, request, self._toolchain.root, folders, _read_system)
+        if options.embeds_paths(options.parse(shlex.split(self._toolchain.flags)).options):
+            includes = includes.with_condition("site", site_name(site))
+            includes = includes.with_condition("called", site.called)
         return product._replace(includes=includes, copies=copies)
 
     def _system_folders_at(self, site: Site) -> Mapping[str, str]:
@@ -148,7 +153,7 @@ class NvccRunner:
         if _REFUSED_TARGET.search(log):
             known = self.features.capabilities
             raise UnknownTargetError.of(job.compiler.name, job.request.arch, known)
-        if not binary and (status <= 0 or status in _SIGNALLED or _MISHAP.search(log)):
+        if not binary and (status <= 0 or not log or status in _SIGNALLED or _MISHAP.search(log)):
             raise InternalError(failed, log or f"nvcc ended with status {status}, and made nothing")
 
 

@@ -1,9 +1,10 @@
 """nvcc behind the seam for tools."""
 
+import shlex
 from collections.abc import Iterable, Mapping
 
 from kcache.model.entry import Entry
-from kcache.model.request import Compiler, Job, Request, Site
+from kcache.model.request import NO_FOLDER, Compiler, Job, Request, Site
 from kcache.support import text
 from kcache.support.errors import NoCompilerError, UsageError
 from kcache.tools.includes import Read, Replay
@@ -37,9 +38,12 @@ class NvccTool:
         source, line = without_line_path(call.source if "\r\r\n" in call.source else canonical)
         cwd = call.site.cwd if options.values(given, "--pre-include") else ""
         site = call.site._replace(line=line or call.site.line, cwd=cwd, tool=toolchain.NAME)
+        site = site._replace(name="" if site.file else f"{NO_FOLDER}/{options.SOURCE_NAME}")
         paths = (site.file, site.line, cwd, *site.search) if options.embeds_paths(given) else ()
         request = Request(source, given, call.arch, call.emit, paths=paths)
-        return Job(request, site, call.name, _with_its_host(call.compiler, given), call.hints)
+        if not (compiler := _with_its_host(call.compiler, given)).missing:
+            _check_toolchain(compiler.path)
+        return Job(request, site, call.name, compiler, call.hints)
 
     def needs_linking(self, request: Request) -> bool:
         return False
@@ -73,6 +77,15 @@ def _check(call: Call, given: tuple[str, ...]) -> None:
             raise UsageError(f"{word!r} holds a NUL character")
     for folder in call.site.search:
         options.check_folder(folder)
+
+
+def _check_toolchain(path: str) -> None:
+    if script := (found := toolchain.of(path)).obscure_script:
+        raise UsageError(f"kcache can't tell what the script {script} does; name the real program")
+    try:
+        options.parse(shlex.split(found.flags))
+    except (UsageError, ValueError) as error:
+        raise UsageError(f"in NVCC, NVCC_PREPEND_FLAGS or NVCC_APPEND_FLAGS: {error}") from None
 
 
 def _with_its_host(compiler: Compiler, given: tuple[str, ...]) -> Compiler:

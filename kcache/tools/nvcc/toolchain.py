@@ -26,18 +26,20 @@ INSTALL_HINT = (
 )
 
 _FLAG_VARIABLES = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS")
-# These change what it makes. Those in the second row are the ones that nvcc.profile adds to.
-INPUT_VARIABLES = (
-    *(*_FLAG_VARIABLES, "CPATH", "CPLUS_INCLUDE_PATH", "GCC_EXEC_PREFIX", "COMPILER_PATH"),
-    *("INCLUDES", "SYSTEM_INCLUDES", "LIBRARIES", "CUDAFE_FLAGS", "PTXAS_FLAGS"),
+_OTHER_INPUTS = (
+    *("CPATH", "CPLUS_INCLUDE_PATH", "GCC_EXEC_PREFIX", "COMPILER_PATH"),  # gcc's
+    *("INCLUDES", "SYSTEM_INCLUDES", "LIBRARIES", "CUDAFE_FLAGS", "PTXAS_FLAGS"),  # nvcc.profile's
 )
+INPUT_VARIABLES = (*_FLAG_VARIABLES, *_OTHER_INPUTS)  # they change what it makes
 _FINDING_VARIABLES = ("NVCC_CCBIN", "PATH", "LD_LIBRARY_PATH")
+_CUDAS_PROGRAMS = ("cudafe++", "cicc", "ptxas", "fatbinary", "nvlink")
 # Those that have a hand in device code, apart from the host compiler's driver.
-DEVICE_PROGRAMS = ("nvcc", "cc1plus", "cudafe++", "cicc", "ptxas", "fatbinary", "nvlink")
+DEVICE_PROGRAMS = ("nvcc", "cc1plus", *_CUDAS_PROGRAMS)
 
 _CACHES = ("ccache", "sccache")
 _HOST_OPTION = r"(?:^|\s)(?:-ccbin|--compiler-bindir)[=\s]+(\S+)"
 _HANDS_OVER = r'(?m)^exec +"?(/[^\s"$]+)"? +"\$@"$'  # a script that stands for another program
+_HEEDS_MORE = r"\$(?![@*])|`|(?m:^\s*(\.|source)\s)"  # a script that uses variables or other files
 _WHOLE_BYTES, _SAMPLES, _SAMPLE_BYTES = 2 << 20, 64, 4096
 
 
@@ -49,6 +51,8 @@ class Toolchain(NamedTuple):
     root: str  # of CUDA
     host: str  # the compiler's path
     files: tuple[str, ...]  # that its identity covers, with links followed
+    flags: str  # the options that it adds to each call, but for the host compiler
+    obscure_script: str  # a wrapper whose effect can't be told, if there is one
 
 
 def spelled(command: Sequence[str], environment: Mapping[str, str]) -> str:
@@ -56,7 +60,7 @@ def spelled(command: Sequence[str], environment: Mapping[str, str]) -> str:
     names = (*INPUT_VARIABLES, *_FINDING_VARIABLES)
     variables = [f"{name}={environment[name]}" for name in names if environment.get(name)]
     is_wrapped = len(command) > 1 and os.path.basename(command[0]) in _CACHES
-    return shlex.join([*variables, *command[is_wrapped:]])
+    return shlex.join([*variables, *(command[1:] if is_wrapped else command)])
 
 
 def with_host(path: str, host: str) -> str:
@@ -65,10 +69,7 @@ def with_host(path: str, host: str) -> str:
 
 @lru_cache(16)
 def of(path: str) -> Toolchain:
-    words, variables = shlex.split(path), {}
-    while words and (variable := re.fullmatch(r"(?s)([A-Z_]+)=(.*)", words[0])):
-        variables[variable[1]] = variable[2]
-        del words[0]
+    words, variables = _parts(path)
     search = [folder for folder in variables.get("PATH", "").split(":") if folder[:1] == "/"]
     if not (words and (nvcc := _program(words[0], search))):
         named = f" at {words[0]}" if words else ""
@@ -76,13 +77,41 @@ def of(path: str) -> Toolchain:
     folder = os.path.dirname(real := _behind(nvcc))
     root = os.path.dirname(folder)
     search = [f"{root}/nvvm/bin", folder, *search]
-    before, after = (variables.get(name, "") for name in _FLAG_VARIABLES)
-    named_hosts = re.findall(_HOST_OPTION, " ".join([before, *words[1:], after]))
+    named_hosts = re.findall(_HOST_OPTION, _added_words(path))
     host = _host([variables.get("NVCC_CCBIN", "gcc"), *named_hosts][-1], search)
-    others = filter(None, (_program(name, search) for name in DEVICE_PROGRAMS[2:]))
+    others = filter(None, (_program(name, search) for name in _CUDAS_PROGRAMS))
     files = (nvcc, real, *map(_behind, others), *_data(root), _behind(host), *_preprocessors(host))
     unique = tuple(dict.fromkeys(map(os.path.realpath, files)))
-    return Toolchain((nvcc, *words[1:]), variables, root, host, unique)
+    obscure = [real] if _script(real) else []
+    obscure += (each for each in (nvcc, host) if re.search(_HEEDS_MORE, _script(each)))
+    script = next(iter(obscure), "")
+    return Toolchain((nvcc, *words[1:]), variables, root, host, unique, _flags(path), script)
+
+
+def _parts(path: str) -> tuple[list[str], dict[str, str]]:
+    words, variables = shlex.split(path), {}
+    while words and (variable := re.fullmatch(r"(?s)([A-Z_]+)=(.*)", words[0])):
+        variables[variable[1]] = variable[2]
+        del words[0]
+    return words, variables
+
+
+def _added_words(path: str) -> str:
+    words, variables = _parts(path)
+    before, after = (variables.get(name, "") for name in _FLAG_VARIABLES)
+    return " ".join([before, *words[1:], after])
+
+
+def _flags(path: str) -> str:
+    return " ".join(re.sub(_HOST_OPTION, "", _added_words(path)).split())
+
+
+def _script(program: str) -> str:
+    """Its text, or nothing if it is a binary."""
+    with suppress(OSError):
+        if (start := text.read_regular(program, 1 << 16, start_only=True)[0]).startswith(b"#!"):
+            return text.decode(start)
+    return ""
 
 
 def _program(name: str, search: Sequence[str]) -> str:
@@ -92,10 +121,8 @@ def _program(name: str, search: Sequence[str]) -> str:
 
 def _behind(program: str) -> str:
     """The file that a link or a plain script leads to."""
-    with suppress(OSError):
-        if found := re.search(_HANDS_OVER, text.decode(text.read_regular(program, 4096)[0])):
-            program = found[1] if os.path.exists(found[1]) else program
-    return os.path.realpath(program)
+    found = re.search(_HANDS_OVER, _script(program))
+    return os.path.realpath(found[1] if found and os.path.exists(found[1]) else program)
 
 
 def _host(name: str, search: Sequence[str]) -> str:
@@ -148,7 +175,18 @@ def _identity(path: str, _stamp: object) -> str:
     facts += [("file", _fingerprint(file)) for file in found.files]
     versions = [os.path.basename(os.path.dirname(f)) for f in found.files if f.endswith("/cc1plus")]
     host = f"gcc {versions[0]}" if len(versions) == 1 else os.path.basename(found.host)
-    return f"nvcc {_version(found)} with {host} (build {digest_of(facts)[:40]})"
+    others = "".join(f", {name}" for name in _OTHER_INPUTS if given[name])
+    build = digest_of(facts)[:40]
+    return f"nvcc {_version(found)} with {host}{others}{_with_flags(path)} (build {build})"
+
+
+def _with_flags(path: str) -> str:
+    return f" and `{flags}`" if (flags := _flags(path)) else ""
+
+
+def absent(path: str, remedy: str) -> Compiler:
+    """If flags are set even so, only a build that had them will do."""
+    return Compiler.absent(NAME, remedy)._replace(identity=_with_flags(path))
 
 
 def _version(found: Toolchain) -> str:

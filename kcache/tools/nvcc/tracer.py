@@ -16,10 +16,11 @@ from contextlib import ExitStack
 from kcache.model.request import NO_FOLDER
 from kcache.support import libraries, text
 from kcache.tools.includes import File
+from kcache.tools.nvcc.options import SOURCE_NAME
 from kcache.tools.trace import Trace
 
-SOURCE_NAME = "kernel.cu"  # to nvcc, so that the real name is no input
-
+# The letters of its notes, and of the answers.
+_PROGRAM, _SOURCE, _FOLDER, _OPEN, _END, _READ, _FOUND, _NOT_FOUND = "psfoer+-"
 _AS_IT_IS, _NOT_THERE, _INSTEAD = b"=", b"!", b">"
 
 
@@ -93,8 +94,9 @@ class Tracer:
                             channels[channel.fileno()] = channel
                             waiter.register(channel, select.POLLIN)
                     elif message := channels[fd].recv(1 << 16):
-                        notes = os.fsdecode(message[:-1]).split("\0")
-                        channels[fd].send([self._answer(n[0], n[1:]) for n in notes][-1])
+                        for note in os.fsdecode(message[:-1]).split("\0"):
+                            answer = self._answer(note[0], note[1:])
+                        channels[fd].send(answer)
                     else:
                         waiter.unregister(fd)
                         channels.pop(fd).close()
@@ -103,20 +105,20 @@ class Tracer:
                 channel.close()
 
     def _answer(self, letter: str, path: str) -> bytes:
-        if letter in "o+-":
-            return self._open(path, may_exist=letter != "-")
-        if letter == "p":
+        if letter in (_OPEN, _FOUND, _NOT_FOUND):
+            return self._open(path, may_exist=letter != _NOT_FOUND)
+        if letter == _PROGRAM:
             self.programs.add(path)
-        elif letter == "s":
+        elif letter == _SOURCE:
             self._is_searching = False
             self.passes, self.unfinished = self.passes + 1, self.unfinished + 1
             return _INSTEAD + os.fsencode(self.trace.site.origin)
-        elif letter == "e":
+        elif letter == _END:
             self.unfinished -= 1
-        elif letter == "f" and not self._is_searching:
+        elif letter == _FOLDER and not self._is_searching:
             os.mkdir(empty := f"{self._folder}/empty-{os.urandom(8).hex()}")
             return _INSTEAD + os.fsencode(empty)
-        elif letter == "r" and (path := self._located(path)) in self.trace.files:
+        elif letter == _READ and (path := self._located(path)) in self.trace.files:
             self.trace.read.add(path)
         return _AS_IT_IS
 

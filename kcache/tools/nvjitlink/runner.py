@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
+from kcache.model import targets
 from kcache.model.entry import SOURCE
 from kcache.model.request import Compiler, Job
 from kcache.support import text
@@ -72,11 +73,14 @@ class LinkRunner:
             self._call("Create", ctypes.byref(handle), len(words), array)
             for kind, data, name in given:
                 self._call("AddData", handle, kind, data, ctypes.c_size_t(len(data)), name)
-            self._call("Complete", handle)
-            self._output(handle, request.emit)
+            if request.emit == targets.ADDED:
+                outputs[request.emit] = b"yes"
+            else:
+                self._call("Complete", handle)
+                self._output(handle, request.emit)
         except _Failed as error:
             failure = str(error)
-        for kind_of_output in _GETTERS if handle else ():
+        for kind_of_output in _GETTERS if handle and not outputs else ():
             try:
                 outputs[kind_of_output] = self._output(handle, kind_of_output)
             except _Failed as error:

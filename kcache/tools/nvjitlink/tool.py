@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Mapping
 
+from kcache.model import targets
 from kcache.model.entry import Entry
 from kcache.model.request import Compiler, Job, Request, Site
 from kcache.support.errors import UsageError
@@ -46,14 +47,14 @@ class LinkTool:
         names = [str(number) for number, each in enumerate(listed) if not each.is_file]
         if set(names) != call.binaries.keys():
             raise UsageError(f"{call.name} lacks some of the inputs that it lists")
-        if call.emit != ("ptx" if "-ptx" in options else "cubin"):
+        if call.emit not in (targets.ADDED, "ptx" if "-ptx" in options else "cubin"):
             raise UsageError(f"with these options nvJitLink makes no {call.emit}")
         binaries = tuple((name, call.binaries[name]) for name in names)
         request = Request(call.source, options, call.arch, call.emit, binaries=binaries)
         return Job(request, call.site._replace(cwd="", tool=NAME), call.name, call.compiler)
 
     def needs_linking(self, request: Request) -> bool:
-        return "-r" in request.options
+        return "-r" in request.options or request.emit == targets.ADDED
 
     def replay(self, compiler: Compiler, site: Site, read: Read, read_once: Read) -> Replay:
         return Replay(site, read, on_trust=bool(compiler.missing))
