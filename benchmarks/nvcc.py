@@ -36,7 +36,7 @@ def main():
         stock, no_kernels = run(program, caches("stock")), run([*program[:-1], 0], caches("stock"))
         run([*KCACHE, "run", "--record", recording, "--", *program], caches("recorded"))
         warming = [*KCACHE, "warm", recording, f"--arch={driver.gpus()[0].capability}"]
-        warm = median([run(warming, caches(n)) for n in range(3)])
+        warm = median([run(warming, caches(n)) for n in range(5)])
         ours = [*KCACHE, "run", "--frozen", "--", *program]
         pairs = [(run(ours, caches(0)), run(program, caches("stock"))) for _ in range(5)]
         full, stock_full = map(median, zip(*pairs, strict=True))

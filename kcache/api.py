@@ -118,6 +118,8 @@ class Cache:
         strict: bool = False,
     ) -> list[Outcome]:
         """Store the kernels of manifests and recordings. One that is not stored has failed."""
+        if not check:
+            self._parts.engine.start_if_cold()
         from kcache.inputs.journal import Journal
         from kcache.store import pins
 

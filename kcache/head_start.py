@@ -52,7 +52,7 @@ def _tell_the_service(settings: Settings, program: int) -> None:
     from kcache.inputs.kernel import DEFAULT_TOOL
 
     parts = Parts(settings, on_behalf_of=program)
-    is_empty = not os.path.isdir(f"{parts.stores.own.base}/entries")
+    is_empty = parts.stores.are_empty()
     lines = (line for path in run_link.recordings() for line in recording.read(path))
     used = {(x.get("tool", DEFAULT_TOOL), x.get("library", "")) for x in lines if "source" in x}
     for tool, library in used:

@@ -124,14 +124,13 @@ def _remote(settings: Settings) -> Iterator[Finding]:
 
 
 def _compilers(engine: Engine, client: Client) -> Iterator[Finding]:
-    has_entries = any(os.path.isdir(f"{store.base}/entries") for store in engine.stores)
     try:
         for name, title in _TOOLS.items():
             if not (compiler := client.profile(name).compiler).missing:
                 yield from _compiler(engine, compiler, title)
                 continue
             problem, _, remedy = compiler.missing.partition("; ")
-            if name == DEFAULT_TOOL and not (has_entries and client.version):
+            if name == DEFAULT_TOOL and (engine.stores.are_empty() or not client.version):
                 yield Finding(title, FAULT, problem, remedy)
                 return
             yield Finding(title, NOTE, f"{problem}; {_ON_TRUST}", remedy)

@@ -177,6 +177,11 @@ class Engine:
         order = self._order._replace(outlook=self._outlook())
         self._service.tell(Verb.EXPECT, {"order": order._asdict(), "target": target})
 
+    def start_if_cold(self) -> None:
+        """For a batch that has yet to be read. With no entry anywhere, it will need the service."""
+        if self.stores.are_empty():
+            self._service.start()
+
     def start(self, compiler: Compiler) -> None:
         """Have the service load a compiler, while this process gets ready to use it."""
         if not compiler.missing:

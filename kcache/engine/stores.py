@@ -1,6 +1,7 @@
 """The store and its layers, and the freshness check that every entry passes."""
 
 import logging
+import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple
@@ -43,6 +44,9 @@ class Stores:
 
     def __iter__(self) -> Iterator[Store]:
         return iter(self.by_root.values())
+
+    def are_empty(self) -> bool:
+        return not any(os.path.isdir(f"{store.base}/entries") for store in self)
 
     def find(self, job: Job) -> Answer | None:
         candidates = self._candidates(job)

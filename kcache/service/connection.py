@@ -25,7 +25,7 @@ from contextlib import suppress
 from kcache.service import address, protocol, starter
 from kcache.service.orders import Verb
 from kcache.service.protocol import Head
-from kcache.support.errors import Cancelled, InternalError
+from kcache.support.errors import Cancelled, InternalError, KcacheError
 
 log = logging.getLogger("kcache")
 
@@ -99,6 +99,11 @@ class Connection:
                 protocol.send(channel, head | self._sender(verb))
             finally:
                 channel.close()
+
+    def start(self) -> None:
+        """Have the service get ready, while this process does."""
+        with suppress(OSError, KcacheError):
+            self._reach().close()
 
     def leave(self) -> None:
         """If nobody else uses the service, its workers are gone when this returns."""

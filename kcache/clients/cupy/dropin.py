@@ -125,8 +125,7 @@ class DropIn:
         return self._engine.is_frozen and os.path.isdir(self._client.own_cache().folder)
 
     def may_do_without_nvrtc(self) -> bool:
-        stores = (os.path.isdir(f"{store.base}/entries") for store in self._engine.stores)
-        return self._engine.has_remote or any(stores)
+        return self._engine.has_remote or not self._engine.stores.are_empty()
 
     def bypassed(self, reason: Bypass) -> None:
         self._fallback.count(reason)
