@@ -28,7 +28,8 @@ if TYPE_CHECKING:  # imported where they are used, so that a program pays only f
     from concurrent.futures import Future
 
     from kcache.clients.loader import Loader
-    from kcache.engine.batch import Batch, Outcome, Progress
+    from kcache.engine.batch import Batch
+    from kcache.engine.outcome import Outcome, Progress
     from kcache.gpu.leases import Lease
     from kcache.gpu.module import Module
     from kcache.inputs.kernel import Define, Kernel, PathLike

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from kcache.admin import catalog
-from kcache.engine.batch import Batch, Outcome
+from kcache.engine.batch import Batch
 from kcache.engine.engine import Engine
+from kcache.engine.outcome import Outcome
 from kcache.inputs import sources
 from kcache.inputs.settings import Settings
 from kcache.model import targets

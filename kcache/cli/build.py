@@ -6,7 +6,7 @@ from kcache.cli import shared
 from kcache.cli.outcomes import exit_status, shown
 from kcache.cli.output import Output
 from kcache.cli.parameters import Argument, Option
-from kcache.engine.batch import Outcome, Progress
+from kcache.engine.outcome import Outcome, Progress
 from kcache.inputs.kernel import BACKENDS, Kernel, define_option
 from kcache.model import targets
 from kcache.support.errors import UsageError

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable
 
 from kcache.cli.output import Output, one_line
-from kcache.engine.batch import Outcome, Progress
+from kcache.engine.outcome import Outcome, Progress
 from kcache.model.reasons import Origin, Reason, Status
 from kcache.support import units
 from kcache.tools import binaries

@@ -1,16 +1,13 @@
 """Many jobs at once: look all of them up, then have the rest compiled in parallel."""
 
-import queue
-import threading
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from kcache.engine import schedule
 from kcache.engine.engine import Engine
+from kcache.engine.outcome import Outcome, Progress
 from kcache.engine.stores import Answer
 from kcache.inputs.sources import Item
 from kcache.model.entry import Entry
@@ -23,36 +20,11 @@ from kcache.store.files import Address
 from kcache.support import units
 from kcache.support.errors import CompileError, KcacheError, UnknownTargetError
 from kcache.support.logs import Gaps
+from kcache.support.threads import in_threads
 from kcache.tools.log import relocated
 from kcache.tools.tool import Precompile
 
 _FETCHES_AT_ONCE = 16
-
-T = TypeVar("T")
-
-
-@dataclass(frozen=True)
-class Outcome:
-    """What became of one kernel for one target. Its status and origin compare equal to text."""
-
-    name: str
-    arch: str
-    status: Status
-    key: str | None = None
-    reason: str | None = None  # why it was, or would be, compiled
-    error: str | None = None
-    origin: Origin | None = None
-    stored: bool = False
-    seconds: float = 0
-    defines: tuple[str, ...] = ()
-    log: str = ""
-    binary: bytes = field(default=b"", repr=False)
-    cause: str | None = None  # the reason in plain words
-    refused: bool = False  # the compiler said no; a recorded program may expect that
-    generated: bool = field(default=False, repr=False)  # a client wrote its source, not a person
-
-
-Progress = Callable[[Outcome, int], None]  # each outcome as it is known, and how many there are
 
 
 class Batch:
@@ -136,7 +108,7 @@ class Batch:
             # The first goes alone, or every thread would start a service and read the headers.
             self._answered(missing[0], fetch(self._jobs[missing[0]]))
             fetches = {n: partial(fetch, self._jobs[n]) for n in missing[1:]}
-            _in_threads(fetches, _FETCHES_AT_ONCE, self._answered)
+            in_threads(fetches, _FETCHES_AT_ONCE, self._answered)
 
     def _leave_out_what_has_no_compiler(self, numbers: list[int]) -> None:
         """The driver can do CuPy's links, and another client can compile for itself."""
@@ -207,7 +179,7 @@ class Batch:
         jobs, why = [self._jobs[n] for n in missing], [misses[n] for n in missing]
         costs = schedule.costs(jobs, why, engine.may_precompile)
         steps = schedule.plan(costs, slots, engine.keeps_headers)
-        _in_threads(
+        in_threads(
             {missing[n]: partial(build, missing[n], why[n], way) for n, way in steps}, slots, finish
         )
 
@@ -292,40 +264,3 @@ class Batch:
 
 def _for(job: Job, cluster: Cluster | None) -> Cluster | None:
     return cluster and cluster._replace(library=job.site.library)
-
-
-def _in_threads(
-    tasks: Mapping[int, Callable[[], T]], threads: int, finish: Callable[[int, T], None]
-) -> None:
-    """Run `tasks` in order, and `finish` each on this thread.
-
-    The threads are daemons, unlike an executor's, so that Ctrl-C waits for none of them.
-    """
-    waiting = list(tasks.items())[::-1]
-    done: queue.SimpleQueue[tuple[int, T] | BaseException] = queue.SimpleQueue()
-
-    def work() -> None:
-        while True:
-            try:
-                number, task = waiting.pop()
-            except IndexError:
-                return
-            try:
-                done.put((number, task()))
-            except BaseException as error:
-                done.put(error)
-
-    try:
-        started = 0
-        with suppress(RuntimeError):  # at a process limit, fewer must do
-            while started < min(threads, len(tasks)):
-                threading.Thread(target=work, daemon=True).start()
-                started += 1
-        if not started:
-            work()
-        for _ in tasks:
-            if isinstance(result := done.get(), BaseException):
-                raise result
-            finish(*result)
-    finally:
-        waiting.clear()

@@ -4,10 +4,10 @@
 #define _GNU_SOURCE
 #include "desk.h"
 #include "letters.h"
+#include "variables.h"
 
 #include <errno.h>
 #include <fcntl.h>
-#include <pthread.h>
 #include <signal.h>
 #include <spawn.h>
 #include <stdint.h>
@@ -21,7 +21,6 @@
 #include <unistd.h>
 
 enum { VERSION = 1, SILENCE_SECONDS = 30, REST_SECONDS = 30, TRIES = 3, MOST_WORDS = 256 };
-enum { MOST_VARIABLES = 8192 };
 enum { MARK_OF_A_LOST_CALL = 5 }; // as in kcache/support/run_link.py
 
 struct __attribute__((packed)) start {
@@ -29,45 +28,6 @@ struct __attribute__((packed)) start {
     uint16_t version;
     uint32_t head_size, payload_size;
 };
-
-static char **first_variables;
-
-static void read_first_variables(void) {
-    FILE *file = fopen("/proc/self/environ", "re");
-    char **variables = (char **)calloc(MOST_VARIABLES + 1, sizeof *variables);
-    for (size_t count = 0, size = 0; file && variables && count < MOST_VARIABLES; count++) {
-        if (getdelim(&variables[count], &size, '\0', file) < 0) {
-            free(variables[count]);
-            variables[count] = NULL;
-            break;
-        }
-        size = 0;
-    }
-    if (file) {
-        (void)fclose(file);
-    }
-    first_variables = variables;
-}
-
-// Those that the process started with, if it has cleared them since.
-static char **variables(void) {
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-    if (getenv("KCACHE_RUN_DESK")) {
-        return environ;
-    }
-    pthread_once(&once, read_first_variables);
-    return first_variables;
-}
-
-// `start` is the name and an equals sign.
-static const char *value_of(const char *start) {
-    for (char **each = variables(); each && *each; each++) {
-        if (!strncmp(*each, start, strlen(start))) {
-            return *each + strlen(start);
-        }
-    }
-    return NULL;
-}
 
 // FNV-1a.
 static uint64_t hash(const void *bytes, size_t size) {

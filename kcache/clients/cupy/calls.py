@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from kcache.clients import nvrtc_calls
 from kcache.clients.cupy import installation
-from kcache.clients.cupy.patches import Compiled, NvccCall
+from kcache.clients.cupy.handler import Compiled, NvccCall
 from kcache.clients.nvrtc_calls import NvrtcCall
 from kcache.model import targets
 from kcache.model.client import Profile

@@ -9,9 +9,9 @@ from functools import partial
 
 from kcache.clients import callers, nvrtc_calls
 from kcache.clients.callers import Caller
-from kcache.clients.cupy import calls, patches
+from kcache.clients.cupy import calls, nvrtc_patches, patches
 from kcache.clients.cupy.client import NVCC, NVRTC, CupyClient
-from kcache.clients.cupy.patches import Compiled, NotStored, NvccCall
+from kcache.clients.cupy.handler import Compiled, NotStored, NvccCall
 from kcache.clients.cupy.read_ahead import ReadAhead
 from kcache.clients.fallback import Declined, Fallback
 from kcache.clients.nvrtc_calls import NvrtcCall
@@ -88,7 +88,7 @@ class DropIn:
             job, as_written = calls.nvrtc_job(call, profile := self._client.profile(NVRTC), name)
             # The job lacks what was overridden or dropped, and NVRTC may have a remark on that.
             is_verbatim = nvrtc_options.is_verbatim(call.options)
-            if (remarks := "" if is_verbatim else patches.remarks_on(call.options)) is None:
+            if (remarks := "" if is_verbatim else nvrtc_patches.remarks_on(call.options)) is None:
                 raise UsageError("NVRTC refuses its options")
         job = job.stamped(*caller.stamps, *(profile.stamps if job.is_generated else ()))
         if only_if_known and not self._is_known(job):
