@@ -16,6 +16,6 @@ def service_in_this_process():
 
         def get(job, order, check=lambda: None):
             head = json.loads(json.dumps({"job": job.to_json(), "order": order._asdict()}))
-            return builder.handle(Verb.GET, head, SimpleNamespace(cpus=[0], check=check))[0]
+            return builder.handle(Verb.GET, head, b"", SimpleNamespace(cpus=[0], check=check))[0]
 
         yield get

@@ -90,6 +90,7 @@ def test_a_killed_builder_frees_its_lock_and_leaves_nothing_running(project, tmp
     (tmp := tmp_path / "tmp").mkdir()
     builder = project.start(*BUILD, env={"TMPDIR": tmp})
     (worker,) = wait_until(project.workers)
+    wait_until(lambda: cpu_ticks(worker) > 20)  # by now it has read the header
     assert list(project.store.glob("v1/locks/*"))
     builder.kill()
     project.write({"v.h": IS_A})
