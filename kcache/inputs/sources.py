@@ -74,7 +74,7 @@ def with_links(listed: Sequence[Item], find_profile: FindProfile) -> list[Item]:
             link = recipe.linked(recipe.profile(find_profile))
             made = link.job(find_profile, job.request.arch)
             found.append(Item(made._replace(parts=(made.parts[0]._replace(job=job),)), link))
-    for job, recipe in found:  # which grows, since a part may be a link itself
+    for job, recipe in found:  # which grows as it goes
         for (_, part, _), (_, part_recipe, _) in zip(job.parts, recipe.parts, strict=True):
             if part.request.digest not in requests:
                 requests.add(part.request.digest)

@@ -35,7 +35,8 @@ def show():
 source = {IS_A + KERNEL!r}
 """
 CALLERS = {
-    "ctypes": CTYPES + "compile_it(source); compile_it(source, '-arch=sm_80', '-arch=sm_90')",
+    "ctypes": CTYPES
+    + "compile_it(source, '-Dtile'); compile_it(source, '-arch=sm_80', '-arch=sm_90')",
     "cuda.bindings": f"""
 from cuda.bindings import nvrtc
 _, program = nvrtc.nvrtcCreateProgram({(IS_A + KERNEL).encode()!r}, b"k.cu", 0, [], [])

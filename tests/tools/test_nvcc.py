@@ -287,6 +287,7 @@ def test_a_frozen_deployment_may_still_ship_cupys_own_cache(project):
 
 @needs_nvcc
 def test_bundles_remotes_and_looking_ahead(project, tmp_path):
+    pytest.importorskip("obstore")
     project.write({"v.h": IS_B})
     remote = {"KCACHE_REMOTE": f"file://{tmp_path}/remote"}
     project.run("run", "--record=r.jsonl", *program(project))

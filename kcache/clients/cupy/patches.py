@@ -60,7 +60,7 @@ def _patch_modules(handler: Handler) -> None:
 
     def by_itself(original: Any, given: dict[str, Any], declined: Declined) -> Any:
         probes = getattr(compiler, "_empty_file_preprocess_cache", {})
-        for key in [key for key, answer in list(probes.items()) if not answer]:
+        for key in [key for key, said in list(probes.items()) if not said]:
             probes.pop(key, None)  # it was skipped, and CuPy's own keys rest on it
         with route.set(ours=False, is_unnamed=False, declined=declined):
             return original(**given)

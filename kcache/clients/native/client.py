@@ -6,10 +6,9 @@ from contextlib import suppress
 from functools import partial
 
 from kcache.clients.fallback import Declined, Fallback
-from kcache.clients.native import compiles, process
+from kcache.clients.native import compiles, links, process
 from kcache.clients.native.compiles import Compile
 from kcache.clients.native.fields import Field
-from kcache.clients.native.links import Link
 from kcache.clients.profiles import Profiles
 from kcache.engine.engine import Engine
 from kcache.inputs import stamps
@@ -29,7 +28,7 @@ class NativeClient:
 
     def __init__(self, engine: Engine, profiles: Profiles) -> None:
         # So that a recording can say how to make a link's inputs, in place of holding them.
-        self.makers: dict[str, tuple[Job, str]] = {}
+        self._makers: dict[str, tuple[Job, str]] = {}
         self._engine = engine
         self._profiles = profiles
 
@@ -64,21 +63,16 @@ class NativeClient:
         if declined := _not_understood(call):
             return declined
         last, client = dict(call), process.client_name(files.caller)
-        is_link = b"nvJitLink" in last["f"]
-        profile = self._profiles.loaded(
-            "nvjitlink" if is_link else "nvrtc", files.checked_library()
-        )
+        tool = "nvjitlink" if b"nvJitLink" in last["f"] else "nvrtc"
+        profile = self._profiles.loaded(tool, files.checked_library())
         if library_identity.release(profile.compiler.identity) < (12,):
             raise UsageError(profile.compiler.missing or f"{profile.compiler.name} is too old")
-        cwd = os.fsdecode(last.get("c", b"")) or NO_FOLDER
-        site = Site(
-            cwd=cwd, stamps=stamps.of_library(files.caller), client=client, library=profile.library
-        )
-        work = (
-            Link(call, profile, site, self.makers)
-            if is_link
-            else Compile(call, profile, name, site)
-        )
+        cwd, known = os.fsdecode(last.get("c", b"")) or NO_FOLDER, stamps.of_library(files.caller)
+        site = Site(cwd=cwd, stamps=known, client=client, library=profile.library)
+        if tool == "nvjitlink":
+            link = links.job(call, profile, site, self._makers)
+            return list(links.answer(self._engine.get(link, cancel).entry))
+        work = Compile(call, profile, name, site)
         work.check_options(self._engine)
         entry = self._engine.get(work.job, cancel).entry
         self._remember(work.job, entry)
@@ -86,10 +80,10 @@ class NativeClient:
 
     def _remember(self, job: Job, entry: Entry) -> None:
         for kind in ("", *entry.other_outputs) if not entry.refused else ():
-            self.makers[content_digest(entry.output(kind))] = job, kind
+            self._makers[content_digest(entry.output(kind))] = job, kind
         with suppress(KeyError, RuntimeError):  # another thread is at it too
-            while len(self.makers) > _MOST_MAKERS:
-                del self.makers[next(iter(self.makers))]
+            while len(self._makers) > _MOST_MAKERS:
+                del self._makers[next(iter(self._makers))]
 
 
 def _not_understood(call: list[Field]) -> Declined | None:

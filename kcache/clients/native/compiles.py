@@ -22,7 +22,7 @@ from kcache.tools.nvrtc import options
 _COMPILATION_ERROR = b"\x06"
 
 # The caller's own precompiled headers, outputs that have no getter here, and a blank.
-_NOT_UNDERSTOOD = r"\s*--?([\w-]*(pch|tile)|gen-opt-lto)|\s*$"
+_NOT_UNDERSTOOD = r"\s*--?(?![DUI])([\w-]*(pch|tile)|gen-opt-lto)|\s*$"
 
 
 def _texts(fields: list[Field], letter: str) -> list[str]:
@@ -40,7 +40,7 @@ class Compile:
     """Raises UsageError for a call that is best left to the real library."""
 
     def __init__(self, fields: list[Field], profile: Profile, name: str, site: Site) -> None:
-        """`site` has the caller's folder, its name and its library."""
+        """`site` has the caller's folder, and says which client it is."""
         self._options = given = tuple(_texts(fields, "o"))
         parsed, names = options.parse(given), _texts(fields, "i")
         if odd := [option for option in given if re.match(_NOT_UNDERSTOOD, option)]:
@@ -67,15 +67,8 @@ class Compile:
         log = nvrtc_calls.log(entry.log, *sites, self._remarks)
         if entry.refused and not self._is_about_the_source(log):
             raise UsageError("NVRTC refuses it, with a status or an output of its own")
-        for path in (copy.path for copy in entry.inputs.copies.values()):
-            as_called = nvrtc_calls.log(f"{path}(", *sites, "")[:-1]
-            is_debug = bool(self.job.request.paths)
-            if (
-                as_called != path
-                and not is_debug
-                and holds_text(entry.output("ptx") or entry.binary, path)
-            ):
-                raise UsageError(f"its code holds the path of {as_called}, spelled as it was found")
+        if not self.job.request.paths:  # or the paths are inputs, and so are this caller's
+            self._check_header_names(entry)
         yield "S", _COMPILATION_ERROR if entry.refused else b"\0"
         yield "L", b"\0%s\0" % text.encode(log)
         if not entry.refused:
@@ -83,6 +76,14 @@ class Compile:
             for kind, data in ({entry.emit: entry.binary} | dict(entry.other_outputs)).items():
                 letter = {"ltoir": "I", "ptx": "P"}.get(kind, "C")
                 yield letter, b"\0" + data + b"\0" * (letter == "P")
+
+    def _check_header_names(self, entry: Entry) -> None:
+        """A worker finds each header by an absolute path, which `__FILE__` may put in the code."""
+        sites, code = (entry.built.site, self.job.site, self._as_written), entry.output("ptx")
+        for path in (copy.path for copy in entry.inputs.copies.values()):
+            as_called = nvrtc_calls.log(f"{path}(", *sites, "")[:-1]  # as a message would name it
+            if as_called != path and holds_text(code or entry.binary, path):
+                raise UsageError(f"its code holds the path of {as_called}, spelled as it was found")
 
     def _is_about_the_source(self, log: str) -> bool:
         are_known = all(map(options.is_recordable, self.job.request.options))

@@ -5,7 +5,6 @@ import struct
 from collections.abc import Iterator, Mapping
 
 from kcache.clients.native.fields import Field
-from kcache.engine.engine import Engine
 from kcache.model import targets
 from kcache.model.client import Profile
 from kcache.model.entry import Entry
@@ -23,44 +22,40 @@ _LETTERS = {"cubin": "C", "ptx": "P", "info log": "L", "error log": "R"}
 Makers = Mapping[str, tuple[Job, str]]  # by the digest of an output: its job, and its kind
 
 
-class Link:
+def job(fields: list[Field], profile: Profile, site: Site, makers: Makers) -> Job:
     """Raises UsageError for a call that is best left to the real library."""
+    parsed = LINKER.parse(text.decode(data) for letter, data in fields if letter == "o")
+    if len(parsed.targets) != 1 or not parsed.targets[0].startswith("sm_"):
+        raise UsageError("its options name no single GPU")
+    emit = "ptx" if "-ptx" in parsed.options else "cubin"
+    if b"nvJitLinkAdd" in dict(fields)["f"]:  # the question is whether it takes the last one
+        last = max(n for n, (letter, _) in enumerate(fields) if letter == "k")
+        fields, emit = fields[last:], targets.ADDED
+    listed, binaries, files = _inputs(fields, site.cwd)
+    site = site._replace(search=tuple(dict.fromkeys(map(os.path.dirname, files))))
+    if [Replay(site).find("search", NOWHERE, os.path.basename(f)).path for f in files] != files:
+        raise UsageError("two of its files have one name")
+    made = ((name, makers.get(content_digest(data))) for name, data in binaries.items())
+    parts = tuple(Part(name, *maker) for name, maker in made if maker)
+    kernel = parts[0].job.name.partition("@")[0] if parts else "link"
+    arch, _ = targets.with_output(targets.combined(parsed.targets), emit)
+    source, site = inputs.listed(listed), profile.marked(site)
+    call = Call(
+        profile.compiler, f"{kernel}@{site.client}", source, parsed.options, arch, emit, site
+    )
+    return LINKER.job(call._replace(binaries=binaries))._replace(parts=parts)
 
-    def __init__(self, fields: list[Field], profile: Profile, site: Site, makers: Makers) -> None:
-        parsed = LINKER.parse(text.decode(data) for letter, data in fields if letter == "o")
-        if len(parsed.targets) != 1 or not parsed.targets[0].startswith("sm_"):
-            raise UsageError("its options name no single GPU")
-        emit = "ptx" if "-ptx" in parsed.options else "cubin"
-        if b"nvJitLinkAdd" in dict(fields)["f"]:  # the question is whether it takes the last one
-            last = max(n for n, (letter, _) in enumerate(fields) if letter == "k")
-            fields, emit = fields[last:], targets.ADDED
-        listed, binaries, files = _inputs(fields, site.cwd)
-        site = site._replace(search=tuple(dict.fromkeys(map(os.path.dirname, files))))
-        if [Replay(site).find("search", NOWHERE, os.path.basename(f)).path for f in files] != files:
-            raise UsageError("two of its files have one name")
-        made = ((name, makers.get(content_digest(data))) for name, data in binaries.items())
-        parts = tuple(Part(name, *maker) for name, maker in made if maker)
-        kernel = parts[0].job.name.partition("@")[0] if parts else "link"
-        arch, _ = targets.with_output(targets.combined(parsed.targets), emit)
-        source, site = inputs.listed(listed), profile.marked(site)
-        call = Call(
-            profile.compiler, f"{kernel}@{site.client}", source, parsed.options, arch, emit, site
-        )
-        self.job = LINKER.job(call._replace(binaries=binaries))._replace(parts=parts)
 
-    def check_options(self, engine: Engine) -> None:
-        """The real library has taken them already."""
-
-    def answer(self, entry: Entry) -> Iterator[Field]:
-        if entry.refused:
-            raise UsageError("nvJitLink refuses it")  # with a status of its own
-        yield "S", b"\0"
-        outputs = {entry.emit: entry.binary, **entry.other_outputs}
-        for kind, letter in _LETTERS.items():
-            if kind in outputs:
-                yield letter, b"\0" + outputs[kind]
-            elif status := outputs.get(f"{kind} status"):
-                yield letter, status
+def answer(entry: Entry) -> Iterator[Field]:
+    if entry.refused:
+        raise UsageError("nvJitLink refuses it")  # with a status of its own
+    yield "S", b"\0"
+    outputs = {entry.emit: entry.binary, **entry.other_outputs}
+    for kind, letter in _LETTERS.items():
+        if kind in outputs:
+            yield letter, b"\0" + outputs[kind]
+        elif status := outputs.get(f"{kind} status"):
+            yield letter, status
 
 
 def _inputs(fields: list[Field], cwd: str) -> tuple[list[Input], dict[str, bytes], list[str]]:
