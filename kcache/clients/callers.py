@@ -11,10 +11,14 @@ _GO_BETWEENS = ("kcache", "cupy", "cupyx", "cupy_backends", "contextlib", "funct
 
 
 class Caller(NamedTuple):
-    """A module's name for people, and the stamp of its package if that is an installed one."""
+    name: str  # for people
+    imported_as: str | None  # a script has no such name
+    file: str
 
-    name: str
-    stamps: tuple[Stamp, ...]
+    @property
+    def stamps(self) -> tuple[Stamp, ...]:
+        """The stamp of its package, if that is an installed one. This reads files."""
+        return stamps.of_module(self.imported_as, self.file) if self.imported_as else ()
 
 
 def nearest() -> Caller:
@@ -22,7 +26,7 @@ def nearest() -> Caller:
     while frame.f_back and str(frame.f_globals.get("__name__")).partition(".")[0] in _GO_BETWEENS:
         frame = frame.f_back
     name, file = str(frame.f_globals.get("__name__")), str(frame.f_globals.get("__file__") or "")
-    imported_as = getattr(frame.f_globals.get("__spec__"), "name", None)  # a script has none
+    imported_as = getattr(frame.f_globals.get("__spec__"), "name", None)
     if name in ("__main__", "__mp_main__"):
         name = os.path.basename(file or "main").removesuffix(".py")
-    return Caller(name, stamps.of_module(imported_as, file) if imported_as else ())
+    return Caller(name, imported_as, file)

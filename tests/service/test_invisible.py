@@ -69,6 +69,7 @@ def handler(*_):
         raise [TimeoutError, ConnectionResetError, FileNotFoundError][len(raised) % 3]("mine")
 new_kernel(0x12345678)
 signal.signal(signal.SIGALRM, handler)
+import gc; gc.disable()  # Python itself drops what a handler raises inside a finalizer
 from cupy.cuda.compiler import _NVRTCProgram
 for turn in range(300):
     program = _NVRTCProgram("__device__ int v = %d;" % (turn // 100), method="cubin")
@@ -147,8 +148,9 @@ def test_gevent(project):
         "sys.executable, sys.base_exec_prefix = '', '/none'",
         "import resource; resource.setrlimit(resource.RLIMIT_NPROC, (1, 1)); os.getuid() or os.seteuid(54321)",  # noqa: E501
         "import kcache.model.entryfile as e; e.decode = None",
+        "import kcache.support.releases as r; r.providing = None; __spec__, __file__ = os.__spec__, os.__file__",  # noqa: E501
     ],
-    ids=["no Python", "a process limit", "a bug in kcache"],
+    ids=["no Python", "a process limit", "a bug in kcache", "one in finding the caller's package"],
 )
 def test_a_failure_of_kcaches_own_costs_one_warning(project, trouble):
     compile_it = (
