@@ -56,11 +56,11 @@ class Desk:
     def _answer(self, pid: int, payload: bytes, cancel: Cancel) -> bytes:
         call, records = fields.decode(payload), list[logging.LogRecord]()
         logs.held_back.set(records)
-        comparison.readers_cwd.set(os.fsdecode(dict(call).get("c", b"")))
+        comparison.readers_cwd.set(os.fsdecode(dict(call).get(fields.Given.FOLDER, b"")))
         answer = self._client.answer(pid, call, cancel)
         level = logging.getLevelNamesMapping()[self._parts.settings.log.upper()]
         said = "".join(logs.line(record) for record in records if record.levelno >= level)
-        return fields.as_answer([*answer, ("W", text.encode(said))])
+        return fields.as_answer([*answer, (fields.Answered.WARNINGS, text.encode(said))])
 
     def tidy(self, idle_seconds: float) -> None:
         pass

@@ -8,7 +8,7 @@ from functools import partial
 from kcache.clients.fallback import Declined, Fallback
 from kcache.clients.native import compiles, links, process
 from kcache.clients.native.compiles import Compile
-from kcache.clients.native.fields import Field
+from kcache.clients.native.fields import Field, Given, texts
 from kcache.clients.profiles import Profiles
 from kcache.engine.engine import Engine
 from kcache.inputs import stamps
@@ -16,7 +16,6 @@ from kcache.model.entry import Entry
 from kcache.model.reasons import Bypass
 from kcache.model.request import NO_FOLDER, Job, Site, content_digest
 from kcache.service.connection import Cancel
-from kcache.support import text
 from kcache.support.errors import FrozenMissError, UsageError
 from kcache.tools import library_identity
 
@@ -35,10 +34,10 @@ class NativeClient:
     def answer(self, pid: int, call: list[Field], cancel: Cancel) -> list[Field]:
         """Empty if the real library is to compile it."""
         last = dict(call)
-        files = process.files_at(pid, *struct.unpack("<2Q", last["a"]))
+        files = process.files_at(pid, *struct.unpack("<2Q", last[Given.ADDRESSES]))
         client = process.client_name(files.caller)
         fallback = Fallback(self._engine, client)
-        name = f"{compiles.kernel_name(call) if 's' in last else 'kernel'}@{client}"
+        name = f"{compiles.kernel_name(call) if Given.SOURCE in last else 'kernel'}@{client}"
         try:
             result = fallback.attempt(partial(self._served, call, files, name, cancel))
         except FrozenMissError as error:
@@ -46,7 +45,7 @@ class NativeClient:
         else:
             if not isinstance(result, Declined):
                 return result
-            if b"nvJitLinkAdd" in last["f"]:  # its link is counted, when that is complete
+            if links.adds_an_input(call):  # its link is counted, when that is complete
                 return []
             fallback.count(result.reason)
             try:
@@ -63,11 +62,12 @@ class NativeClient:
         if declined := _not_understood(call):
             return declined
         last, client = dict(call), process.client_name(files.caller)
-        tool = "nvjitlink" if b"nvJitLink" in last["f"] else "nvrtc"
+        tool = "nvjitlink" if b"nvJitLink" in last[Given.FUNCTION] else "nvrtc"
         profile = self._profiles.loaded(tool, files.checked_library())
         if library_identity.release(profile.compiler.identity) < (12,):
             raise UsageError(profile.compiler.missing or f"{profile.compiler.name} is too old")
-        cwd, known = os.fsdecode(last.get("c", b"")) or NO_FOLDER, stamps.of_library(files.caller)
+        cwd = os.fsdecode(last.get(Given.FOLDER, b"")) or NO_FOLDER
+        known = stamps.of_library(files.caller)
         site = Site(cwd=cwd, stamps=known, client=client, library=profile.library)
         if tool == "nvjitlink":
             link = links.job(call, profile, site, self._makers)
@@ -87,9 +87,9 @@ class NativeClient:
 
 
 def _not_understood(call: list[Field]) -> Declined | None:
-    if dict(call)["f"].startswith(b"nvvm"):
+    if dict(call)[Given.FUNCTION].startswith(b"nvvm"):
         return Declined(Bypass.NVVM)
-    for function in (text.decode(data) for letter, data in call if letter == "y"):
+    for function in texts(call, Given.NOT_UNDERSTOOD):
         if not function:
             return Declined(Bypass.PRIVATE_ENTRY_POINT)
         is_callback = function.endswith("Callback")

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from functools import lru_cache
 
 from kcache.clients import nvrtc_calls
-from kcache.clients.native.fields import Field
+from kcache.clients.native.fields import SUCCESS, Answered, Field, Given, texts
 from kcache.clients.nvrtc_calls import STOP, NvrtcCall
 from kcache.engine.engine import Engine
 from kcache.inputs.naming import first_kernel
@@ -20,20 +20,17 @@ from kcache.tools.binaries import holds_text
 from kcache.tools.nvrtc import options
 
 _COMPILATION_ERROR = b"\x06"
+_GETTERS = {"ltoir": Answered.LTO_IR, "ptx": Answered.PTX}
 
 # The caller's own precompiled headers, outputs that have no getter here, and a blank.
 _NOT_UNDERSTOOD = r"\s*--?(?![DUI])([\w-]*(pch|tile)|gen-opt-lto)|\s*$"
 
 
-def _texts(fields: list[Field], letter: str) -> list[str]:
-    return [text.decode(data) for each, data in fields if each == letter]
-
-
 def kernel_name(fields: list[Field]) -> str:
-    expressions = (re.sub(r".*::|^&", "", each.partition("<")[0]) for each in _texts(fields, "e"))
-    return next(filter(str.isidentifier, expressions), "") or first_kernel(
-        "".join(_texts(fields, "s"))
-    )
+    for expression in texts(fields, Given.EXPRESSION):
+        if (name := re.sub(r".*::|^&", "", expression.partition("<")[0])).isidentifier():
+            return name
+    return first_kernel("".join(texts(fields, Given.SOURCE)))
 
 
 class Compile:
@@ -41,19 +38,19 @@ class Compile:
 
     def __init__(self, fields: list[Field], profile: Profile, name: str, site: Site) -> None:
         """`site` has the caller's folder, and says which client it is."""
-        self._options = given = tuple(_texts(fields, "o"))
-        parsed, names = options.parse(given), _texts(fields, "i")
+        self._options = given = tuple(texts(fields, Given.OPTION))
+        parsed, names = options.parse(given), texts(fields, Given.HEADER_NAME)
         if odd := [option for option in given if re.match(_NOT_UNDERSTOOD, option)]:
             raise UsageError(f"kcache does not follow the option {odd[0]!r}")
         if len(set(names)) < len(names):
             raise UsageError("two of its headers have one name")
         is_real = bool(parsed.targets) and targets.combined(parsed.targets).startswith("sm_")
         emit = "ltoir" if options.LTO in parsed.options else targets.BOTH if is_real else "ptx"
-        source, program = ("".join(_texts(fields, letter)) for letter in "sn")
+        source, program = ("".join(texts(fields, each)) for each in (Given.SOURCE, Given.NAME))
         if "__BASE_FILE__" in source:
             raise UsageError("a worker would spell __BASE_FILE__ otherwise")
-        headers = dict(zip(names, _texts(fields, "h"), strict=True))
-        call = NvrtcCall(source, program, given, emit, _texts(fields, "e"), headers)
+        headers = dict(zip(names, texts(fields, Given.HEADER), strict=True))
+        call = NvrtcCall(source, program, given, emit, texts(fields, Given.EXPRESSION), headers)
         self.job, self._as_written = nvrtc_calls.job(call, profile, name, site)
         self._remarks = ""
 
@@ -69,13 +66,14 @@ class Compile:
             raise UsageError("NVRTC refuses it, with a status or an output of its own")
         if not self.job.request.paths:  # or the paths are inputs, and so are this caller's
             self._check_header_names(entry)
-        yield "S", _COMPILATION_ERROR if entry.refused else b"\0"
-        yield "L", b"\0%s\0" % text.encode(log)
-        if not entry.refused:
-            yield from (("E", text.encode(f"{k}\0{v}")) for k, v in entry.lowered_names.items())
-            for kind, data in ({entry.emit: entry.binary} | dict(entry.other_outputs)).items():
-                letter = {"ltoir": "I", "ptx": "P"}.get(kind, "C")
-                yield letter, b"\0" + data + b"\0" * (letter == "P")
+        yield Answered.STATUS, _COMPILATION_ERROR if entry.refused else SUCCESS
+        yield Answered.LOG, SUCCESS + text.encode(f"{log}\0")
+        if entry.refused:
+            return
+        for expression, lowered in entry.lowered_names.items():
+            yield Answered.LOWERED_NAME, text.encode(f"{expression}\0{lowered}")
+        for kind, data in {entry.emit: entry.binary, **entry.other_outputs}.items():
+            yield _GETTERS.get(kind, Answered.CUBIN), SUCCESS + data + b"\0" * (kind == "ptx")
 
     def _check_header_names(self, entry: Entry) -> None:
         """A worker finds each header by an absolute path, which `__FILE__` may put in the code."""

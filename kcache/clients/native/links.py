@@ -4,7 +4,7 @@ import os
 import struct
 from collections.abc import Iterator, Mapping
 
-from kcache.clients.native.fields import Field
+from kcache.clients.native.fields import SUCCESS, Answered, Field, Given, texts
 from kcache.model import targets
 from kcache.model.client import Profile
 from kcache.model.entry import Entry
@@ -17,19 +17,29 @@ from kcache.tools.nvjitlink.inputs import Input
 from kcache.tools.nvjitlink.tool import TOOL as LINKER
 from kcache.tools.tool import Call
 
-_LETTERS = {"cubin": "C", "ptx": "P", "info log": "L", "error log": "R"}
+_GETTERS = {
+    "cubin": Answered.CUBIN,
+    "ptx": Answered.PTX,
+    "info log": Answered.LOG,
+    "error log": Answered.ERROR_LOG,
+}
 
 Makers = Mapping[str, tuple[Job, str]]  # by the digest of an output: its job, and its kind
 
 
+def adds_an_input(fields: list[Field]) -> bool:
+    """Then the question is only whether nvJitLink would take the last one."""
+    return b"nvJitLinkAdd" in dict(fields)[Given.FUNCTION]
+
+
 def job(fields: list[Field], profile: Profile, site: Site, makers: Makers) -> Job:
     """Raises UsageError for a call that is best left to the real library."""
-    parsed = LINKER.parse(text.decode(data) for letter, data in fields if letter == "o")
+    parsed = LINKER.parse(texts(fields, Given.OPTION))
     if len(parsed.targets) != 1 or not parsed.targets[0].startswith("sm_"):
         raise UsageError("its options name no single GPU")
     emit = "ptx" if "-ptx" in parsed.options else "cubin"
-    if b"nvJitLinkAdd" in dict(fields)["f"]:  # the question is whether it takes the last one
-        last = max(n for n, (letter, _) in enumerate(fields) if letter == "k")
+    if adds_an_input(fields):
+        last = max(n for n, (letter, _) in enumerate(fields) if letter == Given.KIND)
         fields, emit = fields[last:], targets.ADDED
     listed, binaries, files = _inputs(fields, site.cwd)
     site = site._replace(search=tuple(dict.fromkeys(map(os.path.dirname, files))))
@@ -49,11 +59,11 @@ def job(fields: list[Field], profile: Profile, site: Site, makers: Makers) -> Jo
 def answer(entry: Entry) -> Iterator[Field]:
     if entry.refused:
         raise UsageError("nvJitLink refuses it")  # with a status of its own
-    yield "S", b"\0"
+    yield Answered.STATUS, SUCCESS
     outputs = {entry.emit: entry.binary, **entry.other_outputs}
-    for kind, letter in _LETTERS.items():
+    for kind, letter in _GETTERS.items():
         if kind in outputs:
-            yield letter, b"\0" + outputs[kind]
+            yield letter, SUCCESS + outputs[kind]
         elif status := outputs.get(f"{kind} status"):
             yield letter, status
 
@@ -62,21 +72,22 @@ def _inputs(fields: list[Field], cwd: str) -> tuple[list[Input], dict[str, bytes
     """The list of them, the data of some, and the paths of the others."""
     groups: list[dict[str, bytes]] = []
     for letter, data in fields:
-        if letter == "k":
+        if letter == Given.KIND:
             groups.append({})
-        if groups and letter in "kdtn":
+        if groups:
             groups[-1][letter] = data
     listed, binaries, files = [], {}, []
     for number, group in enumerate(groups):
-        if not (kind := inputs.KINDS.get(int.from_bytes(group["k"], "little"))):
+        if not (kind := inputs.KINDS.get(int.from_bytes(group[Given.KIND], "little"))):
             raise UsageError("one of its inputs is of a kind that kcache does not know")
-        name = text.decode(group["n"]) if "n" in group else None
-        if "t" in group:
-            files.append(_unchanged(text.absolute(name or "", cwd), group["t"]))
+        name = text.decode(group[Given.NAME]) if Given.NAME in group else None
+        if is_file := Given.STAMP in group:
+            files.append(_unchanged(text.absolute(name or "", cwd), group[Given.STAMP]))
             name = os.path.basename(files[-1])
         else:
-            binaries[str(number)] = group["d"].rstrip(b"\0") if kind == "ptx" else group["d"]
-        listed.append(Input(kind, name, is_file="t" in group))
+            data = group[Given.DATA]
+            binaries[str(number)] = data.rstrip(b"\0") if kind == "ptx" else data
+        listed.append(Input(kind, name, is_file=is_file))
     return listed, binaries, files
 
 
