@@ -1,10 +1,8 @@
 """Keep a store small, beside running jobs and other prunes."""
 
-import fcntl
 import logging
 import os
 import re
-import time
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
@@ -12,11 +10,11 @@ from dataclasses import dataclass, field
 from kcache.store import guesses, pins
 from kcache.store.files import DIGEST, SHARDS, Address, Store
 from kcache.store.index import Filter, Index, Row
+from kcache.support import locks
 
 log = logging.getLogger("kcache")
 
 _LOCK = re.compile(r"[0-9a-f]{64}|pins")
-_ABANDONED_SECONDS = 3600  # without flock, a file of this age is taken to be unused
 
 
 @dataclass
@@ -137,13 +135,8 @@ class Pruner:
 
 def _remove_if_unused(path: str, dry_run: bool) -> bool:
     with open(os.open(path, os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK), "wb") as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
+        if locks.is_in_use(file.fileno()):
             return False
-        except OSError:
-            if abs(time.time() - os.fstat(file.fileno()).st_mtime) < _ABANDONED_SECONDS:
-                return False
         if not dry_run and os.path.samestat(os.fstat(file.fileno()), os.stat(path)):
             os.unlink(path)
     return True

@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from enum import Enum
 
+_ABANDONED_SECONDS = 3600  # without flock, a file of this age is taken to be unused
+
 _held: set[int] = set()
 
 
@@ -43,6 +45,17 @@ def locked(path: str, timeout: float, opener: Callable[[str], int] = _create) ->
     finally:
         if not isinstance(fd, Hold):
             _release(fd)
+
+
+def is_in_use(fd: int) -> bool:
+    """If it is not, this descriptor holds the lock until it is closed."""
+    try:
+        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    except OSError:
+        return abs(time.time() - os.fstat(fd).st_mtime) < _ABANDONED_SECONDS
+    return False
 
 
 def _release(fd: int) -> None:

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
-from kcache.support import cachedir, private
+from kcache.support import cachedir, locks, private
 
 _SLOW_HEADER_BYTES = 160 << 20
 _NAME = re.compile(r"[0-9a-f]{32}\.(pch|new|probe|passed|failed)")
@@ -34,7 +34,7 @@ class Kept(NamedTuple):
     @property
     def fits_a_slow_one(self) -> bool:
         """If not, making one only for later runs is wasted."""
-        return bool(self.folder) and self.limit >= _SLOW_HEADER_BYTES
+        return self.limit >= _SLOW_HEADER_BYTES
 
     def prepare(self) -> bool:
         """Whether it can be used: it is there now, and nobody else can have written to it."""
@@ -88,7 +88,7 @@ class Kept(NamedTuple):
             is_old = max_age is not None and status.st_atime < time.time() - max_age
             is_old &= path.endswith(".pch")  # the others serve for as long as any header does
             if path.endswith(".new"):
-                is_wanted = _is_locked(path)
+                is_wanted = _is_being_written(path)
             elif is_wanted := not is_old and status.st_size <= room and self.limit > 0:
                 room -= status.st_size
             with suppress(OSError):
@@ -122,10 +122,7 @@ def _added_up(files: list[tuple[str, os.stat_result]]) -> Usage:
     return Usage(sum(path.endswith(".pch") for path, _ in files), sum(s.st_size for _, s in files))
 
 
-def _is_locked(path: str) -> bool:
+def _is_being_written(path: str) -> bool:
     with suppress(OSError), open(path, "rb+") as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return True
+        return locks.is_in_use(file.fileno())
     return False

@@ -1,5 +1,7 @@
 """Precompiled headers that outlive their run."""
 
+import errno
+import fcntl
 import os
 import random
 import resource
@@ -16,6 +18,7 @@ import kcache
 from kcache.api import Parts
 from kcache.inputs import settings
 from kcache.service.connection import Cancel
+from kcache.tools.kept import Kept
 
 pytestmark = needs_nvrtc(12, 8)
 
@@ -167,3 +170,16 @@ def test_a_batch_still_shares_one_that_cannot_be_kept(project, monkeypatch, limi
         cache.build(*kernels, arch="90", jobs=1)
     assert all(entry["precompiled_header"] for entry in project.json("inspect", "k")["entries"])
     assert sum(path.stat().st_size for path in kept()) <= 1024
+
+
+def test_without_flock_a_header_that_is_being_written_is_spared(tmp_path, monkeypatch):
+    def no_locks(*_):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    monkeypatch.setattr(fcntl, "flock", no_locks)
+    folder = Kept(str(tmp_path / "headers"), 1 << 20)
+    assert folder.prepare()
+    with folder.new_file() as (_, fresh), folder.new_file() as (_, abandoned):
+        os.utime(abandoned, (0, 0))
+        folder.trim()
+        assert os.path.exists(fresh) and not os.path.exists(abandoned)
