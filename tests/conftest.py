@@ -1,6 +1,7 @@
 import os
 import pkgutil
 import shutil
+import signal
 from collections import Counter
 from pathlib import Path
 
@@ -21,6 +22,9 @@ MODULES = [
 OWN_DEPRECATIONS = ",".join(f"error::DeprecationWarning:{module}" for module in MODULES)
 
 pytest.register_assert_rewrite("cupy_programs")
+
+# A shell has its background jobs ignore Ctrl-C, and the tests' processes would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_addoption(parser):

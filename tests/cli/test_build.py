@@ -192,24 +192,11 @@ def test_a_hit_loads_no_compiler_and_import_stays_light(project):
     project.run("-c", script, program=[sys.executable])
 
 
-def heed_ctrl_c():
-    """A shell has its background jobs ignore SIGINT, and their children inherit that."""
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
-
-
 @pytest.mark.short
 def test_ctrl_c_stops_the_workers_and_keeps_what_was_built(project, tmp_path):
     project.write({"endless.cu": ENDLESS, "k.cu": f"#define V {A}{KERNEL}"})
     (tmp := tmp_path / "tmp").mkdir()
-    process = project.start(
-        "build",
-        "k.cu",
-        "endless.cu",
-        "--arch=90",
-        "-j2",
-        env={"TMPDIR": tmp},
-        preexec_fn=heed_ctrl_c,
-    )
+    process = project.start("build", "k.cu", "endless.cu", "--arch=90", "-j2", env={"TMPDIR": tmp})
     assert process.stdout.readline().startswith("built")
     workers = wait_until(project.workers)
     process.send_signal(signal.SIGINT)

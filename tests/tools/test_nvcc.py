@@ -216,7 +216,7 @@ def test_all_its_processes_are_stopped(project, tmp_path, ending):
     wait_until(lambda: not list(scratch.glob("*/*/near.h")) and list(scratch.glob("*/*/header-0")))
     if ending == "Ctrl-C":
         build.send_signal(signal.SIGINT)
-    assert finish(build, None).returncode in (1, 130, -signal.SIGINT)
+    finish(build, 130 if ending == "Ctrl-C" else 1)
     wait_until(lambda: not processes_in(scratch) and not list(scratch.iterdir()), 10)
 
 
