@@ -33,6 +33,7 @@ def test_two_workers_build_what_a_local_warm_would(project, dask):
     assert "k.cu(1): error" in failed and "refusing" not in failed
 
 
+@pytest.mark.long
 def test_a_lost_workers_kernels_are_built_by_another(project, dask):
     dask.add_worker("lost")
     dask.add_worker("left")

@@ -99,6 +99,7 @@ def test_a_killed_builder_frees_its_lock_and_leaves_nothing_running(project, tmp
 
 
 @pytest.mark.parametrize("command", [("warm", "--pin=p"), ("prune", "--all")])
+@pytest.mark.long
 def test_a_kill_at_any_point_leaves_entries_whole_or_absent(project, command):
     project.with_header()
     for call in count(1):
@@ -150,6 +151,7 @@ def test_any_damaged_page_of_the_index_is_survived(project):
         assert {key for (key,) in project.sql("SELECT key FROM entries")} == project.keys()
 
 
+@pytest.mark.long
 def test_a_locked_index_stops_nothing(project):
     project.with_header()
     project.run("warm")

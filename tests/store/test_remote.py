@@ -82,6 +82,7 @@ def test_many_fetches_start_one_service(project, monkeypatch, tmp_path):
     assert {outcome.status for outcome in outcomes} == {"built"} and len(starts) == 1
 
 
+@pytest.mark.long
 def test_listings_of_over_a_thousand_objects(project, s3):
     project.with_header()
     project.run("warm")
