@@ -26,6 +26,7 @@ pytestmark = pytest.mark.skipif(
 def built(path, *flags):
     flags += tuple(f"-I{library.parent}/../include" for library in COMPILERS)
     flags += tuple(f"-Wl,-rpath,{library.parent}" for library in COMPILERS)
+    flags += ("-Wl,--disable-new-dtags",)  # so that NVRTC 13.0 finds its builtins there too
     command = ["gcc", "-fno-plt", HERE / "program.c", *flags, *COMPILERS, "-pthread", "-o", path]
     subprocess.run(command, check=True)
     return path

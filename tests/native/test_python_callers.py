@@ -18,7 +18,10 @@ from kcache.clients.native import fields
 from kcache.support.errors import InternalError
 
 CTYPES = f"""
-import ctypes, os, sys
+import ctypes, glob, os, sys
+# NVRTC 13.0 does not look beside itself for these.
+for builtins in glob.glob({os.path.dirname(nvrtc_library())!r} + "/libnvrtc-builtins.so.*"):
+    ctypes.CDLL(builtins)
 def compile_it(source, *options, name=None, library={nvrtc_library()!r}, before=None):
     global nvrtc, program
     nvrtc, program, size = ctypes.CDLL(library), ctypes.c_void_p(), ctypes.c_size_t()
