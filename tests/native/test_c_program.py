@@ -15,12 +15,14 @@ from kcache.tools import binaries
 
 HERE = Path(__file__).parent
 FILES = ["cubin", "ptx", "ltoir", "log", "refusal", "nothing", "linked-cubin", "linked-ptx"]
-COMPILERS = [Path(nvrtc_library()), Path(profiles.find("nvjitlink").compiler.path)]
+LINKER = profiles.find("nvjitlink")
+COMPILERS = [Path(nvrtc_library()), Path(LINKER.compiler.path)]
 SANITIZED = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-g"]
 
 pytestmark = pytest.mark.skipif(
     not (shutil.which("gcc") and COMPILERS[1].name), reason="needs gcc and nvJitLink"
 )
+needs_the_device_runtime = pytest.mark.skipif(not LINKER.folders, reason="needs libcudadevrt.a")
 
 
 def built(path, *flags):
@@ -55,7 +57,8 @@ def sanitized(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def header(project):
     project.write({"src/near.h": "#define V 1000"})
-    Path("libcudadevrt.a").symlink_to(f"{profiles.find('nvjitlink').folders[0]}/libcudadevrt.a")
+    for folder in LINKER.folders[:1]:
+        Path("libcudadevrt.a").symlink_to(f"{folder}/libcudadevrt.a")
 
 
 def results(project, *command, **keywords):
@@ -79,6 +82,7 @@ def test_every_getter_answers_as_the_real_one(project, program, mode, calls):
     }
 
 
+@needs_the_device_runtime
 def test_ptx_is_held_back_from_the_linker_unless_it_is_wrong(project, program):
     bare = results(project, "ptx", program=[program])
     recording = ("run", "--record=r.jsonl", "--cache-dir=ci", "--quiet", "--", program, "ptx")
@@ -128,6 +132,7 @@ def test_frozen_warns_by_name_and_fails_only_if_strict(project, program):
     assert "a changed header: 1 kernel" in said and "src/near.h" in unwrapped(said)
 
 
+@needs_the_device_runtime
 def test_threads_and_forks_under_the_sanitizer(project, sanitized):
     for mode in ("once", "link", "crowd"):
         assert not project.run("run", "--", *sanitized, mode).stderr
