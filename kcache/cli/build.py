@@ -27,7 +27,7 @@ def command(
         str,
         Option(
             metavar="NAME",
-            help="nvrtc (the default) or nvcc.",
+            help="nvrtc or nvcc.",
             autocompletion=shared.complete_from(*BACKENDS),
         ),
     ] = BACKENDS[0],

@@ -11,6 +11,7 @@ from kcache.api import Parts
 from kcache.cli import entries, shared
 from kcache.cli import misses as shown_misses
 from kcache.cli.build import define_options
+from kcache.cli.outcomes import tool_tag
 from kcache.cli.output import Output, one_line
 from kcache.cli.parameters import Argument, Option
 from kcache.inputs import recording
@@ -125,8 +126,8 @@ def _show_recording(output: Output, parts: Parts, path: str, arch: tuple[str, ..
             why = f": {outcome.cause or outcome.reason}" if outcome.reason else ""
             why += " (the compiler's refusal)" * outcome.refused
             line = f"  {kernel.state:<7} {outcome.key or '':<12.12} {outcome.arch:<6}"
-            output.line(f"{line} {one_line(outcome.name)}{why}", kernel.state)
-    fields = ("name", "key", "arch", "reason", "cause", "refused")
+            output.line(f"{line} {one_line(outcome.name)}{tool_tag(outcome)}{why}", kernel.state)
+    fields = ("name", "key", "arch", "reason", "cause", "refused", "tool")
     output.result(
         kernels=[
             {name: getattr(kernel.outcome, name) for name in fields}

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from kcache.cli.output import Output, one_line
 from kcache.engine.outcome import Outcome, Progress
+from kcache.inputs.kernel import BACKENDS
 from kcache.model.reasons import Origin, Reason, Status
 from kcache.support import units
 from kcache.tools import binaries
@@ -24,6 +25,7 @@ _JSON_FIELDS = (
     "log",
     "cause",
     "refused",
+    "tool",
 )
 
 
@@ -87,8 +89,13 @@ def _warnings(outcome: Outcome) -> str:
     return " holds no kernel; a template needs a name expression" if is_empty else ""
 
 
+def tool_tag(outcome: Outcome) -> str:
+    """A kernel, its link and its build by another compiler all have one name."""
+    return "" if outcome.tool == BACKENDS[0] else f" [{outcome.tool}]"
+
+
 def _label(outcome: Outcome) -> str:
-    return one_line(" ".join([outcome.name, *outcome.defines]))
+    return one_line(" ".join([outcome.name, *outcome.defines])) + tool_tag(outcome)
 
 
 def _line(outcome: Outcome) -> str:

@@ -25,6 +25,7 @@ from kcache.tools.log import relocated
 from kcache.tools.tool import Precompile
 
 _FETCHES_AT_ONCE = 16
+_WITHOUT_A_PART = Miss(Reason.NEW, "a part of it is not built")
 
 
 class Batch:
@@ -48,7 +49,9 @@ class Batch:
         self._in_store: list[Entry] = []
 
     def check(self) -> list[Outcome]:
+        looked_up = set()
         for wave in self._waves():
+            looked_up.update(wave)
             for number in wave:
                 if outdated := self._recipes[number].outdated:
                     self._finish(number, Status.STALE, Miss(Reason.PACKAGE, outdated))
@@ -56,7 +59,7 @@ class Batch:
                     self._answered(number, self._stores.find(self._jobs[number]))
         self._leave_out_what_has_no_compiler(self._missing())
         for number in self._missing():
-            miss = self._explained(self._jobs[number])
+            miss = self._explained(self._jobs[number]) if number in looked_up else _WITHOUT_A_PART
             status = Status.STALE if miss.kind.is_staleness else Status.MISSING
             self._finish(number, status, miss)
         self._report_gaps()
@@ -78,7 +81,9 @@ class Batch:
                 self._engine.release(cluster)
         self._leave_out_what_has_no_compiler(self._missing())
         for number in self._missing():
-            error = f"{self._jobs[number].name} can't be linked, since a part of it is not built"
+            error = (
+                f"{self._jobs[number].name} can't be linked, since {_WITHOUT_A_PART.explanation}"
+            )
             self._finish(number, Status.FAILED, None, error=error)
         self._report_gaps()
         if pin is not None and all(outcome.stored for outcome in self.outcomes.values()):
@@ -238,9 +243,8 @@ class Batch:
             return
         if miss:
             details |= {"reason": miss.explanation, "cause": miss.cause or None}
-        outcome = Outcome(
-            job.name, job.request.arch, status, defines=job.request.defines, **details
-        )
+        details |= {"defines": job.request.defines, "tool": job.compiler.tool}
+        outcome = Outcome(job.name, job.request.arch, status, **details)
         self.outcomes[number] = outcome
         if self._progress:
             self._progress(outcome, len(self._jobs) - len(self._left_out))

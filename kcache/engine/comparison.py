@@ -40,8 +40,8 @@ def changes(entry: Entry, job: Job, checker: Checker, diffs: bool = False) -> li
                 job.compiler.tool * bool(job.compiler.missing) + job.compiler.identity,
             )
         )
-    if entry.tool != job.compiler.tool:  # its lookups follow other rules
-        return found
+    if entry.tool != job.compiler.tool:  # its options and lookups follow other rules
+        return [change for change in found if change.kind is not Reason.OPTION]
     includes, replay = entry.inputs.includes, checker.replay(job.compiler, job.site)
     still_hold = checker.check(entry.includes_digest, lambda: includes, job.compiler, job.site)
     headers: dict[str, Change] = {}

@@ -25,6 +25,7 @@ class Outcome:
     cause: str | None = None  # the reason in plain words
     refused: bool = False  # the compiler said no; a recorded program may expect that
     generated: bool = field(default=False, repr=False)  # a client wrote its source, not a person
+    tool: str = ""  # the compiler or linker that makes it
 
 
 Progress = Callable[[Outcome, int], None]  # each outcome as it is known, and how many there are

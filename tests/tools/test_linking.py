@@ -52,6 +52,12 @@ def test_a_recording_replays_for_another_target_and_follows_an_edit(project):
     assert "binaries" not in Path("r.jsonl").read_text()
 
     project.write({"inc/v.h": f"#define V {B}"})
+    checked = project.json("warm", "r.jsonl", "--arch=90", "--check", status=1)["kernels"]
+    assert {kernel["tool"]: kernel["reason"] for kernel in checked} == {
+        "nvrtc": "header inc/v.h changed",
+        "nvjitlink": "a part of it is not built",
+    }
+    assert "[nvjitlink]: a part" in project.run("inspect", "r.jsonl", "--arch=90").stdout
     store = {"KCACHE_DIR": project.root / "image"}
     assert project.json("warm", "r.jsonl", "--arch=80,90", "--check", env=store, status=1)
     assert counts(project.json("warm", "r.jsonl", "--arch=80,90", env=store)) == (4, 0, 0)

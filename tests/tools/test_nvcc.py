@@ -300,3 +300,11 @@ def test_bundles_remotes_and_looking_ahead(project, tmp_path):
     ahead = ("--warm=r.jsonl", "--cache-dir=ahead")
     project.run("run", *ahead, *python(waiting, ""), env={"KCACHE_ARCH": 90})
     project.run("run", "--frozen", "--cache-dir=ahead", *program(project))
+
+
+@needs_nvcc
+def test_a_change_of_backend_is_not_put_down_to_their_default_options(project):
+    project.with_header()
+    project.build()
+    said = project.run(*BUILD).stdout
+    assert "k [nvcc]: compiler nvcc" in said and "option" not in said.partition("\n")[0]
