@@ -1,5 +1,6 @@
 """A program's own call to NVRTC as a job, and the job's log as that caller would get it."""
 
+import os
 import re
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
@@ -7,6 +8,7 @@ from typing import NamedTuple
 
 from kcache.model import targets
 from kcache.model.client import Profile
+from kcache.model.entry import Entry
 from kcache.model.request import UNNAMED, Job, Site
 from kcache.support import text
 from kcache.support.errors import UsageError
@@ -18,6 +20,7 @@ from kcache.tools.tool import Call, Parsed
 
 STOP = "--kcache-stop"  # after other options, it stops NVRTC before it compiles anything
 
+_BY_A_RELATIVE_NAME = ("beside", "search", "first", "cwd", "next", "restart")
 _REMARKS = re.compile(r"(?:nvrtc: warning: .*\n)*")
 
 
@@ -42,6 +45,10 @@ def job(call: NvrtcCall, profile: Profile, name: str, known: Site) -> tuple[Job,
     parsed = options.parse(call.options)
     arch, site = _target_and_site(parsed, call.emit, known, profile)
     given_name = "" if call.name == UNNAMED else call.name or "default_program"  # as NVRTC has it
+    if re.search("[\ud800-\udfff]", given_name):
+        raise UsageError("its name is not UTF-8, so no #line can give it")
+    if given_name in call.headers:
+        raise UsageError("one of its headers has its own name")
     if given_name and not site.name:
         site = site._replace(name=text.absolute(given_name, site.cwd))
     if site.client and can_be_renamed(call.source, given_name):
@@ -60,6 +67,15 @@ def _target_and_site(parsed: Parsed, emit: str, site: Site, profile: Profile) ->
         raise UsageError("NVRTC would also assemble this PTX")
     site = site._replace(search=tuple(text.absolute(each, site.cwd) for each in parsed.folders))
     return targets.with_output(target, emit)[0], profile.marked(site)
+
+
+def check_self_include(entry: Entry, given_name: str) -> None:
+    """NVRTC finds a source under its own name, but a worker knows it by an absolute one."""
+    if given_name[:1] not in ("", "/"):
+        file_name = os.path.basename(given_name)
+        for kind, _, spelling, _ in entry.inputs.includes.lookups:
+            if kind in _BY_A_RELATIVE_NAME and os.path.basename(spelling) == file_name:
+                raise UsageError(f"its include of {spelling} may mean the source itself")
 
 
 def remarks_in(log: str) -> str | None:

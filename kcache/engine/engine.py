@@ -70,7 +70,8 @@ class Engine:
     def get(self, job: Job, cancel: Cancel | None = None) -> Answer:
         """For a running program, which gets its kernel whatever is wrong with the store."""
         answer = self.find(job, for_program=True)
-        stamped = job if answer and not answer.miss else _stamped(job)
+        # Only a miss pays for reading the file that the source names.
+        stamped = job if answer and not answer.miss else stamps.with_named_file(job)
         answer = answer or self._after_miss(stamped, cancel)
         if answer.miss:
             self.witness.missed(stamped, answer.miss, answer.entry.verdict)
@@ -212,11 +213,6 @@ class Engine:
 def _require(compiler: Compiler) -> None:
     if compiler.missing:
         raise NoCompilerError(compiler.missing)
-
-
-def _stamped(job: Job) -> Job:
-    """Only a miss pays for reading the file that the source names."""
-    return job._replace(site=stamps.with_named_file(job.site))
 
 
 def _is_first_hand(answer: Answer) -> bool:

@@ -42,9 +42,8 @@ class Recorder:
             run_link.leave_mark(run_link.LEFT_OUT_A_RECORD)
             return
         writer = LineWriter(self._client.profile, os.path.dirname(self._path), self._warnings.once)
-        stamped = job._replace(site=stamps.with_named_file(job.site))
         lines = [{"cupy": self._client.version}] * (not job.site.client)
-        lines.append(writer.line(stamped, verdict))
+        lines.append(writer.line(stamps.with_named_file(job), verdict))
         with recording.exclusive(self._path) as file:  # this also keeps our threads apart
             self._catch_up(file)
             file.writelines(recording.encoded(x) for x in lines if _news(x) not in self._recorded)

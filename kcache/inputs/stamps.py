@@ -10,7 +10,7 @@ from contextlib import suppress
 from functools import lru_cache
 
 from kcache.model.reasons import Change, Reason
-from kcache.model.request import Site, Stamp, content_digest
+from kcache.model.request import Job, Stamp, content_digest
 from kcache.support import releases, text
 from kcache.support.errors import UsageError
 
@@ -46,12 +46,17 @@ def of_file(path: str) -> Stamp | None:
     return None
 
 
-def with_named_file(site: Site) -> Site:
+def with_named_file(job: Job) -> Job:
     """Adds the stamp of the source's file, or of the one that its leading `#line` names."""
-    with suppress(OSError):
-        if (path := site.file or site.line) and (stamp := of_file(text.absolute(path, _cwd(path)))):
-            return site._replace(stamps=tuple(dict.fromkeys((*site.stamps, stamp))))
-    return site
+    site = job.site
+    with suppress(OSError, UsageError):
+        # Another client may give any name to a source, so that file has to hold it.
+        if site.client and job.request.source.strip() not in text.read(site.name):
+            return job
+        path = site.name if site.client else site.file or site.line
+        if path and (stamp := of_file(text.absolute(path, _cwd(path)))):
+            return job.stamped(*dict.fromkeys((*site.stamps, stamp)))
+    return job
 
 
 def _cwd(path: str) -> str:

@@ -65,6 +65,7 @@ def run(settings: Settings, command: list[str], checks: Checks) -> Report:
         env |= _NO_OTHER_CACHES
     marks = run_link.Marks()
     status = _starting(supervisor.supervise, command, env | {run_link.MARKS: marks.address})
+    marks.pass_on()
     misses = _journal(settings).lines(env[run_link.AUDIT]) if checks.audit else []
     report = Report(status, None if record is None else _tidy(record), misses)
     return report if status or not is_checked else _judged(report, marks, checks, settings)
@@ -82,7 +83,8 @@ def _judged(report: Report, marks: run_link.Marks, checks: Checks, settings: Set
         failure = (
             "no process used CuPy or NVRTC through kcache, so nothing was"
             f" {'recorded' if checks.record else 'checked'}."
-            " Its Python needs kcache installed, PYTHONPATH passed on, and no -I, -E or -S."
+            " For CuPy, its Python needs kcache installed, PYTHONPATH passed on, and no -I, -E or"
+            ' -S. Other programs need LD_AUDIT and KCACHE_RUN_* passed on, and clients = "all".'
         )
     elif marks.has(run_link.LOST_A_RECORD):
         failure = "some kernels could not be written to the recording"

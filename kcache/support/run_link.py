@@ -83,3 +83,8 @@ class Marks:
 
     def has(self, mark: int) -> bool:
         return os.pread(self._fd, 1, mark) == b"\1"
+
+    def pass_on(self) -> None:
+        """To the `kcache run` that this one may be running under."""
+        for mark in filter(self.has, range(os.fstat(self._fd).st_size)):
+            leave_mark(mark)

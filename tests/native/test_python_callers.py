@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 from cupy_programs import python
-from freshness_cases import CASES, IS_A, steps_of
+from freshness_cases import CASES, IS_A, IS_B, steps_of
 from support import KCACHE, KERNEL, REPOSITORY, counts, nvrtc_library, value_in, wait_until
 
 from kcache.clients import profiles
@@ -108,6 +108,50 @@ def test_its_name_for_the_source_counts(project):
     body += "for name in (None, b'a.cu', b'./a.cu', b'b/a.cu', os.getcwdb() + b'/a.cu'):\n"
     body += "    compile_it(source, '-arch=compute_90', name=name)"
     assert same_as_bare(project, CTYPES + body)["hits"] == 5
+
+
+@pytest.mark.parametrize("is_on_disk", [False, True])
+def test_a_source_finds_itself_under_its_name(project, is_on_disk):
+    project.write(
+        {"inc/again.h": '#include "gen.cu"'} | ({"gen.cu": "#define V 2"} if is_on_disk else {})
+    )
+    twice = "#ifdef AGAIN\n#define V 1\n#else\n#define AGAIN\n#include %s" + KERNEL + "#endif"
+    probe = "#if __has_include(%s)\n#define V 1\n#else\n#define V 2\n#endif" + KERNEL
+    sources = [each % name for each in (twice, probe) for name in ('"gen.cu"', "<gen.cu>")]
+    sources += [twice % "<again.h>", twice % "__FILE__", '#define N "gen.cu"\n' + twice % "N"]
+    names = [f"{project.root}/gen.cu", "other.cu", "gen.cu", "./gen.cu", "inc/gen.cu"]
+    calls = [(source, name.encode()) for source in sources for name in names + names[:1]]
+    body = f"for source, name in {calls!r}: compile_it(source, '-Iinc', name=name)"
+    same_as_bare(project, CTYPES + body)
+
+
+def test_a_name_that_is_not_utf_8(project):
+    same_as_bare(project, CTYPES + r"compile_it('__device__ char f[] = __FILE__;', name=b'\xff')")
+
+
+def test_an_edit_to_the_file_that_it_was_read_from_is_noticed(project):
+    project.write({"k.cu": IS_A + KERNEL, "other.cu": "// not the source"})
+    body = "compile_it(open('k.cu').read(), name=b'k.cu'); compile_it(';', name=b'other.cu')"
+    project.run("run", "--record=r.jsonl", *python(body, CTYPES))
+    project.write({"other.cu": "// nor is this"})
+    project.run("warm", "r.jsonl", "--arch=90", "--check")
+    project.write({"k.cu": IS_B + KERNEL})
+    project.run("warm", "r.jsonl", "--arch=90", "--check", status=1)
+    (entry,) = project.json("inspect", "k.cu")["entries"]
+    assert entry["state"] == "stale" and f"+{IS_B.strip()}" in entry["changes"][0]["diff"]
+
+
+def test_a_run_inside_a_run_reports_to_both(project):
+    inner = [*KCACHE, "run", "--frozen", *python("compile_it(source)", CTYPES)]
+    said = project.run("run", "--record=r.jsonl", "--strict", "--", *inner, status=1).stderr
+    assert "error: a kernel missed while frozen" in said
+
+
+def test_a_target_that_nvrtc_lacks_is_not_reported_as_another(project):
+    program = python("compile_it(source, '-arch=sm_80', '-arch=sm_10')", CTYPES)
+    project.run("run", *program)
+    (miss,) = project.json("inspect", "--misses")["misses"]
+    assert miss["reason"].endswith("NVRTC refuses its options")
 
 
 def test_a_headers_own_name_is_spelled_as_it_was_found(project):

@@ -97,6 +97,7 @@ class DropIn:
         if remarks is None:
             said = relocated(entry.log, entry.built.site, job.site)
         else:
+            nvrtc_calls.check_self_include(entry, as_written.file)
             said = nvrtc_calls.log(entry.log, entry.built.site, job.site, as_written, remarks)
         if entry.refused:
             if not all(map(tool.of(job).is_recordable, job.request.options)):

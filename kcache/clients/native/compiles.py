@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import lru_cache
 
 from kcache.clients import nvrtc_calls
@@ -15,7 +16,7 @@ from kcache.model.entry import Entry
 from kcache.model.request import Compiler, Job, Request, Site
 from kcache.service.connection import Cancel
 from kcache.support import text
-from kcache.support.errors import UsageError
+from kcache.support.errors import UnknownTargetError, UsageError
 from kcache.tools.binaries import holds_text
 from kcache.tools.nvrtc import options
 
@@ -60,6 +61,7 @@ class Compile:
             self._remarks = _remarks_on(engine, self.job.compiler, self._options)
 
     def answer(self, entry: Entry) -> Iterator[Field]:
+        nvrtc_calls.check_self_include(entry, self._as_written.file)
         sites = (entry.built.site, self.job.site, self._as_written)
         log = nvrtc_calls.log(entry.log, *sites, self._remarks)
         if entry.refused and not self._is_about_the_source(log):
@@ -91,7 +93,8 @@ class Compile:
 @lru_cache(256)
 def _remarks_on(engine: Engine, compiler: Compiler, given: tuple[str, ...]) -> str:
     request = Request("", (*given, STOP), targets.DEFAULT, "ptx")
-    log = engine.try_compile(Job(request, Site(), "options", compiler), {}, Cancel()).log
-    if (remarks := nvrtc_calls.remarks_in(log)) is None:
-        raise UsageError("NVRTC refuses its options")
-    return remarks
+    with suppress(UnknownTargetError):  # which would name this trial's target, not the caller's
+        log = engine.try_compile(Job(request, Site(), "options", compiler), {}, Cancel()).log
+        if (remarks := nvrtc_calls.remarks_in(log)) is not None:
+            return remarks
+    raise UsageError("NVRTC refuses its options")
