@@ -15,7 +15,7 @@ from kcache.inputs import stamps
 from kcache.model.client import Client
 from kcache.model.entry import SOURCE, Entry
 from kcache.model.reasons import Change, Reason, State
-from kcache.model.request import Compiler, Job, Site, content_digest, short_name
+from kcache.model.request import Compiler, Job, Site, content_digest
 from kcache.store.index import Filter, Row, equal, matching, named, site_with_name, starting
 from kcache.support import text
 from kcache.support.diffs import unified
@@ -168,7 +168,7 @@ def _compiler(client: Client, tool: str, library: str) -> Compiler:
 
 def _on_trust(row: Row, entry: Entry, changes: list[Change], can_be_used: bool) -> Inspection:
     """This may as well be a machine that only looks after the store, so it never says stale."""
-    note = f"no {short_name(entry.compiler).partition(' ')[0]} here"
+    note = f"no {os.path.basename(entry.built.site.library) or entry.compiler.split()[0]} here"
     if changes or not can_be_used:
         return Inspection(row, entry, State.UNKNOWN, changes, note)
     note += ", so it is used on trust: your headers match, and the compiler's are not checked"

@@ -71,7 +71,8 @@ class Verifier:
                 self._rebuilds.append((entry, threads.submit(self._rebuild, entry, profile)))
                 self._collect(leave=_REBUILDS_WAITING)
             elif rebuild:
-                result.unchecked[f"not rebuilt: there is no {entry.compiler.split()[0]} here"] += 1
+                compiler = os.path.basename(entry.built.site.library) or entry.compiler.split()[0]
+                result.unchecked[f"not rebuilt: there is no {compiler} here"] += 1
 
         try:
             with Index(self._stores.own) as index:

@@ -30,7 +30,9 @@ def print_texts(output: Output, found: list[Inspection], source: bool, log: bool
 
 def _resources(entry: Entry) -> list[binaries.Resources]:
     spelled = {lowered: name for name, lowered in entry.lowered_names.items()}
-    kernels = binaries.kernels(entry.binary) or list(spelled)
+    # A link brings in dozens from libcudadevrt.a.
+    own = [name for name in binaries.kernels(entry.binary) if "_cuda_device_runtime_" not in name]
+    kernels = own or list(spelled)
     return [binaries.resources(k, entry.report)._replace(name=spelled.get(k, k)) for k in kernels]
 
 

@@ -63,8 +63,8 @@ def shown(
         o.generated and o.status is Status.BUILT and bool(o.log.strip()) for o in outcomes
     ):
         output.note(
-            f"kcache: the compiler warned about {units.count(folded, 'kernel')} that a library"
-            " generated; `kcache inspect NAME --log` shows what it said"
+            f"kcache: the compiler had remarks on {units.count(folded, 'kernel')} of CuPy's or"
+            " another client's; `kcache inspect NAME --log` shows them"
         )
     counts = Counter(outcome.status for outcome in outcomes)
     parts = [f"{counts[s]} {s}" for s in Status if counts[s]]

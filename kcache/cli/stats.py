@@ -29,8 +29,8 @@ def command(
         output.field("bypassed", _broken_down(found.bypassed))
     for number, (client, counts) in enumerate(found.clients.items()):
         if found.clients.keys() != {"cupy"}:
-            listed = ", ".join(f"{count:,} {kind}" for kind, count in counts.items())
-            output.field("" if number else "clients", f"{client}: {listed}")
+            listed = ", ".join(f"{kind}: {count:,}" for kind, count in counts.items())
+            output.field("" if number else "clients", f"{client} ({listed})")
     if found.guesses_built:
         output.field(
             "guesses", f"{found.guesses_used:,} used of {found.guesses_built:,} built ahead"

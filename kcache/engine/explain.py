@@ -52,9 +52,9 @@ def miss(stores: Stores, job: Job, diffs: bool = False) -> Miss:
         cause = causes.of_upgrades(_upgrades(then, job.site.stamps))
         return Miss(Reason.NEW, Reason.NEW.value, seconds, cause)
     relative, changes = nearest
-    if changes[0].kind is Reason.TARGET and same_source:
-        built = ", ".join(sorted({r.request.arch for r in same_source}))
-        changes[0] = changes[0]._replace(change=f"is not built, only {built}")
+    built = sorted({r.request.arch for r in same_source})
+    if changes[0].kind is Reason.TARGET and built and job.request.arch not in built:
+        changes[0] = changes[0]._replace(change=f"is not built, only {', '.join(built)}")
     return _interpreted(job, relative, changes)._replace(seconds=seconds)
 
 

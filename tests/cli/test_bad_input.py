@@ -104,5 +104,5 @@ def test_warm_says_whose_warning_it_is_and_counts_those_of_cupy(project):
     options = {"options": ["--device-as-default-execution-space", "--std=c++17"]}
     Path("r.jsonl").write_text(HEAD + "".join(json.dumps(x | options) + "\n" for x in lines))
     said = project.run("warm", "r.jsonl", "--arch=90").stderr
-    assert said.count("never referenced") == 2 and "2 kernels that a library generated" in said
+    assert said.count("never referenced") == 2 and "2 kernels of CuPy's" in said
     assert "one for sm_90:\n" in said and "two for sm_90:\n" in said

@@ -11,7 +11,9 @@ from freshness_cases import IS_A
 from support import A, B, counts, value_in
 
 from kcache.clients import profiles
+from kcache.clients.cupy import other_tools
 from kcache.model import entryfile
+from kcache.model.request import Compiler
 from kcache.tools import binaries
 
 CHILD_LAUNCH = """#include "v.h"
@@ -49,6 +51,8 @@ def test_a_recording_replays_for_another_target_and_follows_an_edit(project):
     (link,) = links(project.store)
     assert {"child", "k"} <= set(binaries.kernels(link.binary)) and value_in(link.binary) == A
     assert [header.name for header in link.inputs.includes.headers] == ["libcudadevrt.a"]
+    shown = project.json("inspect", link.key)["entries"][0]["kernels"]
+    assert {kernel["name"] for kernel in shown} == {"child", "k"}
     assert "binaries" not in Path("r.jsonl").read_text()
 
     project.write({"inc/v.h": f"#define V {B}"})
@@ -125,3 +129,10 @@ def test_links_are_built_ahead_of_a_program(project):
     command = ("run", "--warm=r.jsonl", "--cache-dir=s", "--", sys.executable, "-c", wait)
     project.run(*command, env={"KCACHE_ARCH": 90})
     project.run("run", "--frozen", "--strict", "--cache-dir=s", *program())
+
+
+def test_with_no_nvrtc_the_wheels_runtime_comes_before_the_systems():
+    if "-packages/" not in LINKER.folders[0]:
+        pytest.skip("needs CUDA's runtime from a wheel")
+    absent = Compiler.absent("nvrtc", "install it")
+    assert other_tools.device_runtime_folders("14.2.0", absent) == LINKER.folders

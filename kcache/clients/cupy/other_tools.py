@@ -49,7 +49,8 @@ def device_runtime_folders(version: str, nvrtc: Compiler) -> tuple[str, ...]:
     folders = [
         f"{r}/{lib}" for r in roots for lib in ("lib64", "lib", f"targets/{machine}-linux/lib")
     ]
-    folders += packages.files("nvidia/cu*/lib")
+    wheels = [*packages.files("nvidia/cu*/lib")]
+    folders = folders + wheels if nvrtc.path else wheels + folders  # or the root is only a guess
     return tuple(f for f in folders if os.path.isfile(f"{f}/{DEVICE_RUNTIME}"))[:1]
 
 

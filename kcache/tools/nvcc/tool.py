@@ -71,7 +71,7 @@ def _check(call: Call, given: tuple[str, ...]) -> None:
     if call.headers or call.binaries:
         raise UsageError("nvcc takes no headers in memory; put them in files")
     if call.emit != "cubin" and (call.emit != "ptx" or options.SEPARATE in given):
-        raise UsageError(f"with nvcc and these options, kcache builds a cubin, not {call.emit}")
+        raise UsageError(f"nvcc makes a cubin here, or PTX without -dc, but no {call.emit}")
     for word in (*given, call.site.origin):
         if b"\0" in text.checked(word, repr(word)):
             raise UsageError(f"{word!r} holds a NUL character")
