@@ -45,6 +45,7 @@ def test_a_lost_workers_kernels_are_built_by_another(project, dask):
     assert len(project.keys()) < 20 and "20 built" in finish(warm).stdout
 
 
+@pytest.mark.long
 def test_workers_that_differ_are_refused_by_name(project, dask, tmp_path, other_nvrtc):
     # A CuPy with one header of its own, as far as a compile can tell.
     headers = Path(profiles.find().before[0]).parents[2]
@@ -77,6 +78,7 @@ def test_a_scheduler_or_a_worker_without_kcache_gets_a_plain_message(project, da
 
 
 @pytest.mark.nvcc
+@pytest.mark.long
 def test_workers_run_nvcc_and_link(project, dask):
     dask.add_worker("one")
     project.with_header()

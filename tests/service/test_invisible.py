@@ -201,6 +201,7 @@ def test_no_home_folder_and_no_passwd_entry(project, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("victim", ["services", "hosts", "workers"])
+@pytest.mark.long
 def test_a_kill_at_any_moment_costs_the_program_nothing(project, tmp_path, victim):
     (tmp := tmp_path / "tmp").mkdir()
     body = "for turn in range(3):\n print(flush=True); input(); slow_kernel(); new_kernel()"

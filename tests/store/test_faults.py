@@ -242,6 +242,7 @@ def test_errors_of_a_network_file_system(project, monkeypatch, module, name, cod
     assert project.build().status == "cached"
 
 
+@pytest.mark.long
 def test_prunes_beside_readers_and_writers(project):
     project.with_matrix(12)
     for _ in range(3):

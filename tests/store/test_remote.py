@@ -156,6 +156,7 @@ def relay_then_kill(listener, server, budget):
 
 
 @pytest.mark.parametrize("direction", ["push", "fetch"])
+@pytest.mark.long
 def test_the_server_is_killed_in_mid_transfer(project, tmp_path, direction):
     project.write({"k.cu": "__device__ int big[50000] = {1}; __global__ void k() { big[0]++; }"})
     build = ("build", "k.cu", "--arch=90")

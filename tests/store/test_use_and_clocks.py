@@ -55,6 +55,7 @@ def test_a_prune_under_a_clock_in_the_past_makes_nothing_old(project):
     assert project.json("prune", "--older-than=1h")["removed"] == 0
 
 
+@pytest.mark.long
 def test_runs_record_at_once_where_flock_keeps_nobody_out(project):
     project.write({"site/sitecustomize.py": "import fcntl; fcntl.flock = lambda *_: None"})
     body = "for n in range(15): nvrtc(f'__device__ int v{sys.argv[1]} = {n};' + ' ' * 20_000)"
