@@ -1,12 +1,13 @@
 """Prints the public interface of the kcache that it imports: names, arguments, flags and JSON.
 
-tests/fixtures/interface-0.1.0.txt is what it printed for that release.
+Each tests/fixtures/interface-VERSION.txt is what it printed for that release.
 """
 
 import inspect
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -14,11 +15,15 @@ from pathlib import Path
 
 import kcache
 
+FIXTURES = Path(__file__).resolve().parent / "fixtures"
 COMMANDS = ["build", "warm", "list", "inspect", "prune", "verify", "stats", "doctor", "run"]
 COMMANDS += ["export", "import", "push"]
 CALLS = [
     "build k.cu --arch=90", "warm --pin=p", "warm --check --arch=80", "list", "export b",
-    "import b", "inspect k.cu --arch=80 --source --log", "stats", "doctor", "push", "edit",
+    "import b", "inspect k.cu --arch=80 --source --log", "stats", "doctor", "push",
+    "warm r.jsonl --arch=90 --strict --cache-dir=s", "inspect r.jsonl --arch=90 --cache-dir=s",
+    "warm --from-store --arch=89 --cache-dir=s",
+    "inspect --misses misses.jsonl", "prune --cupy-cache --dry-run", "edit",
     "inspect k", "damage", "verify", "prune", "list --sort=wrong",
 ]  # fmt: skip
 
@@ -90,4 +95,7 @@ if __name__ == "__main__":
         Path("k.cu").write_text('#include "v.h"\nextern "C" __global__ void k() {}')
         Path("v.h").write_text("")
         Path("kcache.toml").write_text('[[kernel]]\nsource = "k.cu"\narch = "90"')
+        for name, copy in (("0.2.0/deployed/misses", "misses"), ("format-1/app.kcache", "r")):
+            shutil.copy(FIXTURES / f"{name}.jsonl", f"{copy}.jsonl")
+        shutil.copytree(FIXTURES / "format-1/include", "include")
         print("\n".join(sorted({*commands(), *library()})))

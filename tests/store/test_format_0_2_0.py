@@ -1,6 +1,7 @@
 """The kinds of file that 0.2.0 added. They must open in every later release: never renew them."""
 
 import shutil
+import sys
 
 import pytest
 from support import REPOSITORY, counts
@@ -9,6 +10,13 @@ from kcache.clients import profiles
 from kcache.model import entryfile
 
 FOLDER = REPOSITORY / "tests/fixtures/0.2.0"
+COMPILERS = [profiles.find(tool).compiler for tool in ("nvrtc", "nvjitlink")]
+APP = [sys.executable, "app.py", *(compiler.path for compiler in COMPILERS)]
+
+needs_its_compilers = pytest.mark.skipif(
+    [compiler.name for compiler in COMPILERS] != ["NVRTC 12.9.86", "nvJitLink 12.9.86"],
+    reason="the fixture's entries are those of NVRTC and nvJitLink 12.9.86",
+)
 
 
 @pytest.fixture
@@ -16,6 +24,14 @@ def entries(project):
     shutil.copytree(FOLDER, project.root, dirs_exist_ok=True)
     project.run("import", "bundle.kcache")
     return [entryfile.decode(path.read_bytes()) for path in project.entry_files()]
+
+
+@pytest.fixture
+def deployed(project):
+    """A store that 0.2.0 filled for app.py, with its index, pin and journal."""
+    shutil.copytree(FOLDER / "deployed/project", project.root, dirs_exist_ok=True)
+    shutil.copytree(FOLDER / "deployed/store", project.store)
+    shutil.copy(FOLDER / "deployed/misses.jsonl", project.root)
 
 
 def test_bundle(project, entries):
@@ -28,10 +44,27 @@ def test_bundle(project, entries):
     assert project.json("verify")["checked"] == len(entries) == 6
 
 
-def test_its_recording_hits_its_entries(project, entries):
-    """That of nvcc on trust, and the others if their compilers are the ones here."""
-    here = {profiles.find(tool).compiler.identity for tool in ("nvrtc", "nvjitlink")}
-    are_ours = {entry.compiler for entry in entries if entry.tool != "nvcc"} == here
+def test_its_nvcc_entry_hits_on_trust(project, entries):
     result = project.json("warm", "app.kcache.jsonl", "--arch=90", env={"NVCC": "/nowhere"})
     assert [k["status"] for k in result["kernels"] if k["name"] == "fill@app"] == ["cached"]
-    assert counts(result) == (0, 6, 0) or not are_ours
+
+
+@needs_its_compilers
+def test_its_recording_hits_its_entries(project, entries):
+    result = project.json("warm", "app.kcache.jsonl", "--arch=90", env={"NVCC": "/nowhere"})
+    assert counts(result) == (0, 6, 0)
+
+
+def test_store_and_journal(project, deployed):
+    stats = project.json("stats")
+    assert (stats["entries"], stats["pins"], stats["hits"]) == (15, {"v1": 12}, 13)
+    assert not project.json("verify")["problems"]
+    assert len(project.json("inspect", "--misses", "misses.jsonl")["misses"]) == 15
+
+
+@needs_its_compilers
+def test_a_frozen_deployment_keeps_hitting(project, deployed):
+    bare = project.run(program=APP).stdout
+    frozen = project.run("run", "--frozen", "--strict", "--", *APP)
+    assert (frozen.stdout, frozen.stderr) == (bare, "")
+    project.run("warm", "app.kcache.jsonl", "--arch=90", "--check", "--strict")
