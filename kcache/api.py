@@ -152,11 +152,11 @@ class Cache:
         progress: Progress | None,
     ) -> Batch:
         from kcache.engine.batch import Batch
-        from kcache.inputs.sources import items, with_links
+        from kcache.inputs.sources import items, with_extras
 
         parts = self._parts
         found = items(parts.settings, parts.current_profile, sources, arch, include, gaps)
-        found = with_links(found, parts.current_profile) if gaps else found
+        found = with_extras(found, parts.current_profile) if gaps else found
         return Batch(parts.engine, found, gaps, progress)
 
     def load(

@@ -1,73 +1,126 @@
 """The desk: the process that answers the C library, for the programs under one `kcache run`.
 
 It is to them what the drop-in is to CuPy. It serves their hits, and asks the service for the rest.
+Each calling process gets a cache of its own here, as it would have with the drop-in. So it reads
+the settings, and the headers of installed packages, as they are when that process first compiles.
 """
 
 import logging
 import os
-import sys
+import threading
 from _socket import socket
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from contextvars import Context
+from functools import lru_cache
+from typing import NamedTuple
 
 from kcache.api import Parts
 from kcache.clients.native import fields
-from kcache.clients.native.client import NativeClient
-from kcache.engine import comparison
+from kcache.clients.native.client import Makers, NativeClient
+from kcache.clients.native.fields import Answered, Field, Given
 from kcache.inputs import settings
 from kcache.service.connection import Cancel
 from kcache.service.orders import Verb
 from kcache.service.protocol import Head
-from kcache.service.server import TICK_SECONDS, Caller, Server
-from kcache.support import logs, text
-
-_MOST_CALLS_AT_ONCE = 1024
+from kcache.service.server import Caller, Server
+from kcache.support import logs, processes, run_link, text
+from kcache.support.caller import CallerContext, current
+from kcache.support.errors import Cancelled, UsageError
 
 
 def main(listener: socket, first_client: str) -> None:
     pid, token = first_client.split()
-    with suppress(OSError), open(f"/proc/{pid}/cmdline", "rb") as command:
-        # The store remembers what each program asks for, and knows a program by its command.
-        sys.orig_argv = ["", *os.fsdecode(command.read()).split("\0")]
-    Server(listener, Desk(Parts(settings.load())), (int(pid), token)).serve()
+    Server(listener, Desk(), (int(pid), token)).serve()
+
+
+class _Served(NamedTuple):
+    """What the desk keeps for one calling process."""
+
+    instance: bytes  # tells it from an earlier process with the same id
+    parts: Parts
+    client: NativeClient
 
 
 class Desk:
     """The `Handler` of its server."""
 
-    def __init__(self, parts: Parts) -> None:
-        self._parts = parts
-        self._client = NativeClient(parts.engine, parts.client)
-        self._threads = ThreadPoolExecutor(_MOST_CALLS_AT_ONCE)
+    def __init__(self) -> None:
+        self._served: dict[int, _Served] = {}  # by process id
+        self._lock = threading.Lock()
+        self._makers = Makers()  # shared, since one process may link what another has compiled
+        self._open_calls: dict[Caller, Cancel] = {}
+        self._checking = threading.Lock()
+        self._warnings = logs.Warnings()
+        logs.set_up(None)
 
     def handle(self, verb: Verb, head: Head, payload: bytes, caller: Caller) -> tuple[Head, bytes]:
-        """Another thread does the work, so that this one can send heartbeats."""
-        cancel = Cancel()
-        work = self._threads.submit(Context().run, self._answer, caller.pid, payload, cancel)
+        if verb is Verb.LEAVE:  # the process waits for this, and then ends
+            if served := self._served.pop(caller.pid, None):
+                served.parts.engine.close()
+            return {}, b""
+        cancel = self._open_calls[caller] = Cancel()
         try:
-            while True:
-                with suppress(TimeoutError):
-                    return {}, work.result(TICK_SECONDS)
-                caller.check()
+            return {}, Context().run(self._answer, caller.pid, payload, cancel)
         finally:
-            cancel.set()
+            with self._checking:  # so that no heartbeat runs into the answer
+                del self._open_calls[caller]
 
     def _answer(self, pid: int, payload: bytes, cancel: Cancel) -> bytes:
         call, records = fields.decode(payload), list[logging.LogRecord]()
         logs.held_back.set(records)
-        comparison.readers_cwd.set(os.fsdecode(dict(call).get(fields.Given.FOLDER, b"")))
-        answer = self._client.answer(pid, call, cancel)
-        level = logging.getLevelNamesMapping()[self._parts.settings.log.upper()]
-        said = "".join(logs.line(record) for record in records if record.levelno >= level)
-        return fields.as_answer([*answer, (fields.Answered.WARNINGS, text.encode(said))])
+        cwd = os.fsdecode(dict(call).get(Given.FOLDER, b""))
+        environments = [_variables(data) for letter, data in call if letter == Given.ENVIRONMENT]
+        current.set(CallerContext(cwd, environments=environments))
+        answer, level = list[Field](), "warning"
+        try:
+            served = self._process(pid, dict(call)[Given.PROCESS])
+        except (UsageError, OSError) as error:
+            self._warnings.once(f"{error}; the program will compile by itself")
+            run_link.leave_mark(run_link.LOST_A_CALL)
+        else:
+            answer, level = served.client.answer(call, cancel), served.parts.settings.log
+        least = logging.getLevelNamesMapping()[level.upper()]
+        said = "".join(logs.line(record) for record in records if record.levelno >= least)
+        return fields.as_answer([*answer, (Answered.WARNINGS, text.encode(said))])
+
+    def _process(self, pid: int, instance: bytes) -> _Served:
+        with self._lock:
+            if not (served := self._served.get(pid)) or served.instance != instance:
+                if context := current.get():
+                    current.set(context._replace(command=_command_of(pid)))
+                parts = Parts(settings.load(), on_behalf_of=pid)
+                client = NativeClient(pid, parts.engine, parts.client, self._makers)
+                served = self._served[pid] = _Served(instance, parts, client)
+            return served
 
     def tidy(self, idle_seconds: float) -> None:
-        pass
+        """Send heartbeats, call off what nobody waits for, and forget the killed processes."""
+        with self._checking:
+            for caller, cancel in list(self._open_calls.items()):
+                try:
+                    caller.check()
+                except Cancelled:
+                    cancel.set()
+        for pid in [pid for pid in list(self._served) if not processes.is_running(pid)]:
+            if served := self._served.pop(pid, None):
+                served.parts.stores.ledger.abandon()
 
     def is_busy(self) -> bool:
         """While recording, it stays, since a later link may need what it remembers."""
-        return self._parts.engine.witness.is_recording
+        return run_link.RECORDING in os.environ
 
     def close(self) -> None:
-        self._parts.engine.close()
+        """Write nothing, since `kcache run` may have returned and the store may be on its way."""
+
+
+@lru_cache(8)  # a process mostly sends the same ones each time
+def _variables(environment: bytes) -> dict[str, str]:
+    pairs = (each.partition("=") for each in reversed(os.fsdecode(environment).split("\0")))
+    return {name: value for name, _, value in pairs}  # the first of a name counts, as for getenv
+
+
+def _command_of(pid: int) -> list[str]:
+    """The store remembers what each program asks for, and knows a program by its command."""
+    with suppress(OSError), open(f"/proc/{pid}/cmdline", "rb") as command:
+        return os.fsdecode(command.read()).split("\0")
+    return []

@@ -29,19 +29,18 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 def pytest_addoption(parser):
     parser.addoption("--lookups", type=int, default=600, help="for the differential test")
-    parser.addoption("--seed", default="1", help="for the differential test")
+    parser.addoption("--scenarios", type=int, default=40, help="for the scenario test")
+    parser.addoption("--seed", default="1", help="for both")
 
 
 def pytest_terminal_summary(terminalreporter):
-    reports = terminalreporter.stats.get("passed", [])
-    tallies = [
-        Counter(t) for r in reports for name, t in r.user_properties if name == "differential"
-    ]
-    if total := sum(tallies, Counter()):
-        agreed = total["compiled"] + total["refused"]
-        terminalreporter.write_line(
-            f"{agreed:,} lookups agreed with the bare compiler: {dict(total)}"
-        )
+    totals = {"differential": Counter(), "scenarios": Counter()}
+    for report in terminalreporter.stats.get("passed", []):
+        for name, tally in report.user_properties:
+            totals[name].update(tally)
+    for name, total in totals.items():
+        if total:
+            terminalreporter.write_line(f"{name}, all as with the bare compiler: {dict(total)}")
 
 
 def pytest_collection_modifyitems(items):

@@ -2,13 +2,15 @@
 
 import heapq
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from operator import attrgetter
 
 from kcache.engine.stores import Stores
 from kcache.inputs.sources import resolved
-from kcache.model import targets
+from kcache.model import entryfile, targets
 from kcache.store.files import Store
 from kcache.store.index import ORDERS, Filter, Index, Row, matching
+from kcache.support import text
 
 
 def rows(
@@ -32,6 +34,14 @@ def select(stores: Stores, where: Filter, order: str, limit: int | None) -> Iter
 
     each = map(rows_of, stores)
     return heapq.merge(*each, key=attrgetter(ORDERS[order]), reverse=descending)
+
+
+def is_refusal(row: Row) -> bool:
+    """The index does not say, since earlier releases write to it too. So this asks the file."""
+    with suppress(OSError):
+        path = Store(row.store).path(row.address)
+        return entryfile.is_refusal(text.read_regular(path, 1024, start_only=True)[0])
+    return False
 
 
 def totals(stores: Stores) -> tuple[int, int]:

@@ -20,6 +20,8 @@ from kcache.store.index import Filter, Row, equal, matching, named, site_with_na
 from kcache.support import text
 from kcache.support.diffs import unified
 from kcache.support.errors import DamagedError, KcacheError, NoCompilerError, UsageError
+from kcache.support.logs import Warnings
+from kcache.tools import tool
 from kcache.tools.includes import folder_of
 from kcache.tools.line_paths import without_line_path
 
@@ -45,6 +47,7 @@ class Inspector:
     def __init__(self, stores: Stores, client: Client) -> None:
         self._stores = stores
         self._client = client
+        self._warnings = Warnings()
         self._compiler = cache(partial(_compiler, client))
 
     def inspect(self, subject: str, targets: Sequence[str] = ()) -> list[Inspection]:
@@ -61,7 +64,7 @@ class Inspector:
             row for row in self._rows_of_file(file, source, not naming) if row not in naming
         ]:
             found = self._nearest_builds(rows, file, source)
-        elif naming:
+        elif naming or (naming := self._rows_that_include(file) if source is not None else []):
             found = []
         else:
             rows = self._rows(named(subject)) or self._rows_of_key(subject.lower())
@@ -88,9 +91,22 @@ class Inspector:
         if source is not None:
             filters.append(equal("source", _digest(source)))
         rows = {(row.store, row.key): row for where in filters for row in self._rows(where)}
+        stem = os.path.splitext(os.path.basename(file))[0]
         if not rows and source is not None and may_guess:  # moved and edited, or given as a string
-            return self._rows(named(os.path.splitext(os.path.basename(file))[0]))
+            return [row for row in self._rows(named(stem)) if not self._includes(row, file)]
         return sorted(rows.values(), key=lambda row: -row.last_used)
+
+    def _rows_that_include(self, file: str) -> list[Row]:
+        """Return the rows of the kernels that are named after a header, and have read it."""
+        stem = os.path.splitext(os.path.basename(file))[0]
+        return [row for row in self._rows(named(stem)) if self._includes(row, file)]
+
+    def _includes(self, row: Row, file: str) -> bool:
+        with suppress(DamagedError, OSError):
+            if entry := self._stores.by_root[row.store].read(row.address):
+                names = (os.path.basename(copy.path) for copy in entry.inputs.copies.values())
+                return os.path.basename(file) in names
+        return False
 
     def _rows_that_name(self, file: str) -> list[Row]:
         """Those of strings whose leading `#line` names the file."""
@@ -120,6 +136,10 @@ class Inspector:
             entry = self._stores.by_root[row.store].read(row.address)
             if entry is None:
                 raise DamagedError("its file is gone")
+            if not tool.exists(entry.tool):
+                note = unknown_tool(entry)
+                self._warnings.once(f"can't judge some entries: {note}", "unknown tool")
+                return Inspection(row, entry, State.UNKNOWN, [], note)
             site = row.site or entry.built.site
             return self._compare(row, entry, site._replace(file=file or site.file), diffs)
         except (DamagedError, OSError) as error:
@@ -157,6 +177,10 @@ class Inspector:
         outdated = list(_outdated(entry, site, diffs))
         state = State.STALE if changes or outdated else State.FRESH
         return Inspection(row, entry, state, [*outdated, *changes], would_hit=not changes)
+
+
+def unknown_tool(entry: Entry) -> str:
+    return f"built by {entry.tool}, a tool that this release of kcache does not know"
 
 
 def _compiler(client: Client, tool: str, library: str) -> Compiler:

@@ -102,5 +102,8 @@ def by_cause(misses: Iterable[Missed]) -> dict[str, list[Missed]]:
     """The commonest cause first, and within it those that are still missing."""
     groups: dict[str, list[Missed]] = {}
     for missed in sorted(misses, key=lambda missed: (missed.state is Status.BUILT, missed.name)):
-        groups.setdefault(missed.miss.cause, []).append(missed)
+        cause = missed.miss.cause or (
+            "a change from a stored kernel" if missed.miss.nearest else ""
+        )
+        groups.setdefault(cause, []).append(missed)
     return dict(sorted(groups.items(), key=lambda group: (not group[0], -len(group[1]))))

@@ -5,6 +5,7 @@ import time
 from collections import Counter
 
 from kcache.admin import catalog
+from kcache.admin.inspection import unknown_tool
 from kcache.engine.stores import Stores
 from kcache.inputs.kernel import Recipe
 from kcache.model import targets
@@ -16,6 +17,7 @@ from kcache.store.index import Filter, matching
 from kcache.support import units
 from kcache.support.errors import DamagedError, KcacheError
 from kcache.support.logs import Gaps
+from kcache.tools import tool
 
 
 def recipes(
@@ -33,7 +35,8 @@ def recipes(
     found, skipped = [], Counter[str]()
     for row in catalog.select(stores, where, "used", None):
         try:
-            if entry := stores.by_root[row.store].read(row.address):
+            entry = stores.by_root[row.store].read(row.address)
+            if entry and entry.emit != targets.ADDED:  # a link's steps come with the link
                 found.append(_recipe(entry, row.site or entry.built.site, stores, find_profile))
         except _Skipped as reason:
             skipped[str(reason)] += 1
@@ -51,6 +54,8 @@ class _Skipped(Exception):
 
 
 def _recipe(entry: Entry, site: Site, stores: Stores, find_profile: FindProfile) -> Recipe:
+    if not tool.exists(entry.tool):
+        raise _Skipped(unknown_tool(entry))
     request, site = entry.inputs.request, find_profile(entry.tool, site.library).moved_here(site)
     if gone := _unseen(entry, site):
         raise _Skipped(f"{gone} can't be seen from here")

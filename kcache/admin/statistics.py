@@ -17,6 +17,7 @@ class Statistics(NamedTuple):
     hits: int
     misses_by_reason: dict[str, int]
     bypassed: dict[str, int]  # by reason
+    uncacheable: dict[str, int]  # the bypasses for `options`, by cause
     seconds_saved: float
     guesses_built: int
     guesses_used: int
@@ -30,6 +31,7 @@ def of(store: Store) -> Statistics:
     def by_reason(kind: str) -> dict[str, int]:
         return {k.removeprefix(kind): int(n) for k, n in counters.items() if k.startswith(kind)}
 
+    saved = counters.get(ledger.SECONDS_SAVED, 0) - counters.get(ledger.SECONDS_LOST, 0)
     return Statistics(
         sum(size for _, size in totals.values()),
         {target: entries for target, (entries, _) in totals.items()},
@@ -37,7 +39,8 @@ def of(store: Store) -> Statistics:
         int(counters.get(ledger.HITS, 0)),
         by_reason(ledger.MISS),
         by_reason(ledger.BYPASS),
-        round(counters.get(ledger.SECONDS_SAVED, 0), 3),
+        by_reason(ledger.CAUSE),
+        max(0, round(saved, 3)),
         int(counters.get(ledger.GUESSES_BUILT, 0)),
         int(counters.get(ledger.GUESSES_USED, 0)),
         _by_client(by_reason),

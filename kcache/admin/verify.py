@@ -8,11 +8,12 @@ from dataclasses import dataclass, field
 from functools import cache, partial
 
 from kcache.admin import catalog
+from kcache.admin.inspection import unknown_tool
 from kcache.engine.engine import Engine
 from kcache.gpu import trial
 from kcache.model.client import Client, Profile, profile_if_installed
 from kcache.model.entry import Entry
-from kcache.model.request import Job, short_name
+from kcache.model.request import Job, Site, short_name
 from kcache.service.connection import Cancel
 from kcache.store import integrity, pins
 from kcache.store.files import Address
@@ -25,6 +26,7 @@ from kcache.support.errors import (
     CompileError,
     KernelNotFoundError,
     LoadError,
+    Uncacheable,
 )
 from kcache.tools import binaries, tool
 
@@ -67,7 +69,9 @@ class Verifier:
             result.checked += 1
             if load:
                 self._try_load(entry)
-            if rebuild and (profile := self._profile(entry.tool, entry.built.site.library)):
+            if rebuild and not tool.exists(entry.tool):
+                result.unchecked[f"not rebuilt: {unknown_tool(entry)}"] += 1
+            elif rebuild and (profile := self._profile(entry.tool, entry.built.site.library)):
                 self._rebuilds.append((entry, threads.submit(self._rebuild, entry, profile)))
                 self._collect(leave=_REBUILDS_WAITING)
             elif rebuild:
@@ -101,7 +105,9 @@ class Verifier:
         request, includes, copies = entry.inputs
         job = Job(request, profile.moved_here(entry.built.site), entry.name, profile.compiler)
         if tool.of(job).doubt(entry, job):
-            raise CannotCheck("kcache 0.1.0 may have got it wrong, so it is never used")
+            raise CannotCheck("an earlier kcache may have got it wrong, so it is never used")
+        if entry.is_legacy and entry.tool == "nvrtc":
+            job = job._replace(site=_as_0_2_0_compiled_it(job.site))
         with tempfile.TemporaryDirectory(prefix="kcache-verify-") as folder:
             stand_ins = {}
             for number, copy in copies.items():
@@ -128,7 +134,7 @@ class Verifier:
             entry, future = self._rebuilds.pop(0)
             try:
                 again = future.result()
-            except CannotCheck as reason:
+            except (CannotCheck, Uncacheable) as reason:
                 self._result.unchecked[f"not rebuilt: {reason}"] += 1
             except CompileError as error:
                 self._found(entry, f"does not compile again: {error}", repaired=False)
@@ -156,3 +162,8 @@ class Verifier:
     def _found(self, entry: Entry, problem: str, repaired: bool) -> None:
         found = Problem(Fault.WRONG_ENTRY, entry.key, entry.name, problem, repaired)
         self._result.problems.append(found)
+
+
+def _as_0_2_0_compiled_it(site: Site) -> Site:
+    """Earlier releases told NVRTC the source's absolute path, and gave it its name by a `#line`."""
+    return site._replace(line=site.called, spellings=((site.origin, site.origin),))

@@ -20,8 +20,18 @@ def load(name: str) -> tuple[Command, bool]:
 
 
 def main(arguments: list[str]) -> int:
-    own = arguments[: arguments.index("--")] if "--" in arguments else arguments
-    return reported(Output(as_json="--json" in own), lambda: _call(_command_first(arguments)))
+    arguments = _command_first(arguments)
+    return reported(Output(as_json="--json" in _own(arguments)), lambda: _call(arguments))
+
+
+def _own(arguments: list[str]) -> list[str]:
+    """Return kcache's own arguments. Those of `run` end where its command starts."""
+    for number, word in enumerate(arguments):
+        is_value = arguments[number - 1] in ("--record", "--warm", "--cache-dir")
+        is_command = arguments[0] == "run" and number and not word.startswith("-") and not is_value
+        if word == "--" or is_command:
+            return arguments[:number]
+    return arguments
 
 
 def _call(arguments: list[str]) -> int:

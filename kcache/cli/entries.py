@@ -33,7 +33,10 @@ def _resources(entry: Entry) -> list[binaries.Resources]:
     # A link brings in dozens from libcudadevrt.a.
     own = [name for name in binaries.kernels(entry.binary) if "_cuda_device_runtime_" not in name]
     kernels = own or list(spelled)
-    return [binaries.resources(k, entry.report)._replace(name=spelled.get(k, k)) for k in kernels]
+    return [
+        binaries.resources(k, entry.report, entry.binary)._replace(name=spelled.get(k, k))
+        for k in kernels
+    ]
 
 
 def _toolkit_headers(entry: Entry) -> int:

@@ -63,7 +63,8 @@ def fields(row: Row) -> dict[str, Any]:
     times = {"last_used": timestamp(row.last_used), "built": timestamp(row.built)}
     site = row.site or Site()
     asker = {"tool": site.tool or "nvrtc", "client": site.client or "cupy"}
-    return {name: getattr(row, name) for name in plain} | times | asker
+    refused = {"refused": catalog.is_refusal(row)}
+    return {name: getattr(row, name) for name in plain} | times | asker | refused
 
 
 def _print_json(output: Output, rows: Iterator[Row], entries: int, size: int) -> None:
@@ -96,7 +97,8 @@ def _print_table(
         hits = str(row.hits) if row.hits < 100_000 else f"{min(row.hits // 1000, 9999)}k"
         used = units.format_duration(max(0, round(now - row.last_used)))
         tool = f" [{site.tool}]" if (site := row.site) and site.tool else ""
-        name = one_line(row.label, name_width - len(tool)) + tool
+        marks = tool + (" [error]" if catalog.is_refusal(row) else "")
+        name = one_line(row.label, name_width - len(marks)) + marks
         line(row.key, name, row.arch, units.format_size(row.size), hits, used, labels[row.store])
     total = f"{units.count(entries, 'entry')}, {units.format_size(size)}"
     part = f"{shown:,} shown, {units.format_size(shown_size)}; in all " if shown != entries else ""

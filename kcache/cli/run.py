@@ -6,7 +6,7 @@ from kcache.cli.parameters import Argument, Option
 from kcache.inputs import settings
 from kcache.launch import command as launch
 from kcache.support import units
-from kcache.support.errors import KcacheError, UsageError
+from kcache.support.errors import UsageError
 
 
 def command(
@@ -54,18 +54,26 @@ def command(
         return output.failure(str(error), error.status)
     if report.recorded is not None:
         output.note(f"kcache: {units.count(report.recorded, 'kernel')} in {record}")
-    if report.misses:
-        from kcache.admin.misses import as_kept
-        from kcache.cli.misses import print_by_cause
-
-        print_by_cause(Output(to_stderr=True), as_kept(report.misses), with_states=False)
-    elif audit and not (report.status or report.failure):
-        output.note("kcache: no kernel was missing")
+    if audit:
+        _print_audit(output, report)
     if report.failure:
-        raise KcacheError(report.failure)
+        output.error(report.failure)
+        return 1
     if report.warning:
         Output().note(f"kcache: warning: {report.warning}")
 
     from kcache.launch import supervisor
 
     return supervisor.pass_on(report.status)
+
+
+def _print_audit(output: Output, report: launch.Report) -> None:
+    """Print the misses to stderr, as text or as JSON, since stdout is the command's."""
+    from kcache.admin.misses import as_kept
+    from kcache.cli import misses
+
+    missed, to_stderr = as_kept(report.misses), Output(output.as_json, to_stderr=True)
+    misses.print_by_cause(to_stderr, missed, with_states=False)
+    to_stderr.result(misses=list(map(misses.fields, missed)), error=report.failure or None)
+    if not (missed or report.status or report.failure or output.as_json):
+        output.note("kcache: no kernel was missing")

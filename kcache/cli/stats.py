@@ -27,6 +27,8 @@ def command(
     output.field("misses", _broken_down(found.misses_by_reason))
     if found.bypassed:
         output.field("bypassed", _broken_down(found.bypassed))
+    if found.uncacheable:
+        output.field("options", _broken_down(found.uncacheable))
     for number, (client, counts) in enumerate(found.clients.items()):
         if found.clients.keys() != {"cupy"}:
             listed = ", ".join(f"{kind}: {count:,}" for kind, count in counts.items())

@@ -8,7 +8,15 @@ from typing import NamedTuple, TypeVar
 from kcache.engine.engine import Engine
 from kcache.model.reasons import Bypass, Miss, Reason
 from kcache.support import run_link, signals
-from kcache.support.errors import Cancelled, FrozenMissError, KcacheError, RefusedError, UsageError
+from kcache.support.errors import (
+    Cancelled,
+    Cause,
+    FrozenMissError,
+    KcacheError,
+    RefusedError,
+    Uncacheable,
+    UsageError,
+)
 
 log = logging.getLogger("kcache")
 
@@ -20,6 +28,12 @@ class Declined(NamedTuple):
 
     reason: Bypass
     detail: str = ""
+    cause: Cause | None = None  # if the reason is `options`
+
+    @classmethod
+    def of(cls, error: UsageError) -> "Declined":
+        cause = error.cause if isinstance(error, Uncacheable) else Cause.OPTION
+        return cls(Bypass.OPTIONS, str(error), cause)
 
 
 class Fallback:
@@ -44,16 +58,16 @@ class Fallback:
             raise
         except UsageError as error:  # the compiler's own words are what the program expects
             log.debug("left to %s: %s", self._client, error)
-            return Declined(Bypass.OPTIONS, str(error))
+            return Declined.of(error)
         except Exception as error:
             problem = str(error) if isinstance(error, KcacheError) else f"kcache failed: {error!r}"
             self._engine.warnings.once(f"{problem}; {self._client} will compile by itself", "own")
             return Declined(Bypass.OWN_FAILURE)
 
-    def count(self, reason: Bypass) -> None:
+    def count(self, declined: Declined) -> None:
         """For each kernel that kcache does not serve, even if the client has it cached."""
-        log.debug("left to %s: %s", self._client, reason)
-        self._engine.stores.ledger.bypassed(reason, self._client)
+        log.debug("left to %s: %s", self._client, declined.reason)
+        self._engine.stores.ledger.bypassed(declined.reason, self._client, declined.cause)
 
     def permit(self, kernel: str, declined: Declined) -> None:
         """Call this before the client compiles by itself. It raises if the cache is frozen."""
@@ -66,8 +80,8 @@ class Fallback:
             run_link.leave_mark(run_link.MISSED_WHILE_FROZEN)
             raise FrozenMissError(
                 f"kcache is frozen, and {client} would compile {kernel} by itself"
-                f" ({declined.reason}){detail}. kcache can't warm it; ship {client}'s own cache"
-                " for it, or run unfrozen."
+                f" ({declined.reason}){detail}. kcache can't warm it;"
+                f" ship {client}'s own cache for it, or run unfrozen."
             )
         if witness.is_recording:
             self._engine.warnings.once(f"{kernel} is not recorded: {cause}{detail}", cause + detail)

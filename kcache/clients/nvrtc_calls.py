@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -10,9 +11,8 @@ from kcache.model import targets
 from kcache.model.client import Profile
 from kcache.model.entry import Entry
 from kcache.model.request import UNNAMED, Job, Site
-from kcache.support import text
-from kcache.support.errors import UsageError
-from kcache.tools.line_paths import can_be_renamed
+from kcache.support import caller, text
+from kcache.support.errors import Cause, Uncacheable, UsageError
 from kcache.tools.log import relocated
 from kcache.tools.nvrtc import options
 from kcache.tools.nvrtc.tool import TOOL as NVRTC
@@ -35,47 +35,68 @@ class NvrtcCall(NamedTuple):
     headers: Mapping[str, str] = {}
 
 
-def job(call: NvrtcCall, profile: Profile, name: str, known: Site) -> tuple[Job, Site]:
-    """The job, and its site as the caller wrote it. Raises UsageError to leave it to NVRTC.
+def job(call: NvrtcCall, profile: Profile, name: str, known: Site) -> Job:
+    """Return the call as a job. Raises UsageError to leave it to NVRTC.
 
     `known` has the caller's working directory, and whatever else its client knows of the site.
     """
     if any(each.startswith("\ufeff") for each in (call.source, *call.headers.values())):
-        raise UsageError("NVRTC takes no byte-order mark")
-    parsed = options.parse(call.options)
-    arch, site = _target_and_site(parsed, call.emit, known, profile)
+        raise Uncacheable(Cause.TEXT, "NVRTC takes no byte-order mark")
     given_name = "" if call.name == UNNAMED else call.name or "default_program"  # as NVRTC has it
-    if re.search("[\ud800-\udfff]", given_name):
-        raise UsageError("its name is not UTF-8, so no #line can give it")
     if given_name in call.headers:
-        raise UsageError("one of its headers has its own name")
-    if given_name and not site.name:
-        site = site._replace(name=text.absolute(given_name, site.cwd))
-    if site.client and can_be_renamed(call.source, given_name):
-        site = site._replace(line=given_name)  # so that `__FILE__` is spelled as it was given
+        raise Uncacheable(Cause.HEADER_NAME, "one of its headers has its own name")
+    parsed = options.parse(call.options)
+    if options.embeds_paths(parsed.options):
+        known = known._replace(cwd=_as_the_shell_names_it(known.cwd))
+    arch, site = _target_and_site(parsed, call.emit, known, profile, given_name)
     arguments = (call.source, parsed.options, arch, call.emit, site, call.name_expressions)
-    made = NVRTC.job(Call(profile.compiler, name, *arguments, call.headers, hints=profile.hints))
-    return made, Site(given_name, parsed.folders, line=made.site.line)
+    return NVRTC.job(Call(profile.compiler, name, *arguments, call.headers, hints=profile.hints))
+
+
+def _as_the_shell_names_it(cwd: str) -> str:
+    """Debug information holds PWD, if that leads to the working directory through a link."""
+    named = caller.environments()[-1].get("PWD", "")
+    with suppress(OSError):
+        return named if named.startswith("/") and os.path.samefile(named, cwd) else cwd
+    return cwd
 
 
 @lru_cache(64)  # a program's kernels mostly have the same options
-def _target_and_site(parsed: Parsed, emit: str, site: Site, profile: Profile) -> tuple[str, Site]:
-    target = targets.combined(parsed.targets) if parsed.targets else targets.DEFAULT
+def _target_and_site(
+    parsed: Parsed, emit: str, site: Site, profile: Profile, given_name: str
+) -> tuple[str, Site]:
+    try:
+        target = targets.combined(parsed.targets) if parsed.targets else targets.DEFAULT
+    except UsageError as error:
+        raise Uncacheable(Cause.REJECTED_OPTION, str(error)) from None
     if (emit == "ltoir") != (options.LTO in parsed.options):
-        raise UsageError("with these options NVRTC makes no such output")
+        raise Uncacheable(Cause.OUTPUT, "with these options NVRTC makes no such output")
     if emit == "ptx" and target.startswith("sm_"):
-        raise UsageError("NVRTC would also assemble this PTX")
-    site = site._replace(search=tuple(text.absolute(each, site.cwd) for each in parsed.folders))
+        raise Uncacheable(Cause.OUTPUT, "NVRTC would also assemble this PTX")
+    search = tuple(text.absolute(each, site.cwd) for each in parsed.folders)
+    written = list(parsed.folders)
+    if given_name and not site.name:
+        written.append(given_name)
+        site = site._replace(name=text.absolute(given_name, site.cwd))
+    if site.client:  # recordings and `inspect` know the source by this
+        site = site._replace(line=given_name)
+    site = site._replace(search=search).with_spellings(written, site.cwd)
+    if given_name and options.embeds_paths(parsed.options):  # which hold the working directory
+        site = site._replace(spelled_from=site.cwd)
     return targets.with_output(target, emit)[0], profile.marked(site)
 
 
-def check_self_include(entry: Entry, given_name: str) -> None:
-    """NVRTC finds a source under its own name, but a worker knows it by an absolute one."""
-    if given_name[:1] not in ("", "/"):
-        file_name = os.path.basename(given_name)
+def check_entry(entry: Entry, job: Job) -> None:
+    """Raise Uncacheable if the entry may not be what NVRTC itself would give this caller."""
+    if entry.refused and not all(map(options.is_recordable, job.request.options)):
+        raise Uncacheable(Cause.REJECTED_OPTION, "an option that kcache does not know may be wrong")
+    # NVRTC finds a source under its own name, so it may answer what another source looked for.
+    name = job.site.spelled(job.site.origin)
+    if not name.startswith("/") and name != entry.built.site.spelled(entry.built.site.origin):
         for kind, _, spelling, _ in entry.inputs.includes.lookups:
-            if kind in _BY_A_RELATIVE_NAME and os.path.basename(spelling) == file_name:
-                raise UsageError(f"its include of {spelling} may mean the source itself")
+            if kind in _BY_A_RELATIVE_NAME and os.path.basename(spelling) == os.path.basename(name):
+                problem = f"its include of {spelling} may mean the source itself"
+                raise Uncacheable(Cause.SELF_INCLUDE, problem)
 
 
 def remarks_in(log: str) -> str | None:
@@ -84,7 +105,7 @@ def remarks_in(log: str) -> str | None:
     return "".join(remarks) if STOP in last else None
 
 
-def log(stored: str, built: Site, here: Site, as_written: Site, remarks: str) -> str:
+def log(stored: str, built: Site, here: Site, remarks: str) -> str:
     """`remarks` are NVRTC's on the options as the caller gave them, overridden ones and all."""
     if not stored:
         return remarks
@@ -92,4 +113,4 @@ def log(stored: str, built: Site, here: Site, as_written: Site, remarks: str) ->
     assert on_canonical_options is not None
     later = [x for x in on_canonical_options[0].splitlines(True) if x not in remarks]
     rest = stored[on_canonical_options.end() :]
-    return remarks + "".join(later) + relocated(relocated(rest, built, here), here, as_written)
+    return remarks + "".join(later) + relocated(rest, built, here)

@@ -1,5 +1,7 @@
 """The profiles of all clients: CuPy's, and one for each compiler that a program loads by itself."""
 
+from collections.abc import Sequence
+
 from kcache.clients.cupy.client import NVRTC, CupyClient
 from kcache.model.client import Profile
 
@@ -26,12 +28,14 @@ class Profiles(CupyClient):
             self._of_libraries[tool, library] = libraries.profile(tool, library)
         return self._of_libraries[tool, library]
 
-    def loaded(self, tool: str, path: str) -> Profile:
-        """For the very library that a program has loaded."""
+    def loaded(self, tool: str, path: str, builtins: Sequence[str]) -> Profile:
+        """For the very library that a program has loaded, which also has these NVRTC builtins."""
         from kcache.clients.native import libraries
 
-        name = libraries.name_of(path)
-        profile = self._of_libraries[tool, name] = libraries.profile(tool, name, path)
+        profile = libraries.profile(tool, name := libraries.name_of(path), path)
+        if tool == NVRTC:
+            profile = profile._replace(compiler=libraries.with_builtins(profile.compiler, builtins))
+        self._of_libraries[tool, name] = profile
         return profile
 
     def known_profiles(self) -> tuple[Profile, ...]:

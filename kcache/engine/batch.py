@@ -21,6 +21,7 @@ from kcache.support import units
 from kcache.support.errors import CompileError, KcacheError, UnknownTargetError
 from kcache.support.logs import Gaps
 from kcache.support.threads import in_threads
+from kcache.tools import tool
 from kcache.tools.log import relocated
 from kcache.tools.tool import Precompile
 
@@ -220,6 +221,7 @@ class Batch:
             error = f"a header of {entry.name} changed while it compiled; warm again"
         if answer.origin is not Origin.LAYER:
             self._in_store.append(entry)
+        self._keys.update(each.key for each in tool.of(job).companions(entry))
         self._finish(
             number,
             Status.FAILED if error else Status.BUILT if built else Status.CACHED,
@@ -262,7 +264,9 @@ class Batch:
         except OSError as error:
             raise KcacheError(f"can't write the pin to {store.root}: {error.strerror}") from None
         for entry in self._in_store:  # a prune may have taken it before the pin was there
-            if store.size(Address.of(entry)) is None and (problem := self._stores.publish(entry)):
+            files = (entry, *tool.named(entry.tool).companions(entry))
+            is_whole = all(store.size(Address.of(each)) is not None for each in files)
+            if not is_whole and (problem := self._stores.publish(entry)):
                 raise KcacheError(problem)
 
 

@@ -25,6 +25,7 @@ from kcache.service.protocol import Head
 from kcache.service.server import TICK_SECONDS, Caller, Server
 from kcache.service.workers import Workers
 from kcache.store import guesses
+from kcache.support.caller import CallerContext, current
 from kcache.support.locks import Hold
 
 if TYPE_CHECKING:
@@ -68,7 +69,7 @@ class Builder:
         self._claims: dict[tuple[str, str], _Claim] = {}
 
     def handle(self, verb: Verb, head: Head, payload: bytes, caller: Caller) -> tuple[Head, bytes]:
-        comparison.readers_cwd.set(head.get("cwd", ""))
+        current.set(CallerContext(head.get("cwd", "")))
         if verb is Verb.GET:
             return self._get(Job.from_json(head["job"]), Order.from_json(head["order"]), caller)
         cluster = Cluster(*head["cluster"]) if head.get("cluster") else None
@@ -92,7 +93,6 @@ class Builder:
 
     def tidy(self, idle_seconds: float) -> None:
         self._workers.stop_idle(idle_seconds)
-        self._flush()  # so that what was built can explain the next miss
 
     def is_busy(self) -> bool:
         return any(look_ahead.queue.is_busy for look_ahead in list(self._look_aheads.values()))
@@ -226,6 +226,7 @@ class Builder:
             miss = explaining.result()
         if entry.refused and not (order.stores_refusal and entry.includes_digest):
             return Answer(entry, Origin.COMPILER, None, miss)
+        check()  # nothing may be written to the store once the program has ended
         if entry.built.guessed and entry.includes_digest:
             guesses.leave(stores.own, job.request.digest, miss)
             stores.ledger.guessed(was_used=False)
@@ -245,6 +246,8 @@ class Builder:
 def _count_miss(stores: Stores, job: Job, order: Order) -> Miss:
     from kcache.engine import explain  # only now, so that the compiler can start loading sooner
 
+    if not order.miss and order.priority is Priority.PROGRAM:
+        stores.ledger.flush_now_and_then()  # so that what was built can explain this miss
     miss = order.miss or explain.miss(stores, job, diffs=True)
     log.info("%s: compiling for %s: %s", job.name, job.request.arch, miss.explanation)
     if order.goal is Goal.BUILD and order.priority is not Priority.GUESS:

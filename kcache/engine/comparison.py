@@ -1,28 +1,23 @@
 """How an entry's inputs differ from a job's."""
 
-import os
 from collections.abc import Iterator
 from contextlib import suppress
-from contextvars import ContextVar
 
 from kcache.model.entry import Entry
 from kcache.model.reasons import Change, Reason
 from kcache.model.request import Job, Request, short_name
-from kcache.support import text
+from kcache.support import caller, text
 from kcache.support.diffs import unified
 from kcache.support.errors import UsageError
 from kcache.tools import tool
 from kcache.tools.checker import Checker
 from kcache.tools.includes import Difference, Mismatch, Replay
 
-# The service sets this for each message, since it has no working directory in common with clients.
-readers_cwd: ContextVar[str] = ContextVar("readers_cwd")
-
 
 def shown(path: str) -> str:
     """A path as short as it can be from the working directory of whoever will read it."""
     with suppress(OSError):
-        return path.removeprefix(f"{readers_cwd.get(None) or os.getcwd()}/")
+        return path.removeprefix(f"{caller.cwd()}/")
     return path
 
 
@@ -50,7 +45,9 @@ def changes(entry: Entry, job: Job, checker: Checker, diffs: bool = False) -> li
         headers.setdefault(change.input, change)
     found += headers.values()
     if not found and (doubt := tool.of(job).doubt(entry, job)):
-        found.append(Change(Reason.COMPILER, "run by kcache 0.1.0", f"may have got {doubt} wrong"))
+        found.append(
+            Change(Reason.COMPILER, "run by an earlier kcache", f"may have got {doubt} wrong")
+        )
     return found
 
 
@@ -111,6 +108,10 @@ def _header_change(entry: Entry, mismatch: Mismatch, replay: Replay, diffs: bool
         return Change(Reason.HEADER, name, "is new, where nothing was found before")
     if problem is Difference.RENAMED:
         return Change(Reason.PATH, name, f"was {lookup.spelling}, and the code holds that name")
+    if problem is Difference.RESPELLED:
+        return Change(
+            Reason.PATH, f"of the call ({lookup.kind})", "changed, and the result shows it"
+        )
     if problem is Difference.RELINKED:
         return Change(Reason.HEADER, name, "moved, or is linked differently")
     diff = ""

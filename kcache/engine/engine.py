@@ -7,16 +7,17 @@ from kcache.engine.stores import Answer, Stores
 from kcache.engine.witness import Witness
 from kcache.inputs import stamps
 from kcache.inputs.settings import Settings
-from kcache.model import entryfile
+from kcache.model import entryfile, targets
 from kcache.model.entry import Entry
 from kcache.model.reasons import Miss, Origin, Reason, Verdict
 from kcache.model.request import Compiler, Job
 from kcache.service.connection import Cancel, Connection, StuckError
 from kcache.service.orders import Cluster, Goal, Order, Outlook, Priority, Verb
 from kcache.store import guesses
-from kcache.support import run_link
+from kcache.support import caller, run_link
 from kcache.support.errors import FrozenMissError, InternalError, NoCompilerError
 from kcache.support.logs import Warnings
+from kcache.tools import tool, variables
 from kcache.tools.tool import Features, Precompile
 
 SERVICE_MODULE = "kcache.engine.builder"  # whose `main` is the other half, in the service
@@ -67,12 +68,25 @@ class Engine:
     def keeps_headers(self) -> bool:
         return bool(self._order.kept and self._order.kept.fits_a_slow_one)
 
-    def get(self, job: Job, cancel: Cancel | None = None) -> Answer:
-        """For a running program, which gets its kernel whatever is wrong with the store."""
-        answer = self.find(job, for_program=True)
+    def get(
+        self,
+        job: Job,
+        cancel: Cancel | None = None,
+        check: Callable[[Entry], None] = lambda _: None,
+        session: str = "",
+    ) -> Answer:
+        """For a running program, which gets its kernel whatever is wrong with the store.
+
+        `check` raises Uncacheable for an entry that the program can't be given, which is no hit.
+        """
+        if answer := self.stores.find(job):
+            check(answer.entry)
+            answer = self._counted(job, answer, for_program=True)
         # Only a miss pays for reading the file that the source names.
         stamped = job if answer and not answer.miss else stamps.with_named_file(job)
-        answer = answer or self._after_miss(stamped, cancel)
+        if not answer:
+            answer = self._after_miss(stamped, cancel, session)
+            check(answer.entry)
         if answer.miss:
             self.witness.missed(stamped, answer.miss, answer.entry.verdict)
         self.witness.asked(job, answer.entry.verdict)
@@ -94,20 +108,21 @@ class Engine:
             return None
         return None if entry.refused else entry
 
-    def find(self, job: Job, for_program: bool = False) -> Answer | None:
+    def find(self, job: Job) -> Answer | None:
         """Look in the stores, and count a hit."""
         answer = self.stores.find(job)
-        return answer and self._counted(job, answer, for_program)
+        return answer and self._counted(job, answer, for_program=False)
 
     def _counted(self, job: Job, answer: Answer, for_program: bool) -> Answer:
         """The first use of a guess from this very run is the miss that it would have been."""
         ledger, entry = self.stores.ledger, answer.entry
+        _check_variables(entry)
         if entry.built.guessed and (miss := guesses.take(self.stores.own, entry.request_digest)):
             ledger.guessed(was_used=True)
             if for_program and not self.is_frozen and entry.built.time > self._started:
                 ledger.missed(miss.kind, job.site.client)
                 answer = answer._replace(miss=miss)
-        ledger.used(entry, job.site, hit=answer.miss is None)
+        ledger.used(entry, job.site, hit=answer.miss is None and entry.emit != targets.ADDED)
         return answer
 
     def fetch(self, job: Job, cancel: Cancel | None = None) -> Answer | None:
@@ -135,9 +150,18 @@ class Engine:
         details = {"goal": Goal.TRIAL, "priority": Priority.BATCH, "precompile": Precompile.NEVER}
         return self.build(job, cancel, stand_ins=stand_ins, **details).entry
 
-    def _after_miss(self, job: Job, cancel: Cancel | None) -> Answer:
+    def known_step(self, job: Job, cancel: Cancel) -> Entry | None:
+        """Return the entry for a step of a link, if a store or the remote has it. It is no hit."""
+        answer = self.find(job) or self.fetch(job, cancel)
+        return answer.entry if answer else None
+
+    def try_step(self, job: Job, session: str, cancel: Cancel) -> Entry:
+        """Have a worker add inputs to the link that it keeps open for the session."""
+        return self.build(job, cancel, goal=Goal.TRIAL, session=session).entry
+
+    def _after_miss(self, job: Job, cancel: Cancel | None, session: str) -> Answer:
         if not (self.is_frozen or job.compiler.missing):
-            return self.build(job, cancel, outlook=self._outlook())
+            return self.build(job, cancel, outlook=self._outlook(), session=session)
         if answer := self.fetch(job, cancel):
             return answer
         if not self.is_frozen:
@@ -171,7 +195,10 @@ class Engine:
         watch = None if order.goal is Goal.TRIAL else self.stores.match(entry, job)
         miss = reply["miss"] and Miss.from_json(reply["miss"])
         answer = Answer(entry, origin, watch, miss, reply["unstored"])
-        return self._counted(job, answer, order.priority is Priority.PROGRAM) if watch else answer
+        if watch:
+            return self._counted(job, answer, order.priority is Priority.PROGRAM)
+        _check_variables(entry)
+        return answer
 
     def expect(self, target: str) -> None:
         """Have the service start on a program's recordings, before it asks for anything."""
@@ -213,6 +240,10 @@ class Engine:
 def _require(compiler: Compiler) -> None:
     if compiler.missing:
         raise NoCompilerError(compiler.missing)
+
+
+def _check_variables(entry: Entry) -> None:
+    variables.check(entry, tool.named(entry.tool).followed_variables, caller.environments())
 
 
 def _is_first_hand(answer: Answer) -> bool:

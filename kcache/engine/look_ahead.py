@@ -10,13 +10,14 @@ from contextlib import contextmanager, suppress
 from contextvars import Context
 from functools import partial
 
-from kcache.engine import comparison, schedule
+from kcache.engine import schedule
 from kcache.engine.guess_queue import Guess, GuessQueue
 from kcache.engine.stores import Stores
 from kcache.model import targets
 from kcache.model.request import Job
 from kcache.service.orders import Goal, Order, Priority
 from kcache.store import guesses
+from kcache.support import caller
 from kcache.tools import tool
 from kcache.tools.tool import Precompile
 
@@ -65,7 +66,7 @@ class LookAhead:
 
     def _think(self, thought: Callable[[], None]) -> None:
         context = Context()  # with the program's folder, but not its log, which may be closed
-        context.run(comparison.readers_cwd.set, comparison.readers_cwd.get(""))
+        context.run(caller.current.set, caller.current.get())
         with suppress(RuntimeError):  # at a process limit, or once it is closed
             self._thinker.submit(context.run, thought).add_done_callback(_show_any_fault)
 
@@ -73,7 +74,7 @@ class LookAhead:
         from kcache.engine import foresight  # on this thread, where no request waits for it
 
         assert order.outlook
-        cwd = comparison.readers_cwd.get()
+        cwd = context.cwd if (context := caller.current.get()) else ""
         read = (order.outlook.recordings or cwd, targets.number(target), order.outlook.profiles)
         if read not in self._recordings_read and target != targets.DEFAULT:
             self._recordings_read.add(read)
@@ -87,8 +88,7 @@ class LookAhead:
         self._add(foresight.sequels(job), order, is_sure=True)
         self._read_recordings(order, job.request.arch)
         if self._foreseen.get(job.request.digest, -math.inf) <= since:
-            if self._misses == 1:
-                self._stores.ledger.flush(even_if_idle=True)  # a killed program has left its own
+            self._stores.ledger.flush_now_and_then()  # the index knows what programs asked for
             self._add(foresight.remembered(self._stores, job, order.outlook.program), order)
         if job.request.digest in self._foreseen:
             self._surprises = 0

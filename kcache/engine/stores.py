@@ -120,9 +120,10 @@ class Stores:
 
     def publish(self, entry: Entry) -> str | None:
         """Returns what went wrong, if anything did."""
-        try:
-            self.own.publish(Address.of(entry), entry.file)
-        except OSError as error:
-            return f"can't write to the store {self.own.root}: {error.strerror}"
-        self.ledger.published(Address.of(entry))
+        for each in (*tool.named(entry.tool).companions(entry), entry):
+            try:
+                self.own.publish(Address.of(each), each.file)
+            except OSError as error:
+                return f"can't write to the store {self.own.root}: {error.strerror}"
+            self.ledger.published(Address.of(each))
         return None

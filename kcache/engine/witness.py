@@ -12,7 +12,7 @@ from kcache.model.client import Client
 from kcache.model.reasons import Miss, Verdict
 from kcache.model.request import Job
 from kcache.store.files import Store
-from kcache.support import run_link
+from kcache.support import caller, run_link
 
 if TYPE_CHECKING:
     from kcache.inputs.recorder import Recorder
@@ -73,7 +73,7 @@ class Witness:
 
         home = "/"
         with suppress(OSError):
-            home = job.site.cwd if job.site.client and job.site.cwd else os.getcwd()
+            home = caller.cwd()
         line = LineWriter(self._client.profile, home, None).line(job, verdict)
         return line | ({"home": home} if portable.relative_paths(line) else {})
 

@@ -15,12 +15,13 @@ from kcache.inputs.recording import Line
 from kcache.model.client import FindProfile, Profile
 from kcache.model.reasons import Verdict
 from kcache.model.request import NO_FOLDER, Site, Stamp
-from kcache.support import units
+from kcache.support import text, units
 from kcache.support.errors import UsageError
 from kcache.support.logs import Gaps
 from kcache.tools import tool
 
 _CLIENT = "CuPy"
+_NOT_INSTALLED = "that is not installed here; install it, or warm where it is"
 
 
 def recipes(lines: list[Line], path: str, find_profile: FindProfile, gaps: Gaps) -> list[Recipe]:
@@ -48,12 +49,13 @@ def recipes(lines: list[Line], path: str, find_profile: FindProfile, gaps: Gaps)
     stamped = [versions.stamped(line, recipe) for line, recipe in made]
     if is_own_journal:  # where no program will ask for what an older version missed
         return [recipe for recipe in stamped if not recipe.outdated]
-    remedy = (
+    again = (
         f"; record it again, with `kcache run --record {shlex.quote(path)} -- COMMAND`."
         " Delete it first to drop the old kernels."
     )
-    remedy *= not all("time" in line for line, _ in made)
+    is_journal = all("time" in line for line, _ in made)
     for problem, number in versions.problems.items():
+        remedy = "" if is_journal or problem.endswith(_NOT_INSTALLED) else again
         gaps.warn(f"{path} has {units.count(number, 'kernel')} {problem}{remedy}")
     return stamped
 
@@ -91,18 +93,21 @@ class LineReader:
             verdict = Verdict.UNTRIED  # its headers may have moved on, and nobody chose to list it
         if verdict is Verdict.UNTRIED and not all(map(os.path.isdir, search)):
             verdict = Verdict.COMPILED  # a refusal would be this machine's doing
+        site = Site(
+            file,
+            tuple(filter(None, search)),
+            (),
+            cwd or home,
+            re.sub('["\n]', "", line_path or line.get("line_name", "")),
+            place(program) if "/" in program else program and f"{NO_FOLDER}/{program}",
+            client=line.get("client", ""),
+            library=line.get("library", ""),
+            spelled_from=place(line.get("spelled_from", "")),
+        )
+        spellings = [(place(meant), given) for given, meant in line.get("spelled", {}).items()]
         return Recipe(
             line["source"],
-            Site(
-                file,
-                tuple(filter(None, search)),
-                (),
-                cwd or home,
-                re.sub('["\n]', "", line_path or line.get("line_name", "")),
-                place(program) if "/" in program else program and f"{NO_FOLDER}/{program}",
-                client=line.get("client", ""),
-                library=line.get("library", ""),
-            ),
+            _with_spellings(site, spellings),
             name,
             options,
             tuple(line.get("name_expressions", [])),
@@ -124,6 +129,20 @@ class LineReader:
         for recorded, digest in line.get("hashes", {}).items():
             if path := self._decoded(recorded, portable.home(line, self._path)):
                 yield path, digest
+
+
+def _with_spellings(site: Site, spellings: list[tuple[str, str]]) -> Site:
+    """Return the site with its relative paths as the program wrote them, and its name as given."""
+    inner = (pair for pair in spellings if ".." not in pair[1])
+    starts = (path.removesuffix(text.absolute(given, "/").rstrip("/")) for path, given in inner)
+    spelled_from = site.spelled_from or next(starts, site.cwd if spellings else "")
+    if site.client and site.name and site.name not in dict(spellings):
+        # Release 0.2.0 recorded only `line_name`, and a name outside the project has no place.
+        is_its_name = os.path.basename(site.line) == os.path.basename(site.name)
+        is_relative = is_its_name and not site.line.startswith("/")
+        site = site._replace(line=site.name) if is_its_name and not is_relative else site
+        spellings = [*spellings, (site.name, site.line if is_relative else site.name)]
+    return site._replace(spellings=tuple(sorted(spellings)), spelled_from=spelled_from)
 
 
 def _options(line: Line) -> tuple[str, ...]:
@@ -186,5 +205,5 @@ class _Versions:
 def _problem(subject: str, recorded: set[str], here: Stamp | None) -> str:
     if here and here.kind == "file":
         return f"recorded before {subject} changed"
-    now = f"this is {subject} {here.version}" if here else "that is not installed here"
+    now = f"this is {subject} {here.version}" if here else _NOT_INSTALLED
     return f"recorded with {subject} {', '.join(sorted(recorded))}, but {now}"

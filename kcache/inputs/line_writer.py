@@ -55,8 +55,10 @@ class LineWriter:
             "file": site.file and place(site.file),
             "program": self._program(job),
             "cwd": site.cwd and place(site.cwd, is_wanted=False),
+            "spelled_from": request.paths and site.spelled_from and place(site.spelled_from),
             "line": is_place and place(site.line),
             "line_name": not is_place and site.line,
+            "spelled": self._spelled(job),
             "headers": dict(request.headers),
             "parts": parts,
             "binaries": {k: binascii.b2a_base64(v, newline=False).decode() for k, v in binaries},
@@ -71,6 +73,12 @@ class LineWriter:
         """Whole, so that the link's line can be built by itself, as in a journal."""
         line = self.line(job, Verdict.COMPILED) | ({"output": output} if output else {})
         return {key: value for key, value in line.items() if key not in ("name", *NOTES)}
+
+    def _spelled(self, job: Job) -> dict[str, str]:
+        """Return the relative paths that the program wrote, by the places that they meant."""
+        relative = (pair for pair in job.site.spellings if not pair[1].startswith("/"))
+        places = {given: self._portable(path, False, is_wanted=False) for path, given in relative}
+        return {given: place for given, place in places.items() if place}
 
     def _program(self, job: Job) -> str | None:
         """The name that its caller gave a string, where that can make a difference."""

@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from kcache.store.files import BUCKET
-from kcache.support import text
+from kcache.support import caller, text
 
 JOURNAL_ENDING = f"/{BUCKET}/misses.jsonl"  # of its path in a store
 
@@ -23,7 +23,7 @@ def encode(path: str, home: str) -> str | None:
         return f"./{inner}"
     cwd = "/"
     with suppress(FileNotFoundError):
-        cwd = os.getcwd()
+        cwd = caller.cwd()
     if cwd not in ("/", os.path.expanduser("~")) and None not in (
         _inside(path, cwd),
         _inside(home, cwd),
@@ -43,6 +43,8 @@ def in_a_package(path: str) -> str:
 
 def decode(portable: str, home: str) -> str | None:
     """None if it names a package that is not installed. Nothing is imported to find out."""
+    if portable.partition("/")[0] == "..":  # which `encode` took from the real paths
+        return os.path.normpath(os.path.join(os.path.realpath(home), portable))
     if not portable.startswith(_PACKAGE):
         return text.absolute(portable, home)
     name, _, inner = portable.removeprefix(_PACKAGE).partition("/")

@@ -32,9 +32,9 @@ HEADER = {"format": "kcache-recording", "version": 1}
 _FIELDS: dict[str, type] = {
     **dict.fromkeys(("cupy", "name", "source", "emit", "file", "line", "line_name", "cwd"), str),
     **dict.fromkeys(("arch", "program", "verdict", "home", "time", "target", "run"), str),
-    **dict.fromkeys(("tool", "client", "library", "release", "output"), str),
+    **dict.fromkeys(("tool", "client", "library", "release", "output", "spelled_from"), str),
     **dict.fromkeys(("options", "name_expressions", "include"), list),
-    **dict.fromkeys(("headers", "packages", "hashes", "binaries"), dict),
+    **dict.fromkeys(("headers", "packages", "hashes", "binaries", "spelled"), dict),
     **dict.fromkeys(("cupy_headers", "missed"), bool),
     "count": int,
 }

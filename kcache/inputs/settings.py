@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from kcache.model import targets
-from kcache.support import private, text, units
+from kcache.support import caller, private, text, units
 from kcache.support.errors import UsageError, suggestion
 from kcache.tools.kept import Kept
 
@@ -86,7 +86,7 @@ def _folder(value: Any, base: str) -> str:
     if not isinstance(value, str | os.PathLike) or not os.fspath(value):
         raise UsageError(f"{value!r} is not a folder's path")
     path = os.path.expanduser(value)
-    return text.absolute(path, base or ("/" if path.startswith("/") else os.getcwd()))
+    return text.absolute(path, base or ("/" if path.startswith("/") else caller.cwd()))
 
 
 def _folders(value: Any, base: str) -> tuple[str, ...]:

@@ -65,10 +65,16 @@ def items(
     return list(found.values())
 
 
-def with_links(listed: Sequence[Item], find_profile: FindProfile) -> list[Item]:
-    """Adds what a program would link of them, and any part of a link that is not listed."""
+def with_extras(listed: Sequence[Item], find_profile: FindProfile) -> list[Item]:
+    """Add what else a program would ask for: their links, and any part of a link that is missing.
+
+    Where files get more folders than CuPy gives a program, each is also built without those.
+    """
     found, requests = list(listed), {job.request.digest for job, _ in listed}
     for job, recipe in listed:
+        if recipe.default_options and (more := recipe.profile(find_profile).for_files):
+            site = job.site._replace(search=job.site.search[: -len(more)])
+            found.append(Item(job._replace(site=site), replace(recipe, is_extra=True)))
         is_relocatable = job.request.emit == "cubin" and tool.of(job).needs_linking(job.request)
         if recipe.default_options and is_relocatable:
             link = recipe.linked(recipe.profile(find_profile))

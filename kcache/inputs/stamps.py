@@ -11,7 +11,7 @@ from functools import lru_cache
 
 from kcache.model.reasons import Change, Reason
 from kcache.model.request import Job, Stamp, content_digest
-from kcache.support import releases, text
+from kcache.support import caller, releases, text
 from kcache.support.errors import UsageError
 
 
@@ -60,7 +60,7 @@ def with_named_file(job: Job) -> Job:
 
 
 def _cwd(path: str) -> str:
-    return "/" if path.startswith("/") else os.getcwd()
+    return "/" if path.startswith("/") else caller.cwd()
 
 
 def upgrades(stamps: Iterable[Stamp]) -> Iterator[Change]:

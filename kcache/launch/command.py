@@ -45,14 +45,22 @@ class Report(NamedTuple):
     warning: str = ""
 
 
-def run(settings: Settings, command: list[str], checks: Checks) -> Report:
-    """Does not return if there is nothing to report: this process has become the command."""
+def become_if_unwatched(settings: Settings, command: list[str], checks: Checks) -> None:
+    """Replace this process by the command, unless there will be something to report."""
     if not command[0]:
         raise UsageError("the command is empty")
-    env, record = environment.for_command(settings.clients) | _variables(settings), checks.record
-    is_checked = record is not None or checks.audit or settings.frozen
-    if not is_checked and environment.may_become_command():
-        _starting(environment.become, command, env)
+    if not _is_checked(settings, checks) and environment.may_become_command():
+        _starting(environment.become, command, _environment(settings))
+
+
+def _is_checked(settings: Settings, checks: Checks) -> bool:
+    return checks.record is not None or checks.audit or settings.frozen
+
+
+def run(settings: Settings, command: list[str], checks: Checks) -> Report:
+    """Does not return if there is nothing to report: this process has become the command."""
+    become_if_unwatched(settings, command, checks)
+    env, record = _environment(settings), checks.record
 
     from kcache.launch import supervisor
 
@@ -68,7 +76,11 @@ def run(settings: Settings, command: list[str], checks: Checks) -> Report:
     marks.pass_on()
     misses = _journal(settings).lines(env[run_link.AUDIT]) if checks.audit else []
     report = Report(status, None if record is None else _tidy(record), misses)
-    return report if status or not is_checked else _judged(report, marks, checks, settings)
+    return (
+        report
+        if status or not _is_checked(settings, checks)
+        else _judged(report, marks, checks, settings)
+    )
 
 
 def _judged(report: Report, marks: run_link.Marks, checks: Checks, settings: Settings) -> Report:
@@ -77,14 +89,17 @@ def _judged(report: Report, marks: run_link.Marks, checks: Checks, settings: Set
     if checks.audit and (report.misses or marks.has(run_link.MISSED)):
         failure = _audit_failure(report, settings, store)
     elif marks.has(run_link.LOST_A_CALL):
-        warning = "a compile was not seen, since its process could not reach the service"
+        warning = (
+            "a compile may have gone by that was not seen, since a process could not be hooked or"
+            " could not reach the service; `kcache doctor` in its environment may say why"
+        )
         failure = warning if checks.audit else ""
     elif not marks.has(run_link.USED_KCACHE):
         failure = (
             "no process used CuPy or NVRTC through kcache, so nothing was"
             f" {'recorded' if checks.record else 'checked'}."
             " For CuPy, its Python needs kcache installed, PYTHONPATH passed on, and no -I, -E or"
-            ' -S. Other programs need LD_AUDIT and KCACHE_RUN_* passed on, and clients = "all".'
+            ' -S. Other programs need LD_PRELOAD and KCACHE_RUN_* passed on, and clients = "all".'
         )
     elif marks.has(run_link.LOST_A_RECORD):
         failure = "some kernels could not be written to the recording"
@@ -95,6 +110,8 @@ def _judged(report: Report, marks: run_link.Marks, checks: Checks, settings: Set
         )
     elif marks.has(run_link.LEFT_OUT_A_RECORD) and checks.strict:  # the program has warned of it
         failure = "some kernels are not in the recording"
+    elif checks.audit and settings.clients == "all" and not environment.can_preload():
+        warning = "only Python programs were watched; `kcache doctor` says why"
     if checks.strict:
         return report._replace(failure=failure or warning)
     return report._replace(failure=failure, warning="" if failure else warning)
@@ -117,14 +134,15 @@ def _journal(settings: Settings) -> "Journal":
     return Journal(Store(settings.dir))
 
 
-def _variables(settings: Settings) -> dict[str, str]:
+def _environment(settings: Settings) -> dict[str, str]:
     """With absolute paths, since the command may change its working directory."""
     variables = {
         "KCACHE_DIR": settings.dir,
         "KCACHE_LAYERS": os.pathsep.join(settings.layers),
         "KCACHE_FROZEN": "1" if settings.frozen else "",
     }
-    return {name: value for name, value in variables.items() if value}
+    given = {name: value for name, value in variables.items() if value}
+    return environment.for_command(settings.clients) | given
 
 
 def _tidy(path: str) -> int:

@@ -1,30 +1,36 @@
 """The environment that makes a command's processes load the drop-in and the C library.
 
-The quickest way through `kcache run` needs only this module, so it imports next to nothing.
+Every start of a program passes through here, so this imports next to nothing.
 """
 
+import errno
 import os
 import signal
 import sys
 import time
 
+from kcache.launch import inherited
 from kcache.support import libraries, run_link
 
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
-_IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
+# AddressSanitizer stops a program unless the path of its first library has "libasan.so" in it. Its
+# concern is a library that replaces functions, and the hook replaces none.
+_ASAN_DETOUR = "/lib/libasan.so.detour/../"
 
 
 def for_command(clients: str) -> dict[str, str]:
     """`clients` is that setting."""
-    boot, inherited = f"{_PACKAGE}/launch/boot", os.environ.get("PYTHONPATH")
-    env = run_link.without_the_library(os.environ) | {
-        "PYTHONPATH": f"{boot}{os.pathsep}{inherited}" if inherited else boot,
-        run_link.LAUNCHER: run_link.launcher(),
-        run_link.STARTED: str(int(time.time() * 1000)),
-    }
-    audit = libraries.path("audit") if clients == "all" else ""
-    if audit and ":" not in audit and "\n" not in audit + sys.executable:
-        env["LD_AUDIT"] = ":".join(filter(None, [env.get("LD_AUDIT"), audit]))
+    env = run_link.without_the_library(inherited.variables())
+    boot, python_path = f"{_PACKAGE}/launch/boot", env.get("PYTHONPATH")
+    env["PYTHONPATH"] = f"{boot}{os.pathsep}{python_path}" if python_path else boot
+    env[run_link.LAUNCHER] = run_link.launcher()
+    env[run_link.STARTED] = str(int(time.time() * 1000))
+    hook = libraries.path("hook") if clients == "all" else ""
+    if hook and "\n" not in hook + sys.executable:
+        env[run_link.HOOK] = hook
+        if can_preload():
+            detour = _PACKAGE + hook.removeprefix(_PACKAGE).replace("/lib/", _ASAN_DETOUR)
+            env["LD_PRELOAD"] = ":".join(filter(None, [env.get("LD_PRELOAD"), detour]))
         # The program may have set up another Python by then, so this names all that ours needs.
         paths = [
             os.path.dirname(_PACKAGE),
@@ -35,16 +41,28 @@ def for_command(clients: str) -> dict[str, str]:
     return env
 
 
+def can_preload() -> bool:
+    """LD_PRELOAD can't hold some paths. Python programs then load the hook by themselves."""
+    return not any(mark in _PACKAGE for mark in " :$")
+
+
 def may_become_command() -> bool:
     """A container's first process adopts all orphans, so the service would become its child."""
     return os.getpid() != 1
 
 
 def become(command: list[str], env: dict[str, str]) -> None:
-    """Returns only by raising."""
-    handlers = [signal.signal(number, signal.SIG_DFL) for number in _IGNORED_BY_PYTHON]
+    """Replace this process by the command, as a shell would start it. Returns only by raising."""
+    ours = {number: signal.signal(number, to) for number, to in inherited.signal_handlers().items()}
     try:
         os.execvpe(command[0], command, env)
+    except OSError as error:
+        if error.errno != errno.ENOEXEC:
+            raise
+        import shutil
+
+        script = shutil.which(command[0]) or command[0]  # which has no #! line
+        os.execve("/bin/sh", ["/bin/sh", script, *command[1:]], env)
     finally:
-        for number, handler in zip(_IGNORED_BY_PYTHON, handlers, strict=True):
+        for number, handler in ours.items():
             signal.signal(number, handler)

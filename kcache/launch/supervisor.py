@@ -5,6 +5,7 @@ import os
 import signal
 from collections.abc import Iterable
 from contextlib import suppress
+from typing import Any
 
 from kcache.launch import environment
 
@@ -19,8 +20,8 @@ _PR_SET_PDEATHSIG = 1
 def supervise(command: list[str], env: dict[str, str]) -> int:
     """Returns the command's status, which is negative if a signal ended it."""
     waited = {*_FORWARDED, signal.SIGCHLD}
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    pid = _start(command, env, signal.pthread_sigmask(signal.SIG_BLOCK, waited))
+    on_child = signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    pid = _start(command, env, signal.pthread_sigmask(signal.SIG_BLOCK, waited), on_child)
     while True:
         received = signal.sigwaitinfo(waited)
         if received.si_signo == signal.SIGCHLD:
@@ -33,13 +34,17 @@ def supervise(command: list[str], env: dict[str, str]) -> int:
             os.kill(pid, received.si_signo)  # Ctrl-C goes to the command by itself
 
 
-def _start(command: list[str], env: dict[str, str], mask: Iterable[int]) -> int:
-    """The command dies with this process, as a `kill -9` meant for it would have it."""
+def _start(command: list[str], env: dict[str, str], mask: Iterable[int], on_child: Any) -> int:
+    """The command dies with this process, as a `kill -9` meant for it would have it.
+
+    It gets the signal mask and the handling of SIGCHLD that this process was started with.
+    """
     parent, (reading, writing) = os.getpid(), os.pipe()
     if not (pid := os.fork()):
         try:
             ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
             if os.getppid() == parent:
+                signal.signal(signal.SIGCHLD, on_child)
                 signal.pthread_sigmask(signal.SIG_SETMASK, mask)
                 environment.become(command, env)
         except OSError as error:

@@ -26,9 +26,12 @@ def finding(clients: str, nvrtc: str) -> Finding:
     unseen = "only CuPy's compiles are seen"
     if clients != "all":
         return Finding(_SUBJECT, Health.OK, f"{unseen}, as the setting says")
-    if not libraries.path("audit"):
+    if not libraries.path("hook"):
         remedy = "install kcache with pip, on x86-64 or AArch64"
         return Finding(_SUBJECT, Health.NOTE, f"the C library is not built, so {unseen}", remedy)
+    if not environment.can_preload():
+        detail = "LD_PRELOAD can't hold kcache's path, so only Python programs' compiles are seen"
+        return Finding(_SUBJECT, Health.NOTE, detail, "install it in a path with no space or colon")
     if not nvrtc:
         return Finding(_SUBJECT, Health.NOTE, "not tried, since there is no NVRTC here")
     if not (problem := _problem(nvrtc)):

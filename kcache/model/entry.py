@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from kcache.model.reasons import Verdict
 from kcache.model.request import Request, Site, digest_of
@@ -15,11 +15,6 @@ ABSENT = -1  # in place of a header's number: nothing was found
 
 # A refusal is filed under another compiler's name, so release 0.1.0 never takes it for a binary.
 REFUSAL_MARK = " refuses"
-
-Kind = Literal[
-    "search", "beside", "next", "restart", "first", "cwd", "absolute", "system",
-    "site", "name", "called", "system folder", "checked",
-]  # fmt: skip
 
 
 class Lookup(NamedTuple):
@@ -34,16 +29,14 @@ class Lookup(NamedTuple):
     absolute  at that very path
     system    the same, in a folder that comes with nvcc or its host compiler
 
-    The other kinds ask nothing, and state a condition:
+    The other kinds ask nothing. Those in `tools/conditions.py` state a fact about the caller's
+    site, whose value must be `spelling`. There are two more:
 
-    site      the entry holds only for the site that `spelling` names
-    name      it holds only for a source whose file is called `spelling`
-    called    it holds only for a source whose `__FILE__` is `spelling`
     system folder   `spelling` is one, so gcc takes no notice of it in the search path
-    checked   it is not among those that release 0.1.0 may have got wrong
+    checked   the entry is not among those that an earlier release may have got wrong
     """
 
-    kind: Kind
+    kind: str
     origin: int
     spelling: str
     found: int
@@ -73,10 +66,10 @@ class Includes:
     def digest(self) -> str:
         return digest_of([("includes", json.dumps([self.headers, self.lookups]))])
 
-    def with_condition(self, kind: Kind, spelling: str = "") -> "Includes":
+    def with_condition(self, kind: str, spelling: str = "") -> "Includes":
         return Includes(self.headers, (*self.lookups, Lookup(kind, SOURCE, spelling, ABSENT)))
 
-    def condition(self, kind: Kind) -> str | None:
+    def condition(self, kind: str) -> str | None:
         return next((lookup.spelling for lookup in self.lookups if lookup.kind == kind), None)
 
     def to_json(self) -> dict[str, Any]:
@@ -140,6 +133,15 @@ class Entry:
     tool: str = "nvrtc"  # the only one of release 0.1.0, whose entries do not say
     other_outputs: Mapping[str, bytes] = field(default_factory=dict, repr=False)  # by kind
     refused: bool = False  # the answer is no, and there is no binary
+    stdout: str = field(default="", repr=False)  # what the compiler wrote there, beside its log
+    stderr: str = field(default="", repr=False)
+    # The variables that the compiler read and found unset. Releases up to 0.2.0 did not watch.
+    unset_variables: tuple[str, ...] | None = field(default=None, repr=False)
+
+    @property
+    def is_legacy(self) -> bool:
+        """Whether release 0.1.0 or 0.2.0 built it."""
+        return self.unset_variables is None
 
     @property
     def verdict(self) -> Verdict:

@@ -34,7 +34,8 @@ def encode(entry: Entry) -> bytes:
     head = _json(
         {name: getattr(entry, name) for name in _TEXTS}
         | {"compiler": entry.filed_compiler, "tool": entry.tool}
-        | {"lowered_names": entry.lowered_names}
+        | {"lowered_names": entry.lowered_names, "unset_variables": entry.unset_variables}
+        | {"stdout": entry.stdout, "stderr": entry.stderr}
         | {"other_outputs": {kind: len(data) for kind, data in entry.other_outputs.items()}}
         | {"built": entry.built._asdict() | {"site": entry.built.site._asdict()}}
     )
@@ -62,9 +63,13 @@ def decode(data: bytes) -> Entry:
             raise TypeError("a field is not text")
         refused = head["compiler"].endswith(REFUSAL_MARK)
         head["compiler"] = head["compiler"].removesuffix(REFUSAL_MARK)
+        unset = head.get("unset_variables")
         return Entry(
             **{name: head[name] for name in _TEXTS},
             refused=refused,
+            stdout=str(head.get("stdout", "")),
+            stderr=str(head.get("stderr", "")),
+            unset_variables=None if unset is None else tuple(map(str, unset)),
             lowered_names=dict(head["lowered_names"]),
             built=Provenance(
                 Site.from_json(built["site"]),
@@ -83,6 +88,11 @@ def decode(data: bytes) -> Entry:
         )
     except _MALFORMED as error:
         raise DamagedError(f"malformed head: {error!r}") from None
+
+
+def is_refusal(start: bytes) -> bool:
+    """Tell from the first kilobyte of an entry's file whether it holds a compile error."""
+    return f'{REFUSAL_MARK}","includes_digest"'.encode() in start
 
 
 def decode_foreign(data: bytes, key: str) -> Entry:

@@ -121,6 +121,20 @@ class Site(NamedTuple):
     tool: str = ""
     client: str = ""  # a library that called the compiler by itself, such as torch
     library: str = ""  # the compiler that it had loaded, as a recording names it
+    # The source's name, the folders and a link's files as a program wrote them, each after its
+    # absolute path. The compiler is given these, since `__FILE__` and its log repeat them.
+    spellings: tuple[tuple[str, str], ...] = ()
+    spelled_from: str = ""  # the working directory, if any of them is relative
+
+    def spelled(self, path: str) -> str:
+        return next((given for absolute, given in self.spellings if absolute == path), path)
+
+    def with_spellings(self, given: Iterable[str], cwd: str) -> "Site":
+        """Return the site with the ways in which its caller wrote these paths."""
+        first = {text.absolute(path, cwd): path for path in reversed(list(given))}
+        pairs = tuple(sorted(x for x in first.items() if x[0] != x[1] or x[0] == self.name))
+        spelled_from = cwd if any(not path.startswith("/") for _, path in pairs) else ""
+        return self._replace(spellings=pairs, spelled_from=spelled_from)
 
     @property
     def origin(self) -> str:
@@ -130,14 +144,19 @@ class Site(NamedTuple):
     @property
     def shown_origin(self) -> str:
         """The origin as `__FILE__` and the log give it."""
-        if self.file:
-            return self.file
+        if self.file or self.origin in dict(self.spellings):
+            return self.spelled(self.origin)
         return self.origin.removeprefix(f"{NO_FOLDER}/").removeprefix(f"{self.cwd or NO_FOLDER}/")
 
     @property
     def called(self) -> str:
         """What `__FILE__` is in the source."""
         return self.line or self.shown_origin
+
+    @property
+    def is_renamed(self) -> bool:
+        """Whether a `#line` gives the source another name than the one it is compiled under."""
+        return self.called != self.shown_origin
 
     @property
     def own_folders(self) -> tuple[str, ...]:
@@ -170,8 +189,10 @@ class Site(NamedTuple):
         name, packages = fields.get("name", ""), tuple(fields.get("packages", ()))
         stamps = _stamps(*map(tuple, fields.get("stamps", ())))
         file, cwd, line = fields["file"], fields["cwd"], fields["line"]
-        asker = (str(fields.get(name, "")) for name in ("tool", "client", "library"))
-        return cls(file, search, toolkit, cwd, line, name, packages, stamps, *asker)
+        tool, client, library = (str(fields.get(key, "")) for key in ("tool", "client", "library"))
+        spellings = tuple((str(path), str(given)) for path, given in fields.get("spellings", ()))
+        site = cls(file, search, toolkit, cwd, line, name, packages, stamps, tool, client, library)
+        return site._replace(spellings=spellings, spelled_from=str(fields.get("spelled_from", "")))
 
 
 @lru_cache(64)  # a program's entries mostly have the same ones
@@ -190,9 +211,9 @@ class Compiler(NamedTuple):
     tool: str  # its folder in `tools/`
     path: str
     identity: str  # which is part of a key, such as "NVRTC 12.9.86 (build 1f0c...)"
-    missing: str = (
-        ""  # if it is not installed, what to do; `identity` is then at most a part of one
-    )
+    missing: str = ""  # if it is not installed, what to do; `identity` is then at most a part
+    variables: str = ""  # that a library is loaded with, written as for a shell
+    builtins: str = ""  # the path of NVRTC's companion library, if a program has chosen it
 
     @classmethod
     def absent(cls, tool: str, remedy: str) -> "Compiler":

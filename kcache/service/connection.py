@@ -25,6 +25,7 @@ from contextlib import suppress
 from kcache.service import address, protocol, starter
 from kcache.service.orders import Verb
 from kcache.service.protocol import Head
+from kcache.support import caller
 from kcache.support.errors import Cancelled, InternalError, KcacheError
 
 log = logging.getLogger("kcache")
@@ -112,10 +113,10 @@ class Connection:
                 self._exchange(self._connect(self._address), Verb.LEAVE, {}, Cancel(), 10)
 
     def _sender(self, verb: Verb) -> Head:
-        cpus = sorted(os.sched_getaffinity(0))
-        head = {"verb": verb, "pid": self._pid or os.getpid(), "token": self._token, "cpus": cpus}
+        head: Head = {"verb": verb, "pid": self._pid or os.getpid(), "token": self._token}
         with suppress(OSError):
-            head["cwd"] = os.getcwd()
+            head["cpus"] = sorted(os.sched_getaffinity(self._pid))
+            head["cwd"] = caller.cwd()
         return head
 
     def _exchange(

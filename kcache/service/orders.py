@@ -85,10 +85,12 @@ class Order(NamedTuple):
     outlook: Outlook | None = None  # with none, nothing is guessed
     miss: Miss | None = None  # if the client has explained it already
     stand_ins: Mapping[str, str] | None = None  # files to read in place of the user's headers
+    session: str = ""  # as in `Terms`
 
     @property
     def terms(self) -> Terms:
-        return Terms(self.timeout, self.precompile or Precompile.NEVER, self.kept, self.stand_ins)
+        precompile = self.precompile or Precompile.NEVER
+        return Terms(self.timeout, precompile, self.kept, self.stand_ins, self.session)
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> "Order":

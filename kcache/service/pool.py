@@ -18,6 +18,7 @@ from kcache.service import protocol, starter
 from kcache.service.orders import Order, Priority
 from kcache.service.protocol import Head
 from kcache.service.server import TICK_SECONDS, is_readable
+from kcache.support import libraries, run_link
 from kcache.support.errors import InternalError, NoCompilerError, Starved, UnknownTargetError
 from kcache.support.processes import Meter
 from kcache.tools import tool
@@ -36,6 +37,7 @@ class _Worker(NamedTuple):
     pid: int
     channel: socket.socket
     is_for_guesses: bool  # its priority is low, and can't be raised again
+    session: str = ""  # of its last job
 
 
 class _Ended(Exception):
@@ -54,12 +56,14 @@ class _Host:
         self._scratch = ""
         self._channel, theirs = socket.socketpair()
         self._channel.settimeout(_ANSWER_SECONDS)
+        tracer = libraries.for_preloading("getenv_tracer")
         with theirs:
+            preloaded = f"{run_link.without_the_library(os.environ).get('LD_PRELOAD', '')} {tracer}"
             self._pid = starter.start(
                 "kcache.service.tool_host",
                 json.dumps(compiler),
                 channel=theirs.fileno(),
-                environment=tool.named(compiler.tool).environment,
+                environment={**tool.named(compiler.tool).environment, "LD_PRELOAD": preloaded},
             )
 
     def wait_until_loaded(self, check: Check) -> Features:
@@ -76,8 +80,10 @@ class _Host:
     def has_ended(self) -> bool:
         return self.features is not None and is_readable(self._channel, 0)
 
-    def worker(self, is_for_guesses: bool) -> _Worker:
-        for idle in [each for each in self.idle if each[0].is_for_guesses == is_for_guesses][::-1]:
+    def worker(self, is_for_guesses: bool, session: str) -> _Worker:
+        """Return the idle worker that last served the session, or else the latest, or a new one."""
+        fitting = [each for each in self.idle if each[0].is_for_guesses == is_for_guesses]
+        for idle in sorted(fitting, key=lambda each: (each[0].session != session, -each[1])):
             self.idle.remove(idle)
             if not is_readable(idle[0].channel, 0):
                 return idle[0]
@@ -196,7 +202,7 @@ class Pool:
             try:
                 if (host := self._host) is None or host.features is None:
                     raise ConnectionResetError
-                worker = host.worker(order.priority is Priority.GUESS)
+                worker = host.worker(order.priority is Priority.GUESS, order.session)
             except OSError:
                 raise _Ended(signal.SIGKILL) from None
             self._busy += 1
@@ -211,7 +217,7 @@ class Pool:
             with self._lock:
                 self._busy, self._last_work = self._busy - 1, time.monotonic()
                 if reply:
-                    host.idle.append((worker, self._last_work))
+                    host.idle.append((worker._replace(session=order.session), self._last_work))
                 else:
                     ending = host.stop(worker)
         if not reply:

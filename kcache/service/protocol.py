@@ -14,7 +14,7 @@ from typing import Any
 
 from kcache.support import errors
 
-VERSION = 1
+VERSION = 2
 HEARTBEAT_SECONDS = 2  # a busy service says so this often
 
 Head = dict[str, Any]
@@ -25,6 +25,7 @@ _MAX_BYTES = 1 << 30
 # The errors that cross from one process to another. Subclasses come before their bases.
 _ERRORS: dict[str, type[errors.KcacheError]] = {
     "unknown target": errors.UnknownTargetError,
+    "uncacheable": errors.Uncacheable,
     "usage": errors.UsageError,
     "replaced": errors.CompilerReplacedError,
     "no compiler": errors.NoCompilerError,

@@ -101,7 +101,8 @@ def _work(channel: socket, runner: Runner) -> None:
         try:
             started = _cpu_seconds()
             product = runner.run(job, order.terms)
-            entry = _entry(job, order, product, round(_cpu_seconds() - started, 3))
+            seconds = _cpu_seconds() - started + product.earlier_seconds
+            entry = _entry(job, order, product, round(seconds, 3))
             reply: tuple[protocol.Head, bytes] = {}, entryfile.encode(entry)
         except Exception as error:
             reply = protocol.describe(error), b""
@@ -131,4 +132,7 @@ def _entry(job: Job, order: Order, product: Product, seconds: float) -> Entry:
         tool=job.compiler.tool,
         other_outputs=outputs,
         refused=not product.outputs,
+        stdout=product.stdout,
+        stderr=product.stderr,
+        unset_variables=product.unset_variables,
     )

@@ -90,6 +90,16 @@ def transaction(db: sqlite3.Connection) -> Iterator[None]:
         yield
 
 
+def shrink(db: sqlite3.Connection) -> None:
+    """Give the file's free pages back to the disk, if they are most of it."""
+    free, total = (
+        db.execute(f"PRAGMA {n}").fetchone()[0] for n in ("freelist_count", "page_count")
+    )
+    if 2 * free > total:
+        with suppress(sqlite3.OperationalError):  # it is in use, or the disk is full
+            db.execute("VACUUM")
+
+
 def is_corrupt(error: Exception) -> bool:
     """As against merely out of reach: locked, read-only, on a full disk, or newer."""
     if not isinstance(error, sqlite3.OperationalError):

@@ -175,6 +175,7 @@ class Index:
 
     def forget_the_removed(self) -> None:
         self._run(history.forget_the_removed)
+        self._run(database.shrink)
 
     def _select(self, where: Filter, ending: str = "") -> list[Row]:
         def select(db: sqlite3.Connection) -> list[Row]:

@@ -8,7 +8,7 @@ import atexit
 import logging
 import os
 import re
-import sys
+import threading
 import time
 from collections.abc import Mapping
 from contextlib import closing, suppress
@@ -17,18 +17,22 @@ from kcache.model.entry import Entry
 from kcache.model.reasons import Bypass, Reason
 from kcache.model.request import Site, content_digest
 from kcache.store.files import Address, Store
-from kcache.support.errors import KcacheError
+from kcache.support import caller
+from kcache.support.errors import Cause, KcacheError
 
 log = logging.getLogger("kcache")
 
 HITS = "hits"
 SECONDS_SAVED = "seconds saved"
+SECONDS_LOST = "seconds lost"  # the part of those that was compiled again after all
 MISS = "miss: "  # a counter's name is this and the reason
 BYPASS = "bypass: "
+CAUSE = "uncacheable: "  # and then why; these add up to the bypasses for `options`
 CLIENT = "client: "  # and then its name and what is counted; the rest is CuPy's
 GUESSES_BUILT, GUESSES_USED = "guesses built", "guesses used"
 
 _LOCK_SECONDS = 2.0
+_FLUSH_SECONDS = 1
 _BACKLOG_BYTES = 4 << 20  # a process that has written this much tells the index before it ends
 
 
@@ -41,6 +45,7 @@ class Ledger:
         self._name = self.program + os.urandom(8).hex()
         self._published: list[Address] = []
         self._has_news = False
+        self._next_flush, self._flushing = 0.0, threading.Lock()
 
     def published(self, address: Address) -> None:
         self._published.append(address)
@@ -57,8 +62,13 @@ class Ledger:
     def guessed(self, was_used: bool) -> None:
         self._append({GUESSES_USED if was_used else GUESSES_BUILT: 1})
 
-    def bypassed(self, reason: Bypass, client: str = "") -> None:
-        self._append({BYPASS + reason: 1} | _for(client, "bypassed"))
+    def bypassed(self, reason: Bypass, client: str = "", cause: Cause | None = None) -> None:
+        counts = {BYPASS + reason: 1} | ({CAUSE + cause: 1} if cause else {})
+        self._append(counts | _for(client, "bypassed"))
+
+    def compiled_again(self, seconds: float) -> None:
+        """Take back the time that a hit seemed to save."""
+        self._append({SECONDS_LOST: seconds})
 
     def _append(self, counts: Mapping[str, float], key: str = "", site: Site | None = None) -> None:
         place = site.as_row() if site else "null"
@@ -92,6 +102,17 @@ class Ledger:
         if not self._has_news:
             self._has_news = True
             atexit.register(self.flush)
+
+    def abandon(self) -> None:
+        """Leave what has been written for the next process to move into the index."""
+        atexit.unregister(self.flush)
+
+    def flush_now_and_then(self) -> None:
+        """For the service, while a program waits for it. It takes other processes' files too."""
+        with self._flushing:
+            if time.monotonic() > self._next_flush:
+                self.flush(even_if_idle=True)
+                self._next_flush = time.monotonic() + _FLUSH_SECONDS
 
     def flush(self, even_if_idle: bool = False) -> None:
         """If the index is out of reach, all stays on disk for the next process."""
@@ -130,5 +151,5 @@ def _for(client: str, counted: str) -> dict[str, int]:
 
 def _program() -> str:
     """16 digits that stand for the command line, without its folders and its numbers."""
-    words = " ".join(word.rpartition("/")[2] for word in sys.orig_argv[1:])
+    words = " ".join(word.rpartition("/")[2] for word in caller.command())
     return content_digest(re.sub("[0-9]", "", words).encode(errors="replace"))[:16]

@@ -1,6 +1,7 @@
 """What can go wrong. Each message names the cause and, where there is one, the remedy."""
 
 from collections.abc import Iterable
+from enum import StrEnum
 
 INSTALL_HINT = "install the cuda12 or cuda13 extra, as in: pip install '.[cuda12]'"
 
@@ -11,6 +12,34 @@ class KcacheError(Exception):
 
 class UsageError(KcacheError):
     """A call, an input file, a manifest or a setting is wrong."""
+
+
+class Cause(StrEnum):
+    """What makes a call uncacheable. `stats` counts each, and gives their total as `options`."""
+
+    OPTION = "unsupported option"
+    OWN_PCH = "own precompiled header"
+    OUTPUT = "unsupported output"
+    HEADER_NAME = "header name"
+    SELF_INCLUDE = "include of the source"
+    TEXT = "unsupported text"
+    REJECTED_OPTION = "rejected option"
+    REJECTED_PTX = "rejected PTX"
+    FAILED_LINK = "failed link"
+    LINK_INPUT = "link input"
+    VARIABLE = "variable"
+    COMPILER = "unsupported compiler"
+
+
+class Uncacheable(UsageError):
+    """kcache can't answer this call exactly. A program's call then goes to the real compiler."""
+
+    def __init__(self, cause: Cause, message: str) -> None:
+        super().__init__(cause, message)
+        self.cause = Cause(cause)
+
+    def __str__(self) -> str:
+        return str(self.args[1])
 
 
 class UnknownTargetError(UsageError):

@@ -16,6 +16,7 @@ AUDIT = "KCACHE_RUN_AUDIT"  # a word that tells this run's misses from the other
 STARTED = "KCACHE_RUN_STARTED"  # in whole milliseconds
 WARM = "KCACHE_RUN_WARM"  # the recordings to look ahead from, a line each
 MARKS = "KCACHE_RUN_MARKS"  # the path and the name of a file in the memory of `kcache run`
+HOOK = "KCACHE_RUN_HOOK"  # the path of the C library
 DESK = "KCACHE_RUN_DESK"  # the command with which the C library starts its desk, a word a line
 
 # A mark is one byte, at a place of its own in that file.
@@ -39,20 +40,25 @@ def recordings() -> tuple[str, ...]:
 
 
 def _is_ours(path: str) -> bool:
-    return path.endswith(f"/kcache/lib/{os.uname().machine}/audit.so")
+    return "/kcache/lib/" in path and path.endswith("/hook.so")
 
 
-def audit_library() -> str:
-    """The C library that this process has in front of its compilers, if any."""
-    paths = os.environ.get("LD_AUDIT", "").split(":") if DESK in os.environ else []
-    return next((p for p in paths if _is_ours(p) and os.path.exists(p)), "")
+def _preloaded(environment: "Mapping[str, str]") -> list[str]:
+    return environment.get("LD_PRELOAD", "").replace(":", " ").split()
+
+
+def hook_library() -> str:
+    """Return the path of the C library that is in front of this process's compilers, if any."""
+    return os.environ.get(HOOK, "") if os.path.exists(os.environ.get(HOOK, "")) else ""
 
 
 def without_the_library(environment: "Mapping[str, str]") -> dict[str, str]:
-    paths = environment.get("LD_AUDIT", "").split(":")
-    others = ":".join(path for path in paths if path and not _is_ours(path))
-    rest = {name: value for name, value in environment.items() if name not in ("LD_AUDIT", DESK)}
-    return rest | ({"LD_AUDIT": others} if others else {})
+    rest = {name: value for name, value in environment.items() if name not in (DESK, HOOK)}
+    if any(map(_is_ours, paths := _preloaded(rest))):
+        del rest["LD_PRELOAD"]
+        if others := ":".join(path for path in paths if not _is_ours(path)):
+            rest["LD_PRELOAD"] = others
+    return rest
 
 
 def leave_mark(mark: int) -> None:
@@ -73,12 +79,10 @@ class Marks:
     """The other end of `leave_mark`. Being in memory, it leaves nothing behind after a kill."""
 
     def __init__(self) -> None:
-        import ctypes  # conda's Python has no os.memfd_create
+        from kcache.support import memory_files
 
-        name, close_on_exec = f"kcache-{os.urandom(8).hex()}", 1
-        self._fd = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), close_on_exec)
-        if self._fd < 0:
-            raise OSError(ctypes.get_errno(), "can't make a file in memory")
+        name = f"kcache-{os.urandom(8).hex()}"
+        self._fd = memory_files.create(name)
         self.address = f"/proc/{os.getpid()}/fd/{self._fd} {name}"
 
     def has(self, mark: int) -> bool:

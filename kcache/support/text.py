@@ -142,7 +142,7 @@ def read_toml(path: str) -> dict[str, Any]:
         document = data.decode("cp1252", "replace")
     try:
         return tomllib.loads(document)
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
+    except (ValueError, RecursionError) as error:  # also for a number of thousands of digits
         raise UsageError(f"{path} is not valid TOML: {error}") from None
 
 

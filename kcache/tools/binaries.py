@@ -1,6 +1,7 @@
 """What a compiled binary holds: its kernels, its variables and its code."""
 
 import re
+import struct
 from typing import NamedTuple
 
 from kcache.support import text
@@ -34,14 +35,28 @@ def kernels(binary: bytes) -> list[str]:
     return sorted(s.name for s in symbols if s.type == _FUNCTION and s.other & _IS_KERNEL)
 
 
-def resources(kernel: str, report: str) -> Resources:
-    """`report` is what `ptxas --verbose` said. PTX has none: nothing is decided yet."""
+def resources(kernel: str, report: str, binary: bytes) -> Resources:
+    """`report` is what `ptxas --verbose` said, if it was asked. For PTX, nothing is decided yet."""
     match = re.search(rf"properties for {re.escape(kernel)}\n(.*\n.*)", report)
     if not match:
-        return Resources(kernel)
+        return _resources_in(binary, kernel) if binary.startswith(elf.MAGIC) else Resources(kernel)
     units = ("registers", "bytes smem", "bytes stack", "bytes spill stores", "bytes spill loads")
     numbers = (re.search(rf"(\d+) {unit}", match[1]) for unit in units)
     return Resources(kernel, *(int(number[1]) if number else 0 for number in numbers))
+
+
+def _resources_in(binary: bytes, kernel: str) -> Resources:
+    """Read them from the cubin. That does not count spills, but they need a stack."""
+    cubin = elf.Elf(binary)
+    names = [symbol.name for symbol in cubin.symbols(".symtab")]
+    # Each of these attributes is its tag, its size, a symbol's number and a value.
+    found = re.findall(rb"(?s)\x04([\x11\x2f])\x08\x00(.{8})", cubin.content(".nv.info"))
+    rows = ((tag, *struct.unpack("<II", data)) for tag, data in found)
+    values = {tag: value for tag, symbol, value in rows if names[symbol : symbol + 1] == [kernel]}
+    registers, stack = values.get(b"\x2f"), values.get(b"\x11")
+    shared = cubin.sections.get(f".nv.shared.{kernel}")
+    spills = 0 if stack == 0 else None
+    return Resources(kernel, registers, shared.size if shared else 0, stack, spills, spills)
 
 
 def variables(binary: bytes) -> list[str]:

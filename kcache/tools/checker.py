@@ -4,9 +4,9 @@ import os
 from collections.abc import Callable, Mapping
 from functools import cache
 
-from kcache.model.entry import Includes
+from kcache.model.entry import Includes, Lookup
 from kcache.model.request import Compiler, Site
-from kcache.tools import tool
+from kcache.tools import conditions, tool
 from kcache.tools.includes import File, Replay, Watch, folder_of, read_header
 
 
@@ -15,7 +15,7 @@ class Checker:
 
     def __init__(self) -> None:
         self._toolkit: dict[str, File | None] = {}
-        self._needs_name: dict[str, bool] = {}  # by the digest of the includes
+        self._conditions: dict[str, tuple[Lookup, ...]] = {}  # by the digest of the includes
         self._is_folder = cache(os.path.isdir)
         self._watches: dict[object, Watch] = {}
 
@@ -46,12 +46,13 @@ class Checker:
         self, digest: str, includes: Callable[[], Includes], compiler: Compiler, site: Site
     ) -> Watch | None:
         """A watch on the match, or None if there is no match."""
-        if digest not in self._needs_name:
-            self._needs_name[digest] = any(x.kind in ("name", "called") for x in includes().lookups)
-        origin = (site.origin, site.called) if self._needs_name[digest] else folder_of(site.origin)
+        if digest not in self._conditions:
+            self._conditions[digest] = conditions.of(includes())
+        if not all(conditions.holds(condition, site) for condition in self._conditions[digest]):
+            return None
         # The path is left out for NVRTC, which has no headers of its own.
         place = site.tool and compiler.path
-        key = (digest, place, compiler.missing, origin, site.search, site.cwd)
+        key = (digest, place, compiler.missing, folder_of(site.origin), site.search, site.cwd)
         watch = self._watches.get(key)
         if watch is None or not watch.holds():
             replay = self.replay(compiler, site)

@@ -6,10 +6,11 @@ from collections.abc import Callable, Iterator, Mapping
 from enum import Enum, auto
 from typing import NamedTuple
 
-from kcache.model.entry import ABSENT, SOURCE, Includes, Kind, Lookup
+from kcache.model.entry import ABSENT, SOURCE, Includes, Lookup
 from kcache.model.request import Site, content_digest
 from kcache.support import text
 from kcache.support.errors import UsageError
+from kcache.tools import conditions
 
 
 class File(NamedTuple):
@@ -49,10 +50,6 @@ def folder_of(path: str) -> str:
     return path.rpartition("/")[0]
 
 
-def site_name(site: Site) -> str:
-    return "\n".join((folder_of(site.file or site.name), site.cwd, *site.search))
-
-
 class Place(NamedTuple):
     """A path, and how a lookup came to it."""
 
@@ -65,7 +62,7 @@ NOWHERE = Place("")
 Read = Callable[[str], File | None]
 
 
-def onward_kind(place: Place) -> Kind:
+def onward_kind(place: Place) -> str:
     """What #include_next means in the header that was found there."""
     return "restart" if place.onward is None else "next"
 
@@ -92,6 +89,7 @@ class Difference(Enum):
     MISSING = auto()
     EDITED = auto()
     RENAMED = auto()  # the source itself
+    RESPELLED = auto()  # the paths of the call
     RELINKED = auto()  # the same text, reached through other links or folders
 
 
@@ -102,6 +100,14 @@ class Mismatch(NamedTuple):
     problem: Difference
     path: str  # what the lookup finds today
     hidden: str = ""  # a later place that still has the expected text
+
+
+def _unmet(condition: Lookup, site: Site) -> Mismatch:
+    if condition.kind == "site":
+        return Mismatch(condition, Difference.RELINKED, "search path")
+    if condition.kind.endswith(("name", "called")):
+        return Mismatch(condition, Difference.RENAMED, conditions.fact(condition.kind, site))
+    return Mismatch(condition, Difference.RESPELLED, "")
 
 
 class Replay:
@@ -128,7 +134,7 @@ class Replay:
         """With an identity and a digest that tell apart just what the compiler does."""
         return file
 
-    def places(self, kind: Kind, asker: Place, spelling: str) -> Iterator[tuple[str, int | None]]:
+    def places(self, kind: str, asker: Place, spelling: str) -> Iterator[tuple[str, int | None]]:
         """What the preprocessor tries, in order: the fields of a `Place` each."""
         if kind == "absolute":
             yield spelling, None
@@ -146,7 +152,7 @@ class Replay:
             for ending in endings:
                 yield f"{folder}/{spelling}{ending}", onward
 
-    def find(self, kind: Kind, asker: Place, spelling: str) -> Place:
+    def find(self, kind: str, asker: Place, spelling: str) -> Place:
         for path, onward in self.places(kind, asker, spelling):
             if self.at(path):
                 return Place(path, onward)
@@ -156,6 +162,9 @@ class Replay:
         site, twins = self.site, Twins()
         found = {SOURCE: Place(site.origin)}
         going_on = {x.origin: x.kind for x in includes.lookups if x.kind in ("next", "restart")}
+        for condition in conditions.of(includes):
+            if not conditions.holds(condition, site):
+                yield _unmet(condition, site)
         for lookup in includes.lookups:
             kind, origin, spelling, number = lookup
             if origin not in found:
@@ -163,12 +172,6 @@ class Replay:
             if kind == "system":
                 continue  # only nvcc has these, and its replay checks them
             spelling = text.to_path(spelling)
-            if kind == "site" and spelling != site_name(site):
-                yield Mismatch(lookup, Difference.RELINKED, "search path")
-            if (kind == "name" and spelling != os.path.basename(site.origin)) or (
-                kind == "called" and spelling != site.called
-            ):
-                yield Mismatch(lookup, Difference.RENAMED, site.called)
             place = self.find(kind, found[origin], spelling)
             file = self.seen[place.path] if place.path else None
             if number == ABSENT:

@@ -18,19 +18,9 @@ def without_line_path(source: str) -> tuple[str, str]:
     return (rest if number == 1 else f"#line {number}\n{rest}"), match[2]
 
 
-def line_directive(site: Site, source: str) -> str:
-    """What to put before a source, to give it the path that its caller knows it by."""
-    if site.line:
-        return f'#line 1 "{site.line}"\n'
-    if site.shown_origin == site.origin or _includes_itself(source):
-        return ""
-    escaped = re.sub(r'["\\]', r"\\\g<0>", site.shown_origin).replace("\n", "\\n")
-    return f'#line 1 "{escaped}"\n'
-
-
-def can_be_renamed(source: str, name: str) -> bool:
-    """Whether a leading `#line` can give it that name, and change nothing else."""
-    return not (re.search(r'["\\\n]', name) or _includes_itself(source))
+def line_directive(site: Site) -> str:
+    """Return what to put before a source, to give it back the path that was taken out."""
+    return f'#line 1 "{site.line}"\n' if site.is_renamed else ""
 
 
 def _includes_itself(source: str) -> bool:

@@ -10,10 +10,11 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 
-from kcache.model.entry import ABSENT, SOURCE, Copy, Header, Includes, Kind, Lookup
+from kcache.model.entry import ABSENT, SOURCE, Copy, Header, Includes, Lookup
 from kcache.model.request import Request
 from kcache.support import text
 from kcache.support.cached import cached
+from kcache.tools import conditions
 from kcache.tools.includes import (
     NOWHERE,
     File,
@@ -22,7 +23,6 @@ from kcache.tools.includes import (
     Twins,
     folder_of,
     onward_kind,
-    site_name,
 )
 from kcache.tools.trace import Trace
 
@@ -56,7 +56,7 @@ class Record:
         self._written = written
         self.has_computed_include = bool(_COMPUTED_INCLUDE.search(written))
         self._numbers: dict[Place, int] = {}  # each header's
-        self._lookups: dict[tuple[Kind, int, str], int] = {}
+        self._lookups: dict[tuple[str, int, str], int] = {}
         self._names: list[str] = []
         self._neighbours: dict[str, int] = {}
         self._unvisited = [(Place(trace.site.origin), SOURCE)]
@@ -110,7 +110,7 @@ class Record:
         names, trace = map(os.fsdecode, _ABSOLUTE_NAME.findall(self._written)), self._trace
         return {name for name in names if name != trace.site.origin and name in trace.files}
 
-    def ask(self, kind: Kind, origin: int, spelling: str, asker: Place = NOWHERE) -> None:
+    def ask(self, kind: str, origin: int, spelling: str, asker: Place = NOWHERE) -> None:
         if (kind, origin, spelling) in self._lookups:
             return
         place = self.replay.find(kind, asker, spelling)
@@ -121,6 +121,10 @@ class Record:
             self._names.append(text.from_path(spelling))
             self._unvisited.append((place, self._numbers[header]))
         self._lookups[kind, origin, spelling] = self._numbers.get(header, ABSENT)
+
+    def tie_to_site(self) -> None:
+        """Make the entry hold only where its folders are those of this very site."""
+        self.ask("site", SOURCE, conditions.fact("site", self._trace.site))
 
     def _unexplained(self) -> set[str]:
         probed = self._trace.probed.union(path for _, path in self._trace.direct)
@@ -181,7 +185,7 @@ class Record:
         # The safety net. If the compiler looked somewhere for a reason that we can't name, then
         # that place has to stay as it is, and the entry holds for this very site alone.
         while unexplained := self._unexplained():
-            self.ask("site", SOURCE, site_name(trace.site))
+            self.tie_to_site()
             self.ask("absolute", SOURCE, min(unexplained))
             self.follow()
         headers, copies = [], {}

@@ -15,6 +15,15 @@ from kcache.model.request import Compiler, Hints, Job, Request, Site
 from kcache.tools.includes import Read, Replay
 from kcache.tools.kept import Kept
 
+# For a tool's `environment`. The compiler libraries free and take back the same memory for every
+# kernel, and would otherwise take a page fault for each page of it.
+KEEP_MEMORY_MAPPED = {
+    "MALLOC_TRIM_THRESHOLD_": str(512 << 20),
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TOP_PAD_": str(16 << 20),
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
+}
+
 
 class Call(NamedTuple):
     """A compile as a client puts it, before it is in canonical form."""
@@ -70,6 +79,7 @@ class Terms(NamedTuple):
     precompile: Precompile = Precompile.NEVER
     kept: Kept | None = None  # where headers outlive the service
     stand_ins: Mapping[str, str] | None = None  # files to read in place of the user's headers
+    session: str = ""  # names work that a worker may keep open for the next job with this name
 
 
 class Product(NamedTuple):
@@ -82,6 +92,10 @@ class Product(NamedTuple):
     log: str = ""
     report: str = ""  # on each kernel's resources; for a refusal, any advice
     precompiled: bool = False
+    stdout: str = ""
+    stderr: str = ""
+    unset_variables: tuple[str, ...] = ()  # see `variables.py`
+    earlier_seconds: float = 0  # of CPU, that earlier jobs of its session spent on it
 
 
 class Features(NamedTuple):
@@ -105,6 +119,7 @@ class Tool(Protocol):
     """All but `start` run in users' programs too, so they load no compiler."""
 
     environment: Mapping[str, str]  # variables for the process in which it is started
+    followed_variables: Sequence[str]  # see `variables.py`
 
     def identify(self, path: str) -> Compiler:
         """The exact build that is installed there. Raises NoCompilerError."""
@@ -128,6 +143,9 @@ class Tool(Protocol):
 
     def doubt(self, entry: Entry, job: Job) -> str:
         """What an earlier release of kcache may have got wrong in the entry. Empty if nothing."""
+
+    def companions(self, entry: Entry) -> Sequence[Entry]:
+        """The entries that follow from this one with no compile, and are stored along with it."""
 
     def start(self, compiler: Compiler, scratch: str) -> Runner:
         """Load that very build, or raise NoCompilerError. It may write only in `scratch`."""

@@ -7,7 +7,8 @@ from typing import Any
 
 from kcache.model.request import NO_FOLDER, Site
 from kcache.support import text
-from kcache.tools.includes import TOO_LARGE, File, read_header
+from kcache.support.cached import cached
+from kcache.tools.includes import TOO_LARGE, File, folder_of, read_header
 
 # An empty folder that is put first in the search path. The compiler tries it for every name that
 # it searches for, which shows how each name was spelled.
@@ -27,6 +28,7 @@ class Trace:
 
     site: Site
     stand_ins: Mapping[str, str] | None = None  # if given, the only files outside the toolkit
+    may_search_cwd: bool = True  # or a relative path can only come from a relative folder
     files: dict[str, File | None] = field(default_factory=dict)
     read: set[str] = field(default_factory=set)  # not merely probed
     searched: set[str] = field(default_factory=set)  # spellings that went down the search path
@@ -53,13 +55,31 @@ class Trace:
 
     def located(self, name: bytes) -> str:
         """The absolute form of a path that NVRTC asks for."""
-        if (path := os.fsdecode(name)).startswith("/"):
-            if path.startswith(_PER_PROCESS) and not self.site.origin.startswith(_PER_PROCESS):
-                self.failure = f"{path} means another file in a worker than in the program"
-            return path
-        if self.site.cwd and not path.startswith("__nv_") and path != ".":  # NVRTC's own names
+        path = os.fsdecode(name)
+        if path.startswith(_PER_PROCESS) and not self.site.origin.startswith(_PER_PROCESS):
+            self.failure = f"{path} means another file in a worker than in the program"
+        if path.startswith("__nv_") or path == ".":  # NVRTC's own names
+            return self.in_cwd(path)
+        is_relative = not path.startswith("/")
+        if is_relative and self.site.cwd and self.may_search_cwd:
             self.relative.add(path)
-        return self.in_cwd(path)
+        if path == self.site.shown_origin and not self.site.origin.startswith(NO_FOLDER):
+            return self.site.origin
+        for spelled, absolute in self._spelled_folders:
+            if path.startswith(spelled) and (spelled or is_relative):
+                return absolute + path[len(spelled) :]
+        return self.in_cwd(path) if is_relative else path
+
+    @cached
+    def _spelled_folders(self) -> list[tuple[str, str]]:
+        """How the compiler spells each of the site's folders, with its path. Longest first."""
+        site = self.site
+        pairs = {site.spelled(each).removesuffix("/") + "/": f"{each}/" for each in site.search}
+        if not site.origin.startswith(NO_FOLDER):
+            name = site.shown_origin
+            pairs[name[: name.rfind("/") + 1]] = f"{folder_of(site.origin)}/"
+        differing = (pair for pair in pairs.items() if pair[0] != pair[1])
+        return sorted(differing, key=lambda pair: -len(pair[0]))
 
     def in_cwd(self, path: str) -> str:
         return f"{self.site.cwd or NO_FOLDER}/{path}"

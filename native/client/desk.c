@@ -20,8 +20,7 @@
 #include <time.h>
 #include <unistd.h>
 
-enum { VERSION = 1, SILENCE_SECONDS = 30, REST_SECONDS = 30, TRIES = 3, MOST_WORDS = 256 };
-enum { MARK_OF_A_LOST_CALL = 5 }; // as in kcache/support/run_link.py
+enum { VERSION = 2, SILENCE_SECONDS = 30, REST_SECONDS = 30, TRIES = 3, MOST_WORDS = 256 };
 
 struct __attribute__((packed)) start {
     char magic[2];
@@ -188,26 +187,27 @@ static bool receive_answer(int channel, struct fields *answer) {
     return sum == checksum(answer->bytes, answer->size) && is_well_formed(answer);
 }
 
-static bool exchange(int channel, const struct fields *call, struct fields *answer) {
+static bool send_message(int channel, const char *verb, const struct fields *payload) {
     char head[96];
-    int size = snprintf(head, sizeof head, "{\"verb\":\"call\",\"pid\":%d,\"token\":\"native\"}",
-                        getpid());
-    struct start start = {{'K', 'C'}, VERSION, size, call->size};
+    int size = snprintf(head, sizeof head, "{\"verb\":\"%s\",\"pid\":%d,\"token\":\"native\"}",
+                        verb, getpid());
+    struct start start = {{'K', 'C'}, VERSION, size, payload->size};
     return send_all(channel, &start, sizeof start) && send_all(channel, head, size) &&
-           send_all(channel, call->bytes, call->size) && receive_answer(channel, answer);
+           send_all(channel, payload->bytes, payload->size);
 }
 
-// So that `kcache run` does not report a frozen or recorded run as complete.
-static void leave_mark(void) {
-    const char *marks = value_of("KCACHE_RUN_MARKS=");
-    char path[64], name[64], link[128] = "";
-    if (marks && sscanf(marks, "%63s %63s", path, name) == 2 &&
-        readlink(path, link, sizeof link - 1) > 0 && strstr(link, name)) {
-        int fd = open(path, O_WRONLY | O_CLOEXEC);
-        if (fd >= 0) {
-            (void)!pwrite(fd, "\1", 1, MARK_OF_A_LOST_CALL);
-            close(fd);
-        }
+static _Atomic pid_t served_process; // so that a fork that has asked for nothing does not leave
+
+// Waits while the desk writes this process's counts, since nothing may write once it has ended.
+__attribute__((destructor)) static void leave_desk(void) {
+    char name[64];
+    name_desk(name, sizeof name);
+    int channel = served_process == getpid() ? connect_to(name) : -1;
+    if (channel >= 0) {
+        struct start reply;
+        (void)(send_message(channel, "leave", &(struct fields){0}) &&
+               receive_all(channel, &reply, sizeof reply));
+        close(channel);
     }
 }
 
@@ -228,13 +228,15 @@ struct fields ask_desk(const struct fields *call) {
             channel = connect_to(name);
         }
         errno = 0;
-        bool is_answered = channel >= 0 && exchange(channel, call, &answer);
+        bool is_answered =
+            channel >= 0 && send_message(channel, "call", call) && receive_answer(channel, &answer);
         bool is_stuck = errno == EAGAIN;
         if (channel >= 0) {
             shutdown(channel, SHUT_RDWR); // a fork may hold a copy, which a close would leave
             close(channel);
         }
         if (is_answered) {
+            served_process = getpid();
             struct field said = find_field(&answer, WARNINGS);
             if (said.size) {
                 warn(said.bytes, said.size);
@@ -250,6 +252,5 @@ struct fields ask_desk(const struct fields *call) {
         warn(warning, sizeof warning - 1);
     }
     rests_until = now() >= rests_until ? now() + REST_SECONDS : rests_until;
-    leave_mark();
     return answer;
 }

@@ -6,24 +6,38 @@
 
 enum { HEAD = 5 };
 
-void add_field(struct fields *fields, char letter, const void *bytes, size_t size) {
-    size_t end = fields->size + HEAD + size + 1;
+// Returns where the added bytes start, or NULL if there is no memory for them.
+static char *grow(struct fields *fields, size_t size) {
+    size_t end = fields->size + size;
     if (size > MOST_BYTES || end > fields->room) {
         char *grown = size <= MOST_BYTES && end <= MOST_BYTES ? realloc(fields->bytes, 2 * end) : 0;
         if (!grown) {
             fields->is_incomplete = true;
-            return;
+            return NULL;
         }
         fields->bytes = grown;
         fields->room = 2 * end;
     }
-    char *start = fields->bytes + fields->size;
-    uint32_t length = size;
-    start[0] = letter;
-    memcpy(start + 1, &length, sizeof length);
-    memcpy(start + HEAD, bytes, size);
-    start[HEAD + size] = '\0';
     fields->size = end;
+    return fields->bytes + end - size;
+}
+
+void add_field(struct fields *fields, char letter, const void *bytes, size_t size) {
+    char *start = grow(fields, size > MOST_BYTES ? size : HEAD + size + 1);
+    if (start) {
+        uint32_t length = size;
+        start[0] = letter;
+        memcpy(start + 1, &length, sizeof length);
+        memcpy(start + HEAD, bytes, size);
+        start[HEAD + size] = '\0';
+    }
+}
+
+void append_fields(struct fields *fields, const struct fields *from, size_t start, size_t end) {
+    char *added = start < end ? grow(fields, end - start) : NULL;
+    if (added) {
+        memcpy(added, from->bytes + start, end - start);
+    }
 }
 
 void add_text(struct fields *fields, char letter, const char *text) {
@@ -64,4 +78,12 @@ struct field find_field(const struct fields *fields, char letter) {
     while ((each = next_field(fields, each)).bytes && each.letter != letter) {
     }
     return each;
+}
+
+void hide_fields(struct fields *fields, char letter) {
+    for (struct field each = {0}; (each = next_field(fields, each)).bytes;) {
+        if (each.letter == letter) {
+            fields->bytes[each.bytes - fields->bytes - HEAD] = ' ';
+        }
+    }
 }

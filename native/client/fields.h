@@ -23,7 +23,12 @@ struct field {
 
 void add_field(struct fields *fields, char letter, const void *bytes, size_t size);
 void add_text(struct fields *fields, char letter, const char *text); // nothing if it is NULL
+// Adds the fields that lie between two offsets in `from`.
+void append_fields(struct fields *fields, const struct fields *from, size_t start, size_t end);
 void free_fields(struct fields *fields);
+
+// Keeps the field from being found again.
+void hide_fields(struct fields *fields, char letter);
 
 bool is_well_formed(const struct fields *fields);
 struct field next_field(const struct fields *fields, struct field previous);

@@ -1,73 +1,102 @@
 // The calls that only nvJitLink has.
 //
-// It compiles PTX as soon as that is added, and says then if it is wrong. So the desk is asked
-// whether the real library would take it, and if so, it is held back. To keep their order, so are
-// the inputs that follow it.
+// nvJitLink compiles PTX as soon as it is added, and says then what is wrong with it. So from the
+// first PTX input on, the desk is asked whether the real library would take each input in silence,
+// given those before it. While it would, the inputs are held back. Every input is copied, since the
+// program may change its buffer or its file at once.
 
 #define _GNU_SOURCE
 #include "real.h"
 
+#include <fcntl.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
+#include <unistd.h>
 
 enum { INPUT_PTX = 2 };
 
 uintptr_t create_link(const struct call *call, struct program *link) {
     uintptr_t result = 0;
     if ((link = create(call, &result))) {
+        add_field(&link->call, LINK, (const void *)&link->handle, sizeof link->handle);
+        add_environment(&link->call);
         add_texts(link, OPTION, ARGUMENT(const char *const *, 2), ARGUMENT(int, 1));
+        link->inputs_start = link->given_end = link->chained_end = link->call.size;
     }
     return result;
 }
 
-// Gives the real library those that were held back. Each is a KIND, a DATA or STAMP, and any NAME.
+// Each input is a KIND, a DATA or FILE_DATA, and any NAME.
 void give_inputs(struct program *link) {
-    size_t number = 0;
     for (struct field each = {0};
-         link->inputs_given < link->inputs_added && (each = next_field(&link->call, each)).bytes;) {
-        if (each.letter != KIND || number++ < link->inputs_given) {
+         link->holds_back && (each = next_field(&link->call, each)).bytes;) {
+        if (each.letter != KIND || each.bytes < link->call.bytes + link->given_end) {
             continue;
         }
-        struct field content = next_field(&link->call, each),
-                     name = next_field(&link->call, content);
-        uintptr_t named = name.letter == NAME ? (uintptr_t)name.bytes : 0;
-        struct call add = {.hook = link->add_file, .words = {(uintptr_t)link->handle, 0, named}};
+        struct field content = next_field(&link->call, each);
+        struct field name = next_field(&link->call, content);
+        struct call add = {.hook = hook_named(link->compiler, "nvJitLinkAddData"),
+                           .words = {(uintptr_t)link->handle, 0, (uintptr_t)content.bytes,
+                                     content.size,
+                                     name.letter == NAME ? (uintptr_t)name.bytes : 0}};
         memcpy(&add.words[1], each.bytes, sizeof(int));
-        if (content.letter == DATA) {
-            add.hook = link->add_data;
-            add.words[2] = (uintptr_t)content.bytes;
-            add.words[3] = content.size;
-            add.words[4] = named;
-        }
-        call_real(&add);
-        link->inputs_given++;
+        int status = (int)call_real(&add);
+        link->late_failure = link->late_failure ? link->late_failure : status;
     }
+    link->is_live = link->is_live || link->holds_back;
+    link->holds_back = false;
+}
+
+// Sends the desk only the inputs that it has not chained yet, so that a link's cost is linear.
+static struct fields ask_about_inputs(const struct call *call, const struct program *link) {
+    struct fields step = {0};
+    append_fields(&step, &link->call, 0, link->inputs_start);
+    add_text(&step, CHAIN, link->chain);
+    append_fields(&step, &link->call, link->chained_end, link->call.size);
+    struct fields answer = ask(call, &step);
+    free_fields(&step);
+    return answer;
+}
+
+static bool may_hold_back(const struct call *call, struct program *link) {
+    struct fields answer = ask_about_inputs(call, link);
+    if (find_field(&answer, SEND_ALL).bytes) {
+        free_fields(&answer);
+        link->chain[0] = '\0';
+        link->chained_end = link->inputs_start;
+        answer = ask_about_inputs(call, link);
+    }
+    struct field chain = find_field(&answer, NEXT_CHAIN);
+    bool result = chain.bytes && chain.size < sizeof link->chain;
+    if (result) {
+        memcpy(link->chain, chain.bytes, chain.size + 1);
+        link->chained_end = link->call.size;
+    }
+    free_fields(&answer);
+    return result;
 }
 
 static uintptr_t add(const struct call *call, struct program *link, struct field content,
                      const char *name) {
-    if (!link || link->state != COLLECTING || !content.bytes) {
+    if (!link || link->state != COLLECTING || !content.bytes || !content.size) {
         return leave_to_real(call, link);
     }
-    size_t before = link->call.size;
+    size_t start = link->call.size;
     add_field(&link->call, KIND, &(int){ARGUMENT(int, 1)}, sizeof(int));
     add_field(&link->call, content.letter, content.bytes, content.size);
     add_text(&link->call, NAME, name);
-    if (link->call.is_incomplete) {
-        link->call.size = before;
-    } else if (ARGUMENT(int, 1) == INPUT_PTX || link->inputs_given < link->inputs_added) {
-        struct fields answer = ask(call, &link->call);
-        bool would_be_taken = find_field(&answer, STATUS).size == 1;
-        free_fields(&answer);
-        if (would_be_taken) {
-            *(content.letter == DATA ? &link->add_data : &link->add_file) = call->hook;
-            link->inputs_added++;
-            return SUCCESS;
-        }
+    bool is_worth_asking = link->holds_back || (ARGUMENT(int, 1) == INPUT_PTX && !link->is_live);
+    if (is_worth_asking && !link->call.is_incomplete && may_hold_back(call, link)) {
+        link->holds_back = true;
+        return SUCCESS;
     }
+    size_t end = link->call.size;
+    link->call.size = start; // the real library gets this input from the program's own call
     give_inputs(link);
-    link->inputs_given = ++link->inputs_added;
-    uintptr_t result = call_real(call);
+    link->call.size = link->given_end = link->call.is_incomplete ? start : end;
+    link->is_live = link->is_live || is_worth_asking;
+    uintptr_t result = with_late_failure(link, call_real(call));
     add_text(&link->call, NOT_UNDERSTOOD, is_success(result) ? NULL : call->hook->name);
     return result;
 }
@@ -77,14 +106,36 @@ uintptr_t add_data(const struct call *call, struct program *link) {
     return add(call, link, content, ARGUMENT(const char *, 4));
 }
 
-// The desk reads the file later, and goes by its stamp to tell that it is still the same.
-uintptr_t add_file(const struct call *call, struct program *link) {
-    const char *path = ARGUMENT(const char *, 2);
+// Returns a regular file's bytes, for the caller to free, or else NULL.
+static char *read_file(const char *path, size_t *size) {
     struct stat status;
-    if (!path || stat(path, &status)) {
-        return leave_to_real(call, link);
+    if (!path || stat(path, &status) || !S_ISREG(status.st_mode) || status.st_size > MOST_BYTES) {
+        return NULL;
     }
-    uint64_t stamp[] = {status.st_ino, status.st_size,
-                        status.st_ctim.tv_sec * UINT64_C(1000000000) + status.st_ctim.tv_nsec};
-    return add(call, link, (struct field){STAMP, (const char *)stamp, sizeof stamp}, path);
+    int fd = open(path, O_RDONLY | O_CLOEXEC);
+    char *bytes = fd < 0 ? NULL : malloc(*size = status.st_size);
+    if (bytes && read(fd, bytes, *size) != status.st_size) {
+        free(bytes);
+        bytes = NULL;
+    }
+    if (fd >= 0) {
+        close(fd);
+    }
+    return bytes;
+}
+
+uintptr_t add_file(const struct call *call, struct program *link) {
+    size_t size = 0;
+    const char *path = ARGUMENT(const char *, 2);
+    char *bytes = read_file(path, &size);
+    uintptr_t result = add(call, link, (struct field){FILE_DATA, bytes, size}, path);
+    free(bytes);
+    return result;
+}
+
+uintptr_t complete_link(const struct call *call, struct program *link) {
+    if (link && link->state == COLLECTING) {
+        add_text(&link->call, IS_LIVE, link->is_live ? "" : NULL);
+    }
+    return with_late_failure(link, compile(call, link));
 }

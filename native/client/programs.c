@@ -14,37 +14,37 @@ static void unlock(void) { pthread_mutex_unlock(&mutex); }
 // Or a fork could inherit the lock from a thread that it does not have.
 __attribute__((constructor)) static void guard_forks(void) { pthread_atfork(lock, unlock, unlock); }
 
-static struct program **place_of(const void *library, const void *handle) {
+static struct program **place_of(const struct compiler *compiler, const void *handle) {
     struct program **place = &buckets[(uintptr_t)handle % BUCKETS];
-    while (*place && ((*place)->handle != handle || (*place)->library != library)) {
+    while (*place && ((*place)->handle != handle || (*place)->compiler != compiler)) {
         place = &(*place)->next;
     }
     return place;
 }
 
-struct program *add_program(const void *library, const void *handle) {
-    remove_program(library, handle); // one that went with an unloaded library
+struct program *add_program(const struct compiler *compiler, const void *handle) {
+    remove_program(compiler, handle); // one that went with an unloaded library
     struct program *program = calloc(1, sizeof *program);
     if (program) {
-        program->library = library;
+        program->compiler = compiler;
         program->handle = handle;
         lock();
-        *place_of(library, handle) = program;
+        *place_of(compiler, handle) = program;
         unlock();
     }
     return program;
 }
 
-struct program *find_program(const void *library, const void *handle) {
+struct program *find_program(const struct compiler *compiler, const void *handle) {
     lock();
-    struct program *program = *place_of(library, handle);
+    struct program *program = *place_of(compiler, handle);
     unlock();
     return program;
 }
 
-void remove_program(const void *library, const void *handle) {
+void remove_program(const struct compiler *compiler, const void *handle) {
     lock();
-    struct program **place = place_of(library, handle), *program = *place;
+    struct program **place = place_of(compiler, handle), *program = *place;
     *place = program ? program->next : NULL;
     unlock();
     if (program) {

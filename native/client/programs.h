@@ -9,20 +9,29 @@ enum state {
     COLLECTING, // it has not been compiled yet
     ANSWERED,   // the real library has not had the compile, and `answer` stands in for its result
     CAUGHT_UP,  // it has had it since, for an unknown call; `answer` still serves the known ones
+    RECOMPILED, // it has had a second compile instead; `answer` has what that one did not replace
     LEFT,       // to the real library, for good
 };
 
 struct program {
-    const void *library, *handle;
+    const struct compiler *compiler;
+    const void *handle;
     enum state state;
     struct fields call, answer;
     struct call postponed; // the compile that was answered
-    size_t inputs_added;   // of a link, so far
-    size_t inputs_given;   // to the real library: the first so many
-    const struct hook *add_data, *add_file;
     struct program *next;
+
+    // The rest is for links. The three offsets are into `call`.
+    size_t inputs_start;
+    size_t given_end;   // the real library has had the inputs before it
+    size_t chained_end; // `chain` stands for the inputs before it
+    char chain[65];
+    bool holds_back;  // some inputs, which the real library has yet to get
+    bool is_live;     // the real library has compiled PTX, so holding back is over
+    int late_failure; // the real library's status for an input that was held back
 };
 
-struct program *add_program(const void *library, const void *handle); // NULL if out of memory
-struct program *find_program(const void *library, const void *handle);
-void remove_program(const void *library, const void *handle);
+// NULL if out of memory.
+struct program *add_program(const struct compiler *compiler, const void *handle);
+struct program *find_program(const struct compiler *compiler, const void *handle);
+void remove_program(const struct compiler *compiler, const void *handle);

@@ -5,7 +5,10 @@
 
 #include <limits.h>
 #include <pthread.h>
+#include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
+#include <time.h>
 #include <unistd.h>
 
 __thread int stands_aside;
@@ -19,25 +22,68 @@ uintptr_t call_real(const struct call *call) {
     return result;
 }
 
+// nvJitLink's functions also come with a version, as in __nvJitLinkCreate_12_0.
+bool is_named(const struct hook *hook, const char *name, const char *ending) {
+    bool has_version = !strncmp(hook->name, "__nvJitLink", strlen("__nvJitLink"));
+    const char *given = hook->name + (has_version ? 2 : 0);
+    if (strncmp(given, name, strlen(name)) != 0 ||
+        strncmp(given + strlen(name), ending, strlen(ending)) != 0) {
+        return false;
+    }
+    given += strlen(name) + strlen(ending);
+    return !given[has_version ? strspn(given, "_0123456789") : 0];
+}
+
+const struct hook *hook_named(const struct compiler *compiler, const char *name) {
+    for (const struct hook *hook = compiler->hooks; hook < compiler->hooks + MOST_HOOKS; hook++) {
+        if (hook->compiler == compiler && is_named(hook, name, "")) {
+            return hook;
+        }
+    }
+    return NULL;
+}
+
+void add_environment(struct fields *fields) {
+    char *copy = malloc(flatten_environment(environ, NULL) + 1);
+    if (copy) {
+        add_field(fields, ENVIRONMENT, copy, flatten_environment(environ, copy));
+    }
+    fields->is_incomplete = fields->is_incomplete || !copy;
+    free(copy);
+}
+
+// Tells this process from an earlier one with the same id, and from itself before an exec.
+static struct timespec loaded_at;
+
+__attribute__((constructor)) static void note_start(void) {
+    clock_gettime(CLOCK_MONOTONIC, &loaded_at);
+}
+
 // The desk tells from the two addresses which library was called, and by whom.
 struct fields ask(const struct call *call, struct fields *fields) {
     const uintptr_t addresses[] = {(uintptr_t)call->hook->real, (uintptr_t)call->caller};
+    const struct compiler *compiler = call->hook->compiler;
     size_t size = fields->size;
     char folder[PATH_MAX];
     int cancelling = 0;
     add_text(fields, FUNCTION, call->hook->name);
     add_field(fields, ADDRESSES, addresses, sizeof addresses);
     add_text(fields, FOLDER, getcwd(folder, sizeof folder));
+    add_field(fields, PROCESS, &loaded_at, sizeof loaded_at);
+    add_field(fields, ENVIRONMENT, compiler->environment, compiler->environment_size);
+    add_environment(fields);
     pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancelling);
     struct fields answer =
         fields->is_incomplete || stands_aside ? (struct fields){0} : ask_desk(fields);
+    if (!answer.size && !stands_aside) {
+        compiler->flag_lost_call();
+    }
     pthread_setcancelstate(cancelling, NULL);
     fields->size = size;
     return answer;
 }
 
-// Has the real library's compile counted. `why` is a function's name, or empty for a private one.
-static void report(const struct call *call, struct fields *fields, const char *why) {
+void report(const struct call *call, struct fields *fields, const char *why) {
     add_text(fields, NOT_UNDERSTOOD, why);
     struct fields answer = ask(call, fields);
     free_fields(&answer);
@@ -61,8 +107,11 @@ static void catch_up(struct program *program, const char *why) {
     }
     call_real(&postponed);
     free((void *)options);
+    add_text(&program->call, SECONDS_LOST, find_field(&program->answer, SECONDS_SAVED).bytes);
     report(&postponed, &program->call, why);
-    program->state = CAUGHT_UP;
+    // A link is repeated from copies, and so exactly. A compile reads headers that may have
+    // changed.
+    program->state = program->inputs_start ? LEFT : CAUGHT_UP;
 }
 
 uintptr_t leave_to_real(const struct call *call, struct program *program) {
@@ -89,15 +138,21 @@ void add_texts(struct program *program, char letter, const char *const *texts, i
 
 struct program *create(const struct call *call, uintptr_t *result) {
     *result = call_real(call);
-    return is_success(*result) ? add_program(call->hook->library, *ARGUMENT(void **, 0)) : NULL;
+    return is_success(*result) ? add_program(call->hook->compiler, *ARGUMENT(void **, 0)) : NULL;
 }
 
 uintptr_t destroy(const struct call *call, struct program *program) {
     (void)program; // it takes the handle's address
     if (ARGUMENT(void **, 0)) {
-        remove_program(call->hook->library, *ARGUMENT(void **, 0));
+        remove_program(call->hook->compiler, *ARGUMENT(void **, 0));
     }
     return call_real(call);
+}
+
+static void repeat(struct field written, FILE *stream) {
+    if (written.size) {
+        (void)fwrite(written.bytes, 1, written.size, stream);
+    }
 }
 
 uintptr_t compile(const struct call *call, struct program *program) {
@@ -119,5 +174,7 @@ uintptr_t compile(const struct call *call, struct program *program) {
     }
     program->state = ANSWERED;
     program->postponed = *call;
+    repeat(find_field(&program->answer, STDOUT), stdout);
+    repeat(find_field(&program->answer, STDERR), stderr);
     return (unsigned char)status.bytes[0];
 }

@@ -139,7 +139,7 @@ def test_the_store_remembers_the_rest_of_a_program_in_order(project, other_nvrtc
 def test_each_edit_of_a_header_starts_the_rest_again(project):
     program = Program(project).ask(*SOURCES)
     for edits, value in enumerate([1, 2], 1):
-        wait_until(lambda: not list(project.store.glob("v1/uses/*")))
+        time.sleep(1.1)  # the service brings the index up to date at most once a second
         project.write({"inc/v.h": f"#define V {value}"})
         program.ask(SOURCES[0])
         wait_for_entries(project, 5 + 5 * edits)

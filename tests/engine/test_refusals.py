@@ -85,10 +85,10 @@ def test_no_answer_is_no_refusal(project, ending):
 
 def test_running_out_of_memory_is_no_refusal(project):
     body = f"""
-import resource, sys
+import ctypes, resource, sys
 from {Nvrtc.__module__} import Nvrtc
 from kcache.clients import profiles
-nvrtc = Nvrtc(profiles.find().compiler.path)
+nvrtc = Nvrtc(ctypes.CDLL(path := profiles.find().compiler.path), path)
 assert nvrtc.compile("wrong;", "k.cu", [], "ptx").is_refused
 used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
 source = "#define A(x) x x x x x x x x\\n__device__ int f[] = {{ A(A(A(A(A(A(A(A(1+)))))))) 1 }};"

@@ -18,7 +18,7 @@ from kcache.tools.includes import Replay
 from kcache.tools.tool import Cost, Features, Parsed, Product
 
 class Packer:
-    environment, features = {}, Features([90], True, False)
+    environment, followed_variables, features = {}, (), Features([90], True, False)
     def identify(self, path): return Compiler("packer", path, "zlib " + zlib.ZLIB_RUNTIME_VERSION)
     def job(self, call):
         request = Request("", (), call.arch, call.emit, binaries=tuple(call.binaries.items()))
@@ -29,6 +29,7 @@ class Packer:
     def replay(self, compiler, site, read, read_once): return Replay(site, read)
     def cost(self, job): return Cost(0.1)
     def doubt(self, entry, job): return ""
+    def companions(self, entry): return ()
     def start(self, compiler, scratch): return self
     def run(self, job, terms):
         if job.name == "stuck":

@@ -1,5 +1,6 @@
 """`kcache run`: its hook, its signals and what it reports."""
 
+import json
 import signal
 import sys
 
@@ -36,10 +37,49 @@ def test_run_starts_a_program_without_typer(project, flags):
     assert "typer" not in result.stderr
 
 
-def test_run_says_when_the_programs_python_has_no_kcache(project):
+def test_a_python_with_no_kcache_is_told_so_when_it_imports_cupy(project):
     project.run("-m", "venv", "--without-pip", "bare", program=[sys.executable])
-    result = project.run("run", "--", "bare/bin/python", "-c", "print(1)", env={"PYTHONPATH": ""})
-    assert result.stdout == "1\n" and "has no kcache" in result.stderr
+    project.write(dict.fromkeys(["cupy/__init__.py", "cupy/cuda/__init__.py"], ""))
+    project.write({"cupy/cuda/compiler.py": ""})
+    command, env = ("--", "bare/bin/python", "-c"), {"PYTHONPATH": ""}
+    assert not project.run("run", *command, "pass", env=env).stderr
+    said = project.run("run", *command, "import cupy.cuda.compiler", env=env).stderr
+    assert said.count("has no kcache") == 1
+    frozen = project.run(
+        "run", "--frozen", *command, "import cupy.cuda.compiler", env=env, status=None
+    )
+    assert frozen.returncode == 1 and "can't run frozen" in frozen.stderr
+
+
+def test_a_bad_setting_below_the_run_costs_a_warning(project):
+    _, *program = python("import cupy; print('ran')", "")
+    result = project.run("run", "--", "env", "KCACHE_TIMEOUT=junk", *program)
+    assert result.stdout == "ran\n" and result.stderr.count("warning: KCACHE_TIMEOUT") == 1
+
+
+def test_the_flags_after_the_command_are_the_commands(project):
+    result = project.run("run", "--frozen", "sh", "-c", "echo $0", "--json", status=1)
+    assert result.stdout == "--json\n"
+    assert not project.run("run", "--cache-dir", "s", "absent", "--json", status=127).stdout
+
+
+def test_an_audit_reports_as_json_on_stderr(project):
+    program = python(f"nvrtc({IS_A + KERNEL!r}); print('mine')")
+    failed = project.run("run", "--audit", "--json", *program, status=1)
+    assert failed.stdout == "mine\n"
+    assert [miss["name"] for miss in json.loads(failed.stderr.splitlines()[0])["misses"]] == [
+        "k@main"
+    ]
+    passed = project.run("run", "--audit", "--json", *program)
+    assert (passed.stdout, json.loads(passed.stderr)) == ("mine\n", {"misses": [], "error": None})
+
+
+def test_a_flag_does_not_change_the_commands_variables(project, monkeypatch):
+    monkeypatch.delenv("KCACHE_DIR")
+    plain, quiet = (
+        project.run("run", *flags, "--", "env").stdout.splitlines() for flags in ((), ("--quiet",))
+    )
+    assert {line.partition("=")[0] for line in {*plain} ^ {*quiet}} == {"KCACHE_RUN_STARTED"}
 
 
 @pytest.mark.parametrize("flags", [(), ("--frozen",)])

@@ -158,14 +158,14 @@ def test_a_headers_own_name_is_spelled_as_it_was_found(project):
     project.write({"inc/f.h": "__device__ char file[] = __FILE__;"})
     for folder in ("inc", project.root / "inc"):
         stats = same_as_bare(project, f"{CTYPES}compile_it('#include <f.h>', '-I{folder}')")
-    assert stats["bypassed"] == {"options": 2}
+    assert (stats["hits"], stats["bypassed"]) == (2, {})
 
 
 def test_an_answer_stands_after_the_real_library_has_caught_up(project):
     project.write({"v.h": IS_A})
     source = '#include "v.h"' + KERNEL
     body = f"compile_it({source!r}); os.chdir('/')\n"
-    same_as_bare(project, CTYPES + body + "nvrtc.nvrtcGetPCHCreateStatus(program); show()")
+    same_as_bare(project, CTYPES + body + "nvrtc.nvrtcSetFlowCallback(program, None, None); show()")
 
 
 def test_a_program_that_clears_its_environment_is_still_served(project):
@@ -200,15 +200,11 @@ compile_it(source, before=lambda: nvrtc.nvrtcSetFlowCallback(program, stop, None
     ("body", "reason"),
     [
         (CALLBACK, "callback"),
-        ("compile_it(source, '--pch', '--pch-messages=false')", "options"),
+        ("compile_it(source, '--use-pch=absent.pch')", "options"),
         ("compile_it(source, '-arch=native')", "options"),
         ("compile_it(source, '')", "options"),
         ("""compile_it('__global__ void k() { asm("wrong;"); }', '-arch=sm_90')""", "options"),
-        (
-            "compile_it(source); print(nvrtc.nvrtcGetPCHCreateStatus(program)); show()",
-            "unknown call",
-        ),
-        ("compile_it(source); print(nvrtc.nvrtcAddNameExpression(program, b'k'))", "unknown call"),
+        ("compile_it(source); nvrtc.nvrtcCompileProgram(program, 0, None); show()", "unknown call"),
         (
             f"print(ctypes.CDLL({nvrtc_library()!r}).nvrtcCompileProgram(None, 0, None))",
             "private entry point",
@@ -242,7 +238,7 @@ def test_a_process_that_never_compiles_loads_and_starts_nothing(project):
 
 
 def test_the_setting_leaves_the_library_out(project):
-    body = "compile_it(source); assert 'LD_AUDIT' not in os.environ"
+    body = "compile_it(source); assert 'hook' not in os.getenv('LD_PRELOAD', '')"
     assert not same_as_bare(project, CTYPES + body, env={"KCACHE_CLIENTS": "cupy"})["entries"]
     assert (
         "choose from"
@@ -263,7 +259,7 @@ def test_a_desk_that_is_killed_is_started_again_and_ends_with_its_program(projec
 
 def test_no_compile_of_cupys_is_seen_twice(project):
     body = f"raw_module({IS_A + KERNEL!r}, '--ftz=false'); raw_module({IS_A + KERNEL!r}, '-I-')"
-    project.run("run", *python(f"{body}\nprint(open('/proc/self/maps').read().count('audit.so'))"))
+    project.run("run", *python(f"{body}\nprint(open('/proc/self/maps').read().count('hook.so'))"))
     assert project.json("stats")["clients"] == {"cupy": {"hits": 0, "misses": 1, "bypassed": 1}}
 
 

@@ -53,7 +53,7 @@ def exchange(name, data):
     return said
 
 
-def message(head, version=1):
+def message(head, version=2):
     data = json.dumps(head).encode()
     return struct.pack("<2sHII", b"KC", version, len(data), 0) + data
 
@@ -77,7 +77,7 @@ def test_a_client_needs_only_what_the_docs_say(project, running):
 
 def test_another_version_and_any_garbage_leave_it_serving(project, running):
     (before,), rng = project.services(), random.Random(10)
-    assert b"version 1" in exchange(running, message({}, version=2))
+    assert b"version 2" in exchange(running, message({}, version=1))
     whole = message({"verb": "prepare", "pid": 2**22 + 1, "token": "t", "compiler": {"tool": "x"}})
     for _ in range(200):
         at = rng.randrange(len(whole))
@@ -123,7 +123,7 @@ def test_another_users_socket_under_its_name_gets_nothing(project):
 
 
 def test_the_ranks_of_a_job_share_one_service_which_is_no_child_of_theirs(project):
-    body = "[nvrtc('int a%d;' % n) for n in range(5)]; print(flush=True); input()"
+    body = "[nvrtc('int a%d;' % n) for n in (*range(5), os.getpid())]; print(flush=True); input()"
     ranks = [project.start("run", *python(body), stdin=subprocess.PIPE) for _ in range(3)]
     assert [rank.stdout.readline() for rank in ranks] == ["\n"] * 3
     assert len(project.services()) == len(project.hosts()) == 1
@@ -134,7 +134,7 @@ def test_the_ranks_of_a_job_share_one_service_which_is_no_child_of_theirs(projec
         finish(rank)
     wait_until(lambda: not project.own_processes(), 5)
     stats = project.json("stats")
-    assert (stats["misses"], stats["hits"]) == (5, 10)
+    assert (stats["misses"], stats["hits"]) == (8, 10)
 
 
 def test_a_hit_starts_no_process(project):

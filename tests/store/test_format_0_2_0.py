@@ -68,3 +68,19 @@ def test_a_frozen_deployment_keeps_hitting(project, deployed):
     frozen = project.run("run", "--frozen", "--strict", "--", *APP)
     assert (frozen.stdout, frozen.stderr) == (bare, "")
     project.run("warm", "app.kcache.jsonl", "--arch=90", "--check", "--strict")
+
+
+@needs_its_compilers
+def test_the_entries_that_it_got_wrong_are_set_aside(project, deployed):
+    bare = project.run("wrong", program=APP).stdout
+    for _ in range(2):
+        assert project.run("run", "--", *APP, "wrong").stdout == bare
+    assert len(project.keys()) == 15 + 3
+    assert not project.json("verify", "--rebuild")["problems"]
+
+
+@needs_its_compilers
+def test_a_variable_that_it_did_not_record_sets_its_entries_aside(project, deployed):
+    for env in ({"NV_NVVM_VERSION": "nvvm-latest"}, {"EDG_BASE": "/absent"}):
+        bare = project.run(program=APP, env=env).stdout
+        assert project.run("run", "--", *APP, env=env).stdout == bare

@@ -70,7 +70,7 @@ def test_only_the_entries_that_it_may_have_got_wrong_miss(project):
         assert project.build(arch="compute_90", cupy_defaults=False, **arguments).status == "cached"
     renamed = shutil.copy("named.cu", "other.cu")
     outcome = project.build(renamed, "compute_90", options=["-dc"], cupy_defaults=False)
-    assert b"_other_cu_" in outcome.binary and "0.1.0" in outcome.reason
+    assert b"_other_cu_" in outcome.binary and "an earlier kcache" in outcome.reason
 
 
 def test_an_entry_that_another_nvrtc_built_under_this_ones_name_misses(project):
@@ -80,6 +80,8 @@ def test_an_entry_that_another_nvrtc_built_under_this_ones_name_misses(project):
     (path,) = project.entry_files()
     entry = entryfile.decode(path.read_bytes())
     path.write_bytes(
-        entryfile.encode(replace(entry, binary=entry.binary.replace(b", V1", b", V2")))
+        entryfile.encode(
+            replace(entry, binary=entry.binary.replace(b", V1", b", V2"), unset_variables=None)
+        )
     )
     assert [project.build(arch="compute_90").status for _ in range(2)] == ["built", "cached"]

@@ -14,12 +14,12 @@ from kcache.model import targets
 from kcache.model.client import Profile
 from kcache.model.request import NO_FOLDER, UNNAMED, Job, Part, Site
 from kcache.support import text
-from kcache.support.errors import UsageError
+from kcache.support.errors import Cause, Uncacheable
 from kcache.tools import tool
 from kcache.tools.tool import Call
 
 
-def nvrtc_job(call: NvrtcCall, profile: Profile, name: str) -> tuple[Job, Site]:
+def nvrtc_job(call: NvrtcCall, profile: Profile, name: str) -> Job:
     """See `nvrtc_calls.job`."""
     try:
         site = Site(cwd=os.getcwd())
@@ -39,10 +39,10 @@ def nvcc_job(call: NvccCall, profile: Profile, name: str) -> Job:
     nvcc = tool.named(profile.compiler.tool)
     given, folders, other_targets = nvcc.parse(call.options)
     if other_targets or call.is_separate != (SEPARATE in given) or call.emit == "ltoir":
-        raise UsageError("its options ask for another output than CuPy does")
+        raise Uncacheable(Cause.OUTPUT, "its options ask for another output than CuPy does")
     # CuPy runs nvcc in a new, empty folder, where a relative path leads nowhere unless it goes up.
     if any(".." in folder for folder in folders if not folder.startswith("/")):
-        raise UsageError("a relative -I folder starts in CuPy's temporary folder")
+        raise Uncacheable(Cause.OPTION, "a relative -I folder starts in CuPy's temporary folder")
     site = Site(search=tuple(text.absolute(f, "/") for f in folders if f.startswith("/")))
     site = profile.marked(site._replace(line=_saved_source(call.source)))
     arch, emit = targets.with_output(targets.combined([f"sm_{call.capability}"]), call.emit)

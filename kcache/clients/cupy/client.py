@@ -9,7 +9,7 @@ from kcache.model.reasons import Finding, Health
 from kcache.model.request import Compiler, Hints, Stamp
 from kcache.support.cached import cached
 from kcache.support.errors import INSTALL_HINT, CompilerReplacedError, NoCompilerError
-from kcache.tools import library_identity
+from kcache.tools import library_identity, variables
 from kcache.tools import tool as tools
 
 NVRTC, NVCC, LINKER = "nvrtc", "nvcc", "nvjitlink"
@@ -85,12 +85,15 @@ def _for_nvrtc(afresh: bool) -> Profile:
 
 
 def _or_absent(tool: str, find: Callable[[], Compiler]) -> Compiler:
+    """Return the library with this process's variables, or a stand-in if it is not installed."""
     try:
-        return find()
+        compiler = find()
     except CompilerReplacedError:
         raise
     except NoCompilerError as error:
-        return Compiler.absent(tool, str(error))
+        compiler = Compiler.absent(tool, str(error))
+    followed = tools.named(tool).followed_variables
+    return variables.with_values(compiler, variables.values_of(followed, [os.environ]))
 
 
 class CupyClient:
@@ -183,7 +186,10 @@ def _verdict(profile: Profile) -> tuple[Health, str, str | None]:
     remedy = f"put {os.path.dirname(profile.compiler.path)} on LD_LIBRARY_PATH, or upgrade CuPy"
     if not (library := installation.nvrtc_that_cupy_loads()):
         return Health.FAULT, f"{version} can't load NVRTC", remedy
-    if tools.named(NVRTC).identify(library).identity != profile.compiler.identity:
+    if (
+        _or_absent(NVRTC, lambda: tools.named(NVRTC).identify(library)).identity
+        != profile.compiler.identity
+    ):
         return Health.FAULT, f"{version} loads another NVRTC: {library}", remedy
     if not version.startswith(_SUPPORTED):
         return Health.NOTE, f"{version} is not among 13.6 to 14.3", _UNKNOWN

@@ -5,6 +5,7 @@ import logging
 import os
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 
 from kcache.clients import callers, nvrtc_calls
@@ -17,11 +18,13 @@ from kcache.clients.fallback import Declined, Fallback
 from kcache.clients.nvrtc_calls import NvrtcCall
 from kcache.engine.engine import Engine
 from kcache.inputs.naming import first_kernel
+from kcache.model.client import Profile
+from kcache.model.entry import Entry
 from kcache.model.reasons import Bypass
-from kcache.model.request import Job
-from kcache.support import run_link
-from kcache.support.errors import KcacheError, LoadError, UsageError
-from kcache.tools import tool
+from kcache.model.request import NO_FOLDER, UNNAMED, Job
+from kcache.support import run_link, text
+from kcache.support.errors import Cause, KcacheError, LoadError, Uncacheable, UsageError
+from kcache.tools import tool, variables
 from kcache.tools.log import relocated
 from kcache.tools.nvrtc import options as nvrtc_options
 
@@ -38,7 +41,7 @@ def install(engine: Engine, client: CupyClient) -> None:
         client.keeps_compiler = True
         patches.patch(DropIn(engine, client))
         return
-    if run_link.audit_library():  # which will see its compiles, unless its own cache has them
+    if run_link.hook_library():  # which will see its compiles, unless its own cache has them
         os.environ["CUPY_CACHE_IN_MEMORY"] = "1"
         return
     problem = "kcache does not recognise this CuPy (it knows 13.6 to 14.3)"
@@ -55,6 +58,8 @@ class DropIn:
         self._engine = engine
         self._client = client
         self._fallback = Fallback(engine, "CuPy")
+        followed = tool.named(NVRTC).followed_variables
+        self._variables_at_start: str | None = variables.values_of(followed, [os.environ])
         cupy_folder = os.path.dirname(sys.modules["cupy"].__file__ or "")
         self._read_ahead = ReadAhead(engine.stores, cupy_folder)
 
@@ -64,12 +69,13 @@ class DropIn:
         if jitify or "-DCUPY_USE_JITIFY" in options:
             return Declined(Bypass.JITIFY)
         if backend not in (NVRTC, NVCC):
-            return Declined(Bypass.OPTIONS)
+            return Declined(Bypass.OPTIONS, cause=Cause.COMPILER)
         try:
             parsed = tool.named(backend).parse(options).options
         except UsageError as error:
-            return Declined(Bypass.OPTIONS, str(error))
-        return Declined(Bypass.OPTIONS) if nvrtc_options.LTO in parsed and not lto else None
+            return Declined.of(error)
+        is_wrong_output = nvrtc_options.LTO in parsed and not lto
+        return Declined(Bypass.OPTIONS, cause=Cause.OUTPUT) if is_wrong_output else None
 
     def compile(self, call: NvrtcCall | NvccCall, only_if_known: bool) -> Compiled | Declined:
         self._read_ahead.stop()
@@ -85,25 +91,41 @@ class DropIn:
         if isinstance(call, NvccCall):
             job = calls.nvcc_job(call, profile := self._client.profile(NVCC), name)
         else:
-            job, as_written = calls.nvrtc_job(call, profile := self._client.profile(NVRTC), name)
+            job = calls.nvrtc_job(call, profile := self._client.profile(NVRTC), name)
+            self._check_variables(profile)
             # The job lacks what was overridden or dropped, and NVRTC may have a remark on that.
             is_verbatim = nvrtc_options.is_verbatim(call.options)
             if (remarks := "" if is_verbatim else nvrtc_patches.remarks_on(call.options)) is None:
-                raise UsageError("NVRTC refuses its options")
+                raise Uncacheable(Cause.REJECTED_OPTION, "NVRTC refuses its options")
         job = job.stamped(*caller.stamps, *(profile.stamps if job.is_generated else ()))
         if only_if_known and not self._is_known(job):
             return None
-        entry = self._engine.get(job).entry
-        if remarks is None:
+        if isinstance(call, NvccCall):
+            entry = self._engine.get(job, check=partial(_check_nvcc_entry, job=job)).entry
             said = relocated(entry.log, entry.built.site, job.site)
         else:
-            nvrtc_calls.check_self_include(entry, as_written.file)
-            said = nvrtc_calls.log(entry.log, entry.built.site, job.site, as_written, remarks)
+            entry = self._engine.get(job, check=partial(nvrtc_calls.check_entry, job=job)).entry
+            # CuPy may have named the source by a temporary path, which the job has only the end of.
+            named = job.site.name.startswith(NO_FOLDER) and call.name != UNNAMED
+            here = job.site._replace(file=call.name) if named else job.site
+            said = nvrtc_calls.log(entry.log, entry.built.site, here, remarks or "")
+        for fd, written in ((1, entry.stdout), (2, entry.stderr)):
+            if written:
+                with suppress(OSError):
+                    os.write(fd, text.encode(written))
+        said = text.encode(said).decode(errors="replace")
         if entry.refused:
-            if not all(map(tool.of(job).is_recordable, job.request.options)):
-                raise UsageError("an option that kcache does not know may be the cause")
             raise entry.refusal(job.name, said)
         return Compiled(entry.binary, entry.lowered_names, said, job)
+
+    def _check_variables(self, profile: Profile) -> None:
+        """Raise Uncacheable once a variable has changed, since NVRTC may have read either value."""
+        followed = tool.named(NVRTC).followed_variables
+        seen = {self._variables_at_start, profile.compiler.variables}
+        if len(seen | {variables.values_of(followed, [os.environ])}) > 1:
+            self._variables_at_start = None
+            problem = f"{' or '.join(followed)} has changed since CuPy was imported"
+            raise Uncacheable(Cause.VARIABLE, problem)
 
     def _is_known(self, job: Job) -> bool:
         """A stale entry counts, since CuPy's own copy would be just as stale."""
@@ -128,11 +150,16 @@ class DropIn:
     def may_do_without_nvrtc(self) -> bool:
         return self._engine.has_remote or not self._engine.stores.are_empty()
 
-    def bypassed(self, reason: Bypass) -> None:
-        self._fallback.count(reason)
+    def bypassed(self, declined: Declined) -> None:
+        self._fallback.count(declined)
 
     def before_stock_compile(self, source: str, declined: Declined) -> None:
         self._fallback.permit(_name(source, callers.nearest()), declined)
+
+
+def _check_nvcc_entry(entry: Entry, job: Job) -> None:
+    if entry.refused and not all(map(tool.of(job).is_recordable, job.request.options)):
+        raise Uncacheable(Cause.REJECTED_OPTION, "an option that kcache does not know may be wrong")
 
 
 def _name(source: str, caller: Caller) -> str:

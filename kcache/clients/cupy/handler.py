@@ -5,7 +5,6 @@ from typing import NamedTuple, Protocol
 
 from kcache.clients.fallback import Declined
 from kcache.clients.nvrtc_calls import NvrtcCall
-from kcache.model.reasons import Bypass
 from kcache.model.request import Job
 
 
@@ -50,5 +49,5 @@ class Handler(Protocol):
         """Whether a kernel that release 0.1.0 left to CuPy may still come from CuPy's cache."""
 
     def may_do_without_nvrtc(self) -> bool: ...
-    def bypassed(self, reason: Bypass) -> None: ...
+    def bypassed(self, declined: Declined) -> None: ...
     def before_stock_compile(self, source: str, declined: Declined) -> None: ...

@@ -129,8 +129,9 @@ def folders(package: str, version: str, compiler: str) -> Folders:
     release, cuda = library_identity.release(version), library_identity.release(compiler)
     if release >= (14, 3):
         return Folders(cccl, (*_runtime_headers(), bundled))
-    has_own_runtime = cuda in ((12, 0), (12, 1))
-    after = [bundled, *[f"{bundled}/cupy/_cuda/cuda-12"] * has_own_runtime]
+    # Up to 14.0, CuPy brings a few of the runtime's headers for these releases, and adds no others.
+    has_own_runtime = cuda in ((12, 0), (12, 1)) and release < (14, 1)
+    after = [bundled, f"{bundled}/cupy/_cuda/cuda-12"] if has_own_runtime else [bundled]
     if release < (14,):
         after += [
             *(f"{root}/include" for root in cuda_path_of_cupy_13()),

@@ -6,6 +6,7 @@ from typing import Any
 
 from kcache.clients.cupy.handler import Handler
 from kcache.clients.cupy.routing import cupy_compiler, route, wrap
+from kcache.clients.fallback import Declined
 from kcache.model.reasons import Bypass
 
 
@@ -44,7 +45,7 @@ class _LinkState:
         compiled, route.compiled = route.compiled, None
         if compiled and (linked := self._handler.link(compiled)):
             return linked
-        self._handler.bypassed(Bypass.DEVICE_LINKING)
+        self._handler.bypassed(Declined(Bypass.DEVICE_LINKING))
         state = self._by_the_driver()
         state.add_ptr_data(*self._code)
         state.add_ptr_file(cupy_compiler()._get_cudadevrt_path())

@@ -11,7 +11,7 @@ from kcache.clients.native.aside import unseen
 from kcache.clients.nvrtc_calls import STOP, NvrtcCall, remarks_in
 from kcache.model.reasons import Bypass
 from kcache.model.request import UNNAMED
-from kcache.support.errors import RefusedError
+from kcache.support.errors import Cause, RefusedError
 
 _EMITS = {"cubin": "cubin", "ptx": "ptx", "lto": "ltoir"}
 
@@ -68,7 +68,7 @@ def _call_of(program: Any, options: tuple[str, ...]) -> NvrtcCall | Declined:
     if program.kcache_has_headers:
         return Declined(Bypass.JITIFY)
     if program.method not in _EMITS:
-        return Declined(Bypass.OPTIONS)
+        return Declined(Bypass.OPTIONS, cause=Cause.OUTPUT)
     names = program.name_expressions or ()
     return NvrtcCall(program.src, program.name, options, _EMITS[program.method], names)
 

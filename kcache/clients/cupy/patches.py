@@ -70,7 +70,7 @@ def _patch_modules(handler: Handler) -> None:
         given = by_name(original, args, kwargs)
         backend, options, lto = given["backend"], given["options"], given.get("to_ltoir", False)
         if declined := handler.declines(backend, given["jitify"], options, lto):
-            handler.bypassed(declined.reason)
+            handler.bypassed(declined)
             return by_itself(original, given, declined)
         is_linked = not lto and (
             compiler._is_cudadevrt_needed(options) or given.get("enable_cooperative_groups")
@@ -82,7 +82,7 @@ def _patch_modules(handler: Handler) -> None:
                     return through_kcache(original, given)
                 with suppress(NotStored):
                     module = by_itself(original, given, Declined(reason))
-                    handler.bypassed(reason)
+                    handler.bypassed(Declined(reason))
                     return module
         return through_kcache(original, given)
 

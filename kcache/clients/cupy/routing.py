@@ -80,6 +80,6 @@ def answer(handler: Handler, source: str, call: NvrtcCall | NvccCall | Declined)
     if route.only_looks:
         raise NotStored
     if not route.declined:
-        handler.bypassed(result.reason)
+        handler.bypassed(result)
     handler.before_stock_compile(source, result)
     return None

@@ -11,10 +11,10 @@ from kcache.support import run_link
 @contextmanager
 def unseen() -> Iterator[None]:
     """It holds for this thread alone."""
-    if not (audit := run_link.audit_library()):
+    if not (hook := run_link.hook_library()):
         yield
         return
-    stand_aside = ctypes.CDLL(f"{os.path.dirname(audit)}/client.so").kcache_stand_aside
+    stand_aside = ctypes.CDLL(f"{os.path.dirname(hook)}/client.so").kcache_stand_aside
     stand_aside(1)
     try:
         yield

@@ -21,29 +21,45 @@ class Given(StrEnum):
     FUNCTION = "f"  # its name
     ADDRESSES = "a"  # of the function, and of its caller
     FOLDER = "c"  # the working directory
+    PROCESS = "p"  # tells the process from an earlier one with the same id
+    ENVIRONMENT = "v"  # at the start of a link, at the compiler's loading, and last the present one
     NOT_UNDERSTOOD = "y"  # a function's name, or nothing for a private one
+    SECONDS_LOST = "z"  # the SECONDS_SAVED of a hit that the real library has compiled after all
     OPTION = "o"
     SOURCE = "s"
     NAME = "n"  # of the source, or of a link's input
     HEADER = "h"
     HEADER_NAME = "i"
     EXPRESSION = "e"  # a name expression
+    LINK = "l"  # its handle
+    CHAIN = "x"  # of the inputs that this call leaves out; only a call that adds an input has one
+    IS_LIVE = "g"  # the real library has compiled the link's PTX
     KIND = "k"  # this starts a link's input, which has one of the next two
     DATA = "d"
-    STAMP = "t"  # of its file
+    FILE_DATA = "t"  # what its file held when it was added
 
 
 class Answered(StrEnum):
-    """The fields of an answer. From CUBIN on, each is a getter's status and then its output."""
+    """The fields of an answer. From CUBIN on, each is what `output` returns."""
 
     STATUS = "S"  # with none, the real library compiles
-    WARNINGS = "W"  # for stderr
+    WARNINGS = "W"  # kcache's own, for stderr
+    STDOUT = "O"  # what the compiler wrote there
+    STDERR = "D"
+    SECONDS_SAVED = "Z"  # as text
     LOWERED_NAME = "E"  # a name expression, a NUL, and its lowered name
+    NEXT_CHAIN = "X"  # the input may be held back, and this is the chain with it
+    SEND_ALL = "A"  # ask again, with every input of the link
     CUBIN = "C"
     PTX = "P"
     LTO_IR = "I"
     LOG = "L"
     ERROR_LOG = "R"  # of a link
+
+
+def output(written: bytes, size: int | None = None, status: bytes = SUCCESS) -> bytes:
+    """Return a getter's status, the size that it reports, and the bytes that it writes."""
+    return status + struct.pack("<Q", len(written) if size is None else size) + written
 
 
 def texts(fields: Iterable[Field], letter: Given) -> list[str]:

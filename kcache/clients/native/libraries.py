@@ -3,13 +3,14 @@
 import os
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from kcache.inputs import portable
 from kcache.model.client import Profile
 from kcache.model.request import Compiler
-from kcache.support import packages, shared_libraries
+from kcache.support import caller, packages, shared_libraries
 from kcache.support.errors import NoCompilerError
+from kcache.tools import library_identity, variables
 from kcache.tools import tool as tools
 
 _SONAME = r"lib(nvrtc|nvJitLink)[\w.-]*?\.so\.\d+"
@@ -34,7 +35,17 @@ def profile(tool: str, name: str, path: str = "") -> Profile:
         compiler = tools.named(tool).identify(os.path.realpath(path))
     except NoCompilerError as error:
         return Profile("", Compiler.absent(tool, str(error)), library=name)
+    values = variables.values_of(tools.named(tool).followed_variables, caller.environments())
+    compiler = variables.with_values(compiler, values)
     return Profile("", compiler, library=name, root=shared_libraries.cuda_root(path))
+
+
+def with_builtins(nvrtc: Compiler, loaded: Iterable[str]) -> Compiler:
+    """Return NVRTC with the companion library that its program has loaded from another folder."""
+    release = r"\.".join(map(str, library_identity.release(nvrtc.identity)))
+    path = next((each for each in loaded if re.search(rf"\.so\.{release}(\.|$)", each)), "")
+    is_beside = os.path.dirname(path) == os.path.dirname(nvrtc.path)
+    return nvrtc if is_beside else nvrtc._replace(builtins=path)
 
 
 def _places(name: str) -> Iterator[str]:

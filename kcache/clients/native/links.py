@@ -2,18 +2,21 @@
 
 import os
 import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import NamedTuple
 
-from kcache.clients.native.fields import SUCCESS, Answered, Field, Given, texts
+from kcache.clients.native.fields import SUCCESS, Answered, Field, Given, output, texts
+from kcache.engine.engine import Engine
 from kcache.model import targets
 from kcache.model.client import Profile
 from kcache.model.entry import Entry
 from kcache.model.request import Job, Part, Site, content_digest
+from kcache.service.connection import Cancel
 from kcache.support import text
-from kcache.support.errors import UsageError
-from kcache.tools.includes import NOWHERE, Replay
-from kcache.tools.nvjitlink import inputs
-from kcache.tools.nvjitlink.inputs import Input
+from kcache.support.errors import Cause, Uncacheable
+from kcache.tools import library_identity
+from kcache.tools.nvjitlink import chain, inputs
 from kcache.tools.nvjitlink.tool import TOOL as LINKER
 from kcache.tools.tool import Call
 
@@ -27,75 +30,141 @@ _GETTERS = {
 Makers = Mapping[str, tuple[Job, str]]  # by the digest of an output: its job, and its kind
 
 
+class _Added(NamedTuple):
+    """An input as the program added it."""
+
+    kind: str
+    name: str | None  # for a file, its path
+    data: bytes
+    is_file: bool
+
+
 def adds_an_input(fields: list[Field]) -> bool:
-    """Then the question is only whether nvJitLink would take the last one."""
-    return b"nvJitLinkAdd" in dict(fields)[Given.FUNCTION]
+    """Then the question is only whether nvJitLink would take the last one in silence."""
+    return any(letter == Given.CHAIN for letter, _ in fields)
 
 
-def job(fields: list[Field], profile: Profile, site: Site, makers: Makers) -> Job:
-    """Raises UsageError for a call that is best left to the real library."""
-    parsed = LINKER.parse(texts(fields, Given.OPTION))
-    if len(parsed.targets) != 1 or not parsed.targets[0].startswith("sm_"):
-        raise UsageError("its options name no single GPU")
-    emit = "ptx" if "-ptx" in parsed.options else "cubin"
-    if adds_an_input(fields):
-        last = max(n for n, (letter, _) in enumerate(fields) if letter == Given.KIND)
-        fields, emit = fields[last:], targets.ADDED
-    listed, binaries, files = _inputs(fields, site.cwd)
-    site = site._replace(search=tuple(dict.fromkeys(map(os.path.dirname, files))))
-    if [Replay(site).find("search", NOWHERE, os.path.basename(f)).path for f in files] != files:
-        raise UsageError("two of its files have one name")
-    made = ((name, makers.get(content_digest(data))) for name, data in binaries.items())
-    parts = tuple(Part(name, *maker) for name, maker in made if maker)
-    kernel = parts[0].job.name.partition("@")[0] if parts else "link"
-    arch, _ = targets.with_output(targets.combined(parsed.targets), emit)
-    source, site = inputs.listed(listed), profile.marked(site)
-    call = Call(
-        profile.compiler, f"{kernel}@{site.client}", source, parsed.options, arch, emit, site
-    )
-    return LINKER.job(call._replace(binaries=binaries))._replace(parts=parts)
+class Link:
+    """The inputs and the options of one call. Raises UsageError to leave it to the real library."""
+
+    def __init__(self, fields: list[Field], profile: Profile, site: Site) -> None:
+        self._parsed = LINKER.parse(texts(fields, Given.OPTION))
+        if len(self._parsed.targets) != 1 or not self._parsed.targets[0].startswith("sm_"):
+            raise Uncacheable(Cause.OPTION, "its options name no single GPU")
+        self._added = list(_added(fields))
+        self._profile, self._site = profile, site
+        self._files: dict[str, bytes] = {}  # those that a job names by their paths
+
+    def job(self, makers: Makers) -> Job:
+        emit = "ptx" if "-ptx" in self._parsed.options else "cubin"
+        return self._job(self._added, emit, makers, may_name_files=True)
+
+    def _job(self, added: list[_Added], emit: str, makers: Makers, may_name_files: bool) -> Job:
+        """A file that is still as it was added is named, so that a recording need not hold it."""
+        cwd, listed, binaries, spelled = self._site.cwd, [], {}, []
+        for number, (kind, name, data, is_file) in enumerate(added):
+            path = text.absolute(name or "", cwd)
+            if is_file and may_name_files and self._can_name(path, data):
+                listed.append(inputs.Input(kind, os.path.basename(path), is_file=True))
+                self._files[path] = data
+                spelled.append(name or "")
+            else:
+                listed.append(inputs.Input(kind, name))
+                binaries[str(number)] = data.rstrip(b"\0") if kind == "ptx" else data
+        site = self._site._replace(search=_folders(self._files)).with_spellings(spelled, cwd)
+        made = ((name, makers.get(content_digest(data))) for name, data in binaries.items())
+        parts = tuple(Part(name, *maker) for name, maker in made if maker)
+        kernel = parts[0].job.name.partition("@")[0] if parts else "link"
+        arch, _ = targets.with_output(targets.combined(self._parsed.targets), emit)
+        arguments = (inputs.listed(listed), self._parsed.options, arch, emit)
+        call = Call(self._profile.compiler, f"{kernel}@{site.client}", *arguments)
+        call = call._replace(site=self._profile.marked(site), binaries=binaries)
+        return LINKER.job(call)._replace(parts=parts)
+
+    def _can_name(self, path: str, data: bytes) -> bool:
+        """A job finds a file by its last name in a list of folders, which must lead to this."""
+        folders = _folders([*self._files, path])
+        earlier = folders[: folders.index(os.path.dirname(path))]
+        is_hidden = any(os.path.exists(f"{each}/{os.path.basename(path)}") for each in earlier)
+        return not is_hidden and _holds(path, data)
+
+    def check_entry(self, entry: Entry) -> None:
+        if entry.refused:  # with a status of its own
+            raise Uncacheable(Cause.FAILED_LINK, "nvJitLink refuses it")
+        for path, data in self._files.items():
+            if not _holds(path, data):
+                raise Uncacheable(Cause.LINK_INPUT, f"{path} changed while it was being linked")
+
+    def step(
+        self, earlier: str, session: str, engine: Engine, cancel: Cancel
+    ) -> tuple[bytes, bool]:
+        """Return what is to become of the last input, and whether a worker had to compile it.
+
+        `earlier` is the chain of the inputs that this call leaves out.
+        """
+        job = self._job(self._added, targets.ADDED, {}, may_name_files=False)
+        known = job._replace(request=chain.step_request(job.request, self.chain(earlier)))
+        if engine.known_step(known, cancel) or self._is_known_to_0_2_0(engine):
+            return chain.SILENT, False
+        if engine.is_frozen:
+            return chain.NOT_SILENT, False
+        job = job._replace(request=replace(job.request, paths=(earlier,)))
+        return engine.try_step(job, session, cancel).binary, True
+
+    def chain(self, earlier: str) -> str:
+        return chain.extended(earlier, (each[:3] for each in self._added))
+
+    def _is_known_to_0_2_0(self, engine: Engine) -> bool:
+        """That release stored that an input is taken, whatever came before it."""
+        job = self._job(self._added[-1:], targets.ADDED, {}, may_name_files=True)
+        found = engine.stores.find(job)
+        return bool(
+            found and found.entry.is_legacy and not found.entry.refused and engine.find(job)
+        )
 
 
 def answer(entry: Entry) -> Iterator[Field]:
-    if entry.refused:
-        raise UsageError("nvJitLink refuses it")  # with a status of its own
     yield Answered.STATUS, SUCCESS
     outputs = {entry.emit: entry.binary, **entry.other_outputs}
     for kind, letter in _GETTERS.items():
         if kind in outputs:
-            yield letter, SUCCESS + outputs[kind]
+            data = outputs[kind]
+            yield letter, output((data + b"\0")[: _written(entry, kind, len(data))], len(data))
         elif status := outputs.get(f"{kind} status"):
-            yield letter, status
+            yield letter, output(b"", status=status)
 
 
-def _inputs(fields: list[Field], cwd: str) -> tuple[list[Input], dict[str, bytes], list[str]]:
-    """The list of them, the data of some, and the paths of the others."""
+def _written(entry: Entry, kind: str, size: int) -> int:
+    """Return how many bytes the getter writes. 0.2.0 did not note that, but the release tells."""
+    if noted := entry.other_outputs.get(f"{kind} written"):
+        return int(struct.unpack("<Q", noted)[0])
+    if entry.is_legacy and kind.endswith("log"):
+        is_first = library_identity.release(entry.compiler) == (12, 0)
+        return max(0, size - 1) if is_first else max(1, size)
+    return size
+
+
+def _added(fields: list[Field]) -> Iterator[_Added]:
     groups: list[dict[str, bytes]] = []
     for letter, data in fields:
         if letter == Given.KIND:
             groups.append({})
         if groups:
             groups[-1][letter] = data
-    listed, binaries, files = [], {}, []
-    for number, group in enumerate(groups):
+    for group in groups:
         if not (kind := inputs.KINDS.get(int.from_bytes(group[Given.KIND], "little"))):
-            raise UsageError("one of its inputs is of a kind that kcache does not know")
+            raise Uncacheable(Cause.LINK_INPUT, "an input is of a kind that kcache does not know")
         name = text.decode(group[Given.NAME]) if Given.NAME in group else None
-        if is_file := Given.STAMP in group:
-            files.append(_unchanged(text.absolute(name or "", cwd), group[Given.STAMP]))
-            name = os.path.basename(files[-1])
-        else:
-            data = group[Given.DATA]
-            binaries[str(number)] = data.rstrip(b"\0") if kind == "ptx" else data
-        listed.append(Input(kind, name, is_file=is_file))
-    return listed, binaries, files
+        is_file = Given.FILE_DATA in group
+        yield _Added(kind, name, group[Given.FILE_DATA if is_file else Given.DATA], is_file)
 
 
-def _unchanged(path: str, stamp: bytes) -> str:
+def _folders(paths: Iterable[str]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(map(os.path.dirname, paths)))
+
+
+def _holds(path: str, data: bytes) -> bool:
     try:
-        status = os.stat(path)
+        return text.read_regular(path)[0] == data
     except OSError:
-        raise UsageError(f"{path} is gone since it was added") from None
-    if struct.unpack("<3Q", stamp) != (status.st_ino, status.st_size, status.st_ctime_ns):
-        raise UsageError(f"{path} has changed since it was added")
-    return path
+        return False

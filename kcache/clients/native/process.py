@@ -3,6 +3,7 @@
 import os
 import re
 from contextlib import suppress
+from functools import lru_cache
 from typing import NamedTuple
 
 from kcache.support.errors import CompilerReplacedError, InternalError
@@ -23,6 +24,7 @@ class Files(NamedTuple):
 
     library: str
     caller: str
+    builtins: tuple[str, ...] = ()  # the companions of NVRTC that the program has loaded
 
     def checked_library(self) -> str:
         if not self.library:
@@ -32,16 +34,18 @@ class Files(NamedTuple):
         return self.library
 
 
-def files_at(pid: int, *addresses: int) -> Files:
-    found = dict.fromkeys(addresses, "")
+def files_at(pid: int, library_address: int, caller_address: int) -> Files:
+    found, builtins = dict.fromkeys((library_address, caller_address), ""), []
     with suppress(OSError), open(f"/proc/{pid}/maps", errors="surrogateescape") as maps:
         for line in (line for line in maps if " r-xp " in line or " rwxp " in line):
             span, *_, path = line[:-1].split(maxsplit=5)
             start, end = (int(number, 16) for number in span.split("-"))
-            found |= {address: path for address in addresses if start <= address < end}
-    return Files(*(found[address] for address in addresses))
+            found |= {address: path for address in found if start <= address < end}
+            builtins += [path] if "/libnvrtc-builtins." in path else []
+    return Files(found[library_address], found[caller_address], tuple(builtins))
 
 
+@lru_cache(64)
 def client_name(path: str) -> str:
     """A package's name, or else that of the library or the program."""
     for pattern, name in _KNOWN:

@@ -1,75 +1,91 @@
 """`kcache run` puts this folder on PYTHONPATH, so every Python under it starts here.
 
-That may be any Python, with or without kcache. Nothing is imported until the program imports CuPy.
+That may be any Python from 2.7 on, with or without kcache, so this file has no newer syntax. It
+prints nothing and imports nothing of kcache's until the program imports CuPy.
 """
-
-from __future__ import annotations
 
 import os
 import sys
-from importlib.machinery import ModuleSpec, PathFinder
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any
+    from typing import Any  # noqa: F401 - the type comments use it
 
 
 class _AfterCupyCompiler:
     """An import hook that installs the drop-in as soon as CuPy's compiler module has run."""
 
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+    def find_spec(self, name, path=None, target=None):
+        # type: (str, Any, Any) -> Any
         spec = _find(name, path) if name == "cupy.cuda.compiler" else None
         if spec and spec.loader:
             execute = spec.loader.exec_module
 
-            def execute_and_install(module: Any) -> None:
+            def execute_and_install(module):
+                # type: (Any) -> None
                 execute(module)
                 _install()
 
-            spec.loader.exec_module = execute_and_install  # type: ignore[method-assign]
+            spec.loader.exec_module = execute_and_install
         return spec
 
 
-def _find(name: str, path: Any = None) -> ModuleSpec | None:
+def _find(name, path):
+    # type: (str, Any) -> Any
     finders = [f for f in sys.meta_path if type(f).__name__ != _AfterCupyCompiler.__name__]
     specs = (finder.find_spec(name, path) for finder in finders if hasattr(finder, "find_spec"))
     return next(filter(None, specs), None)
 
 
-def _install() -> None:
-    if _find("kcache"):
-        import gc
+def _install():
+    # type: () -> None
+    import gc
 
-        was_enabled = gc.isenabled()
-        gc.disable()  # imports make no garbage, and looking for it takes a tenth of their time
+    was_enabled = gc.isenabled()
+    gc.disable()  # imports make no garbage, and looking for it takes a tenth of their time
+    try:
+        import kcache
+
+        kcache.install()
+    except Exception as error:
+        is_absent = getattr(error, "name", "") == "kcache"
+        problem = sys.executable + " has no kcache; install it there" if is_absent else str(error)
+        if os.environ.get("KCACHE_FROZEN") == "1":
+            raise RuntimeError("CuPy can't run frozen: " + problem)  # noqa: B904
+        sys.stderr.write("kcache: warning: " + problem + "; CuPy runs without the drop-in\n")
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def _load_hook():
+    # type: () -> None
+    """Load the C library if LD_PRELOAD has not, as when a script has set that for jemalloc."""
+    hook = os.environ.get("KCACHE_RUN_HOOK")
+    if hook and "/hook.so" not in os.environ.get("LD_PRELOAD", ""):
         try:
-            import kcache
+            import ctypes
 
-            kcache.install()
-        finally:
-            if was_enabled:
-                gc.enable()
-    elif os.environ.get("KCACHE_FROZEN") == "1":
-        raise RuntimeError(f"{sys.executable} has no kcache, so it can't run CuPy frozen")
+            ctypes.CDLL(hook, ctypes.RTLD_GLOBAL)
+        except (ImportError, OSError):  # this Python is for another machine, or has no ctypes
+            pass
 
 
-def _run_next_sitecustomize() -> None:
-    spec = PathFinder.find_spec("sitecustomize")
-    if spec and spec.loader:
-        from importlib.util import module_from_spec
-
-        module = sys.modules["sitecustomize"] = module_from_spec(spec)
-        spec.loader.exec_module(module)
+def _run_next_sitecustomize():
+    # type: () -> None
+    """Run the one that this file hides, and let it have its place among the modules."""
+    ours = sys.modules.pop("sitecustomize")
+    try:
+        __import__("sitecustomize")
+    except ImportError as error:
+        sys.modules["sitecustomize"] = ours
+        if "sitecustomize" not in str(error):
+            raise
 
 
 _here = os.path.dirname(os.path.abspath(__file__))
 sys.path[:] = [folder for folder in sys.path if os.path.abspath(folder) != _here]
-sys.meta_path.insert(0, _AfterCupyCompiler())
-try:
-    _run_next_sitecustomize()
-finally:
-    if not _find("kcache"):
-        sys.stderr.write(
-            f"kcache: warning: {sys.executable} has no kcache, so it runs without the cache;"
-            " install kcache in its environment\n"
-        )
+if sys.version_info >= (3, 4):  # noqa: UP036
+    sys.meta_path.insert(0, _AfterCupyCompiler())
+_load_hook()
+_run_next_sitecustomize()

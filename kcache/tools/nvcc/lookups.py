@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from kcache.model.entry import ABSENT, SOURCE, Copy, Header, Includes, Lookup
 from kcache.model.request import Request
 from kcache.support import text
-from kcache.tools.includes import Read, folder_of, site_name
+from kcache.tools.includes import Read, folder_of
 from kcache.tools.nvcc import options
 from kcache.tools.nvcc.replay import GccReplay, portable
 from kcache.tools.nvcc.tracer import Tracer
@@ -29,6 +29,8 @@ def derive(
         record.ask("absolute" if spelling[0] == "/" else "first", SOURCE, text.to_path(spelling))
     for spelling in sorted(trace.searched):
         record.ask("search", SOURCE, spelling)
+    for spelling in sorted(tracer.relative):  # a variable has named a relative folder
+        record.ask("cwd", SOURCE, spelling)
     # CPATH and -isystem name folders that are no part of the site, so those places count by path.
     roots = tuple(f"{each}/" for each in (folder_of(site.origin), site.cwd, *site.search) if each)
     elsewhere = {path for path in trace.probed if not path.startswith(roots)}
@@ -39,7 +41,7 @@ def derive(
     tops = b"|".join({re.escape(os.fsencode(root.split("/")[1])) for root in roots})
     may_be_absolute = record.has_computed_include and record.mentions(rb"(?<![\w./])/(%s)\b" % tops)
     if named_by_the_user or may_be_absolute:
-        record.ask("site", SOURCE, site_name(site))
+        record.tie_to_site()
     includes, copies = record.finish()
     headers, lookups = [*includes.headers], [*includes.lookups]
     # The user's own spellings are for a machine with no nvcc, where its root is not known.

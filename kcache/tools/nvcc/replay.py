@@ -7,7 +7,7 @@ tries in its own folders, or in nvcc's, is a `system` lookup.
 import os
 from collections.abc import Iterable, Iterator
 
-from kcache.model.entry import ABSENT, SOURCE, Includes, Kind, Lookup
+from kcache.model.entry import ABSENT, SOURCE, Includes, Lookup
 from kcache.model.request import Site, content_digest
 from kcache.support import text
 from kcache.tools.includes import Difference, File, Mismatch, Place, Read, Replay
@@ -44,7 +44,7 @@ class GccReplay(Replay):
         digest = content_digest(file.raw) if b"\r\r\n" in file.raw else file.digest
         return file._replace(identity=identity, digest=digest)
 
-    def places(self, kind: Kind, asker: Place, spelling: str) -> Iterator[tuple[str, int | None]]:
+    def places(self, kind: str, asker: Place, spelling: str) -> Iterator[tuple[str, int | None]]:
         for path, onward in super().places(kind, asker, spelling):
             yield path, 0 if onward is None and kind == "first" else onward
 

@@ -16,8 +16,8 @@ from kcache.support.errors import (
     NoCompilerError,
     UnknownTargetError,
 )
-from kcache.tools import ptxas
-from kcache.tools.includes import File, read_header, site_name
+from kcache.tools import conditions, ptxas, variables
+from kcache.tools.includes import File, read_header
 from kcache.tools.line_paths import line_directive
 from kcache.tools.nvcc import options, toolchain
 from kcache.tools.nvcc.lookups import derive
@@ -51,6 +51,7 @@ class NvccRunner:
         self._toolchain = toolchain.of(compiler.path)
         self._stamp = toolchain.stamp(compiler.path)
         self._variables = {**self._toolchain.variables, **_FIXED_VARIABLES}
+        self._overridden = toolchain.overridden_variables(self._toolchain.root)
         self._scratch = scratch
         self._system_folders: dict[str, str] = {}
         try:
@@ -97,7 +98,7 @@ class NvccRunner:
 
     def run(self, job: Job, terms: Terms) -> Product:
         request, site, binary = job.request, job.site, b""
-        with self._folder(line_directive(site, request.source) + request.source) as folder:
+        with self._folder(_line_directive(site) + request.source) as folder:
             tracer = Tracer(Trace(site, terms.stand_ins), folder, self._system_folders_at(site))
             log, status = "", 0
             for step in self._steps(job, tracer.beacon):
@@ -106,9 +107,13 @@ class NvccRunner:
                     log += said.replace(f"{folder}/", "").replace(f"{NO_FOLDER}/", "")
             with suppress(FileNotFoundError), open(f"{folder}/out", "rb") as file:
                 binary = b"" if status else file.read()
+            read = variables.logged(tracer.variables_log)
+            unset = tuple(name for name in read if name not in self._overridden)
         self._raise_unless_answered(job, tracer, status, log, binary)
         log, report = ptxas.split_off_report(log, request.options)
-        product = Product({request.emit: binary} if binary else {}, None, log=log)
+        product = Product(
+            {request.emit: binary} if binary else {}, None, log=log, unset_variables=unset
+        )
         product = product._replace(report=report if binary else "")
         if not (self.features.tracks_includes and self._saw_it_all(tracer)):
             return product
@@ -117,8 +122,11 @@ class NvccRunner:
         folders = list(dict.fromkeys(self._system_folders.values()))
         includes, copies = derive(tracer, request, self._toolchain.root, folders, _read_system)
         if options.embeds_paths(options.parse(shlex.split(self._toolchain.flags)).options):
-            includes = includes.with_condition("site", site_name(site))
-            includes = includes.with_condition("called", site.called)
+            includes = conditions.added(includes, ("site", "called"), site)
+        texts = (request.source, *request.options, *(copy.text for copy in copies.values()))
+        if any("__FILE__" in each or "__BASE_FILE__" in each for each in texts):
+            spelled = ("source name", "own folders") if copies else ()
+            includes = conditions.added(includes, ("called", *spelled), site)
         return product._replace(includes=includes, copies=copies)
 
     def _system_folders_at(self, site: Site) -> Mapping[str, str]:
@@ -155,6 +163,12 @@ class NvccRunner:
             raise UnknownTargetError.of(job.compiler.name, job.request.arch, known)
         if not binary and (status <= 0 or not log or status in _SIGNALLED or _MISHAP.search(log)):
             raise InternalError(failed, log or f"nvcc ended with status {status}, and made nothing")
+
+
+def _line_directive(site: Site) -> str:
+    """gcc is told the source's absolute path, so a string gets its shorter name from a `#line`."""
+    is_string = not (site.file or site.line)
+    return f'#line 1 "{SOURCE_NAME}"\n' if is_string else line_directive(site)
 
 
 class _WithTheSystem(Trace):

@@ -1,15 +1,15 @@
 """nvcc behind the seam for tools."""
 
-import shlex
-from collections.abc import Iterable, Mapping
+import os
+from collections.abc import Iterable, Mapping, Sequence
 
 from kcache.model.entry import Entry
 from kcache.model.request import NO_FOLDER, Compiler, Job, Request, Site
 from kcache.support import text
-from kcache.support.errors import NoCompilerError, UsageError
+from kcache.support.errors import Cause, NoCompilerError, Uncacheable, UsageError
 from kcache.tools.includes import Read, Replay
 from kcache.tools.line_paths import without_line_path
-from kcache.tools.nvcc import options, toolchain
+from kcache.tools.nvcc import options, toolchain, variables
 from kcache.tools.nvcc.replay import GccReplay
 from kcache.tools.tool import Call, Cost, Parsed, Runner, Tool
 
@@ -20,6 +20,7 @@ class NvccTool:
     """See `Tool`."""
 
     environment: Mapping[str, str] = {}
+    followed_variables: Sequence[str] = (*toolchain.INPUT_VARIABLES, *toolchain.FINDING_VARIABLES)
 
     def identify(self, path: str) -> Compiler:
         return toolchain.identify(path)
@@ -36,13 +37,13 @@ class NvccTool:
         # gcc would take the first of \r\r\n for a line end of its own.
         canonical = text.canonical_string(call.source, call.name)
         source, line = without_line_path(call.source if "\r\r\n" in call.source else canonical)
-        cwd = call.site.cwd if options.values(given, "--pre-include") else ""
+        compiler = _with_its_host(call.compiler, given)
+        relative = () if compiler.missing else _checked_relative_paths(compiler.path, call.site)
+        cwd = call.site.cwd if relative or options.values(given, "--pre-include") else ""
         site = call.site._replace(line=line or call.site.line, cwd=cwd, tool=toolchain.NAME)
         site = site._replace(name="" if site.file else f"{NO_FOLDER}/{options.SOURCE_NAME}")
         paths = (site.file, site.line, cwd, *site.search) if options.embeds_paths(given) else ()
         request = Request(source, given, call.arch, call.emit, paths=paths)
-        if not (compiler := _with_its_host(call.compiler, given)).missing:
-            _check_toolchain(compiler.path)
         return Job(request, site, call.name, compiler, call.hints)
 
     def needs_linking(self, request: Request) -> bool:
@@ -57,7 +58,16 @@ class NvccTool:
         return Cost(_SECONDS * (1 + is_separate) + len(job.request.source) / 50_000)
 
     def doubt(self, entry: Entry, job: Job) -> str:
-        return ""
+        """0.2.0 did not look in the relative folders that variables name."""
+        if not (entry.is_legacy and job.site.cwd) or job.compiler.missing:
+            return ""
+        folders = variables.relative_paths(job.compiler.path)
+        searched = [x.spelling for x in entry.inputs.includes.lookups if x.kind == "search"]
+        paths = (os.path.join(job.site.cwd, each, name) for each in folders for name in searched)
+        return "a relative folder in a variable" if any(map(os.path.isfile, paths)) else ""
+
+    def companions(self, entry: Entry) -> Sequence[Entry]:
+        return ()
 
     def start(self, compiler: Compiler, scratch: str) -> Runner:
         from kcache.tools.nvcc.runner import NvccRunner
@@ -79,13 +89,15 @@ def _check(call: Call, given: tuple[str, ...]) -> None:
         options.check_folder(folder)
 
 
-def _check_toolchain(path: str) -> None:
-    if script := (found := toolchain.of(path)).obscure_script:
-        raise UsageError(f"kcache can't tell what the script {script} does; name the real program")
-    try:
-        options.parse(shlex.split(found.flags))
-    except (UsageError, ValueError) as error:
-        raise UsageError(f"in NVCC, NVCC_PREPEND_FLAGS or NVCC_APPEND_FLAGS: {error}") from None
+def _checked_relative_paths(compiler_path: str, site: Site) -> tuple[str, ...]:
+    if script := toolchain.of(compiler_path).obscure_script:
+        problem = f"kcache can't tell what the script {script} does; name the real program"
+        raise Uncacheable(Cause.COMPILER, problem)
+    relative = variables.relative_paths(compiler_path)
+    if not site.cwd and any(".." in path for path in relative):
+        problem = "a variable names a path that leads out of the folder in which nvcc would run"
+        raise Uncacheable(Cause.VARIABLE, problem)
+    return relative
 
 
 def _with_its_host(compiler: Compiler, given: tuple[str, ...]) -> Compiler:

@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from kcache.model.request import Compiler, digest_of
 from kcache.support import text
-from kcache.support.errors import NoCompilerError
+from kcache.support.errors import NoCompilerError, UsageError
 from kcache.tools import elf
 
 NAME = "nvcc"
@@ -30,8 +30,10 @@ _OTHER_INPUTS = (
     *("CPATH", "CPLUS_INCLUDE_PATH", "GCC_EXEC_PREFIX", "COMPILER_PATH"),  # gcc's
     *("INCLUDES", "SYSTEM_INCLUDES", "LIBRARIES", "CUDAFE_FLAGS", "PTXAS_FLAGS"),  # nvcc.profile's
 )
-INPUT_VARIABLES = (*_FLAG_VARIABLES, *_OTHER_INPUTS)  # they change what it makes
-_FINDING_VARIABLES = ("NVCC_CCBIN", "PATH", "LD_LIBRARY_PATH")
+# These are in an identity only when they are set, so that 0.2.0's identities stay as they are.
+_LATER_INPUTS = ("OCG_FLAGS", "NV_NVVM_VERSION", "NVVM_IR_VER_CHK")
+INPUT_VARIABLES = (*_FLAG_VARIABLES, *_OTHER_INPUTS, *_LATER_INPUTS)  # they change what it makes
+FINDING_VARIABLES = ("NVCC_CCBIN", "PATH", "LD_LIBRARY_PATH", "LIBRARY_PATH")
 _CUDAS_PROGRAMS = ("cudafe++", "cicc", "ptxas", "fatbinary", "nvlink")
 # Those that have a hand in device code, apart from the host compiler's driver.
 DEVICE_PROGRAMS = ("nvcc", "cc1plus", *_CUDAS_PROGRAMS)
@@ -57,7 +59,7 @@ class Toolchain(NamedTuple):
 
 def spelled(command: Sequence[str], environment: Mapping[str, str]) -> str:
     """As a compiler's path. Another cache in front of nvcc is left out."""
-    names = (*INPUT_VARIABLES, *_FINDING_VARIABLES)
+    names = (*INPUT_VARIABLES, *FINDING_VARIABLES)
     variables = [f"{name}={environment[name]}" for name in names if environment.get(name)]
     is_wrapped = len(command) > 1 and os.path.basename(command[0]) in _CACHES
     return shlex.join([*variables, *(command[1:] if is_wrapped else command)])
@@ -80,7 +82,8 @@ def of(path: str) -> Toolchain:
     named_hosts = re.findall(_HOST_OPTION, _added_words(path))
     host = _host([variables.get("NVCC_CCBIN", "gcc"), *named_hosts][-1], search)
     others = filter(None, (_program(name, search) for name in _CUDAS_PROGRAMS))
-    files = (nvcc, real, *map(_behind, others), *_data(root), _behind(host), *_preprocessors(host))
+    data = _data(root, variables)
+    files = (nvcc, real, *map(_behind, others), *data, _behind(host), *_preprocessors(host))
     unique = tuple(dict.fromkeys(map(os.path.realpath, files)))
     obscure = [real] if _script(real) else []
     obscure += (each for each in (nvcc, host) if re.search(_HEEDS_MORE, _script(each)))
@@ -133,10 +136,20 @@ def _host(name: str, search: Sequence[str]) -> str:
     )
 
 
-def _data(root: str) -> Iterator[str]:
+def _data(root: str, variables: Mapping[str, str]) -> Iterator[str]:
     for pattern in ("bin/nvcc.profile", "nvvm/libdevice/*.bc", "lib*/libcudadevrt.a"):
         yield from sorted(glob.glob(f"{glob.escape(root)}/{pattern}"))
     yield from sorted(glob.glob(f"{glob.escape(root)}/targets/*/lib/libcudadevrt.a"))
+    # nvlink also looks there. Many images set the variable, so only what it finds is an input.
+    for folder in filter(None, variables.get("LIBRARY_PATH", "").split(":")):
+        yield from filter(os.path.isfile, [f"{folder}/libcudadevrt.a"])
+
+
+def overridden_variables(root: str) -> set[str]:
+    """Return those that nvcc.profile gives a value of its own, whatever the caller's was."""
+    with suppress(UsageError):
+        return set(re.findall(r"(?m)^(\w+)\s*=(?!\+)", text.read(f"{root}/bin/nvcc.profile")))
+    return set()
 
 
 def _preprocessors(host: str) -> list[str]:
@@ -170,12 +183,13 @@ def _identity(path: str, _stamp: object) -> str:
     found = of(path)
     given = {"arguments": " ".join(found.command[1:])}
     given |= {name: found.variables.get(name, "") for name in INPUT_VARIABLES}
+    given = {name: value for name, value in given.items() if value or name not in _LATER_INPUTS}
     # The host compiler counts by its files, wherever they are.
     facts = [(name, re.sub(_HOST_OPTION, "", value).strip()) for name, value in given.items()]
     facts += [("file", _fingerprint(file)) for file in found.files]
     versions = [os.path.basename(os.path.dirname(f)) for f in found.files if f.endswith("/cc1plus")]
     host = f"gcc {versions[0]}" if len(versions) == 1 else os.path.basename(found.host)
-    others = "".join(f", {name}" for name in _OTHER_INPUTS if given[name])
+    others = "".join(f", {name}" for name in (*_OTHER_INPUTS, *_LATER_INPUTS) if given.get(name))
     build = digest_of(facts)[:40]
     return f"nvcc {_version(found)} with {host}{others}{_with_flags(path)} (build {build})"
 

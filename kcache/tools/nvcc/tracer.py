@@ -18,6 +18,7 @@ from kcache.support import libraries, text
 from kcache.tools.includes import File
 from kcache.tools.nvcc.options import SOURCE_NAME
 from kcache.tools.trace import Trace
+from kcache.tools.variables import LOG
 
 # The letters of its notes, and of the answers.
 _PROGRAM, _SOURCE, _FOLDER, _OPEN, _END, _READ, _FOUND, _NOT_FOUND = "psfoer+-"
@@ -34,6 +35,8 @@ class Tracer:
         self.programs: set[str] = set()
         self.system: dict[str, None] = {}  # the places in system folders, in order
         self.unsearched: set[str] = set()  # the headers that were found, but by no search
+        self.relative: set[str] = set()  # the paths that start at the working directory
+        self.variables_log = f"{folder}/variables"
         self.passes = 0  # of the preprocessor over the source
         self.unfinished = 0  # those that did not say all that they had to
         self._folder = folder
@@ -51,6 +54,8 @@ class Tracer:
         self._chain: set[str] = set()  # where the current search may go on to
         self._copies: dict[str, bytes] = {}
         self._is_searching = False
+        with open(self.variables_log, "w"):
+            pass
 
     def run(self, command: Sequence[str], variables: Mapping[str, str]) -> tuple[int, str]:
         """Its exit status and all that it printed."""
@@ -59,11 +64,9 @@ class Tracer:
             listener = closing.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
             listener.bind(f"\0{name}")
             listener.listen()
-            # By a descriptor, since LD_PRELOAD can't hold a path with a space or a colon.
-            if library := libraries.path("gcc_tracer"):
-                closing.callback(os.close, fd := os.open(library, os.O_RDONLY))
-                library = f"/proc/{os.getpid()}/fd/{fd}"
-            ours = {"LD_PRELOAD": library, "KCACHE_TRACER": name, "TMPDIR": self._folder}
+            preloaded = " ".join(map(libraries.for_preloading, ("gcc_tracer", "getenv_tracer")))
+            ours = {"LD_PRELOAD": preloaded, "KCACHE_TRACER": name, "TMPDIR": self._folder}
+            ours[LOG] = self.variables_log
             ours["KCACHE_TRACER_FIXED"] = "".join(f"{folder}\n" for folder in self._fixed)
             process = subprocess.Popen(
                 command,
@@ -129,6 +132,8 @@ class Tracer:
         trace, path, self._is_searching = self.trace, self._located(name), True
         if name == trace.site.origin:
             return _INSTEAD + os.fsencode(f"{self._folder}/{SOURCE_NAME}")
+        if not name.startswith("/"):
+            self.relative.add(name.removeprefix("./"))
         root = match[0] if (match := self._root.match(path)) else ""
         if root == self.beacon:
             trace.searched.add(spelling := path[len(root) + 1 :])

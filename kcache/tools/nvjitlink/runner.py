@@ -1,124 +1,155 @@
-"""Link one job with a loaded nvJitLink. Runs in a worker."""
+"""Link one job with a loaded nvJitLink. Runs in a worker.
 
-import ctypes
-import os
+A program adds a link's inputs one call at a time. If the store does not know them, each comes here
+as a job of the kind `added`, and the link stays open for the next job of its session. So its PTX is
+compiled once.
+"""
+
 import re
+import time
 from collections.abc import Iterator
-from contextlib import suppress
-from typing import Any
+from dataclasses import dataclass, field
 
 from kcache.model import targets
-from kcache.model.entry import SOURCE
-from kcache.model.request import Compiler, Job
+from kcache.model.entry import SOURCE, Includes
+from kcache.model.request import Compiler, Job, Request
 from kcache.support import text
-from kcache.support.errors import CompilerReplacedError, InternalError, NoCompilerError
-from kcache.tools import library_identity, tool
+from kcache.support.errors import InternalError
+from kcache.tools import conditions, library_identity
 from kcache.tools.includes import NOWHERE, Replay
-from kcache.tools.nvjitlink import inputs
+from kcache.tools.nvjitlink import chain, inputs
+from kcache.tools.nvjitlink.library import Link, LinkFailed
+from kcache.tools.observed_library import ObservedLibrary, captured
 from kcache.tools.portable_lookups import Record
 from kcache.tools.tool import Features, Product, Terms
 from kcache.tools.trace import Trace
 
-_NUMBERS = {kind: number for number, kind in inputs.KINDS.items()}
-# The logs come first, since a getter that fails may add to them.
-_GETTERS = {
-    "info log": "InfoLog",
-    "error log": "ErrorLog",
-    "cubin": "LinkedCubin",
-    "ptx": "LinkedPtx",
-}
 _MISHAP = re.compile(r"(?i)out of memory|memory allocation fail|bad_alloc|thread ?pool")
+_MOST_OPEN_LINKS = 8
+
+_Input = tuple[str, str | None, bytes]  # its kind, its name and its bytes
 
 
-class _Failed(Exception):
-    """A call gave a status other than success."""
+@dataclass
+class _OpenLink:
+    """A link that has had some of its inputs."""
 
-    def __init__(self, function: str, status: int) -> None:
-        super().__init__(f"nvJitLink{function} failed with status {status}")
-        self.status = status
+    link: Link
+    chain: str = ""
+    steps: list[str] = field(default_factory=list)  # from the first PTX on, while all is silent
+    is_silent: bool = True  # whether it has been so since the first PTX
+    seconds: float = 0
+
+    def add(self, given: list[_Input]) -> None:
+        for each in given:
+            with captured(1) as stdout, captured(2) as stderr:
+                self.link.add(*each)
+                printed = stdout() + stderr()
+            self.chain = chain.extended(self.chain, [each])
+            if self.steps or each[0] == "ptx":
+                self.is_silent = self.is_silent and not printed
+                self.steps += [self.chain] if self.is_silent else []
 
 
 class LinkRunner:
-    """It is given each file as data, so that what is linked is what is hashed."""
+    """It gives nvJitLink each file as data, so that what is linked is what is hashed."""
 
     features = Features([], tracks_includes=True, has_pch=False)
 
     def __init__(self, compiler: Compiler, scratch: str) -> None:
-        os.environ["TMPDIR"] = scratch
-        try:
-            self._library = ctypes.CDLL(compiler.path)
-        except OSError as error:
-            raise NoCompilerError(f"can't load {compiler.path}: {error}") from None
-        if tool.named(compiler.tool).identify(compiler.path) != compiler:
-            raise CompilerReplacedError(compiler.path)
-        # Every release has the names of the first in its series, and old ones have no others.
-        self._series = library_identity.release(compiler.identity)[:1]
-
-    def _call(self, name: str, *arguments: Any) -> None:
-        function = getattr(self._library, f"nvJitLink{name}", None)
-        function = function or self._library[f"__nvJitLink{name}_{self._series[0]}_0"]
-        if status := function(*arguments):
-            raise _Failed(name, status)
+        self._library = ObservedLibrary(compiler, scratch)
+        self._major_version = library_identity.release(compiler.identity)[0]
+        self._open: dict[str, _OpenLink] = {}  # by session, the latest last
 
     def run(self, job: Job, terms: Terms) -> Product:
-        request, handle = job.request, ctypes.c_void_p()
         trace = Trace(job.site, terms.stand_ins)
         given = list(_contents(job, replay := Replay(job.site, trace.snapshot), trace))
-        words = [*map(text.encode, request.options), f"-arch={request.arch}".encode()]
-        if request.emit == "ptx":
-            words[-1] = words[-1].replace(b"compute_", b"sm_")
-        outputs, failure = {}, ""
-        try:
-            array = (ctypes.c_char_p * len(words))(*words)
-            self._call("Create", ctypes.byref(handle), len(words), array)
-            for kind, data, name in given:
-                self._call("AddData", handle, kind, data, ctypes.c_size_t(len(data)), name)
-            if request.emit == targets.ADDED:
-                outputs[request.emit] = b"yes"
-            else:
-                self._call("Complete", handle)
-                self._output(handle, request.emit)
-        except _Failed as error:
-            failure = str(error)
-        for kind_of_output in _GETTERS if handle and not outputs else ():
-            try:
-                outputs[kind_of_output] = self._output(handle, kind_of_output)
-            except _Failed as error:
-                outputs[f"{kind_of_output} status"] = bytes([error.status])
-        with suppress(_Failed):
-            self._call("Destroy", ctypes.byref(handle))
-        log = text.decode(outputs.get("error log", b"") + outputs.get("info log", b"")).replace(
-            "\0", ""
-        )
-        if failure and _MISHAP.search(log):
-            raise InternalError(f"{job.name} failed to link", log)
-        record = Record(trace, request, replay)
-        for each in inputs.read(request.source):
+        if job.request.emit == targets.ADDED:
+            outputs = {targets.ADDED: self._try_step(job.request, given, terms.session)}
+            product = Product(outputs, Includes())
+        else:
+            product = self._link(job, given, terms.session)
+        record = Record(trace, job.request, replay)
+        for each in inputs.read(job.request.source):
             if each.is_file and each.name:
                 record.ask("search", SOURCE, each.name)
         record.follow()
-        return Product({} if failure else outputs, *record.finish(), log=log or failure)
+        includes, copies = record.finish()
+        has_files = job.site.client and job.site.search
+        if has_files and (product.log or product.stdout or product.stderr):
+            includes = conditions.added(includes, [f"{conditions.SHOWN}files"], job.site)
+        unset = self._library.unset_variables()
+        return product._replace(includes=includes, copies=copies, unset_variables=unset)
 
-    def _output(self, handle: ctypes.c_void_p, kind: str) -> bytes:
-        size = ctypes.c_size_t()
-        self._call(f"Get{_GETTERS[kind]}Size", handle, ctypes.byref(size))
-        buffer = ctypes.create_string_buffer(size.value + 1)  # a log's size may lack its NUL
-        self._call(f"Get{_GETTERS[kind]}", handle, buffer)
-        return buffer.raw[:-1]
+    def _resumed(self, session: str, chain_so_far: str) -> _OpenLink | None:
+        found = self._open.pop(session, None)
+        if found and found.chain != chain_so_far:
+            found.link.destroy()
+            return None
+        return found
+
+    def _new(self) -> _OpenLink:
+        return _OpenLink(Link(self._library.functions, self._major_version))
+
+    def _try_step(self, request: Request, given: list[_Input], session: str) -> bytes:
+        """Add inputs to the link whose chain so far is the request's only path, if it has one."""
+        started, chain_so_far = time.process_time(), "".join(request.paths)
+        if not (resumed := self._resumed(session, chain_so_far)) and chain_so_far and given:
+            return chain.NOT_OPEN
+        work = resumed or self._new()
+        try:
+            if not resumed:
+                work.link.create(_options(request))
+            work.add(given)
+        except LinkFailed:
+            work.is_silent = False
+        if not (work.is_silent and session):
+            work.link.destroy()
+            return chain.SILENT if work.is_silent else chain.NOT_SILENT
+        work.seconds += time.process_time() - started
+        self._open[session] = work
+        for oldest in list(self._open)[:-_MOST_OPEN_LINKS]:
+            self._open.pop(oldest).link.destroy()
+        return chain.SILENT
+
+    def _link(self, job: Job, given: list[_Input], session: str) -> Product:
+        resumed = self._resumed(session, chain.extended("", given))
+        work, failure, printed = resumed or self._new(), "", ("", "")
+        try:
+            if not resumed:
+                work.link.create(_options(job.request))
+                work.add(given)
+            with captured(1) as stdout, captured(2) as stderr:
+                work.link.complete()
+                printed = stdout(), stderr()
+        except LinkFailed as error:
+            failure = str(error)
+        outputs = work.link.outputs()
+        work.link.destroy()
+        logs = outputs.get("error log", b"") + outputs.get("info log", b"")
+        log = text.decode(logs).replace("\0", "")
+        if not failure and job.request.emit not in outputs:
+            failure = f"nvJitLink made no {job.request.emit}"
+        if failure and _MISHAP.search(log):
+            raise InternalError(f"{job.name} failed to link", log)
+        if work.steps:
+            outputs[chain.STEPS] = "\n".join(work.steps).encode()
+        product = Product({} if failure else outputs, None, log=log or failure)
+        return product._replace(stdout=printed[0], stderr=printed[1], earlier_seconds=work.seconds)
 
 
-def _contents(job: Job, replay: Replay, trace: Trace) -> Iterator[tuple[int, bytes, bytes | None]]:
+def _options(request: Request) -> list[str]:
+    return [*request.options, f"-arch={request.arch.replace('compute_', 'sm_')}"]
+
+
+def _contents(job: Job, replay: Replay, trace: Trace) -> Iterator[_Input]:
     binaries = dict(job.request.binaries)
     for number, (kind, name, is_file) in enumerate(inputs.read(job.request.source)):
-        data = binaries.get(str(number), b"")
-        if is_file:
-            path = replay.find("search", NOWHERE, name or "").path
-            trace.read.add(path)
-            if not (file := trace.files.get(path)) or trace.problem():
-                raise InternalError(f"{job.name} failed to link", f"can't read {name}")
-            data = file.raw
-        yield (
-            _NUMBERS[kind],
-            data + b"\0" * (kind == "ptx"),
-            None if name is None else text.encode(name),
-        )
+        if not is_file:
+            yield kind, name, binaries.get(str(number), b"")
+            continue
+        path = replay.find("search", NOWHERE, name or "").path
+        trace.read.add(path)
+        if not (file := trace.files.get(path)) or trace.problem():
+            raise InternalError(f"{job.name} failed to link", f"can't read {name}")
+        yield kind, job.site.spelled(path) if job.site.client else name, file.raw

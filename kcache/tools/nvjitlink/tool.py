@@ -1,7 +1,7 @@
 """nvJitLink behind the seam for tools. `inputs.py` says what its source is."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from kcache.model import targets
 from kcache.model.entry import Entry
@@ -9,8 +9,8 @@ from kcache.model.request import Compiler, Job, Request, Site
 from kcache.support.errors import UsageError
 from kcache.tools import library_identity, ptxas
 from kcache.tools.includes import Read, Replay
-from kcache.tools.nvjitlink import inputs
-from kcache.tools.tool import Call, Cost, Parsed, Runner, Tool
+from kcache.tools.nvjitlink import chain, inputs
+from kcache.tools.tool import KEEP_MEMORY_MAPPED, Call, Cost, Parsed, Runner, Tool
 
 NAME = "nvjitlink"
 
@@ -26,7 +26,17 @@ _KNOWN = (
 class LinkTool:
     """See `Tool`. Options keep their spelling and their order."""
 
-    environment: Mapping[str, str] = {"CUDA_CACHE_DISABLE": "1"}  # as NVRTC gets --no-cache
+    # Its own cache is off, as that of NVRTC is by --no-cache, and so it needs no GPU either.
+    environment: Mapping[str, str] = {
+        "CUDA_CACHE_DISABLE": "1",
+        "CUDA_VISIBLE_DEVICES": "",
+        **KEEP_MEMORY_MAPPED,
+    }
+    followed_variables: Sequence[str] = (
+        "NV_NVVM_VERSION",
+        "LIBNVVM_NVVM_VERSION",
+        "NVVM_IR_VER_CHK",
+    )
 
     def identify(self, path: str) -> Compiler:
         return Compiler(NAME, path, library_identity.of(path, "nvJitLink"))
@@ -64,6 +74,9 @@ class LinkTool:
 
     def doubt(self, entry: Entry, job: Job) -> str:
         return ""
+
+    def companions(self, entry: Entry) -> Sequence[Entry]:
+        return chain.step_entries(entry)
 
     def start(self, compiler: Compiler, scratch: str) -> Runner:
         from kcache.tools.nvjitlink.runner import LinkRunner

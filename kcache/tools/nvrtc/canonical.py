@@ -4,7 +4,7 @@ from functools import lru_cache
 
 from kcache.model.request import NO_FOLDER, Job, Request, Site, digest_of
 from kcache.support import text
-from kcache.support.errors import UsageError
+from kcache.support.errors import Cause, Uncacheable, UsageError
 from kcache.tools.line_paths import without_line_path
 from kcache.tools.nvrtc import options as nvrtc_options
 from kcache.tools.tool import Call
@@ -15,7 +15,8 @@ def job(call: Call) -> Job:
     source, line = _source(call.source, name)
     in_memory = sorted((k, text.canonical_string(v, k)) for k, v in call.headers.items())
     if any(key.startswith("/") for key, _ in in_memory):
-        raise UsageError("an in-memory header needs a relative name, such as 'config.h'")
+        problem = "an in-memory header needs a relative name, such as 'config.h'"
+        raise Uncacheable(Cause.HEADER_NAME, problem)
     if call.binaries:
         raise UsageError("NVRTC takes no binary input")
     expressions = tuple(sorted(set(call.name_expressions)))
@@ -40,7 +41,8 @@ def _options_and_site(
     _check_text(*options, site.origin, site.cwd, site.line, *site.search)
     if emit == "ltoir":  # which implies this option
         options = tuple(option for option in options if option != nvrtc_options.LTO)
-    uses_cwd = has_headers_in_memory or _may_use_cwd(options, site)
+    is_named_below_cwd = site.name.startswith(f"{site.cwd}/")
+    uses_cwd = has_headers_in_memory or is_named_below_cwd or nvrtc_options.may_use_cwd(options)
     return options, site if uses_cwd else site._replace(cwd="")
 
 
@@ -53,12 +55,3 @@ def _check_text(*words: str) -> None:
 @lru_cache(2)  # so that the cells of a matrix share one copy of their source
 def _source(source: str, name: str) -> tuple[str, str]:
     return without_line_path(text.canonical_string(source, name))
-
-
-def _may_use_cwd(options: tuple[str, ...], site: Site) -> bool:
-    """A pre-include looks there, an unknown option might, and a relative name starts there."""
-    return (
-        bool(nvrtc_options.values(options, "--pre-include"))
-        or not all(map(nvrtc_options.is_recordable, options))
-        or site.name.startswith(f"{site.cwd}/")
-    )

@@ -1,7 +1,7 @@
-"""The entries that release 0.1.0 may have got wrong. They miss, and all its others still hit.
+"""The entries that releases 0.1.0 and 0.2.0 may have got wrong. They miss; all others still hit.
 
-0.1.0 may go on writing to a shared store, so this is asked at each lookup, not in a migration.
-A later release marks those of its own entries that would come under doubt, which also gives
+Those releases may go on writing to a shared store, so this is asked at each lookup, not in a
+migration. A later release marks those of its own entries that would come under doubt, which gives
 them keys of their own.
 """
 
@@ -11,10 +11,12 @@ from typing import NamedTuple
 
 from kcache.model.entry import SOURCE, Entry, Includes, Inputs
 from kcache.model.request import Job, Request
+from kcache.tools.log import relocated
 from kcache.tools.nvrtc import options
 
 _QUOTED_INCLUDE = re.compile(r"include\w*+[\s(]*+[^<]")
 _QUOTED_NAME = re.compile(r'include[\s(]*"([^"\n]+)"')
+_MAKES_177_AN_ERROR = re.compile(r"--diag-error=.*\b177\b")
 _STATED_VERSION = re.compile(rb"Cuda compilation tools, release [\d.]+, V([\d.]+)")
 
 
@@ -28,6 +30,7 @@ class _Facts(NamedTuple):
     own_paths: tuple[str, ...]
     asked_by_source: frozenset[str]  # the spellings of the lookups beside it
     hides_a_lookup: bool  # a header names one that was read already, and no lookup says so
+    asks_for_a_path: bool  # one of the user's headers has `__FILE__` or its like
 
 
 def _facts(inputs: Inputs) -> _Facts:
@@ -45,6 +48,7 @@ def _facts(inputs: Inputs) -> _Facts:
         own_paths,
         frozenset(lookup.spelling for lookup in beside if lookup.origin == SOURCE),
         _names_any(unasked, own_paths),
+        any("__FILE__" in copy.text or "__BASE_FILE__" in copy.text for copy in copies.values()),
     )
 
 
@@ -72,9 +76,10 @@ def _doubt(facts: _Facts, request: Request, binary: bytes, compiler: str, pch: b
 
 
 def cleared(inputs: Inputs, binary: bytes, compiler: str) -> Includes:
-    """A new entry's includes, marked if it would otherwise come under doubt."""
+    """A new entry's includes, marked if its key could be that of an entry under doubt."""
+    is_strict = any(map(_MAKES_177_AN_ERROR.match, inputs.request.options))
     # As if precompiled, because an entry has the same key either way.
-    if _doubt(_facts(inputs), inputs.request, binary, compiler, pch=True):
+    if is_strict or _doubt(_facts(inputs), inputs.request, binary, compiler, pch=True):
         return inputs.includes.with_condition("checked")
     return inputs.includes
 
@@ -88,9 +93,33 @@ def learn(entry: Entry) -> _Facts:
     return facts
 
 
+def _shows_a_rewrite(entry: Entry, job: Job, facts: _Facts) -> str:
+    """Both releases made paths absolute, added a folder, and named the source with a `#line`."""
+    built, site = entry.built.site, job.site
+    if entry.refused and "open source file" in entry.log and not site.search:
+        return "the wording of a missing header"
+    if any(_MAKES_177_AN_ERROR.match(option) for option in job.request.options):
+        return "" if entry.refused or site.is_renamed else "a warning that is an error"
+    if not (facts.own_paths and (site.client or site.spelled_from)):
+        return ""
+    from kcache.tools.binaries import holds_text
+
+    as_called = (relocated(f"{path}(", built, site)[:-1] for path in facts.own_paths)
+    respelled = [old for old, new in zip(facts.own_paths, as_called, strict=True) if old != new]
+    if facts.asks_for_a_path and (respelled or site.shown_origin != built.origin):
+        return "the path in `__FILE__`"
+    code = entry.output("ptx") or entry.binary
+    is_held = site.client and not job.request.paths and any(holds_text(code, p) for p in respelled)
+    return "the path of a header" if is_held else ""
+
+
 def about(entry: Entry, job: Job) -> str:
     """What may be wrong with an entry of this job's request. Empty if nothing is."""
+    if not entry.is_legacy:
+        return ""
     facts, request = learn(entry), job.request
+    if rewritten := _shows_a_rewrite(entry, job, facts):
+        return rewritten
     if options.is_relocatable(request.options, request.emit) and not facts.has_name:
         from kcache.tools.binaries import holds_source_name
 

@@ -18,7 +18,7 @@ from kcache.model.request import Job
 from kcache.tools.includes import File, Replay, Watch
 from kcache.tools.trace import BEACON, NOTES, Trace
 
-FORMAT = "1"  # a part of each file's name, so releases with other formats never meet them
+FORMAT = "2"  # a part of each file's name, so releases with other formats never meet them
 
 _MOST_FACTS = 64 << 20  # bytes
 _END = struct.Struct("<QI")  # the length of NVRTC's part, and the CRC-32 of all before this

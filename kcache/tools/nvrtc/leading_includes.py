@@ -37,7 +37,7 @@ class Split(NamedTuple):
 
     def joined(self, site: Site) -> str:
         definition = f"#define {self.deferred} 1\n#line 1\n" if self.deferred else ""
-        return f"{self.opening}#line 1\n{definition}{line_directive(site, self.rest)}{self.rest}"
+        return f"{self.opening}#line 1\n{definition}{line_directive(site)}{self.rest}"
 
 
 def split(request: Request, hints: Hints) -> Split:
@@ -88,9 +88,9 @@ def group(job: Job, parts: Split) -> str:
     if not parts.prefix or request.paths or interferes:
         return ""
     shared = (parts.prefix, parts.options, request.arch, request.emit, request.headers, site.search)
-    return digest_of(
-        [("group", json.dumps([shared, folder_of(site.origin), site.cwd, site.toolkit_prefixes]))]
-    )[:16]
+    places = (folder_of(site.origin), site.cwd, site.toolkit_prefixes)
+    spelled = [folder_of(site.shown_origin), *map(site.spelled, site.search)]
+    return digest_of([("group", json.dumps([shared, places, spelled]))])[:16]
 
 
 def cost(job: Job) -> Cost:

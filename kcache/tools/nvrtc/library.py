@@ -30,16 +30,16 @@ class Compiled(NamedTuple):
 class Nvrtc:
     """One loaded library."""
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, library: ctypes.CDLL, path: str, builtins: str = "") -> None:
         self.path = path
-        self.library = ctypes.CDLL(path)
+        self.library = library
         self.library.nvrtcGetErrorString.restype = ctypes.c_char_p
         major, minor = ctypes.c_int(), ctypes.c_int()
         self.library.nvrtcVersion(ctypes.byref(major), ctypes.byref(minor))
         self.version = (major.value, minor.value)
         # NVRTC opens its companion by bare name, and some wheels give it no path to look in.
-        companion = f"{os.path.dirname(path)}/libnvrtc-builtins.so.{major.value}.{minor.value}"
-        if os.path.exists(companion):
+        beside = f"{os.path.dirname(path)}/libnvrtc-builtins.so.{major.value}.{minor.value}"
+        if os.path.exists(companion := builtins or beside):
             ctypes.CDLL(companion)
 
     def capabilities(self) -> list[int]:
@@ -74,7 +74,9 @@ class Nvrtc:
             for expression in name_expressions:
                 library.nvrtcAddNameExpression(program, text.encode(expression))
             status = library.nvrtcCompileProgram(program, len(options), _strings(options))
-            log = self._output(program, "ProgramLog").rstrip(b"\0").decode(errors="replace")
+            # What ptxas says ends with a NUL of its own, which only a caller of NVRTC gets to see.
+            log = text.decode(self._output(program, "ProgramLog")).removesuffix("\0")
+            log = log if emit == targets.BOTH else log.rstrip("\0")
             if status:
                 log = log or library.nvrtcGetErrorString(status).decode()
                 return Compiled(None, {}, log, status in _REFUSALS and not _MISHAP.search(log))

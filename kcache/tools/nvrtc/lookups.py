@@ -5,7 +5,7 @@ import os
 from kcache.model.entry import SOURCE, Copy, Includes
 from kcache.model.request import Request
 from kcache.support import text
-from kcache.tools.includes import Replay, site_name
+from kcache.tools.includes import Replay
 from kcache.tools.nvrtc import options
 from kcache.tools.portable_lookups import Record
 from kcache.tools.trace import Trace
@@ -28,5 +28,5 @@ def derive(trace: Trace, request: Request) -> tuple[Includes, dict[int, Copy]]:
         record.ask("absolute", SOURCE, path)
     record.follow()
     if any(o.startswith("-Xcudafe") and not options.is_recordable(o) for o in request.options):
-        record.ask("site", SOURCE, site_name(trace.site))  # such an option may add folders
+        record.tie_to_site()  # such an option may add folders
     return record.finish()

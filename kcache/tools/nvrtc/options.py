@@ -11,7 +11,7 @@ import re
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
 
-from kcache.support.errors import UsageError
+from kcache.support.errors import Cause, Uncacheable, UsageError
 from kcache.tools import ptxas
 from kcache.tools.tool import Parsed
 
@@ -50,7 +50,8 @@ _PASSED_THROUGH = re.compile(
     r"--?(time|fdevice-time-trace|(create|use)-pch|pch-dir|optix-ir|fdevice-syntax-only"
     r"|use-bundled-headers|tile-only)(=|$)"
 )
-_SPEED_HINTS = ("--pch", "-pch", "--no-cache", "-no-cache")  # kcache decides these itself
+# kcache decides these itself, and so drops them. Each has the first release that takes it.
+SPEED_HINTS = {"--pch": (12, 8), "-pch": (12, 8), "--no-cache": (12, 9), "-no-cache": (12, 9)}
 _RECORDABLE_FOR_A_PHASE = (
     rf"{ptxas.HARMLESS_OPTIONS}"
     r"|-Xcudafe=--(diag_(suppress|warning|error|remark)=[\w,]+|display_error_number)"
@@ -114,14 +115,15 @@ def _words(arguments: tuple[str, ...]) -> list[str]:
         if "\0" in word:
             raise UsageError(f"the option {word!r} holds a NUL character")
         if _PASSED_THROUGH.match(word):
-            raise UsageError(f"what {word} makes can't be cached; leave the option out")
+            cause = Cause.OWN_PCH if "pch" in word.partition("=")[0] else Cause.OUTPUT
+            raise Uncacheable(cause, f"what {word} makes can't be cached; leave the option out")
     for same, contrary, meaning in (
         (_RELOCATABLE_WORDS, _WHOLE_PROGRAM_WORDS, RELOCATABLE),
         (_WHOLE_PROGRAM_WORDS, _RELOCATABLE_WORDS, _WHOLE_PROGRAM),
     ):
         if contrary.isdisjoint(words):  # NVRTC refuses -dc beside its opposite
             words = [meaning if word in same else word for word in words]
-    return [word for word in words if word not in _SPEED_HINTS]
+    return [word for word in words if word not in SPEED_HINTS]
 
 
 def _flags_and_values(words: list[str]) -> Iterator[tuple[str, str | None]]:
@@ -157,15 +159,21 @@ def is_verbatim(arguments: tuple[str, ...]) -> bool:
     return len(targets) == 1 and len(options) + len(folders) + 1 == len(arguments)
 
 
-def overrides_any(arguments: tuple[str, ...]) -> bool:
-    """Whether one of them contradicts another, which the canonical form may then lack."""
-    pairs = set(_flags_and_values(_words(arguments)))
+def repeats_any(arguments: tuple[str, ...]) -> bool:
+    """Whether an option is given twice. The canonical form may have it once, but NVRTC warns of
+    two values, and its early releases refuse even the same value twice."""
+    pairs = _flags_and_values(_words(arguments))
     flags = [flag for flag, value in pairs if value and flag not in ("-D", "-U", "-I", *_ADDING_UP)]
     return len(set(flags)) < len(flags)
 
 
 def values(options: Iterable[str], flag: str) -> list[str]:
     return [option[len(flag) + 1 :] for option in options if option.startswith(f"{flag}=")]
+
+
+def may_use_cwd(options: tuple[str, ...]) -> bool:
+    """A pre-include is looked for in the working directory, and an unknown option might be."""
+    return bool(values(options, "--pre-include")) or not all(map(is_recordable, options))
 
 
 def embeds_paths(options: Iterable[str]) -> bool:

@@ -1,26 +1,25 @@
 """Compile one job with a loaded NVRTC. Runs in a worker."""
 
-import os
 import re
 
 from kcache.model.entry import Inputs
 from kcache.model.request import Compiler, Job
-from kcache.support import text
 from kcache.support.errors import (
-    CompilerReplacedError,
     InternalError,
     NoCompilerError,
     UnknownTargetError,
 )
-from kcache.tools import tool
-from kcache.tools.binaries import holds_source_name, holds_text
+from kcache.tools import conditions
+from kcache.tools.includes import File
 from kcache.tools.line_paths import line_directive
-from kcache.tools.nvrtc import advice, doubts, options
+from kcache.tools.nvrtc import advice, doubts, options, spelling
 from kcache.tools.nvrtc.header_shelf import Shelf
 from kcache.tools.nvrtc.heap import Heap
+from kcache.tools.nvrtc.library import Nvrtc
 from kcache.tools.nvrtc.lookups import derive
 from kcache.tools.nvrtc.selfcheck import tracking_works
 from kcache.tools.nvrtc.session import Result, Session
+from kcache.tools.observed_library import ObservedLibrary
 from kcache.tools.tool import Features, Product, Terms
 from kcache.tools.trace import Trace
 
@@ -33,15 +32,12 @@ class NvrtcRunner:
 
     def __init__(self, compiler: Compiler, scratch: str) -> None:
         """`scratch` is the one place where NVRTC may write. It need not exist."""
-        os.environ["TMPDIR"] = scratch
-        identify = tool.named(compiler.tool).identify
-        before = identify(compiler.path)
+        self._library = ObservedLibrary(compiler, scratch)
         try:
-            self._session = Session(compiler.path, scratch)
+            nvrtc = Nvrtc(self._library.functions, compiler.path, compiler.builtins)
         except OSError as error:
             raise NoCompilerError(f"can't load {compiler.path}: {error}") from None
-        if {before, identify(compiler.path)} != {compiler}:
-            raise CompilerReplacedError(compiler.path)
+        self._session = Session(nvrtc, scratch)
         self._shelf = Shelf(self._session, compiler, scratch)
         self._heap = Heap(self._session.nvrtc)
         tracks = tracking_works(self._session)
@@ -54,9 +50,14 @@ class NvrtcRunner:
         if terms.precompile and self.features.has_pch:
             kept = terms.kept if self._heap.is_at_its_address else None
             fast = self._shelf.compile(job, terms._replace(kept=kept))
-        source = line_directive(job.site, request.source) + request.source
+        source = line_directive(job.site) + request.source
         result = fast or self._session.compile(request, source, Trace(job.site, terms.stand_ins))
         self._raise_unless_answered(job, result)
+        if result.log and result.trace.searched and not job.site.search:
+            # NVRTC words some messages otherwise when it has no folder at all, not even the beacon.
+            trace = Trace(job.site, terms.stand_ins, files=dict(result.trace.files))
+            plain = self._session.compile(request, source, trace, has_beacon=False)
+            result = result._replace(log=plain.log)
         binary = result.binary or b""
         product = Product(
             {kind: data for kind, data in [("ptx", result.ptx), (request.emit, binary)] if data},
@@ -65,19 +66,22 @@ class NvrtcRunner:
             log=result.log,
             report=result.report if binary else advice.for_refusal(result, job.compiler.name),
             precompiled=bool(fast),
+            stdout=result.stdout,
+            stderr=result.stderr,
+            unset_variables=self._library.unset_variables(),
         )
         # An option that kcache does not know may clash with those that it adds.
         is_sure = binary or all(map(options.is_recordable, request.options))
         if not (self.features.tracks_includes and result.trace.reliable and is_sure):
             return product
         includes, copies = derive(result.trace, request)
-        is_relocatable = options.is_relocatable(request.options, request.emit)
-        if is_relocatable and holds_source_name(binary, request.emit):
-            name = text.from_path(os.path.basename(job.site.origin))
-            includes = includes.with_condition("name", name)
-        if job.site.client and _may_hold_its_name(job, result):
-            includes = includes.with_condition("called", text.from_path(job.site.called))
-        includes = doubts.cleared(Inputs(request, includes, copies), binary, job.compiler.identity)
+        inputs, code = Inputs(request, includes, copies), result.ptx or binary
+        kinds = [*spelling.conditions(inputs, job.site, code, result.log)]
+        kinds += sorted(set(spelling.for_packages(_package_headers(result.trace), request, code)))
+        if spelling.includes_itself(inputs, job.site):
+            kinds.append("source name")
+        inputs = inputs._replace(includes=conditions.added(includes, kinds, job.site))
+        includes = doubts.cleared(inputs, binary, job.compiler.identity)
         return product._replace(includes=includes, copies=copies)
 
     def _raise_unless_answered(self, job: Job, result: Result) -> None:
@@ -96,12 +100,12 @@ class NvrtcRunner:
             )
 
 
-def _may_hold_its_name(job: Job, result: Result) -> bool:
-    """As `assert` does. LTO IR can't be read, and code may only compute with `__FILE__`."""
-    texts = [job.request.source, *job.request.options, *dict(job.request.headers).values()]
-    is_named = any("__FILE__" in each or "__BASE_FILE__" in each for each in texts)
-    return (
-        is_named
-        or job.request.emit == "ltoir"
-        or holds_text(result.ptx or result.binary or b"", job.site.called)
-    )
+def _package_headers(trace: Trace) -> dict[str, File]:
+    """Return the headers that were read from installed packages, by their names in those."""
+    folders = sorted((f"{folder}/" for folder in trace.site.packages), key=len)  # nearest last
+    return {
+        path.removeprefix(homes[-1]): file
+        for path in trace.read
+        if (homes := [each for each in folders if path.startswith(each)])
+        and (file := trace.files[path])
+    }

@@ -11,6 +11,7 @@ from kcache.tools import ptxas
 from kcache.tools.nvrtc import options as nvrtc_options
 from kcache.tools.nvrtc.file_tracer import Tracer
 from kcache.tools.nvrtc.library import Nvrtc
+from kcache.tools.observed_library import captured
 from kcache.tools.trace import BEACON, Trace
 
 # The second is of each #line, which NVRTC warns of even where it comes after the header.
@@ -27,13 +28,15 @@ class Result(NamedTuple):
     trace: Trace
     is_refused: bool
     ptx: bytes = b""  # if it was asked for beside a cubin
+    stdout: str = ""
+    stderr: str = ""
 
 
 class Session:
     """Compiles one request at a time, and traces each."""
 
-    def __init__(self, library: str, scratch: str) -> None:
-        self.nvrtc = Nvrtc(library)
+    def __init__(self, nvrtc: Nvrtc, scratch: str) -> None:
+        self.nvrtc = nvrtc
         self._tracer: Tracer | None = None
         with suppress(OSError):  # the self-check then fails
             self._tracer = Tracer(self.nvrtc, scratch)
@@ -45,40 +48,55 @@ class Session:
         trace: Trace,
         create: int | None = None,
         use: int | None = None,
+        has_beacon: bool = True,
     ) -> Result:
         """`create` and `use` are descriptors of a precompiled header, which nobody can swap."""
-        header, extra = f"/proc/self/fd/{use if create is None else create}", []
+        site, header = trace.site, f"/proc/self/fd/{use if create is None else create}"
+        folders = [BEACON] if has_beacon else []
+        options = [f"-I{text.from_path(site.spelled(each))}" for each in (*folders, *site.search)]
+        options += self._options(request)
         if (create, use) != (None, None):
-            extra = [f"--{'use' if create is None else 'create'}-pch={header}", *_QUIET]
+            options += [f"--{'use' if create is None else 'create'}-pch={header}", *_QUIET]
+        trace.may_search_cwd = bool(request.headers) or nvrtc_options.may_use_cwd(request.options)
         if self._tracer:
             self._tracer.start(trace, header.encode())
-        try:
-            os.chdir(trace.site.cwd or "/")  # debug information spells relative paths from here
-        except OSError:
-            os.chdir("/")
-        binary, lowered_names, log, is_refused, ptx = self.nvrtc.compile(
-            source,
-            text.from_path(trace.site.origin),
-            [*self._options(request, trace), *extra],
-            request.emit,
-            request.name_expressions,
-            request.headers,
-        )
+        _enter(site.spelled_from or site.cwd)
+        # A short name would start a search in the working directory, and could include itself.
+        name = site.origin if site.origin.startswith(NO_FOLDER) else site.shown_origin
+        with captured(1) as stdout, captured(2) as stderr:
+            binary, lowered_names, log, is_refused, ptx = self.nvrtc.compile(
+                source,
+                text.from_path(name),
+                options,
+                request.emit,
+                request.name_expressions,
+                request.headers,
+            )
+            printed = stdout(), stderr()
         if self._tracer:
             self._tracer.finish()
         log, report = ptxas.split_off_report(log, request.options)
         log = log.replace(f"{NO_FOLDER}/", "")
-        return Result(binary, lowered_names, log, report, trace, is_refused, ptx)
+        return Result(binary, lowered_names, log, report, trace, is_refused, ptx, *printed)
 
-    def _options(self, request: Request, trace: Trace) -> list[str]:
-        options = [f"-I{text.from_path(folder)}" for folder in (BEACON, *trace.site.search)]
-        options += request.options
+    def _options(self, request: Request) -> list[str]:
+        options = list(request.options)
         if request.arch != targets.DEFAULT:
             options.append(f"--gpu-architecture={request.arch}")
         if request.emit == "ltoir":
             options.append(nvrtc_options.LTO)
-        if request.emit in ("cubin", targets.BOTH):
+        # From CUDA 13 on, a cubin's notes repeat this. So the callers of NVRTC itself go without.
+        if request.emit == "cubin":
             options.append(ptxas.VERBOSE)
         if self.nvrtc.version >= (12, 9):
             options.append("--no-cache")
         return options
+
+
+def _enter(folder: str) -> None:
+    """Debug information spells relative paths from the working directory, as PWD names it."""
+    try:
+        os.chdir(folder or "/")
+    except OSError:
+        os.chdir("/")
+    os.environ["PWD"] = folder

@@ -1,13 +1,13 @@
 """NVRTC behind the seam for tools."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from kcache.model.entry import Entry
 from kcache.model.request import Compiler, Job, Request, Site
 from kcache.tools import library_identity
 from kcache.tools.includes import Read, Replay
 from kcache.tools.nvrtc import canonical, doubts, options
-from kcache.tools.tool import Call, Cost, Parsed, Runner, Tool
+from kcache.tools.tool import KEEP_MEMORY_MAPPED, Call, Cost, Parsed, Runner, Tool
 
 NAME = "nvrtc"
 
@@ -16,13 +16,11 @@ class NvrtcTool:
     """See `Tool`. What only a miss needs is imported then, so that a hit does not pay for it."""
 
     environment: Mapping[str, str] = {
-        "TZ": "UTC",  # for __DATE__ and __TIME__
-        # NVRTC frees and takes back the same memory for every kernel; keep it mapped.
-        "MALLOC_TRIM_THRESHOLD_": str(512 << 20),
-        "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
-        "MALLOC_TOP_PAD_": str(16 << 20),
-        "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
-    }
+        "TZ": "UTC",
+        **KEEP_MEMORY_MAPPED,
+    }  # for __DATE__ and __TIME__
+
+    followed_variables: Sequence[str] = ("NV_NVVM_VERSION", "NVVM_IR_VER_CHK")
 
     def identify(self, path: str) -> Compiler:
         return Compiler(NAME, path, library_identity.of(path, "NVRTC"))
@@ -49,6 +47,9 @@ class NvrtcTool:
 
     def doubt(self, entry: Entry, job: Job) -> str:
         return doubts.about(entry, job)
+
+    def companions(self, entry: Entry) -> Sequence[Entry]:
+        return ()
 
     def start(self, compiler: Compiler, scratch: str) -> Runner:
         from kcache.tools.nvrtc.runner import NvrtcRunner

@@ -1,0 +1,63 @@
+"""A link's chain: for each input, a digest of it and of all inputs before it.
+
+nvJitLink compiles PTX as it is added, so the C library must know at each input whether the real
+library would take it in silence. A stored link leaves a small *step* entry for each input that it
+did, filed under the chain up to there. Looking one up costs the same however long the link is.
+"""
+
+import hashlib
+from collections.abc import Iterable
+from dataclasses import replace
+
+from kcache.model import entryfile, targets
+from kcache.model.entry import Entry, Includes, Inputs
+from kcache.model.request import Request, digest_of
+
+STEPS = "steps"  # among a link's outputs: the chains of its steps, a line each
+# What a worker answers to a step that it has tried.
+SILENT, NOT_SILENT, NOT_OPEN = b"yes", b"no", b"not open"
+
+
+def extended(chain: str, inputs: Iterable[tuple[str, str | None, bytes]]) -> str:
+    """Return the chain after these inputs, each a kind, a name and its bytes."""
+    for kind, name, data in inputs:
+        data = data.rstrip(b"\0") if kind == "ptx" else data
+        # A name's folder shows only in messages, and a step has none.
+        name = "" if name is None else f"/{name.rpartition('/')[2]}"
+        digest = hashlib.sha256(data).hexdigest()
+        chain = digest_of([("after", chain), ("kind", kind), ("name", name), ("data", digest)])
+    return chain
+
+
+def step_request(link: Request, chain: str) -> Request:
+    """To release 0.2.0, which may share the store, this is a link with no inputs."""
+    arch = targets.with_output(link.arch, targets.ADDED)[0]
+    return Request("", link.options, arch, targets.ADDED, paths=(chain,))
+
+
+def step_entries(link: Entry) -> list[Entry]:
+    return [_step_entry(link, chain) for chain in link.output(STEPS).decode().split()]
+
+
+def _step_entry(link: Entry, chain: str) -> Entry:
+    request, includes = step_request(link.inputs.request, chain), Includes()
+    site = link.built.site._replace(search=(), packages=(), spellings=(), spelled_from="")
+    step = Entry(
+        request_digest=request.digest,
+        compiler=link.compiler,
+        includes_digest=includes.digest,
+        source_digest=request.source_digest,
+        name=link.name,
+        defines="",
+        arch=request.arch,
+        emit=request.emit,
+        lowered_names={},
+        log="",
+        report="",
+        built=link.built._replace(site=site, seconds=0, guessed=False, parts=()),
+        binary=SILENT,
+        load_inputs=lambda: Inputs(request, includes, {}),
+        tool=link.tool,
+        unset_variables=link.unset_variables,
+    )
+    return replace(step, file=entryfile.encode(step))

@@ -1,0 +1,64 @@
+"""A compiler library in a worker, with an eye on the variables it reads and the text it prints."""
+
+import ctypes
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from kcache.model.request import Compiler
+from kcache.support import memory_files, text
+from kcache.support.errors import CompilerReplacedError, NoCompilerError
+from kcache.tools import tool, variables
+
+_libc = ctypes.CDLL(None)
+
+
+class ObservedLibrary:
+    """Loads NVRTC or nvJitLink into a tool host, which has native/getenv_tracer preloaded."""
+
+    def __init__(self, compiler: Compiler, scratch: str) -> None:
+        """Empties this process's environment first, since that is some other program's."""
+        self._log = f"/proc/self/fd/{memory_files.create('variables')}"
+        its_tool = tool.named(compiler.tool)
+        own = {**its_tool.environment, "TMPDIR": scratch, variables.LOG: self._log}
+        os.environ.clear()
+        os.environ.update(own | variables.as_mapping(compiler.variables))
+        before = its_tool.identify(compiler.path)
+        try:
+            self.functions = ctypes.CDLL(compiler.path)
+        except OSError as error:
+            raise NoCompilerError(f"can't load {compiler.path}: {error}") from None
+        for found in (before, its_tool.identify(compiler.path)):
+            if variables.with_values(found, compiler.variables).identity != compiler.identity:
+                raise CompilerReplacedError(compiler.path)
+        self._addresses = _addresses_of(os.path.realpath(compiler.path))
+
+    def unset_variables(self) -> tuple[str, ...]:
+        """Return all that it has looked for in vain, since it may remember any of them."""
+        return variables.logged(self._log, self._addresses)
+
+
+def _addresses_of(path: str) -> range:
+    with open("/proc/self/maps", errors="surrogateescape") as maps:
+        spans = [line.split()[0] for line in maps if line.endswith(f" {path}\n")]
+    bounds = [int(bound, 16) for span in spans for bound in span.split("-")]
+    return range(min(bounds), max(bounds))
+
+
+@contextmanager
+def captured(fd: int) -> Iterator[Callable[[], str]]:
+    """Divert stdout or stderr. Yields a function that returns what has been written so far."""
+
+    def written() -> str:
+        _libc.fflush(None)
+        return text.decode(os.pread(file, os.fstat(file).st_size, 0))
+
+    original, file = os.dup(fd), memory_files.create("output")
+    os.dup2(file, fd)
+    try:
+        yield written
+    finally:
+        _libc.fflush(None)
+        os.dup2(original, fd)
+        os.close(original)
+        os.close(file)

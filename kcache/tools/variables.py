@@ -1,0 +1,94 @@
+"""The environment variables that compilers read. Each is of one of three classes.
+
+followed    a tool hands it to its compiler, and its value is a part of the compiler's identity
+harmless    known not to change an answer
+any other   the compiler runs without it, and the entry records that it was looked for. A caller
+            that has it set gets no answer from that entry, and goes to the real compiler.
+
+native/getenv_tracer does the watching, so a variable that a new release reads is found too.
+"""
+
+import os
+import re
+import shlex
+from collections.abc import Container, Iterable, Mapping, Sequence
+
+from kcache.model.entry import Entry
+from kcache.model.request import Compiler
+from kcache.support.errors import Cause, Uncacheable
+
+LOG = "KCACHE_GETENV_LOG"  # names the file to which the tracer writes
+
+_HARMLESS = re.compile(
+    # Where programs and scratch files are. kcache's identities cover the programs.
+    r"PATH|LD_LIBRARY_PATH|HOME|PWD|TMP|TMPDIR|TEMP|TEMPDIR"
+    # How output would look on a terminal, which is never where it goes.
+    r"|TERM|NOCOLOR|COLORTERM|COLUMNS|GCC_COLORS|GCC_URLS|TERM_URLS"
+    # Speed, memory, threads and other caches.
+    r"|CUDA_CACHE_\w+|CCACHE_\w+|MAKEFLAGS|MALLOC_CONF|OPENSSL_ia32cap|NVRTC_DISABLE_PCH"
+    r"|NVRTC_PCH_HEAP_SIZE|NVRTC_INTERNAL_GLOBAL_LOCK|\w+_DISABLE_CONCURRENT_\w+"
+    # LLVM reads these only to keep code from being optimised away, or for Darwin's assembler.
+    r"|bar|LLVM_IGNORED_ENV_VAR|AS_SECURE_LOG_FILE"
+)
+# What NVRTC and nvJitLink 12.0 to 13.5, and nvcc 12.9 and 13.0, were seen to read. It stands in
+# for the list of an entry that was built before kcache watched.
+_BY_THE_CODE_GENERATORS = (
+    *("NV_NVVM_VERSION", "NVVM_IR_VER_CHK", "LLVM_OVERRIDE_PRODUCER", "DUMP_KNOBS_TO_FILE"),
+    *("CAN_FINALIZE_DEBUG", "FINALIZER_USE_LEGACY_ELF_BUILDER", "FINALIZER_CUBIE"),
+)
+_BY_THE_FRONT_END = (*_BY_THE_CODE_GENERATORS, "EDG_BASE", "EDG_MODULES_PATH")
+_READ_FOR_LEGACY_ENTRIES = {
+    "nvrtc": (*_BY_THE_FRONT_END, "NVRTCWIZ", "NVRTC_APPEND_FLAGS"),
+    "nvjitlink": (*_BY_THE_CODE_GENERATORS, "LIBNVVM_NVVM_VERSION", "NVJITLINK_TRACE_MESSAGES"),
+    "nvcc": (
+        *(*_BY_THE_FRONT_END, "USR_INCLUDE", "NVVMCCWIZ", "NVVM_FLAGS", "NVLINK_FLAGS"),
+        *("DEPENDENCIES_OUTPUT", "SUNPRO_DEPENDENCIES", "GCC_COMPARE_DEBUG", "GCC_ROOT"),
+    ),
+}
+
+
+def values_of(names: Sequence[str], environments: Sequence[Mapping[str, str]]) -> str:
+    """Return those of the variables that are set, written as for a shell.
+
+    A library reads some as it is loaded and others at each call, so they must not have changed.
+    """
+    *earlier, present = environments
+    for name in names if earlier else ():
+        if any(each.get(name) != present.get(name) for each in earlier):
+            raise Uncacheable(Cause.VARIABLE, f"{name} has changed since the compiler was loaded")
+    return shlex.join(f"{name}={present[name]}" for name in names if name in present)
+
+
+def as_mapping(values: str) -> dict[str, str]:
+    """Return what `values_of` has written."""
+    return dict(word.split("=", 1) for word in shlex.split(values))
+
+
+def with_values(compiler: Compiler, values: str) -> Compiler:
+    """Return a library as it is when it has been loaded with these variables."""
+    if not values:
+        return compiler
+    name, _, build = compiler.identity.partition(" (")
+    identity = f"{name} with {values}{f' ({build}' if build else ''}"
+    return compiler._replace(identity=identity, variables=values)
+
+
+def check(
+    entry: Entry, followed: Container[str], environments: Iterable[Mapping[str, str]]
+) -> None:
+    """Raise Uncacheable if the caller has set a variable that the entry was built without."""
+    names = entry.unset_variables
+    for environment in environments:
+        for name in _READ_FOR_LEGACY_ENTRIES.get(entry.tool, ()) if names is None else names:
+            if name in environment and name not in followed:
+                compiler = entry.compiler.split()[0]
+                problem = f"{compiler} reads {name}, which kcache can't follow; unset it"
+                raise Uncacheable(Cause.VARIABLE, problem)
+
+
+def logged(path: str, readers: Container[int] | None = None) -> tuple[str, ...]:
+    """Return the variables in a tracer's log, but for the harmless. `readers` are addresses."""
+    with open(path, "rb") as log:
+        lines = (os.fsdecode(line).partition(" ") for line in log.read().splitlines())
+    names = {name for address, _, name in lines if readers is None or int(address, 16) in readers}
+    return tuple(sorted(name for name in names if not _HARMLESS.fullmatch(name)))

@@ -1,0 +1,129 @@
+// The half of the native client that every process under `kcache run` has, by way of LD_PRELOAD.
+//
+// The start-up code of a shared library calls __gmon_start__ if anything defines it. That is how
+// the hook learns that a compiler has been loaded, before any of the compiler's own code runs. It
+// then points the compiler's symbols, and the addresses that are bound already, at its thunks.
+// That catches linked calls, dlsym and ctypes alike, and replaces no function of the process.
+
+#include "elf.h"
+#include "thunks.h"
+
+// The loader runs start-up code under its lock, so one library is hooked at a time.
+static const struct compiler *newest;
+static uintptr_t trampolines[MOST_HOOKS], lowest_real, highest_real;
+
+static bool starts_with(const char *text, const char *start) {
+    return !strncmp(text, start, strlen(start));
+}
+
+static bool is_compiler(const char *name) {
+    return starts_with(name, "libnvrtc.so.") || starts_with(name, "libnvrtc.alt.so.") ||
+           starts_with(name, "libnvJitLink.so.") || starts_with(name, "libnvvm.so.");
+}
+
+// Any function of NVRTC's or nvJitLink's may take a program, unless it is known to take none.
+static bool needs_hook(const char *library, const char *name, const ElfW(Sym) * symbol) {
+    if (symbol->st_shndx == SHN_UNDEF || ELF64_ST_TYPE(symbol->st_info) != STT_FUNC) {
+        return false;
+    }
+    if (starts_with(library, "libnvvm")) {
+        return !strcmp(name, "nvvmCompileProgram");
+    }
+    return !(!strcmp(name, "nvrtcVersion") || !strcmp(name, "nvrtcGetErrorString") ||
+             !strcmp(name, "nvrtcGetNumSupportedArchs") ||
+             !strcmp(name, "nvrtcGetSupportedArchs") || !strcmp(name, "nvJitLinkVersion"));
+}
+
+static void release(struct compiler *compiler) {
+    for (size_t n = 0; n < MOST_HOOKS; n++) {
+        hooks[n].compiler = hooks[n].compiler == compiler ? NULL : hooks[n].compiler;
+    }
+    free(compiler);
+}
+
+// Frees the hooks of the compilers that have been unloaded. `loading` may be where one of them was.
+static void release_unloaded(const object *loading) {
+    for (size_t n = 0; n < MOST_HOOKS; n++) {
+        struct compiler *compiler = hooks[n].compiler;
+        if (compiler && (!n || hooks[n - 1].compiler != compiler)) {
+            object holder = object_at((uintptr_t)hooks[n].real);
+            if (!holder.dlpi_phdr || holder.dlpi_addr != compiler->base ||
+                holder.dlpi_addr == loading->dlpi_addr) {
+                release(compiler);
+            }
+        }
+    }
+}
+
+static uintptr_t trampoline_for(uintptr_t address) {
+    for (size_t n = 0; address >= lowest_real && address <= highest_real && n < MOST_HOOKS; n++) {
+        if (hooks[n].compiler == newest && (uintptr_t)hooks[n].real == address) {
+            return trampolines[n];
+        }
+    }
+    return address;
+}
+
+// Gives a function a hook and a trampoline, which nothing leads to yet.
+static bool add_hook(const object *library, struct hook hook) {
+    size_t n = 0;
+    while (n < MOST_HOOKS && hooks[n].compiler) {
+        n++;
+    }
+    if (n == MOST_HOOKS || !(trampolines[n] = add_trampoline(library, (uintptr_t)thunk(n)))) {
+        return false;
+    }
+    hooks[n] = hook;
+    lowest_real = (uintptr_t)hook.real < lowest_real ? (uintptr_t)hook.real : lowest_real;
+    highest_real = (uintptr_t)hook.real > highest_real ? (uintptr_t)hook.real : highest_real;
+    return true;
+}
+
+// Hooks all of its functions or none, since a program that is only partly seen can't be answered.
+static bool hook_compiler(const object *library) {
+    ElfW(Sym) *symbols = NULL;
+    const char *names = NULL;
+    size_t count = dynamic_symbols(library, &symbols, &names);
+    release_unloaded(library);
+    struct compiler *compiler = malloc(sizeof *compiler + flatten_environment(environ, NULL));
+    if (!compiler) {
+        return false;
+    }
+    *compiler = (struct compiler){library->dlpi_addr, hooks, flag_lost_call, 0};
+    compiler->environment_size = flatten_environment(environ, compiler->environment);
+    newest = compiler, lowest_real = UINTPTR_MAX, highest_real = 0;
+    for (ElfW(Sym) *symbol = symbols; symbol < symbols + count; symbol++) {
+        struct hook hook = {(void *)(compiler->base + symbol->st_value), names + symbol->st_name,
+                            compiler};
+        if (needs_hook(linked_name(library), hook.name, symbol) && !add_hook(library, hook)) {
+            release(compiler);
+            return false;
+        }
+    }
+    for (ElfW(Sym) *symbol = symbols; symbol < symbols + count; symbol++) {
+        uintptr_t value = trampoline_for(compiler->base + symbol->st_value) - compiler->base;
+        if (value != symbol->st_value) {
+            overwrite(library, &symbol->st_value, value);
+        }
+    }
+    rebind(trampoline_for);
+    return true;
+}
+
+static void library_is_starting(void) {
+    if (dl_iterate_phdr) {
+        object library = object_at((uintptr_t)__builtin_return_address(0));
+        if (is_compiler(linked_name(&library)) && !hook_compiler(&library)) {
+            flag_lost_call();
+        }
+    }
+}
+
+EXPORTED extern void __gmon_start__(void) __attribute__((weak, alias("library_is_starting")));
+
+// A program that is built for gprof may export a __gmon_start__ of its own, which hides every load.
+__attribute__((constructor)) static void check_that_loads_are_seen(void) {
+    if (getenv && __gmon_start__ != library_is_starting) {
+        flag_lost_call();
+    }
+}

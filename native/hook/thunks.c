@@ -1,0 +1,81 @@
+#include "elf.h"
+
+#include "thunks.h"
+
+enum { LOST_A_CALL = 5 }; // as in kcache/support/run_link.py
+
+struct hook hooks[MOST_HOOKS];
+
+// The variable holds a path, a space, and a name that the path must lead to.
+void flag_lost_call(void) {
+    const char *marks = getenv("KCACHE_RUN_MARKS"), *name = marks ? strstr(marks, " ") : NULL;
+    char path[64], link[128];
+    if (!name || (size_t)(name - marks) >= sizeof path) {
+        return;
+    }
+    for (size_t i = 0; marks + i <= name; i++) {
+        path[i] = (char)(marks + i < name ? marks[i] : '\0');
+    }
+    ssize_t size = readlink(path, link, sizeof link - 1);
+    link[size > 0 ? size : 0] = '\0';
+    int fd = strstr(link, name + 1) ? open(path, O_WRONLY | O_CLOEXEC) : -1;
+    if (fd >= 0) {
+        (void)!pwrite(fd, "\1", 1, LOST_A_CALL);
+        close(fd);
+    }
+}
+
+// client.so is beside this library. $ORIGIN would mean a sanitizer's folder, since that wraps
+// dlopen.
+static void *load_client(void) {
+    static const char name[] = "client.so";
+    const char *own = object_at((uintptr_t)load_client).dlpi_name;
+    size_t folder_size = strlen(own) - strlen("hook.so");
+    char path[PATH_MAX + sizeof name];
+    if (!dlopen || !dlsym || folder_size > PATH_MAX) {
+        return NULL;
+    }
+    for (size_t i = 0; i < folder_size + sizeof name; i++) {
+        path[i] = (char)(i < folder_size ? own[i] : name[i - folder_size]);
+    }
+    return dlopen(path, RTLD_NOW);
+}
+
+static call_handler *load_handler(void) {
+    void *client = load_client();
+    call_handler *found = client ? dlsym(client, "kcache_handle") : NULL;
+    if (!found) { // as in a container whose glibc is too old for it
+        flag_lost_call();
+    }
+    return found ? found : pass_on;
+}
+
+__attribute__((noinline)) static uintptr_t enter(const struct call *call) {
+    static call_handler *handler;
+    call_handler *known = __atomic_load_n(&handler, __ATOMIC_ACQUIRE);
+    if (!known) {
+        __atomic_store_n(&handler, known = load_handler(), __ATOMIC_RELEASE);
+    }
+    return known(call);
+}
+
+// The thunks are numbered in octal.
+// clang-format off
+#define THUNK(n) static uintptr_t thunk_##n(PARAMETERS) { \
+    return enter(&(struct call){&hooks[n], __builtin_return_address(0), \
+        {w0, w1, w2, w3, w4, w5, w6, w7, w8, w9, w10, w11}, {n0, n1, n2, n3, n4, n5, n6, n7}}); }
+#define CASE(n) case n: return thunk_##n;
+#define EACH_8(f, n) f(n##0) f(n##1) f(n##2) f(n##3) f(n##4) f(n##5) f(n##6) f(n##7)
+#define EACH_64(f, n) EACH_8(f, n##0) EACH_8(f, n##1) EACH_8(f, n##2) EACH_8(f, n##3) \
+    EACH_8(f, n##4) EACH_8(f, n##5) EACH_8(f, n##6) EACH_8(f, n##7)
+#define EACH_512(f, n) EACH_64(f, n##0) EACH_64(f, n##1) EACH_64(f, n##2) EACH_64(f, n##3) \
+    EACH_64(f, n##4) EACH_64(f, n##5) EACH_64(f, n##6) EACH_64(f, n##7)
+#define EACH_HOOK(f) EACH_512(f, 00) EACH_512(f, 01)
+
+EACH_HOOK(THUNK)
+
+// A table would have to be relocated at the start of every process.
+any_function *thunk(size_t number) {
+    switch (number) { EACH_HOOK(CASE) default: return NULL; }
+}
+// clang-format on

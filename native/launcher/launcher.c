@@ -1,0 +1,71 @@
+// The `kcache` command. It runs `kcache-python`, which is installed beside it and does all the
+// work.
+//
+// Python ignores SIGPIPE and SIGXFSZ from its start, and keeps no record of how it found them.
+// `kcache run` has to hand them on to its command as they were, so this tells it in a variable.
+// It uses no libc, and so runs on any Linux.
+
+#include <stddef.h>
+#include <sys/syscall.h>
+
+#define SUFFIX "-python"
+#define VARIABLE "_KCACHE_IGNORED_SIGNALS=" // as in kcache/launch/inherited.py
+#define PROBLEM "kcache: error: can't run kcache-python, which belongs beside this program\n"
+
+enum { SIGPIPE = 13, SIGXFSZ = 25, SIG_IGN = 1, SIGNAL_SET_SIZE = 8, PATH_MAX = 4096 };
+
+static long system_call(long number, long first, long second, long third, long fourth) {
+#if defined(__x86_64__)
+    register long r10 __asm__("r10") = fourth;
+    __asm__ volatile("syscall"
+                     : "+a"(number)
+                     : "D"(first), "S"(second), "d"(third), "r"(r10)
+                     : "rcx", "r11", "memory");
+    return number;
+#else
+    register long x8 __asm__("x8") = number, x0 __asm__("x0") = first, x1 __asm__("x1") = second;
+    register long x2 __asm__("x2") = third, x3 __asm__("x3") = fourth;
+    __asm__ volatile("svc 0" : "+r"(x0) : "r"(x8), "r"(x1), "r"(x2), "r"(x3) : "memory");
+    return x0;
+#endif
+}
+
+static char *append(char *end, const char *text) {
+    while ((*end = *text++)) {
+        end++;
+    }
+    return end;
+}
+
+static const char *if_ignored(int signal, const char *name) {
+    static long action[4]; // the kernel's struct sigaction, whose first word is the handler
+    system_call(SYS_rt_sigaction, signal, 0, (long)action, SIGNAL_SET_SIZE);
+    return action[0] == SIG_IGN ? name : "";
+}
+
+// `stack` has the number of arguments, the arguments, a NULL, the variables, and another NULL.
+__attribute__((used)) static void launch(char **stack) {
+    static char path[PATH_MAX + sizeof SUFFIX], ignored[sizeof VARIABLE "SIGPIPE SIGXFSZ "];
+    char *end = append(append(ignored, VARIABLE), if_ignored(SIGPIPE, "SIGPIPE "));
+    append(end, if_ignored(SIGXFSZ, "SIGXFSZ "));
+
+    // The arguments move down over their number, which makes room for one more variable.
+    size_t count = (size_t)stack[0];
+    for (size_t i = 0; i <= count; i++) {
+        stack[i] = stack[i + 1];
+    }
+    char **variables = stack + count + 1;
+    variables[0] = ignored;
+
+    long size = system_call(SYS_readlinkat, 0, (long)"/proc/self/exe", (long)path, PATH_MAX);
+    append(path + (size > 0 ? size : 0), SUFFIX);
+    system_call(SYS_execve, (long)path, (long)stack, (long)variables, 0);
+    system_call(SYS_write, 2, (long)PROBLEM, sizeof PROBLEM - 1, 0);
+    system_call(SYS_exit, 127, 0, 0, 0);
+}
+
+#if defined(__x86_64__)
+__asm__(".globl _start\n_start: mov %rsp, %rdi\ncall launch");
+#else
+__asm__(".globl _start\n_start: mov x0, sp\nbl launch");
+#endif
