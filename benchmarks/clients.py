@@ -2,8 +2,8 @@
 
 python benchmarks/clients.py [ROW]...
 
-The rows are the programs in programs/, `import` and `miss`. All but the last need a GPU. It needs
-gcc too, and exits 1 if a target is missed.
+The rows are the programs in programs/, `import`, `miss` and `link`. The last two need no GPU. It
+needs gcc too, and exits 1 if a target is missed.
 """
 
 import os
@@ -33,6 +33,24 @@ def compile_it(source, *options):
 compile_it("")  # so that the desk and the service are up
 """
 THEN_RUN = NVRTC + "import subprocess; sys.exit(subprocess.call(sys.argv[2:]))"
+LINK = """
+import ctypes, sys, time
+linker, link = ctypes.CDLL(sys.argv[1]), ctypes.c_void_p()
+kernel = '''.version 8.0
+.target sm_90
+.address_size 64
+.visible .entry k%d(.param .u64 p) {
+  .reg .f32 x; .reg .u64 a;
+  ld.param.u64 a, [p]; ld.global.f32 x, [a]; sin.approx.f32 x, x; st.global.f32 [a], x; ret;
+}'''
+inputs = [(kernel % number).encode() + bytes(1) for number in range(300)]
+started = time.perf_counter()
+linker.nvJitLinkCreate(ctypes.byref(link), 1, (ctypes.c_char_p * 1)(b"-arch=sm_90"))
+for ptx in inputs:
+    assert not linker.nvJitLinkAddData(link, 2, ptx, ctypes.c_size_t(len(ptx)), b"k")
+assert not linker.nvJitLinkComplete(link)
+print(f"{time.perf_counter() - started:f}", file=sys.stderr)
+"""
 MISSES = {
     "a small kernel": ("", "x[i] = sinf(x[i]) + powf(x[i], SOME)", 20),
     "cuda_fp16.h": ("cuda_fp16.h", "x[i] = __half2float(hsin(__float2half(x[i] + SOME)))", 1),
@@ -47,7 +65,7 @@ MISSES = {
 class Bench:
     def __init__(self, folder):
         self.folder, self.rows, self.profile = Path(folder), [], profiles.find()
-        shutil.copy(libraries.path("audit"), folder)
+        shutil.copy(libraries.path("hook"), folder)
         stopwatch = ["-O2", "-shared", "-fPIC", HERE / "stopwatch.c", "-o", f"{folder}/client.so"]
         subprocess.run(["gcc", *stopwatch], check=True)
 
@@ -64,7 +82,7 @@ class Bench:
 
     def program(self, name):
         program, store = [sys.executable, HERE / f"programs/{name}.py"], self.folder / name
-        timed = ["env", f"LD_AUDIT={self.folder}/audit.so"]
+        timed = ["env", f"LD_PRELOAD={self.folder}/hook.so"]
         stock = run([*timed, *program], self.fresh())
         run([*KCACHE, "run", "--", *program], self.fresh(store))
         ours = [*KCACHE, "run", "--frozen", "--strict", "--"]
@@ -96,11 +114,22 @@ class Bench:
             times = [[run(each, self.fresh() | env).inner for each in commands] for _ in range(3)]
             self.add(f"a miss: {name}", *map(statistics.median, zip(*times, strict=True)), 1 / 1.2)
 
+    def link(self):
+        """The times include the start of the desk, and for a miss that of the service."""
+        bare = [sys.executable, "-c", LINK, profiles.find("nvjitlink").compiler.path]
+        ours, times = [*KCACHE, "run", "--", *bare], []
+        for _ in range(3):
+            env = self.fresh() | {"CUDA_CACHE_DISABLE": 1}
+            times.append([run(each, env).inner for each in (bare, ours, ours)])
+        peer, missed, stored = map(statistics.median, zip(*times, strict=True))
+        self.add("300 PTX inputs: stored", stored, peer, 5)
+        self.add("300 PTX inputs: a miss", missed, peer, 0)
+
 
 def main():
     with tempfile.TemporaryDirectory() as folder:
         bench = Bench(folder)
-        others = {"import": bench.import_torch, "miss": bench.miss}
+        others = {"import": bench.import_torch, "miss": bench.miss, "link": bench.link}
         for row in sys.argv[1:] or [*PROGRAMS, *others]:
             others[row]() if row in others else bench.program(row)
     return not all(bench.rows)
