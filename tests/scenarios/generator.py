@@ -104,7 +104,7 @@ class Generator:
         steps += [["write", "src/k.cu", "// not the source"], *self.process()]
         while self.chance(0.25):
             steps += [self.child()] if self.chance(0.6) else self.children_around_an_upgrade()
-        return steps
+        return steps + (self.children_around_a_variable() if self.chance(0.1) else [])
 
     def header(self):
         return self.rng.choice(HEADERS[:4] if self.chance(0.5) else HEADERS)
@@ -119,6 +119,11 @@ class Generator:
         """Only new processes use the package, since each reads its headers once."""
         child = self.child([PACKAGE])
         return [child, ["write", f"{PACKAGE}/v.h", self.header()], child]
+
+    def children_around_a_variable(self):
+        """Most variables are read once, so only a new process shows what they do."""
+        child, (name, value) = ["spawn", self.process(), {}], self.rng.choice(VARIABLES)
+        return [child, ["set_variable", name, value], child]
 
     def process(self, folders=FOLDERS):
         """The steps of one or two programs or links in turns, with changes in between."""
