@@ -27,6 +27,17 @@ uintptr_t create_link(const struct call *call, struct program *link) {
     return result;
 }
 
+// Returns a field's bytes at an address that lasts as long as the link, since `link->call` moves.
+static uintptr_t lasting_copy(struct program *link, struct field field) {
+    struct input_copy *copy = malloc(sizeof *copy + field.size + 1);
+    if (!copy) {
+        return 0; // which the real library reports as an error
+    }
+    copy->next = link->copies;
+    link->copies = copy;
+    return (uintptr_t)memcpy(copy->bytes, field.bytes, field.size + 1);
+}
+
 // Each input is a KIND, a DATA or FILE_DATA, and any NAME.
 void give_inputs(struct program *link) {
     for (struct field each = {0};
@@ -37,9 +48,9 @@ void give_inputs(struct program *link) {
         struct field content = next_field(&link->call, each);
         struct field name = next_field(&link->call, content);
         struct call add = {.hook = hook_named(link->compiler, "nvJitLinkAddData"),
-                           .words = {(uintptr_t)link->handle, 0, (uintptr_t)content.bytes,
+                           .words = {(uintptr_t)link->handle, 0, lasting_copy(link, content),
                                      content.size,
-                                     name.letter == NAME ? (uintptr_t)name.bytes : 0}};
+                                     name.letter == NAME ? lasting_copy(link, name) : 0}};
         memcpy(&add.words[1], each.bytes, sizeof(int));
         int status = (int)call_real(&add);
         link->late_failure = link->late_failure ? link->late_failure : status;

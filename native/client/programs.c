@@ -50,6 +50,11 @@ void remove_program(const struct compiler *compiler, const void *handle) {
     if (program) {
         free_fields(&program->call);
         free_fields(&program->answer);
+        while (program->copies) {
+            struct input_copy *copy = program->copies;
+            program->copies = copy->next;
+            free(copy);
+        }
         free(program);
     }
 }

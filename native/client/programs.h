@@ -13,6 +13,12 @@ enum state {
     LEFT,       // to the real library, for good
 };
 
+// A copy of a link's input. nvJitLink keeps pointers into it until the link is destroyed.
+struct input_copy {
+    struct input_copy *next;
+    _Alignas(16) char bytes[];
+};
+
 struct program {
     const struct compiler *compiler;
     const void *handle;
@@ -23,8 +29,9 @@ struct program {
 
     // The rest is for links. The three offsets are into `call`.
     size_t inputs_start;
-    size_t given_end;   // the real library has had the inputs before it
-    size_t chained_end; // `chain` stands for the inputs before it
+    size_t given_end;          // the real library has had the inputs before it
+    size_t chained_end;        // `chain` stands for the inputs before it
+    struct input_copy *copies; // of the held-back inputs that the real library has had
     char chain[65];
     bool holds_back;  // some inputs, which the real library has yet to get
     bool is_live;     // the real library has compiled PTX, so holding back is over

@@ -1,6 +1,7 @@
 """One case of each kind of difference between kcache's answer and the bare library's."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -12,6 +13,7 @@ from support import REPOSITORY, needs_nvrtc, wait_until
 from kcache.clients import profiles
 
 LIBRARIES = [profiles.find(tool).compiler.path for tool in ("nvrtc", "nvjitlink")]
+OLD_LIBRARIES = os.environ.get("TEST_OLD_LIBRARIES", "").split()
 BUILTINS = list(Path(LIBRARIES[0]).parent.glob("libnvrtc-builtins.so.*"))
 PLAYER = REPOSITORY / "tests/scenarios/player.py"
 PTX = ".version 8.0\n.target sm_80\n.address_size 64\n.visible .entry %s() { ret; }\n"
@@ -130,6 +132,17 @@ def test_a_second_compile_that_fails_leaves_what_the_first_made(project):
 def test_a_function_that_two_inputs_define_is_reported_by_the_call_that_adds_it(project):
     same_as_bare(project, linked(ptx("a")) + linked(ptx("a"), ptx("a")))
     assert "Multiple definition" in played(project, linked(ptx("a"), ptx("a")))
+
+
+@pytest.mark.skipif(not OLD_LIBRARIES, reason="needs CUDA 12.2 or older in TEST_OLD_LIBRARIES")
+def test_inputs_that_were_held_back_outlive_a_link_that_goes_live(project):
+    """An old nvJitLink reads a cubin only at the end, and MALLOC_PERTURB_ spoils freed memory."""
+    steps = [["create", 1, "__global__ void k() {}", "m.cu", {}]]
+    steps += [["compile", 1, ["-arch=sm_80", "-dc"]], ["get", 1, "nvrtcGetCUBIN"]]
+    # The second definition of `a` makes nvJitLink print, so the real library takes over there.
+    cubin = ["add_data", 0, 1, [1, "nvrtcGetCUBIN"], "input"]
+    steps += linked(ptx("a"), cubin, ptx("a"), ptx("b" * 20_000))
+    same_as_bare(project, [["spawn", steps, {"MALLOC_PERTURB_": "165"}]], libraries=OLD_LIBRARIES)
 
 
 @pytest.mark.parametrize(
