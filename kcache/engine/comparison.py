@@ -38,7 +38,7 @@ def changes(entry: Entry, job: Job, checker: Checker, diffs: bool = False) -> li
     if entry.tool != job.compiler.tool:  # its options and lookups follow other rules
         return [change for change in found if change.kind is not Reason.OPTION]
     includes, replay = entry.inputs.includes, checker.replay(job.compiler, job.site)
-    still_hold = checker.check(entry.includes_digest, lambda: includes, job.compiler, job.site)
+    still_hold = checker.check(entry, job)
     headers: dict[str, Change] = {}
     for mismatch in () if still_hold else replay.mismatches(includes):
         change = _header_change(entry, mismatch, replay, diffs)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from kcache.model.entry import Entry
 from kcache.model.reasons import Miss, Origin
-from kcache.model.request import Compiler, Job, Site
+from kcache.model.request import Job
 from kcache.store.files import Address, Store
 from kcache.store.ledger import Ledger
 from kcache.support.errors import DamagedError
@@ -39,7 +39,6 @@ class Stores:
         self.by_root = {directory: self.own} | others  # in the order in which they are searched
         self.ledger = Ledger(self.own)
         self.checker = Checker()
-        self.read_ahead: dict[str, tuple[Store, Entry]] = {}  # by request; each is tried once
         self._warnings = warnings
 
     def __iter__(self) -> Iterator[Store]:
@@ -49,22 +48,16 @@ class Stores:
         return not any(os.path.isdir(f"{store.base}/entries") for store in self)
 
     def find(self, job: Job) -> Answer | None:
-        candidates = self._candidates(job)
-        for store, entry in (
-            self._preferred_first(candidates) if job.compiler.missing else candidates
-        ):
+        candidates: Iterable[tuple[Store, Entry]]
+        candidates = ((store, entry) for store in self for entry in self.entries(store, job))
+        if job.compiler.missing:
+            candidates = self._preferred_first(candidates)
+        for store, entry in candidates:
             if watch := self.match(entry, job):
                 log.debug("%s: hit %.12s in %s", job.name, entry.key, store.root)
                 return Answer(entry, Origin.LAYER if store.is_layer else Origin.STORE, watch)
         log.debug("%s: request %.12s has no fresh entry", job.name, job.request.digest)
         return None
-
-    def _candidates(self, job: Job) -> Iterator[tuple[Store, Entry]]:
-        if guess := self.read_ahead.pop(job.request.digest, None):
-            yield guess
-        for store in self:
-            for entry in self.entries(store, job):
-                yield store, entry
 
     def _preferred_first(
         self, candidates: Iterable[tuple[Store, Entry]]
@@ -95,12 +88,8 @@ class Stores:
         with suppress(DamagedError):
             is_comparable = entry.includes_digest and job.compiler.made(entry.tool, entry.compiler)
             if is_comparable and not tool.of(job).doubt(entry, job):
-                return self.includes_hold(entry, job.compiler, job.site)
+                return self.checker.check(entry, job)
         return None
-
-    def includes_hold(self, entry: Entry, compiler: Compiler, site: Site) -> Watch | None:
-        digest = entry.includes_digest
-        return self.checker.check(digest, lambda: entry.inputs.includes, compiler, site)
 
     def entries(
         self, store: Store, job: Job, damaged: list[Address] | None = None

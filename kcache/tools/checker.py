@@ -1,11 +1,11 @@
 """Whether an entry's includes still hold, with what was learned kept for the next entry."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import cache
 
-from kcache.model.entry import Includes, Lookup
-from kcache.model.request import Compiler, Site
+from kcache.model.entry import Entry, Lookup
+from kcache.model.request import Compiler, Job, Site
 from kcache.tools import conditions, tool
 from kcache.tools.includes import File, Replay, Watch, folder_of, read_header
 
@@ -42,12 +42,11 @@ class Checker:
 
         return tool.named(compiler.tool).replay(compiler, site, read, self.read_once)
 
-    def check(
-        self, digest: str, includes: Callable[[], Includes], compiler: Compiler, site: Site
-    ) -> Watch | None:
+    def check(self, entry: Entry, job: Job) -> Watch | None:
         """A watch on the match, or None if there is no match."""
+        digest, compiler, site = entry.includes_digest, job.compiler, job.site
         if digest not in self._conditions:
-            self._conditions[digest] = conditions.of(includes())
+            self._conditions[digest] = conditions.of(entry.inputs.includes)
         if not all(conditions.holds(condition, site) for condition in self._conditions[digest]):
             return None
         # The path is left out for NVRTC, which has no headers of its own.
@@ -56,7 +55,7 @@ class Checker:
         watch = self._watches.get(key)
         if watch is None or not watch.holds():
             replay = self.replay(compiler, site)
-            if any(replay.mismatches(includes())):
+            if any(replay.mismatches(entry.inputs.includes)):
                 return None
             if len(self._watches) > 256:
                 self._watches.clear()

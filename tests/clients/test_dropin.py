@@ -157,24 +157,12 @@ def test_an_unrecognised_cupy_is_left_alone(project):
     assert frozen.returncode == 1
 
 
-def test_entries_and_toolkit_headers_are_read_while_the_program_waits(project):
+def test_the_dropin_starts_no_thread_and_leaves_os_alone(project):
     kernel = f"raw_module({IS_A + KERNEL!r}, prepend_cupy_headers=True)"
-    project.run("run", *python(kernel))
-    spy = """
-import sys, threading
-opened = set()
-def note(event, arguments):
-    if event == "open" and arguments[1] is None:
-        for part in ("/v1/entries/", "cupy/carray.cuh"):
-            if part in str(arguments[0]):
-                opened.add((part, threading.current_thread().name))
-sys.addaudithook(note)
-"""
-    wait = "[t.join() for t in threading.enumerate() if t.name == 'kcache read-ahead']"
-    body = f"{wait}\n{kernel}\nprint(sorted(opened))"
-    result = project.run("run", "--frozen", *python(body, spy + PRELUDE))
-    expected = [("/v1/entries/", "kcache read-ahead"), ("cupy/carray.cuh", "kcache read-ahead")]
-    assert result.stdout == f"{expected}\n"
+    report = "print(threading.active_count(), os.close is posix.close)"
+    body = f"import posix, threading\n{report}\n{kernel}\n{report}"
+    for _ in ("a miss", "a hit"):
+        assert project.run("run", *python(body)).stdout == "1 True\n" * 2
 
 
 def test_cupys_nvrtc_is_used_when_another_is_loaded_too(project, other_nvrtc):

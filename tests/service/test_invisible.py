@@ -242,29 +242,6 @@ def test_a_recording_that_cannot_be_written_fails_the_run_but_not_the_program(pr
     assert result.stdout == "1\n" and "could not be written" in result.stderr
 
 
-def test_closing_every_descriptor_while_entries_are_read_ahead(project):
-    run(project, "raw_module('#include <cuda_fp16.h>', prepend_cupy_headers=True)")
-    # Holds the read-ahead up with a header open, which is the worst moment.
-    spy = """
-import os, threading, time
-is_reading, real_read = threading.Event(), os.read
-def read(*arguments):
-    if threading.current_thread().name == "kcache read-ahead" and not is_reading.is_set():
-        is_reading.set(), time.sleep(0.5)
-    return real_read(*arguments)
-os.read = read
-"""
-    body = """
-assert is_reading.wait(20)
-os.closerange(3, 1000)
-mine = [open("mine", "a") for _ in range(20)]
-[thread.join() for thread in threading.enumerate() if thread.name == "kcache read-ahead"]
-[os.fstat(file.fileno()) for file in mine]
-assert os.close is __import__("posix").close
-"""
-    run(project, body, prelude=spy)
-
-
 def test_a_store_behind_a_link(project, tmp_path):
     (tmp_path / "elsewhere").mkdir()
     project.store.mkdir()

@@ -13,7 +13,6 @@ from kcache.clients.callers import Caller
 from kcache.clients.cupy import calls, nvrtc_patches, patches
 from kcache.clients.cupy.client import NVCC, NVRTC, CupyClient
 from kcache.clients.cupy.handler import Compiled, NotStored, NvccCall
-from kcache.clients.cupy.read_ahead import ReadAhead
 from kcache.clients.fallback import Declined, Fallback
 from kcache.clients.nvrtc_calls import NvrtcCall
 from kcache.engine.engine import Engine
@@ -60,8 +59,6 @@ class DropIn:
         self._fallback = Fallback(engine, "CuPy")
         followed = tool.named(NVRTC).followed_variables
         self._variables_at_start: str | None = variables.values_of(followed, [os.environ])
-        cupy_folder = os.path.dirname(sys.modules["cupy"].__file__ or "")
-        self._read_ahead = ReadAhead(engine.stores, cupy_folder)
 
     def declines(
         self, backend: str, jitify: bool, options: Sequence[str], lto: bool
@@ -78,7 +75,6 @@ class DropIn:
         return Declined(Bypass.OPTIONS, cause=Cause.OUTPUT) if is_wrong_output else None
 
     def compile(self, call: NvrtcCall | NvccCall, only_if_known: bool) -> Compiled | Declined:
-        self._read_ahead.stop()
         work = partial(self._compile, call, callers.nearest(), only_if_known)
         if (result := self._fallback.attempt(work)) is None:
             raise NotStored

@@ -92,15 +92,11 @@ def _build_settings(package: str) -> dict[str, Any]:
 def _library_to_load(package: str, version: str) -> str:
     if version.startswith("13.") and (library := _ask_python(_ASK_LOADER, _soname(package))):
         return library
-    wheels = nvrtc_wheels()
+    wheels = packages.files(_WHEEL_LIBRARIES)
     if version.startswith("13."):
         wheels = [path for path in wheels if path.endswith(_soname(package))]
     # cuda-pathfinder prefers a wheel too, but it can only tell by loading the library.
     return wheels[0] if len(wheels) == 1 else _ask_python(_ASK_PATHFINDER, *sys.path)
-
-
-def nvrtc_wheels() -> list[str]:
-    return packages.files(_WHEEL_LIBRARIES)
 
 
 def _ask_python(code: str, *arguments: str) -> str:

@@ -87,7 +87,7 @@ def cleared(inputs: Inputs, binary: bytes, compiler: str) -> Includes:
 _known: dict[str, _Facts] = {}  # by the digest of the includes, so that each is unpacked once
 
 
-def learn(entry: Entry) -> _Facts:
+def _facts_of(entry: Entry) -> _Facts:
     if (facts := _known.get(entry.includes_digest)) is None:
         facts = _known[entry.includes_digest] = _facts(entry.inputs)
     return facts
@@ -117,7 +117,7 @@ def about(entry: Entry, job: Job) -> str:
     """What may be wrong with an entry of this job's request. Empty if nothing is."""
     if not entry.is_legacy:
         return ""
-    facts, request = learn(entry), job.request
+    facts, request = _facts_of(entry), job.request
     if rewritten := _shows_a_rewrite(entry, job, facts):
         return rewritten
     if options.is_relocatable(request.options, request.emit) and not facts.has_name:
