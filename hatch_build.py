@@ -26,7 +26,7 @@ class BuildNativeCode(BuildHookInterface):
             build_data["artifacts"] += threads.map(lambda each: self._library(*each), builds)
         detour = Path(self.root, "kcache/lib/libasan.so.detour/README")
         detour.parent.mkdir(exist_ok=True)
-        detour.write_text("launch/environment.py says why LD_PRELOAD leads through this folder.\n")
+        detour.write_text("run/environment.py says why LD_PRELOAD leads through this folder.\n")
         build_data["artifacts"].append(f"/{detour.relative_to(self.root)}")
         machine = os.uname().machine
         self._build("launcher", machine, "-static", "build/kcache")

@@ -16,8 +16,8 @@ from pathlib import Path
 
 from measure import KCACHE, median, run
 
-from kcache.clients import profiles
-from kcache.support import libraries
+from kcache.clients import registry
+from kcache.util import libraries
 
 HERE = Path(__file__).resolve().parent
 PROGRAMS = ["compute", "core", "special", "water"]
@@ -64,7 +64,7 @@ MISSES = {
 
 class Bench:
     def __init__(self, folder):
-        self.folder, self.rows, self.profile = Path(folder), [], profiles.find()
+        self.folder, self.rows, self.profile = Path(folder), [], registry.find()
         shutil.copy(libraries.path("hook"), folder)
         stopwatch = ["-O2", "-shared", "-fPIC", HERE / "stopwatch.c", "-o", f"{folder}/client.so"]
         subprocess.run(["gcc", *stopwatch], check=True)
@@ -116,7 +116,7 @@ class Bench:
 
     def link(self):
         """The times include the start of the desk, and for a miss that of the service."""
-        bare = [sys.executable, "-c", LINK, profiles.find("nvjitlink").compiler.path]
+        bare = [sys.executable, "-c", LINK, registry.find("nvjitlink").compiler.path]
         ours, times = [*KCACHE, "run", "--", *bare], []
         for _ in range(3):
             env = self.fresh() | {"CUDA_CACHE_DISABLE": 1}

@@ -22,9 +22,10 @@ import chart
 from measure import KCACHE, median, run
 
 import kcache
-from kcache.clients import profiles
-from kcache.inputs import settings, sources
-from kcache.support import driver
+from kcache import settings
+from kcache.clients import registry
+from kcache.inputs import sources
+from kcache.util import driver
 
 HERE = Path(__file__).resolve().parent
 PEER = [sys.executable, HERE / "peers.py"]
@@ -174,7 +175,7 @@ class Benchmark:
         """A file with what kcache gives NVRTC for a recording or a kernel, for the peers."""
         with kcache.Cache(self.caches("full")["KCACHE_DIR"], remote="", layers=()) as cache:
             outcomes = cache.warm(source, arch=arch)
-        items = sources.items(settings.load(), profiles.Profiles().profile, [source], arch)
+        items = sources.items(settings.load(), registry.Profiles().profile, [source], arch)
         plain = [
             (request.source, [*(f"-I{d}" for d in site.search), *request.options, f"-arch={arch}"],
              request.name_expressions, outcome.binary)
@@ -187,7 +188,7 @@ class Benchmark:
     def compiling(self, recording, arch):
         warm, cold = [*KCACHE, "warm", recording, "-q", "--arch"], self.checked
         kernels, count = self.plain_calls("kernels", recording, arch)
-        profile = profiles.find()
+        profile = registry.find()
         print(f"{count} kernels, {arch}, {CORES} cores, {profile.compiler.name}", end="")
         print(f", CuPy {profile.version}\n")
         if self.arguments.baseline:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from measure import KCACHE, median, run
 
-from kcache.support import driver
+from kcache.util import driver
 
 PROGRAM = """
 import sys, cupy

@@ -10,9 +10,9 @@ __version__ = "0.2.0"
 TYPE_CHECKING = False  # spares every program under `kcache run` the import of typing
 if TYPE_CHECKING:
     from kcache.api import Cache, install, lease, load
-    from kcache.gpu.module import Module
+    from kcache.clients.library.module import Module
     from kcache.inputs.kernel import Kernel
-    from kcache.support.errors import (
+    from kcache.util.errors import (
         CompileError,
         FrozenMissError,
         KcacheError,
@@ -42,8 +42,8 @@ __all__ = [
 def __getattr__(name: str) -> object:
     if name not in __all__:
         raise AttributeError(f"module 'kcache' has no attribute {name!r}")
-    homes = {"Kernel": "inputs.kernel", "Module": "gpu.module"}
-    home = "support.errors" if name.endswith("Error") else homes.get(name, "api")
+    homes = {"Kernel": "inputs.kernel", "Module": "clients.library.module"}
+    home = "util.errors" if name.endswith("Error") else homes.get(name, "api")
     value = globals()[name] = getattr(import_module(f"kcache.{home}"), name)
     return value
 

@@ -3,7 +3,7 @@
 import sys
 from contextlib import suppress
 
-from kcache.launch import inherited  # noqa: F401 - it takes the launcher's variable away
+from kcache.run import inherited  # noqa: F401 - it takes the launcher's variable away
 
 
 def main() -> None:
@@ -17,9 +17,9 @@ def main() -> None:
 
 def _try_to_become(program: list[str]) -> None:
     """The commonest call of all skips the parser, and returns if it has anything to report."""
-    from kcache.inputs import settings
-    from kcache.launch import command
-    from kcache.support.errors import KcacheError
+    from kcache import settings
+    from kcache.run import command
+    from kcache.util.errors import KcacheError
 
     with suppress(KcacheError, OSError, ValueError):  # the long way gives the failure its message
         command.become_if_unwatched(settings.load(), program, command.Checks())

@@ -11,27 +11,28 @@ from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, Self
 
 import kcache
-from kcache.clients import profiles
-from kcache.engine.engine import SERVICE_MODULE, Engine
-from kcache.engine.stores import Stores
-from kcache.engine.witness import Witness
-from kcache.inputs import settings
-from kcache.inputs.settings import Settings
+from kcache import settings
+from kcache.cache.lookup import Stores
+from kcache.cache.reporter import Witness
+from kcache.cache.resolver import SERVICE_MODULE, Engine
+from kcache.clients import registry
+from kcache.ipc import run_state
+from kcache.ipc.connection import Connection
+from kcache.ipc.messages import Cluster, Outlook
 from kcache.model.client import Profile
-from kcache.service.connection import Connection
-from kcache.service.orders import Cluster, Outlook
-from kcache.support import logs, run_link
-from kcache.support.cached import cached
-from kcache.support.errors import UsageError
+from kcache.settings import Settings
+from kcache.util import logs
+from kcache.util.cached import cached
+from kcache.util.errors import UsageError
 
 if TYPE_CHECKING:  # imported where they are used, so that a program pays only for those
     from concurrent.futures import Future
 
-    from kcache.clients.loader import Loader
-    from kcache.engine.batch import Batch
-    from kcache.engine.outcome import Outcome, Progress
-    from kcache.gpu.leases import Lease
-    from kcache.gpu.module import Module
+    from kcache.cache.batch import Batch
+    from kcache.cache.outcome import Outcome, Progress
+    from kcache.clients.library.leases import Lease
+    from kcache.clients.library.loader import Loader
+    from kcache.clients.library.module import Module
     from kcache.inputs.kernel import Define, Kernel, PathLike
     from kcache.inputs.sources import Source
 
@@ -42,12 +43,12 @@ class Parts:
     def __init__(self, chosen: Settings, on_behalf_of: int = 0) -> None:
         """`on_behalf_of` is the process for whose sake the service is to run, if not this one."""
         logs.set_up(None if chosen.origins["log"] == "default" else chosen.log)
-        warnings, client = logs.Warnings(), profiles.Profiles()
+        warnings, client = logs.Warnings(), registry.Profiles()
         self.settings, self.client = chosen, client
         self.stores = Stores(chosen.dir, chosen.layers, warnings)
-        service = Connection(SERVICE_MODULE, run_link.launcher(), chosen.dir, on_behalf_of)
+        service = Connection(SERVICE_MODULE, run_state.launcher(), chosen.dir, on_behalf_of)
         witness = Witness(self.stores.own, client)
-        if path := os.environ.get(run_link.RECORDING):
+        if path := os.environ.get(run_state.RECORDING):
             witness.record_into(path)
         self.engine = Engine(chosen, self.stores, service, warnings, witness, self._outlook)
 
@@ -57,7 +58,7 @@ class Parts:
         known = self.client.known_profiles()
         likely = {name for profile in known for name, *_ in profile.hints.likely_openings}
         modules = tuple(sorted(likely & sys.modules.keys()))
-        return Outlook(self.stores.ledger.program, known, run_link.recordings(), modules)
+        return Outlook(self.stores.ledger.program, known, run_state.recordings(), modules)
 
     def current_profile(self, tool: str, library: str = "", /) -> Profile:
         """With the compiler that is installed now, and with its headers read anew if it is new."""
@@ -121,7 +122,7 @@ class Cache:
         """Store the kernels of manifests and recordings. One that is not stored has failed."""
         if not check:
             self._parts.engine.start_if_cold()
-        from kcache.inputs.journal import Journal
+        from kcache.inputs.recording.journal import Journal
         from kcache.store import pins
 
         if pin is not None:
@@ -131,7 +132,7 @@ class Cache:
         wanted: list[Source] = [*sources, *[Journal(self._parts.stores.own)] * misses]
         gaps, parts = logs.Gaps(strict), self._parts
         if from_store is not False:
-            from kcache.admin.rebuilding import recipes
+            from kcache.admin.from_store import recipes
 
             pattern = None if from_store is True else from_store
             wanted += recipes(parts.stores, parts.current_profile, pattern, used_within, gaps)
@@ -140,7 +141,7 @@ class Cache:
         batch = self._batch(wanted or ["."], arch, include, gaps, progress)
         if check:
             return batch.check()
-        cluster = Cluster(scheduler, os.urandom(8).hex(), profiles.FINDER) if scheduler else None
+        cluster = Cluster(scheduler, os.urandom(8).hex(), registry.FINDER) if scheduler else None
         return batch.run(_checked(jobs), cluster, pin)
 
     def _batch(
@@ -151,7 +152,7 @@ class Cache:
         gaps: logs.Gaps | None,
         progress: Progress | None,
     ) -> Batch:
-        from kcache.engine.batch import Batch
+        from kcache.cache.batch import Batch
         from kcache.inputs.sources import items, with_extras
 
         parts = self._parts
@@ -196,7 +197,7 @@ class Cache:
 
     @cached
     def _loader(self) -> Loader:
-        from kcache.clients.loader import Loader
+        from kcache.clients.library.loader import Loader
 
         return Loader(self._parts.engine, self._parts.current_profile)
 
@@ -205,10 +206,10 @@ class Cache:
         from kcache.clients.cupy import dropin
 
         if record is not None:
-            from kcache.inputs import recording
+            from kcache.inputs.recording import records
 
-            recording.tidy(path := os.path.abspath(record))
-            atexit.register(recording.tidy_if_possible, path)
+            records.tidy(path := os.path.abspath(record))
+            atexit.register(records.tidy_if_possible, path)
             self._parts.engine.witness.record_into(path)
         dropin.install(self._parts.engine, self._parts.client)
         _kept["installed"] = self
@@ -254,8 +255,8 @@ def lease(
     device: Any = None, *, exclusive: bool = False, limit: int | None = None, timeout: float = 600
 ) -> AbstractContextManager[Lease]:
     """Make a device and a pooled stream current, once fewer than `limit` leases are out on it."""
-    from kcache.gpu import leases
-    from kcache.gpu.device import number
+    from kcache.clients.library import leases
+    from kcache.clients.library.device import number
 
     if limit is None:
         limit = _default_cache()._parts.settings.max_leases

@@ -9,9 +9,9 @@ import pytest
 from support import Project, nvrtc_library
 
 import kcache
-from kcache.clients import profiles
-from kcache.support import driver
+from kcache.clients import registry
 from kcache.tools import elf
+from kcache.util import driver
 
 # For the processes that tests start. In a variable, a filter takes no pattern for the module.
 MODULES = [
@@ -49,7 +49,7 @@ def pytest_collection_modifyitems(items):
         for item in needing:
             item.add_marker(pytest.mark.skip(reason="no NVIDIA GPU or driver here"))
     needing = [item for item in items if item.get_closest_marker("nvcc")]
-    if needing and (missing := profiles.find("nvcc").compiler.missing):
+    if needing and (missing := registry.find("nvcc").compiler.missing):
         if os.environ.get("TEST_REQUIRE_NVCC"):
             raise pytest.UsageError(missing)
         for item in needing:

@@ -4,8 +4,8 @@ import json
 from contextlib import closing, contextmanager
 from types import SimpleNamespace
 
-from kcache.engine.builder import Builder
-from kcache.service.orders import Verb
+from kcache.ipc.messages import Verb
+from kcache.service.main import Builder
 from kcache.service.workers import Workers
 
 

@@ -16,8 +16,9 @@ from pathlib import Path
 import pytest
 
 import kcache
-from kcache.clients import profiles
-from kcache.inputs import settings, sources
+from kcache import settings
+from kcache.clients import registry
+from kcache.inputs import sources
 
 REPOSITORY = Path(__file__).resolve().parent.parent
 KCACHE = [sys.executable, "-m", "kcache"]
@@ -34,15 +35,15 @@ def value_in(binary):
 
 
 def nvrtc_library():
-    return profiles.find().compiler.path
+    return registry.find().compiler.path
 
 
 def nvrtc_identity():
-    return profiles.find().compiler.identity
+    return registry.find().compiler.identity
 
 
 def jobs_of(*kernels, arch="sm_90"):
-    items = sources.items(settings.load(), profiles.Profiles().profile, kernels, arch)
+    items = sources.items(settings.load(), registry.Profiles().profile, kernels, arch)
     return [item.job for item in items]
 
 
@@ -136,21 +137,21 @@ class Project:
         return json.loads(self.run(command, "--json", *arguments, **keywords).stdout)
 
     def services(self):
-        return _started_as("kcache.engine.builder", self.store)
+        return _started_as("kcache.service.main", self.store)
 
     def desks(self):
-        return _started_as("kcache.desk", self.store)
+        return _started_as("kcache.clients.native.proxy", self.store)
 
     def hosts(self):
         workers = self.workers()
-        return [p for p in _started_as("kcache.service.tool_host", self.store) if p not in workers]
+        return [p for p in _started_as("kcache.service.host", self.store) if p not in workers]
 
     def workers(self):
-        alike = _started_as("kcache.service.tool_host", self.store)
+        alike = _started_as("kcache.service.host", self.store)
         return [worker for host in alike for worker in children(host)]
 
     def own_processes(self):
-        return [*self.services(), *_started_as("kcache.service.tool_host", self.store)]
+        return [*self.services(), *_started_as("kcache.service.host", self.store)]
 
     def entry_files(self):
         return sorted(self.store.glob("v1/entries/*/*/*"))

@@ -8,10 +8,10 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from kcache.admin.pruning import Criteria
-from kcache.inputs.settings import Settings
 from kcache.model.client import OwnCache
-from kcache.store.prune import Pruned
-from kcache.support.errors import UsageError
+from kcache.settings import Settings
+from kcache.store.eviction import Pruned
+from kcache.util.errors import UsageError
 
 
 class File(NamedTuple):

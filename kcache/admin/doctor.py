@@ -6,26 +6,26 @@ import shutil
 from collections.abc import Iterator
 
 from kcache.admin import client_cache
-from kcache.engine.engine import Engine
-from kcache.engine.stores import Stores
+from kcache.cache.lookup import Stores
+from kcache.cache.resolver import Engine
 from kcache.inputs.kernel import DEFAULT_TOOL
-from kcache.inputs.settings import Settings
 from kcache.model.client import Client
 from kcache.model.reasons import Finding, Health
 from kcache.model.request import Compiler
+from kcache.settings import Settings
 from kcache.store.files import Store
 from kcache.store.index import Index
-from kcache.support import driver, private, units
-from kcache.support.errors import (
+from kcache.tools import tool
+from kcache.tools.pch_folder import Kept
+from kcache.tools.tool import Call
+from kcache.util import driver, private, units
+from kcache.util.errors import (
     INSTALL_HINT,
     InternalError,
     KcacheError,
     NoCompilerError,
     UsageError,
 )
-from kcache.tools import tool
-from kcache.tools.kept import Kept
-from kcache.tools.tool import Call
 
 OK, NOTE, FAULT = Health
 

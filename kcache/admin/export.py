@@ -3,18 +3,18 @@
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
-from kcache.admin import catalog
-from kcache.engine.stores import Stores
+from kcache.admin import queries
+from kcache.cache.lookup import Stores
 from kcache.store import pins
 from kcache.store.index import Row
-from kcache.support import units
-from kcache.support.errors import DamagedError, KcacheError
+from kcache.util import units
+from kcache.util.errors import DamagedError, KcacheError
 
 
 def choose(stores: Stores, pattern: str | None, arch: Sequence[str], pin: str | None) -> list[Row]:
     """In order of key. An empty bundle, or one short of its pin, is an error."""
     pinned = None if pin is None else pins.read(stores.own, pin).keys
-    rows = catalog.rows(stores, pattern, arch, "name")
+    rows = queries.rows(stores, pattern, arch, "name")
     chosen = {row.key: row for row in rows if pinned is None or row.key in pinned}
     if not chosen:
         raise KcacheError(

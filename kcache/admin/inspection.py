@@ -8,22 +8,22 @@ from dataclasses import replace
 from functools import cache, partial
 from typing import NamedTuple
 
-from kcache.admin import catalog
-from kcache.engine import comparison
-from kcache.engine.stores import Stores
-from kcache.inputs import stamps
+from kcache.admin import queries
+from kcache.cache.explain import comparison
+from kcache.cache.lookup import Stores
+from kcache.inputs import source_versions
 from kcache.model.client import Client
 from kcache.model.entry import SOURCE, Entry
 from kcache.model.reasons import Change, Reason, State
 from kcache.model.request import Compiler, Job, Site, content_digest
 from kcache.store.index import Filter, Row, equal, matching, named, site_with_name, starting
-from kcache.support import text
-from kcache.support.diffs import unified
-from kcache.support.errors import DamagedError, KcacheError, NoCompilerError, UsageError
-from kcache.support.logs import Warnings
 from kcache.tools import tool
-from kcache.tools.includes import folder_of
+from kcache.tools.includes.replay import folder_of
 from kcache.tools.line_paths import without_line_path
+from kcache.util import text
+from kcache.util.diffs import unified
+from kcache.util.errors import DamagedError, KcacheError, NoCompilerError, UsageError
+from kcache.util.logs import Warnings
 
 _MOST_SHOWN = 200
 _LINE_NUMBER = re.compile(r"\A#line \d+\n")
@@ -128,7 +128,7 @@ class Inspector:
         return rows
 
     def _rows(self, where: Filter) -> list[Row]:
-        return list(catalog.select(self._stores, where, "used", _MOST_SHOWN))
+        return list(queries.select(self._stores, where, "used", _MOST_SHOWN))
 
     def judge(self, row: Row, file: str = "", diffs: bool = False) -> Inspection:
         """`file` is the source to compare with, if not the one that it was last used for."""
@@ -201,13 +201,13 @@ def _on_trust(row: Row, entry: Entry, changes: list[Change], can_be_used: bool) 
 
 def _outdated(entry: Entry, site: Site, diffs: bool) -> Iterator[Change]:
     """Why its program may ask for another source now: a package or the `#line` file has changed."""
-    yield from stamps.upgrades(site.stamps)
+    yield from source_versions.upgrades(site.stamps)
     # A hit reads no source file, so the file's stamp may be known only from the build.
     known = [stamp for stamp in (*site.stamps, *entry.built.site.stamps) if stamp.kind == "file"]
     if site.file or not (site.line and known):
         return
     path = site.line if site.line.startswith("/") else known[0].path
-    if (now := stamps.of_file(path)) and now.version != known[0].version:
+    if (now := source_versions.of_file(path)) and now.version != known[0].version:
         source, content = _LINE_NUMBER.sub("", entry.inputs.request.source), text.read(path)
         if source.strip() not in content:  # or the edit was to another part of the file
             name = comparison.shown(path)

@@ -7,15 +7,15 @@ from contextlib import suppress
 from functools import cache
 from typing import NamedTuple
 
-from kcache.engine.stores import Stores
-from kcache.inputs import journal, recording
-from kcache.inputs.journal import Journal
-from kcache.inputs.line_reader import LineReader
-from kcache.inputs.recording import Line
+from kcache.cache.lookup import Stores
+from kcache.inputs.recording import journal, records
+from kcache.inputs.recording.journal import Journal
+from kcache.inputs.recording.reader import LineReader
+from kcache.inputs.recording.records import Line
 from kcache.inputs.sources import resolved
 from kcache.model.client import Client
 from kcache.model.reasons import Miss, State, Status
-from kcache.support.errors import NoCompilerError, UsageError
+from kcache.util.errors import NoCompilerError, UsageError
 
 
 class Missed(NamedTuple):
@@ -38,7 +38,7 @@ def find(stores: Stores, client: Client, subject: str | None, arch: Sequence[str
     """Those of a pattern for names, of a source file, or in a copy of a journal. Or else all."""
     if subject and _is_a_copy(subject):
         path = os.path.abspath(subject)
-        lines = journal.merged(recording.read(path))
+        lines = journal.merged(records.read(path))
     else:
         path, lines = (own := Journal(stores.own)).path, own.lines()
         if subject is not None:
@@ -56,7 +56,7 @@ def journals(stores: Stores, subject: str | None) -> list[str]:
 
 def _is_a_copy(subject: str) -> bool:
     """A mistyped name must not look like a journal with no misses."""
-    return subject.endswith(".jsonl") or recording.is_recording(subject)
+    return subject.endswith(".jsonl") or records.is_recording(subject)
 
 
 def _judged(lines: Iterable[Line], path: str, stores: Stores, client: Client) -> list[Missed]:

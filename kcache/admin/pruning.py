@@ -6,13 +6,13 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from kcache.admin.inspection import Inspector
-from kcache.inputs.journal import Journal
-from kcache.inputs.settings import Settings
+from kcache.inputs.recording.journal import Journal
 from kcache.model.reasons import State
+from kcache.settings import Settings
 from kcache.store import pins
+from kcache.store.eviction import Pruned, Pruner
 from kcache.store.files import Store
 from kcache.store.index import Filter, Index, Row
-from kcache.store.prune import Pruned, Pruner
 
 
 class Criteria(NamedTuple):

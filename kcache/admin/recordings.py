@@ -3,17 +3,17 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from kcache.admin import catalog
-from kcache.engine.batch import Batch
-from kcache.engine.engine import Engine
-from kcache.engine.outcome import Outcome
+from kcache.admin import queries
+from kcache.cache.batch import Batch
+from kcache.cache.outcome import Outcome
+from kcache.cache.resolver import Engine
 from kcache.inputs import sources
-from kcache.inputs.settings import Settings
 from kcache.model import targets
 from kcache.model.client import Client
 from kcache.model.reasons import State, Status
-from kcache.support import driver
-from kcache.support.logs import Gaps
+from kcache.settings import Settings
+from kcache.util import driver
+from kcache.util.logs import Gaps
 
 
 class Recorded(NamedTuple):
@@ -32,7 +32,7 @@ def kernels(
 ) -> list[Recorded]:
     """With no target given and no GPU, for those that the store has."""
     if not (arch or settings.arch or driver.gpus()):
-        numbers = {targets.number(target) for target in catalog.targets_in(engine.stores)} - {0}
+        numbers = {targets.number(target) for target in queries.targets_in(engine.stores)} - {0}
         settings = settings._replace(arch=tuple(f"sm_{number}" for number in sorted(numbers)))
     items = sources.items(settings, client.profile, [path], arch, gaps=gaps)
     (batch := Batch(engine, items, gaps, None)).check()

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from kcache.store import ledger, pins
+from kcache.store import pins, usage
 from kcache.store.files import Store
 from kcache.store.index import Index
 
@@ -31,27 +31,27 @@ def of(store: Store) -> Statistics:
     def by_reason(kind: str) -> dict[str, int]:
         return {k.removeprefix(kind): int(n) for k, n in counters.items() if k.startswith(kind)}
 
-    saved = counters.get(ledger.SECONDS_SAVED, 0) - counters.get(ledger.SECONDS_LOST, 0)
+    saved = counters.get(usage.SECONDS_SAVED, 0) - counters.get(usage.SECONDS_LOST, 0)
     return Statistics(
         sum(size for _, size in totals.values()),
         {target: entries for target, (entries, _) in totals.items()},
         {name: len(pin.keys) for name, pin in pins.read_all(store).items()},
-        int(counters.get(ledger.HITS, 0)),
-        by_reason(ledger.MISS),
-        by_reason(ledger.BYPASS),
-        by_reason(ledger.CAUSE),
+        int(counters.get(usage.HITS, 0)),
+        by_reason(usage.MISS),
+        by_reason(usage.BYPASS),
+        by_reason(usage.CAUSE),
         max(0, round(saved, 3)),
-        int(counters.get(ledger.GUESSES_BUILT, 0)),
-        int(counters.get(ledger.GUESSES_USED, 0)),
+        int(counters.get(usage.GUESSES_BUILT, 0)),
+        int(counters.get(usage.GUESSES_USED, 0)),
         _by_client(by_reason),
     )
 
 
 def _by_client(counters: Callable[[str], dict[str, int]]) -> dict[str, dict[str, int]]:
-    kinds = {"hits": ledger.HITS, "misses": ledger.MISS, "bypassed": ledger.BYPASS}
+    kinds = {"hits": usage.HITS, "misses": usage.MISS, "bypassed": usage.BYPASS}
     cupy = {kind: sum(counters(start).values()) for kind, start in kinds.items()}
     clients = {"cupy": cupy}
-    for name, number in sorted(counters(ledger.CLIENT).items()):
+    for name, number in sorted(counters(usage.CLIENT).items()):
         client, _, kind = name.rpartition(" ")
         if kind in kinds:
             clients.setdefault(client, dict.fromkeys(kinds, 0))[kind] = number

@@ -7,28 +7,28 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cache, partial
 
-from kcache.admin import catalog
+from kcache.admin import queries
 from kcache.admin.inspection import unknown_tool
-from kcache.engine.engine import Engine
-from kcache.gpu import trial
+from kcache.cache.resolver import Engine
+from kcache.clients.library import load_check
+from kcache.ipc.connection import Cancel
 from kcache.model.client import Client, Profile, profile_if_installed
 from kcache.model.entry import Entry
 from kcache.model.request import Job, Site, short_name
-from kcache.service.connection import Cancel
 from kcache.store import integrity, pins
 from kcache.store.files import Address
 from kcache.store.index import Index
 from kcache.store.integrity import Fault, Problem
-from kcache.support import driver, text
-from kcache.support.cached import cached
-from kcache.support.errors import (
+from kcache.tools import binaries, tool
+from kcache.util import driver, text
+from kcache.util.cached import cached
+from kcache.util.errors import (
     CannotCheck,
     CompileError,
     KernelNotFoundError,
     LoadError,
     Uncacheable,
 )
-from kcache.tools import binaries, tool
 
 _REBUILDS_WAITING = 256  # each holds two entries in memory
 
@@ -88,7 +88,7 @@ class Verifier:
             self._cancel.set()
             threads.shutdown(cancel_futures=True)
         if pinned := pins.read_all(self._stores.own):
-            stored = {row.key for row in catalog.rows(self._stores, None, (), "name")}
+            stored = {row.key for row in queries.rows(self._stores, None, (), "name")}
             result.short_pins = {
                 n: len(p.keys - stored) for n, p in pinned.items() if p.keys - stored
             }
@@ -148,7 +148,7 @@ class Verifier:
 
     def _try_load(self, entry: Entry) -> None:
         try:
-            trial.load(entry, self._gpus)
+            load_check.load(entry, self._gpus)
             self._result.loaded += 1
         except CannotCheck as reason:
             self._result.unchecked[f"not loaded: {reason}"] += 1

@@ -2,14 +2,14 @@ from pathlib import Path
 from typing import Annotated
 
 from kcache.api import Cache
+from kcache.cache.outcome import Outcome, Progress
 from kcache.cli import shared
 from kcache.cli.outcomes import exit_status, shown
 from kcache.cli.output import Output
 from kcache.cli.parameters import Argument, Option
-from kcache.engine.outcome import Outcome, Progress
 from kcache.inputs.kernel import BACKENDS, Kernel, define_option
 from kcache.model import targets
-from kcache.support.errors import UsageError
+from kcache.util.errors import UsageError
 
 
 def define_options(defines: list[str] | None) -> list[str]:

@@ -1,14 +1,14 @@
 from contextlib import closing
 
+from kcache import settings
 from kcache.admin import doctor
 from kcache.cli import shared
 from kcache.cli.output import Output
-from kcache.inputs import settings
 from kcache.inputs.kernel import DEFAULT_TOOL
-from kcache.launch import trial
 from kcache.model.client import profile_if_installed
 from kcache.model.reasons import Health
-from kcache.support import units
+from kcache.run import self_test
+from kcache.util import units
 
 
 def command(
@@ -21,7 +21,7 @@ def command(
     with closing(engine):
         findings = doctor.examine(chosen, engine, client)
     nvrtc = profile_if_installed(client, DEFAULT_TOOL)
-    findings.append(trial.finding(chosen.clients, nvrtc.compiler.path if nvrtc else ""))
+    findings.append(self_test.finding(chosen.clients, nvrtc.compiler.path if nvrtc else ""))
     for subject, status, detail, remedy in findings:
         if quiet and status is Health.FAULT:
             output.problem(f"{subject}: {detail}; {remedy}")

@@ -4,13 +4,13 @@ import sys
 from typing import Any
 
 from kcache.admin.inspection import Inspection, header_tree, only_entry
+from kcache.cache.explain import comparison
 from kcache.cli import list_
 from kcache.cli.output import Output, one_line, timestamp, width
-from kcache.engine import comparison
 from kcache.model.entry import Entry
 from kcache.model.reasons import State
-from kcache.support import text, units
 from kcache.tools import binaries
+from kcache.util import text, units
 
 
 def print_texts(output: Output, found: list[Inspection], source: bool, log: bool) -> None:

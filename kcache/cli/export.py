@@ -6,8 +6,8 @@ from kcache.admin import export
 from kcache.cli import shared
 from kcache.cli.output import Output
 from kcache.cli.parameters import Argument, Option
-from kcache.support import atomic, units
-from kcache.support.errors import UsageError
+from kcache.util import atomic, units
+from kcache.util.errors import UsageError
 
 
 def command(

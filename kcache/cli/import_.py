@@ -4,8 +4,8 @@ from typing import Annotated
 from kcache.cli import shared
 from kcache.cli.output import Output
 from kcache.cli.parameters import Argument
-from kcache.support import units
-from kcache.support.errors import UsageError
+from kcache.util import units
+from kcache.util.errors import UsageError
 
 
 def command(

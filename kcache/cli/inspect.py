@@ -6,7 +6,7 @@ from typing import Annotated
 
 from kcache.admin import misses as missed
 from kcache.admin.inspection import Inspector, only_entry
-from kcache.admin.wanted import Wanted
+from kcache.admin.missing_builds import Wanted
 from kcache.api import Parts
 from kcache.cli import entries, shared
 from kcache.cli import misses as shown_misses
@@ -14,13 +14,13 @@ from kcache.cli.build import define_options
 from kcache.cli.outcomes import tool_tag
 from kcache.cli.output import Output, one_line
 from kcache.cli.parameters import Argument, Option
-from kcache.inputs import recording
 from kcache.inputs.kernel import Kernel
+from kcache.inputs.recording import records
 from kcache.model import targets
 from kcache.model.reasons import Status
-from kcache.support import units
-from kcache.support.errors import KcacheError, UsageError
-from kcache.support.logs import Gaps
+from kcache.util import units
+from kcache.util.errors import KcacheError, UsageError
+from kcache.util.logs import Gaps
 
 
 def command(
@@ -58,7 +58,7 @@ def command(
     output.will_write(destination, subject or "")
     parts = shared.assemble(cache_dir)
     needs_entry = bool(source or log or destination)
-    if misses or (subject and recording.is_recording(subject)):
+    if misses or (subject and records.is_recording(subject)):
         if needs_entry or define or include or option:
             raise UsageError("--source, --log, -o, -D, -I and --option are about one kernel")
         if misses:

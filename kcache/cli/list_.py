@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Annotated, Any
 
-from kcache.admin import catalog
+from kcache.admin import queries
 from kcache.admin.inspection import Inspector
 from kcache.cli import shared
 from kcache.cli.output import Output, one_line, timestamp, width
@@ -13,8 +13,8 @@ from kcache.cli.parameters import Option
 from kcache.model.reasons import State
 from kcache.model.request import Site
 from kcache.store.index import ORDERS, Row
-from kcache.support import units
-from kcache.support.errors import UsageError, suggestion
+from kcache.util import units
+from kcache.util.errors import UsageError, suggestion
 
 
 def command(
@@ -47,11 +47,11 @@ def command(
     output.closed_pipe_status = 0
     parts = shared.assemble(cache_dir)
     stores, client = parts.stores, parts.client
-    rows = catalog.rows(stores, pattern, arch or (), sort, None if stale else limit)
+    rows = queries.rows(stores, pattern, arch or (), sort, None if stale else limit)
     if stale:
         inspector = Inspector(stores, client)
         rows = (row for row in rows if inspector.judge(row).state is State.STALE)
-    totals = catalog.totals(stores)
+    totals = queries.totals(stores)
     if as_json:
         _print_json(output, islice(rows, limit), *totals)
     else:
@@ -63,7 +63,7 @@ def fields(row: Row) -> dict[str, Any]:
     times = {"last_used": timestamp(row.last_used), "built": timestamp(row.built)}
     site = row.site or Site()
     asker = {"tool": site.tool or "nvrtc", "client": site.client or "cupy"}
-    refused = {"refused": catalog.is_refusal(row)}
+    refused = {"refused": queries.is_refusal(row)}
     return {name: getattr(row, name) for name in plain} | times | asker | refused
 
 
@@ -97,7 +97,7 @@ def _print_table(
         hits = str(row.hits) if row.hits < 100_000 else f"{min(row.hits // 1000, 9999)}k"
         used = units.format_duration(max(0, round(now - row.last_used)))
         tool = f" [{site.tool}]" if (site := row.site) and site.tool else ""
-        marks = tool + (" [error]" if catalog.is_refusal(row) else "")
+        marks = tool + (" [error]" if queries.is_refusal(row) else "")
         name = one_line(row.label, name_width - len(marks)) + marks
         line(row.key, name, row.arch, units.format_size(row.size), hits, used, labels[row.store])
     total = f"{units.count(entries, 'entry')}, {units.format_size(size)}"

@@ -5,7 +5,7 @@ from typing import Any
 from kcache.admin.misses import Missed, by_cause
 from kcache.cli.output import Output, one_line
 from kcache.model.reasons import Reason
-from kcache.support import diffs, units
+from kcache.util import diffs, units
 
 _LINES_OF_A_DIFF = 4  # of each sign, in a list of misses
 

@@ -4,12 +4,12 @@ import time
 from collections import Counter
 from collections.abc import Callable
 
+from kcache.cache.outcome import Outcome, Progress
 from kcache.cli.output import Output, one_line
-from kcache.engine.outcome import Outcome, Progress
 from kcache.inputs.kernel import BACKENDS
 from kcache.model.reasons import Origin, Reason, Status
-from kcache.support import units
 from kcache.tools import binaries
+from kcache.util import units
 
 _JSON_FIELDS = (
     "name",

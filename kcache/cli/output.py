@@ -11,8 +11,8 @@ from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from typing import TextIO
 
-from kcache.support.errors import KcacheError, UsageError
-from kcache.support.text import printable
+from kcache.util.errors import KcacheError, UsageError
+from kcache.util.text import printable
 
 INTERRUPTED = 128 + signal.SIGINT
 

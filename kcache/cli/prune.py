@@ -7,7 +7,7 @@ from kcache.cli import shared
 from kcache.cli.output import Output, one_line
 from kcache.cli.parameters import Option
 from kcache.store.index import Row
-from kcache.support import units
+from kcache.util import units
 
 
 def command(

@@ -1,7 +1,7 @@
 from kcache.cli import shared
 from kcache.cli.output import Output
-from kcache.support import units
-from kcache.support.errors import UsageError
+from kcache.util import units
+from kcache.util.errors import UsageError
 
 
 def command(

@@ -1,12 +1,12 @@
 from typing import Annotated
 
+from kcache import settings
 from kcache.cli import shared
 from kcache.cli.output import Output
 from kcache.cli.parameters import Argument, Option
-from kcache.inputs import settings
-from kcache.launch import command as launch
-from kcache.support import units
-from kcache.support.errors import UsageError
+from kcache.run import command as launch
+from kcache.util import units
+from kcache.util.errors import UsageError
 
 
 def command(
@@ -45,9 +45,9 @@ def command(
         raise UsageError("--audit compiles what is missing, so it can't be --frozen")
     chosen = settings.load(dir=cache_dir, frozen=False if audit else frozen or None)
     if warm:
-        from kcache import head_start
+        from kcache.run import prefetch
 
-        head_start.give(chosen, warm)
+        prefetch.give(chosen, warm)
     try:
         report = launch.run(chosen, program, launch.Checks(record, audit, strict))
     except launch.CannotStart as error:
@@ -62,7 +62,7 @@ def command(
     if report.warning:
         Output().note(f"kcache: warning: {report.warning}")
 
-    from kcache.launch import supervisor
+    from kcache.run import supervisor
 
     return supervisor.pass_on(report.status)
 

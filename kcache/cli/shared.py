@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated, Any
 
+from kcache import settings
 from kcache.cli.parameters import Argument, Option
-from kcache.inputs import settings
-from kcache.support.errors import KcacheError
+from kcache.util.errors import KcacheError
 
 if TYPE_CHECKING:
     from kcache.api import Parts

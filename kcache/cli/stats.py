@@ -3,7 +3,7 @@ from collections.abc import Mapping
 from kcache.admin import client_cache, statistics
 from kcache.cli import shared
 from kcache.cli.output import Output
-from kcache.support import units
+from kcache.util import units
 
 
 def command(

@@ -6,7 +6,7 @@ from kcache.cli import shared
 from kcache.cli.output import Output, one_line
 from kcache.cli.parameters import Option
 from kcache.store.integrity import Fault
-from kcache.support import units
+from kcache.util import units
 
 _PROBLEM_FIELDS = ("key", "name", "problem", "repaired")
 

@@ -9,7 +9,7 @@ import typer
 import kcache
 from kcache.cli.output import INTERRUPTED
 from kcache.cli.parameters import Argument, Command, declared
-from kcache.support.errors import UsageError
+from kcache.util.errors import UsageError
 
 Commands = Mapping[str, tuple[Command, bool]]  # each with whether options may follow arguments
 

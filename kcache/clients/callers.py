@@ -4,7 +4,7 @@ import os
 import sys
 from typing import NamedTuple
 
-from kcache.inputs import stamps
+from kcache.inputs import source_versions
 from kcache.model.request import Stamp
 
 _GO_BETWEENS = ("kcache", "cupy", "cupyx", "cupy_backends", "contextlib", "functools")
@@ -18,7 +18,7 @@ class Caller(NamedTuple):
     @property
     def stamps(self) -> tuple[Stamp, ...]:
         """The stamp of its package, if that is an installed one. This reads files."""
-        return stamps.of_module(self.imported_as, self.file) if self.imported_as else ()
+        return source_versions.of_module(self.imported_as, self.file) if self.imported_as else ()
 
 
 def nearest() -> Caller:

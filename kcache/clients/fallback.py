@@ -5,10 +5,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple, TypeVar
 
-from kcache.engine.engine import Engine
+from kcache.cache.resolver import Engine
+from kcache.ipc import run_state
 from kcache.model.reasons import Bypass, Miss, Reason
-from kcache.support import run_link, signals
-from kcache.support.errors import (
+from kcache.util import signals
+from kcache.util.errors import (
     Cancelled,
     Cause,
     FrozenMissError,
@@ -42,7 +43,7 @@ class Fallback:
     def __init__(self, engine: Engine, client_name: str) -> None:
         self._engine = engine
         self._client = client_name
-        run_link.leave_mark(run_link.USED_KCACHE)
+        run_state.leave_mark(run_state.USED_KCACHE)
 
     def attempt(self, work: Callable[[], T]) -> T | Declined:
         """Only the compiler's refusal and a frozen miss get through as errors."""
@@ -52,7 +53,7 @@ class Fallback:
         try:
             return work()
         except FrozenMissError:
-            run_link.leave_mark(run_link.MISSED_WHILE_FROZEN)
+            run_state.leave_mark(run_state.MISSED_WHILE_FROZEN)
             raise
         except (RefusedError, Cancelled):
             raise
@@ -77,7 +78,7 @@ class Fallback:
         miss = Miss(Reason.BYPASS, f"left to {client}{detail}", cause=cause)
         signals.shielded(partial(witness.missed_for_good, kernel, miss))
         if self._engine.is_frozen:
-            run_link.leave_mark(run_link.MISSED_WHILE_FROZEN)
+            run_state.leave_mark(run_state.MISSED_WHILE_FROZEN)
             raise FrozenMissError(
                 f"kcache is frozen, and {client} would compile {kernel} by itself"
                 f" ({declined.reason}){detail}. kcache can't warm it;"
@@ -85,4 +86,4 @@ class Fallback:
             )
         if witness.is_recording:
             self._engine.warnings.once(f"{kernel} is not recorded: {cause}{detail}", cause + detail)
-            run_link.leave_mark(run_link.LEFT_OUT_A_RECORD)
+            run_state.leave_mark(run_state.LEFT_OUT_A_RECORD)

@@ -11,12 +11,12 @@ from kcache.model import targets
 from kcache.model.client import Profile
 from kcache.model.entry import Entry
 from kcache.model.request import UNNAMED, Job, Site
-from kcache.support import caller, text
-from kcache.support.errors import Cause, Uncacheable, UsageError
-from kcache.tools.log import relocated
 from kcache.tools.nvrtc import options
 from kcache.tools.nvrtc.tool import TOOL as NVRTC
+from kcache.tools.source_paths import relocated
 from kcache.tools.tool import Call, Parsed
+from kcache.util import caller, text
+from kcache.util.errors import Cause, Uncacheable, UsageError
 
 STOP = "--kcache-stop"  # after other options, it stops NVRTC before it compiles anything
 

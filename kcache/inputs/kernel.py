@@ -11,10 +11,10 @@ from kcache.model import targets
 from kcache.model.client import FindProfile, Profile
 from kcache.model.reasons import Verdict
 from kcache.model.request import Job, Part, Site
-from kcache.support import text
-from kcache.support.errors import UsageError, suggestion
 from kcache.tools import tool as tools
 from kcache.tools.tool import Call
+from kcache.util import text
+from kcache.util.errors import UsageError, suggestion
 
 log = logging.getLogger("kcache")
 

@@ -11,8 +11,8 @@ from typing import Any
 from kcache.inputs import kernel
 from kcache.inputs.kernel import Kernel, Recipe
 from kcache.model import targets
-from kcache.support import text
-from kcache.support.errors import UsageError, suggestion
+from kcache.util import text
+from kcache.util.errors import UsageError, suggestion
 
 MAX_KERNELS = 20_000
 

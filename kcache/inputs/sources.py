@@ -7,18 +7,19 @@ from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
-from kcache.inputs import kernel, line_reader, manifest, recording
-from kcache.inputs.journal import Journal
+from kcache.inputs import kernel, manifest
 from kcache.inputs.kernel import Kernel, PathLike, Recipe
-from kcache.inputs.settings import Settings
+from kcache.inputs.recording import reader, records
+from kcache.inputs.recording.journal import Journal
 from kcache.model import targets
 from kcache.model.client import FindProfile
 from kcache.model.reasons import Verdict
 from kcache.model.request import Job
-from kcache.support import driver, text, units
-from kcache.support.errors import UsageError
-from kcache.support.logs import Gaps, Warnings
+from kcache.settings import Settings
 from kcache.tools import tool
+from kcache.util import driver, text, units
+from kcache.util.errors import UsageError
+from kcache.util.logs import Gaps, Warnings
 
 
 class Item(NamedTuple):
@@ -114,11 +115,11 @@ def _recipes(source: Source, cwd: str, find_profile: FindProfile, gaps: Gaps) ->
     if isinstance(source, Kernel):
         return [kernel.read(source, cwd)]
     if isinstance(source, Journal):
-        return line_reader.recipes(source.lines(), source.path, find_profile, gaps)
+        return reader.recipes(source.lines(), source.path, find_profile, gaps)
     path = text.absolute(os.fspath(source), cwd)
     if path.endswith((".cu", ".cuh")):
         raise UsageError(f"{source} is a source, not a manifest; use `kcache build`")
-    if recording.is_recording(path):
+    if records.is_recording(path):
         return _recorded(path, find_profile, gaps)
     path = manifest.find(path) if os.path.isdir(path) else path
     listed, arch = manifest.read(path), manifest.default_targets(path)
@@ -127,7 +128,7 @@ def _recipes(source: Source, cwd: str, find_profile: FindProfile, gaps: Gaps) ->
 
 
 def _recorded(path: str, find_profile: FindProfile, gaps: Gaps) -> list[Recipe]:
-    if recipes := line_reader.recipes(recording.read(path, gaps.warn), path, find_profile, gaps):
+    if recipes := reader.recipes(records.read(path, gaps.warn), path, find_profile, gaps):
         return recipes
     raise UsageError(f"{path} holds no kernels")
 

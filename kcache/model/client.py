@@ -11,8 +11,8 @@ from typing import Any, NamedTuple, Protocol
 
 from kcache.model.reasons import Finding
 from kcache.model.request import Compiler, Hints, Site, Stamp
-from kcache.support import packages
-from kcache.support.errors import NoCompilerError
+from kcache.util import packages
+from kcache.util.errors import NoCompilerError
 
 
 class Profile(NamedTuple):

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from kcache.model.reasons import Verdict
 from kcache.model.request import Request, Site, digest_of
-from kcache.support.cached import cached
-from kcache.support.errors import RefusedError
+from kcache.util.cached import cached
+from kcache.util.errors import RefusedError
 
 SOURCE = -1  # in place of a header's number: the source itself
 ABSENT = -1  # in place of a header's number: nothing was found

@@ -17,7 +17,7 @@ from functools import partial
 
 from kcache.model.entry import REFUSAL_MARK, Copy, Entry, Includes, Inputs, Provenance
 from kcache.model.request import Request, Site
-from kcache.support.errors import DamagedError
+from kcache.util.errors import DamagedError
 
 MAX_BYTES = 256 << 20
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any, Literal, NamedTuple
 
-from kcache.support import text
-from kcache.support.cached import cached
+from kcache.util import text
+from kcache.util.cached import cached
 
 # Nothing can exist below /dev/null, so a source that is named there has no headers beside it.
 NO_FOLDER = "/dev/null/string"

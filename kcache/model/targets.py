@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-from kcache.support.errors import UsageError, suggestion
+from kcache.util.errors import UsageError, suggestion
 
 NATIVE = "native"
 EMITS = ("cubin", "ptx", "ltoir")

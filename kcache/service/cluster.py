@@ -8,21 +8,21 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+from kcache.ipc.messages import Cluster, Order
 from kcache.model import entryfile
 from kcache.model.client import Profile
 from kcache.model.entry import Entry
 from kcache.model.request import Compiler, Job
-from kcache.service.orders import Cluster, Order
 from kcache.service.pool import Check, Pool
 from kcache.service.slots import Slots
-from kcache.support.errors import (
+from kcache.tools.tool import Precompile
+from kcache.util.errors import (
     CompileError,
     InternalError,
     KcacheError,
     NoCompilerError,
     UsageError,
 )
-from kcache.tools.tool import Precompile
 
 log = logging.getLogger("kcache")
 

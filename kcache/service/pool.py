@@ -11,18 +11,18 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
+from kcache.ipc import protocol, run_state, spawn
+from kcache.ipc.messages import Order, Priority
+from kcache.ipc.protocol import Head
+from kcache.ipc.server import TICK_SECONDS, is_readable
 from kcache.model import entryfile, targets
 from kcache.model.entry import Entry
 from kcache.model.request import Compiler, Job
-from kcache.service import protocol, starter
-from kcache.service.orders import Order, Priority
-from kcache.service.protocol import Head
-from kcache.service.server import TICK_SECONDS, is_readable
-from kcache.support import libraries, run_link
-from kcache.support.errors import InternalError, NoCompilerError, Starved, UnknownTargetError
-from kcache.support.processes import Meter
 from kcache.tools import tool
 from kcache.tools.tool import Features, Precompile
+from kcache.util import libraries
+from kcache.util.errors import InternalError, NoCompilerError, Starved, UnknownTargetError
+from kcache.util.processes import Meter
 
 _ANSWER_SECONDS = 25  # for a host; a little less than a client waits for a heartbeat
 _START_SECONDS = 120
@@ -58,9 +58,11 @@ class _Host:
         self._channel.settimeout(_ANSWER_SECONDS)
         tracer = libraries.for_preloading("getenv_tracer")
         with theirs:
-            preloaded = f"{run_link.without_the_library(os.environ).get('LD_PRELOAD', '')} {tracer}"
-            self._pid = starter.start(
-                "kcache.service.tool_host",
+            preloaded = (
+                f"{run_state.without_the_library(os.environ).get('LD_PRELOAD', '')} {tracer}"
+            )
+            self._pid = spawn.start(
+                "kcache.service.host",
                 json.dumps(compiler),
                 channel=theirs.fileno(),
                 environment={**tool.named(compiler.tool).environment, "LD_PRELOAD": preloaded},

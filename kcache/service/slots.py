@@ -5,8 +5,8 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from kcache.service.orders import Priority
-from kcache.service.server import TICK_SECONDS
+from kcache.ipc.messages import Priority
+from kcache.ipc.server import TICK_SECONDS
 
 
 class Slots:

@@ -4,15 +4,15 @@ import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from kcache.ipc.messages import Cluster, Order
+from kcache.ipc.server import Caller
 from kcache.model.entry import Entry
 from kcache.model.request import Compiler, Job
 from kcache.service import capacity
-from kcache.service.orders import Cluster, Order
 from kcache.service.pool import Check, Pool
-from kcache.service.server import Caller
 from kcache.service.slots import Slots
 from kcache.tools import tool
-from kcache.tools.kept import Kept
+from kcache.tools.pch_folder import Kept
 from kcache.tools.tool import Precompile
 
 if TYPE_CHECKING:

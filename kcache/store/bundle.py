@@ -21,9 +21,9 @@ from typing import IO, Any, NamedTuple
 
 from kcache.model import entryfile
 from kcache.store.files import Address, Store
-from kcache.store.ledger import Ledger
-from kcache.support import text
-from kcache.support.errors import DamagedError, KcacheError
+from kcache.store.usage import Ledger
+from kcache.util import text
+from kcache.util.errors import DamagedError, KcacheError
 
 VERSION = 1
 MAX_BYTES = 64 << 30

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from kcache.model.entry import Entry
 from kcache.model.request import Site
 from kcache.store.files import Address, Store
-from kcache.support.errors import DamagedError
+from kcache.util.errors import DamagedError
 
 FAILURES = (sqlite3.Error, OSError, DamagedError, UnicodeError, MemoryError)
 

@@ -23,8 +23,8 @@ from typing import NamedTuple, TypeVar
 
 from kcache.model import entryfile
 from kcache.model.entry import Entry
-from kcache.support import cachedir, locks, text
-from kcache.support.errors import DamagedError, KcacheError
+from kcache.util import cachedir, locks, text
+from kcache.util.errors import DamagedError, KcacheError
 
 BUCKET = "v1"  # the version of this layout, in a store and in a remote
 DIGEST = re.compile(r"[0-9a-f]{64}")

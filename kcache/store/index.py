@@ -14,7 +14,7 @@ from urllib.parse import quote
 from kcache.model.request import Site
 from kcache.store import database, history, uses
 from kcache.store.files import DIGEST, SHARDS, Address, Store
-from kcache.support.errors import DamagedError, KcacheError
+from kcache.util.errors import DamagedError, KcacheError
 
 log = logging.getLogger("kcache")
 

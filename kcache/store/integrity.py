@@ -9,7 +9,7 @@ from kcache.model.entry import Entry
 from kcache.store import database, pins
 from kcache.store.files import SHARDS, Address
 from kcache.store.index import Index, Row, equal
-from kcache.support.errors import DamagedError
+from kcache.util.errors import DamagedError
 
 
 class Fault(Enum):

@@ -9,9 +9,9 @@ from typing import NamedTuple
 from urllib.parse import quote, unquote
 
 from kcache.store.files import Store
-from kcache.support import text
-from kcache.support.errors import UsageError, suggestion
-from kcache.support.locks import Hold
+from kcache.util import text
+from kcache.util.errors import UsageError, suggestion
+from kcache.util.locks import Hold
 
 _MAX_BYTES = 256 << 20  # four million keys; a longer file is damaged
 _FILE = re.compile(r"[\w.~%-]+\.pin", re.ASCII)

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from kcache.model import entryfile
 from kcache.model.entry import Entry
 from kcache.store.files import BUCKET, DIGEST, SHARDS, Address, Store
-from kcache.support.errors import DamagedError, KcacheError
+from kcache.util.errors import DamagedError, KcacheError
 
 if TYPE_CHECKING:
     from obstore.store import ObjectStore

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from kcache.model.request import Site
 from kcache.store import database, history
 from kcache.store.files import Store
-from kcache.store.ledger import HITS
+from kcache.store.usage import HITS
 
 _FILE = re.compile(r"[0-9a-f]{32}-[0-9]+")
 _MAX_BYTES = 1 << 30

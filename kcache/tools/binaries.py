@@ -4,8 +4,8 @@ import re
 import struct
 from typing import NamedTuple
 
-from kcache.support import text
 from kcache.tools import elf
+from kcache.util import text
 
 _OBJECT, _CUDA_OBJECT, _FUNCTION = 1, 13, 2
 _IS_KERNEL = 0x10

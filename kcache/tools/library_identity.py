@@ -5,8 +5,8 @@ import os
 import re
 import struct
 
-from kcache.support.errors import NoCompilerError
 from kcache.tools import elf
+from kcache.util.errors import NoCompilerError
 
 _known: dict[tuple[int, ...], str] = {}  # by stamp, since finding the version takes milliseconds
 

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from kcache.model.request import Compiler
-from kcache.support import memory_files, text
-from kcache.support.errors import CompilerReplacedError, NoCompilerError
 from kcache.tools import tool, variables
+from kcache.util import memory_files, text
+from kcache.util.errors import CompilerReplacedError, NoCompilerError
 
 _libc = ctypes.CDLL(None)
 

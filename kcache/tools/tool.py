@@ -12,8 +12,8 @@ from typing import NamedTuple, Protocol
 
 from kcache.model.entry import Copy, Entry, Includes
 from kcache.model.request import Compiler, Hints, Job, Request, Site
-from kcache.tools.includes import Read, Replay
-from kcache.tools.kept import Kept
+from kcache.tools.includes.replay import Read, Replay
+from kcache.tools.pch_folder import Kept
 
 # For a tool's `environment`. The compiler libraries free and take back the same memory for every
 # kernel, and would otherwise take a page fault for each page of it.

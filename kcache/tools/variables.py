@@ -15,7 +15,7 @@ from collections.abc import Container, Iterable, Mapping, Sequence
 
 from kcache.model.entry import Entry
 from kcache.model.request import Compiler
-from kcache.support.errors import Cause, Uncacheable
+from kcache.util.errors import Cause, Uncacheable
 
 LOG = "KCACHE_GETENV_LOG"  # names the file to which the tracer writes
 

@@ -39,7 +39,7 @@ def test_the_cells_of_a_matrix_share_their_source(project, start):
 @pytest.mark.parametrize("comment", ["/*%s*/", "//%s"])
 def test_a_long_comment_takes_little_memory(project, comment):
     project.write({"k.cu": comment % ("x?" * 5_000_000) + f"\n{IS_A}{KERNEL}"})
-    script = "from kcache.tools.nvrtc.leading_includes import split, Hints, Request;"
+    script = "from kcache.tools.nvrtc.pch.leading_includes import split, Hints, Request;"
     script += "split(Request(open('k.cu').read(), (), '', ''), Hints())"
     project.run("-c", script, program=[sys.executable], preexec_fn=at_most(200))
 

@@ -8,7 +8,7 @@ from cupy_programs import elementwise
 from support import KERNEL
 
 import kcache
-from kcache.support import diffs
+from kcache.util import diffs
 
 SMALL = elementwise()
 

@@ -12,10 +12,10 @@ from cupy_programs import PRELUDE, elementwise
 from freshness_cases import IS_A, IS_B
 from support import ENDLESS, KERNEL, counts, cpu_ticks, wait_until
 
-from kcache.inputs import recording
+from kcache.inputs.recording import records
 from kcache.model import entryfile
 from kcache.service import capacity
-from kcache.support.processes import Meter
+from kcache.util.processes import Meter
 
 pytestmark = pytest.mark.skipif(
     capacity.workers(len(os.sched_getaffinity(0))) < 2, reason="needs a second core"
@@ -65,7 +65,7 @@ def wait_for_entries(project, number):
 def write_recording(sources):
     options = ["--device-as-default-execution-space"]
     lines = [{"options": options, "include": ["./inc"], "source": source} for source in sources]
-    Path("r.jsonl").write_bytes(b"".join(map(recording.encoded, [recording.HEADER, *lines])))
+    Path("r.jsonl").write_bytes(b"".join(map(records.encoded, [records.HEADER, *lines])))
 
 
 def accounts(project, store):

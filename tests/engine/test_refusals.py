@@ -87,8 +87,8 @@ def test_running_out_of_memory_is_no_refusal(project):
     body = f"""
 import ctypes, resource, sys
 from {Nvrtc.__module__} import Nvrtc
-from kcache.clients import profiles
-nvrtc = Nvrtc(ctypes.CDLL(path := profiles.find().compiler.path), path)
+from kcache.clients import registry
+nvrtc = Nvrtc(ctypes.CDLL(path := registry.find().compiler.path), path)
 assert nvrtc.compile("wrong;", "k.cu", [], "ptx").is_refused
 used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
 source = "#define A(x) x x x x x x x x\\n__device__ int f[] = {{ A(A(A(A(A(A(A(A(1+)))))))) 1 }};"

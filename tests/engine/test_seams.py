@@ -14,7 +14,7 @@ PACKER = """
 import bz2, subprocess, zlib
 from kcache.model.entry import Includes
 from kcache.model.request import Compiler, Job, Request
-from kcache.tools.includes import Replay
+from kcache.tools.includes.replay import Replay
 from kcache.tools.tool import Cost, Features, Parsed, Product
 
 class Packer:
@@ -42,7 +42,7 @@ TOOL = Packer()
 CLIENT = """
 import bz2, sys, zlib
 from kcache.api import Parts
-from kcache.inputs import settings
+from kcache import settings
 from kcache.tools import tool
 
 packer, engine = tool.named("packer"), Parts(settings.load()).engine

@@ -6,7 +6,7 @@ import sys
 import pytest
 from support import REPOSITORY
 
-from kcache.support import driver
+from kcache.util import driver
 
 pytestmark = pytest.mark.gpu
 

@@ -12,8 +12,8 @@ from freshness_cases import CASES, IS_A, IS_B, steps_of
 from support import KERNEL, REPOSITORY, A, B, finish
 
 import kcache
-from kcache.gpu import cupy_modules
-from kcache.support import driver
+from kcache.clients.library import cupy_modules
+from kcache.util import driver
 
 pytestmark = pytest.mark.gpu
 cupy = pytest.importorskip("cupy")

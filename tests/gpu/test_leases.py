@@ -7,7 +7,7 @@ import pytest
 from support import wait_until
 
 import kcache
-from kcache.gpu.leases import Slots
+from kcache.clients.library.leases import Slots
 
 
 def admits_another_thread(slots, limit=8, exclusive=False):

@@ -9,8 +9,8 @@ from freshness_cases import IS_A, IS_B
 from support import A, B, counts, nvrtc_library
 
 import kcache
-from kcache.clients import profiles
-from kcache.support import driver
+from kcache.clients import registry
+from kcache.util import driver
 
 pytestmark = pytest.mark.gpu
 cupy = pytest.importorskip("cupy")
@@ -77,7 +77,7 @@ def test_with_a_library_hidden(project, hidden):
     """With no NVRTC all comes from the store. With no nvJitLink, the driver links."""
     command = program(project, "nvrtc", CHILD_LAUNCH, ("-dc",))
     warmed_with_no_gpu(project, command)
-    library = nvrtc_library() if hidden == "nvrtc" else profiles.find(hidden).compiler.path
+    library = nvrtc_library() if hidden == "nvrtc" else registry.find(hidden).compiler.path
     name = os.path.basename(library).partition(".")[0]
     script = f'for f in $(find {sys.prefix} /usr/local -name "{name}.so*" -type f)'
     script += '; do mount --bind /dev/null "$f"; done; exec "$@"'

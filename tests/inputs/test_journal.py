@@ -21,7 +21,7 @@ from support import (
     obey_permissions,
 )
 
-from kcache.inputs import journal, recording
+from kcache.inputs.recording import journal, records
 from kcache.model.reasons import Miss, Reason
 from kcache.store.files import Store
 
@@ -153,7 +153,7 @@ def test_a_copy_is_built_on_another_machine_and_folded_into_the_recording(projec
         assert counts(project.json("warm", "r.jsonl", "--arch=80,90", "--cache-dir", store))[0] == 4
         project.run("run", "--frozen", "--record=r.jsonl", "--cache-dir", store, *both)
         assert not {"time", "why", "home", "missed"} & {
-            k for x in recording.read("r.jsonl") for k in x
+            k for x in records.read("r.jsonl") for k in x
         }
 
 
@@ -205,14 +205,14 @@ def test_prune_drops_old_misses_and_merges_the_rest(project, monkeypatch):
     assert [m["name"] for m in project.json("inspect", "--misses")["misses"]] == ["k1", "k2"]
     assert project.json("prune", "--dry-run")["misses"] == project.json("prune")["misses"] == 1
     assert project.json("prune", "--older-than=5d")["misses"] == 1
-    assert [(x["name"], x["count"]) for x in recording.read(own.path)] == [("k2", 2)]
+    assert [(x["name"], x["count"]) for x in records.read(own.path)] == [("k2", 2)]
     assert project.json("prune", "--all")["misses"] == 1 and not os.path.exists(own.path)
 
 
 def test_no_miss_is_lost_among_writers_and_prunes(project):
     body = f"""
 import json
-from kcache.inputs.journal import Journal
+from kcache.inputs.recording.journal import Journal
 from kcache.store.files import Store
 own = Journal(Store({str(project.store)!r}))
 for n in range(200):

@@ -1,7 +1,8 @@
 import pytest
 
 import kcache
-from kcache.inputs import manifest, settings
+from kcache import settings
+from kcache.inputs import manifest
 
 
 def planned(**arguments):

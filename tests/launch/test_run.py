@@ -33,7 +33,7 @@ def test_run_starts_a_program_without_typer(project, flags):
     traced = [sys.executable, "-X", "importtime", "-m", "kcache"]
     env = {"KCACHE_LAYERS": "layer"}
     result = project.run("run", *flags, "sh", "-c", "exit 7", program=traced, env=env, status=7)
-    assert "kcache.inputs.settings" in result.stderr
+    assert "kcache.settings" in result.stderr
     assert "typer" not in result.stderr
 
 

@@ -4,11 +4,11 @@ import pytest
 
 from kcache.model import entryfile, targets
 from kcache.model.request import Compiler, Site, digest_of
-from kcache.support import text, units
-from kcache.support.errors import DamagedError, UsageError
 from kcache.tools import tool
 from kcache.tools.nvrtc import options
 from kcache.tools.tool import Call
+from kcache.util import text, units
+from kcache.util.errors import DamagedError, UsageError
 
 BASE = {"source": "int x;\n", "options": ["-DA=1", "-DB=2"], "arch": "sm_90", "emit": "cubin"}
 

@@ -5,8 +5,8 @@ import random
 import struct
 import zlib
 
-from kcache import desk
-from kcache.service import protocol
+from kcache.clients.native import proxy
+from kcache.ipc import protocol
 
 rng, turns, send = random.Random(15), itertools.cycle([True, True, False]), protocol.send
 
@@ -37,4 +37,4 @@ def sometimes_garbled(channel, head, payload=b""):
 
 def main(*arguments):
     protocol.send = sometimes_garbled
-    desk.main(*arguments)
+    proxy.main(*arguments)

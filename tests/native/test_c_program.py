@@ -9,13 +9,13 @@ from pathlib import Path
 import pytest
 from support import REPOSITORY, counts, nvrtc_library, unwrapped, wait_until
 
-from kcache.clients import profiles
-from kcache.support import libraries
+from kcache.clients import registry
 from kcache.tools import binaries
+from kcache.util import libraries
 
 HERE = Path(__file__).parent
 FILES = ["cubin", "ptx", "ltoir", "log", "refusal", "nothing", "linked-cubin", "linked-ptx"]
-LINKER = profiles.find("nvjitlink")
+LINKER = registry.find("nvjitlink")
 COMPILERS = [Path(nvrtc_library()), Path(LINKER.compiler.path)]
 SANITIZED = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-g"]
 
@@ -132,9 +132,8 @@ def test_threads_and_forks_under_the_sanitizer(project, sanitized):
 
 
 def test_damaged_answers_under_the_sanitizer(project, sanitized):
-    swapping = (
-        f'KCACHE_RUN_DESK="$(echo "$KCACHE_RUN_DESK" | sed s/^kcache.desk/garbling_desk/)\n{HERE}"'
-    )
+    edit = "sed s/^kcache.clients.native.proxy/garbling_desk/"
+    swapping = f'KCACHE_RUN_DESK="$(echo "$KCACHE_RUN_DESK" | {edit})\n{HERE}"'
     command = ("sh", "-c", f'{swapping} exec "$@"', "sh", *sanitized, "many", 100)
     assert not project.run("run", "--", *command).stderr
     assert project.json("stats")["hits"] == 3 * 101 - 3

@@ -16,10 +16,10 @@ from pathlib import Path
 import generator
 import pytest
 
-from kcache.clients import profiles
+from kcache.clients import registry
 
 PLAYER = Path(__file__).parent / "player.py"
-INSTALLED = [profiles.find(tool).compiler.path for tool in ("nvrtc", "nvjitlink")]
+INSTALLED = [registry.find(tool).compiler.path for tool in ("nvrtc", "nvjitlink")]
 LIBRARIES = os.environ.get("TEST_LIBRARIES", "").split() or INSTALLED
 MORE_BARE_RUNS = 12
 SCENARIOS_IN_A_PART = 100  # a long run is cut up, so that it can use every core

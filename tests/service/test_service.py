@@ -21,13 +21,12 @@ from services import service_in_this_process
 from support import ENDLESS, KERNEL, A, children, finish, jobs_of, value_in, wait_until
 
 import kcache
-from kcache.clients import profiles
-from kcache.service import address, connection, protocol, server
-from kcache.service.orders import Order, Priority
+from kcache.clients import registry
+from kcache.ipc import address, connection, protocol, run_state, server
+from kcache.ipc.messages import Order, Priority
 from kcache.service.pool import Pool
 from kcache.service.slots import Slots
-from kcache.support import run_link
-from kcache.support.errors import Cancelled
+from kcache.util.errors import Cancelled
 
 NEVER = lambda: None  # noqa: E731
 
@@ -37,7 +36,7 @@ def running(project):
     """The address of a service that has a client."""
     with kcache.Cache() as cache:
         cache.build("int a;\n", arch="90")
-        yield "\0" + address.of(run_link.launcher(), str(project.store))
+        yield "\0" + address.of(run_state.launcher(), str(project.store))
 
 
 def exchange(name, data):
@@ -63,7 +62,7 @@ def test_a_client_needs_only_what_the_docs_say(project, running):
     request |= {"name_expressions": [], "headers": [], "paths": []}
     site = {"file": "", "search": [], "toolkit": [], "cwd": "", "line": ""}
     job = {"request": request, "site": site, "name": "k"}
-    job["compiler"] = profiles.find().compiler._asdict()
+    job["compiler"] = registry.find().compiler._asdict()
     head = {"verb": "get", "pid": os.getpid(), "token": "t", "job": job}
     said = exchange(running, message(head | {"order": {"directory": str(project.store)}}))
     while True:
@@ -111,7 +110,7 @@ def test_it_answers_its_own_user_only(running):
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can become another user")
 def test_another_users_socket_under_its_name_gets_nothing(project):
     with socket.socket(socket.AF_UNIX) as stranger:
-        stranger.bind("\0" + address.of(run_link.launcher(), str(project.store)))
+        stranger.bind("\0" + address.of(run_state.launcher(), str(project.store)))
         os.seteuid(54321)
         try:
             stranger.listen()
@@ -216,7 +215,7 @@ def test_no_lock_is_held_while_waiting_for_a_worker_and_a_cancel_frees_one(proje
 
 def test_separate_services_compile_a_kernel_once(project):
     project.with_matrix(6)
-    warms = [project.start("warm", "--json", env={run_link.LAUNCHER: n}) for n in range(4)]
+    warms = [project.start("warm", "--json", env={run_state.LAUNCHER: n}) for n in range(4)]
     assert sum(json.loads(finish(warm).stdout)["built"] for warm in warms) == 6
 
 

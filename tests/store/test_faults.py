@@ -35,8 +35,8 @@ from support import (
 )
 
 import kcache
-from kcache.service.orders import Order
-from kcache.support import locks
+from kcache.ipc.messages import Order
+from kcache.util import locks
 
 BUILD = ("build", "k.cu", "--arch=90")
 DAMAGE = {
@@ -355,7 +355,7 @@ def test_prune_all_takes_only_what_is_kcaches(project, tmp_path):
 def test_a_fork_does_not_keep_a_dead_builders_lock(project):
     script = """if True:
         import os, sys, time
-        from kcache.support.locks import locked
+        from kcache.util.locks import locked
         with locked("lock", 1):
             if os.fork():
                 os.kill(os.getpid(), 9)

@@ -6,11 +6,11 @@ import sys
 import pytest
 from support import REPOSITORY, counts
 
-from kcache.clients import profiles
+from kcache.clients import registry
 from kcache.model import entryfile
 
 FOLDER = REPOSITORY / "tests/fixtures/0.2.0"
-COMPILERS = [profiles.find(tool).compiler for tool in ("nvrtc", "nvjitlink")]
+COMPILERS = [registry.find(tool).compiler for tool in ("nvrtc", "nvjitlink")]
 APP = [sys.executable, "app.py", *(compiler.path for compiler in COMPILERS)]
 
 needs_its_compilers = pytest.mark.skipif(

@@ -11,9 +11,9 @@ import servers
 from support import B, counts, finish, wait_until
 
 import kcache
+from kcache.ipc import spawn
 from kcache.model import entryfile
 from kcache.model.entry import Inputs
-from kcache.service import starter
 from kcache.store.files import Address, Store
 
 pytestmark = pytest.mark.xdist_group("s3")
@@ -75,8 +75,8 @@ def test_push_then_fetch_through_the_freshness_check(project, request, monkeypat
 
 def test_many_fetches_start_one_service(project, monkeypatch, tmp_path):
     (tmp_path / "remote").mkdir()
-    starts, start = [], starter.start
-    monkeypatch.setattr(starter, "start", lambda *given: starts.append(given) or start(*given))
+    starts, start = [], spawn.start
+    monkeypatch.setattr(spawn, "start", lambda *given: starts.append(given) or start(*given))
     with kcache.Cache(remote=f"file://{tmp_path}/remote") as cache:
         outcomes = cache.build(*(f"int v{number};\n" for number in range(16)), arch="compute_90")
     assert {outcome.status for outcome in outcomes} == {"built"} and len(starts) == 1

@@ -67,7 +67,7 @@ def test_runs_record_at_once_where_flock_keeps_nobody_out(project):
 
 
 def test_a_killed_holder_does_not_keep_a_recording_locked(project):
-    script = "import os; from kcache.support.lockfile import exclusive\n"
+    script = "import os; from kcache.util.lockfile import exclusive\n"
     script += "with exclusive('.r.jsonl.lock'): os.kill(os.getpid(), 9)"
     subprocess.run([sys.executable, "-c", script])
     assert Path(".r.jsonl.lock").exists()

@@ -15,10 +15,10 @@ from freshness_cases import IS_A, IS_B
 from support import ENDLESS, KERNEL, A, B, cpu_ticks, jobs_of, needs_nvrtc, value_in, wait_until
 
 import kcache
+from kcache import settings
 from kcache.api import Parts
-from kcache.inputs import settings
-from kcache.service.connection import Cancel
-from kcache.tools.kept import Kept
+from kcache.ipc.connection import Cancel
+from kcache.tools.pch_folder import Kept
 
 pytestmark = needs_nvrtc(12, 8)
 

@@ -10,7 +10,7 @@ from cupy_programs import python
 from freshness_cases import IS_A
 from support import A, B, counts, value_in
 
-from kcache.clients import profiles
+from kcache.clients import registry
 from kcache.clients.cupy import other_tools
 from kcache.model import entryfile
 from kcache.model.request import Compiler
@@ -20,7 +20,7 @@ CHILD_LAUNCH = """#include "v.h"
 extern "C" __global__ void child(int* out) { *out = V; }
 extern "C" __global__ void k(int* out) { child<<<1, 1>>>(out); }
 """
-LINKER = profiles.find("nvjitlink")
+LINKER = registry.find("nvjitlink")
 # In the program, as on a machine where the linker or the runtime's library is somewhere else.
 HIDING = """
 import glob

@@ -12,9 +12,9 @@ from cupy_programs import python
 from freshness_cases import IS_A, IS_B
 from support import KERNEL, A, B, counts, finish, unwrapped, value_in, wait_until
 
-from kcache.support.errors import UsageError
 from kcache.tools import binaries
 from kcache.tools.nvcc import options
+from kcache.util.errors import UsageError
 
 needs_nvcc = pytest.mark.nvcc
 

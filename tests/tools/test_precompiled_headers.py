@@ -9,15 +9,15 @@ from freshness_cases import IS_A, IS_B
 from support import KERNEL, A, B, value_in
 
 import kcache
+from kcache import settings
 from kcache.api import Parts
-from kcache.clients import profiles
-from kcache.engine import schedule
-from kcache.inputs import settings
+from kcache.cache import schedule
+from kcache.clients import registry
+from kcache.ipc.messages import Order
 from kcache.model.reasons import Miss, Reason
-from kcache.service.orders import Order
 from kcache.service.pool import Pool
 from kcache.tools import binaries as binary
-from kcache.tools.nvrtc import leading_includes
+from kcache.tools.nvrtc.pch import leading_includes
 from kcache.tools.tool import Precompile
 
 CUPY_HEAD = "#include <cupy/complex.cuh>\n#include <cupy/carray.cuh>\n"
@@ -35,7 +35,7 @@ def plan(jobs, slots, recorded=()):
 
 @pytest.fixture(params=[Precompile.SHARED, Precompile.ASIDE], ids=["shared", "aside"])
 def compile_in_one_worker(request, project):
-    pool = Pool(profiles.find().compiler)
+    pool = Pool(registry.find().compiler)
 
     def compile(source, precompile=True, **arguments):
         (job,) = support.jobs_of(kcache.Kernel(source, **arguments))

@@ -13,10 +13,10 @@ from kcache.clients.nvrtc_calls import NvrtcCall
 from kcache.model import targets
 from kcache.model.client import Profile
 from kcache.model.request import NO_FOLDER, UNNAMED, Job, Part, Site
-from kcache.support import text
-from kcache.support.errors import Cause, Uncacheable
 from kcache.tools import tool
 from kcache.tools.tool import Call
+from kcache.util import text
+from kcache.util.errors import Cause, Uncacheable
 
 
 def nvrtc_job(call: NvrtcCall, profile: Profile, name: str) -> Job:
@@ -74,7 +74,7 @@ def _saved_source(source: str) -> str:
     """Where the source now is, if CuPy was asked to keep it for profilers."""
     if os.environ.get("CUPY_CACHE_SAVE_CUDA_SOURCE", "") in ("", "0"):
         return ""
-    from kcache.support import atomic
+    from kcache.util import atomic
 
     folder = installation.cache_folder()
     content = text.checked(source, "the source")

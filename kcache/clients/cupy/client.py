@@ -7,10 +7,10 @@ from kcache.clients.cupy import installation
 from kcache.model.client import OwnCache, Profile
 from kcache.model.reasons import Finding, Health
 from kcache.model.request import Compiler, Hints, Stamp
-from kcache.support.cached import cached
-from kcache.support.errors import INSTALL_HINT, CompilerReplacedError, NoCompilerError
 from kcache.tools import library_identity, variables
 from kcache.tools import tool as tools
+from kcache.util.cached import cached
+from kcache.util.errors import INSTALL_HINT, CompilerReplacedError, NoCompilerError
 
 NVRTC, NVCC, LINKER = "nvrtc", "nvcc", "nvjitlink"
 

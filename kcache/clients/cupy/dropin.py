@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 
+from kcache.cache.resolver import Engine
 from kcache.clients import callers, nvrtc_calls
 from kcache.clients.callers import Caller
 from kcache.clients.cupy import calls, nvrtc_patches, patches
@@ -15,17 +16,17 @@ from kcache.clients.cupy.client import NVCC, NVRTC, CupyClient
 from kcache.clients.cupy.handler import Compiled, NotStored, NvccCall
 from kcache.clients.fallback import Declined, Fallback
 from kcache.clients.nvrtc_calls import NvrtcCall
-from kcache.engine.engine import Engine
 from kcache.inputs.naming import first_kernel
+from kcache.ipc import run_state
 from kcache.model.client import Profile
 from kcache.model.entry import Entry
 from kcache.model.reasons import Bypass
 from kcache.model.request import NO_FOLDER, UNNAMED, Job
-from kcache.support import run_link, text
-from kcache.support.errors import Cause, KcacheError, LoadError, Uncacheable, UsageError
 from kcache.tools import tool, variables
-from kcache.tools.log import relocated
 from kcache.tools.nvrtc import options as nvrtc_options
+from kcache.tools.source_paths import relocated
+from kcache.util import text
+from kcache.util.errors import Cause, KcacheError, LoadError, Uncacheable, UsageError
 
 log = logging.getLogger("kcache")
 
@@ -40,7 +41,7 @@ def install(engine: Engine, client: CupyClient) -> None:
         client.keeps_compiler = True
         patches.patch(DropIn(engine, client))
         return
-    if run_link.hook_library():  # which will see its compiles, unless its own cache has them
+    if run_state.hook_library():  # which will see its compiles, unless its own cache has them
         os.environ["CUPY_CACHE_IN_MEMORY"] = "1"
         return
     problem = "kcache does not recognise this CuPy (it knows 13.6 to 14.3)"

@@ -10,9 +10,9 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from kcache.support import interpreter, packages
-from kcache.support.errors import INSTALL_HINT, CompilerReplacedError, NoCompilerError
 from kcache.tools import library_identity
+from kcache.util import interpreter, packages
+from kcache.util.errors import INSTALL_HINT, CompilerReplacedError, NoCompilerError
 
 _WHEEL_LIBRARIES = "nvidia/cu*/lib/libnvrtc.so.[0-9][0-9]"
 _WHEEL_HEADER = "nvidia/cu*/include/cuda_runtime.h"

@@ -11,7 +11,7 @@ from kcache.clients.native.aside import unseen
 from kcache.clients.nvrtc_calls import STOP, NvrtcCall, remarks_in
 from kcache.model.reasons import Bypass
 from kcache.model.request import UNNAMED
-from kcache.support.errors import Cause, RefusedError
+from kcache.util.errors import Cause, RefusedError
 
 _EMITS = {"cubin": "cubin", "ptx": "ptx", "lto": "ltoir"}
 

@@ -6,9 +6,9 @@ from contextlib import suppress
 
 from kcache.clients.cupy import installation
 from kcache.model.request import Compiler
-from kcache.support import packages, shared_libraries
-from kcache.support.errors import INSTALL_HINT, NoCompilerError
 from kcache.tools import library_identity, tool
+from kcache.util import packages, shared_libraries
+from kcache.util.errors import INSTALL_HINT, NoCompilerError
 
 DEVICE_RUNTIME = "libcudadevrt.a"
 

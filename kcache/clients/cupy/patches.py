@@ -15,7 +15,7 @@ from kcache.clients.cupy.handler import Handler, NotStored, NvccCall
 from kcache.clients.cupy.routing import answer, by_name, cupy_compiler, route, wrap
 from kcache.clients.fallback import Declined
 from kcache.model.reasons import Bypass
-from kcache.support.errors import RefusedError
+from kcache.util.errors import RefusedError
 
 _EXPECTED = {
     "_compile_with_cache_cuda": {"source", "options", "backend", "jitify", "cache_in_memory"},

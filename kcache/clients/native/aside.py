@@ -5,13 +5,13 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from kcache.support import run_link
+from kcache.ipc import run_state
 
 
 @contextmanager
 def unseen() -> Iterator[None]:
     """It holds for this thread alone."""
-    if not (hook := run_link.hook_library()):
+    if not (hook := run_state.hook_library()):
         yield
         return
     stand_aside = ctypes.CDLL(f"{os.path.dirname(hook)}/client.so").kcache_stand_aside

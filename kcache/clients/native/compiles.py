@@ -6,20 +6,20 @@ from collections.abc import Iterator
 from contextlib import suppress
 from functools import lru_cache
 
+from kcache.cache.resolver import Engine
 from kcache.clients import nvrtc_calls
 from kcache.clients.native.fields import SUCCESS, Answered, Field, Given, output, texts
 from kcache.clients.nvrtc_calls import STOP, NvrtcCall
-from kcache.engine.engine import Engine
 from kcache.inputs.naming import first_kernel
+from kcache.ipc.connection import Cancel
 from kcache.model import targets
 from kcache.model.client import Profile
 from kcache.model.entry import Entry
 from kcache.model.request import Compiler, Job, Request, Site
-from kcache.service.connection import Cancel
-from kcache.support import text
-from kcache.support.errors import Cause, Uncacheable, UnknownTargetError
 from kcache.tools import library_identity
 from kcache.tools.nvrtc import options
+from kcache.util import text
+from kcache.util.errors import Cause, Uncacheable, UnknownTargetError
 
 _COMPILATION_ERROR = b"\x06"
 _GETTERS = {"ltoir": Answered.LTO_IR, "ptx": Answered.PTX}

@@ -5,8 +5,8 @@ import zlib
 from collections.abc import Iterable
 from enum import StrEnum
 
-from kcache.support import text
-from kcache.support.errors import InternalError
+from kcache.util import text
+from kcache.util.errors import InternalError
 
 Field = tuple[str, bytes]
 

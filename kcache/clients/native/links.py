@@ -6,19 +6,19 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
+from kcache.cache.resolver import Engine
 from kcache.clients.native.fields import SUCCESS, Answered, Field, Given, output, texts
-from kcache.engine.engine import Engine
+from kcache.ipc.connection import Cancel
 from kcache.model import targets
 from kcache.model.client import Profile
 from kcache.model.entry import Entry
 from kcache.model.request import Job, Part, Site, content_digest
-from kcache.service.connection import Cancel
-from kcache.support import text
-from kcache.support.errors import Cause, Uncacheable
 from kcache.tools import library_identity
 from kcache.tools.nvjitlink import chain, inputs
 from kcache.tools.nvjitlink.tool import TOOL as LINKER
 from kcache.tools.tool import Call
+from kcache.util import text
+from kcache.util.errors import Cause, Uncacheable
 
 _GETTERS = {
     "cubin": Answered.CUBIN,

@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import NamedTuple
 
-from kcache.support.errors import CompilerReplacedError, InternalError
+from kcache.util.errors import CompilerReplacedError, InternalError
 
 _DELETED = " (deleted)"
 # Those whose file does not say what people call them.

@@ -6,12 +6,12 @@ from collections.abc import Iterator, Sequence
 
 from kcache.model.entry import ABSENT, SOURCE, Copy, Header, Includes, Lookup
 from kcache.model.request import Request
-from kcache.support import text
-from kcache.tools.includes import Read, folder_of
+from kcache.tools.includes.derivation import Record
+from kcache.tools.includes.replay import Read, folder_of
 from kcache.tools.nvcc import options
 from kcache.tools.nvcc.replay import GccReplay, portable
 from kcache.tools.nvcc.tracer import Tracer
-from kcache.tools.portable_lookups import Record
+from kcache.util import text
 
 _ALWAYS_PRE_INCLUDED = "cuda_runtime.h"
 

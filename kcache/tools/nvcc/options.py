@@ -8,9 +8,9 @@ import re
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
 
-from kcache.support.errors import UsageError
 from kcache.tools import ptxas
 from kcache.tools.tool import Parsed
+from kcache.util.errors import UsageError
 
 # Each row is the spelling that is kept, then the others.
 _WITH_VALUE = """

@@ -9,8 +9,8 @@ from collections.abc import Iterable, Iterator
 
 from kcache.model.entry import ABSENT, SOURCE, Includes, Lookup
 from kcache.model.request import Site, content_digest
-from kcache.support import text
-from kcache.tools.includes import Difference, File, Mismatch, Place, Read, Replay
+from kcache.tools.includes.replay import Difference, File, Mismatch, Place, Read, Replay
+from kcache.util import text
 
 _ROOT = "$CUDA"  # in place of the folder that nvcc is installed in, which may move
 

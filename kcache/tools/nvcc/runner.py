@@ -10,21 +10,22 @@ from contextlib import contextmanager, suppress
 from functools import lru_cache
 
 from kcache.model.request import NO_FOLDER, Compiler, Job, Site
-from kcache.support.errors import (
-    CompilerReplacedError,
-    InternalError,
-    NoCompilerError,
-    UnknownTargetError,
-)
-from kcache.tools import conditions, ptxas, variables
-from kcache.tools.includes import File, read_header
+from kcache.tools import ptxas, variables
+from kcache.tools.includes import conditions
+from kcache.tools.includes.replay import File, read_header
+from kcache.tools.includes.trace import Trace
 from kcache.tools.line_paths import line_directive
 from kcache.tools.nvcc import options, toolchain
 from kcache.tools.nvcc.lookups import derive
 from kcache.tools.nvcc.options import SOURCE_NAME
 from kcache.tools.nvcc.tracer import Tracer, write_source
 from kcache.tools.tool import Features, Product, Terms
-from kcache.tools.trace import Trace
+from kcache.util.errors import (
+    CompilerReplacedError,
+    InternalError,
+    NoCompilerError,
+    UnknownTargetError,
+)
 
 _FIXED_VARIABLES = {
     "SOURCE_DATE_EPOCH": "0",  # for __DATE__ and __TIME__
@@ -138,7 +139,11 @@ class NvccRunner:
         searched = (folder for folder in job.site.search if not folder.startswith(NO_FOLDER))
         common = [f"-gencode=arch=compute_{number},code=sm_{number}"]
         common += options.as_arguments(o for o in request.options if o != options.SEPARATE)
-        compiling = [*common, *(f"-I{folder}" for folder in (beacon, *searched)), ptxas.VERBOSE]
+        compiling = [
+            *common,
+            *(f"-I{folder}" for folder in (beacon, *searched)),
+            ptxas.VERBOSE,
+        ]
         if options.SEPARATE in request.options:
             yield [*compiling, options.SEPARATE, SOURCE_NAME, "-o", "kernel.o"]
             yield [*common, "--cubin", "--device-link", "kernel.o", "-o", "out"]

@@ -15,9 +15,9 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from kcache.model.request import Compiler, digest_of
-from kcache.support import text
-from kcache.support.errors import NoCompilerError, UsageError
 from kcache.tools import elf
+from kcache.util import text
+from kcache.util.errors import NoCompilerError, UsageError
 
 NAME = "nvcc"
 INSTALL_HINT = (

@@ -14,11 +14,11 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 
 from kcache.model.request import NO_FOLDER
-from kcache.support import libraries, text
-from kcache.tools.includes import File
+from kcache.tools.includes.replay import File
+from kcache.tools.includes.trace import Trace
 from kcache.tools.nvcc.options import SOURCE_NAME
-from kcache.tools.trace import Trace
 from kcache.tools.variables import LOG
+from kcache.util import libraries, text
 
 # The letters of its notes, and of the answers.
 _PROGRAM, _SOURCE, _FOLDER, _OPEN, _END, _READ, _FOUND, _NOT_FOUND = "psfoer+-"

@@ -4,9 +4,9 @@ import re
 import shlex
 from functools import lru_cache
 
-from kcache.support.errors import Cause, Uncacheable, UsageError
 from kcache.tools import ptxas
 from kcache.tools.nvcc import options, toolchain
+from kcache.util.errors import Cause, Uncacheable, UsageError
 
 _PATH = r"""[^\s"'$`\\]+"""
 _FOR_PTXAS = rf"{ptxas.HARMLESS_OPTION}|-g|--device-debug|-lineinfo|--generate-line-info"

@@ -12,8 +12,8 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from kcache.support import text
-from kcache.support.errors import UsageError
+from kcache.util import text
+from kcache.util.errors import UsageError
 
 KINDS = {1: "cubin", 2: "ptx", 3: "ltoir", 4: "fatbin", 5: "object", 6: "library", 10: "any"}
 

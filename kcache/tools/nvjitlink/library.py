@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from kcache.support import text
 from kcache.tools.nvjitlink import inputs
+from kcache.util import text
 
 _NUMBERS = {kind: number for number, kind in inputs.KINDS.items()}
 # The logs come first, since a getter that fails may add to them.

@@ -13,16 +13,17 @@ from dataclasses import dataclass, field
 from kcache.model import targets
 from kcache.model.entry import SOURCE, Includes
 from kcache.model.request import Compiler, Job, Request
-from kcache.support import text
-from kcache.support.errors import InternalError
-from kcache.tools import conditions, library_identity
-from kcache.tools.includes import NOWHERE, Replay
+from kcache.tools import library_identity
+from kcache.tools.includes import conditions
+from kcache.tools.includes.derivation import Record
+from kcache.tools.includes.replay import NOWHERE, Replay
+from kcache.tools.includes.trace import Trace
 from kcache.tools.nvjitlink import chain, inputs
 from kcache.tools.nvjitlink.library import Link, LinkFailed
 from kcache.tools.observed_library import ObservedLibrary, captured
-from kcache.tools.portable_lookups import Record
 from kcache.tools.tool import Features, Product, Terms
-from kcache.tools.trace import Trace
+from kcache.util import text
+from kcache.util.errors import InternalError
 
 _MISHAP = re.compile(r"(?i)out of memory|memory allocation fail|bad_alloc|thread ?pool")
 _MOST_OPEN_LINKS = 8

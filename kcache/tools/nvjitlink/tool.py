@@ -6,11 +6,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from kcache.model import targets
 from kcache.model.entry import Entry
 from kcache.model.request import Compiler, Job, Request, Site
-from kcache.support.errors import UsageError
 from kcache.tools import library_identity, ptxas
-from kcache.tools.includes import Read, Replay
+from kcache.tools.includes.replay import Read, Replay
 from kcache.tools.nvjitlink import chain, inputs
 from kcache.tools.tool import KEEP_MEMORY_MAPPED, Call, Cost, Parsed, Runner, Tool
+from kcache.util.errors import UsageError
 
 NAME = "nvjitlink"
 

@@ -2,9 +2,9 @@
 
 import re
 
-from kcache.support import text
-from kcache.support.errors import UsageError
 from kcache.tools.nvrtc.session import Result
+from kcache.util import text
+from kcache.util.errors import UsageError
 
 _NOT_FOUND = re.compile(r'(?:cannot|could not) open source file "([^"]+)"')
 _HOST_HEADER = re.compile(

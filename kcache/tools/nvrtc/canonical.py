@@ -3,11 +3,11 @@
 from functools import lru_cache
 
 from kcache.model.request import NO_FOLDER, Job, Request, Site, digest_of
-from kcache.support import text
-from kcache.support.errors import Cause, Uncacheable, UsageError
 from kcache.tools.line_paths import without_line_path
 from kcache.tools.nvrtc import options as nvrtc_options
 from kcache.tools.tool import Call
+from kcache.util import text
+from kcache.util.errors import Cause, Uncacheable, UsageError
 
 
 def job(call: Call) -> Job:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from kcache.model import targets
-from kcache.support import text
+from kcache.util import text
 
 _OUTPUTS = {"cubin": "CUBIN", targets.BOTH: "CUBIN", "ptx": "PTX", "ltoir": "LTOIR"}
 _REFUSALS = (5, 6)  # NVRTC_ERROR_INVALID_OPTION and NVRTC_ERROR_COMPILATION

@@ -4,11 +4,11 @@ import os
 
 from kcache.model.entry import SOURCE, Copy, Includes
 from kcache.model.request import Request
-from kcache.support import text
-from kcache.tools.includes import Replay
+from kcache.tools.includes.derivation import Record
+from kcache.tools.includes.replay import Replay
+from kcache.tools.includes.trace import Trace
 from kcache.tools.nvrtc import options
-from kcache.tools.portable_lookups import Record
-from kcache.tools.trace import Trace
+from kcache.util import text
 
 
 def derive(trace: Trace, request: Request) -> tuple[Includes, dict[int, Copy]]:

@@ -11,9 +11,9 @@ import re
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
 
-from kcache.support.errors import Cause, Uncacheable, UsageError
 from kcache.tools import ptxas
 from kcache.tools.tool import Parsed
+from kcache.util.errors import Cause, Uncacheable, UsageError
 
 # These are respelled and sorted. Each row is the spelling that is kept, then the others.
 # Adding a row would change the keys of stored entries, so new options go in _AS_WRITTEN.

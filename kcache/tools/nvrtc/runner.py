@@ -4,24 +4,24 @@ import re
 
 from kcache.model.entry import Inputs
 from kcache.model.request import Compiler, Job
-from kcache.support.errors import (
+from kcache.tools.includes import conditions
+from kcache.tools.includes.replay import File
+from kcache.tools.includes.trace import Trace
+from kcache.tools.line_paths import line_directive
+from kcache.tools.nvrtc import advice, legacy, options, spelling
+from kcache.tools.nvrtc.library import Nvrtc
+from kcache.tools.nvrtc.lookups import derive
+from kcache.tools.nvrtc.pch.cache import Shelf
+from kcache.tools.nvrtc.pch.heap import Heap
+from kcache.tools.nvrtc.self_test import tracking_works
+from kcache.tools.nvrtc.session import Result, Session
+from kcache.tools.observed_library import ObservedLibrary
+from kcache.tools.tool import Features, Product, Terms
+from kcache.util.errors import (
     InternalError,
     NoCompilerError,
     UnknownTargetError,
 )
-from kcache.tools import conditions
-from kcache.tools.includes import File
-from kcache.tools.line_paths import line_directive
-from kcache.tools.nvrtc import advice, doubts, options, spelling
-from kcache.tools.nvrtc.header_shelf import Shelf
-from kcache.tools.nvrtc.heap import Heap
-from kcache.tools.nvrtc.library import Nvrtc
-from kcache.tools.nvrtc.lookups import derive
-from kcache.tools.nvrtc.selfcheck import tracking_works
-from kcache.tools.nvrtc.session import Result, Session
-from kcache.tools.observed_library import ObservedLibrary
-from kcache.tools.tool import Features, Product, Terms
-from kcache.tools.trace import Trace
 
 # What NVRTC says of a suffix that the GPU does not have, as in sm_80a.
 _REFUSED_TARGET = re.compile("invalid value for --gpu-architecture|with --nv_arch flag")
@@ -81,7 +81,7 @@ class NvrtcRunner:
         if spelling.includes_itself(inputs, job.site):
             kinds.append("source name")
         inputs = inputs._replace(includes=conditions.added(includes, kinds, job.site))
-        includes = doubts.cleared(inputs, binary, job.compiler.identity)
+        includes = legacy.cleared(inputs, binary, job.compiler.identity)
         return product._replace(includes=includes, copies=copies)
 
     def _raise_unless_answered(self, job: Job, result: Result) -> None:

@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 from kcache.model import targets
 from kcache.model.request import NO_FOLDER, Request
-from kcache.support import text
 from kcache.tools import ptxas
+from kcache.tools.includes.trace import BEACON, Trace
 from kcache.tools.nvrtc import options as nvrtc_options
-from kcache.tools.nvrtc.file_tracer import Tracer
 from kcache.tools.nvrtc.library import Nvrtc
+from kcache.tools.nvrtc.tracer import Tracer
 from kcache.tools.observed_library import captured
-from kcache.tools.trace import BEACON, Trace
+from kcache.util import text
 
 # The second is of each #line, which NVRTC warns of even where it comes after the header.
 _QUIET = ("--pch-messages=false", "--diag-suppress=20283")

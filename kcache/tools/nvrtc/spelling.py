@@ -6,11 +6,11 @@ from collections.abc import Iterator, Mapping
 
 from kcache.model.entry import Inputs
 from kcache.model.request import Request, Site
-from kcache.support import text
 from kcache.tools.binaries import holds_source_name, holds_text
-from kcache.tools.conditions import SHOWN
-from kcache.tools.includes import File
+from kcache.tools.includes.conditions import SHOWN
+from kcache.tools.includes.replay import File
 from kcache.tools.nvrtc import options
+from kcache.util import text
 
 # Code may compute with a path, and then nothing of it is left to see in the binary.
 _ASKS_FOR_A_PATH = re.compile(

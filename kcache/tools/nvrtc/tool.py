@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from kcache.model.entry import Entry
 from kcache.model.request import Compiler, Job, Request, Site
 from kcache.tools import library_identity
-from kcache.tools.includes import Read, Replay
-from kcache.tools.nvrtc import canonical, doubts, options
+from kcache.tools.includes.replay import Read, Replay
+from kcache.tools.nvrtc import canonical, legacy, options
 from kcache.tools.tool import KEEP_MEMORY_MAPPED, Call, Cost, Parsed, Runner, Tool
 
 NAME = "nvrtc"
@@ -41,12 +41,12 @@ class NvrtcTool:
         return Replay(site, read, on_trust=bool(compiler.missing))
 
     def cost(self, job: Job) -> Cost:
-        from kcache.tools.nvrtc import leading_includes
+        from kcache.tools.nvrtc.pch import leading_includes
 
         return leading_includes.cost(job)
 
     def doubt(self, entry: Entry, job: Job) -> str:
-        return doubts.about(entry, job)
+        return legacy.about(entry, job)
 
     def companions(self, entry: Entry) -> Sequence[Entry]:
         return ()

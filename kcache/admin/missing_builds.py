@@ -1,0 +1,90 @@
+"""Builds of a file that someone wants and the store lacks, and why it lacks them."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+from kcache.admin.misses import Missed
+from kcache.cache.explain import nearest
+from kcache.cache.lookup import Stores
+from kcache.inputs import sources
+from kcache.inputs.kernel import BACKENDS, Kernel, PathLike
+from kcache.model.client import Client
+from kcache.model.entry import Entry
+from kcache.model.reasons import Reason
+from kcache.model.request import Job
+from kcache.settings import Settings
+from kcache.tools import tool
+from kcache.util import text
+from kcache.util.errors import KcacheError, UsageError
+
+
+class Wanted:
+    """Works out which builds of a file are wanted, and looks them up."""
+
+    def __init__(self, settings: Settings, stores: Stores, client: Client) -> None:
+        self._settings = settings
+        self._stores = stores
+        self._client = client
+
+    def lacking(self, changes: Kernel, latest: Entry | None) -> list[Missed]:
+        """The latest build as `changes` alter it. With none, the nearest manifest's builds."""
+        if not os.path.isfile(changes.source):
+            if changes.options or changes.include:
+                raise UsageError("-D, -I and --option describe a build of a file; name one")
+            return []
+        if (
+            latest
+            and latest.tool in BACKENDS
+            and (changes.arch or changes.options or changes.include)
+        ):
+            kernel = self._changed(latest, changes)
+            return list(self._misses(self._jobs(kernel, kernel.arch), ignored=()))
+        with suppress(KcacheError):  # a manifest is only a help here
+            jobs = [j for j in self._jobs(".") if _is_file(j, changes.source)]
+            # Edits are left out, since the entries' own states show those.
+            return list(self._misses(jobs, ignored=(Reason.SOURCE, Reason.HEADER)))
+        return []
+
+    def _jobs(self, source: Kernel | str, arch: str | Sequence[str] = ()) -> list[Job]:
+        return [
+            job for job, _ in sources.items(self._settings, self._client.profile, [source], arch)
+        ]
+
+    def _changed(self, entry: Entry, changes: Kernel) -> Kernel:
+        request, site, profile = (
+            entry.inputs.request,
+            entry.built.site,
+            self._client.profile(entry.tool),
+        )
+        kept = list(request.options)
+        if has_defaults := set(profile.added_to(request.options)) <= set(kept):
+            for default in profile.options:
+                kept.remove(default)  # it is added again
+        asked = tool.named(entry.tool).parse(changes.options).options
+        replaced = {option.partition("=")[0] for option in asked}
+        added = [text.absolute(os.fspath(folder), os.getcwd()) for folder in changes.include]
+        return replace(
+            changes,
+            arch=changes.arch or entry.arch,
+            include=[*added, *(folder for folder in site.own_folders if folder not in added)],
+            options=[*(o for o in kept if o.partition("=")[0] not in replaced), *changes.options],
+            name_expressions=request.name_expressions,
+            headers=dict(request.headers),
+            emit="ltoir" if entry.emit == "ltoir" else None,
+            cupy_defaults=has_defaults,
+            backend=entry.tool,
+        )
+
+    def _misses(self, jobs: list[Job], ignored: tuple[Reason, ...]) -> Iterator[Missed]:
+        for job in jobs:
+            if not self._stores.find(job):
+                miss = nearest.miss(self._stores, job, diffs=True)
+                if miss.kind not in ignored:
+                    yield Missed(job.name, job.request.arch, miss)
+
+
+def _is_file(job: Job, path: PathLike) -> bool:
+    """A recording's kernels mostly have none."""
+    return os.path.exists(job.site.file) and os.path.samefile(job.site.file, path)

@@ -1,0 +1,274 @@
+"""Many jobs at once: look all of them up, then have the rest compiled in parallel."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+from kcache.cache import schedule
+from kcache.cache.lookup import Answer
+from kcache.cache.outcome import Outcome, Progress
+from kcache.cache.resolver import Engine
+from kcache.inputs.sources import Item
+from kcache.ipc.connection import Cancel
+from kcache.ipc.messages import Cluster, Priority
+from kcache.model.entry import Entry
+from kcache.model.reasons import Miss, Origin, Reason, Status, Verdict
+from kcache.model.request import Compiler, Job
+from kcache.store import pins
+from kcache.store.files import Address
+from kcache.tools import tool
+from kcache.tools.source_paths import relocated
+from kcache.tools.tool import Precompile
+from kcache.util import units
+from kcache.util.errors import CompileError, KcacheError, UnknownTargetError
+from kcache.util.logs import Gaps
+from kcache.util.threads import in_threads
+
+_FETCHES_AT_ONCE = 16
+_WITHOUT_A_PART = Miss(Reason.NEW, "a part of it is not built")
+
+
+class Batch:
+    """One `build` or `warm`. Only `warm` has `gaps`, and fails a kernel that is in no store."""
+
+    def __init__(
+        self, engine: Engine, items: Sequence[Item], gaps: Gaps | None, progress: Progress | None
+    ) -> None:
+        self._engine = engine
+        self._stores = engine.stores
+        self._jobs = [item.job for item in items]
+        self._recipes = [item.recipe for item in items]
+        self._gaps = gaps
+        self._must_store = gaps is not None
+        self._progress = progress
+        self._cancel = Cancel()
+        self.outcomes: dict[int, Outcome] = {}  # by the number of the item
+        self._left_out: dict[int, str] = {}  # those that need not fail it, with the reason
+        self._has_compiled = False
+        self._keys: set[str] = set()
+        self._in_store: list[Entry] = []
+
+    def check(self) -> list[Outcome]:
+        looked_up = set()
+        for wave in self._waves():
+            looked_up.update(wave)
+            for number in wave:
+                if outdated := self._recipes[number].outdated:
+                    self._finish(number, Status.STALE, Miss(Reason.PACKAGE, outdated))
+                else:
+                    self._answered(number, self._stores.find(self._jobs[number]))
+        self._leave_out_what_has_no_compiler(self._missing())
+        for number in self._missing():
+            miss = self._explained(self._jobs[number]) if number in looked_up else _WITHOUT_A_PART
+            status = Status.STALE if miss.kind.is_staleness else Status.MISSING
+            self._finish(number, status, miss)
+        self._report_gaps()
+        return self._in_order()
+
+    def run(
+        self, slots: int | None, cluster: Cluster | None = None, pin: str | None = None
+    ) -> list[Outcome]:
+        """`slots` is how many to compile at once, if not as many as suit the machine."""
+        try:
+            for wave in self._waves():
+                self._look_up(wave)
+                self._leave_out_what_has_no_compiler(self._missing(wave))
+                if missing := self._missing(wave):
+                    self._compile(missing, slots, cluster)
+        finally:
+            self._cancel.set()
+            if cluster and self._has_compiled:
+                self._engine.release(cluster)
+        self._leave_out_what_has_no_compiler(self._missing())
+        for number in self._missing():
+            error = (
+                f"{self._jobs[number].name} can't be linked, since {_WITHOUT_A_PART.explanation}"
+            )
+            self._finish(number, Status.FAILED, None, error=error)
+        self._report_gaps()
+        if pin is not None and all(outcome.stored for outcome in self.outcomes.values()):
+            self._pin(pin)
+        return self._in_order()
+
+    def _waves(self) -> Iterator[list[int]]:
+        """First the compiles, and then each link once its parts are in a store."""
+        # Another client brings its own compiler, so no other build's entry would serve it.
+        self._leave_out_what_has_no_compiler([n for n, x in enumerate(self._jobs) if x.site.client])
+        links = {number for number in self._missing() if self._jobs[number].parts}
+        yield [number for number in self._missing() if number not in links]
+        while wave := [n for n in sorted(links) if self._complete(n)]:
+            links.difference_update(wave)
+            yield wave
+
+    def _complete(self, number: int) -> bool:
+        whole = self._stores.completed(self._jobs[number])
+        self._jobs[number] = whole or self._jobs[number]
+        return whole is not None
+
+    def _look_up(self, wave: list[int]) -> None:
+        for number in wave:
+            self._answered(number, self._engine.find(self._jobs[number]))
+        if self._engine.has_remote and (missing := self._missing(wave)):
+            fetch = partial(self._engine.fetch, cancel=self._cancel)
+            # The first goes alone, or every thread would start a service and read the headers.
+            self._answered(missing[0], fetch(self._jobs[missing[0]]))
+            fetches = {n: partial(fetch, self._jobs[n]) for n in missing[1:]}
+            in_threads(fetches, _FETCHES_AT_ONCE, self._answered)
+
+    def _leave_out_what_has_no_compiler(self, numbers: list[int]) -> None:
+        """The driver can do CuPy's links, and another client can compile for itself."""
+        for number in numbers:
+            job = self._jobs[number]
+            if job.compiler.missing and (job.parts or job.site.client):
+                self._left_out[number] = job.compiler.missing
+
+    def _explained(self, job: Job) -> Miss:
+        from kcache.cache.explain import nearest  # only now, while the service is starting
+
+        return nearest.miss(self._stores, job)
+
+    def _report_gaps(self) -> None:
+        if self._gaps is None:
+            return
+        for number, outcome in sorted(self.outcomes.items()):
+            if outcome.refused and self._recipes[number].verdict is Verdict.UNTRIED:
+                self._gaps.warn(
+                    f"the compiler refuses {outcome.name}, which a program missed; it would now"
+                    f" get the same answer:\n{outcome.log.rstrip()}"
+                )
+        listed = (n for n in sorted(self._left_out) if not self._recipes[n].is_extra)
+        alike = Counter((self._jobs[n].site.client, self._left_out[n]) for n in listed)
+        for (client, why), number in alike.items():
+            what = f"{units.count(number, 'kernel')} of {client} can't be built"
+            what = what if client else f"the driver will have to do {units.count(number, 'link')}"
+            self._gaps.warn(f"{what}: {why}")
+        self._gaps.raise_if_strict()
+
+    def _missing(self, among: Iterable[int] | None = None) -> list[int]:
+        numbers = range(len(self._jobs)) if among is None else among
+        return [n for n in numbers if n not in self.outcomes and n not in self._left_out]
+
+    def _compile(self, missing: list[int], slots: int | None, cluster: Cluster | None) -> None:
+        self._has_compiled = True
+        engine, by_compiler = self._engine, defaultdict(list)
+        for number in missing:
+            by_compiler[self._jobs[number].compiler].append(number)
+        for compiler in by_compiler:
+            engine.start(compiler)
+        # Explained before anything is built, or a job would be compared with its own batch.
+        misses = {number: self._explained(self._jobs[number]) for number in missing}
+
+        def build(
+            number: int, miss: Miss, precompile: Precompile
+        ) -> Answer | tuple[Miss, KcacheError]:
+            there = _for(self._jobs[number], cluster)
+            order = {"priority": Priority.BATCH, "slots": slots, "cluster": there, "remote": ""}
+            order |= {"precompile": precompile, "stores_refusal": self._may_be_refused(number)}
+            try:
+                return engine.build(self._jobs[number], self._cancel, miss=miss, **order)
+            except (CompileError, UnknownTargetError) as error:
+                if isinstance(error, UnknownTargetError) and not self._jobs[number].site.client:
+                    raise
+                return miss, error
+
+        def finish(number: int, result: Answer | tuple[Miss, KcacheError]) -> None:
+            if isinstance(result, Answer):
+                self._answered(number, result)
+            else:
+                miss, error = result
+                self._finish(number, Status.FAILED, miss, error=str(error))
+
+        suitable = [self._prepare(*each, cluster) for each in by_compiler.items()]
+        slots = slots or min(filter(None, suitable), default=1)
+        missing = self._missing(missing)
+        jobs, why = [self._jobs[n] for n in missing], [misses[n] for n in missing]
+        costs = schedule.costs(jobs, why, engine.may_precompile)
+        steps = schedule.plan(costs, slots, engine.keeps_headers)
+        in_threads(
+            {missing[n]: partial(build, missing[n], why[n], way) for n, way in steps}, slots, finish
+        )
+
+    def _prepare(self, compiler: Compiler, numbers: list[int], cluster: Cluster | None) -> int:
+        """Returns how many may compile at once, or 0 if they are all left out."""
+        jobs = [self._jobs[number] for number in numbers]
+        targets = sorted({job.request.arch for job in jobs})
+        try:
+            return self._engine.prepare(compiler, targets, _for(jobs[0], cluster))[1]
+        except KcacheError as error:
+            if not all(self._jobs[n].site.client or self._recipes[n].is_extra for n in numbers):
+                raise
+            if not isinstance(error, UnknownTargetError):
+                self._left_out |= dict.fromkeys(numbers, str(error))
+            return 0
+
+    def _may_be_refused(self, number: int) -> bool:
+        return self._recipes[number].verdict is not Verdict.COMPILED
+
+    def _answered(self, number: int, answer: Answer | None) -> None:
+        if answer is None:
+            return
+        entry, job, built = answer.entry, self._jobs[number], answer.origin is Origin.COMPILER
+        log = relocated(entry.log, entry.built.site, job.site)
+        if entry.refused and not self._may_be_refused(number):
+            refusal = str(entry.refusal(job.name, log))
+            self._finish(number, Status.FAILED, answer.miss, error=refusal, refused=True)
+            return
+        error = answer.unstored if self._must_store else None
+        if answer.unstored and not error:
+            self._engine.warnings.once(answer.unstored, "unstored")
+        if self._must_store and not error and answer.watch is None:
+            error = f"a header of {entry.name} changed while it compiled; warm again"
+        if answer.origin is not Origin.LAYER:
+            self._in_store.append(entry)
+        self._keys.update(each.key for each in tool.of(job).companions(entry))
+        self._finish(
+            number,
+            Status.FAILED if error else Status.BUILT if built else Status.CACHED,
+            answer.miss,
+            key=entry.key,
+            error=error,
+            origin=answer.origin,
+            stored=not (answer.unstored or error),
+            seconds=entry.built.seconds if built else 0,
+            log=log,
+            binary=entry.binary,
+            refused=entry.refused,
+            generated=job.is_generated or bool(job.site.client),
+        )
+
+    def _finish(self, number: int, status: Status, miss: Miss | None, **details: Any) -> None:
+        job = self._jobs[number]
+        self._keys.update(filter(None, [details.get("key")]))
+        if self._recipes[number].is_extra or (status is Status.FAILED and job.site.client):
+            self._left_out[number] = details.get("error") or ""
+            return
+        if miss:
+            details |= {"reason": miss.explanation, "cause": miss.cause or None}
+        details |= {"defines": job.request.defines, "tool": job.compiler.tool}
+        outcome = Outcome(job.name, job.request.arch, status, **details)
+        self.outcomes[number] = outcome
+        if self._progress:
+            self._progress(outcome, len(self._jobs) - len(self._left_out))
+
+    def _in_order(self) -> list[Outcome]:
+        return [self.outcomes[number] for number in sorted(self.outcomes)]
+
+    def _pin(self, name: str) -> None:
+        store = self._stores.own
+        if any(outcome.origin is Origin.LAYER for outcome in self.outcomes.values()):
+            self._engine.warnings.once("a pin can't protect entries in a layer; pin them there")
+        try:
+            with pins.lock(store):
+                pins.write(store, name, self._keys)
+        except OSError as error:
+            raise KcacheError(f"can't write the pin to {store.root}: {error.strerror}") from None
+        for entry in self._in_store:  # a prune may have taken it before the pin was there
+            files = (entry, *tool.named(entry.tool).companions(entry))
+            is_whole = all(store.size(Address.of(each)) is not None for each in files)
+            if not is_whole and (problem := self._stores.publish(entry)):
+                raise KcacheError(problem)
+
+
+def _for(job: Job, cluster: Cluster | None) -> Cluster | None:
+    return cluster and cluster._replace(library=job.site.library)

@@ -1,0 +1,1 @@
+"""Why a lookup missed: how the job differs from the nearest stored entry."""

@@ -1,0 +1,121 @@
+"""How an entry's inputs differ from a job's."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+
+from kcache.model.entry import Entry
+from kcache.model.reasons import Change, Reason
+from kcache.model.request import Job, Request, short_name
+from kcache.tools import tool
+from kcache.tools.includes.checker import Checker
+from kcache.tools.includes.replay import Difference, Mismatch, Replay
+from kcache.util import caller, text
+from kcache.util.diffs import unified
+from kcache.util.errors import UsageError
+
+
+def shown(path: str) -> str:
+    """A path as short as it can be from the working directory of whoever will read it."""
+    with suppress(OSError):
+        return path.removeprefix(f"{caller.cwd()}/")
+    return path
+
+
+def summary(found: list[Change]) -> str:
+    more = f"; and {len(found) - 3} more" if len(found) > 3 else ""
+    return "; ".join(map(str, found[:3])) + more if found else Reason.NEW.value
+
+
+def changes(entry: Entry, job: Job, checker: Checker, diffs: bool = False) -> list[Change]:
+    found = list(request_changes(entry.inputs.request, job, diffs))
+    if not job.compiler.made(entry.tool, entry.compiler):
+        found.append(
+            _compiler_change(
+                entry.compiler,
+                job.compiler.tool * bool(job.compiler.missing) + job.compiler.identity,
+            )
+        )
+    if entry.tool != job.compiler.tool:  # its options and lookups follow other rules
+        return [change for change in found if change.kind is not Reason.OPTION]
+    includes, replay = entry.inputs.includes, checker.replay(job.compiler, job.site)
+    still_hold = checker.check(entry, job)
+    headers: dict[str, Change] = {}
+    for mismatch in () if still_hold else replay.mismatches(includes):
+        change = _header_change(entry, mismatch, replay, diffs)
+        headers.setdefault(change.input, change)
+    found += headers.values()
+    if not found and (doubt := tool.of(job).doubt(entry, job)):
+        found.append(
+            Change(Reason.COMPILER, "run by an earlier kcache", f"may have got {doubt} wrong")
+        )
+    return found
+
+
+def _compiler_change(old: str, new: str) -> Change:
+    if short_name(old) != short_name(new):
+        old, new = short_name(old), short_name(new)
+    return Change(Reason.COMPILER, new, f"was {old}")
+
+
+def request_changes(old: Request, job: Job, diffs: bool = False) -> Iterator[Change]:
+    new = job.request
+    if old.emit != new.emit:
+        yield Change(Reason.OUTPUT, new.emit, f"was {old.emit}")
+    if old.arch.partition("_")[2] != new.arch.partition("_")[2]:
+        yield Change(Reason.TARGET, new.arch, f"was {old.arch}")
+    if old.source != new.source:
+        name = shown(job.site.file or job.site.line) or job.name
+        yield Change(
+            Reason.SOURCE, name, "changed", unified(name, old.source, new.source) if diffs else ""
+        )
+    yield from _option_changes(old.options, new.options)
+    for name in sorted({*old.name_expressions} ^ {*new.name_expressions}):
+        yield Change(
+            Reason.NAME_EXPRESSION, name, "added" if name in new.name_expressions else "removed"
+        )
+    before, after = dict(old.headers), dict(new.headers)
+    for name in sorted(before.keys() | after.keys()):
+        if before.get(name) != after.get(name):
+            diff = unified(name, before.get(name, ""), after.get(name, "")) if diffs else ""
+            yield Change(Reason.HEADER, name, "changed", diff)
+    for name in sorted({name for name, _ in {*old.binaries} ^ {*new.binaries}}):
+        if old.arch == new.arch:  # or it goes without saying
+            yield Change(Reason.SOURCE, f"of input {name}", "changed")
+    if old.paths and new.paths and old.paths != new.paths:
+        yield Change(
+            Reason.PATH, shown(job.site.file) or job.name, "moved, and debug builds hold paths"
+        )
+
+
+def _option_changes(old: tuple[str, ...], new: tuple[str, ...]) -> Iterator[Change]:
+    removed = {option.partition("=")[0]: option for option in old if option not in new}
+    for option in new:
+        if option not in old:
+            was = removed.pop(option.partition("=")[0], None)
+            yield Change(Reason.OPTION, option, f"was {was}" if was else "added")
+    for option in removed.values():
+        yield Change(Reason.OPTION, option, "removed")
+    if old != new and set(old) == set(new):
+        yield Change(Reason.OPTION, "order", "changed")
+
+
+def _header_change(entry: Entry, mismatch: Mismatch, replay: Replay, diffs: bool) -> Change:
+    lookup, problem, path, hidden = mismatch
+    copy, name = entry.inputs.copies.get(lookup.found), shown(path)
+    if problem is Difference.MISSING:
+        return Change(Reason.HEADER, lookup.spelling, "is no longer found")
+    if problem is Difference.APPEARED:
+        return Change(Reason.HEADER, name, "is new, where nothing was found before")
+    if problem is Difference.RENAMED:
+        return Change(Reason.PATH, name, f"was {lookup.spelling}, and the code holds that name")
+    if problem is Difference.RESPELLED:
+        return Change(
+            Reason.PATH, f"of the call ({lookup.kind})", "changed, and the result shows it"
+        )
+    if problem is Difference.RELINKED:
+        return Change(Reason.HEADER, name, "moved, or is linked differently")
+    diff = ""
+    if diffs and copy and (file := replay.at(path)):
+        with suppress(UsageError):
+            diff = unified(name, copy.text, text.decode(text.canonical(file.raw, path)))
+    return Change(Reason.HEADER, name, f"shadows {shown(hidden)}" if hidden else "changed", diff)

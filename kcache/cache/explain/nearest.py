@@ -1,0 +1,183 @@
+"""Why a job is in no store: how it differs from the nearest entry that is."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import lru_cache
+from typing import NamedTuple
+
+from kcache.cache.explain import causes, comparison
+from kcache.cache.lookup import Stores
+from kcache.inputs import source_versions
+from kcache.model.reasons import Change, Miss, Reason
+from kcache.model.request import Job, Request, Stamp
+from kcache.store.files import Address, Store
+from kcache.store.index import Index, Row, equal, named, site_with_name, starting
+from kcache.util.diffs import changed_lines
+from kcache.util.errors import DamagedError
+from kcache.util.text import printable
+
+_RELATIVES = 48  # how many earlier builds of one kind are compared
+_EQUALLY_NEAR = 24  # how many of them also have their headers compared
+
+
+class _Relative(NamedTuple):
+    """An entry that a job may be a variant of."""
+
+    store: Store
+    address: Address
+    request: Request
+    seconds: float  # that it took to compile
+    stamps: tuple[Stamp, ...]  # as of its last use, where that is known
+
+
+def miss(stores: Stores, job: Job, diffs: bool = False) -> Miss:
+    damaged: list[Address] = []
+    own = [
+        _Relative(store, Address.of(e), job.request, e.built.seconds, e.built.site.stamps)
+        for store in stores
+        for e in stores.entries(store, job, damaged)
+    ]
+    if damaged:
+        return Miss(Reason.DAMAGED, f"entry {damaged[0].key[:12]} was damaged")
+    relatives = own or [relative for store in stores for relative in _relatives(store, job)]
+    # A link has the name of its kernel, but is no variant of it.
+    relatives = [r for r in relatives if bool(r.request.binaries) == bool(job.request.binaries)]
+    same_source = [r for r in relatives if r.request.source == job.request.source]
+    seconds = next((r.seconds for r in same_source or (relatives if job.site.file else ())), 0)
+    if not (nearest := _nearest(stores, relatives, job, diffs)):
+        packages = (stamp.name for stamp in job.site.stamps if stamp.kind == "package")
+        then = [s for name in packages for store in stores for s in _known_stamps(store, name)]
+        cause = causes.of_upgrades(_upgrades(then, job.site.stamps))
+        return Miss(Reason.NEW, Reason.NEW.value, seconds, cause)
+    relative, changes = nearest
+    built = sorted({r.request.arch for r in same_source})
+    if changes[0].kind is Reason.TARGET and built and job.request.arch not in built:
+        changes[0] = changes[0]._replace(change=f"is not built, only {', '.join(built)}")
+    return _interpreted(job, relative, changes)._replace(seconds=seconds)
+
+
+def in_words(miss: Miss) -> str:
+    """For a log, which is often all that is left: the reason, the cause and the differing part."""
+    lines = [f"{miss.explanation}."]
+    if miss.cause:
+        lines.append(f"The cause: {miss.cause}.")
+    if diff := next((change.diff for change in miss.changes if change.diff), ""):
+        lines.append(f"It differs from the entry {miss.nearest[:12]} in:")
+        lines += [f"  {line}" for line in changed_lines(diff, 4)]
+    return printable("\n".join(lines))
+
+
+def _relatives(store: Store, job: Job) -> Iterator[_Relative]:
+    with Index(store, as_is=True) as index:
+        rows = {row.address: row for row in _related_rows(index, job)}
+    for address, row in rows.items():
+        with suppress(OSError, DamagedError):
+            request, seconds = _summary(store, address)
+            yield _Relative(store, address, request, seconds, row.site.stamps if row.site else ())
+
+
+def _related_rows(index: Index, job: Job) -> list[Row]:
+    """Earlier builds of the same text, and of the same file or else a kernel of the same name."""
+    rows = [*index.rows(equal("source", job.request.source_digest), "built", True, _RELATIVES)]
+    if rows and job.is_generated:
+        return rows
+    kernel = job.name.partition("@")[0] if job.is_generated else job.name
+    same_place = equal("file", job.site.file) if job.site.file else named(kernel)
+    same_target = equal("arch", job.request.arch)
+    rows += index.rows(same_place & same_target, "built", True, _RELATIVES)
+    rows = rows or [*index.rows(same_place, "built", True, _RELATIVES)]
+    if not rows and job.is_generated:
+        family = re.sub(job.hints.variant_suffix, "", kernel)
+        alike = index.rows(starting("name", family), "name", False, 8 * _RELATIVES)
+        rows = [r for r in alike if re.sub(f"{job.hints.variant_suffix}|@.*", "", r.name) == family]
+    return rows[: 2 * _RELATIVES]
+
+
+@lru_cache(256)  # a program's misses have many relatives in common
+def _summary(store: Store, address: Address) -> tuple[Request, float]:
+    if (entry := store.read(address)) is None:
+        raise FileNotFoundError
+    return entry.inputs.request, entry.built.seconds
+
+
+@lru_cache(64)  # as it was before this process built any
+def _known_stamps(store: Store, package: str) -> list[Stamp]:
+    """The one with which the package last used most of its entries, and that of its last build.
+
+    Each alone is soon the new one after an upgrade: by its hits, or by its first miss.
+    """
+    with Index(store, as_is=True) as index:
+        rows = list(index.rows(site_with_name(f"/{package}"), "used", True, _RELATIVES))
+    used = Counter(s for row in rows if row.site for s in row.site.stamps if s.name == package)
+    known = [stamp for stamp, _ in used.most_common(1)]
+    with suppress(OSError, DamagedError):
+        if rows and (latest := store.read(max(rows, key=lambda row: row.built).address)):
+            known += [stamp for stamp in latest.built.site.stamps if stamp.name == package]
+    return known
+
+
+def _nearest(
+    stores: Stores, relatives: list[_Relative], job: Job, diffs: bool
+) -> tuple[_Relative, list[Change]] | None:
+    """The one with the nearest request, and of those the fewest changes. The first wins a tie."""
+    distances = [_distance(relative.request, job) for relative in relatives]
+    least = min(distances, default=None)
+    found = []
+    for relative in [r for r, d in zip(relatives, distances, strict=True) if d == least]:
+        with suppress(OSError, DamagedError):
+            entry = relative.store.read(relative.address)
+            if entry and (changes := comparison.changes(entry, job, stores.checker, diffs)):
+                found.append((relative, changes))
+        if len(found) == _EQUALLY_NEAR or (found and len(found[-1][1]) == 1):
+            break
+    return min(found, key=lambda pair: len(pair[1]), default=None)
+
+
+def _distance(old: Request, job: Job) -> tuple[int, ...]:
+    kinds = [change.kind for change in comparison.request_changes(old, job)]
+    other_target = Reason.TARGET in kinds
+    words = causes.differing_words(old.source, job.request.source).total()
+    # A file has one text at a time, but a string that is built for another GPU is still in use.
+    return bool(job.site.file) and other_target, len(kinds) - other_target, words, other_target
+
+
+def _interpreted(job: Job, relative: _Relative, changes: list[Change]) -> Miss:
+    """Tells a new variant of a kernel from an edit, and both from an upgrade."""
+    old, new = relative.request.source, job.request.source
+    is_filled_in = old != new and not (job.site.file or job.site.line)
+    found = causes.by_traits(old, new, job.hints) if is_filled_in else []
+    is_elsewhere = all(change.kind in (Reason.TARGET, Reason.COMPILER) for change in changes)
+    upgrades = [] if is_elsewhere else _upgrades(relative.stamps, job.site.stamps)
+    if upgrades and not found:
+        return _miss([*upgrades, *changes], [causes.of_upgrades(upgrades)], relative)
+    found = found or (causes.of_variant(old, new) if is_filled_in else [])
+    if found or (is_filled_in and job.is_generated):
+        variant = Change(Reason.NEW, job.name, "is another variant", _source_diff(changes))
+        changes = [variant, *(change for change in changes if change.kind is not Reason.SOURCE)]
+    elif old != new:
+        found = ["a changed source"]
+    found += [*causes.of_changes(changes), causes.of_upgrades(upgrades)]
+    return _miss(changes, found, relative)
+
+
+def _upgrades(then: Sequence[Stamp], now: Sequence[Stamp]) -> list[Change]:
+    versions = {stamp.name: stamp.version for stamp in now if stamp.kind == "package"}
+    differing = (s for s in then if s.kind == "package" and s.name in versions)
+    return [
+        source_versions.upgrade(s, versions[s.name])
+        for s in differing
+        if s.version != versions[s.name]
+    ]
+
+
+def _source_diff(changes: list[Change]) -> str:
+    return next(change.diff for change in changes if change.kind is Reason.SOURCE)
+
+
+def _miss(changes: list[Change], found: list[str], relative: _Relative) -> Miss:
+    kind = changes[0].kind
+    explanation = kind.value if kind is Reason.NEW else comparison.summary(changes)
+    cause = " and ".join(dict.fromkeys(filter(None, found)))
+    return Miss(kind, explanation, 0, cause, tuple(changes), relative.address.key)

@@ -1,0 +1,118 @@
+"""The store and its layers, and the freshness check that every entry passes."""
+
+import logging
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+from kcache.model.entry import Entry
+from kcache.model.reasons import Miss, Origin
+from kcache.model.request import Job
+from kcache.store.files import Address, Store
+from kcache.store.usage import Ledger
+from kcache.tools import tool
+from kcache.tools.includes.checker import Checker
+from kcache.tools.includes.replay import Watch
+from kcache.util.errors import DamagedError
+from kcache.util.logs import Warnings
+
+log = logging.getLogger("kcache")
+
+
+class Answer(NamedTuple):
+    """An entry for a job, and how it was come by."""
+
+    entry: Entry
+    origin: Origin
+    watch: Watch | None = None  # None if it is out of date already
+    miss: Miss | None = None  # why it was compiled
+    unstored: str | None = None  # why it is in no store
+
+
+class Stores:
+    """Looks entries up in the calling process. It needs no compiler, no index and no lock."""
+
+    def __init__(self, directory: str, layers: Sequence[str], warnings: Warnings | None) -> None:
+        self.own = Store(directory)
+        others = {path: Store(path, is_layer=True) for path in layers if path != directory}
+        self.by_root = {directory: self.own} | others  # in the order in which they are searched
+        self.ledger = Ledger(self.own)
+        self.checker = Checker()
+        self._warnings = warnings
+
+    def __iter__(self) -> Iterator[Store]:
+        return iter(self.by_root.values())
+
+    def are_empty(self) -> bool:
+        return not any(os.path.isdir(f"{store.base}/entries") for store in self)
+
+    def find(self, job: Job) -> Answer | None:
+        candidates: Iterable[tuple[Store, Entry]]
+        candidates = ((store, entry) for store in self for entry in self.entries(store, job))
+        if job.compiler.missing:
+            candidates = self._preferred_first(candidates)
+        for store, entry in candidates:
+            if watch := self.match(entry, job):
+                log.debug("%s: hit %.12s in %s", job.name, entry.key, store.root)
+                return Answer(entry, Origin.LAYER if store.is_layer else Origin.STORE, watch)
+        log.debug("%s: request %.12s has no fresh entry", job.name, job.request.digest)
+        return None
+
+    def _preferred_first(
+        self, candidates: Iterable[tuple[Store, Entry]]
+    ) -> list[tuple[Store, Entry]]:
+        """Where any build of the compiler will do: the pinned, and then the newest."""
+        found = sorted(candidates, key=lambda candidate: -candidate[1].built.time)
+        if len({entry.compiler for _, entry in found}) < 2:
+            return found
+        from kcache.store import pins
+
+        pinned: set[str] = set()
+        for store in self:
+            with suppress(OSError):
+                pinned.update(*(pin.keys for pin in pins.read_all(store).values()))
+        return sorted(found, key=lambda candidate: candidate[1].key not in pinned)
+
+    def completed(self, job: Job) -> Job | None:
+        """A link with its inputs, if its parts are all here."""
+        made = {}
+        for name, part, output in job.parts:
+            if not (answer := self.find(part)) or answer.entry.refused:
+                return None
+            made[name] = answer.entry.output(output)
+        return job.with_inputs(made) if made else job
+
+    def match(self, entry: Entry, job: Job) -> Watch | None:
+        """Whether an entry of the job's request is still its answer, wherever it comes from."""
+        with suppress(DamagedError):
+            is_comparable = entry.includes_digest and job.compiler.made(entry.tool, entry.compiler)
+            if is_comparable and not tool.of(job).doubt(entry, job):
+                return self.checker.check(entry, job)
+        return None
+
+    def entries(
+        self, store: Store, job: Job, damaged: list[Address] | None = None
+    ) -> Iterator[Entry]:
+        """Those of the job's request, fresh or not. The unreadable are added to `damaged`."""
+        for address in store.candidates(job.request.digest):
+            try:
+                if entry := store.read(address):
+                    yield entry
+            except (DamagedError, OSError) as error:
+                if self._warnings:
+                    self._warnings.once(
+                        f"ignoring the entry {store.path(address)}: {error}", "damaged"
+                    )
+                if damaged is not None:
+                    damaged.append(address)
+
+    def publish(self, entry: Entry) -> str | None:
+        """Returns what went wrong, if anything did."""
+        for each in (*tool.named(entry.tool).companions(entry), entry):
+            try:
+                self.own.publish(Address.of(each), each.file)
+            except OSError as error:
+                return f"can't write to the store {self.own.root}: {error.strerror}"
+            self.ledger.published(Address.of(each))
+        return None

@@ -1,0 +1,32 @@
+"""For `verify --load`: load an entry on a GPU that it fits, and look up its kernels."""
+
+from kcache.clients.library import device as devices
+from kcache.clients.library.module import Link
+from kcache.model import targets
+from kcache.model.entry import Entry
+from kcache.tools import binaries, tool
+from kcache.util import driver
+from kcache.util.errors import CannotCheck, LoadError
+
+
+def load(entry: Entry, gpus: list[driver.Gpu]) -> None:
+    if entry.refused:
+        raise CannotCheck("it is a refusal")
+    if not gpus:
+        raise CannotCheck("there is no GPU here")
+    if tool.named(entry.tool).needs_linking(entry.inputs.request):
+        raise CannotCheck("it has to be linked first")
+    fitting = [n for n, gpu in enumerate(gpus) if targets.runs_on(entry.arch, gpu.capability)]
+    if not fitting:
+        raise CannotCheck(f"no GPU here runs {entry.arch}")
+    try:
+        devices.cupy()
+    except LoadError:
+        raise CannotCheck("CuPy is not installed") from None
+    link = Link(entry.binary, entry.lowered_names, fitting[0])
+    try:
+        link.module()
+        for name in binaries.kernels(entry.binary):
+            link.function(name)
+    finally:
+        link.unload()

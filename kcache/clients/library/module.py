@@ -1,0 +1,201 @@
+"""A binary on a device, and the handles that programs hold on it."""
+
+import math
+import threading
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+from kcache.clients.library import cupy_modules
+from kcache.clients.library import device as devices
+from kcache.tools import binaries
+from kcache.util import driver
+from kcache.util.errors import KernelNotFoundError, LoadError, UsageError
+
+_ATTRIBUTES = (
+    "max_threads_per_block", "shared_size_bytes", "const_size_bytes", "local_size_bytes",
+    "num_regs", "ptx_version", "binary_version", "cache_mode_ca",
+    "max_dynamic_shared_size_bytes", "preferred_shared_memory_carveout",
+)  # fmt: skip
+
+
+class Link:
+    """One binary in one device's context. Loaded on first use, unloaded with its last handle."""
+
+    def __init__(
+        self, binary: bytes, lowered_names: Mapping[str, str], device: int, key: str | None = None
+    ) -> None:
+        self.binary, self.lowered_names, self.device, self.key = binary, lowered_names, device, key
+        self.is_relocatable = False
+        self.linked = b""  # what is loaded in place of relocatable code, unless the driver links it
+        self.lock = threading.RLock()
+        self.handles: weakref.WeakSet[Module] = weakref.WeakSet()
+        self.loaded: Any = None
+        self._functions: dict[str, Any] = {}
+
+    def module(self) -> Any:
+        with self.lock:
+            if self.loaded is None:
+                with devices.current(self.device), devices.translated("can't load the binary"):
+                    if self.is_relocatable and not self.linked:
+                        self.linked = cupy_modules.linked_by_the_driver(self.binary)
+                    image = self.linked or self.binary
+                    self.loaded = cupy_modules.load_module(image, self.lowered_names)
+            return self.loaded
+
+    def lowered(self, name: str) -> str:
+        """A name expression is recognised however it is spaced."""
+        squeezed = {"".join(key.split()): value for key, value in self.lowered_names.items()}
+        return self.lowered_names.get(name) or squeezed.get("".join(name.split()), name)
+
+    def function(self, name: str) -> Any:
+        if (found := self._functions.get(name)) is None:
+            with self.lock, devices.current(self.device):
+                try:
+                    found = cupy_modules.function(self.module(), self.lowered(name))
+                except RuntimeError as error:
+                    if "NOT_FOUND" in str(error):
+                        raise KernelNotFoundError(
+                            name, self.spelled(binaries.kernels(self.binary))
+                        ) from None
+                    raise LoadError(f"can't load {name}: {error}") from None
+                self._functions[name] = found
+        return found
+
+    def spelled(self, symbols: list[str]) -> list[str]:
+        """Symbols as a caller would ask for them."""
+        expressions = {lowered: name for name, lowered in self.lowered_names.items()}
+        return sorted(expressions.get(symbol, symbol) for symbol in symbols or expressions)
+
+    def unload(self) -> None:
+        if self.loaded is not None:
+            with devices.current(self.device):  # CuPy unloads when its last reference goes
+                self._functions.clear()
+                self.loaded = None
+
+
+class Module:
+    """Compiled kernels on one device. `kcache.load` makes these."""
+
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self._closed = False
+        with link.lock:
+            link.handles.add(self)
+
+    @classmethod
+    def wrap(cls, module: Any) -> Self:
+        """Adopt a `cupy.RawModule` or a `cupy.cuda.Module`, on the current device."""
+        device = devices.number()
+        if (loaded := cupy_modules.module_inside(module)) is None:
+            raise UsageError(f"can't wrap a {type(module).__name__}; give a cupy.RawModule")
+        link = Link(b"", cupy_modules.lowered_names(loaded), device)
+        link.loaded = loaded
+        return cls(link)
+
+    @property
+    def device(self) -> int:
+        return self._link.device
+
+    @property
+    def key(self) -> str | None:
+        """Its entry's key. None for ready PTX and for a wrapped module."""
+        return self._link.key
+
+    @property
+    def closed(self) -> bool:
+        return self._closed
+
+    def get_function(self, name: str) -> "Function":
+        """The kernel with this `extern "C"` name or name expression."""
+        self._usable().function(name)
+        return Function(self, name)
+
+    def get_global(
+        self, name: str, dtype: Any = "uint8", shape: int | Sequence[int] | None = None
+    ) -> Any:
+        """A `__device__` or `__constant__` variable, as a CuPy array that views it."""
+        link, cupy = self._usable(), devices.cupy()
+        with devices.current(link.device):
+            found = driver.variable(link.module().ptr, link.lowered(name))
+        if found is None:
+            raise KernelNotFoundError(name, link.spelled(binaries.variables(link.binary)))
+        (address, size), item = found, cupy.dtype(dtype).itemsize
+        if shape is None:
+            shape = max(1, size // item)
+        expected = item * math.prod(shape if isinstance(shape, Sequence) else [shape])
+        if expected != size:
+            raise LoadError(f"{name} has {size} bytes on the device, not the {expected} expected")
+        memory = cupy.cuda.UnownedMemory(address, size, link.module(), link.device)
+        return cupy.ndarray(shape, dtype, cupy.cuda.MemoryPointer(memory, 0))
+
+    def detach(self) -> Any:
+        """Close this handle, and hand its `cupy.cuda.Module` over to the caller."""
+        module = self._usable().module()
+        self.close()
+        return module
+
+    def close(self) -> None:
+        """Unload, unless another handle is open. If this fails the module stays open."""
+        link = self._link
+        with link.lock:
+            if not self._closed and len(link.handles) == 1:
+                link.unload()
+            link.handles.discard(self)
+            self._closed = True
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        state = "closed" if self._closed else f"on device {self.device}"
+        return f"<kcache.Module {(self.key or 'unstored')[:12]} {state}>"
+
+    def _usable(self) -> Link:
+        if self._closed:
+            raise LoadError("this module is closed; load it again")
+        if (current := devices.number()) != self.device:
+            raise LoadError(
+                f"this module belongs to device {self.device}, but device {current} is current;"
+                " load it once for each device"
+            )
+        return self._link
+
+
+class Function:
+    """A kernel. It is called, and has attributes, as a `cupy.RawKernel` does."""
+
+    def __init__(self, module: Module, name: str) -> None:
+        self.module = module
+        self.name = name
+
+    def __call__(self, grid: Any, block: Any, args: Sequence[Any], **launch: Any) -> None:
+        link = self.module._usable()
+        owner = getattr(launch.get("stream"), "device_id", -1)
+        if owner not in (-1, link.device):
+            raise LoadError(
+                f"{self.name} is on device {link.device}, but the stream is device {owner}'s"
+            )
+        link.function(self.name)(grid, block, args, **launch)
+
+    @property
+    def attributes(self) -> dict[str, int]:
+        return {name: self._attribute(name) for name in _ATTRIBUTES}
+
+    def __getattr__(self, name: str) -> int:
+        if name not in _ATTRIBUTES:
+            raise AttributeError(name)
+        return self._attribute(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _ATTRIBUTES:
+            self._attribute(name, value)
+        else:
+            super().__setattr__(name, value)
+
+    def _attribute(self, name: str, value: int | None = None) -> int:
+        function = self.module._usable().function(self.name)
+        return cupy_modules.function_attribute(function, name, value)

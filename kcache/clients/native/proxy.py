@@ -1,0 +1,127 @@
+"""The desk: the process that answers the C library, for the programs under one `kcache run`.
+
+It is to them what the drop-in is to CuPy. It serves their hits, and asks the service for the rest.
+Each calling process gets a cache of its own here, as it would have with the drop-in. So it reads
+the settings, and the headers of installed packages, as they are when that process first compiles.
+"""
+
+import logging
+import os
+import threading
+from _socket import socket
+from contextlib import suppress
+from contextvars import Context
+from functools import lru_cache
+from typing import NamedTuple
+
+from kcache import settings
+from kcache.api import Parts
+from kcache.clients.native import fields
+from kcache.clients.native.fields import Answered, Field, Given
+from kcache.clients.native.handler import Makers, NativeClient
+from kcache.ipc import run_state
+from kcache.ipc.connection import Cancel
+from kcache.ipc.messages import Verb
+from kcache.ipc.protocol import Head
+from kcache.ipc.server import Caller, Server
+from kcache.util import logs, processes, text
+from kcache.util.caller import CallerContext, current
+from kcache.util.errors import Cancelled, UsageError
+
+
+def main(listener: socket, first_client: str) -> None:
+    pid, token = first_client.split()
+    Server(listener, Desk(), (int(pid), token)).serve()
+
+
+class _Served(NamedTuple):
+    """What the desk keeps for one calling process."""
+
+    instance: bytes  # tells it from an earlier process with the same id
+    parts: Parts
+    client: NativeClient
+
+
+class Desk:
+    """The `Handler` of its server."""
+
+    def __init__(self) -> None:
+        self._served: dict[int, _Served] = {}  # by process id
+        self._lock = threading.Lock()
+        self._makers = Makers()  # shared, since one process may link what another has compiled
+        self._open_calls: dict[Caller, Cancel] = {}
+        self._checking = threading.Lock()
+        self._warnings = logs.Warnings()
+        logs.set_up(None)
+
+    def handle(self, verb: Verb, head: Head, payload: bytes, caller: Caller) -> tuple[Head, bytes]:
+        if verb is Verb.LEAVE:  # the process waits for this, and then ends
+            if served := self._served.pop(caller.pid, None):
+                served.parts.engine.close()
+            return {}, b""
+        cancel = self._open_calls[caller] = Cancel()
+        try:
+            return {}, Context().run(self._answer, caller.pid, payload, cancel)
+        finally:
+            with self._checking:  # so that no heartbeat runs into the answer
+                del self._open_calls[caller]
+
+    def _answer(self, pid: int, payload: bytes, cancel: Cancel) -> bytes:
+        call, records = fields.decode(payload), list[logging.LogRecord]()
+        logs.held_back.set(records)
+        cwd = os.fsdecode(dict(call).get(Given.FOLDER, b""))
+        environments = [_variables(data) for letter, data in call if letter == Given.ENVIRONMENT]
+        current.set(CallerContext(cwd, environments=environments))
+        answer, level = list[Field](), "warning"
+        try:
+            served = self._process(pid, dict(call)[Given.PROCESS])
+        except (UsageError, OSError) as error:
+            self._warnings.once(f"{error}; the program will compile by itself")
+            run_state.leave_mark(run_state.LOST_A_CALL)
+        else:
+            answer, level = served.client.answer(call, cancel), served.parts.settings.log
+        least = logging.getLevelNamesMapping()[level.upper()]
+        said = "".join(logs.line(record) for record in records if record.levelno >= least)
+        return fields.as_answer([*answer, (Answered.WARNINGS, text.encode(said))])
+
+    def _process(self, pid: int, instance: bytes) -> _Served:
+        with self._lock:
+            if not (served := self._served.get(pid)) or served.instance != instance:
+                if context := current.get():
+                    current.set(context._replace(command=_command_of(pid)))
+                parts = Parts(settings.load(), on_behalf_of=pid)
+                client = NativeClient(pid, parts.engine, parts.client, self._makers)
+                served = self._served[pid] = _Served(instance, parts, client)
+            return served
+
+    def tidy(self, idle_seconds: float) -> None:
+        """Send heartbeats, call off what nobody waits for, and forget the killed processes."""
+        with self._checking:
+            for caller, cancel in list(self._open_calls.items()):
+                try:
+                    caller.check()
+                except Cancelled:
+                    cancel.set()
+        for pid in [pid for pid in list(self._served) if not processes.is_running(pid)]:
+            if served := self._served.pop(pid, None):
+                served.parts.stores.ledger.abandon()
+
+    def is_busy(self) -> bool:
+        """While recording, it stays, since a later link may need what it remembers."""
+        return run_state.RECORDING in os.environ
+
+    def close(self) -> None:
+        """Write nothing, since `kcache run` may have returned and the store may be on its way."""
+
+
+@lru_cache(8)  # a process mostly sends the same ones each time
+def _variables(environment: bytes) -> dict[str, str]:
+    pairs = (each.partition("=") for each in reversed(os.fsdecode(environment).split("\0")))
+    return {name: value for name, _, value in pairs}  # the first of a name counts, as for getenv
+
+
+def _command_of(pid: int) -> list[str]:
+    """The store remembers what each program asks for, and knows a program by its command."""
+    with suppress(OSError), open(f"/proc/{pid}/cmdline", "rb") as command:
+        return os.fsdecode(command.read()).split("\0")
+    return []

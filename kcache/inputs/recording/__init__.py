@@ -1,0 +1,1 @@
+"""Recordings and the journal: the kernels that programs requested, as JSON lines."""

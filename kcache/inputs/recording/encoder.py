@@ -1,0 +1,130 @@
+"""A job as a line of a recording, with paths that hold on another machine."""
+
+import binascii
+import os
+from collections.abc import Callable
+from functools import partial
+
+from kcache.inputs.kernel import DEFAULT_TOOL
+from kcache.inputs.recording import portable
+from kcache.inputs.recording.records import NOTES, Line
+from kcache.model import targets
+from kcache.model.client import FindProfile, Profile
+from kcache.model.reasons import Verdict
+from kcache.model.request import NO_FOLDER, Job
+from kcache.tools import tool
+
+
+def obstacle(job: Job) -> str:
+    """Why no recording can hold the job. Empty if one can."""
+    if risky := [o for o in job.request.options if not tool.of(job).is_recordable(o)]:
+        return f"a recording may not pass {risky[0]}"
+    return next(filter(None, (obstacle(part.job) for part in job.parts)), "")
+
+
+class LineWriter:
+    """Paths start at `home`. One that can't is left out with a warning, or else kept as it is."""
+
+    def __init__(self, find: FindProfile, home: str, warn: Callable[[str], None] | None) -> None:
+        self._find = find
+        self._home = home
+        self._warn = warn
+
+    def line(self, job: Job, verdict: Verdict) -> Line:
+        request, site = job.request, job.site
+        profile = self._find(job.compiler.tool, site.library)
+        if self._warn:
+            _warn_of_places(job, self._warn)
+        has_defaults, folders = _folders(job, profile)
+        place = partial(self._portable, is_input=bool(request.paths), defaults=profile.folders)
+        is_place = site.line.startswith("/") and not site.client  # to them, it is an input
+        askers = (stamp for stamp in site.stamps if stamp not in profile.stamps)
+        parts = {name: self._part(part, output) for name, part, output in job.parts}
+        binaries = ((name, data) for name, data in request.binaries if name not in parts)
+        line = {
+            "name": job.name,
+            "tool": job.compiler.tool != DEFAULT_TOOL and job.compiler.tool,
+            "client": site.client,
+            "library": site.library,
+            "options": list(request.options),
+            "emit": request.emit if request.emit != "cubin" else "",
+            "arch": targets.own(request.arch),
+            "name_expressions": list(request.name_expressions),
+            "cupy_headers": has_defaults,
+            "include": [*filter(None, (f if profile.is_cudas(f) else place(f) for f in folders))],
+            "file": site.file and place(site.file),
+            "program": self._program(job),
+            "cwd": site.cwd and place(site.cwd, is_wanted=False),
+            "spelled_from": request.paths and site.spelled_from and place(site.spelled_from),
+            "line": is_place and place(site.line),
+            "line_name": not is_place and site.line,
+            "spelled": self._spelled(job),
+            "headers": dict(request.headers),
+            "parts": parts,
+            "binaries": {k: binascii.b2a_base64(v, newline=False).decode() for k, v in binaries},
+            "release": bool(site.library) and "/" not in site.library and job.compiler.name,
+            "verdict": verdict is not Verdict.COMPILED and verdict,
+            "packages": {s.name: s.version for s in askers if s.kind == "package"},
+            "hashes": self._hashes(job),
+        }
+        return {key: value for key, value in line.items() if value} | {"source": request.source}
+
+    def _part(self, job: Job, output: str) -> Line:
+        """Whole, so that the link's line can be built by itself, as in a journal."""
+        line = self.line(job, Verdict.COMPILED) | ({"output": output} if output else {})
+        return {key: value for key, value in line.items() if key not in ("name", *NOTES)}
+
+    def _spelled(self, job: Job) -> dict[str, str]:
+        """Return the relative paths that the program wrote, by the places that they meant."""
+        relative = (pair for pair in job.site.spellings if not pair[1].startswith("/"))
+        places = {given: self._portable(path, False, is_wanted=False) for path, given in relative}
+        return {given: place for given, place in places.items() if place}
+
+    def _program(self, job: Job) -> str | None:
+        """The name that its caller gave a string, where that can make a difference."""
+        name = job.site.name
+        if name.startswith(f"{NO_FOLDER}/"):
+            matters = job.request.paths or tool.of(job).needs_linking(job.request)
+            return os.path.basename(name) if matters else ""
+        place = name and self._portable(name, bool(job.request.paths), is_wanted=False)
+        return place or os.path.basename(name) * bool(job.site.client)
+
+    def _portable(
+        self, path: str, is_input: bool, is_wanted: bool = True, defaults: tuple[str, ...] = ()
+    ) -> str | None:
+        """A path that is an input must come back as the same text, if only in the same place."""
+        encoded = portable.encode(path, self._home)
+        if is_input and not (encoded and portable.decode(encoded, self._home) == path):
+            return path
+        if encoded or not self._warn:
+            return encoded or path
+        if is_wanted and path not in defaults:
+            self._warn(
+                f"{path} is left out of the recording, being neither beside it nor in a package;"
+                " if headers are there, give `kcache warm` their folder with -I"
+            )
+        return None
+
+    def _hashes(self, job: Job) -> dict[str, str]:
+        files = (stamp for stamp in job.site.stamps if stamp.kind == "file")
+        places = {self._portable(s.path, is_input=False, is_wanted=False): s for s in files}
+        return {place: stamp.version for place, stamp in places.items() if place}
+
+
+def _folders(job: Job, profile: Profile) -> tuple[bool, tuple[str, ...]]:
+    """Whether the client's default folders surround the others, and those others."""
+    site = job.site
+    inner = site.search[len(profile.before) : len(site.search) - len(profile.after)]
+    if site.toolkit and site.search == (*profile.before, *inner, *profile.after):
+        return True, inner
+    if job.request.paths:  # then the exact list is an input
+        return False, site.search
+    return bool(site.toolkit), site.own_folders
+
+
+def _warn_of_places(job: Job, warn: Callable[[str], None]) -> None:
+    for option in job.request.options:
+        if option.startswith("--pre-include=/"):
+            warn(f"the recording holds an absolute path in {option}; use -I and a name")
+    if job.request.paths:
+        warn("paths are inputs under -G and -lineinfo, so warm where the program will run")

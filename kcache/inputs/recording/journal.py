@@ -1,0 +1,163 @@
+"""The journal: a recording of the kernels that programs missed, with when, where and why.
+
+It is a file in the store. Whoever can't write there keeps one in a temporary folder of their own.
+"""
+
+import json
+import os
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+
+from kcache.inputs.recording import portable, records
+from kcache.inputs.recording.records import Line
+from kcache.model.reasons import Change, Miss, Reason
+from kcache.model.request import content_digest
+from kcache.store.files import Store
+from kcache.util import diffs, locks, private, text
+from kcache.util.errors import UsageError
+
+MAX_BYTES = 64 << 20
+MAX_AGE_SECONDS = 30 * 86400
+MAX_SOURCE_BYTES = MAX_BYTES // 16  # a longer source is left out of its line
+
+_LOCK_SECONDS = 2
+_MOST_CHANGES, _MOST_DIFF_LINES = 8, 40
+
+
+class Journal:
+    """That of one store. Any number of processes may add to it at once, and be killed."""
+
+    def __init__(self, store: Store) -> None:
+        self.path = _path_in(store)
+        self._store = store
+
+    def _places(self, make: bool = False) -> Iterator[Store]:
+        yield self._store
+        name = f"misses-{content_digest(os.fsencode(os.path.realpath(self._store.root)))[:12]}"
+        for parent in dict.fromkeys([private.temporary_parent(), "/dev/shm"]):
+            if folder := private.folder(parent, make):
+                yield Store(f"{folder}/{name}")
+
+    def paths(self) -> list[str]:
+        return [path for path in map(_path_in, self._places()) if os.path.exists(path)]
+
+    def add(self, line: Line) -> str:
+        """Returns the file that it went to. Empty if none could be written."""
+        for place in self._places(make=True):
+            with suppress(OSError), locks.locked(_path_in(place), _LOCK_SECONDS, place.create):
+                if _append(place, records.encoded(line)) > MAX_BYTES:
+                    _rewrite(place, _recent(_read(place)))
+                return _path_in(place)
+        return ""
+
+    def lines(self, run: str = "") -> list[Line]:
+        """One for each kernel and target. With `run`, only those of that audit."""
+        found = (line for place in self._places() for line in _read(place))
+        return _recent([line for line in found if not run or line.get("run") == run])
+
+    def tend(self, max_age: float | None, dry_run: bool) -> int:
+        """Merge what repeats, and drop what is too old. Returns how many misses went."""
+        dropped = 0
+        for place in self._places():
+            if os.path.isfile(path := _path_in(place)) and os.access(path, os.W_OK):
+                with locks.locked(path, _LOCK_SECONDS, place.create):
+                    lines = merged(_read(place))
+                    kept = _recent(lines, MAX_AGE_SECONDS if max_age is None else max_age)
+                    dropped += len(lines) - len(kept)
+                    if not dry_run:
+                        with suppress(OSError):  # on a full disk, the entries matter more
+                            _rewrite(place, kept)
+        return dropped
+
+
+def of_a_miss(miss: Miss, target: str, run: str) -> Line:
+    """What a journal adds to a kernel's line."""
+    changes = [
+        change._replace(diff=diffs.shortened(change.diff, _MOST_DIFF_LINES))._asdict()
+        for change in miss.changes[:_MOST_CHANGES]
+    ]
+    said = {
+        "kind": miss.kind,
+        "reason": miss.explanation,
+        "cause": miss.cause,
+        "nearest": miss.nearest,
+        "changes": changes,
+    }
+    line = {"time": _timestamp(time.time()), "target": target, "count": 1, "run": run}
+    return {key: value for key, value in line.items() if value} | {"why": said}
+
+
+def why(line: Line) -> Miss:
+    with suppress(LookupError, TypeError, ValueError):
+        said = line["why"]
+        changes = ([str(change[key]) for key in Change._fields] for change in said["changes"])
+        reason, cause, nearest = (str(said[key]) for key in ("reason", "cause", "nearest"))
+        return Miss.from_json([said["kind"], reason, 0, cause, list(changes), nearest])
+    return Miss(Reason.NEW, Reason.NEW.value)
+
+
+def merged(lines: list[Line]) -> list[Line]:
+    """Oldest first, with the counts of each kernel and target added up."""
+    unique: dict[object, Line] = {}
+    for line in sorted((x for x in lines if "time" in x), key=lambda line: line["time"]):
+        key = records.identity(line), line.get("target"), "source" in line or line.get("name")
+        if earlier := unique.pop(key, None):
+            count = earlier.get("count", 1) + line.get("count", 1)
+            line = records.merged(earlier, line) | {"count": count}
+        unique[key] = line
+    return list(unique.values())
+
+
+def _recent(lines: list[Line], max_age: float = MAX_AGE_SECONDS) -> list[Line]:
+    since = _timestamp(max(0, time.time() - min(max_age, MAX_AGE_SECONDS)))
+    return merged([line for line in lines if line.get("time", "") > since])
+
+
+def _timestamp(seconds: float) -> str:
+    """ISO 8601 in UTC, which sorts as text."""
+    return (
+        f"{time.strftime('%Y-%m-%dT%H:%M:%S', time.gmtime(seconds))}.{int(seconds % 1 * 1000):03}Z"
+    )
+
+
+def _path_in(place: Store) -> str:
+    return place.root + portable.JOURNAL_ENDING
+
+
+def _append(place: Store, data: bytes) -> int:
+    """Returns the file's new size."""
+    with open(place.create(_path_in(place), os.O_APPEND), "r+b", buffering=0) as file:
+        end = file.seek(0, os.SEEK_END)
+        if end and os.pread(file.fileno(), 1, end - 1) != b"\n":  # its writer was killed
+            file.seek(0)
+            end = file.truncate(file.readall().rfind(b"\n") + 1)
+        data = data if end else records.encoded(records.HEADER) + data
+        if file.write(data) < len(data):
+            file.truncate(end)
+            raise OSError("the disk is full")
+        return end + len(data)
+
+
+def _read(place: Store) -> list[Line]:
+    """A damaged line is skipped, since nobody could be asked to mend it."""
+    lines = []
+    with suppress(OSError):
+        for row in text.read_regular(_path_in(place), 2 * MAX_BYTES, start_only=True)[0].split(
+            b"\n"
+        ):
+            with suppress(ValueError, RecursionError, UsageError):
+                lines.append(records.checked(json.loads(row)))
+    return [line for line in lines if "format" not in line]
+
+
+def _rewrite(place: Store, lines: list[Line]) -> None:
+    """Keeps the latest, and leaves room for more."""
+    if not lines:
+        return os.unlink(_path_in(place))
+    rows, room = [], MAX_BYTES * 3 // 4
+    for line in reversed(lines):
+        room -= len(row := records.encoded(line))
+        if room > 0:
+            rows.append(row)
+    return place.write(_path_in(place), records.encoded(records.HEADER) + b"".join(rows[::-1]))

@@ -1,0 +1,90 @@
+"""Paths that hold on another machine: `./from/the/recording` or `package:name/inside/it`."""
+
+import importlib.util
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+from kcache.store.files import BUCKET
+from kcache.util import caller, text
+
+JOURNAL_ENDING = f"/{BUCKET}/misses.jsonl"  # of its path in a store
+
+_PACKAGE = "package:"
+
+
+def encode(path: str, home: str) -> str | None:
+    """`home` is the recording's folder. None if the path has no portable form."""
+    if packaged := in_a_package(path):
+        return packaged
+    if (inner := _inside(path, home)) is not None:
+        return f"./{inner}"
+    cwd = "/"
+    with suppress(FileNotFoundError):
+        cwd = caller.cwd()
+    if cwd not in ("/", os.path.expanduser("~")) and None not in (
+        _inside(path, cwd),
+        _inside(home, cwd),
+    ):
+        return os.path.relpath(os.path.realpath(path), os.path.realpath(home))
+    for name, folder in _imported_packages():  # an editable install, or one on PYTHONPATH
+        if (inner := _inside(path, folder)) is not None:
+            return f"{_PACKAGE}{name}/{inner}"
+    return None
+
+
+def in_a_package(path: str) -> str:
+    """Empty unless an installed one has it."""
+    inners = (_inside(path, site) for site in sys.path if site.endswith("-packages"))
+    return next((_PACKAGE + inner for inner in inners if inner), "")
+
+
+def decode(portable: str, home: str) -> str | None:
+    """None if it names a package that is not installed. Nothing is imported to find out."""
+    if portable.partition("/")[0] == "..":  # which `encode` took from the real paths
+        return os.path.normpath(os.path.join(os.path.realpath(home), portable))
+    if not portable.startswith(_PACKAGE):
+        return text.absolute(portable, home)
+    name, _, inner = portable.removeprefix(_PACKAGE).partition("/")
+    spec = importlib.util.find_spec(name) if name.isidentifier() and name != "__main__" else None
+    folders = [
+        *((spec and spec.submodule_search_locations) or ()),
+        *(f"{p}/{name}" for p in sys.path),
+    ]
+    paths = [text.absolute(inner, os.path.abspath(f)) for f in folders if os.path.exists(f)]
+    return next(filter(os.path.exists, paths), paths[0] if paths else None)
+
+
+def _inside(path: str, folder: str) -> str | None:
+    for resolve in (os.path.normpath, os.path.realpath):
+        inner = os.path.relpath(resolve(path), resolve(folder))
+        if inner.split("/")[0] != "..":
+            return "" if inner == "." else inner
+    return None
+
+
+def _imported_packages() -> Iterator[tuple[str, str]]:
+    for name, module in list(sys.modules.items()):
+        if "." not in name:
+            for folder in getattr(module, "__dict__", {}).get("__path__") or ():
+                yield name, folder
+
+
+def relative_paths(line: dict[str, Any]) -> list[str]:
+    """Those in a recording's line that start at its home, and that have to exist."""
+    paths = [*line.get("include", ()), *(line.get(key, "") for key in ("file", "line", "cwd"))]
+    paths += (path for part in line.get("parts", {}).values() for path in relative_paths(part))
+    return [path for path in (*paths, *line.get("hashes", ())) if path.startswith(".")]
+
+
+def home(line: dict[str, Any], file: str) -> str:
+    """Where the line's relative paths start. A journal's copy is about the project it is in."""
+    beside = os.path.dirname(file)
+    if "home" not in line:
+        return beside
+    homes = () if file.endswith(JOURNAL_ENDING) else (beside, os.getcwd())
+    paths = relative_paths(line)
+    fitting = (h for h in homes if all(os.path.exists(f"{h}/{path}") for path in paths))
+    return os.path.abspath(next(fitting, line["home"]))

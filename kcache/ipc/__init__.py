@@ -1,0 +1,1 @@
+"""How kcache's processes find, start and talk to each other."""

@@ -1,0 +1,45 @@
+"""The name of the service's socket, which decides who shares a service.
+
+The ranks of a job do, if they are alike in all that a service inherits from the first of them.
+The name is in Linux's abstract namespace, so it goes with its process and leaves no file.
+"""
+
+import os
+import re
+import sys
+from contextlib import suppress
+
+from kcache.ipc import run_state
+from kcache.ipc.protocol import VERSION
+from kcache.model.request import digest_of
+
+_VARIABLES = ("AWS_", "DASK_", "LD_", "TMPDIR", "SSL_CERT", "LC_", "LANG", "PYTHONHOME")
+_OFTEN_RAISED = r"Max (open files|stack size).*"  # by libraries, after `kcache run` has started
+_RIGHTS = r"(?m)^(?:Umask|Uid|Gid|Groups|CapEff|NoNewPrivs|Seccomp):.*"
+
+
+def of(launcher: str, store: str) -> str:
+    facts = [
+        launcher,
+        store,
+        __file__,
+        os.path.realpath(sys.executable or "/"),  # `python` and `python3` are mostly one
+        sys.prefix,
+        str(sys.flags.utf8_mode),
+        re.sub(_OFTEN_RAISED, "", _read("limits")),
+    ]
+    facts += re.findall(_RIGHTS, _read("status"))
+    facts.append(re.sub(r"/task_\d+", "", _read("cgroup")))  # Slurm gives each rank its own
+    for namespace in ("mnt", "pid", "user"):
+        with suppress(OSError):
+            facts.append(os.readlink(f"/proc/self/ns/{namespace}"))
+    for name, value in sorted(run_state.without_the_library(os.environ).items()):
+        if name.startswith(_VARIABLES) or name.lower().endswith("_proxy"):
+            facts.append(f"{name}={value}")
+    return f"kcache-{VERSION}-{os.geteuid()}-{digest_of(('fact', fact) for fact in facts)[:32]}"
+
+
+def _read(name: str) -> str:
+    with suppress(OSError), open(f"/proc/self/{name}", errors="replace") as file:
+        return file.read()
+    return ""

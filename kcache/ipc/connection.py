@@ -1,0 +1,184 @@
+"""A process's end of the compile service.
+
+It keeps nothing open and runs no thread: each message has a socket of its own. So the program may
+fork, or close every descriptor, and the service may end at any time and be started again.
+"""
+
+import logging
+import math
+import os
+import posix
+import struct
+import time
+from _socket import (
+    AF_UNIX,
+    SHUT_RDWR,
+    SO_PEERCRED,
+    SO_RCVTIMEO,
+    SO_SNDTIMEO,
+    SOCK_STREAM,
+    SOL_SOCKET,
+    socket,
+)
+from contextlib import suppress
+
+from kcache.ipc import address, protocol, spawn
+from kcache.ipc.messages import Verb
+from kcache.ipc.protocol import Head
+from kcache.util import caller
+from kcache.util.errors import Cancelled, InternalError, KcacheError
+
+log = logging.getLogger("kcache")
+
+SILENCE_SECONDS = 30  # after which a service that sends no heartbeat is taken for stuck
+
+_PAUSES = (0, 0, 0.05, 0.2)  # before each try
+_REST_SECONDS = 5  # after all tries have failed, so that each kernel does not wait in turn
+
+
+class StuckError(InternalError):
+    """The service took a message and then fell silent."""
+
+
+class Cancel:
+    """Calls off the messages that are sent with it. The service stops work when a socket closes."""
+
+    def __init__(self) -> None:
+        self.is_set = False
+        self.sockets: set[socket] = set()
+
+    def set(self) -> None:
+        self.is_set = True
+        for channel in list(self.sockets):
+            with suppress(OSError):
+                channel.shutdown(SHUT_RDWR)
+
+
+class Connection:
+    """Reaches the service that `launcher`'s ranks share, and starts it if there is none."""
+
+    def __init__(self, main_module: str, launcher: str, store: str, pid: int = 0) -> None:
+        """With a `pid`, it speaks for that process."""
+        self._pid = pid
+        self._main_module = main_module
+        self._launcher = launcher
+        self._store = store
+        self._token = os.urandom(8).hex()  # a process may have several caches
+        self._address = ""  # of the service that was last used
+        self._last_failure = (-math.inf, "")  # when, and why
+
+    def ask(
+        self, verb: Verb, head: Head, cancel: Cancel | None = None, patience: float = 0
+    ) -> tuple[Head, bytes]:
+        """`patience` is how long the work may keep the service from sending a heartbeat."""
+        cancel, (failed_at, problem) = cancel or Cancel(), self._last_failure
+        for pause in _PAUSES if time.monotonic() - failed_at > _REST_SECONDS else ():
+            if pause:
+                time.sleep(pause)
+            try:
+                reply = self._exchange(
+                    self._reach(), verb, head, cancel, SILENCE_SECONDS + patience
+                )
+            except BlockingIOError:
+                self._renamed(os.urandom(8).hex())  # so that the next message gets a new one
+                raise StuckError("the compile service stopped answering") from None
+            except OSError as error:
+                if cancel.is_set:
+                    raise Cancelled from None
+                failed_at, problem = time.monotonic(), error.strerror or str(error)
+            else:
+                protocol.raise_any(reply[0])
+                return reply
+        self._last_failure = failed_at, problem
+        raise InternalError(f"can't reach the compile service: {problem}")
+
+    def tell(self, verb: Verb, head: Head) -> None:
+        """Send a message, and wait for no answer. A failure is met again by the next `ask`."""
+        with suppress(OSError, InternalError):
+            channel = self._reach()
+            try:
+                protocol.send(channel, head | self._sender(verb))
+            finally:
+                channel.close()
+
+    def start(self) -> None:
+        """Have the service get ready, while this process does."""
+        with suppress(OSError, KcacheError):
+            self._reach().close()
+
+    def leave(self) -> None:
+        """If nobody else uses the service, its workers are gone when this returns."""
+        if self._address:
+            with suppress(OSError):
+                self._exchange(self._connect(self._address), Verb.LEAVE, {}, Cancel(), 10)
+
+    def _sender(self, verb: Verb) -> Head:
+        head: Head = {"verb": verb, "pid": self._pid or os.getpid(), "token": self._token}
+        with suppress(OSError):
+            head["cpus"] = sorted(os.sched_getaffinity(self._pid))
+            head["cwd"] = caller.cwd()
+        return head
+
+    def _exchange(
+        self, channel: socket, verb: Verb, head: Head, cancel: Cancel, silence: float
+    ) -> tuple[Head, bytes]:
+        cancel.sockets.add(channel)
+        try:
+            if cancel.is_set:
+                raise Cancelled
+            _limit_waits(channel, silence)
+            protocol.send(channel, head | self._sender(verb))
+            while True:
+                reply, payload = protocol.receive(channel)
+                if "log" in reply:
+                    log.log(reply["level"], "%s", reply["log"])
+                elif "busy" not in reply:
+                    return reply, payload
+        finally:
+            cancel.sockets.discard(channel)
+            with suppress(OSError):
+                channel.shutdown(SHUT_RDWR)  # a fork may hold a copy, which a close would leave
+            channel.close()
+
+    def _reach(self) -> socket:
+        with suppress(ConnectionRefusedError):
+            return self._connect(self._address or self._renamed(self._launcher))
+        self._renamed(self._launcher)  # the process may have changed since it last started one
+        try:
+            first_client = f"{self._pid or os.getpid()} {self._token}"
+            pid = spawn.start(self._main_module, first_client, self._address)
+        except OSError as error:
+            raise InternalError(f"can't start the compile service: {error.strerror}") from None
+        with suppress(ChildProcessError):  # the program has waited for it, or ignores its children
+            posix.waitpid(pid, 0)
+        return self._connect(self._address)
+
+    def _renamed(self, launcher: str) -> str:
+        self._launcher, self._address = launcher, address.of(launcher, self._store)
+        return self._address
+
+    def _connect(self, name: str) -> socket:
+        # From `_socket`, which gevent leaves alone: a compile blocks, as it does without kcache.
+        channel = socket(AF_UNIX, SOCK_STREAM)
+        try:
+            channel.settimeout(None)  # whatever default the program has set
+            _limit_waits(channel, SILENCE_SECONDS)
+            channel.connect(f"\0{name}")
+            if peer_user(channel) != os.geteuid():
+                self._renamed(os.urandom(8).hex())
+                raise PermissionError("its socket is another user's")
+        except BaseException:
+            channel.close()
+            raise
+        return channel
+
+
+def peer_user(channel: socket) -> int:
+    _, user, _ = struct.unpack("iII", channel.getsockopt(SOL_SOCKET, SO_PEERCRED, 12))
+    return int(user)
+
+
+def _limit_waits(channel: socket, seconds: float) -> None:
+    """A wait that runs out then raises BlockingIOError."""
+    for option in (SO_RCVTIMEO, SO_SNDTIMEO):
+        channel.setsockopt(SOL_SOCKET, option, struct.pack("ll", int(seconds), 0))

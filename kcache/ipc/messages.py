@@ -1,0 +1,107 @@
+"""What a process asks of the compile service."""
+
+from collections.abc import Mapping, Sequence
+from enum import IntEnum, StrEnum
+from typing import Any, NamedTuple
+
+from kcache.model.client import Profile
+from kcache.model.reasons import Miss
+from kcache.model.request import Compiler
+from kcache.tools.pch_folder import Kept
+from kcache.tools.tool import Precompile, Terms
+
+
+class Verb(StrEnum):
+    """The first word of a message to the service."""
+
+    GET = "get"  # an entry for a job
+    EXPECT = "expect"  # a program is about to start, and its recordings can be built
+    PREPARE = "prepare"  # load a compiler, and say what it can do
+    RELEASE = "release"  # a batch is done with its cluster
+    CALL = "call"  # to the desk alone: a call that the C library has caught
+    LEAVE = "leave"  # this client is done with the service
+
+
+class Goal(StrEnum):
+    """How far the service goes for a job."""
+
+    FETCH = "fetch"  # look in the stores and the remote
+    BUILD = "build"  # and compile and store it if it is not there
+    REBUILD = "rebuild"  # compile and store it, whatever is there
+    TRIAL = "trial"  # compile it, and store nothing
+
+
+class Priority(IntEnum):
+    """Who gets the next free worker. The lowest goes first."""
+
+    PROGRAM = 0  # a program is waiting for this very kernel
+    BATCH = 1
+    GUESS = 2  # nobody has asked for it, so it gets only what would be idle
+
+
+class Cluster(NamedTuple):
+    """A Dask cluster, as one batch uses it."""
+
+    scheduler: str
+    session: str  # tells batches apart
+    profile_finder: str  # with which a worker finds its own compiler and toolkit
+    library: str = ""  # as in the sites of the jobs
+
+
+class Outlook(NamedTuple):
+    """What the service needs to look ahead for a program."""
+
+    program: str  # as its ledger names it
+    profiles: tuple[Profile, ...]  # of the compilers that it is known to use
+    recordings: tuple[str, ...] = ()
+    modules: tuple[str, ...] = ()  # of those that their hints name, the imported ones
+
+    @classmethod
+    def from_json(cls, row: Sequence[Any]) -> "Outlook":
+        program, profiles, recordings, modules = row
+        found = tuple(map(Profile.from_json, profiles))
+        return cls(program, found, tuple(recordings), tuple(modules))
+
+    def profile(self, tool: str, library: str) -> Profile:
+        fitting = (p for p in self.profiles if (p.compiler.tool, p.library) == (tool, library))
+        return next(fitting, Profile("", Compiler.absent(tool, "the program has not used it")))
+
+
+class Order(NamedTuple):
+    """All that comes with a job. The service has no settings, since its clients' may differ."""
+
+    directory: str  # of the store
+    goal: Goal = Goal.BUILD
+    priority: Priority = Priority.PROGRAM
+    layers: tuple[str, ...] = ()
+    remote: str = ""
+    remote_timeout: float = 10
+    timeout: float = 600
+    precompile: Precompile | None = None  # None leaves it to the service
+    kept: Kept | None = None
+    stores_refusal: bool = True  # not for a kernel that someone is still writing
+    slots: int = 0  # so many may compile at once, even if that is more than the machine suits
+    cluster: Cluster | None = None  # compile there, not here
+    outlook: Outlook | None = None  # with none, nothing is guessed
+    miss: Miss | None = None  # if the client has explained it already
+    stand_ins: Mapping[str, str] | None = None  # files to read in place of the user's headers
+    session: str = ""  # as in `Terms`
+
+    @property
+    def terms(self) -> Terms:
+        precompile = self.precompile or Precompile.NEVER
+        return Terms(self.timeout, precompile, self.kept, self.stand_ins, self.session)
+
+    @classmethod
+    def from_json(cls, fields: Mapping[str, Any]) -> "Order":
+        order = cls(**fields)
+        return order._replace(
+            goal=Goal(order.goal),
+            priority=Priority(order.priority),
+            precompile=None if order.precompile is None else Precompile(order.precompile),
+            kept=order.kept and Kept(*order.kept),
+            layers=tuple(order.layers),
+            cluster=order.cluster and Cluster(*order.cluster),
+            outlook=order.outlook and Outlook.from_json(order.outlook),
+            miss=order.miss and Miss.from_json(order.miss),
+        )

@@ -1,0 +1,81 @@
+"""Messages between kcache's processes. docs/service.md has the whole protocol.
+
+2 bytes   "KC"
+2 bytes   the protocol's version
+8 bytes   the lengths of the next two parts, 4 bytes each; all numbers are little-endian
+head      a JSON object
+payload   bytes: an entry's file, or nothing
+"""
+
+import json
+import struct
+from _socket import MSG_NOSIGNAL, socket
+from typing import Any
+
+from kcache.util import errors
+
+VERSION = 2
+HEARTBEAT_SECONDS = 2  # a busy service says so this often
+
+Head = dict[str, Any]
+
+_MAGIC = b"KC"
+_START = struct.Struct("<2sHII")
+_MAX_BYTES = 1 << 30
+# The errors that cross from one process to another. Subclasses come before their bases.
+_ERRORS: dict[str, type[errors.KcacheError]] = {
+    "unknown target": errors.UnknownTargetError,
+    "uncacheable": errors.Uncacheable,
+    "usage": errors.UsageError,
+    "replaced": errors.CompilerReplacedError,
+    "no compiler": errors.NoCompilerError,
+    "internal": errors.InternalError,
+    "other": errors.KcacheError,
+}
+
+
+class ProtocolError(ConnectionError):
+    """The other side speaks another version, or no protocol of ours."""
+
+
+def send(channel: socket, head: Head, payload: bytes = b"") -> None:
+    data = json.dumps(head).encode()
+    start = _START.pack(_MAGIC, VERSION, len(data), len(payload))
+    channel.sendall(start + data + payload, MSG_NOSIGNAL)
+
+
+def receive(channel: socket) -> tuple[Head, bytes]:
+    """Raises ConnectionError once the other side is gone."""
+    magic, version, head_size, payload_size = _START.unpack(_exactly(channel, _START.size))
+    if (magic, version) != (_MAGIC, VERSION) or head_size + payload_size > _MAX_BYTES:
+        raise ProtocolError(f"this is version {VERSION} of kcache's protocol, and that was not")
+    data, payload = _exactly(channel, head_size), _exactly(channel, payload_size)
+    try:
+        head = json.loads(data)
+    except (ValueError, RecursionError):
+        head = None
+    if not isinstance(head, dict):
+        raise ProtocolError("the head of a message must be a JSON object")
+    return head, payload
+
+
+def _exactly(channel: socket, size: int) -> bytes:
+    data = bytearray()
+    while len(data) < size:
+        if not (part := channel.recv(min(size - len(data), 1 << 20))):
+            raise ConnectionResetError("it ended")
+        data += part
+    return bytes(data)
+
+
+def describe(error: Exception) -> Head:
+    """An error as a message. One that kcache did not expect becomes an InternalError."""
+    for name, kind in _ERRORS.items():
+        if isinstance(error, kind):
+            return {"error": name, "details": error.args}
+    return {"error": "internal", "details": [f"kcache failed: {error!r}"]}
+
+
+def raise_any(head: Head) -> None:
+    if "error" in head:
+        raise _ERRORS.get(head["error"], errors.InternalError)(*head["details"])

@@ -1,0 +1,184 @@
+"""The service's socket and its lifetime. What it does with a message is up to its `Handler`."""
+
+import logging
+import os
+import queue
+import select
+import threading
+import time
+from _socket import SHUT_RDWR, socket
+from contextlib import suppress
+from contextvars import ContextVar
+from typing import Protocol
+
+from kcache.ipc import protocol
+from kcache.ipc.connection import SILENCE_SECONDS, peer_user
+from kcache.ipc.messages import Verb
+from kcache.ipc.protocol import Head
+from kcache.util import processes
+from kcache.util.errors import Cancelled
+
+IDLE_SECONDS = 45  # after which a worker ends, and so does a service with no work
+TICK_SECONDS = 0.05  # how often every wait looks up from what it is waiting for
+
+_CANCEL_SECONDS = 6 * TICK_SECONDS
+
+
+class Caller:
+    """The process behind one message."""
+
+    def __init__(self, channel: socket, pid: int, cpus: list[int]) -> None:
+        self.cpus = cpus  # on which it may run
+        self._channel = channel
+        self.pid = pid
+        self._sending = threading.Lock()
+        self._last_heartbeat = time.monotonic()
+
+    def check(self) -> None:
+        """Every wait calls this now and then. Raises Cancelled once nobody wants the answer."""
+        if is_readable(self._channel, 0) or not processes.is_running(self.pid):
+            raise Cancelled
+        if time.monotonic() - self._last_heartbeat > protocol.HEARTBEAT_SECONDS:
+            self._last_heartbeat = time.monotonic()
+            self.send({"busy": True})
+
+    def send(self, head: Head) -> None:
+        with self._sending, suppress(OSError):
+            protocol.send(self._channel, head)
+
+
+class Handler(Protocol):
+    """The work that a server does."""
+
+    def handle(self, verb: Verb, head: Head, payload: bytes, caller: Caller) -> tuple[Head, bytes]:
+        """Called on several threads at once, one for each message."""
+
+    def tidy(self, idle_seconds: float) -> None:
+        """Called each second, on a thread of its own, to stop workers that are idle for so long."""
+
+    def is_busy(self) -> bool:
+        """Whether it is at work with no message open."""
+
+    def close(self) -> None: ...
+
+
+class _ToCaller(logging.Handler):
+    """Sends each log record to the process that the thread is working for."""
+
+    current: ContextVar[Caller] = ContextVar("caller")
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if caller := self.current.get(None):
+            caller.send({"log": record.getMessage(), "level": record.levelno})
+
+
+class Server:
+    """Answers its own user only, and ends when its clients have, or when it has been idle."""
+
+    def __init__(self, listener: socket, handler: Handler, first_client: tuple[int, str]) -> None:
+        self._listener = listener
+        self._handler = handler
+        self._lock = threading.Condition()
+        self._clients = {first_client}  # each a process id and a token
+        self._open = 0  # messages that are being answered
+        self._threads = 0
+        self._accepted: queue.SimpleQueue[socket] = queue.SimpleQueue()
+        self._last_work = time.monotonic()
+        logger = logging.getLogger("kcache")
+        logger.addHandler(_ToCaller())
+        logger.setLevel(logging.INFO)
+
+    def serve(self) -> None:
+        threading.Thread(target=self._tidy, daemon=True).start()
+        while True:
+            is_asked = is_readable(self._listener, TICK_SECONDS)
+            with self._lock:
+                if self._handler.is_busy():
+                    self._last_work = time.monotonic()
+                is_idle = time.monotonic() - self._last_work > IDLE_SECONDS
+                if is_asked:
+                    self._accept()
+                elif not self._open and (is_idle or not self._has_clients()):
+                    return self._stop()
+
+    def _tidy(self) -> None:
+        while True:
+            time.sleep(1)
+            with suppress(Exception):  # nobody is there to tell, and it is tried again
+                self._handler.tidy(IDLE_SECONDS)
+
+    def _has_clients(self) -> bool:
+        while self._clients:
+            if processes.is_running((client := min(self._clients))[0]):
+                return True
+            self._clients.remove(client)
+        return False
+
+    def _accept(self) -> None:
+        with suppress(OSError):
+            channel = socket(fileno=self._listener._accept()[0])  # type: ignore[attr-defined]
+            if peer_user(channel) != os.geteuid():
+                channel.close()
+                return
+            try:
+                if self._open == self._threads:  # threads are kept, since starting one is slow
+                    threading.Thread(target=self._answer_all, daemon=True).start()
+                    self._threads += 1
+            except RuntimeError:  # at a process limit; the client tries again, then does without
+                channel.close()
+                return
+            self._open += 1
+            self._accepted.put(channel)
+
+    def _answer_all(self) -> None:
+        while True:
+            self._answer(self._accepted.get())
+
+    def _answer(self, channel: socket) -> None:
+        try:
+            channel.settimeout(SILENCE_SECONDS)
+            try:
+                reply = self._reply(channel)
+            except Exception as error:
+                reply = protocol.describe(error), b""
+            with suppress(OSError):
+                protocol.send(channel, *reply)
+        finally:
+            channel.close()
+            with self._lock:
+                self._open -= 1
+                self._last_work = time.monotonic()
+                self._lock.notify_all()
+
+    def _reply(self, channel: socket) -> tuple[Head, bytes]:
+        head, payload = protocol.receive(channel)
+        verb, client = Verb(head["verb"]), (int(head["pid"]), str(head["token"]))
+        _ToCaller.current.set(caller := Caller(channel, client[0], head.get("cpus", [])))
+        with self._lock:
+            self._clients.add(client)
+        reply = self._handler.handle(verb, head, payload, caller)
+        if verb is Verb.LEAVE:
+            self._leave(client, caller)
+        return reply
+
+    def _leave(self, client: tuple[int, str], caller: Caller) -> None:
+        with self._lock:
+            self._clients.discard(client)
+            # Work that the client has just called off takes a moment to end.
+            self._lock.wait_for(lambda: self._open == 1 or self._has_clients(), _CANCEL_SECONDS)
+            if self._open == 1 and not self._has_clients():
+                self._stop()
+                caller.send({})
+                os._exit(0)
+
+    def _stop(self) -> None:
+        self._listener.shutdown(SHUT_RDWR)
+        self._listener.close()  # first, so that a newcomer can start another service at once
+        self._handler.close()
+
+
+def is_readable(channel: socket, seconds: float) -> bool:
+    """Also true if the other side has gone."""
+    waiter = select.poll()
+    waiter.register(channel, select.POLLIN)
+    return bool(waiter.poll(seconds * 1000))

@@ -1,0 +1,44 @@
+"""Start one of kcache's own processes: a clean Python, with nothing of the program's in it."""
+
+import os
+import posix
+import sys
+from collections.abc import Mapping
+
+from kcache.ipc import run_state
+from kcache.util import interpreter
+
+_PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
+_SIGTERM, _SIGCHLD = 15, 17  # which the program may be ignoring
+
+
+def start(
+    module: str,
+    argument: str,
+    address: str = "",
+    channel: int | None = None,
+    environment: Mapping[str, str] | None = None,
+) -> int:
+    """Run the module's `main` with a socket: a listener at `address`, or else `channel`."""
+    python = interpreter.find()
+    paths = [os.path.dirname(_PACKAGE), *filter(os.path.isabs, map(str, sys.path))]
+    # -S skips the environment's start-up hooks, which take time and are the program's business.
+    command = [python, "-S", "-P", "-X", f"utf8={sys.flags.utf8_mode}", f"{_PACKAGE}/background.py"]
+    inherited = run_state.without_the_library(os.environ)  # a worker must reach the real compiler
+    inherited.pop("PYTHONPATH", None)
+    silenced = (0, 1) if os.environ.get("KCACHE_LOG") == "debug" else (0, 1, 2)
+    actions: list[tuple[object, ...]] = [
+        (os.POSIX_SPAWN_OPEN, fd, os.devnull, os.O_RDWR, 0) for fd in silenced
+    ]
+    if channel is not None:
+        actions[0] = (os.POSIX_SPAWN_DUP2, channel, 0)
+    # From `posix`, because gevent replaces the function in `os` with one that tracks the child.
+    return posix.posix_spawn(
+        python,
+        [*command, module, address, argument, *paths],
+        inherited | dict(environment or {}),
+        file_actions=actions,
+        setpgroup=0,  # so that it outlives Ctrl-C, to clean up
+        setsigmask=(),
+        setsigdef=(_SIGTERM, _SIGCHLD),
+    )

@@ -1,0 +1,161 @@
+"""Run a command under kcache: become it, or stay as its parent if there is something to report."""
+
+import os
+import shlex
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+
+from kcache.ipc import run_state
+from kcache.run import environment
+from kcache.settings import Settings
+from kcache.util import units
+from kcache.util.errors import KcacheError, UsageError
+
+if TYPE_CHECKING:
+    from kcache.inputs.recording.journal import Journal
+
+T = TypeVar("T")
+
+# These would hide a compile from a recording or an audit.
+_NO_OTHER_CACHES = {"USE_PYTORCH_KERNEL_CACHE": "0", "OPENMM_CACHE_DIR": os.devnull}
+
+
+class CannotStart(KcacheError):
+    """The command was not found, or can't be run. `status` is the one that a shell gives then."""
+
+    def __init__(self, program: str, cause: OSError) -> None:
+        super().__init__(f"can't run {program}: {cause.strerror}")
+        self.status = 127 if isinstance(cause, FileNotFoundError) else 126
+
+
+class Checks(NamedTuple):
+    """What a run is to find out, apart from being frozen."""
+
+    record: str | None = None
+    audit: bool = False
+    strict: bool = False
+
+
+class Report(NamedTuple):
+    """How a command ended."""
+
+    status: int  # negative if a signal ended it
+    recorded: int | None  # how many kernels the recording now holds
+    misses: Sequence[dict[str, Any]] = ()  # the journal's lines, after an audit
+    failure: str = ""  # why the run fails, although the command succeeded
+    warning: str = ""
+
+
+def become_if_unwatched(settings: Settings, command: list[str], checks: Checks) -> None:
+    """Replace this process by the command, unless there will be something to report."""
+    if not command[0]:
+        raise UsageError("the command is empty")
+    if not _is_checked(settings, checks) and environment.may_become_command():
+        _starting(environment.become, command, _environment(settings))
+
+
+def _is_checked(settings: Settings, checks: Checks) -> bool:
+    return checks.record is not None or checks.audit or settings.frozen
+
+
+def run(settings: Settings, command: list[str], checks: Checks) -> Report:
+    """Does not return if there is nothing to report: this process has become the command."""
+    become_if_unwatched(settings, command, checks)
+    env, record = _environment(settings), checks.record
+
+    from kcache.run import supervisor
+
+    if record is not None:
+        _tidy(record := os.path.abspath(record))
+        env[run_state.RECORDING] = record
+    if checks.audit:
+        env |= {run_state.AUDIT: os.urandom(8).hex(), "KCACHE_FROZEN": "0"}
+    if run_state.DESK in env and (record is not None or checks.audit):
+        env |= _NO_OTHER_CACHES
+    marks = run_state.Marks()
+    status = _starting(supervisor.supervise, command, env | {run_state.MARKS: marks.address})
+    marks.pass_on()
+    misses = _journal(settings).lines(env[run_state.AUDIT]) if checks.audit else []
+    report = Report(status, None if record is None else _tidy(record), misses)
+    return (
+        report
+        if status or not _is_checked(settings, checks)
+        else _judged(report, marks, checks, settings)
+    )
+
+
+def _judged(report: Report, marks: run_state.Marks, checks: Checks, settings: Settings) -> Report:
+    store = f"--cache-dir {shlex.quote(settings.dir)}"
+    failure = warning = ""
+    if checks.audit and (report.misses or marks.has(run_state.MISSED)):
+        failure = _audit_failure(report, settings, store)
+    elif marks.has(run_state.LOST_A_CALL):
+        warning = (
+            "a compile may have gone by that was not seen, since a process could not be hooked or"
+            " could not reach the service; `kcache doctor` in its environment may say why"
+        )
+        failure = warning if checks.audit else ""
+    elif not marks.has(run_state.USED_KCACHE):
+        failure = (
+            "no process used CuPy or NVRTC through kcache, so nothing was"
+            f" {'recorded' if checks.record else 'checked'}."
+            " For CuPy, its Python needs kcache installed, PYTHONPATH passed on, and no -I, -E or"
+            ' -S. Other programs need LD_PRELOAD and KCACHE_RUN_* passed on, and clients = "all".'
+        )
+    elif marks.has(run_state.LOST_A_RECORD):
+        failure = "some kernels could not be written to the recording"
+    elif marks.has(run_state.MISSED_WHILE_FROZEN):
+        warning = (
+            "a kernel missed while frozen, and the program carried on;"
+            f" see `kcache inspect --misses {store}`"
+        )
+    elif marks.has(run_state.LEFT_OUT_A_RECORD) and checks.strict:  # the program has warned of it
+        failure = "some kernels are not in the recording"
+    elif checks.audit and settings.clients == "all" and not environment.can_preload():
+        warning = "only Python programs were watched; `kcache doctor` says why"
+    if checks.strict:
+        return report._replace(failure=failure or warning)
+    return report._replace(failure=failure, warning="" if failure else warning)
+
+
+def _audit_failure(report: Report, settings: Settings, store: str) -> str:
+    if not report.misses:
+        return f"kernels were missing, but are not in the journal of {settings.dir}"
+    failure = f"{units.count(len(report.misses), 'kernel')} missed, and had to be compiled."
+    if not any("source" in line for line in report.misses):
+        return failure
+    kept = " ".join(map(shlex.quote, _journal(settings).paths()))
+    return f"{failure} To build the journal in this store or another: `kcache warm {kept} {store}`"
+
+
+def _journal(settings: Settings) -> "Journal":
+    from kcache.inputs.recording.journal import Journal
+    from kcache.store.files import Store
+
+    return Journal(Store(settings.dir))
+
+
+def _environment(settings: Settings) -> dict[str, str]:
+    """With absolute paths, since the command may change its working directory."""
+    variables = {
+        "KCACHE_DIR": settings.dir,
+        "KCACHE_LAYERS": os.pathsep.join(settings.layers),
+        "KCACHE_FROZEN": "1" if settings.frozen else "",
+    }
+    given = {name: value for name, value in variables.items() if value}
+    return environment.for_command(settings.clients) | given
+
+
+def _tidy(path: str) -> int:
+    from kcache.inputs.recording import records
+
+    return records.tidy(path)
+
+
+def _starting(
+    start: Callable[[list[str], dict[str, str]], T], command: list[str], env: dict[str, str]
+) -> T:
+    try:
+        return start(command, env)
+    except OSError as error:
+        raise CannotStart(command[0], error) from None

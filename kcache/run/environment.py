@@ -1,0 +1,75 @@
+"""The environment that makes a command's processes load the drop-in and the C library.
+
+Every start of a program passes through here, so this imports next to nothing.
+"""
+
+import errno
+import os
+import signal
+import sys
+import time
+
+from kcache.ipc import run_state
+from kcache.run import inherited
+from kcache.util import libraries
+
+_PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
+# AddressSanitizer stops a program unless the path of its first library has "libasan.so" in it. Its
+# concern is a library that replaces functions, and the hook replaces none.
+_ASAN_DETOUR = "/lib/libasan.so.detour/../"
+
+
+def for_command(clients: str) -> dict[str, str]:
+    """`clients` is that setting."""
+    env = run_state.without_the_library(inherited.variables())
+    boot, python_path = f"{_PACKAGE}/run/site", env.get("PYTHONPATH")
+    env["PYTHONPATH"] = f"{boot}{os.pathsep}{python_path}" if python_path else boot
+    env[run_state.LAUNCHER] = run_state.launcher()
+    env[run_state.STARTED] = str(int(time.time() * 1000))
+    hook = libraries.path("hook") if clients == "all" else ""
+    if hook and "\n" not in hook + sys.executable:
+        env[run_state.HOOK] = hook
+        if can_preload():
+            detour = _PACKAGE + hook.removeprefix(_PACKAGE).replace("/lib/", _ASAN_DETOUR)
+            env["LD_PRELOAD"] = ":".join(filter(None, [env.get("LD_PRELOAD"), detour]))
+        # The program may have set up another Python by then, so this names all that ours needs.
+        paths = [
+            os.path.dirname(_PACKAGE),
+            *(p for p in sys.path if p[:1] == "/" and "\n" not in p),
+        ]
+        start = [
+            sys.executable,
+            "-E",
+            "-P",
+            f"{_PACKAGE}/background.py",
+            "kcache.clients.native.proxy",
+        ]
+        env[run_state.DESK] = "\n".join([*start, "", "", *paths])
+    return env
+
+
+def can_preload() -> bool:
+    """LD_PRELOAD can't hold some paths. Python programs then load the hook by themselves."""
+    return not any(mark in _PACKAGE for mark in " :$")
+
+
+def may_become_command() -> bool:
+    """A container's first process adopts all orphans, so the service would become its child."""
+    return os.getpid() != 1
+
+
+def become(command: list[str], env: dict[str, str]) -> None:
+    """Replace this process by the command, as a shell would start it. Returns only by raising."""
+    ours = {number: signal.signal(number, to) for number, to in inherited.signal_handlers().items()}
+    try:
+        os.execvpe(command[0], command, env)
+    except OSError as error:
+        if error.errno != errno.ENOEXEC:
+            raise
+        import shutil
+
+        script = shutil.which(command[0]) or command[0]  # which has no #! line
+        os.execve("/bin/sh", ["/bin/sh", script, *command[1:]], env)
+    finally:
+        for number, handler in ours.items():
+            signal.signal(number, handler)

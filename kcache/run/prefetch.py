@@ -1,0 +1,65 @@
+"""For `kcache run --warm`: have the service build recordings while the program starts."""
+
+import os
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+from kcache.inputs.recording import records
+from kcache.ipc import run_state
+from kcache.settings import Settings
+from kcache.util import driver
+from kcache.util.errors import UsageError
+
+
+def give(settings: Settings, recordings: Sequence[str]) -> None:
+    """Call it in the process that will become the program, or be its parent."""
+    paths = [os.path.abspath(path) for path in recordings]
+    for path in paths:
+        if "\n" in path:
+            raise UsageError(f"{path!r} has a line break in its name")
+        records.read(path)
+    os.environ[run_state.WARM] = "\n".join(paths)
+    os.environ[run_state.LAUNCHER] = run_state.launcher()
+    if settings.frozen or not settings.look_ahead:
+        return
+    program = os.getpid()
+    try:
+        child = os.fork()
+    except OSError:  # at a process limit; the program's first miss then starts the same
+        return
+    if not child:
+        try:
+            if not os.fork():  # twice, so that the program is left with no child
+                _detach()
+                _tell_the_service(settings, program)
+        finally:
+            os._exit(0)
+    os.waitpid(child, 0)
+
+
+def _detach() -> None:
+    """A pipe that stayed open here would keep its reader waiting."""
+    os.setsid()
+    for fd in (0, 1, 2):
+        os.dup2(os.open(os.devnull, os.O_RDWR), fd)
+    os.closerange(3, max(map(int, os.listdir("/proc/self/fd"))) + 1)
+
+
+def _tell_the_service(settings: Settings, program: int) -> None:
+    # The driver takes long to answer, and the service to start, so both do it at once.
+    gpus = ThreadPoolExecutor(1).submit(driver.gpus)
+
+    from kcache.api import Parts
+    from kcache.inputs.kernel import DEFAULT_TOOL
+
+    parts = Parts(settings, on_behalf_of=program)
+    is_empty = parts.stores.are_empty()
+    lines = (line for path in run_state.recordings() for line in records.read(path))
+    used = {(x.get("tool", DEFAULT_TOOL), x.get("library", "")) for x in lines if "source" in x}
+    for tool, library in used:
+        profile = parts.client.profile(tool, library)
+        if is_empty:
+            parts.engine.start(profile.compiler)
+    found = [f"sm_{gpu.capability}" for gpu in gpus.result()]
+    for target in (found or [word for word in settings.arch if word != "native"])[:1]:
+        parts.engine.expect(target)

@@ -1,0 +1,139 @@
+"""The process that loads one compiler, and the workers that it forks.
+
+NVRTC gains nothing from threads, so each compile that runs at once has a process. Being forks of
+one host, they start in a moment and can share precompiled headers. When the host's channel closes,
+however the service ended, it stops its workers and deletes its scratch folder.
+"""
+
+import array
+import ctypes
+import json
+import os
+import signal
+import sys
+import time
+from _socket import SCM_RIGHTS, SOL_SOCKET, socket, socketpair
+from contextlib import closing, suppress
+
+from kcache.ipc import protocol
+from kcache.ipc.messages import Order, Priority
+from kcache.model import entryfile
+from kcache.model.entry import Entry, Includes, Inputs, Provenance
+from kcache.model.request import Compiler, Job
+from kcache.service import scratch
+from kcache.tools import tool
+from kcache.tools.tool import Product, Runner
+
+_PR_SET_PDEATHSIG = 1
+# Not the lowest, since even a worker that is killed needs a share of a core to let go of its locks.
+_NICENESS_OF_GUESSES = 10
+
+
+def main(channel: socket, argument: str) -> None:
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
+    compiler = Compiler(*json.loads(argument))
+    workers: set[int] = set()
+    with suppress(ConnectionError), scratch.folder() as folder:
+        protocol.send(channel, {"scratch": folder})
+        try:
+            runner = tool.named(compiler.tool).start(compiler, folder)
+        except Exception as error:
+            return protocol.send(channel, protocol.describe(error))
+        signal.siginterrupt(signal.SIGTERM, True)  # NVRTC puts the handler back without this
+        try:
+            protocol.send(channel, runner.features._asdict())
+            _supervise(channel, runner, workers)
+        finally:
+            for pid in workers:
+                _kill(pid)
+            with suppress(ChildProcessError):
+                while True:
+                    os.wait()
+
+
+def _supervise(channel: socket, runner: Runner, workers: set[int]) -> None:
+    """Stop a worker and say how it ended, or else fork one and pass on its channel."""
+    dying: set[int] = set()
+    while True:
+        head, _ = protocol.receive(channel)
+        if pid := head.get("stop"):
+            workers.remove(pid)
+            _kill(pid)
+            status = os.waitpid(pid, 0)[1] if head["wait"] else signal.SIGKILL
+            protocol.send(channel, {"status": os.waitstatus_to_exitcode(status)})
+            dying = {each for each in dying if not os.waitpid(each, os.WNOHANG)[0]}
+            dying |= set() if head["wait"] else {pid}
+            continue
+        ours, theirs = socketpair()
+        with closing(ours), closing(theirs):
+            if not (pid := os.fork()):
+                try:
+                    channel.close()
+                    theirs.close()
+                    os.nice(_NICENESS_OF_GUESSES * head["is_for_guesses"])
+                    _work(ours, runner)
+                finally:
+                    os._exit(1)
+            os.setpgid(pid, pid)
+            workers.add(pid)
+            passed = array.array("i", [theirs.fileno()])
+            channel.sendmsg([b"%d" % pid], [(SOL_SOCKET, SCM_RIGHTS, passed)])
+
+
+def _kill(worker: int) -> None:
+    """With its process group, since a tool may run programs."""
+    with suppress(ProcessLookupError):
+        os.killpg(worker, signal.SIGKILL)
+
+
+def _cpu_seconds() -> float:
+    used = os.times()
+    return time.process_time() + used.children_user + used.children_system
+
+
+def _work(channel: socket, runner: Runner) -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    while True:
+        head, _ = protocol.receive(channel)
+        job, order = Job.from_json(head["job"]), Order.from_json(head["order"])
+        with suppress(OSError):
+            os.sched_setaffinity(0, head["cpus"])
+        try:
+            started = _cpu_seconds()
+            product = runner.run(job, order.terms)
+            seconds = _cpu_seconds() - started + product.earlier_seconds
+            entry = _entry(job, order, product, round(seconds, 3))
+            reply: tuple[protocol.Head, bytes] = {}, entryfile.encode(entry)
+        except Exception as error:
+            reply = protocol.describe(error), b""
+        protocol.send(channel, *reply)
+
+
+def _entry(job: Job, order: Order, product: Product, seconds: float) -> Entry:
+    request, outputs = job.request, dict(product.outputs)
+    inputs = Inputs(request, product.includes or Includes(), product.copies)
+    parts = tuple((name, part.request.digest, output) for name, part, output in job.parts)
+    how = (product.precompiled, order.priority is Priority.GUESS, parts)
+    return Entry(
+        request_digest=request.digest,
+        compiler=job.compiler.identity,
+        includes_digest="" if product.includes is None else product.includes.digest,
+        source_digest=request.source_digest,
+        name=job.name,
+        defines=" ".join(request.defines),
+        arch=request.arch,
+        emit=request.emit,
+        lowered_names=product.lowered_names,
+        log=product.log,
+        report=product.report,
+        built=Provenance(job.site, os.uname().nodename, time.time(), seconds, *how),
+        binary=outputs.pop(request.emit) if outputs else b"",
+        load_inputs=lambda: inputs,
+        tool=job.compiler.tool,
+        other_outputs=outputs,
+        refused=not product.outputs,
+        stdout=product.stdout,
+        stderr=product.stderr,
+        unset_variables=product.unset_variables,
+    )

@@ -1,0 +1,274 @@
+"""The engine's other half, which runs in the service: fetch, or else lock, compile and publish."""
+
+import itertools
+import logging
+import math
+import threading
+import time
+from _socket import socket
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext
+from contextvars import copy_context
+from typing import TYPE_CHECKING
+
+from kcache.cache.explain import comparison
+from kcache.cache.lookup import Answer, Stores
+from kcache.ipc.messages import Cluster, Goal, Order, Priority, Verb
+from kcache.ipc.protocol import Head
+from kcache.ipc.server import TICK_SECONDS, Caller, Server
+from kcache.model.entry import Entry
+from kcache.model.reasons import Miss, Origin
+from kcache.model.request import Compiler, Job
+from kcache.service.pool import Check
+from kcache.service.speculation.compile_queue import GuessQueue
+from kcache.service.speculation.planner import LookAhead
+from kcache.service.workers import Workers
+from kcache.store import speculative
+from kcache.util.caller import CallerContext, current
+from kcache.util.locks import Hold
+
+if TYPE_CHECKING:
+    from kcache.store.remote import Remote
+
+log = logging.getLogger("kcache")
+
+_LOCK_GRACE_SECONDS = 5  # beyond the time limit of a compile, for its holder to publish
+# Ranks that get a kernel at the same moment all go to the GPU at once, and spin while they wait for
+# it. So they get it in turn, and the first has the next kernel compiling before the last is done.
+_TURN_SECONDS, _LAST_TURN_SECONDS = 0.004, 0.06
+
+
+def main(listener: socket, first_client: str) -> None:
+    pid, token = first_client.split()
+    Server(listener, Builder(Workers()), (int(pid), token)).serve()
+
+
+class _Claim:
+    """A request that one of the service's threads is compiling, for the others to wait on."""
+
+    def __init__(self, is_guess: bool) -> None:
+        self.is_guess = is_guess
+        self.is_over = threading.Event()
+        self.answer: Answer | None = None
+        self.turns = itertools.count(0 if is_guess else 1)  # of those who wait
+
+
+class Builder:
+    """Answers the service's messages. Each request is compiled once, whoever asks for it."""
+
+    def __init__(self, workers: Workers) -> None:
+        self._workers = workers
+        self._lock = threading.Lock()
+        self._threads = ThreadPoolExecutor(4)
+        self._guess_threads = ThreadPoolExecutor(1)
+        self._flushing = threading.Lock()
+        self._stores: dict[tuple[str, ...], Stores] = {}
+        self._remotes: dict[tuple[str, float], Remote] = {}
+        self._look_aheads: dict[Stores, LookAhead] = {}
+        self._claims: dict[tuple[str, str], _Claim] = {}
+
+    def handle(self, verb: Verb, head: Head, payload: bytes, caller: Caller) -> tuple[Head, bytes]:
+        current.set(CallerContext(head.get("cwd", "")))
+        if verb is Verb.GET:
+            return self._get(Job.from_json(head["job"]), Order.from_json(head["order"]), caller)
+        cluster = Cluster(*head["cluster"]) if head.get("cluster") else None
+        if verb is Verb.EXPECT:
+            order = Order.from_json(head["order"])
+            self._look_ahead(order, caller).expect(order, head["target"])
+        elif verb is Verb.PREPARE and not head.get("wait", True):
+            self._workers.pool(Compiler(**head["compiler"])).start()
+        elif verb is Verb.PREPARE:
+            compiler = Compiler(**head["compiler"])
+            features = self._workers.pool(compiler).features(caller.check, head.get("targets", ()))
+            slots = self._workers.slots(compiler, cluster, caller).count
+            return {"features": features._asdict(), "slots": slots}, b""
+        elif verb is Verb.RELEASE and cluster:
+            self._workers.release(cluster)
+        elif verb is Verb.LEAVE:
+            for look_ahead in list(self._look_aheads.values()):
+                look_ahead.queue.leave(caller.pid)
+            self._flush()
+        return {}, b""
+
+    def tidy(self, idle_seconds: float) -> None:
+        self._workers.stop_idle(idle_seconds)
+
+    def is_busy(self) -> bool:
+        return any(look_ahead.queue.is_busy for look_ahead in list(self._look_aheads.values()))
+
+    def close(self) -> None:
+        for look_ahead in list(self._look_aheads.values()):
+            look_ahead.close()
+        self._workers.close()
+        self._flushing.acquire(timeout=5)  # for good, since the process is about to end
+
+    def _flush(self) -> None:
+        with self._flushing:
+            for stores in list(self._stores.values()):
+                stores.ledger.flush()
+
+    def _get(self, job: Job, order: Order, caller: Caller) -> tuple[Head, bytes]:
+        stores, remote = self._stores_of(order), self._remote(order)
+        with self._look_ahead(order, caller).during(job, order) if order.outlook else nullcontext():
+            answer = self.fetch(job, order, caller.check)
+            if not answer and order.goal is not Goal.FETCH:
+                answer = self._build(stores, job, order, caller)
+        head: Head = {"remote_failure": remote.failure if remote else ""}
+        if not answer:
+            return head, b""
+        head |= {"origin": answer.origin, "miss": answer.miss, "unstored": answer.unstored}
+        return head, answer.entry.file
+
+    def _stores_of(self, order: Order) -> Stores:
+        with self._lock:
+            if (places := (order.directory, *order.layers)) not in self._stores:
+                # The client has met any damage already, and has warned of it.
+                self._stores[places] = Stores(order.directory, order.layers, warnings=None)
+        return self._stores[places]
+
+    def _look_ahead(self, order: Order, caller: Caller) -> LookAhead:
+        stores, slots = self._stores_of(order), self._workers.local_slots(caller)
+        with self._lock:
+            if not ((found := self._look_aheads.get(stores)) and found.queue.enter(caller.pid)):
+                queue = GuessQueue(slots, self, caller.pid)
+                found = self._look_aheads[stores] = LookAhead(stores, queue)
+        return found
+
+    def fetch(self, job: Job, order: Order, check: Check) -> Answer | None:
+        stores, remote = self._stores_of(order), self._remote(order)
+        if remote and order.goal in (Goal.FETCH, Goal.BUILD):
+            found: Iterable[Entry] = remote.entries(job.request.digest)
+            if job.compiler.missing:  # any build of it will do, and the newest is the best
+                found = sorted(found, key=lambda entry: -entry.built.time)
+            for entry in found:
+                if stores.match(entry, job):
+                    return Answer(entry, Origin.REMOTE, unstored=stores.publish(entry))
+                check()
+        return None
+
+    def guess(self, job: Job, order: Order, check: Check) -> bool:
+        """See `Guesser`. One that somebody else is building is left to them."""
+        stores = self._stores_of(order)
+        if order.goal is Goal.TRIAL:
+            self._compile(stores, job, order, check)
+            return True
+        claim = self._guess(stores, job, order, check)
+        return not (claim and claim.answer and claim.answer.unstored)
+
+    def _guess(self, stores: Stores, job: Job, order: Order, check: Check) -> _Claim | None:
+        for _, part, _ in job.parts:
+            if (claim := self._guess(stores, part, order, check)) and not claim.answer:
+                _wait_for_rival(stores, part, claim, time.monotonic() + order.timeout, check)
+        if not (whole := stores.completed(job)):
+            return None
+        with self._claim(stores, whole, math.inf, is_guess=True) as (claim, is_ours):
+            if is_ours:
+                claim.answer = self._build_locked(stores, whole, order, check)
+        return claim
+
+    def _remote(self, order: Order) -> "Remote | None":
+        if not order.remote:
+            return None
+        from kcache.store.remote import Remote
+
+        key = (order.remote, order.remote_timeout)
+        return self._remotes.setdefault(key, Remote(*key))
+
+    def _build(self, stores: Stores, job: Job, order: Order, caller: Caller) -> Answer:
+        """A worker comes first and the lock second, so no lock is held while waiting for one."""
+        slots = self._workers.slots(job.compiler, order.cluster, caller)
+        deadline = time.monotonic() + order.timeout + _LOCK_GRACE_SECONDS
+        if order.goal is Goal.TRIAL:
+            with slots.take(order.priority, caller.check):
+                return Answer(self._compile(stores, job, order, caller.check), Origin.COMPILER)
+        while True:
+            claim = self._claims.get((stores.own.root, job.request.digest))
+            if claim is None or time.monotonic() > deadline:
+                with (
+                    slots.take(order.priority, caller.check, order.slots),
+                    self._claim(stores, job, deadline) as (claim, is_ours),
+                ):
+                    if is_ours:
+                        claim.answer = self._build_locked(stores, job, order, caller.check)
+                        return claim.answer
+            with slots.resting() if claim.is_guess else nullcontext():
+                answer = _wait_for_rival(stores, job, claim, deadline, caller.check)
+            if answer and order.goal is Goal.BUILD:
+                return answer
+
+    @contextmanager
+    def _claim(
+        self, stores: Stores, job: Job, deadline: float, is_guess: bool = False
+    ) -> Iterator[tuple[_Claim, bool]]:
+        """Never waits. Past the deadline, whoever holds the request is taken for stuck."""
+        key, ours = (stores.own.root, job.request.digest), _Claim(is_guess)
+        is_overdue = time.monotonic() > deadline
+        if (claim := self._claims.setdefault(key, ours)) is not ours:
+            yield (ours, True) if is_overdue else (claim, False)
+            return
+        try:
+            with stores.own.lock(job.request.digest, 0) as hold:
+                yield ours, hold is not Hold.BUSY or is_overdue
+        finally:
+            del self._claims[key]
+            ours.is_over.set()
+
+    def _build_locked(self, stores: Stores, job: Job, order: Order, check: Check) -> Answer:
+        if order.goal is Goal.BUILD and (answer := stores.find(job)):
+            return answer
+        # The explanation reads earlier entries, so it is worked out while the compiler runs.
+        threads = self._guess_threads if order.priority is Priority.GUESS else self._threads
+        explaining = threads.submit(copy_context().run, _count_miss, stores, job, order)
+        try:
+            entry = self._compile(stores, job, order, check)
+        finally:
+            miss = explaining.result()
+        if entry.refused and not (order.stores_refusal and entry.includes_digest):
+            return Answer(entry, Origin.COMPILER, None, miss)
+        check()  # nothing may be written to the store once the program has ended
+        if entry.built.guessed and entry.includes_digest:
+            speculative.leave(stores.own, job.request.digest, miss)
+            stores.ledger.guessed(was_used=False)
+        untracked = f"can't tell which headers {job.name} was compiled from (see `kcache doctor`)"
+        unstored = stores.publish(entry) if entry.includes_digest else untracked
+        return Answer(entry, Origin.COMPILER, None, miss, unstored)
+
+    def _compile(self, stores: Stores, job: Job, order: Order, check: Check) -> Entry:
+        def differences(entry: Entry) -> str:
+            if stores.match(entry, job):
+                return ""
+            return comparison.summary(comparison.changes(entry, job, stores.checker))
+
+        return self._workers.compile(job, order, check, differences)
+
+
+def _count_miss(stores: Stores, job: Job, order: Order) -> Miss:
+    from kcache.cache.explain import nearest  # only now, so that the compiler can load sooner
+
+    if not order.miss and order.priority is Priority.PROGRAM:
+        stores.ledger.flush_now_and_then()  # so that what was built can explain this miss
+    miss = order.miss or nearest.miss(stores, job, diffs=True)
+    log.info("%s: compiling for %s: %s", job.name, job.request.arch, miss.explanation)
+    if order.goal is Goal.BUILD and order.priority is not Priority.GUESS:
+        stores.ledger.missed(miss.kind, job.site.client)
+    return miss
+
+
+def _wait_for_rival(
+    stores: Stores, job: Job, claim: _Claim, deadline: float, check: Check
+) -> Answer | None:
+    """Wait until another thread or process is done with the request, and take what it made."""
+    while not claim.is_over.wait(5 * TICK_SECONDS) and time.monotonic() < deadline:
+        check()
+    made = claim.answer  # which may be in no store
+    if made and not made.entry.refused and stores.match(made.entry, job):
+        time.sleep(min(next(claim.turns) * _TURN_SECONDS, _LAST_TURN_SECONDS))
+        origin = Origin.STORE if made.origin is Origin.COMPILER else made.origin
+        return Answer(made.entry, origin, unstored=made.unstored)
+    while time.monotonic() < deadline:
+        with stores.own.lock(job.request.digest, TICK_SECONDS) as hold:
+            if hold is not Hold.BUSY:
+                break
+        check()
+    return stores.find(job)

@@ -1,0 +1,159 @@
+"""Settings: an argument or flag, then the environment, then the config file, then the default."""
+
+import os
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from kcache.model import targets
+from kcache.tools.pch_folder import Kept
+from kcache.util import caller, private, text, units
+from kcache.util.errors import UsageError, suggestion
+
+
+class Settings(NamedTuple):
+    """All settings, checked. docs/commands.md says what each means."""
+
+    dir: str
+    arch: tuple[str, ...]
+    max_size: int
+    frozen: bool
+    layers: tuple[str, ...]
+    remote: str
+    remote_timeout: float
+    timeout: float
+    pch: bool
+    header_cache_size: int
+    look_ahead: bool
+    clients: str
+    max_leases: int
+    log: str
+    origins: Mapping[str, str]  # by setting: "argument", a variable, the file or "default"
+
+    @property
+    def kept(self) -> Kept:
+        """The user's precompiled headers. With no home folder there are none."""
+        store = _in_home("XDG_CACHE_HOME", "~/.cache")
+        return Kept(store and f"{store}-headers", self.header_cache_size)
+
+
+def config_file() -> str:
+    """Empty for a user with no home folder."""
+    folder = _in_home("XDG_CONFIG_HOME", "~/.config")
+    return folder and os.path.join(folder, "config.toml")
+
+
+def _in_home(variable: str, default: str) -> str:
+    """Empty with no HOME and no passwd entry, as in many containers."""
+    folders = (os.environ.get(variable, "").strip(), os.path.expanduser(default))
+    return next((os.path.join(f, "kcache") for f in folders if os.path.isabs(f)), "")
+
+
+def load(**arguments: object) -> Settings:
+    """`arguments` that are None count as not given, and so do empty variables."""
+    path = config_file()
+    file = text.read_toml(path) if os.path.exists(path) else {}
+    for key in file.keys() - _SETTINGS.keys():
+        raise UsageError(f"{path}: unknown setting {key!r}; {suggestion(key, _SETTINGS)}")
+    values, origins = {}, {}
+    for name, (parse, default) in _SETTINGS.items():
+        variable = f"KCACHE_{name.upper()}"
+        origin, value = next(
+            (origin, value)
+            for origin, value in [
+                ("argument", arguments.get(name)),
+                (variable, os.environ.get(variable) or None),
+                (path, file.get(name)),
+                ("default", default),
+            ]
+            if value is not None
+        )
+        try:
+            values[name] = parse(value, os.path.dirname(path) if origin == path else "")
+        except UsageError as error:
+            where = {"argument": name, path: f"{path}: {name}"}.get(origin, origin)
+            raise UsageError(f"{where}: {error}") from None
+        origins[name] = origin
+    if origins["dir"] == "default":
+        values["dir"] = (
+            _in_home("XDG_CACHE_HOME", "~/.cache")
+            or private.folder(private.temporary_parent())
+            or "/dev/null/kcache-store"  # where nothing can be kept
+        )
+    return Settings(**values, origins=origins)
+
+
+def _folder(value: Any, base: str) -> str:
+    if not isinstance(value, str | os.PathLike) or not os.fspath(value):
+        raise UsageError(f"{value!r} is not a folder's path")
+    path = os.path.expanduser(value)
+    return text.absolute(path, base or ("/" if path.startswith("/") else caller.cwd()))
+
+
+def _folders(value: Any, base: str) -> tuple[str, ...]:
+    paths = value if isinstance(value, list | tuple) else str(value).split(os.pathsep)
+    return tuple(_folder(path, base) for path in paths if path)
+
+
+def _targets(value: Any, _: str) -> tuple[str, ...]:
+    return targets.parse(value if isinstance(value, list | tuple) else str(value))
+
+
+def _size(value: Any, _: str) -> int:
+    return units.parse_size(str(value))
+
+
+def _switch(value: Any, _: str) -> bool:
+    word = str(value).strip().lower()
+    if word not in ("1", "true", "yes", "on", "0", "false", "no", "off"):
+        raise UsageError(f"{value!r} is neither on (1, true) nor off (0, false)")
+    return word in ("1", "true", "yes", "on")
+
+
+def _seconds(value: Any, _: str) -> float:
+    spelled = str(value).strip()
+    seconds = units.parse_duration(f"{spelled}s" if spelled[-1:].isdigit() else spelled)
+    if not 0 < seconds <= 7 * 86400:
+        raise UsageError(f"{value!r} is not between a moment and a week")
+    return seconds
+
+
+def _positive(value: Any, _: str) -> int:
+    if not str(value).isdecimal() or int(value) < 1:
+        raise UsageError(f"{value!r} is not a whole number above 0")
+    return int(value)
+
+
+def _remote(value: Any, _: str) -> str:
+    url = str(value)  # never repeated in a message: it may hold a password
+    if url and not url.startswith(("s3://", "file:///")):
+        raise UsageError("a remote is s3://bucket/prefix or file:///folder")
+    if url.startswith("s3://") and ("@" in url or "?" in url):
+        raise UsageError("put credentials in the AWS_* variables, not in the URL")
+    return url
+
+
+def _one_of(what: str, *choices: str) -> Callable[[Any, str], str]:
+    def parse(value: Any, _: str) -> str:
+        if (word := str(value).lower()) not in choices:
+            raise UsageError(f"{value!r} is not {what}; {suggestion(word, choices)}")
+        return word
+
+    return parse
+
+
+_SETTINGS: dict[str, tuple[Callable[[Any, str], Any], object]] = {
+    "dir": (_folder, "/"),  # the real default depends on the user, and is filled in last
+    "arch": (_targets, ()),
+    "max_size": (_size, "5 GiB"),
+    "frozen": (_switch, False),
+    "layers": (_folders, ()),
+    "remote": (_remote, ""),
+    "remote_timeout": (_seconds, 10),
+    "timeout": (_seconds, 600),
+    "pch": (_switch, True),
+    "header_cache_size": (_size, "1 GiB"),
+    "look_ahead": (_switch, True),
+    "clients": (_one_of("a choice of clients", "all", "cupy"), "all"),
+    "max_leases": (_positive, 8),
+    "log": (_one_of("a level", "debug", "info", "warning", "error"), "warning"),
+}

@@ -1,0 +1,41 @@
+"""Notes on the entries that were built as guesses, and that nobody has asked for yet.
+
+Whoever first asks for one takes its note, and counts the miss that it would have been.
+"""
+
+import json
+import os
+from contextlib import suppress
+
+from kcache.model.reasons import Miss
+from kcache.store.files import DIGEST, Store
+from kcache.util import text
+
+
+def leave(store: Store, request: str, miss: Miss) -> None:
+    with suppress(OSError):
+        store.write(_path(store, request), json.dumps(miss).encode())
+
+
+def is_waiting(store: Store, request: str) -> bool:
+    return os.access(_path(store, request), os.F_OK)
+
+
+def take(store: Store, request: str) -> Miss | None:
+    """Of several who try at once, one gets it."""
+    with suppress(OSError, ValueError, TypeError):
+        note = text.read_regular(path := _path(store, request))[0]
+        os.unlink(path)
+        return Miss.from_json(json.loads(note))
+    return None
+
+
+def forget_the_removed(store: Store) -> None:
+    for note in store.children("guessed", DIGEST):
+        if not store.candidates(note.name):
+            with suppress(OSError):
+                os.unlink(note)
+
+
+def _path(store: Store, request: str) -> str:
+    return f"{store.base}/guessed/{request}"

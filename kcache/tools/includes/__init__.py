@@ -1,0 +1,1 @@
+"""Which headers a compile looked for, and whether those lookups give the same answers today."""

@@ -1,0 +1,60 @@
+"""Conditions: the facts about a caller's site that an entry's answer depends on.
+
+Most kernels can't tell how their caller spelled a path, so their entries have none, and hit after
+a move. An entry has a condition, as one of its lookups, where the spelling shows in the answer.
+"""
+
+import os
+from collections.abc import Callable, Iterable
+
+from kcache.model.entry import Includes, Lookup
+from kcache.model.request import NO_FOLDER, Site
+from kcache.util import text
+
+# With this before its kind, a condition is about a path that only messages or private names show.
+# It binds the programs that call a compiler themselves. CuPy, `build` and `load` share entries
+# among files and strings, so they accept the path of the first build there.
+SHOWN = "shown "
+
+
+def _spelled(site: Site, folders: Iterable[str]) -> str:
+    return "\n".join(map(site.spelled, folders))
+
+
+_FACTS: dict[str, Callable[[Site], str]] = {
+    "site": lambda s: "\n".join(((s.file or s.name).rpartition("/")[0], s.cwd, *s.search)),
+    "name": lambda s: os.path.basename(s.origin),
+    "called": lambda s: s.called,  # what `__FILE__` is in the source
+    "source name": lambda s: s.shown_origin,  # `__BASE_FILE__`, and how its neighbours are spelled
+    "own folders": lambda s: _spelled(s, (f for f in s.own_folders if f not in s.packages)),
+    "package folders": lambda s: _spelled(s, s.packages),
+    "files": lambda s: "\n".join((*s.search, *dict(s.spellings).values())),  # of a link
+    "working directory": lambda s: s.spelled_from or s.cwd,
+    "renamed": lambda s: str(s.is_renamed),
+    "has folders": lambda s: str(bool(s.search)),
+}
+
+
+def fact(kind: str, site: Site) -> str:
+    return _FACTS[kind.removeprefix(SHOWN)](site)
+
+
+def added(includes: Includes, kinds: Iterable[str], site: Site) -> Includes:
+    """Return the includes, holding only for sites that agree with this one on these facts."""
+    for kind in dict.fromkeys(kinds):
+        includes = includes.with_condition(kind, text.from_path(fact(kind, site)))
+    return includes
+
+
+def of(includes: Includes) -> tuple[Lookup, ...]:
+    return tuple(x for x in includes.lookups if x.kind.removeprefix(SHOWN) in _FACTS)
+
+
+def holds(condition: Lookup, site: Site) -> bool:
+    if condition.kind.startswith(SHOWN) and not site.client:
+        return True
+    # Stock CuPy gives a string a random temporary name, so any name is as right as another.
+    is_nameless = site.origin.startswith(NO_FOLDER) and not site.client
+    if is_nameless and condition.kind in ("source name", "called" if not site.line else ""):
+        return True
+    return text.to_path(condition.spelling) == fact(condition.kind, site)

@@ -1,0 +1,197 @@
+"""Turn a trace, which is about paths, into lookups, which hold wherever the project is.
+
+A preprocessor remembers each (folder, spelling) that it has tried, and the path of each guarded
+header that it has read, so a repeated question leaves no trace. An answer is therefore recorded
+for everyone who could have asked again unseen.
+"""
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+
+from kcache.model.entry import ABSENT, SOURCE, Copy, Header, Includes, Lookup
+from kcache.model.request import Request
+from kcache.tools.includes import conditions
+from kcache.tools.includes.replay import NOWHERE, File, Place, Replay, Twins, folder_of, onward_kind
+from kcache.tools.includes.trace import Trace
+from kcache.util import text
+from kcache.util.cached import cached
+
+_INCLUDE_NEXT = re.compile(rb'include_next[\s(]*[<"]([^>"\n]+)')
+# A macro holds the name or the directive itself, so the text does not say what is asked for.
+_HIDDEN_INCLUDE_NEXT = re.compile(rb'include_next(?![\s(]*[<"])|(?:define|-D).*include_next')
+_COMPUTED_INCLUDE = re.compile(rb'(?:(?:#|%:)[ \t]*include\w*+|has_include\w*+)[\s(]*+[^<"]')
+_ABSOLUTE_NAME = re.compile(rb'[<"](/[^>"\n]+)')
+
+
+def _users_texts(trace: Trace, request: Request) -> Iterator[bytes]:
+    yield from map(text.encode, [request.source, *request.options, *dict(request.headers).values()])
+    for path in trace.read:
+        if not path.startswith(trace.site.toolkit_prefixes) and (file := trace.files[path]):
+            yield file.content
+
+
+def _spliced(content: bytes) -> bytes:
+    return content.replace(b"\\\n", b"")
+
+
+class Record:
+    """The lookups of one compile, as they are being worked out."""
+
+    def __init__(self, trace: Trace, request: Request, replay: Replay) -> None:
+        """`replay` has the compiler's rules, and reads the trace's snapshots."""
+        written = _spliced(b"\n".join(_users_texts(trace, request)))
+        self.replay = replay
+        self.explained: set[str] = set()  # places that need no lookup
+        self._trace = trace
+        self._written = written
+        self.has_computed_include = bool(_COMPUTED_INCLUDE.search(written))
+        self._numbers: dict[Place, int] = {}  # each header's
+        self._lookups: dict[tuple[str, int, str], int] = {}
+        self._names: list[str] = []
+        self._neighbours: dict[str, int] = {}
+        self._unvisited = [(Place(trace.site.origin), SOURCE)]
+        self._read_files = {self._file(path).identity for path in trace.read if trace.files[path]}
+        self._beside: dict[str, set[str]] = defaultdict(set)  # spellings by folder
+        self._next: dict[str, set[str]] = defaultdict(set)  # spellings by asking file
+        for asker, path in trace.direct:
+            self._attribute(asker, path)
+        for path in trace.relative:  # its asker may be in memory, where it is never seen
+            for cut in (0, *(slash.end() for slash in re.finditer("/", path))):
+                self._beside[folder_of(trace.in_cwd(path[:cut]))].add(path[cut:])
+        hides_include_next = b"include_next" in written and bool(
+            _HIDDEN_INCLUDE_NEXT.search(written)
+        )
+        for path in trace.read:
+            self._next[path] |= self._written_after_include_next(path, hides_include_next)
+
+    def _file(self, path: str) -> File:
+        file = self._trace.files[path]
+        assert file is not None
+        return self.replay.as_read(path, file)
+
+    def _attribute(self, asker: str, path: str) -> None:
+        if path.endswith(".stdh") and (asker, path[:-5]) in self._trace.direct:
+            return
+        if path.startswith(f"{folder_of(asker)}/"):
+            self._beside[folder_of(asker)].add(path[len(folder_of(asker)) + 1 :])
+        elif asker != self._trace.site.origin:
+            self._next[asker].update(self._spellings_of(path))
+
+    def _spellings_of(self, path: str) -> Iterator[str]:
+        """What a search may have been for, if it tried `path`."""
+        homes = (f"{folder}/" for folder in self._trace.site.search)
+        return (path.removeprefix(home) for home in homes if path.startswith(home))
+
+    def _written_after_include_next(self, path: str, is_hidden: bool) -> set[str]:
+        trace, file = self._trace, self._trace.files[path]
+        is_own = not path.startswith(trace.site.toolkit_prefixes)
+        if is_hidden and is_own:
+            return trace.searched.union(*map(self._spellings_of, trace.files))
+        if not file or not (is_own or b"include_next" in file.raw):
+            return set()
+        return set(map(os.fsdecode, _INCLUDE_NEXT.findall(_spliced(file.content))))
+
+    def mentions(self, pattern: bytes) -> bool:
+        """Whether any text of the user's does."""
+        return bool(re.search(pattern, self._written))
+
+    def absolute_names(self) -> set[str]:
+        """Absolute includes of files that were reached another way first, and so left no trace."""
+        names, trace = map(os.fsdecode, _ABSOLUTE_NAME.findall(self._written)), self._trace
+        return {name for name in names if name != trace.site.origin and name in trace.files}
+
+    def ask(self, kind: str, origin: int, spelling: str, asker: Place = NOWHERE) -> None:
+        if (kind, origin, spelling) in self._lookups:
+            return
+        place = self.replay.find(kind, asker, spelling)
+        # How a header was found matters only to its #include_next.
+        header = place if self._next.get(place.path) else Place(place.path)
+        if place.path and header not in self._numbers:
+            self._numbers[header] = len(self._numbers)
+            self._names.append(text.from_path(spelling))
+            self._unvisited.append((place, self._numbers[header]))
+        self._lookups[kind, origin, spelling] = self._numbers.get(header, ABSENT)
+
+    def tie_to_site(self) -> None:
+        """Make the entry hold only where its folders are those of this very site."""
+        self.ask("site", SOURCE, conditions.fact("site", self._trace.site))
+
+    def _unexplained(self) -> set[str]:
+        probed = self._trace.probed.union(path for _, path in self._trace.direct)
+        return (probed - self.explained | self._trace.read) - self.replay.seen.keys()
+
+    def follow(self) -> None:
+        """Ask what each file found so far may have asked."""
+        while self._unvisited:
+            place, number = self._unvisited.pop(0)
+            if number != SOURCE and place.path not in self._trace.read:
+                continue
+            folder = folder_of(place.path)
+            if number == SOURCE or self._neighbours.setdefault(folder, number) == number:
+                unseen = self._searched_in(folder) | self._read_below(folder)
+                for spelling in sorted(self._beside[folder] | unseen):
+                    self.ask("beside", number, spelling, place)
+            for spelling in sorted(self._next[place.path]) if number != SOURCE else ():
+                self.ask(onward_kind(place), number, spelling, place)
+                if place.onward is None:  # the same, in case it was written <name>
+                    self.ask("search", SOURCE, spelling)
+
+    def _searched_in(self, folder: str) -> set[str]:
+        """Spellings that a search tried in `folder`, which NVRTC then knows for its files too."""
+        trace = self._trace
+        if folder not in trace.site.search:
+            return set()
+        onward = {spelling for spellings in self._next.values() for spelling in spellings}
+        return {s for s in trace.searched if f"{folder}/{s}" in self._tried(s)} | {
+            s for s in onward if f"{folder}/{s}" in trace.files
+        }
+
+    def _read_below(self, folder: str) -> set[str]:
+        """Spellings by which the user's files in `folder` may have named a header once more."""
+        if f"{folder}/".startswith(self._trace.site.toolkit_prefixes):
+            return set()
+        below = (path for path in self._trace.files if path.startswith(f"{folder}/"))
+        spellings = (path[len(folder) + 1 :] for path in below if self._trace.files[path])
+        return {spelling for spelling in spellings if self._may_be_written(os.fsencode(spelling))}
+
+    def _may_be_written(self, spelling: bytes) -> bool:
+        if not self.has_computed_include:
+            return b'"%s"' % spelling in self._written
+        return self._words.issuperset(re.findall(rb"\w+", spelling))
+
+    @cached
+    def _words(self) -> set[bytes]:
+        return {word[0] for word in re.finditer(rb"\w+", self._written)}
+
+    def _tried(self, spelling: str) -> Iterator[str]:
+        for path, _ in self.replay.places("search", NOWHERE, spelling):
+            yield path
+            if self.replay.at(path):
+                return
+
+    def finish(self) -> tuple[Includes, dict[int, Copy]]:
+        """The includes, and copies of the user's headers among them."""
+        trace, twins = self._trace, Twins()
+        # The safety net. If the compiler looked somewhere for a reason that we can't name, then
+        # that place has to stay as it is, and the entry holds for this very site alone.
+        while unexplained := self._unexplained():
+            self.tie_to_site()
+            self.ask("absolute", SOURCE, min(unexplained))
+            self.follow()
+        headers, copies = [], {}
+        for ((path, _), number), name in zip(self._numbers.items(), self._names, strict=True):
+            file = self._file(path)
+            own = not path.startswith(trace.site.toolkit_prefixes)
+            was_read = file.identity in self._read_files
+            neighbour = self._neighbours[folder_of(path)] if path in trace.read else number
+            twin = twins.of(number, file, own)
+            headers.append(Header(name, file.digest if was_read else "", own, neighbour, twin))
+            if own:
+                copies[number] = Copy(path, text.decode(file.content if was_read else b""))
+        lookups = tuple(
+            Lookup(kind, origin, text.from_path(spelling), found)
+            for (kind, origin, spelling), found in self._lookups.items()
+        )
+        return Includes(tuple(headers), lookups), copies

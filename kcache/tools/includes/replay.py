@@ -1,0 +1,227 @@
+"""Ask an entry's lookups again, at today's site, without a compiler."""
+
+import errno
+import os
+from collections.abc import Callable, Iterator, Mapping
+from enum import Enum, auto
+from typing import NamedTuple
+
+from kcache.model.entry import ABSENT, SOURCE, Includes, Lookup
+from kcache.model.request import Site, content_digest
+from kcache.tools.includes import conditions
+from kcache.util import text
+from kcache.util.errors import UsageError
+
+
+class File(NamedTuple):
+    """A header as it is on disk."""
+
+    raw: bytes
+    identity: tuple[int, int]
+    digest: str  # of its canonical text
+    modified: int = 0
+
+    @property
+    def content(self) -> bytes:
+        """What the compiler is given."""
+        return _compilable(self.raw)
+
+
+TOO_LARGE = File(b"#error this file is too large\n", (0, 0), "unreadable")
+
+
+def _compilable(raw: bytes) -> bytes:
+    try:
+        return text.canonical(raw, "")
+    except UsageError:  # not text as far as kcache can tell, so NVRTC has the last word
+        return raw
+
+
+def read_header(path: str) -> File | None:
+    """None where the compiler would find nothing."""
+    try:
+        raw, identity, modified = text.read_regular(path)
+    except OSError as error:
+        return TOO_LARGE if error.errno == errno.EFBIG else None
+    return File(raw, identity, content_digest(_compilable(raw)), modified)
+
+
+def folder_of(path: str) -> str:
+    return path.rpartition("/")[0]
+
+
+class Place(NamedTuple):
+    """A path, and how a lookup came to it."""
+
+    path: str
+    onward: int | None = None  # the search folder at which its #include_next starts, if any
+
+
+NOWHERE = Place("")
+
+Read = Callable[[str], File | None]
+
+
+def onward_kind(place: Place) -> str:
+    """What #include_next means in the header that was found there."""
+    return "restart" if place.onward is None else "next"
+
+
+class Twins:
+    """Tells which headers are one file. Links within the toolkit are its own business."""
+
+    def __init__(self) -> None:
+        self._first: dict[tuple[int, int], int] = {}
+        self._first_own: dict[tuple[int, int], int] = {}
+
+    def of(self, number: int, file: File, own: bool) -> int:
+        """The first header that is the same file as this one."""
+        first = self._first.setdefault(file.identity, number)
+        if own:
+            self._first_own.setdefault(file.identity, number)
+        return first if own else min(number, self._first_own.get(file.identity, number))
+
+
+class Difference(Enum):
+    """How a lookup's answer has changed."""
+
+    APPEARED = auto()
+    MISSING = auto()
+    EDITED = auto()
+    RENAMED = auto()  # the source itself
+    RESPELLED = auto()  # the paths of the call
+    RELINKED = auto()  # the same text, reached through other links or folders
+
+
+class Mismatch(NamedTuple):
+    """A lookup that has another answer today."""
+
+    lookup: Lookup
+    problem: Difference
+    path: str  # what the lookup finds today
+    hidden: str = ""  # a later place that still has the expected text
+
+
+def _unmet(condition: Lookup, site: Site) -> Mismatch:
+    if condition.kind == "site":
+        return Mismatch(condition, Difference.RELINKED, "search path")
+    if condition.kind.endswith(("name", "called")):
+        return Mismatch(condition, Difference.RENAMED, conditions.fact(condition.kind, site))
+    return Mismatch(condition, Difference.RESPELLED, "")
+
+
+class Replay:
+    """One pass over an include set, by NVRTC's rules. `seen` holds every place that it looked at.
+
+    A pass `on_trust` is for a compiler that is not installed, and whose headers may be gone too.
+    """
+
+    implied_endings: tuple[str, ...] = (".stdh",)  # tried for a name that has none
+
+    def __init__(self, site: Site, read: Read = read_header, on_trust: bool = False) -> None:
+        self.seen: dict[str, File | None] = {}
+        self.site = site
+        self.search = site.search  # those of its folders that the compiler does search
+        self.on_trust = on_trust
+        self._read = read
+
+    def at(self, path: str) -> File | None:
+        if path not in self.seen:
+            self.seen[path] = self._read(path)
+        return self.seen[path]
+
+    def as_read(self, path: str, file: File) -> File:
+        """With an identity and a digest that tell apart just what the compiler does."""
+        return file
+
+    def places(self, kind: str, asker: Place, spelling: str) -> Iterator[tuple[str, int | None]]:
+        """What the preprocessor tries, in order: the fields of a `Place` each."""
+        if kind == "absolute":
+            yield spelling, None
+        folders: list[tuple[str, int | None]] = []
+        if kind in ("first", "cwd") and self.site.cwd:
+            folders.append((self.site.cwd, None))
+        elif kind in ("beside", "restart"):
+            folders.append((folder_of(asker.path), 0))
+        if kind in ("search", "beside", "next", "restart", "first"):
+            start = (asker.onward or 0) if kind == "next" else 0
+            folders += [(folder, n + 1) for n, folder in enumerate(self.search) if n >= start]
+        endings = () if "." in spelling.rpartition("/")[2] else self.implied_endings
+        for folder, onward in folders:
+            yield f"{folder}/{spelling}", onward
+            for ending in endings:
+                yield f"{folder}/{spelling}{ending}", onward
+
+    def find(self, kind: str, asker: Place, spelling: str) -> Place:
+        for path, onward in self.places(kind, asker, spelling):
+            if self.at(path):
+                return Place(path, onward)
+        return NOWHERE
+
+    def mismatches(self, includes: Includes) -> Iterator[Mismatch]:
+        site, twins = self.site, Twins()
+        found = {SOURCE: Place(site.origin)}
+        going_on = {x.origin: x.kind for x in includes.lookups if x.kind in ("next", "restart")}
+        for condition in conditions.of(includes):
+            if not conditions.holds(condition, site):
+                yield _unmet(condition, site)
+        for lookup in includes.lookups:
+            kind, origin, spelling, number = lookup
+            if origin not in found:
+                continue  # that file is gone, which has been reported
+            if kind == "system":
+                continue  # only nvcc has these, and its replay checks them
+            spelling = text.to_path(spelling)
+            place = self.find(kind, found[origin], spelling)
+            file = self.seen[place.path] if place.path else None
+            if number == ABSENT:
+                if file:
+                    yield Mismatch(lookup, Difference.APPEARED, place.path)
+                continue
+            if file is None:
+                if includes.headers[number].own or not self.on_trust:
+                    yield Mismatch(lookup, Difference.MISSING, "")
+                continue
+            file = self.as_read(place.path, file)
+            header, first = includes.headers[number], found.setdefault(number, place)
+            if header.digest not in ("", file.digest):
+                tried = (path for path, _ in self.places(kind, found[origin], spelling))
+                alike = (p for p in tried if (f := self.at(p)) and f.digest == header.digest)
+                yield Mismatch(lookup, Difference.EDITED, place.path, next(alike, ""))
+            elif (
+                first.path != place.path
+                or folder_of(found.get(header.neighbour, place).path) != folder_of(place.path)
+                or twins.of(number, file, header.own) != header.twin
+                or (number in going_on and (first, going_on[number]) != (place, onward_kind(place)))
+            ):
+                yield Mismatch(lookup, Difference.RELINKED, place.path)
+
+
+class Watch:
+    """The user's places that a match rests on, for checking it again cheaply."""
+
+    def __init__(self, seen: Mapping[str, File | None], site: Site) -> None:
+        toolkit = site.toolkit_prefixes
+        own = {path: file for path, file in seen.items() if not path.startswith(toolkit)}
+        self._files = [
+            (path, (file.raw, file.identity, file.modified)) for path, file in own.items() if file
+        ]
+        empty = {path for path, file in own.items() if not file}
+        self._not_files = {path for path in empty if os.access(path, os.F_OK)}
+        self._absent = {_first_gap(path) for path in empty - self._not_files}
+
+    def holds(self) -> bool:
+        # This compares contents, since an edit may keep a timestamp and NFS may show an old one.
+        try:
+            unchanged = all(text.read_regular(path) == known for path, known in self._files)
+        except OSError:
+            return False
+        appeared = any(os.access(path, os.F_OK) for path in self._absent)
+        return unchanged and not appeared and not any(map(read_header, self._not_files))
+
+
+def _first_gap(path: str) -> str:
+    """The highest missing folder on the way to `path`: one check stands for all below it."""
+    while (parent := folder_of(path)) and not os.access(parent, os.F_OK):
+        path = parent
+    return path

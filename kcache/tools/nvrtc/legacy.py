@@ -1,0 +1,131 @@
+"""The entries that releases 0.1.0 and 0.2.0 may have got wrong. They miss; all others still hit.
+
+Those releases may go on writing to a shared store, so this is asked at each lookup, not in a
+migration. A later release marks those of its own entries that would come under doubt, which gives
+them keys of their own.
+"""
+
+import os
+import re
+from typing import NamedTuple
+
+from kcache.model.entry import SOURCE, Entry, Includes, Inputs
+from kcache.model.request import Job, Request
+from kcache.tools.nvrtc import options
+from kcache.tools.source_paths import relocated
+
+_QUOTED_INCLUDE = re.compile(r"include\w*+[\s(]*+[^<]")
+_QUOTED_NAME = re.compile(r'include[\s(]*"([^"\n]+)"')
+_MAKES_177_AN_ERROR = re.compile(r"--diag-error=.*\b177\b")
+_STATED_VERSION = re.compile(rb"Cuda compilation tools, release [\d.]+, V([\d.]+)")
+
+
+class _Facts(NamedTuple):
+    """What matters here about a set of includes."""
+
+    is_cleared: bool
+    has_name: bool
+    has_include_next: bool
+    has_twins: bool
+    own_paths: tuple[str, ...]
+    asked_by_source: frozenset[str]  # the spellings of the lookups beside it
+    hides_a_lookup: bool  # a header names one that was read already, and no lookup says so
+    asks_for_a_path: bool  # one of the user's headers has `__FILE__` or its like
+
+
+def _facts(inputs: Inputs) -> _Facts:
+    _, includes, copies = inputs
+    own_paths = tuple(copy.path for copy in copies.values())
+    beside = [lookup for lookup in includes.lookups if lookup.kind == "beside"]
+    named = {name for copy in copies.values() for name in _QUOTED_NAME.findall(copy.text)}
+    # Those in their asker's own folder are safe, being its neighbours.
+    unasked = {name for name in named if "/" in name} - {lookup.spelling for lookup in beside}
+    return _Facts(
+        includes.condition("checked") is not None,
+        includes.condition("name") is not None,
+        any("include_next" in copy.text for copy in copies.values()),
+        any(header.twin != number for number, header in enumerate(includes.headers)),
+        own_paths,
+        frozenset(lookup.spelling for lookup in beside if lookup.origin == SOURCE),
+        _names_any(unasked, own_paths),
+        any("__FILE__" in copy.text or "__BASE_FILE__" in copy.text for copy in copies.values()),
+    )
+
+
+def _names_any(spellings: set[str], paths: tuple[str, ...]) -> bool:
+    return any(path.endswith(f"/{spelling}") for spelling in spellings for path in paths)
+
+
+def _doubt(facts: _Facts, request: Request, binary: bytes, compiler: str, pch: bool) -> str:
+    in_memory = dict(request.headers)
+    stated = _STATED_VERSION.match(binary, max(0, binary.find(b"Cuda compilation tools")))
+    if facts.has_include_next:
+        return "#include_next"
+    named = set(_QUOTED_NAME.findall(request.source)) if facts.own_paths else set()
+    if facts.hides_a_lookup or _names_any(named - facts.asked_by_source, facts.own_paths):
+        return "a header that is included twice"
+    if facts.has_twins and pch:
+        return "a linked header that was precompiled"
+    if in_memory.keys() & options.values(request.options, "--pre-include"):
+        return "a pre-included header in memory"
+    if any(map(_QUOTED_INCLUDE.search, in_memory.values())):
+        return "the includes of a header in memory"
+    if stated and not compiler.startswith((f"NVRTC {stated[1].decode()} ", "NVRTC of unknown")):
+        return "the compiler's version"
+    return ""
+
+
+def cleared(inputs: Inputs, binary: bytes, compiler: str) -> Includes:
+    """A new entry's includes, marked if its key could be that of an entry under doubt."""
+    is_strict = any(map(_MAKES_177_AN_ERROR.match, inputs.request.options))
+    # As if precompiled, because an entry has the same key either way.
+    if is_strict or _doubt(_facts(inputs), inputs.request, binary, compiler, pch=True):
+        return inputs.includes.with_condition("checked")
+    return inputs.includes
+
+
+_known: dict[str, _Facts] = {}  # by the digest of the includes, so that each is unpacked once
+
+
+def _facts_of(entry: Entry) -> _Facts:
+    if (facts := _known.get(entry.includes_digest)) is None:
+        facts = _known[entry.includes_digest] = _facts(entry.inputs)
+    return facts
+
+
+def _shows_a_rewrite(entry: Entry, job: Job, facts: _Facts) -> str:
+    """Both releases made paths absolute, added a folder, and named the source with a `#line`."""
+    built, site = entry.built.site, job.site
+    if entry.refused and "open source file" in entry.log and not site.search:
+        return "the wording of a missing header"
+    if any(_MAKES_177_AN_ERROR.match(option) for option in job.request.options):
+        return "" if entry.refused or site.is_renamed else "a warning that is an error"
+    if not (facts.own_paths and (site.client or site.spelled_from)):
+        return ""
+    from kcache.tools.binaries import holds_text
+
+    as_called = (relocated(f"{path}(", built, site)[:-1] for path in facts.own_paths)
+    respelled = [old for old, new in zip(facts.own_paths, as_called, strict=True) if old != new]
+    if facts.asks_for_a_path and (respelled or site.shown_origin != built.origin):
+        return "the path in `__FILE__`"
+    code = entry.output("ptx") or entry.binary
+    is_held = site.client and not job.request.paths and any(holds_text(code, p) for p in respelled)
+    return "the path of a header" if is_held else ""
+
+
+def about(entry: Entry, job: Job) -> str:
+    """What may be wrong with an entry of this job's request. Empty if nothing is."""
+    if not entry.is_legacy:
+        return ""
+    facts, request = _facts_of(entry), job.request
+    if rewritten := _shows_a_rewrite(entry, job, facts):
+        return rewritten
+    if options.is_relocatable(request.options, request.emit) and not facts.has_name:
+        from kcache.tools.binaries import holds_source_name
+
+        names = {os.path.basename(site.origin) for site in (entry.built.site, job.site)}
+        if len(names) > 1 and holds_source_name(entry.binary, entry.emit):
+            return "the file's name in its symbols"
+    if facts.is_cleared or entry.built.site.stamps:  # release 0.1.0 wrote neither
+        return ""
+    return _doubt(facts, request, entry.binary, entry.compiler, entry.built.pch)

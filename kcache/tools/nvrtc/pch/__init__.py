@@ -1,0 +1,1 @@
+"""Precompiled headers (PCH), which spare NVRTC from parsing the same includes again."""

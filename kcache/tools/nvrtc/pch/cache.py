@@ -1,0 +1,181 @@
+"""Precompiled headers: made once, shared by workers, and kept for later runs where they can be.
+
+The trace of a compile that uses one goes on from the trace of its making.
+"""
+
+import os
+import shutil
+from contextlib import suppress
+from dataclasses import replace
+
+from kcache.model.request import Compiler, Job, Site, digest_of
+from kcache.tools.includes.checker import Checker
+from kcache.tools.includes.trace import Trace
+from kcache.tools.nvrtc.pch import leading_includes, pch_file
+from kcache.tools.nvrtc.pch.leading_includes import Split
+from kcache.tools.nvrtc.pch.pch_file import Header
+from kcache.tools.nvrtc.pch.self_test import Trust
+from kcache.tools.nvrtc.session import Result, Session
+from kcache.tools.pch_folder import Kept, note_use
+from kcache.tools.tool import Precompile, Terms
+from kcache.util.locks import locked
+
+_SCRATCH_BYTES = 1 << 30
+_KEPT_OPEN = 32
+
+
+class Shelf:
+    """Create it before the workers are forked. Headers that can't be kept go to `scratch`."""
+
+    def __init__(self, session: Session, compiler: Compiler, scratch: str) -> None:
+        self._session = session
+        self._compiler = compiler
+        self._scratch = Kept(scratch, _SCRATCH_BYTES)
+        self._maker = os.urandom(8).hex()
+        self._trust = Trust(session, self._name(), scratch)
+        self._checker = Checker()
+        self._open: dict[str, Header] = {}  # by name, the latest last
+
+    def compile(self, job: Job, terms: Terms) -> Result | None:
+        """None on any doubt, so that a plain compile has the last word."""
+        parts = leading_includes.split(job.request, job.hints)
+        if not (group := leading_includes.group(job, parts)):
+            return None
+        name, result = f"{self._name(group, *job.hints.late_macros)}.pch", None
+        files = self._files(name, terms.kept)
+        header = self._header(name, job, terms.kept)
+        if not header and terms.precompile is not Precompile.IF_KEPT:
+            is_aside = terms.precompile is Precompile.ASIDE
+            # One that is made in passing has a lock of its own, since its kernel may take long.
+            lock = f"{self._scratch.folder}/{name}.{terms.precompile.name}"
+            with suppress(OSError), locked(lock, 0 if is_aside else terms.timeout) as held:
+                if held and files == self._files(name, terms.kept):
+                    header, result = self._make(name, job, parts, terms.kept, is_aside)
+            # Another worker has made it. Those who waited load it side by side, without the lock.
+            header = header or self._header(name, job, terms.kept)
+        if not (header and header.is_usable) or _order_matters(parts, header):
+            return None
+        if result is None:
+            trace = header.trace.continued(job.site)
+            request = replace(job.request, options=parts.options)
+            result = self._session.compile(request, parts.joined(job.site), trace, use=header.fd)
+        doubt = (
+            "precompiled header" in result.log
+            or (parts.deferred and parts.deferred in result.log)
+            or _has_two_names(header.trace, result.trace)
+        )
+        return result if result.binary and not doubt else None
+
+    def _name(self, *parts: str) -> str:
+        named = (pch_file.FORMAT, self._compiler.identity, *parts)
+        return digest_of(("header", part) for part in named)[:32]
+
+    def _files(self, name: str, kept: Kept | None) -> list[object]:
+        return [place.stamp(name) for place in filter(None, [self._scratch, kept])]
+
+    def _header(self, name: str, job: Job, kept: Kept | None) -> Header | None:
+        """The one of that name, if there is one that is whole, fresh and trusted."""
+        if header := self._open.pop(name, None):
+            if header.holds():
+                return self._remember(name, header)
+            os.close(header.fd)
+        for place in filter(None, [self._scratch, kept]):
+            if (fd := place.open(name)) is not None:
+                header = pch_file.load(
+                    fd, self._checker.replay(job.compiler, job.site), os.path.exists(self._mark(fd))
+                )
+                if header and (header.maker == self._maker or self._trust.has_passed(place)):
+                    note_use(fd)
+                    self._mark_as_whole(fd)
+                    return self._remember(name, header)
+                os.close(fd)
+        return None
+
+    def _mark(self, fd: int) -> str:
+        """A file that says that one of the workers has seen this very header whole."""
+        status = os.fstat(fd)
+        return f"{self._scratch.folder}/whole-{status.st_ino}-{status.st_size}-{status.st_mtime_ns}"
+
+    def _mark_as_whole(self, fd: int) -> None:
+        with suppress(OSError), open(self._mark(fd), "w"):
+            pass
+
+    def _remember(self, name: str, header: Header) -> Header:
+        self._open[name] = header
+        for oldest in list(self._open)[:-_KEPT_OPEN]:
+            os.close(self._open.pop(oldest).fd)
+        return header
+
+    def _make(
+        self, name: str, job: Job, parts: Split, kept: Kept | None, with_kernel: bool
+    ) -> tuple[Header, Result | None]:
+        """Compiling the kernel in the same go saves time, unless others wait for the header."""
+        place = self._scratch
+        if kept and kept.prepare() and not self._trust.has_failed(kept):
+            self._trust.leave_probe(place := kept)
+        source = parts.joined(job.site) if with_kernel else parts.opening
+        names = job.request.name_expressions if with_kernel else ()
+        request = replace(job.request, options=parts.options, name_expressions=names)
+        with place.new_file() as (fd, path):
+            result = self._session.compile(request, source, Trace(job.site), create=fd)
+            made = result.trace.at_header_stop or result.trace
+            # A warning in a header would be lost on those who use it.
+            if with_kernel and not _is_about_the_source(result.log, job.site):
+                return self._make(name, job, parts, kept, with_kernel=False)[0], result
+            is_futile = _names_the_source(job, made) or (not with_kernel and bool(result.log))
+            if is_futile or not made.reliable or made.problem():
+                os.truncate(fd, 0)
+            header = self._remember(name, pch_file.seal(os.dup(fd), made, job, self._maker))
+            # A failure is remembered beyond this run only if it is sure to come again.
+            is_lasting = header.is_usable or (is_futile and result.binary)
+            is_kept = is_lasting and os.fstat(fd).st_size <= place.limit
+            self._mark_as_whole(fd)
+            shutil.move(path, f"{(place if is_kept else self._scratch).folder}/{name}")
+        place.trim()
+        return header, result if with_kernel else None
+
+
+def _names_the_source(job: Job, made: Trace) -> bool:
+    """A header that does would hold the name of the source for which it was made."""
+    word, request = "__BASE_FILE__", job.request
+    in_files = any(word.encode() in file.raw for path in made.read if (file := made.files[path]))
+    return in_files or any(word in x for x in (*request.options, *dict(request.headers).values()))
+
+
+def _is_about_the_source(log: str, site: Site) -> bool:
+    """Whether no message in it can have come from a header."""
+    starts = (f"{site.line or site.shown_origin}(", " ", "Remark: ", "ptxas ")
+    return all(x.startswith(starts) or " detected in the " in x for x in log.splitlines() if x)
+
+
+def _has_two_names(made: Trace, used: Trace) -> bool:
+    """Whether a precompiled file was also reached through a link.
+
+    `#pragma once` knows a file by its inode, but a precompiled header only by folder and name.
+    A header in memory has the inode of its namesake in the working directory.
+    """
+    precompiled = {file.identity for file in made.files.values() if file}
+    first: dict[tuple[int, int], str] = {}
+    for path, file in used.files.items():
+        if file and file.identity in precompiled:
+            other = first.setdefault(file.identity, path)
+            if other != path and _in_real_folder(other) != _in_real_folder(path):
+                return True
+    return False
+
+
+def _in_real_folder(path: str) -> tuple[str, str]:
+    folder, name = os.path.split(path)
+    return os.path.realpath(folder), name
+
+
+def _order_matters(parts: Split, header: Header) -> bool:
+    """Whether the includes may mean something else where `parts` has moved them."""
+    if not parts.hoisted_over and not parts.deferred:
+        return False
+    toolkit = header.trace.site.toolkit_prefixes
+    return bool(
+        parts.hoisted_over & header.macros
+        or parts.deferred in header.late_macros
+        or not all(path.startswith(toolkit) for path in header.trace.read)
+    )

@@ -1,0 +1,113 @@
+"""The includes at the top of a source, which can be precompiled, and which jobs share them."""
+
+import json
+import re
+from typing import NamedTuple
+
+from kcache.model.request import Hints, Job, Request, Site, digest_of
+from kcache.tools.includes.replay import folder_of
+from kcache.tools.line_paths import line_directive
+from kcache.tools.tool import Cost
+
+# A backslash or its trigraph may join a line to the next, so comments with either are not skipped.
+# The repeats are possessive because the others take memory for each character.
+_BLANK = re.compile(r"[ \t]*(?://(?:[^\\?]++|\?(?!\?/))*+)?")
+_BANNER = re.compile(r"[ \t\n]*/\*(?:[^\\?*]++|\?(?!\?/)|\*(?!/))*+\*/[ \t]*\n")
+_INCLUDE = re.compile(rf'[ \t]*#[ \t]*include[ \t]*(<[^>]+>|"[^"]+"){_BLANK.pattern}')
+_TYPEDEF = re.compile(r"[ \t]*typedef ([\w :<>,]+) (\w+);[ \t]*", re.ASCII)
+_BUILT_IN = "bool char short int long signed unsigned float double size_t ptrdiff_t"
+_LINES_SCANNED = 200
+_SLOWEST_HEADERS, _SLOW_HEADERS = "cub/", "thrust/|cuda/std/|cooperative_groups"
+_BYTES_PER_SECOND = 200_000
+
+
+class Split(NamedTuple):
+    """A request as its leading includes and the rest, in which every line keeps its number."""
+
+    prefix: str
+    rest: str
+    options: tuple[str, ...]  # for both parts
+    hoisted_over: frozenset[str]  # the words of any typedefs that an include was moved above
+    deferred: str  # a macro that was taken out of the options, to be defined after the prefix
+
+    @property
+    def opening(self) -> str:
+        """The prefix, and the mark at which a precompiled header ends."""
+        return f"{self.prefix}#pragma nv_hdrstop\n"
+
+    def joined(self, site: Site) -> str:
+        definition = f"#define {self.deferred} 1\n#line 1\n" if self.deferred else ""
+        return f"{self.opening}#line 1\n{definition}{line_directive(site)}{self.rest}"
+
+
+def split(request: Request, hints: Hints) -> Split:
+    lines = request.source.split("\n", _LINES_SCANNED)
+    may_reorder = not request.headers  # an in-memory header could pose as the toolkit's
+    # An include may be moved above a typedef only if the typedef does not need that include.
+    # So each typedef must be made of types that are known by then.
+    types = set(_BUILT_IN.split()) - {re.split("[=(]", macro)[0] for macro in request.defines}
+    includes: list[str] = []
+    typedef_words: set[str] = set()
+    hoisted_over: frozenset[str] = frozenset()
+    banner = _BANNER.match(request.source)
+    for number in range(banner[0].count("\n") if banner else 0, min(len(lines), _LINES_SCANNED)):
+        line = lines[number]
+        if match := _INCLUDE.fullmatch(line):
+            name = match[1][1:-1]
+            may_reorder = may_reorder and bool(re.match(hints.toolkit_headers or "$", name))
+            if typedef_words and not may_reorder:
+                break
+            includes.append(f"#include {match[1]}\n")
+            lines[number] = ""
+            types.update(kind for header, kind in hints.declared_types if header == name)
+            hoisted_over = frozenset(typedef_words)
+        elif may_reorder and (match := _TYPEDEF.fullmatch(line)):
+            if not types.issuperset(words := re.findall(r"\w+", match[1])):
+                break
+            types.add(match[2])
+            typedef_words.update(words, [match[2]])
+        elif not _BLANK.fullmatch(line):
+            break
+    kept, deferred = _without_late(request.options, hints.late_macros if may_reorder else ())
+    return Split("".join(includes), "\n".join(lines), kept, hoisted_over, deferred)
+
+
+def _without_late(given: tuple[str, ...], late: tuple[str, ...]) -> tuple[tuple[str, ...], str]:
+    """The options less one macro that can be defined after the includes, and that macro."""
+    for macro in late:
+        if [option for option in given if macro in option] == [f"-D{macro}=1"]:
+            return tuple(option for option in given if macro not in option), macro
+    return given, ""
+
+
+def group(job: Job, parts: Split) -> str:
+    """Equal for jobs that can use one precompiled header; empty if the job can use none."""
+    request, site = job.request, job.site
+    flags = [option for option in request.options if not option.startswith(("-D", "-U"))]
+    interferes = any("pch" in flag or "pre-include" in flag for flag in flags)
+    if not parts.prefix or request.paths or interferes:
+        return ""
+    shared = (parts.prefix, parts.options, request.arch, request.emit, request.headers, site.search)
+    places = (folder_of(site.origin), site.cwd, site.toolkit_prefixes)
+    spelled = [folder_of(site.shown_origin), *map(site.spelled, site.search)]
+    return digest_of([("group", json.dumps([shared, places, spelled]))])[:16]
+
+
+def cost(job: Job) -> Cost:
+    source, hints = job.request.source, job.hints
+    parts = split(job.request, hints)
+    return Cost(
+        _parse_seconds(source, hints) + len(source) / _BYTES_PER_SECOND,
+        group(job, parts),
+        _parse_seconds(parts.prefix, hints),
+        bool(hints.family_header) and hints.family_header in parts.prefix,
+    )
+
+
+def _parse_seconds(source: str, hints: Hints) -> float:
+    """A guess at the time that a source's headers take."""
+    slow = "|".join(filter(None, [_SLOW_HEADERS, hints.slow_headers]))
+    for names, seconds in ((_SLOWEST_HEADERS, 1.7), (slow, 1.1)):
+        if re.search(rf"#\s*include\s*.(?:{names})", source):
+            return seconds
+    return 0.1

@@ -1,0 +1,121 @@
+"""A precompiled header on disk: what NVRTC wrote, then the trace of its making, then a checksum.
+
+NVRTC uses a header whatever has happened to its files, so the trace is checked before each use.
+"""
+
+import json
+import mmap
+import os
+import re
+import struct
+import threading
+import zlib
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from kcache.model.request import Job
+from kcache.tools.includes.replay import File, Replay, Watch
+from kcache.tools.includes.trace import BEACON, NOTES, Trace
+
+FORMAT = "2"  # a part of each file's name, so releases with other formats never meet them
+
+_MOST_FACTS = 64 << 20  # bytes
+_END = struct.Struct("<QI")  # the length of NVRTC's part, and the CRC-32 of all before this
+
+
+class Header(NamedTuple):
+    """An open file that was whole and fresh when it was loaded."""
+
+    fd: int
+    stamp: tuple[int, int]
+    is_usable: bool  # if not, the file only says that making it is not worth another try
+    maker: str  # tells apart the processes that have loaded NVRTC
+    trace: Trace
+    watch: Watch
+    macros: frozenset[str]  # those that it defines
+    late_macros: frozenset[str]  # those of the job's that it mentions
+
+    def holds(self) -> bool:
+        return self.stamp == _stamp(self.fd) and self.watch.holds()
+
+
+def seal(fd: int, made: Trace, job: Job, maker: str) -> Header:
+    """Complete the file that NVRTC has written, or an empty one for a header that is of no use."""
+    content = b"\n".join(file.raw for path in made.read if (file := made.files[path]))
+    facts = {
+        "maker": maker,
+        "origin": made.site.origin,
+        "files": _described(made.files),
+        "notes": {name: sorted(getattr(made, name)) for name in NOTES},
+        "macros": b" ".join(set(re.findall(rb"define\s+(\w+)", content))).decode(),
+        "late_macros": [macro for macro in job.hints.late_macros if macro.encode() in content],
+    }
+    size = os.fstat(fd).st_size
+    with open(fd, "ab", closefd=False) as stream:
+        stream.write(json.dumps(facts).encode())
+        stream.flush()
+        stream.write(_END.pack(size, _checksum(fd, os.fstat(fd).st_size)))
+    return _header(fd, _stamp(fd), size, facts, made)
+
+
+def load(fd: int, disk: Replay, is_known_whole: bool) -> Header | None:
+    """None if it is damaged, or if any file that it was made from has changed."""
+    with suppress(
+        OSError, ValueError, LookupError, TypeError, OverflowError, RuntimeError, struct.error
+    ):
+        stamp = _stamp(fd)
+        size, checksum = _END.unpack(os.pread(fd, _END.size, end := stamp[0] - _END.size))
+        facts = json.loads(os.pread(fd, min(end - size, _MOST_FACTS), size))
+        found: list[int] = []
+        summing = threading.Thread(
+            target=lambda: found.append(checksum if is_known_whole else _checksum(fd, end))
+        )
+        summing.start()  # each of the two checks takes as long as a small kernel does
+        trace = _trace_if_fresh(facts, disk)
+        summing.join()
+        if trace and found == [checksum]:
+            return _header(fd, stamp, size, facts, trace)
+    return None
+
+
+def _checksum(fd: int, size: int) -> int:
+    with mmap.mmap(fd, size, mmap.MAP_SHARED | mmap.MAP_POPULATE, mmap.PROT_READ) as data:
+        return zlib.crc32(data)
+
+
+def _header(
+    fd: int, stamp: tuple[int, int], size: int, facts: Mapping[str, Any], trace: Trace
+) -> Header:
+    on_disk = {path: file for path, file in trace.files.items() if _is_on_disk(path)}
+    macros = frozenset(facts["macros"].split()), frozenset(facts["late_macros"])
+    return Header(fd, stamp, size > 0, facts["maker"], trace, Watch(on_disk, trace.site), *macros)
+
+
+def _trace_if_fresh(facts: Mapping[str, Any], disk: Replay) -> Trace | None:
+    """The toolkit's headers are read too, since they may have been upgraded since."""
+    files = {path: disk.at(path) if _is_on_disk(path) else None for path in facts["files"]}
+    if _described(files) != facts["files"]:
+        return None
+    notes: dict[str, Any] = {name: set() for name in NOTES}
+    for name, values in notes.items():
+        values.update(tuple(v) if isinstance(v, list) else v for v in facts["notes"][name])
+    return Trace(disk.site._replace(file=facts["origin"]), files=files, **notes)
+
+
+def _described(files: Mapping[str, File | None]) -> dict[str, str | None]:
+    """Each file's digest, and which of them are one file, which `#pragma once` cares about."""
+    numbers: dict[tuple[int, int], int] = {}
+    return {
+        path: file and f"{file.digest} {numbers.setdefault(file.identity, len(numbers))}"
+        for path, file in files.items()
+    }
+
+
+def _is_on_disk(path: str) -> bool:
+    return not path.startswith(BEACON)
+
+
+def _stamp(fd: int) -> tuple[int, int]:
+    status = os.fstat(fd)
+    return status.st_size, status.st_mtime_ns

@@ -1,0 +1,78 @@
+"""Whether a build of NVRTC can use the precompiled headers of another process.
+
+That is not documented. So the first process to keep a header also leaves a small one as a probe.
+The next one compiles with it, compares the result with a plain compile, and leaves its verdict.
+"""
+
+import os
+import signal
+from contextlib import suppress
+
+from kcache.model.request import Request, Site
+from kcache.tools.includes.trace import Trace
+from kcache.tools.nvrtc.self_test import SHIPPED
+from kcache.tools.nvrtc.session import Result, Session
+from kcache.tools.pch_folder import Kept
+from kcache.util.locks import locked
+
+_SECONDS = 8  # of CPU time, for a check that takes a tenth of one
+_HEADER = "/check/src/kept.h"
+_PREFIX = f'#include "{_HEADER}"\n'
+_SOURCE = _PREFIX + "__global__ void k(float* x) { *x = Sum<3>::of(x) * SCALE + twice(x[4]); }"
+
+
+class Trust:
+    """For one build of NVRTC, which `name` stands for."""
+
+    def __init__(self, session: Session, name: str, scratch: str) -> None:
+        self._session = session
+        self._name = name
+        self._lock = f"{scratch}/trust.lock"
+        self._own_probe = f"{scratch}/made-the-probe"
+
+    def has_failed(self, kept: Kept) -> bool:
+        return self._has(kept, "failed")
+
+    def leave_probe(self, kept: Kept) -> None:
+        with locked(self._lock, 0) as held:
+            if held and not (self._has(kept, "passed") or self._has(kept, "probe")):
+                with kept.new_file() as (fd, path), open(self._own_probe, "w"):
+                    if self._compile(_PREFIX, create=fd).binary:
+                        os.replace(path, self._path(kept, "probe"))
+
+    def has_passed(self, kept: Kept) -> bool:
+        """Makes the check if it is due."""
+        if not self._has(kept, "passed") and not os.path.exists(self._own_probe):
+            with locked(self._lock, 2 * _SECONDS), suppress(OSError):
+                if (probe := kept.open(f"{self._name}.probe")) is not None:
+                    verdict = self._verdict(probe)
+                    with kept.new_file() as (_, path):
+                        os.replace(path, self._path(kept, verdict))
+                    os.unlink(self._path(kept, "probe"))
+        return self._has(kept, "passed")
+
+    def _verdict(self, probe: int) -> str:
+        """In a fork, since a header that does not work is likely to crash NVRTC, or to hang it."""
+        if not (pid := os.fork()):
+            agrees = False
+            try:
+                signal.setitimer(signal.ITIMER_PROF, _SECONDS)
+                plain, fast = self._compile(_SOURCE), self._compile(_SOURCE, use=probe)
+                agrees = fast[:3] == plain[:3] and bool(plain.binary) and not fast.trace.read
+            finally:
+                os._exit(not agrees)
+        os.close(probe)
+        if (status := os.waitpid(pid, 0)[1]) == signal.SIGKILL:
+            raise InterruptedError("the check was killed, so there is no verdict")
+        return "failed" if status else "passed"
+
+    def _compile(self, source: str, create: int | None = None, use: int | None = None) -> Result:
+        trace = Trace(Site("/check/src/check.cu"), {_HEADER: f"{SHIPPED}/kept.h"})
+        request = Request("", (), f"compute_{self._session.nvrtc.capabilities()[-1]}", "ptx")
+        return self._session.compile(request, source, trace, create, use)
+
+    def _has(self, kept: Kept, suffix: str) -> bool:
+        return os.path.exists(self._path(kept, suffix))
+
+    def _path(self, kept: Kept, suffix: str) -> str:
+        return f"{kept.folder}/{self._name}.{suffix}"

@@ -1,0 +1,128 @@
+"""The folder in which a user's precompiled headers outlive a run.
+
+A header is an image of the compiler's memory, so whoever can write one can run code as its user.
+That is why the folder is no part of any store.
+"""
+
+import fcntl
+import os
+import re
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import NamedTuple
+
+from kcache.util import cachedir, locks, private
+
+_SLOW_HEADER_BYTES = 160 << 20
+_NAME = re.compile(r"[0-9a-f]{32}\.(pch|new|probe|passed|failed)")
+
+
+class Usage(NamedTuple):
+    """Of the folder, or of what a prune took from it."""
+
+    headers: int = 0
+    size: int = 0
+
+
+class Kept(NamedTuple):
+    """A folder of headers, and how much it may hold."""
+
+    folder: str
+    limit: int
+
+    @property
+    def fits_a_slow_one(self) -> bool:
+        """If not, making one only for later runs is wasted."""
+        return self.limit >= _SLOW_HEADER_BYTES
+
+    def prepare(self) -> bool:
+        """Whether it can be used: it is there now, and nobody else can have written to it."""
+        if not (self.folder and self.limit):
+            return False
+        with suppress(OSError):
+            os.makedirs(os.path.dirname(self.folder), exist_ok=True)
+            os.mkdir(self.folder, 0o700)
+            with open(f"{self.folder}/CACHEDIR.TAG", "xb") as file:
+                file.write(cachedir.TAG)
+        return private.is_private(self.folder)
+
+    def open(self, name: str) -> int | None:
+        """The file itself is checked too, since the folder could be swapped at any moment."""
+        if not (self.limit and private.is_private(self.folder)):
+            return None
+        with suppress(OSError):
+            fd = os.open(f"{self.folder}/{name}", os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+            if private.is_private_file(fd):
+                return fd
+            os.close(fd)
+        return None
+
+    def stamp(self, name: str) -> tuple[int, int] | None:
+        """Changes when the file is made again."""
+        with suppress(OSError):
+            return (status := os.lstat(f"{self.folder}/{name}")).st_ino, status.st_mtime_ns
+        return None
+
+    @contextmanager
+    def new_file(self) -> Iterator[tuple[int, str]]:
+        """Its descriptor and its path. It is deleted unless it has been renamed."""
+        path = f"{self.folder}/{os.urandom(16).hex()}.new"
+        fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
+        try:
+            with suppress(OSError):
+                fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)  # so that `trim` leaves it
+            yield fd, path
+        finally:
+            os.close(fd)
+            with suppress(OSError):
+                os.unlink(path)
+
+    def usage(self) -> Usage:
+        return _added_up(self._files())
+
+    def trim(self, max_age: float | None = None, dry_run: bool = False) -> Usage:
+        """Remove debris, what was last used too long ago, and then whatever is over the limit."""
+        room, gone = self.limit, []
+        for path, status in sorted(self._files(), key=_first_to_keep):
+            is_old = max_age is not None and status.st_atime < time.time() - max_age
+            is_old &= path.endswith(".pch")  # the others serve for as long as any header does
+            if path.endswith(".new"):
+                is_wanted = _is_being_written(path)
+            elif is_wanted := not is_old and status.st_size <= room and self.limit > 0:
+                room -= status.st_size
+            with suppress(OSError):
+                if not is_wanted:
+                    if not dry_run:
+                        os.unlink(path)
+                    gone.append((path, status))
+        return _added_up(gone)
+
+    def _files(self) -> list[tuple[str, os.stat_result]]:
+        found = []
+        with suppress(OSError):
+            for name in os.listdir(self.folder) if private.is_private(self.folder) else ():
+                with suppress(FileNotFoundError):
+                    if _NAME.fullmatch(name):
+                        found.append((path := f"{self.folder}/{name}", os.lstat(path)))
+        return found
+
+
+def note_use(fd: int) -> None:
+    """Many file systems do not keep the time of access by themselves."""
+    with suppress(OSError):
+        os.utime(fd, ns=(time.time_ns(), os.fstat(fd).st_mtime_ns))
+
+
+def _first_to_keep(file: tuple[str, os.stat_result]) -> tuple[bool, float]:
+    return file[0].endswith(".pch"), -file[1].st_atime
+
+
+def _added_up(files: list[tuple[str, os.stat_result]]) -> Usage:
+    return Usage(sum(path.endswith(".pch") for path, _ in files), sum(s.st_size for _, s in files))
+
+
+def _is_being_written(path: str) -> bool:
+    with suppress(OSError), open(path, "rb+") as file:
+        return locks.is_in_use(file.fileno())
+    return False

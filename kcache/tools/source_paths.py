@@ -1,0 +1,44 @@
+"""A compiler's log, for a caller in another place than the one that it was written in."""
+
+import re
+
+from kcache.model.request import Site
+from kcache.tools.includes.replay import folder_of
+
+
+def relocated(log: str, built: Site, here: Site) -> str:
+    """With `here`'s paths for `built`'s. Each is spelled as its caller wrote it."""
+    if not log or _spellings(built) == _spellings(here):
+        return log
+    folders = [(folder_of(built.origin), _folder_as_shown(here))]
+    folders.append((folder_of(built.shown_origin), _folder_as_shown(here)))
+    if len(built.search) == len(here.search):
+        for old, new in reversed(list(zip(built.search, here.search, strict=True))):
+            folders.append((built.spelled(old), here.spelled(old if old in here.search else new)))
+    moves = {_with_slash(old): _with_slash(new) for old, new in folders if old}
+    moves |= dict.fromkeys((built.origin, built.shown_origin, built.called), here.called)
+    paths = "|".join(
+        re.escape(old) + ("" if old.endswith("/") else r'(?=[(")\s]|$)')
+        for old in sorted(moves, key=len, reverse=True)
+    )
+
+    def moved(match: re.Match[str]) -> str:
+        # The closing line names the source as the compiler was told it, whatever a #line says.
+        return match[1] + here.shown_origin if match[1] else moves[match[0]]
+
+    # A path starts a message or follows "of". Anywhere else it is a quoted line of the source.
+    return re.sub(f'(?m)(?:(compilation of ")|^|(?<= of )|(?<= of "))(?:{paths})', moved, log)
+
+
+def _spellings(site: Site) -> tuple[str, ...]:
+    """Empty spellings mean an absolute name, even if the site would now be shown otherwise."""
+    name = site.spelled(site.origin)
+    return (name, site.shown_origin, site.called, *map(site.spelled, site.search))
+
+
+def _folder_as_shown(site: Site) -> str:
+    return folder_of(site.spelled(site.origin))
+
+
+def _with_slash(folder: str) -> str:
+    return folder if folder[-1:] in ("", "/") else f"{folder}/"

@@ -1,0 +1,72 @@
+"""kcache's warnings and traces go through the `kcache` logger."""
+
+import logging
+import sys
+from contextlib import suppress
+from contextvars import ContextVar
+
+from kcache.util.errors import KcacheError
+from kcache.util.text import printable
+
+
+def line(record: logging.LogRecord) -> str:
+    return f"kcache: {record.levelname.lower()}: {record.getMessage()}\n"
+
+
+class _UnlessConfigured(logging.Handler):
+    """Prints to stderr, but leaves that to a program that has set up logging of its own."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if not logging.getLogger().handlers and len(logging.getLogger("kcache").handlers) == 1:
+            with suppress(OSError, ValueError, AttributeError):  # stderr is full, closed or absent
+                sys.stderr.write(line(record))
+
+
+# A thread that sets this has its records put there, for another thread to hand on.
+held_back: ContextVar[list[logging.LogRecord]] = ContextVar("held_back")
+
+
+def _filter(record: logging.LogRecord) -> bool:
+    record.msg, record.args = printable(record.getMessage()), ()
+    if (records := held_back.get(None)) is not None:
+        records.append(record)
+    return records is None
+
+
+def set_up(level: str | None) -> None:
+    logger = logging.getLogger("kcache")
+    logger.addFilter(_filter)
+    if not logger.handlers:
+        logger.addHandler(_UnlessConfigured())
+    if level:
+        logger.setLevel(level.upper())
+
+
+class Warnings:
+    """Gives each topic's warning once, however many kernels meet it."""
+
+    def __init__(self) -> None:
+        self._topics: set[str] = set()
+
+    def once(self, message: str, topic: str = "") -> None:
+        if (topic or message) not in self._topics:
+            self._topics.add(topic or message)
+            logging.getLogger("kcache").warning("%s", message)
+
+
+class Gaps:
+    """Warnings that a deployment is incomplete, which `--strict` turns into a failure."""
+
+    def __init__(self, is_strict: bool = False) -> None:
+        self.messages: list[str] = []
+        self._is_strict = is_strict
+
+    def warn(self, message: str) -> None:
+        self.messages.append(message)
+        logging.getLogger("kcache").warning("%s", message)
+
+    def raise_if_strict(self) -> None:
+        if self._is_strict and self.messages:
+            more = f" (and {len(self.messages) - 1} more)" * (len(self.messages) > 1)
+            first = self.messages[0].partition(":\n")[0]
+            raise KcacheError(f"the deployment is incomplete: {first}{more}")

@@ -1,0 +1,153 @@
+"""Text files as editors save them, turned into the one form that is hashed and compiled."""
+
+import codecs
+import errno
+import os
+import re
+import stat
+from functools import lru_cache
+from typing import Any
+
+from kcache.util.errors import UsageError
+
+MAX_BYTES = 64 << 20
+
+# NVRTC ignores carriage returns before a line feed, even in a raw string, and no others.
+_LINE_END = r"(?<!\r)\r++\n"
+_RAW_STRING = rb'R"[^\s()\\]{0,16}\('
+_CONTROL = r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]"
+_WIDE_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),  # before UTF-16, whose mark it starts with
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+def encode(text: str) -> bytes:
+    return text.encode("utf-8", "surrogateescape")
+
+
+def decode(data: bytes) -> str:
+    """Lossless: bytes that are not UTF-8, as in a Latin-1 comment, come back from `encode`."""
+    return data.decode("utf-8", "surrogateescape")
+
+
+def to_path(spelling: str) -> str:
+    """A name in a source, as Python spells that file. They differ where the locale is not UTF-8."""
+    return spelling if spelling.isascii() else os.fsdecode(encode(spelling))
+
+
+def from_path(path: str) -> str:
+    return path if path.isascii() else decode(os.fsencode(path))
+
+
+def printable(text: str) -> str:
+    """Users' text with nothing left in it that a terminal would obey, or that is no character."""
+    return re.sub(_CONTROL, lambda match: _escaped(ord(match[0])), text)
+
+
+def _escaped(code: int) -> str:
+    return f"\\x{code:02x}" if code < 256 else f"\\u{code:04x}"
+
+
+def canonical(data: bytes, name: str) -> bytes:
+    """A file with no byte-order mark and LF line ends, and as UTF-8 if it was UTF-16 or -32."""
+    if b"\0" in data:
+        data = _narrowed(data, name)
+    while data.startswith(codecs.BOM_UTF8):
+        data = data[3:]
+    if b"\r" not in data:
+        return data
+    if b"\n" not in data and not re.search(_RAW_STRING, data):  # as classic Mac OS saved text
+        return data.replace(b"\r", b"\n")
+    return re.sub(_LINE_END.encode(), b"\n", data)
+
+
+def canonical_string(content: str, name: str) -> str:
+    """The same for text that a program hands over. If it is canonical already it is not copied."""
+    if len(content if content.isascii() else checked(content, name)) > MAX_BYTES:
+        raise UsageError(f"{name} is larger than the limit of {MAX_BYTES >> 20} MiB")
+    if "\0" in content:
+        raise UsageError(f"{name} holds a NUL character")
+    content = content.lstrip("\ufeff")
+    return re.sub(_LINE_END, "\n", content) if "\r" in content else content
+
+
+def checked(content: str, name: str) -> bytes:
+    """`encode`, for text that may come from anywhere."""
+    try:
+        return encode(content)
+    except UnicodeError as error:
+        raise UsageError(f"{name} is not valid Unicode: {error}") from None
+
+
+def _narrowed(data: bytes, name: str) -> bytes:
+    encoding = next((codec for mark, codec in _WIDE_MARKS if data.startswith(mark)), None)
+    if encoding is None:  # unmarked UTF-16 starts with ASCII, so every other byte is zero
+        start = data[:16]
+        encoding = "utf-16-be" if not any(start[::2]) else None
+        encoding = "utf-16-le" if not any(start[1::2]) else encoding
+    if encoding:
+        try:
+            data = data.decode(encoding).encode()
+        except UnicodeError:
+            raise UsageError(f"{name} is broken {encoding.upper()}; save it as UTF-8") from None
+    if b"\0" in data:
+        raise UsageError(f"{name} holds a NUL byte, so it is not a text file")
+    return data
+
+
+def read_regular(
+    path: str, limit: int = MAX_BYTES, start_only: bool = False
+) -> tuple[bytes, tuple[int, int], int]:
+    """A regular file's bytes, its identity and its time in whole seconds.
+
+    It never waits on a FIFO. A file over the limit is refused unread, unless `start_only`.
+    """
+    fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    try:
+        status = os.fstat(fd)
+        if not stat.S_ISREG(status.st_mode):
+            kind = "a directory" if stat.S_ISDIR(status.st_mode) else "a pipe or a device"
+            raise OSError(0, f"Is {kind}, not a file")
+        if status.st_size > limit and not start_only:
+            raise OSError(errno.EFBIG, f"Is larger than the limit of {limit >> 20:,} MiB")
+        wanted = min(status.st_size, limit)
+        data = os.read(fd, wanted)
+        while len(data) < wanted and (more := os.read(fd, wanted - len(data))):
+            data += more
+        return data, (status.st_dev, status.st_ino), status.st_mtime_ns // 10**9
+    finally:
+        os.close(fd)
+
+
+def read(path: str) -> str:
+    """The canonical text of a file that the user named."""
+    try:
+        return decode(canonical(read_regular(path)[0], path))
+    except OSError as error:
+        raise UsageError(f"can't read {path}: {error.strerror}") from None
+    except ValueError:
+        raise UsageError(f"{path!r} is not a possible file name") from None
+
+
+def read_toml(path: str) -> dict[str, Any]:
+    import tomllib
+
+    data = encode(read(path))
+    try:
+        document = data.decode()
+    except UnicodeError:
+        document = data.decode("cp1252", "replace")
+    try:
+        return tomllib.loads(document)
+    except (ValueError, RecursionError) as error:  # also for a number of thousands of digits
+        raise UsageError(f"{path} is not valid TOML: {error}") from None
+
+
+@lru_cache(256)
+def absolute(path: str, base: str) -> str:
+    """`path` seen from `base`. `..` stays, since past a link it is not the parent that it seems."""
+    parts = os.path.join(base, path).split("/")
+    return "/" + "/".join(part for part in parts if part not in ("", "."))
