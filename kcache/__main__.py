@@ -3,7 +3,7 @@
 import sys
 from contextlib import suppress
 
-from kcache.run import inherited  # noqa: F401 - it takes the launcher's variable away
+from kcache.run import environment  # noqa: F401 - it takes the launcher's variable away
 
 
 def main() -> None:

@@ -28,8 +28,7 @@ from kcache.util.errors import UsageError
 if TYPE_CHECKING:  # imported where they are used, so that a program pays only for those
     from concurrent.futures import Future
 
-    from kcache.cache.batch import Batch
-    from kcache.cache.outcome import Outcome, Progress
+    from kcache.cache.batch import Batch, Outcome, Progress
     from kcache.clients.library.leases import Lease
     from kcache.clients.library.loader import Loader
     from kcache.clients.library.module import Module
@@ -203,7 +202,7 @@ class Cache:
 
     def install(self, record: PathLike | None = None) -> None:
         """From here on, CuPy compiles through this cache, and its kernels are added to `record`."""
-        from kcache.clients.cupy import dropin
+        from kcache.clients.cupy import patches
 
         if record is not None:
             from kcache.inputs.recording import records
@@ -211,7 +210,7 @@ class Cache:
             records.tidy(path := os.path.abspath(record))
             atexit.register(records.tidy_if_possible, path)
             self._parts.engine.witness.record_into(path)
-        dropin.install(self._parts.engine, self._parts.client)
+        patches.install(self._parts.engine, self._parts.client)
         _kept["installed"] = self
 
     def close(self) -> None:

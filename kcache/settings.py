@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from kcache.model import targets
 from kcache.tools.pch_folder import Kept
-from kcache.util import caller, private, text, units
+from kcache.util import caller, filesystem, text, units
 from kcache.util.errors import UsageError, suggestion
 
 
@@ -76,7 +76,7 @@ def load(**arguments: object) -> Settings:
     if origins["dir"] == "default":
         values["dir"] = (
             _in_home("XDG_CACHE_HOME", "~/.cache")
-            or private.folder(private.temporary_parent())
+            or filesystem.private_folder(filesystem.temporary_parent())
             or "/dev/null/kcache-store"  # where nothing can be kept
         )
     return Settings(**values, origins=origins)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
-from kcache.admin.pruning import Criteria
+from kcache.admin.prune import Criteria
 from kcache.model.client import OwnCache
 from kcache.settings import Settings
 from kcache.store.eviction import Pruned

@@ -18,7 +18,7 @@ from kcache.store.index import Index
 from kcache.tools import tool
 from kcache.tools.pch_folder import Kept
 from kcache.tools.tool import Call
-from kcache.util import driver, private, units
+from kcache.util import driver, filesystem, units
 from kcache.util.errors import (
     INSTALL_HINT,
     InternalError,
@@ -105,7 +105,7 @@ def _layers(stores: Stores) -> Iterator[Finding]:
 
 
 def _kept_headers(kept: Kept) -> Iterator[Finding]:
-    if os.path.lexists(kept.folder) and not private.is_private(kept.folder):
+    if os.path.lexists(kept.folder) and not filesystem.is_private(kept.folder):
         detail = f"{kept.folder} is not yours alone, so no precompiled header is kept"
         yield Finding("kept", NOTE, detail, "remove it, or give it the mode 700")
 

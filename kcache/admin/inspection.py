@@ -19,7 +19,7 @@ from kcache.model.request import Compiler, Job, Site, content_digest
 from kcache.store.index import Filter, Row, equal, matching, named, site_with_name, starting
 from kcache.tools import tool
 from kcache.tools.includes.replay import folder_of
-from kcache.tools.line_paths import without_line_path
+from kcache.tools.source_paths import without_line_path
 from kcache.util import text
 from kcache.util.diffs import unified
 from kcache.util.errors import DamagedError, KcacheError, NoCompilerError, UsageError

@@ -1,16 +1,19 @@
-"""The indexes of the store and its layers, read as one."""
+"""Read-only questions about the store and its layers, for `list`, `stats` and `export`."""
 
 import heapq
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from operator import attrgetter
+from typing import NamedTuple
 
 from kcache.cache.lookup import Stores
 from kcache.inputs.sources import resolved
 from kcache.model import entryfile, targets
+from kcache.store import pins, usage
 from kcache.store.files import Store
 from kcache.store.index import ORDERS, Filter, Index, Row, matching
-from kcache.util import text
+from kcache.util import text, units
+from kcache.util.errors import DamagedError, KcacheError
 
 
 def rows(
@@ -58,3 +61,79 @@ def _totals_by_target(stores: Stores) -> Iterator[tuple[str, tuple[int, int]]]:
     for store in stores:
         with Index(store) as index:
             yield from index.totals().items()
+
+
+class Statistics(NamedTuple):
+    """Of one store, since its index was made."""
+
+    size: int
+    entries_by_target: dict[str, int]
+    pins: dict[str, int]  # the entries in each
+    hits: int
+    misses_by_reason: dict[str, int]
+    bypassed: dict[str, int]  # by reason
+    uncacheable: dict[str, int]  # the bypasses for `options`, by cause
+    seconds_saved: float
+    guesses_built: int
+    guesses_used: int
+    clients: dict[str, dict[str, int]]  # the hits, misses and bypassed of each
+
+
+def statistics(store: Store) -> Statistics:
+    with Index(store) as index:
+        totals, counters = index.totals(), index.counters()
+
+    def by_reason(kind: str) -> dict[str, int]:
+        return {k.removeprefix(kind): int(n) for k, n in counters.items() if k.startswith(kind)}
+
+    saved = counters.get(usage.SECONDS_SAVED, 0) - counters.get(usage.SECONDS_LOST, 0)
+    return Statistics(
+        sum(size for _, size in totals.values()),
+        {target: entries for target, (entries, _) in totals.items()},
+        {name: len(pin.keys) for name, pin in pins.read_all(store).items()},
+        int(counters.get(usage.HITS, 0)),
+        by_reason(usage.MISS),
+        by_reason(usage.BYPASS),
+        by_reason(usage.CAUSE),
+        max(0, round(saved, 3)),
+        int(counters.get(usage.GUESSES_BUILT, 0)),
+        int(counters.get(usage.GUESSES_USED, 0)),
+        _by_client(by_reason),
+    )
+
+
+def _by_client(counters: Callable[[str], dict[str, int]]) -> dict[str, dict[str, int]]:
+    kinds = {"hits": usage.HITS, "misses": usage.MISS, "bypassed": usage.BYPASS}
+    cupy = {kind: sum(counters(start).values()) for kind, start in kinds.items()}
+    clients = {"cupy": cupy}
+    for name, number in sorted(counters(usage.CLIENT).items()):
+        client, _, kind = name.rpartition(" ")
+        if kind in kinds:
+            clients.setdefault(client, dict.fromkeys(kinds, 0))[kind] = number
+            cupy[kind] -= number
+    return {client: counts for client, counts in clients.items() if any(counts.values())}
+
+
+def rows_to_export(
+    stores: Stores, pattern: str | None, arch: Sequence[str], pin: str | None
+) -> list[Row]:
+    """In order of key. An empty bundle, or one short of its pin, is an error."""
+    pinned = None if pin is None else pins.read(stores.own, pin).keys
+    matches = rows(stores, pattern, arch, "name")
+    chosen = {row.key: row for row in matches if pinned is None or row.key in pinned}
+    if not chosen:
+        raise KcacheError(
+            "no entry matches, so no bundle was written; `kcache list` shows what there is"
+        )
+    if pinned and not pattern and not arch and (lost := len(pinned - chosen.keys())):
+        raise KcacheError(f"the store lacks {units.count(lost, 'entry')} of the pin; warm it again")
+    return [chosen[key] for key in sorted(chosen)]
+
+
+def entry_files(stores: Stores, rows: list[Row]) -> Iterator[tuple[str, bytes]]:
+    for row in rows:
+        with suppress(DamagedError):
+            if entry := stores.by_root[row.store].read(row.address):
+                yield row.key, entry.file
+                continue
+        raise KcacheError(f"entry {row.key[:12]} is damaged or gone; run `kcache verify --repair`")

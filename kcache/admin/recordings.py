@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from kcache.admin import queries
-from kcache.cache.batch import Batch
-from kcache.cache.outcome import Outcome
+from kcache.cache.batch import Batch, Outcome
 from kcache.cache.resolver import Engine
 from kcache.inputs import sources
 from kcache.model import targets

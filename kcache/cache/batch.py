@@ -1,13 +1,13 @@
 """Many jobs at once: look all of them up, then have the rest compiled in parallel."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 from kcache.cache import schedule
 from kcache.cache.lookup import Answer
-from kcache.cache.outcome import Outcome, Progress
 from kcache.cache.resolver import Engine
 from kcache.inputs.sources import Item
 from kcache.ipc.connection import Cancel
@@ -24,6 +24,32 @@ from kcache.util import units
 from kcache.util.errors import CompileError, KcacheError, UnknownTargetError
 from kcache.util.logs import Gaps
 from kcache.util.threads import in_threads
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What became of one kernel for one target. Its status and origin compare equal to text."""
+
+    name: str
+    arch: str
+    status: Status
+    key: str | None = None
+    reason: str | None = None  # why it was, or would be, compiled
+    error: str | None = None
+    origin: Origin | None = None
+    stored: bool = False
+    seconds: float = 0
+    defines: tuple[str, ...] = ()
+    log: str = ""
+    binary: bytes = field(default=b"", repr=False)
+    cause: str | None = None  # the reason in plain words
+    refused: bool = False  # the compiler said no; a recorded program may expect that
+    generated: bool = field(default=False, repr=False)  # a client wrote its source, not a person
+    tool: str = ""  # the compiler or linker that makes it
+
+
+Progress = Callable[[Outcome, int], None]  # each outcome as it is known, and how many there are
+
 
 _FETCHES_AT_ONCE = 16
 _WITHOUT_A_PART = Miss(Reason.NEW, "a part of it is not built")

@@ -16,8 +16,8 @@ from kcache.store.files import Store
 from kcache.util import caller
 
 if TYPE_CHECKING:
-    from kcache.inputs.recording.recorder import Recorder
     from kcache.inputs.recording.records import Line
+    from kcache.inputs.recording.writer import Recorder
 
 _AUDIT = "`kcache run --audit -- COMMAND`"
 
@@ -35,7 +35,7 @@ class Witness:
         return bool(self._recorders)
 
     def record_into(self, path: str) -> None:
-        from kcache.inputs.recording.recorder import Recorder
+        from kcache.inputs.recording.writer import Recorder
 
         self._recorders = {path: Recorder(path, self._client)} | self._recorders
 
@@ -51,9 +51,9 @@ class Witness:
         return self._remedy("")
 
     def _missed(self, job: Job, miss: Miss, verdict: Verdict) -> str:
-        from kcache.inputs.recording import encoder, journal
+        from kcache.inputs.recording import journal, writer
 
-        obstacle = encoder.obstacle(job)
+        obstacle = writer.obstacle(job)
         if _size(job) > journal.MAX_SOURCE_BYTES:
             obstacle = "its source is too long for the journal"
         if obstacle:
@@ -70,7 +70,7 @@ class Witness:
 
     def _line(self, job: Job, verdict: Verdict) -> "Line":
         from kcache.inputs.recording import portable
-        from kcache.inputs.recording.encoder import LineWriter
+        from kcache.inputs.recording.writer import LineWriter
 
         home = "/"
         with suppress(OSError):

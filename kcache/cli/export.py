@@ -2,11 +2,11 @@ import os
 import sys
 from typing import Annotated
 
-from kcache.admin import export
+from kcache.admin import queries
 from kcache.cli import shared
 from kcache.cli.output import Output
 from kcache.cli.parameters import Argument, Option
-from kcache.util import atomic, units
+from kcache.util import filesystem, units
 from kcache.util.errors import UsageError
 
 
@@ -33,12 +33,12 @@ def command(
     if path != "-" and not bundle.may_replace(path):
         raise UsageError(f"{path} exists and is not a bundle; the bundle's name comes first")
     stores = shared.assemble(cache_dir).stores
-    chosen = export.choose(stores, pattern, arch or (), pin)
+    chosen = queries.rows_to_export(stores, pattern, arch or (), pin)
     if path == "-" or (os.path.exists(path) and not os.path.isfile(path)):
         with open(sys.stdout.fileno() if path == "-" else path, "wb", closefd=path != "-") as pipe:
-            bundle.write(pipe, export.files(stores, chosen))
+            bundle.write(pipe, queries.entry_files(stores, chosen))
     else:
-        with atomic.replacing(path) as stream:
-            bundle.write(stream, export.files(stores, chosen))
+        with filesystem.replacing(path) as stream:
+            bundle.write(stream, queries.entry_files(stores, chosen))
     output.line(f"Exported {units.count(len(chosen), 'entry')} to {path}")
     output.result(exported=len(chosen))

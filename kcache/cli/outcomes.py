@@ -4,7 +4,7 @@ import time
 from collections import Counter
 from collections.abc import Callable
 
-from kcache.cache.outcome import Outcome, Progress
+from kcache.cache.batch import Outcome, Progress
 from kcache.cli.output import Output, one_line
 from kcache.inputs.kernel import BACKENDS
 from kcache.model.reasons import Origin, Reason, Status

@@ -1,7 +1,7 @@
 from dataclasses import asdict
 from typing import Annotated
 
-from kcache.admin import client_cache, pruning
+from kcache.admin import client_cache, prune
 from kcache.admin.inspection import Inspector
 from kcache.cli import shared
 from kcache.cli.output import Output, one_line
@@ -48,7 +48,7 @@ def command(
     output = Output(as_json, quiet)
     parts = shared.assemble(cache_dir)
     settings, stores, client = parts.settings, parts.stores, parts.client
-    criteria = pruning.Criteria(
+    criteria = prune.Criteria(
         None if max_size is None else units.parse_size(max_size),
         None if older_than is None else units.parse_duration(older_than),
         stale,
@@ -69,7 +69,7 @@ def command(
     if cupy_cache:
         noun, result = "file", client_cache.prune(client.own_cache(), *how, report_file)
     else:
-        noun, result = "entry", pruning.prune(stores.own, Inspector(stores, client), *how, report)
+        noun, result = "entry", prune.prune(stores.own, Inspector(stores, client), *how, report)
     removed, released_verb = (
         ("Would remove", "Would release") if dry_run else ("Removed", "Released")
     )

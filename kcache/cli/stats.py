@@ -1,6 +1,6 @@
 from collections.abc import Mapping
 
-from kcache.admin import client_cache, statistics
+from kcache.admin import client_cache, queries
 from kcache.cli import shared
 from kcache.cli.output import Output
 from kcache.util import units
@@ -13,7 +13,7 @@ def command(
     output = Output(as_json, quiet)
     parts = shared.assemble(cache_dir)
     settings, stores = parts.settings, parts.stores
-    found = statistics.of(stores.own)
+    found = queries.statistics(stores.own)
     hits, misses = found.hits, sum(found.misses_by_reason.values())
 
     output.field("store", stores.own.root)

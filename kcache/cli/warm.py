@@ -1,7 +1,7 @@
 from typing import Annotated
 
 from kcache.api import Cache
-from kcache.cache.outcome import Outcome, Progress
+from kcache.cache.batch import Outcome, Progress
 from kcache.cli import shared
 from kcache.cli.outcomes import exit_status, shown
 from kcache.cli.output import Output

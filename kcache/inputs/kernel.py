@@ -6,11 +6,10 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 
-from kcache.inputs.naming import first_kernel
 from kcache.model import targets
 from kcache.model.client import FindProfile, Profile
 from kcache.model.reasons import Verdict
-from kcache.model.request import Job, Part, Site
+from kcache.model.request import Job, Part, Site, first_kernel
 from kcache.tools import tool as tools
 from kcache.tools.tool import Call
 from kcache.util import text

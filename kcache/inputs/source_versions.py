@@ -11,7 +11,7 @@ from functools import lru_cache
 
 from kcache.model.reasons import Change, Reason
 from kcache.model.request import Job, Stamp, content_digest
-from kcache.util import caller, releases, text
+from kcache.util import caller, packages, text
 from kcache.util.errors import UsageError
 
 
@@ -20,7 +20,7 @@ def of_module(name: str, file: str) -> tuple[Stamp, ...]:
     """Empty unless an installed package has it. One in editable mode is the user's own."""
     depth = name.count(".") + 1 + file.endswith("/__init__.py")
     folder, *inner = file.rsplit("/", depth)
-    release = releases.providing(folder, "/".join(inner)) if len(inner) == depth else None
+    release = packages.release_providing(folder, "/".join(inner)) if len(inner) == depth else None
     return (Stamp("package", f"{folder}/{release.name}", release.version),) if release else ()
 
 
@@ -29,13 +29,13 @@ def of_library(path: str) -> tuple[Stamp, ...]:
     """The same for a shared library."""
     start, marker, inner = path.partition("-packages/")
     folder = start + marker[:-1]
-    release = releases.providing(folder, inner) if inner else None
+    release = packages.release_providing(folder, inner) if inner else None
     return (Stamp("package", f"{folder}/{release.name}", release.version),) if release else ()
 
 
 def of_installed(package: str) -> Stamp | None:
     for folder in map(os.path.abspath, filter(None, sys.path)):
-        if release := releases.named(folder, package):
+        if release := packages.release_named(folder, package):
             return Stamp("package", f"{folder}/{release.name}", release.version)
     return None
 
@@ -67,7 +67,9 @@ def upgrades(stamps: Iterable[Stamp]) -> Iterator[Change]:
     """Of the packages among them, each in the folder that it was in then."""
     for stamp in stamps:
         if stamp.kind == "package":
-            now = releases.providing(os.path.dirname(stamp.path), f"{stamp.name}/__init__.py")
+            now = packages.release_providing(
+                os.path.dirname(stamp.path), f"{stamp.name}/__init__.py"
+            )
             if now and now.version != stamp.version:
                 yield upgrade(stamp, now.version)
 

@@ -79,10 +79,10 @@ class Marks:
     """The other end of `leave_mark`. Being in memory, it leaves nothing behind after a kill."""
 
     def __init__(self) -> None:
-        from kcache.util import memory_files
+        from kcache.util import filesystem
 
         name = f"kcache-{os.urandom(8).hex()}"
-        self._fd = memory_files.create(name)
+        self._fd = filesystem.memory_file(name)
         self.address = f"/proc/{os.getpid()}/fd/{self._fd} {name}"
 
     def has(self, mark: int) -> bool:

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Mapping
 
 from kcache.ipc import run_state
-from kcache.util import interpreter
+from kcache.util import processes
 
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 _SIGTERM, _SIGCHLD = 15, 17  # which the program may be ignoring
@@ -20,7 +20,7 @@ def start(
     environment: Mapping[str, str] | None = None,
 ) -> int:
     """Run the module's `main` with a socket: a listener at `address`, or else `channel`."""
-    python = interpreter.find()
+    python = processes.find_python()
     paths = [os.path.dirname(_PACKAGE), *filter(os.path.isabs, map(str, sys.path))]
     # -S skips the environment's start-up hooks, which take time and are the program's business.
     command = [python, "-S", "-P", "-X", f"utf8={sys.flags.utf8_mode}", f"{_PACKAGE}/background.py"]

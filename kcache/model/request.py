@@ -3,6 +3,7 @@
 import binascii
 import hashlib
 import json
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -300,3 +301,11 @@ class Job(NamedTuple):
             Hints(**fields.get("hints", {})),
             tuple(Part(a, cls.from_json(job), b) for a, job, b in fields.get("parts", ())),
         )
+
+
+_KERNEL_NAME = re.compile(r"__global__\s+(?:\w+\s+|__\w+\s*\([^)]*\)\s*){0,16}?(?!__)(\w+)\s*\(")
+
+
+def first_kernel(source: str) -> str:
+    match = _KERNEL_NAME.search(source)
+    return match[1] if match else "kernel"

@@ -8,9 +8,9 @@ import os
 import signal
 import sys
 import time
+from contextlib import suppress
 
 from kcache.ipc import run_state
-from kcache.run import inherited
 from kcache.util import libraries
 
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
@@ -21,7 +21,7 @@ _ASAN_DETOUR = "/lib/libasan.so.detour/../"
 
 def for_command(clients: str) -> dict[str, str]:
     """`clients` is that setting."""
-    env = run_state.without_the_library(inherited.variables())
+    env = run_state.without_the_library(_inherited_variables())
     boot, python_path = f"{_PACKAGE}/run/site", env.get("PYTHONPATH")
     env["PYTHONPATH"] = f"{boot}{os.pathsep}{python_path}" if python_path else boot
     env[run_state.LAUNCHER] = run_state.launcher()
@@ -60,7 +60,9 @@ def may_become_command() -> bool:
 
 def become(command: list[str], env: dict[str, str]) -> None:
     """Replace this process by the command, as a shell would start it. Returns only by raising."""
-    ours = {number: signal.signal(number, to) for number, to in inherited.signal_handlers().items()}
+    ours = {
+        number: signal.signal(number, to) for number, to in _inherited_signal_handlers().items()
+    }
     try:
         os.execvpe(command[0], command, env)
     except OSError as error:
@@ -73,3 +75,27 @@ def become(command: list[str], env: dict[str, str]) -> None:
     finally:
         for number, handler in ours.items():
             signal.signal(number, handler)
+
+
+# native/launcher sets it. Under `python -m kcache`, neither signal is taken to have been ignored.
+_IGNORED_AT_START = os.environ.pop("_KCACHE_IGNORED_SIGNALS", "").split()
+
+
+def _inherited_signal_handlers() -> dict[int, signal.Handlers]:
+    """Return how the caller had set the signals that Python ignores."""
+    return {
+        number: signal.SIG_IGN if number.name in _IGNORED_AT_START else signal.SIG_DFL
+        for number in (signal.SIGPIPE, signal.SIGXFSZ)
+    }
+
+
+def _inherited_variables() -> dict[str, str]:
+    """Return the environment without the LC_CTYPE that Python sets where the locale is C."""
+    present = dict(os.environ)
+    with suppress(OSError), open("/proc/self/environ", "rb") as file:
+        at_start = os.fsdecode(file.read()).split("\0")
+        present.pop("LC_CTYPE", None)
+        for name, _, value in (each.partition("=") for each in at_start):
+            if name == "LC_CTYPE":
+                present[name] = value
+    return present

@@ -7,20 +7,24 @@ however the service ended, it stops its workers and deletes its scratch folder.
 
 import array
 import ctypes
+import fcntl
+import glob
 import json
 import os
+import shutil
 import signal
 import sys
+import tempfile
 import time
 from _socket import SCM_RIGHTS, SOL_SOCKET, socket, socketpair
-from contextlib import closing, suppress
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
 
 from kcache.ipc import protocol
 from kcache.ipc.messages import Order, Priority
 from kcache.model import entryfile
 from kcache.model.entry import Entry, Includes, Inputs, Provenance
 from kcache.model.request import Compiler, Job
-from kcache.service import scratch
 from kcache.tools import tool
 from kcache.tools.tool import Product, Runner
 
@@ -33,7 +37,7 @@ def main(channel: socket, argument: str) -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
     compiler = Compiler(*json.loads(argument))
     workers: set[int] = set()
-    with suppress(ConnectionError), scratch.folder() as folder:
+    with suppress(ConnectionError), _scratch_folder() as folder:
         protocol.send(channel, {"scratch": folder})
         try:
             runner = tool.named(compiler.tool).start(compiler, folder)
@@ -137,3 +141,39 @@ def _entry(job: Job, order: Order, product: Product, seconds: float) -> Entry:
         stderr=product.stderr,
         unset_variables=product.unset_variables,
     )
+
+
+_PREFIX = "kcache-worker-"
+
+
+def _scratch_parent() -> str:
+    try:
+        return tempfile.gettempdir()
+    except OSError:  # a read-only container
+        return "/dev/shm"
+
+
+@contextmanager
+def _scratch_folder() -> Iterator[str]:
+    _remove_abandoned_scratch()
+    path = f"{os.path.realpath(_scratch_parent())}/{_PREFIX}{os.urandom(8).hex()}"
+    try:
+        with suppress(OSError):  # only precompiled headers need it
+            os.mkdir(path, 0o700)
+            fcntl.flock(os.open(path, os.O_RDONLY), fcntl.LOCK_SH)  # until the last fork ends
+        yield path
+    finally:
+        shutil.rmtree(path, ignore_errors=True)
+
+
+def _remove_abandoned_scratch() -> None:
+    for path in glob.glob(f"{glob.escape(_scratch_parent())}/{_PREFIX}*"):
+        with suppress(OSError):
+            fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+            try:
+                status = os.fstat(fd)
+                if status.st_uid == os.getuid() and abs(time.time() - status.st_mtime) > 10:
+                    fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    shutil.rmtree(path)
+            finally:
+                os.close(fd)

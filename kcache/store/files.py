@@ -23,7 +23,7 @@ from typing import NamedTuple, TypeVar
 
 from kcache.model import entryfile
 from kcache.model.entry import Entry
-from kcache.util import cachedir, locks, text
+from kcache.util import filesystem, locks, text
 from kcache.util.errors import DamagedError, KcacheError
 
 BUCKET = "v1"  # the version of this layout, in a store and in a remote
@@ -246,7 +246,7 @@ class Store:
             suppress(OSError),
             open(f"{self.root if alone else self.base}/CACHEDIR.TAG", "xb") as f,
         ):
-            f.write(cachedir.TAG)
+            f.write(filesystem.CACHEDIR_TAG)
 
     def _share(self, target: int | str, bits: int) -> None:
         """Keep a group-writable store so, whatever the umask."""

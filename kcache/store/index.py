@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Self, TypeVar
 from urllib.parse import quote
 
 from kcache.model.request import Site
-from kcache.store import database, history, uses
+from kcache.store import database, usage
 from kcache.store.files import DIGEST, SHARDS, Address, Store
 from kcache.util.errors import DamagedError, KcacheError
 
@@ -169,12 +169,12 @@ class Index:
         return {row.address: row for row in self._select(starting("request", shard))}
 
     def asked_with(self, key: str, program: str, slack: float, most: int) -> list[Row]:
-        """See `history.around`."""
-        keys = self._run(lambda db: history.around(db, key, program, slack, most)) or []
+        """See `history.requested_with`."""
+        keys = self._run(lambda db: usage.requested_with(db, key, program, slack, most)) or []
         return [row for each in keys for row in self._select(equal("key", each))]
 
     def forget_the_removed(self) -> None:
-        self._run(history.forget_the_removed)
+        self._run(usage.forget_removed_entries)
         self._run(database.shrink)
 
     def _select(self, where: Filter, ending: str = "") -> list[Row]:
@@ -286,9 +286,9 @@ class Index:
         if not db.execute("SELECT 1 FROM counters WHERE name = ?", [_COMPLETE]).fetchone():
             self._synchronise(db)
         self._refresh(db, self.store.pending())
-        if uses.are_waiting(db, self.store):
+        if usage.are_waiting(db, self.store):
             with database.transaction(db):
-                uses.absorb(db, self.store, remove=not self._is_private)
+                usage.absorb(db, self.store, remove=not self._is_private)
 
     def _synchronise(self, db: sqlite3.Connection) -> list[Address]:
         damaged = []

@@ -1,17 +1,23 @@
-"""What a process has to tell the index: its uses of entries, and its counts.
+"""Usage: hits, misses, and which program requested which entry.
 
-Each is appended at once to a file of the process's own in `uses/`, so it outlives a kill. The
-next process to write to the index moves them there. This needs no thread and no lock.
+A process appends each event at once to a usage log of its own in `uses/`, so the event survives a
+kill, and a hit needs no thread, lock or SQLite. The next process that writes to the index absorbs
+the logs into it.
 """
 
+from __future__ import annotations
+
 import atexit
+import json
 import logging
 import os
 import re
 import threading
 import time
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from contextlib import closing, suppress
+from typing import TYPE_CHECKING, NamedTuple
 
 from kcache.model.entry import Entry
 from kcache.model.reasons import Bypass, Reason
@@ -19,6 +25,9 @@ from kcache.model.request import Site, content_digest
 from kcache.store.files import Address, Store
 from kcache.util import caller
 from kcache.util.errors import Cause, KcacheError
+
+if TYPE_CHECKING:  # a hit does not import SQLite
+    import sqlite3
 
 log = logging.getLogger("kcache")
 
@@ -118,7 +127,7 @@ class Ledger:
         """If the index is out of reach, all stays on disk for the next process."""
         if not (self._has_news or even_if_idle):
             return
-        from kcache.store import database, uses  # SQLite is not needed for a hit
+        from kcache.store import database  # SQLite is not needed for a hit
 
         self._has_news, store = False, self._store
         atexit.unregister(self.flush)
@@ -129,7 +138,7 @@ class Ledger:
                 with closing(db), database.transaction(db):
                     for address in published:
                         database.refresh(db, store, address)
-                    uses.absorb(db, store, remove=True)
+                    absorb(db, store, remove=True)
             except database.FAILURES as error:
                 log.debug("the index was not updated: %s", error)
                 if not database.is_corrupt(error):
@@ -153,3 +162,144 @@ def _program() -> str:
     """16 digits that stand for the command line, without its folders and its numbers."""
     words = " ".join(word.rpartition("/")[2] for word in caller.command())
     return content_digest(re.sub("[0-9]", "", words).encode(errors="replace"))[:16]
+
+
+_FILE = re.compile(r"[0-9a-f]{32}-[0-9]+")
+_MAX_LOG_BYTES = 1 << 30
+_CLOCK_SLACK_SECONDS = 60
+
+
+class _Line(NamedTuple):
+    """One line of a ledger: counts to add, and the entry that was used, if any."""
+
+    time: float
+    counts: dict[str, float]
+    key: str
+    site: Site | None
+
+
+def are_waiting(db: sqlite3.Connection, store: Store) -> bool:
+    """Whether `absorb` has anything to do."""
+    now = time.time()
+    has_ahead = db.execute("SELECT 1 FROM sqlite_master WHERE name = 'ahead'").fetchone()
+    return bool(
+        store.children("uses", _FILE)
+        or db.execute("SELECT 1 FROM entries WHERE last_used > ?", [_beyond(now)]).fetchone()
+        or (has_ahead and db.execute("SELECT 1 FROM ahead WHERE time <= ?", [now]).fetchone())
+    )
+
+
+def absorb(db: sqlite3.Connection, store: Store, remove: bool) -> None:
+    """Call inside a transaction, which keeps two processes from counting one file."""
+    from kcache.store import database
+
+    counters: dict[str, float] = defaultdict(int)
+    unindexed = {address.key: address for address in store.pending()}
+    for file in store.children("uses", _FILE):
+        first_asked: dict[str, float] = {}
+        for when, counts, key, site in _lines(file.path, remove):
+            if key in unindexed:
+                database.refresh(db, store, unindexed.pop(key))
+            if site:
+                database.note_use(db, key, int(counts.get(HITS, 0)), when, site)
+                first_asked.setdefault(key, min(when, time.time()))
+            for name, amount in counts.items():
+                counters[name] += amount
+        if first_asked:
+            note_requests(db, file.name[:16], first_asked)
+    for name, amount in counters.items():
+        database.add_to_counter(db, name, amount)
+    _set_the_future_aside(db, time.time())
+
+
+def _lines(path: str, remove: bool) -> list[_Line]:
+    try:
+        with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW), "rb") as file:
+            if remove:  # first, so that its writer can tell if a line came too late
+                os.unlink(path)
+            written = os.fstat(file.fileno())
+            lines = list(_parsed(file.read(min(written.st_size, _MAX_LOG_BYTES)) or b""))
+    except OSError:
+        return []
+    # The file system's clock is the one that all machines share, so it corrects the writer's.
+    error = lines[-1].time - written.st_mtime if lines else 0
+    if abs(error) > _CLOCK_SLACK_SECONDS:
+        return [line._replace(time=line.time - error) for line in lines]
+    return lines
+
+
+def _parsed(data: bytes) -> Iterator[_Line]:
+    from kcache.store.database import storable
+
+    for row in data.splitlines():
+        with suppress(ValueError, TypeError, KeyError, AttributeError, OverflowError):  # damaged
+            when, counts, key, site = json.loads(row)
+            counts = {storable(name): float(n) for name, n in counts.items()}
+            if all(0 <= number < 1e11 for number in (when, *counts.values())):
+                yield _Line(when, counts, storable(key), site and Site.from_row(site))
+
+
+def _beyond(now: float) -> float:
+    return now + _CLOCK_SLACK_SECONDS
+
+
+def _set_the_future_aside(db: sqlite3.Connection, now: float) -> None:
+    """A use that has not happened yet counts as one of now, or it would never grow old.
+
+    The wrong clock may be ours, though. So each such time is kept, and put back once it has come.
+    """
+    # Outside the versioned schema, so that release 0.1.0 can go on using the same index.
+    db.execute("CREATE TABLE IF NOT EXISTS ahead (key TEXT PRIMARY KEY, time REAL NOT NULL)")
+    db.execute(
+        "UPDATE entries SET last_used = max(last_used, (SELECT time FROM ahead a"
+        " WHERE a.key = entries.key)) WHERE key IN (SELECT key FROM ahead WHERE time <= ?)",
+        [now],
+    )
+    db.execute("DELETE FROM ahead WHERE time <= ?", [now])
+    later = [_beyond(now)]
+    db.execute("REPLACE INTO ahead SELECT key, last_used FROM entries WHERE last_used > ?", later)
+    db.execute("UPDATE entries SET last_used = ? WHERE last_used > ?", [now, *later])
+
+
+_MOST_PROGRAMS = 128
+
+
+def note_requests(db: sqlite3.Connection, program: str, times: Mapping[str, float]) -> None:
+    """`times` says when it first asked for each key."""
+    # Outside the versioned schema, so that release 0.1.0 can go on using the same index.
+    db.execute(
+        "CREATE TABLE IF NOT EXISTS asked (program TEXT, key TEXT, time REAL NOT NULL,"
+        " PRIMARY KEY (program, key)) WITHOUT ROWID"
+    )
+    if not db.execute("SELECT 1 FROM asked WHERE program = ?", [program]).fetchone():
+        db.execute(
+            "DELETE FROM asked WHERE program IN (SELECT program FROM asked GROUP BY program"
+            f" ORDER BY max(time) DESC LIMIT -1 OFFSET {_MOST_PROGRAMS - 1})"
+        )
+    db.executemany(
+        "REPLACE INTO asked VALUES (?, ?, ?)", [(program, *row) for row in times.items()]
+    )
+
+
+def forget_removed_entries(db: sqlite3.Connection) -> None:
+    if _has_history(db):
+        db.execute("DELETE FROM asked WHERE key NOT IN (SELECT key FROM entries)")
+
+
+def requested_with(
+    db: sqlite3.Connection, key: str, program: str, slack: float, most: int
+) -> list[str]:
+    """What was asked for along with an entry: by this program, or else by the last one that did.
+
+    What came after it is first. What was last asked for over `slack` seconds before it is left out.
+    """
+    askers = "SELECT program, time FROM asked WHERE key = ? ORDER BY program = ? DESC, time DESC"
+    if not _has_history(db) or not (found := db.execute(askers, [key, program]).fetchone()):
+        return []
+    others = "SELECT key FROM asked WHERE program = ? AND time >= ? ORDER BY time < ?, time LIMIT ?"
+    asker, when = found
+    return [str(key) for (key,) in db.execute(others, [asker, when - slack, when, most])]
+
+
+def _has_history(db: sqlite3.Connection) -> bool:
+    return bool(db.execute("SELECT 1 FROM sqlite_master WHERE name = 'asked'").fetchone())

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from kcache.model.request import Compiler
 from kcache.tools import tool, variables
-from kcache.util import memory_files, text
+from kcache.util import filesystem, text
 from kcache.util.errors import CompilerReplacedError, NoCompilerError
 
 _libc = ctypes.CDLL(None)
@@ -18,7 +18,7 @@ class ObservedLibrary:
 
     def __init__(self, compiler: Compiler, scratch: str) -> None:
         """Empties this process's environment first, since that is some other program's."""
-        self._log = f"/proc/self/fd/{memory_files.create('variables')}"
+        self._log = f"/proc/self/fd/{filesystem.memory_file('variables')}"
         its_tool = tool.named(compiler.tool)
         own = {**its_tool.environment, "TMPDIR": scratch, variables.LOG: self._log}
         os.environ.clear()
@@ -53,7 +53,7 @@ def captured(fd: int) -> Iterator[Callable[[], str]]:
         _libc.fflush(None)
         return text.decode(os.pread(file, os.fstat(file).st_size, 0))
 
-    original, file = os.dup(fd), memory_files.create("output")
+    original, file = os.dup(fd), filesystem.memory_file("output")
     os.dup2(file, fd)
     try:
         yield written

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
-from kcache.util import cachedir, locks, private
+from kcache.util import filesystem, locks
 
 _SLOW_HEADER_BYTES = 160 << 20
 _NAME = re.compile(r"[0-9a-f]{32}\.(pch|new|probe|passed|failed)")
@@ -44,16 +44,16 @@ class Kept(NamedTuple):
             os.makedirs(os.path.dirname(self.folder), exist_ok=True)
             os.mkdir(self.folder, 0o700)
             with open(f"{self.folder}/CACHEDIR.TAG", "xb") as file:
-                file.write(cachedir.TAG)
-        return private.is_private(self.folder)
+                file.write(filesystem.CACHEDIR_TAG)
+        return filesystem.is_private(self.folder)
 
     def open(self, name: str) -> int | None:
         """The file itself is checked too, since the folder could be swapped at any moment."""
-        if not (self.limit and private.is_private(self.folder)):
+        if not (self.limit and filesystem.is_private(self.folder)):
             return None
         with suppress(OSError):
             fd = os.open(f"{self.folder}/{name}", os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
-            if private.is_private_file(fd):
+            if filesystem.is_private_file(fd):
                 return fd
             os.close(fd)
         return None
@@ -101,7 +101,7 @@ class Kept(NamedTuple):
     def _files(self) -> list[tuple[str, os.stat_result]]:
         found = []
         with suppress(OSError):
-            for name in os.listdir(self.folder) if private.is_private(self.folder) else ():
+            for name in os.listdir(self.folder) if filesystem.is_private(self.folder) else ():
                 with suppress(FileNotFoundError):
                     if _NAME.fullmatch(name):
                         found.append((path := f"{self.folder}/{name}", os.lstat(path)))

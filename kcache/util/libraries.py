@@ -1,6 +1,8 @@
-"""kcache's own C libraries, which an install builds from native/."""
+"""Find shared libraries without loading them: kcache's own, from native/, and the system's."""
 
 import os
+import re
+from contextlib import suppress
 from functools import cache
 
 FOLDER = f"{os.path.dirname(os.path.dirname(os.path.abspath(__file__)))}/lib"
@@ -23,3 +25,18 @@ def for_preloading(name: str) -> str:
 @cache
 def _opened(library: str) -> int:
     return os.open(library, os.O_RDONLY)
+
+
+def find_installed(name: str) -> str:
+    """Empty if it would find none."""
+    folders = filter(None, os.environ.get("LD_LIBRARY_PATH", "").split(":"))
+    paths = [os.path.abspath(f"{folder}/{name}") for folder in folders]
+    with suppress(OSError), open("/etc/ld.so.cache", "rb") as file:
+        pattern = rb"\0(/[^\0]*/%s)(?=\0)" % re.escape(os.fsencode(name))
+        paths += map(os.fsdecode, re.findall(pattern, file.read()))
+    return next(filter(os.path.isfile, paths), "")
+
+
+def cuda_root(library: str) -> str:
+    """The folder of the CUDA installation that it belongs to."""
+    return re.sub(r"(/targets/[^/]+)?/[^/]+/[^/]+$", "", os.path.realpath(library))

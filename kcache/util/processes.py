@@ -1,8 +1,11 @@
-"""Questions about other processes."""
+"""Other processes: whether one is running or starved, and which Python can start one."""
 
 import os
+import sys
 import time
 from contextlib import suppress
+
+from kcache.util.errors import NoCompilerError
 
 _TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
 _STRETCH_SECONDS, _FAIR_SHARE = 0.14, 0.4
@@ -46,3 +49,14 @@ def _status(pid: int) -> list[bytes]:
     with suppress(OSError), open(f"/proc/{pid}/stat", "rb") as status:
         return status.read().rpartition(b")")[2].split()
     return []
+
+
+def find_python() -> str:
+    """In a packaged app or an embedded Python, `sys.executable` is the app or is missing."""
+    own = sys.executable or ""
+    is_python = os.path.basename(own).startswith("python") and not getattr(sys, "frozen", False)
+    version = f"{sys.version_info.major}.{sys.version_info.minor}"
+    for path in (own if is_python else "", f"{sys.base_exec_prefix}/bin/python{version}"):
+        if os.access(path, os.X_OK):
+            return path
+    raise NoCompilerError(f"this program has no Python {version} that could run the compiler")

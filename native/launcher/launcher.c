@@ -9,7 +9,7 @@
 #include <sys/syscall.h>
 
 #define SUFFIX "-python"
-#define VARIABLE "_KCACHE_IGNORED_SIGNALS=" // as in kcache/run/inherited.py
+#define VARIABLE "_KCACHE_IGNORED_SIGNALS=" // as in kcache/run/environment.py
 #define PROBLEM "kcache: error: can't run kcache-python, which belongs beside this program\n"
 
 enum { SIGPIPE = 13, SIGXFSZ = 25, SIG_IGN = 1, SIGNAL_SET_SIZE = 8, PATH_MAX = 4096 };

@@ -11,7 +11,7 @@ from freshness_cases import IS_A
 from support import A, B, counts, value_in
 
 from kcache.clients import registry
-from kcache.clients.cupy import other_tools
+from kcache.clients.cupy import installation
 from kcache.model import entryfile
 from kcache.model.request import Compiler
 from kcache.tools import binaries
@@ -76,7 +76,7 @@ def test_a_recording_replays_for_another_target_and_follows_an_edit(project):
 def test_the_runtimes_library_is_an_input(project):
     def run():
         finder = (
-            "import kcache.clients.cupy.other_tools as t; t.device_runtime_folders = lambda *_:"
+            "import kcache.clients.cupy.installation as t; t.device_runtime_folders = lambda *_:"
         )
         project.run("run", *program(f"{finder} ({str(project.root / 'lib')!r},)\n"))
         return len(links(project.store))
@@ -135,4 +135,4 @@ def test_with_no_nvrtc_the_wheels_runtime_comes_before_the_systems():
     if "-packages/" not in LINKER.folders[0]:
         pytest.skip("needs CUDA's runtime from a wheel")
     absent = Compiler.absent("nvrtc", "install it")
-    assert other_tools.device_runtime_folders("14.2.0", absent) == LINKER.folders
+    assert installation.device_runtime_folders("14.2.0", absent) == LINKER.folders

@@ -4,11 +4,12 @@ import hashlib
 import logging
 import os
 import re
+from collections.abc import Mapping
 from contextlib import suppress
+from typing import NamedTuple
 
 from kcache.clients import nvrtc_calls
 from kcache.clients.cupy import installation
-from kcache.clients.cupy.handler import Compiled, NvccCall
 from kcache.clients.nvrtc_calls import NvrtcCall
 from kcache.model import targets
 from kcache.model.client import Profile
@@ -17,6 +18,29 @@ from kcache.tools import tool
 from kcache.tools.tool import Call
 from kcache.util import text
 from kcache.util.errors import Cause, Uncacheable
+
+
+class NvccCall(NamedTuple):
+    """What CuPy would run nvcc for."""
+
+    source: str
+    options: tuple[str, ...]
+    capability: str  # such as 90
+    emit: str
+    is_separate: bool
+
+
+class Compiled(NamedTuple):
+    """What the compiler would hand back."""
+
+    binary: bytes
+    lowered_names: Mapping[str, str]
+    log: str
+    job: Job
+
+
+class NotStored(Exception):
+    """A module can't be made without a compile, and this was only a look."""
 
 
 def nvrtc_job(call: NvrtcCall, profile: Profile, name: str) -> Job:
@@ -74,7 +98,7 @@ def _saved_source(source: str) -> str:
     """Where the source now is, if CuPy was asked to keep it for profilers."""
     if os.environ.get("CUPY_CACHE_SAVE_CUDA_SOURCE", "") in ("", "0"):
         return ""
-    from kcache.util import atomic
+    from kcache.util import filesystem
 
     folder = installation.cache_folder()
     content = text.checked(source, "the source")
@@ -83,7 +107,7 @@ def _saved_source(source: str) -> str:
     try:
         if not os.path.exists(path):
             os.makedirs(folder, exist_ok=True)
-            with atomic.replacing(path) as file:
+            with filesystem.replacing(path) as file:
                 file.write(content)
     except OSError as error:
         logging.getLogger("kcache").warning("can't save %s: %s", path, error.strerror)

@@ -125,10 +125,10 @@ class CupyClient:
 
     @cached
     def _nvcc_command(self) -> list[str]:
-        from kcache.clients.cupy import other_tools
+        from kcache.clients.cupy import installation
 
         nvrtc = self.profile(NVRTC)
-        return list(filter(None, other_tools.nvcc_command(nvrtc.version, nvrtc.compiler)))
+        return list(filter(None, installation.nvcc_command(nvrtc.version, nvrtc.compiler)))
 
     def _for_nvcc(self, nvrtc: Profile) -> Profile:
         from kcache.tools.nvcc import toolchain
@@ -144,13 +144,13 @@ class CupyClient:
         )
 
     def _for_another(self, tool: str) -> Profile:
-        from kcache.clients.cupy import other_tools
+        from kcache.clients.cupy import installation
 
         if tool != LINKER:
             raise NoCompilerError(f"kcache does not know how CuPy would use {tool}")
         version, nvrtc, *_ = self.profile(NVRTC)
-        folders = other_tools.device_runtime_folders(version, nvrtc)
-        linker = _or_absent(LINKER, lambda: other_tools.linker(nvrtc))
+        folders = installation.device_runtime_folders(version, nvrtc)
+        linker = _or_absent(LINKER, lambda: installation.linker(nvrtc))
         return Profile(version, linker, before=folders)
 
     def notice_upgrade(self) -> bool:

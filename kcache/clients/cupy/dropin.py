@@ -1,54 +1,32 @@
 """Send an unmodified program's compiles through the engine, and never let kcache fail it."""
 
-import importlib
-import logging
+import ctypes
+import functools
 import os
 import sys
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
+from typing import Any
 
 from kcache.cache.resolver import Engine
 from kcache.clients import callers, nvrtc_calls
 from kcache.clients.callers import Caller
-from kcache.clients.cupy import calls, nvrtc_patches, patches
+from kcache.clients.cupy import calls
+from kcache.clients.cupy.calls import Compiled, NotStored, NvccCall
 from kcache.clients.cupy.client import NVCC, NVRTC, CupyClient
-from kcache.clients.cupy.handler import Compiled, NotStored, NvccCall
 from kcache.clients.fallback import Declined, Fallback
-from kcache.clients.nvrtc_calls import NvrtcCall
-from kcache.inputs.naming import first_kernel
+from kcache.clients.nvrtc_calls import STOP, NvrtcCall, remarks_in
 from kcache.ipc import run_state
 from kcache.model.client import Profile
 from kcache.model.entry import Entry
 from kcache.model.reasons import Bypass
-from kcache.model.request import NO_FOLDER, UNNAMED, Job
+from kcache.model.request import NO_FOLDER, UNNAMED, Job, first_kernel
 from kcache.tools import tool, variables
 from kcache.tools.nvrtc import options as nvrtc_options
 from kcache.tools.source_paths import relocated
 from kcache.util import text
-from kcache.util.errors import Cause, KcacheError, LoadError, Uncacheable, UsageError
-
-log = logging.getLogger("kcache")
-
-
-def install(engine: Engine, client: CupyClient) -> None:
-    try:
-        if "cupy.cuda.compiler" not in sys.modules:
-            importlib.import_module("cupy.cuda.compiler")
-    except ImportError as error:
-        raise LoadError(f"the drop-in needs CuPy: {error}") from None
-    if patches.is_recognised():
-        client.keeps_compiler = True
-        patches.patch(DropIn(engine, client))
-        return
-    if run_state.hook_library():  # which will see its compiles, unless its own cache has them
-        os.environ["CUPY_CACHE_IN_MEMORY"] = "1"
-        return
-    problem = "kcache does not recognise this CuPy (it knows 13.6 to 14.3)"
-    if engine.is_frozen:
-        raise KcacheError(f"{problem}, so it can't keep it from compiling")
-    log.warning("%s; CuPy will compile and cache by itself", problem)
-    patches.count_unrecognised(partial(engine.stores.ledger.bypassed, Bypass.UNKNOWN_RELEASE))
+from kcache.util.errors import Cause, Uncacheable, UsageError
 
 
 class DropIn:
@@ -92,7 +70,7 @@ class DropIn:
             self._check_variables(profile)
             # The job lacks what was overridden or dropped, and NVRTC may have a remark on that.
             is_verbatim = nvrtc_options.is_verbatim(call.options)
-            if (remarks := "" if is_verbatim else nvrtc_patches.remarks_on(call.options)) is None:
+            if (remarks := "" if is_verbatim else _remarks_on(call.options)) is None:
                 raise Uncacheable(Cause.REJECTED_OPTION, "NVRTC refuses its options")
         job = job.stamped(*caller.stamps, *(profile.stamps if job.is_generated else ()))
         if only_if_known and not self._is_known(job):
@@ -161,3 +139,46 @@ def _check_nvcc_entry(entry: Entry, job: Job) -> None:
 
 def _name(source: str, caller: Caller) -> str:
     return f"{first_kernel(source)}@{caller.name}"
+
+
+def cupy_compiler() -> Any:
+    # Not `from cupy.cuda import compiler`: this runs while CuPy is still being imported.
+    return sys.modules["cupy.cuda.compiler"]
+
+
+@functools.cache
+def has_nvrtc() -> bool:
+    get_version = cupy_compiler().nvrtc.getVersion
+    try:
+        return bool(getattr(get_version, "kcache_original", get_version)())
+    except (RuntimeError, OSError, ImportError):
+        return False
+
+
+@functools.lru_cache(256)
+def _remarks_on(options: tuple[str, ...]) -> str | None:
+    """The warnings of CuPy's own NVRTC about these options, or None if it refuses them."""
+    if not has_nvrtc():
+        return ""
+    nvrtc = cupy_compiler().nvrtc
+    program = nvrtc.createProgram("", UNNAMED, (), ())
+    try:
+        with suppress(nvrtc.NVRTCError), unseen():
+            nvrtc.compileProgram(program, (*options, STOP))
+        return remarks_in(nvrtc.getProgramLog(program))
+    finally:
+        nvrtc.destroyProgram(program)
+
+
+@contextmanager
+def unseen() -> Iterator[None]:
+    """It holds for this thread alone."""
+    if not (hook := run_state.hook_library()):
+        yield
+        return
+    stand_aside = ctypes.CDLL(f"{os.path.dirname(hook)}/client.so").kcache_stand_aside
+    stand_aside(1)
+    try:
+        yield
+    finally:
+        stand_aside(-1)

@@ -1,4 +1,4 @@
-"""The NVRTC and the headers that this environment's CuPy uses, found without loading either."""
+"""The compilers, headers and libraries that this environment's CuPy uses, found without loading."""
 
 import importlib.util
 import json
@@ -6,12 +6,13 @@ import os
 import re
 import site
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from kcache.tools import library_identity
-from kcache.util import interpreter, packages
+from kcache.model.request import Compiler
+from kcache.tools import library_identity, tool
+from kcache.util import libraries, packages, processes
 from kcache.util.errors import INSTALL_HINT, CompilerReplacedError, NoCompilerError
 
 _WHEEL_LIBRARIES = "nvidia/cu*/lib/libnvrtc.so.[0-9][0-9]"
@@ -103,7 +104,7 @@ def _ask_python(code: str, *arguments: str) -> str:
     import subprocess
 
     with suppress(OSError, subprocess.SubprocessError):
-        command = [interpreter.find(), "-P", "-c", code, *arguments]
+        command = [processes.find_python(), "-P", "-c", code, *arguments]
         answer = subprocess.run(command, capture_output=True, check=True, timeout=60)
         return os.fsdecode(answer.stdout).strip()
     return ""
@@ -174,3 +175,60 @@ def cuda_path_of_cupy_13() -> tuple[str, ...]:
     roots = (os.environ.get("CUDA_PATH"), nvcc and f"{nvcc}/../..", "/usr/local/cuda")
     paths = (os.path.abspath(root) for root in roots if root)
     return tuple(filter(os.path.exists, paths))[:1]
+
+
+DEVICE_RUNTIME = "libcudadevrt.a"
+
+
+def nvcc_command(version: str, nvrtc: Compiler) -> list[str]:
+    """Empty if there is none."""
+    if (named := os.environ.get("NVCC")) is not None:
+        return named.split()
+    paths = (f"{root}/bin/nvcc" for root in _roots_for_nvcc(version, nvrtc))
+    return [next((path for path in paths if os.access(path, os.X_OK)), "")]
+
+
+def _roots_for_nvcc(version: str, nvrtc: Compiler) -> Iterator[str]:
+    """CuPy 14 asks cuda-pathfinder first, which would start a process for the last of these."""
+    if not version.startswith("13."):
+        for name in ("cu13", "cuda_nvcc"):
+            yield from packages.files(f"nvidia/{name}")
+        variables = os.environ.get
+        yield from filter(None, [variables("CONDA_PREFIX")])
+        yield from filter(None, [variables("CUDA_PATH") or variables("CUDA_HOME")])
+        for major in (13, 12):
+            if runtime := libraries.find_installed(f"libcudart.so.{major}"):
+                yield libraries.cuda_root(runtime)
+                break
+    yield from _cuda_path(version, nvrtc)
+
+
+def _cuda_path(version: str, nvrtc: Compiler) -> tuple[str, ...]:
+    """Where CuPy takes CUDA to be."""
+    if version.startswith("13."):
+        return cuda_path_of_cupy_13()
+    return (libraries.cuda_root(nvrtc.path) if nvrtc.path else "/usr/local/cuda",)
+
+
+def device_runtime_folders(version: str, nvrtc: Compiler) -> tuple[str, ...]:
+    """The one that has it. CUDA 12's wheels have it in a place where CuPy does not look."""
+    roots, machine = _cuda_path(version, nvrtc), os.uname().machine.replace("aarch64", "sbsa")
+    folders = [
+        f"{r}/{lib}" for r in roots for lib in ("lib64", "lib", f"targets/{machine}-linux/lib")
+    ]
+    wheels = [*packages.files("nvidia/cu*/lib")]
+    folders = folders + wheels if nvrtc.path else wheels + folders  # or the root is only a guess
+    return tuple(f for f in folders if os.path.isfile(f"{f}/{DEVICE_RUNTIME}"))[:1]
+
+
+def linker(nvrtc: Compiler) -> Compiler:
+    """Raises NoCompilerError unless there is one that can link what this NVRTC makes."""
+    needed = library_identity.release(nvrtc.identity)
+    name = f"libnvJitLink.so.{needed[0] if needed else '1[23]'}"
+    beside = [f"{os.path.dirname(nvrtc.path)}/{name}"] if nvrtc.path else []
+    for path in filter(os.path.exists, [*packages.files(f"nvidia/*/lib/{name}"), *beside]):
+        with suppress(NoCompilerError):
+            found = tool.named("nvjitlink").identify(path)
+            if library_identity.release(found.identity) >= needed:
+                return found
+    raise NoCompilerError(f"no nvJitLink as new as NVRTC is installed; {INSTALL_HINT}")

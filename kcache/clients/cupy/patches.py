@@ -1,21 +1,98 @@
-"""The drop-in's hold on CuPy, by way of its private names.
+"""Install the drop-in by patching CuPy's private functions.
 
-CuPy still puts each kernel's source and options together, and still loads the result. kcache
-turns off its disk cache, and takes the place of its calls to NVRTC, to nvcc and to the linker.
+CuPy still assembles each kernel's source and options, and still loads the result. kcache turns off
+CuPy's disk cache, and takes over its calls to NVRTC, nvcc and the linker.
 """
 
+import functools
+import importlib
 import inspect
+import logging
+import os
 import sys
-from collections.abc import Callable
-from contextlib import suppress
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
-from kcache.clients.cupy import link_patches, nvrtc_patches
-from kcache.clients.cupy.handler import Handler, NotStored, NvccCall
-from kcache.clients.cupy.routing import answer, by_name, cupy_compiler, route, wrap
+from kcache.cache.resolver import Engine
+from kcache.clients.cupy.calls import Compiled, NotStored, NvccCall
+from kcache.clients.cupy.client import CupyClient
+from kcache.clients.cupy.dropin import DropIn, cupy_compiler, has_nvrtc, unseen
 from kcache.clients.fallback import Declined
+from kcache.clients.nvrtc_calls import NvrtcCall
+from kcache.ipc import run_state
 from kcache.model.reasons import Bypass
-from kcache.util.errors import RefusedError
+from kcache.model.request import UNNAMED
+from kcache.util.errors import Cause, KcacheError, LoadError, RefusedError
+
+
+class _Route(threading.local):
+    """Which way the module that this thread is making has gone."""
+
+    ours = False
+    is_unnamed = False  # stock CuPy would name the source by a hash, in a new, empty folder
+    declined: Declined | None = None
+    only_looks = False  # in the store or in CuPy's cache, with no compile and no miss
+    probing = False  # CuPy compiles an empty source, to learn the compiler's version
+    has_jitified = False
+    is_creating = False  # a program, which needs no NVRTC if kcache answers for it
+    compiled: Compiled | None = None  # for the link that may follow
+
+    @contextmanager
+    def set(self, **values: object) -> Iterator[None]:
+        before = {name: getattr(self, name) for name in values}
+        vars(self).update(values)
+        try:
+            yield
+        finally:
+            vars(self).update(before)
+
+
+route = _Route()
+
+
+def wrap(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
+    """Replace a function, or an earlier replacement, by one that is handed the original."""
+
+    def install(wrapper: Callable[..., Any]) -> None:
+        original = getattr(owner, name)
+        original = getattr(original, "kcache_original", original)
+
+        @functools.wraps(original)
+        def replacement(*args: Any, **kwargs: Any) -> Any:
+            return wrapper(original, *args, **kwargs)
+
+        vars(replacement)["kcache_original"] = original
+        setattr(owner, name, replacement)
+
+    return install
+
+
+@functools.cache
+def _parameters(function: Callable[..., Any]) -> tuple[list[str], dict[str, Any]]:
+    parameters = inspect.signature(function).parameters
+    return [*parameters], {k: p.default for k, p in parameters.items() if p.default is not p.empty}
+
+
+def by_name(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    names, defaults = _parameters(function)
+    return defaults | dict(zip(names, args, strict=False)) | kwargs
+
+
+def answer(dropin: DropIn, source: str, call: NvrtcCall | NvccCall | Declined) -> Compiled | None:
+    """None once CuPy may go ahead and compile it by itself."""
+    call = route.declined or call
+    result = call if isinstance(call, Declined) else dropin.compile(call, route.only_looks)
+    if isinstance(result, Compiled):
+        return result
+    if route.only_looks:
+        raise NotStored
+    if not route.declined:
+        dropin.bypassed(result)
+    dropin.before_stock_compile(source, result)
+    return None
+
 
 _EXPECTED = {
     "_compile_with_cache_cuda": {"source", "options", "backend", "jitify", "cache_in_memory"},
@@ -29,6 +106,26 @@ _EXPECTED = {
 }
 
 
+def install(engine: Engine, client: CupyClient) -> None:
+    try:
+        if "cupy.cuda.compiler" not in sys.modules:
+            importlib.import_module("cupy.cuda.compiler")
+    except ImportError as error:
+        raise LoadError(f"the drop-in needs CuPy: {error}") from None
+    if is_recognised():
+        client.keeps_compiler = True
+        patch(DropIn(engine, client))
+        return
+    if run_state.hook_library():  # which will see its compiles, unless its own cache has them
+        os.environ["CUPY_CACHE_IN_MEMORY"] = "1"
+        return
+    problem = "kcache does not recognise this CuPy (it knows 13.6 to 14.3)"
+    if engine.is_frozen:
+        raise KcacheError(f"{problem}, so it can't keep it from compiling")
+    logging.getLogger("kcache").warning("%s; CuPy will compile and cache by itself", problem)
+    count_unrecognised(functools.partial(engine.stores.ledger.bypassed, Bypass.UNKNOWN_RELEASE))
+
+
 def is_recognised() -> bool:
     compiler = cupy_compiler()
     try:
@@ -40,14 +137,14 @@ def is_recognised() -> bool:
         return False
 
 
-def patch(handler: Handler) -> None:
-    _patch_modules(handler)
-    nvrtc_patches.patch(handler)
-    _patch_nvcc(handler)
-    link_patches.patch(handler)
+def patch(dropin: DropIn) -> None:
+    _patch_modules(dropin)
+    _patch_nvrtc(dropin)
+    _patch_nvcc(dropin)
+    _patch_linker(dropin)
 
 
-def _patch_modules(handler: Handler) -> None:
+def _patch_modules(dropin: DropIn) -> None:
     compiler = cupy_compiler()
 
     def through_kcache(original: Any, given: dict[str, Any]) -> Any:
@@ -69,20 +166,20 @@ def _patch_modules(handler: Handler) -> None:
     def make_module(original: Any, *args: Any, **kwargs: Any) -> Any:
         given = by_name(original, args, kwargs)
         backend, options, lto = given["backend"], given["options"], given.get("to_ltoir", False)
-        if declined := handler.declines(backend, given["jitify"], options, lto):
-            handler.bypassed(declined)
+        if declined := dropin.declines(backend, given["jitify"], options, lto):
+            dropin.bypassed(declined)
             return by_itself(original, given, declined)
         is_linked = not lto and (
             compiler._is_cudadevrt_needed(options) or given.get("enable_cooperative_groups")
         )
-        if (backend != "nvrtc" or is_linked) and handler.may_use_own_cache():
+        if (backend != "nvrtc" or is_linked) and dropin.may_use_own_cache():
             reason = Bypass.DEVICE_LINKING if backend == "nvrtc" else Bypass.NVCC
             with route.set(only_looks=True):
                 with suppress(NotStored):
                     return through_kcache(original, given)
                 with suppress(NotStored):
                     module = by_itself(original, given, Declined(reason))
-                    handler.bypassed(Declined(reason))
+                    dropin.bypassed(Declined(reason))
                     return module
         return through_kcache(original, given)
 
@@ -97,7 +194,7 @@ def _patch_modules(handler: Handler) -> None:
             raise
 
 
-def _patch_nvcc(handler: Handler) -> None:
+def _patch_nvcc(dropin: DropIn) -> None:
     compiler = cupy_compiler()
 
     @wrap(compiler, "compile_using_nvcc")
@@ -110,7 +207,7 @@ def _patch_nvcc(handler: Handler) -> None:
         )
         call = NvccCall(source, options, str(capability), given["code_type"], bool(is_separate))
         try:
-            result = None if route.probing else answer(handler, source, call)
+            result = None if route.probing else answer(dropin, source, call)
         except RefusedError as error:
             said = f"`nvcc` command returns non-zero exit status. \nstdout/stderr: \n{error.log}"
             failure = compiler.CompileException(said, source, given["filename"], options, "nvcc")
@@ -132,3 +229,105 @@ def count_unrecognised(bypassed: Callable[[], None]) -> None:
         def count(original: Any, *args: Any, **kwargs: Any) -> Any:
             bypassed()
             return original(*args, **kwargs)
+
+
+_EMITS = {"cubin": "cubin", "ptx": "ptx", "lto": "ltoir"}
+
+
+def _patch_nvrtc(dropin: DropIn) -> None:
+    compiler = cupy_compiler()
+
+    @wrap(compiler.nvrtc, "getVersion")
+    def version(original: Any) -> Any:
+        if not has_nvrtc() and dropin.may_do_without_nvrtc():
+            built_for = compiler.driver.get_build_version()
+            return built_for // 1000, built_for % 1000 // 10
+        return original()
+
+    @wrap(compiler.nvrtc, "createProgram")
+    def create_handle(original: Any, *args: Any, **kwargs: Any) -> Any:
+        return original(*args, **kwargs) if has_nvrtc() or not route.is_creating else 0
+
+    @wrap(compiler, "_jitify_prep")
+    def jitify(original: Any, source: str, *args: Any, **kwargs: Any) -> Any:
+        answer(dropin, source, Declined(Bypass.JITIFY))  # now, since its search takes a minute
+        with unseen():
+            prepared = original(source, *args, **kwargs)
+        route.has_jitified = True
+        return prepared
+
+    @wrap(compiler._NVRTCProgram, "__init__")
+    def create(original: Any, program: Any, *args: Any, **kwargs: Any) -> None:
+        if route.is_unnamed and args[1:2] == ("",):  # or NVRTC would search the working directory
+            args = (args[0], UNNAMED, *args[2:])
+        program.kcache_is_jitified, route.has_jitified = route.has_jitified, False
+        with route.set(is_creating=True):
+            original(program, *args, **kwargs)
+        program.kcache_has_headers = bool((args[2:3] and args[2]) or kwargs.get("headers"))
+
+    @wrap(compiler._NVRTCProgram, "compile")
+    def run_nvrtc(original: Any, program: Any, options: Any = (), log_stream: Any = None) -> Any:
+        result = None
+        try:
+            if not (route.probing or program.kcache_is_jitified):
+                result = answer(dropin, program.src, _call_of(program, tuple(options)))
+        except RefusedError as error:
+            raise compiler.CompileException(error.log, program.src, program.name, options) from None
+        if result is None:
+            with unseen():
+                return original(program, options, log_stream)
+        if log_stream is not None:
+            log_stream.write(result.log)
+        route.compiled = result if route.ours else None
+        return result.binary, dict(result.lowered_names) or None
+
+
+def _call_of(program: Any, options: tuple[str, ...]) -> NvrtcCall | Declined:
+    if program.kcache_has_headers:
+        return Declined(Bypass.JITIFY)
+    if program.method not in _EMITS:
+        return Declined(Bypass.OPTIONS, cause=Cause.OUTPUT)
+    names = program.name_expressions or ()
+    return NvrtcCall(program.src, program.name, options, _EMITS[program.method], names)
+
+
+def _patch_linker(dropin: DropIn) -> None:
+    compiler, functions = cupy_compiler(), sys.modules["cupy.cuda.function"]
+
+    class Functions:
+        """That module as the compiler's sees it. To all others it stays as it is."""
+
+        def __getattr__(self, name: str) -> Any:
+            if name == "LinkState" and route.compiled:
+                return functools.partial(_LinkState, dropin, functions.LinkState)
+            return getattr(functions, name)
+
+    compiler.function = Functions()
+
+    @wrap(compiler, "_get_cudadevrt_path")
+    def device_runtime(original: Any) -> Any:
+        return "" if route.compiled else original()  # a stored link does not need the file
+
+
+class _LinkState:
+    """Takes the place of the driver's linker, for code that kcache has just answered with."""
+
+    def __init__(self, dropin: DropIn, by_the_driver: Any) -> None:
+        self._dropin = dropin
+        self._by_the_driver = by_the_driver
+
+    def add_ptr_data(self, *arguments: Any) -> None:
+        self._code = arguments
+
+    def add_ptr_file(self, _: str) -> None:
+        pass
+
+    def complete(self) -> Any:
+        compiled, route.compiled = route.compiled, None
+        if compiled and (linked := self._dropin.link(compiled)):
+            return linked
+        self._dropin.bypassed(Declined(Bypass.DEVICE_LINKING))
+        state = self._by_the_driver()
+        state.add_ptr_data(*self._code)
+        state.add_ptr_file(cupy_compiler()._get_cudadevrt_path())
+        return state.complete()

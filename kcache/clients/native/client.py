@@ -10,7 +10,7 @@ from kcache.model.client import Profile
 from kcache.model.request import Compiler
 from kcache.tools import library_identity, variables
 from kcache.tools import tool as tools
-from kcache.util import caller, packages, shared_libraries
+from kcache.util import caller, libraries, packages
 from kcache.util.errors import NoCompilerError
 
 _SONAME = r"lib(nvrtc|nvJitLink)[\w.-]*?\.so\.\d+"
@@ -37,7 +37,7 @@ def profile(tool: str, name: str, path: str = "") -> Profile:
         return Profile("", Compiler.absent(tool, str(error)), library=name)
     values = variables.values_of(tools.named(tool).followed_variables, caller.environments())
     compiler = variables.with_values(compiler, values)
-    return Profile("", compiler, library=name, root=shared_libraries.cuda_root(path))
+    return Profile("", compiler, library=name, root=libraries.cuda_root(path))
 
 
 def with_builtins(nvrtc: Compiler, loaded: Iterable[str]) -> Compiler:
@@ -57,7 +57,7 @@ def _places(name: str) -> Iterator[str]:
         if name.startswith("package:") and packages.is_installed(os.path.dirname(path)):
             yield path
         return
-    yield shared_libraries.find(soname[0])
+    yield libraries.find_installed(soname[0])
     roots = (
         os.environ.get("CUDA_PATH"),
         os.environ.get("CUDA_HOME"),

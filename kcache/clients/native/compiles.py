@@ -10,12 +10,11 @@ from kcache.cache.resolver import Engine
 from kcache.clients import nvrtc_calls
 from kcache.clients.native.fields import SUCCESS, Answered, Field, Given, output, texts
 from kcache.clients.nvrtc_calls import STOP, NvrtcCall
-from kcache.inputs.naming import first_kernel
 from kcache.ipc.connection import Cancel
 from kcache.model import targets
 from kcache.model.client import Profile
 from kcache.model.entry import Entry
-from kcache.model.request import Compiler, Job, Request, Site
+from kcache.model.request import Compiler, Job, Request, Site, first_kernel
 from kcache.tools import library_identity
 from kcache.tools.nvrtc import options
 from kcache.util import text

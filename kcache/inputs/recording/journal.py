@@ -14,7 +14,7 @@ from kcache.inputs.recording.records import Line
 from kcache.model.reasons import Change, Miss, Reason
 from kcache.model.request import content_digest
 from kcache.store.files import Store
-from kcache.util import diffs, locks, private, text
+from kcache.util import diffs, filesystem, locks, text
 from kcache.util.errors import UsageError
 
 MAX_BYTES = 64 << 20
@@ -35,8 +35,8 @@ class Journal:
     def _places(self, make: bool = False) -> Iterator[Store]:
         yield self._store
         name = f"misses-{content_digest(os.fsencode(os.path.realpath(self._store.root)))[:12]}"
-        for parent in dict.fromkeys([private.temporary_parent(), "/dev/shm"]):
-            if folder := private.folder(parent, make):
+        for parent in dict.fromkeys([filesystem.temporary_parent(), "/dev/shm"]):
+            if folder := filesystem.private_folder(parent, make):
                 yield Store(f"{folder}/{name}")
 
     def paths(self) -> list[str]:

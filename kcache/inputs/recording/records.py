@@ -20,7 +20,7 @@ from kcache.inputs.recording import portable
 from kcache.model import targets
 from kcache.model.reasons import Verdict
 from kcache.model.request import digest_of
-from kcache.util import atomic, lockfile, text
+from kcache.util import filesystem, lockfile, text
 from kcache.util.errors import KcacheError, UsageError
 
 log = logging.getLogger("kcache")
@@ -178,7 +178,7 @@ def tidy(path: str) -> int:
         )
         is_plain = not any("tool" in line or "client" in line for line in lines)
         header = HEADER if is_plain else HEADER | {"version": VERSION}
-        with atomic.replacing(path) as tidied:
+        with filesystem.replacing(path) as tidied:
             tidied.writelines(map(encoded, [header, *lines]))
     return sum("source" in line for line in lines)
 

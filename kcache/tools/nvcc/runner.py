@@ -14,11 +14,11 @@ from kcache.tools import ptxas, variables
 from kcache.tools.includes import conditions
 from kcache.tools.includes.replay import File, read_header
 from kcache.tools.includes.trace import Trace
-from kcache.tools.line_paths import line_directive
 from kcache.tools.nvcc import options, toolchain
 from kcache.tools.nvcc.lookups import derive
 from kcache.tools.nvcc.options import SOURCE_NAME
 from kcache.tools.nvcc.tracer import Tracer, write_source
+from kcache.tools.source_paths import line_directive
 from kcache.tools.tool import Features, Product, Terms
 from kcache.util.errors import (
     CompilerReplacedError,

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from kcache.model.entry import Entry
 from kcache.model.request import NO_FOLDER, Compiler, Job, Request, Site
 from kcache.tools.includes.replay import Read, Replay
-from kcache.tools.line_paths import without_line_path
 from kcache.tools.nvcc import options, toolchain, variables
 from kcache.tools.nvcc.replay import GccReplay
+from kcache.tools.source_paths import without_line_path
 from kcache.tools.tool import Call, Cost, Parsed, Runner, Tool
 from kcache.util import text
 from kcache.util.errors import Cause, NoCompilerError, Uncacheable, UsageError

@@ -1,11 +1,15 @@
-"""The lookups of one compile by NVRTC, from its trace."""
+"""What an NVRTC entry depends on: its lookups, and the conditions on how its call was spelled."""
 
 import os
+import re
+from collections.abc import Iterator, Mapping
 
-from kcache.model.entry import SOURCE, Copy, Includes
-from kcache.model.request import Request
+from kcache.model.entry import SOURCE, Copy, Includes, Inputs
+from kcache.model.request import Request, Site
+from kcache.tools.binaries import holds_source_name, holds_text
+from kcache.tools.includes.conditions import SHOWN
 from kcache.tools.includes.derivation import Record
-from kcache.tools.includes.replay import Replay
+from kcache.tools.includes.replay import File, Replay
 from kcache.tools.includes.trace import Trace
 from kcache.tools.nvrtc import options
 from kcache.util import text
@@ -30,3 +34,68 @@ def derive(trace: Trace, request: Request) -> tuple[Includes, dict[int, Copy]]:
     if any(o.startswith("-Xcudafe") and not options.is_recordable(o) for o in request.options):
         record.tie_to_site()  # such an option may add folders
     return record.finish()
+
+
+# Code may compute with a path, and then nothing of it is left to see in the binary.
+_ASKS_FOR_A_PATH = re.compile(
+    r"__(BASE_)?FILE__|__builtin_FILE|source_location|FILE_*\s*##|##\s*FILE"
+)
+# NVIDIA's and CuPy's own headers use their paths only in the messages of failed assertions.
+_OF_A_TOOLKIT = re.compile(r"(cub|thrust|cuda|cupy|crt|nv|cooperative_groups)[/_.]")
+# NVRTC gives these warnings only in the file that it was told to compile, and not after a #line.
+_NEVER_USED = re.compile(r"(was declared but never referenced|was set but never used)")
+
+
+def condition_kinds(inputs: Inputs, site: Site, code: bytes, log: str) -> Iterator[str]:
+    """Yield their kinds. `code` is PTX if there is any, and else the binary."""
+    request, _, copies = inputs
+    texts = [request.source, *request.options, *dict(request.headers).values()]
+    texts += (copy.text for copy in copies.values())
+    names = [os.path.basename(copy.path) for copy in copies.values() if copy.text]
+    folders = ("source name", "own folders") if names else ()
+    if any(map(_ASKS_FOR_A_PATH.search, texts)):
+        yield from ("called", *folders)
+        if any("__BASE_FILE__" in each for each in texts):
+            yield "source name"
+    if options.is_relocatable(request.options, request.emit) and holds_source_name(
+        code, request.emit
+    ):
+        yield "name"
+    if site.is_renamed or _NEVER_USED.search(log):
+        yield "renamed"
+    if "open source file" in log:  # which is worded otherwise if there is no folder to search
+        yield "has folders"
+    if request.emit == "cubin":
+        return  # no program that calls NVRTC itself asks for this alone
+    is_opaque = request.emit == "ltoir" or bool(request.paths)
+    if is_opaque or holds_text(code, site.called):
+        yield "called" if site.client else f"{SHOWN}called"
+    if request.paths:
+        yield from (f"{SHOWN}source name", f"{SHOWN}working directory")
+    if holds_source_name(code, request.emit):
+        yield f"{SHOWN}name"
+    if is_opaque or any(name in log or holds_text(code, name) for name in names):
+        yield from (SHOWN + kind for kind in folders)
+
+
+def condition_kinds_for_packages(
+    headers: Mapping[str, File], request: Request, code: bytes
+) -> Iterator[str]:
+    """Yield the conditions that the headers of installed packages call for. Each is by its name."""
+    for name, file in headers.items():
+        if _OF_A_TOOLKIT.match(name):
+            continue
+        if _ASKS_FOR_A_PATH.search(text.decode(file.raw)):
+            yield from ("called", "source name", "package folders")
+            continue
+        may_show = b"assert" in file.raw and request.emit != "cubin"
+        if may_show and (request.emit == "ltoir" or holds_text(code, name)):
+            yield f"{SHOWN}package folders"
+
+
+def includes_itself(inputs: Inputs, site: Site) -> bool:
+    """Whether the source may have found itself in memory under its name, which leaves no trace."""
+    request, _, copies = inputs
+    quoted = re.compile(rf'[<"/]{re.escape(os.path.basename(site.origin))}[>"]')
+    texts = [request.source, *request.options, *(copy.text for copy in copies.values())]
+    return not site.shown_origin.startswith("/") and any(map(quoted.search, texts))

@@ -7,8 +7,7 @@ from kcache.model.request import Compiler, Job
 from kcache.tools.includes import conditions
 from kcache.tools.includes.replay import File
 from kcache.tools.includes.trace import Trace
-from kcache.tools.line_paths import line_directive
-from kcache.tools.nvrtc import advice, legacy, options, spelling
+from kcache.tools.nvrtc import advice, legacy, lookups, options
 from kcache.tools.nvrtc.library import Nvrtc
 from kcache.tools.nvrtc.lookups import derive
 from kcache.tools.nvrtc.pch.cache import Shelf
@@ -16,6 +15,7 @@ from kcache.tools.nvrtc.pch.heap import Heap
 from kcache.tools.nvrtc.self_test import tracking_works
 from kcache.tools.nvrtc.session import Result, Session
 from kcache.tools.observed_library import ObservedLibrary
+from kcache.tools.source_paths import line_directive
 from kcache.tools.tool import Features, Product, Terms
 from kcache.util.errors import (
     InternalError,
@@ -76,9 +76,11 @@ class NvrtcRunner:
             return product
         includes, copies = derive(result.trace, request)
         inputs, code = Inputs(request, includes, copies), result.ptx or binary
-        kinds = [*spelling.conditions(inputs, job.site, code, result.log)]
-        kinds += sorted(set(spelling.for_packages(_package_headers(result.trace), request, code)))
-        if spelling.includes_itself(inputs, job.site):
+        kinds = [*lookups.condition_kinds(inputs, job.site, code, result.log)]
+        kinds += sorted(
+            set(lookups.condition_kinds_for_packages(_package_headers(result.trace), request, code))
+        )
+        if lookups.includes_itself(inputs, job.site):
             kinds.append("source name")
         inputs = inputs._replace(includes=conditions.added(includes, kinds, job.site))
         includes = legacy.cleared(inputs, binary, job.compiler.identity)

@@ -1,13 +1,17 @@
 """NVRTC behind the seam for tools."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
 
 from kcache.model.entry import Entry
-from kcache.model.request import Compiler, Job, Request, Site
+from kcache.model.request import NO_FOLDER, Compiler, Job, Request, Site, digest_of
 from kcache.tools import library_identity
 from kcache.tools.includes.replay import Read, Replay
-from kcache.tools.nvrtc import canonical, legacy, options
+from kcache.tools.nvrtc import legacy, options
+from kcache.tools.source_paths import without_line_path
 from kcache.tools.tool import KEEP_MEMORY_MAPPED, Call, Cost, Parsed, Runner, Tool
+from kcache.util import text
+from kcache.util.errors import Cause, Uncacheable, UsageError
 
 NAME = "nvrtc"
 
@@ -32,7 +36,7 @@ class NvrtcTool:
         return options.is_recordable(option)
 
     def job(self, call: Call) -> Job:
-        return canonical.job(call)
+        return _canonical_job(call)
 
     def needs_linking(self, request: Request) -> bool:
         return options.is_relocatable(request.options, request.emit)
@@ -58,3 +62,50 @@ class NvrtcTool:
 
 
 TOOL: Tool = NvrtcTool()
+
+
+def _canonical_job(call: Call) -> Job:
+    name = call.name
+    source, line = _source(call.source, name)
+    in_memory = sorted((k, text.canonical_string(v, k)) for k, v in call.headers.items())
+    if any(key.startswith("/") for key, _ in in_memory):
+        problem = "an in-memory header needs a relative name, such as 'config.h'"
+        raise Uncacheable(Cause.HEADER_NAME, problem)
+    if call.binaries:
+        raise UsageError("NVRTC takes no binary input")
+    expressions = tuple(sorted(set(call.name_expressions)))
+    _check_text(*expressions, *call.headers)
+    canonical, site = _options_and_site(tuple(call.options), call.emit, call.site, bool(in_memory))
+    site = site._replace(line=line) if line else site
+    if options.is_relocatable(canonical, call.emit) and not (site.file or site.name):
+        # Modules that are linked together need names of their own.
+        unique = digest_of(("name", part) for part in (source, *canonical))[:16]
+        site = site._replace(name=f"{NO_FOLDER}/{unique}.cu")
+    debug = options.embeds_paths(canonical)
+    paths = (site.file or site.name, site.line, site.cwd, *site.search) if debug else ()
+    request = Request(source, canonical, call.arch, call.emit, expressions, tuple(in_memory), paths)
+    return Job(request, site, name, call.compiler, call.hints)
+
+
+@lru_cache(64)  # a program's kernels mostly have the same ones
+def _options_and_site(
+    given: tuple[str, ...], emit: str, site: Site, has_headers_in_memory: bool
+) -> tuple[tuple[str, ...], Site]:
+    canonical = options.parse(given).options
+    _check_text(*canonical, site.origin, site.cwd, site.line, *site.search)
+    if emit == "ltoir":  # which implies this option
+        canonical = tuple(option for option in canonical if option != options.LTO)
+    is_named_below_cwd = site.name.startswith(f"{site.cwd}/")
+    uses_cwd = has_headers_in_memory or is_named_below_cwd or options.may_use_cwd(canonical)
+    return canonical, site if uses_cwd else site._replace(cwd="")
+
+
+def _check_text(*words: str) -> None:
+    for word in words:
+        if b"\0" in text.checked(word, repr(word)):
+            raise UsageError(f"{word!r} holds a NUL character")
+
+
+@lru_cache(2)  # so that the cells of a matrix share one copy of their source
+def _source(source: str, name: str) -> tuple[str, str]:
+    return without_line_path(text.canonical_string(source, name))

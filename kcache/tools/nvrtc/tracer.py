@@ -14,8 +14,7 @@ from typing import Any
 
 from kcache.model.request import Site
 from kcache.tools.includes.trace import BEACON, Trace
-from kcache.tools.nvrtc.interpose import interpose, libc
-from kcache.tools.nvrtc.library import Nvrtc
+from kcache.tools.nvrtc.library import Nvrtc, interpose, libc
 from kcache.util import text
 
 _STATUS_BYTES = 120  # of a `struct stat`: all its fields, on x86-64 and on AArch64

@@ -12,8 +12,7 @@ import mmap
 import os
 from ctypes import CFUNCTYPE, c_int, c_long, c_size_t, c_void_p
 
-from kcache.tools.nvrtc.interpose import interpose, libc
-from kcache.tools.nvrtc.library import Nvrtc
+from kcache.tools.nvrtc.library import Nvrtc, interpose, libc
 
 _SIZE = 512 << 20  # of address space; CUB fills 180 MB
 _ADDRESS = 1 << 38  # far from all that Linux places by itself, even with 39 bits of address

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from kcache.model.request import Hints, Job, Request, Site, digest_of
 from kcache.tools.includes.replay import folder_of
-from kcache.tools.line_paths import line_directive
+from kcache.tools.source_paths import line_directive
 from kcache.tools.tool import Cost
 
 # A backslash or its trigraph may join a line to the next, so comments with either are not skipped.

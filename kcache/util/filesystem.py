@@ -1,0 +1,71 @@
+"""File-system helpers: private folders, atomic replacement and in-memory files."""
+
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import IO
+
+CACHEDIR_TAG = (
+    b"Signature: 8a477f597d28d172789f06886806bc55\n# This folder is a cache made by kcache.\n"
+)
+
+
+def temporary_parent() -> str:
+    return os.path.abspath(os.environ.get("TMPDIR") or "/tmp")
+
+
+def private_folder(parent: str, make: bool = True) -> str:
+    """The user's folder in a place that all can write to. Empty if someone else has its name."""
+    path = os.path.join(parent, f"kcache-{os.geteuid()}")
+    if make:
+        with suppress(OSError):
+            os.mkdir(path, 0o700)
+    return path if is_private(path) else ""
+
+
+def is_private(path: str) -> bool:
+    with suppress(OSError):
+        status = os.lstat(path)
+        return (status.st_uid, status.st_mode & ~stat.S_ISGID) == (
+            os.geteuid(),
+            stat.S_IFDIR | 0o700,
+        )
+    return False
+
+
+def is_private_file(fd: int) -> bool:
+    status = os.fstat(fd)
+    return (status.st_uid, status.st_mode) == (os.geteuid(), stat.S_IFREG | 0o600)
+
+
+@contextmanager
+def replacing(path: str) -> Iterator[IO[bytes]]:
+    import shutil  # only now, since a hit imports this module too
+
+    target = os.path.realpath(path)
+    temporary = f"{os.path.dirname(target)}/.kcache-{os.urandom(6).hex()}"
+    try:
+        with open(temporary, "xb") as file:
+            yield file
+        with suppress(FileNotFoundError):
+            shutil.copymode(target, temporary)
+        os.replace(temporary, target)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, path) from None
+    finally:
+        with suppress(OSError):
+            os.unlink(temporary)
+
+
+_CLOSE_ON_EXEC = 1
+
+
+def memory_file(name: str) -> int:
+    """Return the descriptor of a new one. conda's Python has no `os.memfd_create`."""
+    import ctypes
+
+    fd: int = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), _CLOSE_ON_EXEC)
+    if fd < 0:
+        raise OSError(ctypes.get_errno(), "can't make a file in memory")
+    return fd
