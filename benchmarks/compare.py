@@ -177,9 +177,9 @@ class Benchmark:
             outcomes = cache.warm(source, arch=arch)
         items = sources.items(settings.load(), registry.Profiles().profile, [source], arch)
         plain = [
-            (request.source, [*(f"-I{d}" for d in site.search), *request.options, f"-arch={arch}"],
+            (request.source, [*(f"-I{d}" for d in where.search), *request.options, f"-arch={arch}"],
              request.name_expressions, outcome.binary)
-            for ((request, site, *_), _), outcome in zip(items, outcomes, strict=True)
+            for ((request, where, *_), _), outcome in zip(items, outcomes, strict=True)
             if request.emit == "cubin"
         ]  # fmt: skip
         (path := self.folder / f"{name}.pickle").write_bytes(pickle.dumps(plain))

@@ -13,12 +13,12 @@ from typing import TYPE_CHECKING, Any, Self
 import kcache
 from kcache import settings
 from kcache.cache.lookup import Stores
-from kcache.cache.reporter import Witness
-from kcache.cache.resolver import SERVICE_MODULE, Engine
+from kcache.cache.reporter import Reporter
+from kcache.cache.resolver import SERVICE_MODULE, Resolver
 from kcache.clients import registry
 from kcache.ipc import run_state
 from kcache.ipc.connection import Connection
-from kcache.ipc.messages import Cluster, Outlook
+from kcache.ipc.messages import Cluster, SpeculationContext
 from kcache.model.client import Profile
 from kcache.settings import Settings
 from kcache.util import logs
@@ -36,7 +36,7 @@ if TYPE_CHECKING:  # imported where they are used, so that a program pays only f
     from kcache.inputs.sources import Source
 
 
-class Parts:
+class Components:
     """What a cache is made of. This is the one place where they are put together."""
 
     def __init__(self, chosen: Settings, on_behalf_of: int = 0) -> None:
@@ -46,18 +46,22 @@ class Parts:
         self.settings, self.client = chosen, client
         self.stores = Stores(chosen.dir, chosen.layers, warnings)
         service = Connection(SERVICE_MODULE, run_state.launcher(), chosen.dir, on_behalf_of)
-        witness = Witness(self.stores.own, client)
+        reporter = Reporter(self.stores.own, client)
         if path := os.environ.get(run_state.RECORDING):
-            witness.record_into(path)
-        self.engine = Engine(chosen, self.stores, service, warnings, witness, self._outlook)
+            reporter.record_into(path)
+        self.resolver = Resolver(
+            chosen, self.stores, service, warnings, reporter, self._speculation
+        )
 
-    def _outlook(self) -> Outlook | None:
+    def _speculation(self) -> SpeculationContext | None:
         if not self.settings.look_ahead:
             return None
         known = self.client.known_profiles()
-        likely = {name for profile in known for name, *_ in profile.hints.likely_openings}
+        likely = {name for profile in known for name, *_ in profile.hints.pch_seeds}
         modules = tuple(sorted(likely & sys.modules.keys()))
-        return Outlook(self.stores.ledger.program, known, run_state.recordings(), modules)
+        return SpeculationContext(
+            self.stores.usage_log.program, known, run_state.recordings(), modules
+        )
 
     def current_profile(self, tool: str, library: str = "", /) -> Profile:
         """With the compiler that is installed now, and with its headers read anew if it is new."""
@@ -85,12 +89,12 @@ class Cache:
         chosen = settings.load(
             dir=directory, layers=layers, remote=remote, frozen=frozen, timeout=timeout, pch=pch
         )
-        self._parts = Parts(chosen)
-        weakref.finalize(self, self._parts.engine.leave_service)
+        self._components = Components(chosen)
+        weakref.finalize(self, self._components.resolver.leave_service)
 
     @property
     def directory(self) -> str:
-        return self._parts.settings.dir
+        return self._components.settings.dir
 
     def build(
         self,
@@ -120,7 +124,7 @@ class Cache:
     ) -> list[Outcome]:
         """Store the kernels of manifests and recordings. One that is not stored has failed."""
         if not check:
-            self._parts.engine.start_if_cold()
+            self._components.resolver.start_if_cold()
         from kcache.inputs.recording.journal import Journal
         from kcache.store import pins
 
@@ -128,16 +132,18 @@ class Cache:
             pins.check_name(pin)
             if check:
                 raise UsageError("a check changes nothing, so it can't pin")
-        wanted: list[Source] = [*sources, *[Journal(self._parts.stores.own)] * misses]
-        gaps, parts = logs.Gaps(strict), self._parts
+        wanted: list[Source] = [*sources, *[Journal(self._components.stores.own)] * misses]
+        deployment, components = logs.DeploymentWarnings(strict), self._components
         if from_store is not False:
-            from kcache.admin.from_store import recipes
+            from kcache.admin.from_store import specs
 
             pattern = None if from_store is True else from_store
-            wanted += recipes(parts.stores, parts.current_profile, pattern, used_within, gaps)
+            wanted += specs(
+                components.stores, components.current_profile, pattern, used_within, deployment
+            )
         elif used_within is not None:
             raise UsageError("--used-within chooses among the store's entries; add --from-store")
-        batch = self._batch(wanted or ["."], arch, include, gaps, progress)
+        batch = self._batch(wanted or ["."], arch, include, deployment, progress)
         if check:
             return batch.check()
         cluster = Cluster(scheduler, os.urandom(8).hex(), registry.FINDER) if scheduler else None
@@ -148,16 +154,18 @@ class Cache:
         sources: Sequence[Source],
         arch: str | Sequence[str],
         include: Sequence[PathLike],
-        gaps: logs.Gaps | None,
+        deployment: logs.DeploymentWarnings | None,
         progress: Progress | None,
     ) -> Batch:
         from kcache.cache.batch import Batch
         from kcache.inputs.sources import items, with_extras
 
-        parts = self._parts
-        found = items(parts.settings, parts.current_profile, sources, arch, include, gaps)
-        found = with_extras(found, parts.current_profile) if gaps else found
-        return Batch(parts.engine, found, gaps, progress)
+        components = self._components
+        found = items(
+            components.settings, components.current_profile, sources, arch, include, deployment
+        )
+        found = with_extras(found, components.current_profile) if deployment else found
+        return Batch(components.resolver, found, deployment, progress)
 
     def load(
         self,
@@ -198,24 +206,24 @@ class Cache:
     def _loader(self) -> Loader:
         from kcache.clients.library.loader import Loader
 
-        return Loader(self._parts.engine, self._parts.current_profile)
+        return Loader(self._components.resolver, self._components.current_profile)
 
     def install(self, record: PathLike | None = None) -> None:
         """From here on, CuPy compiles through this cache, and its kernels are added to `record`."""
         from kcache.clients.cupy import patches
 
         if record is not None:
-            from kcache.inputs.recording import records
+            from kcache.inputs.recording import jsonl
 
-            records.tidy(path := os.path.abspath(record))
-            atexit.register(records.tidy_if_possible, path)
-            self._parts.engine.witness.record_into(path)
-        patches.install(self._parts.engine, self._parts.client)
+            jsonl.compact(path := os.path.abspath(record))
+            atexit.register(jsonl.compact_if_possible, path)
+            self._components.resolver.reporter.record_into(path)
+        patches.install(self._components.resolver, self._components.client)
         _kept["installed"] = self
 
     def close(self) -> None:
         """Leave the compile service and write the use counts. This also happens at exit."""
-        self._parts.engine.close()
+        self._components.resolver.close()
 
     def __enter__(self) -> Self:
         return self
@@ -258,5 +266,5 @@ def lease(
     from kcache.clients.library.device import number
 
     if limit is None:
-        limit = _default_cache()._parts.settings.max_leases
+        limit = _default_cache()._components.settings.max_leases
     return leases.lease(number(device), limit, exclusive, timeout)

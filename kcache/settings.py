@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from kcache.model import targets
-from kcache.tools.pch_folder import Kept
+from kcache.tools.pch_folder import PchFolder
 from kcache.util import caller, filesystem, text, units
 from kcache.util.errors import UsageError, suggestion
 
@@ -30,10 +30,10 @@ class Settings(NamedTuple):
     origins: Mapping[str, str]  # by setting: "argument", a variable, the file or "default"
 
     @property
-    def kept(self) -> Kept:
+    def pch_folder(self) -> PchFolder:
         """The user's precompiled headers. With no home folder there are none."""
         store = _in_home("XDG_CACHE_HOME", "~/.cache")
-        return Kept(store and f"{store}-headers", self.header_cache_size)
+        return PchFolder(store and f"{store}-headers", self.header_cache_size)
 
 
 def config_file() -> str:

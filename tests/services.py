@@ -4,18 +4,20 @@ import json
 from contextlib import closing, contextmanager
 from types import SimpleNamespace
 
-from kcache.ipc.messages import Verb
-from kcache.service.main import Builder
+from kcache.ipc.messages import MessageType
+from kcache.service.main import Service
 from kcache.service.workers import Workers
 
 
 @contextmanager
 def service_in_this_process():
     """Yields a function from a job and an order to the head of the reply. It has one slot."""
-    with closing(Builder(Workers())) as builder:
+    with closing(Service(Workers())) as builder:
 
-        def get(job, order, check=lambda: None):
-            head = json.loads(json.dumps({"job": job.to_json(), "order": order._asdict()}))
-            return builder.handle(Verb.GET, head, b"", SimpleNamespace(cpus=[0], check=check))[0]
+        def get(job, options, check=lambda: None):
+            head = json.loads(json.dumps({"job": job.to_json(), "order": options._asdict()}))
+            return builder.handle(
+                MessageType.GET, head, b"", SimpleNamespace(cpus=[0], check=check)
+            )[0]
 
         yield get

@@ -139,7 +139,7 @@ class Project:
     def services(self):
         return _started_as("kcache.service.main", self.store)
 
-    def desks(self):
+    def proxies(self):
         return _started_as("kcache.clients.native.proxy", self.store)
 
     def hosts(self):

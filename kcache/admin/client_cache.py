@@ -14,7 +14,7 @@ from kcache.store.eviction import Pruned
 from kcache.util.errors import UsageError
 
 
-class File(NamedTuple):
+class CachedFile(NamedTuple):
     """One of the client's files. It keeps no record of use, so the file's own times stand in."""
 
     last_used: float
@@ -22,7 +22,7 @@ class File(NamedTuple):
     path: str
 
 
-def files(cache: OwnCache) -> list[File]:
+def files(cache: OwnCache) -> list[CachedFile]:
     """Only regular files that are named as the client names them, least recently used first."""
     found = []
     with suppress(FileNotFoundError, NotADirectoryError), os.scandir(cache.folder) as listing:
@@ -31,7 +31,7 @@ def files(cache: OwnCache) -> list[File]:
                 if re.fullmatch(cache.names, child.name) and child.is_file(follow_symlinks=False):
                     status = child.stat()
                     used = max(status.st_atime, status.st_mtime)
-                    found.append(File(used, status.st_size, child.path))
+                    found.append(CachedFile(used, status.st_size, child.path))
     return sorted(found)
 
 
@@ -48,7 +48,7 @@ def prune(
     criteria: Criteria,
     settings: Settings,
     dry_run: bool,
-    report: Callable[[File], None],
+    report: Callable[[CachedFile], None],
 ) -> Pruned:
     if criteria.stale or criteria.unpin:
         raise UsageError("--stale and --unpin are about the store, so not for --cupy-cache")

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from kcache.admin import client_cache
 from kcache.cache.lookup import Stores
-from kcache.cache.resolver import Engine
+from kcache.cache.resolver import Resolver
 from kcache.inputs.kernel import DEFAULT_TOOL
 from kcache.model.client import Client
 from kcache.model.reasons import Finding, Health
@@ -16,7 +16,7 @@ from kcache.settings import Settings
 from kcache.store.files import Store
 from kcache.store.index import Index
 from kcache.tools import tool
-from kcache.tools.pch_folder import Kept
+from kcache.tools.pch_folder import PchFolder
 from kcache.tools.tool import Call
 from kcache.util import driver, filesystem, units
 from kcache.util.errors import (
@@ -38,13 +38,13 @@ _TRACKED = {
 }
 
 
-def examine(settings: Settings, engine: Engine, client: Client) -> list[Finding]:
+def examine(settings: Settings, resolver: Resolver, client: Client) -> list[Finding]:
     return [
-        *_store(engine.stores.own, settings.max_size),
-        *_layers(engine.stores),
-        *_kept_headers(settings.kept),
+        *_store(resolver.stores.own, settings.max_size),
+        *_layers(resolver.stores),
+        *_pch_folder(settings.pch_folder),
         *_remote(settings),
-        *_compilers(engine, client),
+        *_compilers(resolver, client),
         *_own_cache(client, settings.max_size),
         *_gpus(client),
     ]
@@ -104,9 +104,9 @@ def _layers(stores: Stores) -> Iterator[Finding]:
             yield Finding("layer", FAULT, detail, "correct KCACHE_LAYERS")
 
 
-def _kept_headers(kept: Kept) -> Iterator[Finding]:
-    if os.path.lexists(kept.folder) and not filesystem.is_private(kept.folder):
-        detail = f"{kept.folder} is not yours alone, so no precompiled header is kept"
+def _pch_folder(pch_folder: PchFolder) -> Iterator[Finding]:
+    if os.path.lexists(pch_folder.folder) and not filesystem.is_private(pch_folder.folder):
+        detail = f"{pch_folder.folder} is not yours alone, so no precompiled header is kept"
         yield Finding("kept", NOTE, detail, "remove it, or give it the mode 700")
 
 
@@ -123,14 +123,14 @@ def _remote(settings: Settings) -> Iterator[Finding]:
             )
 
 
-def _compilers(engine: Engine, client: Client) -> Iterator[Finding]:
+def _compilers(resolver: Resolver, client: Client) -> Iterator[Finding]:
     try:
         for name, title in _TOOLS.items():
             if not (compiler := client.profile(name).compiler).missing:
-                yield from _compiler(engine, compiler, title)
+                yield from _compiler(resolver, compiler, title)
                 continue
             problem, _, remedy = compiler.missing.partition("; ")
-            if name == DEFAULT_TOOL and (engine.stores.are_empty() or not client.version):
+            if name == DEFAULT_TOOL and (resolver.stores.are_empty() or not client.version):
                 yield Finding(title, FAULT, problem, remedy)
                 return
             yield Finding(title, NOTE, f"{problem}; {_ON_TRUST}", remedy)
@@ -142,12 +142,12 @@ def _compilers(engine: Engine, client: Client) -> Iterator[Finding]:
         yield from client.findings()
 
 
-def _compiler(engine: Engine, compiler: Compiler, title: str) -> Iterator[Finding]:
+def _compiler(resolver: Resolver, compiler: Compiler, title: str) -> Iterator[Finding]:
     """A program may well do without any but NVRTC, so their troubles are only notes."""
     trouble = FAULT if compiler.tool == DEFAULT_TOOL else NOTE
     try:
         tool.named(compiler.tool).job(Call(compiler, "doctor", "", (), "sm_90", "cubin"))
-        features, slots = engine.prepare(compiler)
+        features, slots = resolver.prepare(compiler)
     except (NoCompilerError, UsageError) as error:
         yield Finding(title, trouble, str(error), INSTALL_HINT if trouble is FAULT else None)
         return

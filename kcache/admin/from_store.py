@@ -7,26 +7,26 @@ from collections import Counter
 from kcache.admin import queries
 from kcache.admin.inspection import unknown_tool
 from kcache.cache.lookup import Stores
-from kcache.inputs.kernel import Recipe
+from kcache.inputs.kernel import KernelSpec
 from kcache.model import targets
 from kcache.model.client import FindProfile
 from kcache.model.entry import Entry
-from kcache.model.request import Site
+from kcache.model.request import IncludeContext
 from kcache.store.files import DIGEST
 from kcache.store.index import Filter, matching
 from kcache.tools import tool
 from kcache.util import units
 from kcache.util.errors import DamagedError, KcacheError
-from kcache.util.logs import Gaps
+from kcache.util.logs import DeploymentWarnings
 
 
-def recipes(
+def specs(
     stores: Stores,
     find_profile: FindProfile,
     pattern: str | None,
     used_within: float | str | None,
-    gaps: Gaps,
-) -> list[Recipe]:
+    deployment: DeploymentWarnings,
+) -> list[KernelSpec]:
     """Each is for the place where its entry was last used."""
     where = matching(pattern)
     if used_within is not None:
@@ -37,13 +37,13 @@ def recipes(
         try:
             entry = stores.by_root[row.store].read(row.address)
             if entry and entry.emit != targets.ADDED:  # a link's steps come with the link
-                found.append(_recipe(entry, row.site or entry.built.site, stores, find_profile))
+                found.append(_spec(entry, row.context or entry.built.context, stores, find_profile))
         except _Skipped as reason:
             skipped[str(reason)] += 1
         except (DamagedError, OSError):
             skipped["damaged; run `kcache verify --repair`"] += 1
     for why, number in skipped.items():
-        gaps.warn(f"leaving out {units.count(number, 'entry')}: {why}")
+        deployment.warn(f"leaving out {units.count(number, 'entry')}: {why}")
     if not found:
         raise KcacheError("the store has no such entry to build; `kcache list` shows what there is")
     return found
@@ -53,21 +53,26 @@ class _Skipped(Exception):
     """An entry can't be built again here."""
 
 
-def _recipe(entry: Entry, site: Site, stores: Stores, find_profile: FindProfile) -> Recipe:
+def _spec(
+    entry: Entry, context: IncludeContext, stores: Stores, find_profile: FindProfile
+) -> KernelSpec:
     if not tool.exists(entry.tool):
         raise _Skipped(unknown_tool(entry))
-    request, site = entry.inputs.request, find_profile(entry.tool, site.library).moved_here(site)
-    if gone := _unseen(entry, site):
+    request, context = (
+        entry.inputs.request,
+        find_profile(entry.tool, context.library).moved_here(context),
+    )
+    if gone := _invisible_path(entry, context):
         raise _Skipped(f"{gone} can't be seen from here")
     parts = []
     for name, digest, output in entry.built.parts:
         made = (store.read(address) for store in stores for address in store.candidates(digest))
         if not (part := DIGEST.fullmatch(digest) and next(filter(None, made), None)):
             raise _Skipped("a part of a link is gone")
-        parts.append((name, _recipe(part, part.built.site, stores, find_profile), output))
-    return Recipe(
+        parts.append((name, _spec(part, part.built.context, stores, find_profile), output))
+    return KernelSpec(
         request.source,
-        site,
+        context,
         entry.name,
         request.options,
         request.name_expressions,
@@ -84,9 +89,9 @@ def _recipe(entry: Entry, site: Site, stores: Stores, find_profile: FindProfile)
     )
 
 
-def _unseen(entry: Entry, site: Site) -> str:
+def _invisible_path(entry: Entry, context: IncludeContext) -> str:
     """A folder of the user's that is gone, along with a header that the entry has read."""
-    folders = [*site.own_folders, *[os.path.dirname(site.file)] * bool(site.file)]
+    folders = [*context.own_folders, *[os.path.dirname(context.file)] * bool(context.file)]
     gone = [folder for folder in folders if not os.path.isdir(folder)]
     were_read = [copy.path for copy in entry.inputs.copies.values()]
     return gone[0] if gone and not all(map(os.path.exists, were_read)) else ""

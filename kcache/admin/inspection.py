@@ -15,8 +15,8 @@ from kcache.inputs import source_versions
 from kcache.model.client import Client
 from kcache.model.entry import SOURCE, Entry
 from kcache.model.reasons import Change, Reason, State
-from kcache.model.request import Compiler, Job, Site, content_digest
-from kcache.store.index import Filter, Row, equal, matching, named, site_with_name, starting
+from kcache.model.request import Compiler, IncludeContext, Job, content_digest
+from kcache.store.index import Filter, Row, context_with_name, equal, matching, named, starting
 from kcache.tools import tool
 from kcache.tools.includes.replay import folder_of
 from kcache.tools.source_paths import without_line_path
@@ -85,14 +85,16 @@ class Inspector:
             latest.setdefault(_variant(inspection), inspection)
         return list(latest.values())
 
-    def _rows_of_file(self, file: str, source: str | None, may_guess: bool) -> list[Row]:
+    def _rows_of_file(self, file: str, source: str | None, may_match_by_name: bool) -> list[Row]:
         paths = {file, os.path.normpath(file), os.path.realpath(file)}
         filters = [equal("file", path) for path in paths]
         if source is not None:
             filters.append(equal("source", _digest(source)))
         rows = {(row.store, row.key): row for where in filters for row in self._rows(where)}
         stem = os.path.splitext(os.path.basename(file))[0]
-        if not rows and source is not None and may_guess:  # moved and edited, or given as a string
+        if (
+            not rows and source is not None and may_match_by_name
+        ):  # moved and edited, or given as a string
             return [row for row in self._rows(named(stem)) if not self._includes(row, file)]
         return sorted(rows.values(), key=lambda row: -row.last_used)
 
@@ -117,8 +119,12 @@ class Inspector:
                 return os.path.realpath(line) == real
             return bool(line) and os.path.normpath(file).endswith(f"/{os.path.normpath(line)}")
 
-        rows = self._rows(site_with_name(os.path.basename(file)))
-        return [row for row in rows if row.site and not row.site.file and names_it(row.site.line)]
+        rows = self._rows(context_with_name(os.path.basename(file)))
+        return [
+            row
+            for row in rows
+            if row.context and not row.context.file and names_it(row.context.line)
+        ]
 
     def _rows_of_key(self, prefix: str) -> list[Row]:
         rows = self._rows(starting("key", prefix)) if prefix else []
@@ -140,41 +146,41 @@ class Inspector:
                 note = unknown_tool(entry)
                 self._warnings.once(f"can't judge some entries: {note}", "unknown tool")
                 return Inspection(row, entry, State.UNKNOWN, [], note)
-            site = row.site or entry.built.site
-            return self._compare(row, entry, site._replace(file=file or site.file), diffs)
+            context = row.context or entry.built.context
+            return self._compare(row, entry, context._replace(file=file or context.file), diffs)
         except (DamagedError, OSError) as error:
             return Inspection(
                 row, None, State.UNKNOWN, [], f"damaged ({error}); run `kcache verify --repair`"
             )
 
-    def _compare(self, row: Row, entry: Entry, site: Site, diffs: bool) -> Inspection:
-        if site.file and not os.access(folder_of(site.file) or "/", os.X_OK):
+    def _compare(self, row: Row, entry: Entry, context: IncludeContext, diffs: bool) -> Inspection:
+        if context.file and not os.access(folder_of(context.file) or "/", os.X_OK):
             return Inspection(
-                row, entry, State.UNKNOWN, [], f"can't see {folder_of(site.file)} from here"
+                row, entry, State.UNKNOWN, [], f"can't see {folder_of(context.file)} from here"
             )
         request, changes = entry.inputs.request, []
         try:
-            request = replace(request, source=_source_in(site.file)) if site.file else request
+            request = replace(request, source=_source_in(context.file)) if context.file else request
         except UsageError as error:
-            if os.path.isfile(site.file) and not os.access(site.file, os.R_OK):
+            if os.path.isfile(context.file) and not os.access(context.file, os.R_OK):
                 return Inspection(row, entry, State.UNKNOWN, [], str(error))
             changes.append(
-                Change(Reason.SOURCE, comparison.shown(site.file), "is gone, or is not text")
+                Change(Reason.SOURCE, comparison.shown(context.file), "is gone, or is not text")
             )
-        here, stores = self._compiler(entry.tool, site.library), self._stores
-        job = Job(request, site, entry.name, here)
+        here, stores = self._compiler(entry.tool, context.library), self._stores
+        job = Job(request, context, entry.name, here)
         if request != entry.inputs.request or not stores.match(entry, job):
             changes += comparison.changes(entry, job, stores.checker, diffs)
         if here.missing:
-            return _on_trust(row, entry, changes, bool(self._client.version) and not site.client)
+            return _on_trust(row, entry, changes, bool(self._client.version) and not context.client)
         if here.identity != entry.compiler:
             note = f"the compiler here is not {entry.compiler}"
             return Inspection(row, entry, State.UNKNOWN, changes, note)
         if any(change.kind is Reason.HEADER for change in changes) and (
-            hidden := _unseen(entry, site)
+            hidden := _invisible_path(entry, context)
         ):
             return Inspection(row, entry, State.UNKNOWN, [], f"can't see {hidden} from here")
-        outdated = list(_outdated(entry, site, diffs))
+        outdated = list(_outdated(entry, context, diffs))
         state = State.STALE if changes or outdated else State.FRESH
         return Inspection(row, entry, state, [*outdated, *changes], would_hit=not changes)
 
@@ -192,21 +198,25 @@ def _compiler(client: Client, tool: str, library: str) -> Compiler:
 
 def _on_trust(row: Row, entry: Entry, changes: list[Change], can_be_used: bool) -> Inspection:
     """This may as well be a machine that only looks after the store, so it never says stale."""
-    note = f"no {os.path.basename(entry.built.site.library) or entry.compiler.split()[0]} here"
+    note = f"no {os.path.basename(entry.built.context.library) or entry.compiler.split()[0]} here"
     if changes or not can_be_used:
         return Inspection(row, entry, State.UNKNOWN, changes, note)
     note += ", so it is used on trust: your headers match, and the compiler's are not checked"
     return Inspection(row, entry, State.FRESH, [], note, would_hit=True)
 
 
-def _outdated(entry: Entry, site: Site, diffs: bool) -> Iterator[Change]:
+def _outdated(entry: Entry, context: IncludeContext, diffs: bool) -> Iterator[Change]:
     """Why its program may ask for another source now: a package or the `#line` file has changed."""
-    yield from source_versions.upgrades(site.stamps)
+    yield from source_versions.upgrades(context.versions)
     # A hit reads no source file, so the file's stamp may be known only from the build.
-    known = [stamp for stamp in (*site.stamps, *entry.built.site.stamps) if stamp.kind == "file"]
-    if site.file or not (site.line and known):
+    known = [
+        dependency
+        for dependency in (*context.versions, *entry.built.context.versions)
+        if dependency.kind == "file"
+    ]
+    if context.file or not (context.line and known):
         return
-    path = site.line if site.line.startswith("/") else known[0].path
+    path = context.line if context.line.startswith("/") else known[0].path
     if (now := source_versions.of_file(path)) and now.version != known[0].version:
         source, content = _LINE_NUMBER.sub("", entry.inputs.request.source), text.read(path)
         if source.strip() not in content:  # or the edit was to another part of the file
@@ -225,19 +235,19 @@ def only_entry(found: list[Inspection], subject: str) -> Entry:
         raise UsageError(f"-o takes one entry, and {subject} has several; give a key:{listed}")
     if best[0].entry is None:
         raise KcacheError(f"{subject} is {best[0].note}")
-    if best[0].entry.refused:
+    if best[0].entry.failed:
         raise KcacheError(f"the compiler refused {subject}, so there is no binary; see --log")
     return best[0].entry
 
 
-def _unseen(entry: Entry, site: Site) -> str:
+def _invisible_path(entry: Entry, context: IncludeContext) -> str:
     """A folder or header that the entry may rest on, and that is hidden or gone."""
     paths = [copy.path for copy in entry.inputs.copies.values()]
     for path in paths:
         if os.path.exists(path) and not os.access(path, os.R_OK):
             return path
-    for folder in site.search:
-        unused = folder in entry.built.site.own_folders and not any(
+    for folder in context.search:
+        unused = folder in entry.built.context.own_folders and not any(
             p.startswith(folder) for p in paths
         )
         if not unused and not os.access(folder, os.X_OK):
@@ -264,7 +274,7 @@ def header_tree(entry: Entry) -> Iterator[tuple[int, str]]:
     left = {number for number in copies if includes.headers[number].digest}
 
     def below(number: int, source: str, depth: int) -> Iterator[tuple[int, str]]:
-        origin = includes.headers[number].neighbour if number != SOURCE else SOURCE
+        origin = includes.headers[number].same_folder if number != SOURCE else SOURCE
         for spelling in _INCLUDE.findall(source):
             asked = [x for x in includes.lookups if x.spelling == spelling and x.found != number]
             nearest = min(

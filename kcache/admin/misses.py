@@ -8,10 +8,10 @@ from functools import cache
 from typing import NamedTuple
 
 from kcache.cache.lookup import Stores
-from kcache.inputs.recording import journal, records
+from kcache.inputs.recording import journal, jsonl
 from kcache.inputs.recording.journal import Journal
-from kcache.inputs.recording.reader import LineReader
-from kcache.inputs.recording.records import Line
+from kcache.inputs.recording.jsonl import Record
+from kcache.inputs.recording.reader import RecordReader
 from kcache.inputs.sources import resolved
 from kcache.model.client import Client
 from kcache.model.reasons import Miss, State, Status
@@ -30,23 +30,23 @@ class Missed(NamedTuple):
     defines: tuple[str, ...] = ()
 
 
-def as_kept(lines: Iterable[Line]) -> list[Missed]:
-    return [_missed(line) for line in lines]
+def as_kept(records: Iterable[Record]) -> list[Missed]:
+    return [_missed(record) for record in records]
 
 
 def find(stores: Stores, client: Client, subject: str | None, arch: Sequence[str]) -> list[Missed]:
     """Those of a pattern for names, of a source file, or in a copy of a journal. Or else all."""
     if subject and _is_a_copy(subject):
         path = os.path.abspath(subject)
-        lines = journal.merged(records.read(path))
+        records = journal.merged(jsonl.read(path))
     else:
-        path, lines = (own := Journal(stores.own)).path, own.lines()
+        path, records = (own := Journal(stores.own)).path, own.records()
         if subject is not None:
             is_file = os.path.isfile(subject)
-            lines = [*filter(_from_file(subject, path) if is_file else _named(subject), lines)]
+            records = [*filter(_from_file(subject, path) if is_file else _named(subject), records)]
     wanted = [target for word in arch for target in resolved(word)]
-    lines = [line for line in lines if not wanted or line.get("target") in wanted]
-    return _judged(lines, path, stores, client) if lines else []
+    records = [record for record in records if not wanted or record.get("target") in wanted]
+    return _judged(records, path, stores, client) if records else []
 
 
 def journals(stores: Stores, subject: str | None) -> list[str]:
@@ -56,45 +56,49 @@ def journals(stores: Stores, subject: str | None) -> list[str]:
 
 def _is_a_copy(subject: str) -> bool:
     """A mistyped name must not look like a journal with no misses."""
-    return subject.endswith(".jsonl") or records.is_recording(subject)
+    return subject.endswith(".jsonl") or jsonl.is_recording(subject)
 
 
-def _judged(lines: Iterable[Line], path: str, stores: Stores, client: Client) -> list[Missed]:
-    reader, find_profile = LineReader(path), cache(client.profile)
+def _judged(records: Iterable[Record], path: str, stores: Stores, client: Client) -> list[Missed]:
+    reader, find_profile = RecordReader(path), cache(client.profile)
 
-    def state(line: Line) -> Status | State:
+    def state(record: Record) -> Status | State:
         with suppress(UsageError, NoCompilerError):
-            if "source" in line and line.get("target"):
-                job = reader.recipe(line).job(find_profile, line["target"])
+            if "source" in record and record.get("target"):
+                job = reader.spec(record).job(find_profile, record["target"])
                 if stores.find(stores.completed(job) or job):
                     return Status.BUILT
                 return State.UNKNOWN if job.compiler.missing else Status.MISSING
         return State.UNKNOWN
 
-    return [_missed(line)._replace(state=state(line)) for line in lines]
+    return [_missed(record)._replace(state=state(record)) for record in records]
 
 
-def _missed(line: Line) -> Missed:
-    name, arch, count = line.get("name", "kernel"), line.get("target", ""), line.get("count", 1)
-    defines = tuple(option[2:] for option in line.get("options", ()) if option.startswith("-D"))
-    return Missed(name, arch, journal.why(line), count, line["time"], defines=defines)
+def _missed(record: Record) -> Missed:
+    name, arch, count = (
+        record.get("name", "kernel"),
+        record.get("target", ""),
+        record.get("count", 1),
+    )
+    defines = tuple(option[2:] for option in record.get("options", ()) if option.startswith("-D"))
+    return Missed(name, arch, journal.why(record), count, record["time"], defines=defines)
 
 
-def _named(pattern: str) -> Callable[[Line], bool]:
+def _named(pattern: str) -> Callable[[Record], bool]:
     """As a pattern chooses entries: a part of a name, or a glob."""
 
-    def matches(line: Line) -> bool:
-        name = line.get("name", "")
+    def matches(record: Record) -> bool:
+        name = record.get("name", "")
         globs = (pattern, f"{pattern}@*")
         return pattern.lower() in name.lower() or any(fnmatch.fnmatchcase(name, g) for g in globs)
 
     return matches
 
 
-def _from_file(file: str, journal_path: str) -> Callable[[Line], bool]:
-    reader = LineReader(journal_path)
-    return lambda line: (
-        os.path.realpath(file) in (os.path.realpath(p) for p, _ in reader.files(line))
+def _from_file(file: str, journal_path: str) -> Callable[[Record], bool]:
+    reader = RecordReader(journal_path)
+    return lambda record: (
+        os.path.realpath(file) in (os.path.realpath(p) for p, _ in reader.files(record))
     )
 
 

@@ -20,7 +20,7 @@ from kcache.util import text
 from kcache.util.errors import KcacheError, UsageError
 
 
-class Wanted:
+class MissingBuilds:
     """Works out which builds of a file are wanted, and looks them up."""
 
     def __init__(self, settings: Settings, stores: Stores, client: Client) -> None:
@@ -28,7 +28,7 @@ class Wanted:
         self._stores = stores
         self._client = client
 
-    def lacking(self, changes: Kernel, latest: Entry | None) -> list[Missed]:
+    def find(self, changes: Kernel, latest: Entry | None) -> list[Missed]:
         """The latest build as `changes` alter it. With none, the nearest manifest's builds."""
         if not os.path.isfile(changes.source):
             if changes.options or changes.include:
@@ -53,9 +53,9 @@ class Wanted:
         ]
 
     def _changed(self, entry: Entry, changes: Kernel) -> Kernel:
-        request, site, profile = (
+        request, context, profile = (
             entry.inputs.request,
-            entry.built.site,
+            entry.built.context,
             self._client.profile(entry.tool),
         )
         kept = list(request.options)
@@ -68,7 +68,7 @@ class Wanted:
         return replace(
             changes,
             arch=changes.arch or entry.arch,
-            include=[*added, *(folder for folder in site.own_folders if folder not in added)],
+            include=[*added, *(folder for folder in context.own_folders if folder not in added)],
             options=[*(o for o in kept if o.partition("=")[0] not in replaced), *changes.options],
             name_expressions=request.name_expressions,
             headers=dict(request.headers),
@@ -87,4 +87,4 @@ class Wanted:
 
 def _is_file(job: Job, path: PathLike) -> bool:
     """A recording's kernels mostly have none."""
-    return os.path.exists(job.site.file) and os.path.samefile(job.site.file, path)
+    return os.path.exists(job.context.file) and os.path.samefile(job.context.file, path)

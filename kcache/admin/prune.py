@@ -50,7 +50,7 @@ def prune(
         released = {*unpin, *(pins.read_all(store) if everything else ())}
         pruner = Pruner(index, sorted(released), dry_run, report)
         pruner.begin()
-        old_misses = Journal(store).tend(0 if everything else age, dry_run)
+        old_misses = Journal(store).prune(0 if everything else age, dry_run)
         if everything:
             pruner.remove()
         if age is not None:
@@ -61,6 +61,8 @@ def prune(
             pruner.remove(down_to=size)
         pruned = pruner.finish()
     limits = [settings.header_cache_size, 0 if everything else criteria.max_size]
-    kept = settings.kept._replace(limit=min(limit for limit in limits if limit is not None))
-    headers, size = kept.trim(age, dry_run)
+    pch_folder = settings.pch_folder._replace(
+        limit=min(limit for limit in limits if limit is not None)
+    )
+    headers, size = pch_folder.trim(age, dry_run)
     return replace(pruned, misses=old_misses, headers=headers, header_bytes=size)

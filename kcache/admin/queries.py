@@ -39,11 +39,11 @@ def select(stores: Stores, where: Filter, order: str, limit: int | None) -> Iter
     return heapq.merge(*each, key=attrgetter(ORDERS[order]), reverse=descending)
 
 
-def is_refusal(row: Row) -> bool:
+def is_compile_error(row: Row) -> bool:
     """The index does not say, since earlier releases write to it too. So this asks the file."""
     with suppress(OSError):
         path = Store(row.store).path(row.address)
-        return entryfile.is_refusal(text.read_regular(path, 1024, start_only=True)[0])
+        return entryfile.is_compile_error(text.read_regular(path, 1024, start_only=True)[0])
     return False
 
 
@@ -96,8 +96,8 @@ def statistics(store: Store) -> Statistics:
         by_reason(usage.BYPASS),
         by_reason(usage.CAUSE),
         max(0, round(saved, 3)),
-        int(counters.get(usage.GUESSES_BUILT, 0)),
-        int(counters.get(usage.GUESSES_USED, 0)),
+        int(counters.get(usage.SPECULATIVE_BUILT, 0)),
+        int(counters.get(usage.SPECULATIVE_USED, 0)),
         _by_client(by_reason),
     )
 

@@ -5,14 +5,14 @@ from typing import NamedTuple
 
 from kcache.admin import queries
 from kcache.cache.batch import Batch, Outcome
-from kcache.cache.resolver import Engine
+from kcache.cache.resolver import Resolver
 from kcache.inputs import sources
 from kcache.model import targets
 from kcache.model.client import Client
 from kcache.model.reasons import State, Status
 from kcache.settings import Settings
 from kcache.util import driver
-from kcache.util.logs import Gaps
+from kcache.util.logs import DeploymentWarnings
 
 
 class Recorded(NamedTuple):
@@ -27,13 +27,18 @@ class Recorded(NamedTuple):
 
 
 def kernels(
-    settings: Settings, engine: Engine, client: Client, path: str, arch: Sequence[str], gaps: Gaps
+    settings: Settings,
+    resolver: Resolver,
+    client: Client,
+    path: str,
+    arch: Sequence[str],
+    deployment: DeploymentWarnings,
 ) -> list[Recorded]:
     """With no target given and no GPU, for those that the store has."""
     if not (arch or settings.arch or driver.gpus()):
-        numbers = {targets.number(target) for target in queries.targets_in(engine.stores)} - {0}
+        numbers = {targets.number(target) for target in queries.targets_in(resolver.stores)} - {0}
         settings = settings._replace(arch=tuple(f"sm_{number}" for number in sorted(numbers)))
-    items = sources.items(settings, client.profile, [path], arch, gaps=gaps)
-    (batch := Batch(engine, items, gaps, None)).check()
-    found = (Recorded(items[n].recipe.package, o) for n, o in sorted(batch.outcomes.items()))
+    items = sources.items(settings, client.profile, [path], arch, deployment=deployment)
+    (batch := Batch(resolver, items, deployment, None)).check()
+    found = (Recorded(items[n].spec.package, o) for n, o in sorted(batch.outcomes.items()))
     return sorted(found, key=lambda kernel: kernel.package)

@@ -9,12 +9,12 @@ from functools import cache, partial
 
 from kcache.admin import queries
 from kcache.admin.inspection import unknown_tool
-from kcache.cache.resolver import Engine
+from kcache.cache.resolver import Resolver
 from kcache.clients.library import load_check
 from kcache.ipc.connection import Cancel
 from kcache.model.client import Client, Profile, profile_if_installed
 from kcache.model.entry import Entry
-from kcache.model.request import Job, Site, short_name
+from kcache.model.request import IncludeContext, Job, short_name
 from kcache.store import integrity, pins
 from kcache.store.files import Address
 from kcache.store.index import Index
@@ -52,9 +52,9 @@ class Verified:
 class Verifier:
     """One pass over the store. Layers are left out, since they are not ours to repair."""
 
-    def __init__(self, engine: Engine, client: Client, repair: bool) -> None:
-        self._engine = engine
-        self._stores = engine.stores
+    def __init__(self, resolver: Resolver, client: Client, repair: bool) -> None:
+        self._resolver = resolver
+        self._stores = resolver.stores
         self._profile = cache(partial(profile_if_installed, client))
         self._repair = repair
         self._result = Verified()
@@ -71,11 +71,13 @@ class Verifier:
                 self._try_load(entry)
             if rebuild and not tool.exists(entry.tool):
                 result.unchecked[f"not rebuilt: {unknown_tool(entry)}"] += 1
-            elif rebuild and (profile := self._profile(entry.tool, entry.built.site.library)):
+            elif rebuild and (profile := self._profile(entry.tool, entry.built.context.library)):
                 self._rebuilds.append((entry, threads.submit(self._rebuild, entry, profile)))
                 self._collect(leave=_REBUILDS_WAITING)
             elif rebuild:
-                compiler = os.path.basename(entry.built.site.library) or entry.compiler.split()[0]
+                compiler = (
+                    os.path.basename(entry.built.context.library) or entry.compiler.split()[0]
+                )
                 result.unchecked[f"not rebuilt: there is no {compiler} here"] += 1
 
         try:
@@ -103,28 +105,30 @@ class Verifier:
         if entry.compiler != profile.compiler.identity:
             raise CannotCheck(f"built by {short_name(entry.compiler)}, another compiler")
         request, includes, copies = entry.inputs
-        job = Job(request, profile.moved_here(entry.built.site), entry.name, profile.compiler)
-        if tool.of(job).doubt(entry, job):
+        job = Job(request, profile.moved_here(entry.built.context), entry.name, profile.compiler)
+        if tool.of(job).legacy_fault(entry, job):
             raise CannotCheck("an earlier kcache may have got it wrong, so it is never used")
         if entry.is_legacy and entry.tool == "nvrtc":
-            job = job._replace(site=_as_0_2_0_compiled_it(job.site))
+            job = job._replace(context=_as_0_2_0_compiled_it(job.context))
         with tempfile.TemporaryDirectory(prefix="kcache-verify-") as folder:
-            stand_ins = {}
+            substitutes = {}
             for number, copy in copies.items():
-                stand_ins[copy.path] = f"{folder}/{includes.headers[number].twin:d}"
-                with open(stand_ins[copy.path], "wb") as file:
+                substitutes[copy.path] = f"{folder}/{includes.headers[number].same_file:d}"
+                with open(substitutes[copy.path], "wb") as file:
                     file.write(text.encode(copy.text))
                 # gcc takes equal files of the same age for one.
-                os.utime(stand_ins[copy.path], (0, includes.headers[number].twin))
+                os.utime(substitutes[copy.path], (0, includes.headers[number].same_file))
             if any(
-                self._stores.checker.replay(job.compiler, job.site, stand_ins).mismatches(includes)
+                self._stores.checker.replay(job.compiler, job.context, substitutes).mismatches(
+                    includes
+                )
             ):
                 raise CannotCheck("the toolkit's headers here differ")
-            again = self._engine.try_compile(job, stand_ins, self._cancel)
-        if again.refused == entry.refused and not binaries.same_code(again.binary, entry.binary):
+            again = self._resolver.compile_only(job, substitutes, self._cancel)
+        if again.failed == entry.failed and not binaries.same_code(again.binary, entry.binary):
             if entry.emit == "ltoir":
                 raise CannotCheck("LTO IR differs from one compile to the next")
-            moved = set(entry.built.site.toolkit) - set(job.site.toolkit)
+            moved = set(entry.built.context.toolkit) - set(job.context.toolkit)
             if any(binaries.holds_text(entry.binary, folder) for folder in moved):
                 raise CannotCheck("it holds paths of the toolkit, which is elsewhere here")
         return again
@@ -140,7 +144,7 @@ class Verifier:
                 self._found(entry, f"does not compile again: {error}", repaired=False)
             else:
                 self._result.rebuilt += 1
-                if again.refused and not entry.refused:
+                if again.failed and not entry.failed:
                     self._found(entry, f"does not compile again:\n{again.log}", repaired=False)
                 elif not binaries.same_code(again.binary, entry.binary):
                     repaired = self._repair and self._replace(entry, again)
@@ -164,6 +168,6 @@ class Verifier:
         self._result.problems.append(found)
 
 
-def _as_0_2_0_compiled_it(site: Site) -> Site:
+def _as_0_2_0_compiled_it(context: IncludeContext) -> IncludeContext:
     """Earlier releases told NVRTC the source's absolute path, and gave it its name by a `#line`."""
-    return site._replace(line=site.called, spellings=((site.origin, site.origin),))
+    return context._replace(line=context.called, spellings=((context.origin, context.origin),))

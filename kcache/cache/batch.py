@@ -8,7 +8,7 @@ from typing import Any
 
 from kcache.cache import schedule
 from kcache.cache.lookup import Answer
-from kcache.cache.resolver import Engine
+from kcache.cache.resolver import Resolver
 from kcache.inputs.sources import Item
 from kcache.ipc.connection import Cancel
 from kcache.ipc.messages import Cluster, Priority
@@ -22,7 +22,7 @@ from kcache.tools.source_paths import relocated
 from kcache.tools.tool import Precompile
 from kcache.util import units
 from kcache.util.errors import CompileError, KcacheError, UnknownTargetError
-from kcache.util.logs import Gaps
+from kcache.util.logs import DeploymentWarnings
 from kcache.util.threads import in_threads
 
 
@@ -59,14 +59,18 @@ class Batch:
     """One `build` or `warm`. Only `warm` has `gaps`, and fails a kernel that is in no store."""
 
     def __init__(
-        self, engine: Engine, items: Sequence[Item], gaps: Gaps | None, progress: Progress | None
+        self,
+        resolver: Resolver,
+        items: Sequence[Item],
+        deployment: DeploymentWarnings | None,
+        progress: Progress | None,
     ) -> None:
-        self._engine = engine
-        self._stores = engine.stores
+        self._resolver = resolver
+        self._stores = resolver.stores
         self._jobs = [item.job for item in items]
-        self._recipes = [item.recipe for item in items]
-        self._gaps = gaps
-        self._must_store = gaps is not None
+        self._specs = [item.spec for item in items]
+        self._deployment = deployment
+        self._must_store = deployment is not None
         self._progress = progress
         self._cancel = Cancel()
         self.outcomes: dict[int, Outcome] = {}  # by the number of the item
@@ -80,7 +84,7 @@ class Batch:
         for wave in self._waves():
             looked_up.update(wave)
             for number in wave:
-                if outdated := self._recipes[number].outdated:
+                if outdated := self._specs[number].outdated:
                     self._finish(number, Status.STALE, Miss(Reason.PACKAGE, outdated))
                 else:
                     self._answered(number, self._stores.find(self._jobs[number]))
@@ -89,7 +93,7 @@ class Batch:
             miss = self._explained(self._jobs[number]) if number in looked_up else _WITHOUT_A_PART
             status = Status.STALE if miss.kind.is_staleness else Status.MISSING
             self._finish(number, status, miss)
-        self._report_gaps()
+        self._warn_of_incomplete_deployment()
         return self._in_order()
 
     def run(
@@ -105,14 +109,14 @@ class Batch:
         finally:
             self._cancel.set()
             if cluster and self._has_compiled:
-                self._engine.release(cluster)
+                self._resolver.release(cluster)
         self._leave_out_what_has_no_compiler(self._missing())
         for number in self._missing():
             error = (
                 f"{self._jobs[number].name} can't be linked, since {_WITHOUT_A_PART.explanation}"
             )
             self._finish(number, Status.FAILED, None, error=error)
-        self._report_gaps()
+        self._warn_of_incomplete_deployment()
         if pin is not None and all(outcome.stored for outcome in self.outcomes.values()):
             self._pin(pin)
         return self._in_order()
@@ -120,7 +124,9 @@ class Batch:
     def _waves(self) -> Iterator[list[int]]:
         """First the compiles, and then each link once its parts are in a store."""
         # Another client brings its own compiler, so no other build's entry would serve it.
-        self._leave_out_what_has_no_compiler([n for n, x in enumerate(self._jobs) if x.site.client])
+        self._leave_out_what_has_no_compiler(
+            [n for n, x in enumerate(self._jobs) if x.context.client]
+        )
         links = {number for number in self._missing() if self._jobs[number].parts}
         yield [number for number in self._missing() if number not in links]
         while wave := [n for n in sorted(links) if self._complete(n)]:
@@ -134,9 +140,9 @@ class Batch:
 
     def _look_up(self, wave: list[int]) -> None:
         for number in wave:
-            self._answered(number, self._engine.find(self._jobs[number]))
-        if self._engine.has_remote and (missing := self._missing(wave)):
-            fetch = partial(self._engine.fetch, cancel=self._cancel)
+            self._answered(number, self._resolver.find(self._jobs[number]))
+        if self._resolver.has_remote and (missing := self._missing(wave)):
+            fetch = partial(self._resolver.fetch, cancel=self._cancel)
             # The first goes alone, or every thread would start a service and read the headers.
             self._answered(missing[0], fetch(self._jobs[missing[0]]))
             fetches = {n: partial(fetch, self._jobs[n]) for n in missing[1:]}
@@ -146,7 +152,7 @@ class Batch:
         """The driver can do CuPy's links, and another client can compile for itself."""
         for number in numbers:
             job = self._jobs[number]
-            if job.compiler.missing and (job.parts or job.site.client):
+            if job.compiler.missing and (job.parts or job.context.client):
                 self._left_out[number] = job.compiler.missing
 
     def _explained(self, job: Job) -> Miss:
@@ -154,22 +160,22 @@ class Batch:
 
         return nearest.miss(self._stores, job)
 
-    def _report_gaps(self) -> None:
-        if self._gaps is None:
+    def _warn_of_incomplete_deployment(self) -> None:
+        if self._deployment is None:
             return
         for number, outcome in sorted(self.outcomes.items()):
-            if outcome.refused and self._recipes[number].verdict is Verdict.UNTRIED:
-                self._gaps.warn(
+            if outcome.refused and self._specs[number].verdict is Verdict.UNTRIED:
+                self._deployment.warn(
                     f"the compiler refuses {outcome.name}, which a program missed; it would now"
                     f" get the same answer:\n{outcome.log.rstrip()}"
                 )
-        listed = (n for n in sorted(self._left_out) if not self._recipes[n].is_extra)
-        alike = Counter((self._jobs[n].site.client, self._left_out[n]) for n in listed)
+        listed = (n for n in sorted(self._left_out) if not self._specs[n].is_extra)
+        alike = Counter((self._jobs[n].context.client, self._left_out[n]) for n in listed)
         for (client, why), number in alike.items():
             what = f"{units.count(number, 'kernel')} of {client} can't be built"
             what = what if client else f"the driver will have to do {units.count(number, 'link')}"
-            self._gaps.warn(f"{what}: {why}")
-        self._gaps.raise_if_strict()
+            self._deployment.warn(f"{what}: {why}")
+        self._deployment.raise_if_strict()
 
     def _missing(self, among: Iterable[int] | None = None) -> list[int]:
         numbers = range(len(self._jobs)) if among is None else among
@@ -177,11 +183,11 @@ class Batch:
 
     def _compile(self, missing: list[int], slots: int | None, cluster: Cluster | None) -> None:
         self._has_compiled = True
-        engine, by_compiler = self._engine, defaultdict(list)
+        resolver, by_compiler = self._resolver, defaultdict(list)
         for number in missing:
             by_compiler[self._jobs[number].compiler].append(number)
         for compiler in by_compiler:
-            engine.start(compiler)
+            resolver.start(compiler)
         # Explained before anything is built, or a job would be compared with its own batch.
         misses = {number: self._explained(self._jobs[number]) for number in missing}
 
@@ -189,12 +195,12 @@ class Batch:
             number: int, miss: Miss, precompile: Precompile
         ) -> Answer | tuple[Miss, KcacheError]:
             there = _for(self._jobs[number], cluster)
-            order = {"priority": Priority.BATCH, "slots": slots, "cluster": there, "remote": ""}
-            order |= {"precompile": precompile, "stores_refusal": self._may_be_refused(number)}
+            options = {"priority": Priority.BATCH, "slots": slots, "cluster": there, "remote": ""}
+            options |= {"precompile": precompile, "stores_errors": self._may_fail(number)}
             try:
-                return engine.build(self._jobs[number], self._cancel, miss=miss, **order)
+                return resolver.build(self._jobs[number], self._cancel, miss=miss, **options)
             except (CompileError, UnknownTargetError) as error:
-                if isinstance(error, UnknownTargetError) and not self._jobs[number].site.client:
+                if isinstance(error, UnknownTargetError) and not self._jobs[number].context.client:
                     raise
                 return miss, error
 
@@ -209,8 +215,8 @@ class Batch:
         slots = slots or min(filter(None, suitable), default=1)
         missing = self._missing(missing)
         jobs, why = [self._jobs[n] for n in missing], [misses[n] for n in missing]
-        costs = schedule.costs(jobs, why, engine.may_precompile)
-        steps = schedule.plan(costs, slots, engine.keeps_headers)
+        costs = schedule.costs(jobs, why, resolver.may_precompile)
+        steps = schedule.plan(costs, slots, resolver.keeps_headers)
         in_threads(
             {missing[n]: partial(build, missing[n], why[n], way) for n, way in steps}, slots, finish
         )
@@ -220,30 +226,30 @@ class Batch:
         jobs = [self._jobs[number] for number in numbers]
         targets = sorted({job.request.arch for job in jobs})
         try:
-            return self._engine.prepare(compiler, targets, _for(jobs[0], cluster))[1]
+            return self._resolver.prepare(compiler, targets, _for(jobs[0], cluster))[1]
         except KcacheError as error:
-            if not all(self._jobs[n].site.client or self._recipes[n].is_extra for n in numbers):
+            if not all(self._jobs[n].context.client or self._specs[n].is_extra for n in numbers):
                 raise
             if not isinstance(error, UnknownTargetError):
                 self._left_out |= dict.fromkeys(numbers, str(error))
             return 0
 
-    def _may_be_refused(self, number: int) -> bool:
-        return self._recipes[number].verdict is not Verdict.COMPILED
+    def _may_fail(self, number: int) -> bool:
+        return self._specs[number].verdict is not Verdict.COMPILED
 
     def _answered(self, number: int, answer: Answer | None) -> None:
         if answer is None:
             return
         entry, job, built = answer.entry, self._jobs[number], answer.origin is Origin.COMPILER
-        log = relocated(entry.log, entry.built.site, job.site)
-        if entry.refused and not self._may_be_refused(number):
-            refusal = str(entry.refusal(job.name, log))
-            self._finish(number, Status.FAILED, answer.miss, error=refusal, refused=True)
+        log = relocated(entry.log, entry.built.context, job.context)
+        if entry.failed and not self._may_fail(number):
+            compile_error = str(entry.compile_error(job.name, log))
+            self._finish(number, Status.FAILED, answer.miss, error=compile_error, refused=True)
             return
         error = answer.unstored if self._must_store else None
         if answer.unstored and not error:
-            self._engine.warnings.once(answer.unstored, "unstored")
-        if self._must_store and not error and answer.watch is None:
+            self._resolver.warnings.once(answer.unstored, "unstored")
+        if self._must_store and not error and answer.freshness is None:
             error = f"a header of {entry.name} changed while it compiled; warm again"
         if answer.origin is not Origin.LAYER:
             self._in_store.append(entry)
@@ -259,14 +265,14 @@ class Batch:
             seconds=entry.built.seconds if built else 0,
             log=log,
             binary=entry.binary,
-            refused=entry.refused,
-            generated=job.is_generated or bool(job.site.client),
+            refused=entry.failed,
+            generated=job.is_generated or bool(job.context.client),
         )
 
     def _finish(self, number: int, status: Status, miss: Miss | None, **details: Any) -> None:
         job = self._jobs[number]
         self._keys.update(filter(None, [details.get("key")]))
-        if self._recipes[number].is_extra or (status is Status.FAILED and job.site.client):
+        if self._specs[number].is_extra or (status is Status.FAILED and job.context.client):
             self._left_out[number] = details.get("error") or ""
             return
         if miss:
@@ -283,7 +289,7 @@ class Batch:
     def _pin(self, name: str) -> None:
         store = self._stores.own
         if any(outcome.origin is Origin.LAYER for outcome in self.outcomes.values()):
-            self._engine.warnings.once("a pin can't protect entries in a layer; pin them there")
+            self._resolver.warnings.once("a pin can't protect entries in a layer; pin them there")
         try:
             with pins.lock(store):
                 pins.write(store, name, self._keys)
@@ -297,4 +303,4 @@ class Batch:
 
 
 def _for(job: Job, cluster: Cluster | None) -> Cluster | None:
-    return cluster and cluster._replace(library=job.site.library)
+    return cluster and cluster._replace(library=job.context.library)

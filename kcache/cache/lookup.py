@@ -10,10 +10,10 @@ from kcache.model.entry import Entry
 from kcache.model.reasons import Miss, Origin
 from kcache.model.request import Job
 from kcache.store.files import Address, Store
-from kcache.store.usage import Ledger
+from kcache.store.usage import UsageLog
 from kcache.tools import tool
 from kcache.tools.includes.checker import Checker
-from kcache.tools.includes.replay import Watch
+from kcache.tools.includes.replay import Freshness
 from kcache.util.errors import DamagedError
 from kcache.util.logs import Warnings
 
@@ -25,7 +25,7 @@ class Answer(NamedTuple):
 
     entry: Entry
     origin: Origin
-    watch: Watch | None = None  # None if it is out of date already
+    freshness: Freshness | None = None  # None if it is out of date already
     miss: Miss | None = None  # why it was compiled
     unstored: str | None = None  # why it is in no store
 
@@ -37,7 +37,7 @@ class Stores:
         self.own = Store(directory)
         others = {path: Store(path, is_layer=True) for path in layers if path != directory}
         self.by_root = {directory: self.own} | others  # in the order in which they are searched
-        self.ledger = Ledger(self.own)
+        self.usage_log = UsageLog(self.own)
         self.checker = Checker()
         self._warnings = warnings
 
@@ -53,9 +53,9 @@ class Stores:
         if job.compiler.missing:
             candidates = self._preferred_first(candidates)
         for store, entry in candidates:
-            if watch := self.match(entry, job):
+            if freshness := self.match(entry, job):
                 log.debug("%s: hit %.12s in %s", job.name, entry.key, store.root)
-                return Answer(entry, Origin.LAYER if store.is_layer else Origin.STORE, watch)
+                return Answer(entry, Origin.LAYER if store.is_layer else Origin.STORE, freshness)
         log.debug("%s: request %.12s has no fresh entry", job.name, job.request.digest)
         return None
 
@@ -78,16 +78,16 @@ class Stores:
         """A link with its inputs, if its parts are all here."""
         made = {}
         for name, part, output in job.parts:
-            if not (answer := self.find(part)) or answer.entry.refused:
+            if not (answer := self.find(part)) or answer.entry.failed:
                 return None
             made[name] = answer.entry.output(output)
         return job.with_inputs(made) if made else job
 
-    def match(self, entry: Entry, job: Job) -> Watch | None:
+    def match(self, entry: Entry, job: Job) -> Freshness | None:
         """Whether an entry of the job's request is still its answer, wherever it comes from."""
         with suppress(DamagedError):
             is_comparable = entry.includes_digest and job.compiler.made(entry.tool, entry.compiler)
-            if is_comparable and not tool.of(job).doubt(entry, job):
+            if is_comparable and not tool.of(job).legacy_fault(entry, job):
                 return self.checker.check(entry, job)
         return None
 
@@ -114,5 +114,5 @@ class Stores:
                 self.own.publish(Address.of(each), each.file)
             except OSError as error:
                 return f"can't write to the store {self.own.root}: {error.strerror}"
-            self.ledger.published(Address.of(each))
+            self.usage_log.published(Address.of(each))
         return None

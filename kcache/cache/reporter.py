@@ -16,13 +16,13 @@ from kcache.store.files import Store
 from kcache.util import caller
 
 if TYPE_CHECKING:
-    from kcache.inputs.recording.records import Line
+    from kcache.inputs.recording.jsonl import Record
     from kcache.inputs.recording.writer import Recorder
 
 _AUDIT = "`kcache run --audit -- COMMAND`"
 
 
-class Witness:
+class Reporter:
     """Never fails the program."""
 
     def __init__(self, store: Store, client: Client) -> None:
@@ -45,7 +45,7 @@ class Witness:
 
     def missed(self, job: Job, miss: Miss, verdict: Verdict) -> str:
         """Returns what to do about it."""
-        run_state.leave_mark(run_state.MISSED)
+        run_state.set_flag(run_state.MISSED)
         with suppress(Exception):
             return self._missed(job, miss, verdict)
         return self._remedy("")
@@ -59,30 +59,30 @@ class Witness:
         if obstacle:
             self.missed_for_good(job.name, miss, job.request.arch)
             return f"`kcache warm` can't build it, since {obstacle}. To store it, run {_AUDIT}."
-        path = self._journal(self._line(job, verdict), miss, job.request.arch)
+        path = self._journal(self._record(job, verdict), miss, job.request.arch)
         return f"{self._remedy(path)}\nTo find and build all misses in one run: {_AUDIT}"
 
     def missed_for_good(self, name: str, miss: Miss, target: str = "") -> None:
         """Notes a miss that `warm` can't build."""
-        run_state.leave_mark(run_state.MISSED)
+        run_state.set_flag(run_state.MISSED)
         with suppress(Exception):
             self._journal({"name": name}, miss, target)
 
-    def _line(self, job: Job, verdict: Verdict) -> "Line":
+    def _record(self, job: Job, verdict: Verdict) -> "Record":
         from kcache.inputs.recording import portable
-        from kcache.inputs.recording.writer import LineWriter
+        from kcache.inputs.recording.writer import RecordWriter
 
         home = "/"
         with suppress(OSError):
             home = caller.cwd()
-        line = LineWriter(self._client.profile, home, None).line(job, verdict)
-        return line | ({"home": home} if portable.relative_paths(line) else {})
+        record = RecordWriter(self._client.profile, home, None).record(job, verdict)
+        return record | ({"home": home} if portable.relative_paths(record) else {})
 
-    def _journal(self, line: "Line", miss: Miss, target: str) -> str:
+    def _journal(self, record: "Record", miss: Miss, target: str) -> str:
         from kcache.inputs.recording import journal
 
         added = journal.of_a_miss(miss, target, os.environ.get(run_state.AUDIT, ""))
-        return journal.Journal(self._store).add(added | {"cupy": self._client.version} | line)
+        return journal.Journal(self._store).add(added | {"cupy": self._client.version} | record)
 
     def _remedy(self, journal: str) -> str:
         store = f"--cache-dir {shlex.quote(self._store.root)}"

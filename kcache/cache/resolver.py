@@ -4,11 +4,18 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from kcache.cache.lookup import Answer, Stores
-from kcache.cache.reporter import Witness
+from kcache.cache.reporter import Reporter
 from kcache.inputs import source_versions
 from kcache.ipc import run_state
 from kcache.ipc.connection import Cancel, Connection, StuckError
-from kcache.ipc.messages import Cluster, Goal, Order, Outlook, Priority, Verb
+from kcache.ipc.messages import (
+    Cluster,
+    CompileOptions,
+    Goal,
+    MessageType,
+    Priority,
+    SpeculationContext,
+)
 from kcache.model import entryfile, targets
 from kcache.model.entry import Entry
 from kcache.model.reasons import Miss, Origin, Reason, Verdict
@@ -26,7 +33,7 @@ SERVICE_MODULE = "kcache.service.main"  # whose `main` is the other half, in the
 _CLUSTER_PATIENCE_SECONDS = 60
 
 
-class Engine:
+class Resolver:
     """Serves programs, batches and the library alike. Safe under threads and forks."""
 
     def __init__(
@@ -35,39 +42,41 @@ class Engine:
         stores: Stores,
         service: Connection,
         warnings: Warnings,
-        witness: Witness,
-        outlook: Callable[[], Outlook | None],
+        reporter: Reporter,
+        speculation: Callable[[], SpeculationContext | None],
     ) -> None:
         """`outlook` gives what the service needs to look ahead."""
-        self._outlook = outlook
+        self._speculation = speculation
         self._started = run_state.started()
         self.stores = stores
         self.warnings = warnings
-        self.witness = witness
+        self.reporter = reporter
         self.is_frozen = settings.frozen
         self._service = service
-        self._order = Order(
+        self._options = CompileOptions(
             settings.dir,
             layers=settings.layers,
             remote=settings.remote,
             remote_timeout=settings.remote_timeout,
             timeout=settings.timeout,
             precompile=None if settings.pch else Precompile.NEVER,
-            kept=settings.kept if settings.kept.folder and settings.kept.limit else None,
+            pch_folder=settings.pch_folder
+            if settings.pch_folder.folder and settings.pch_folder.limit
+            else None,
         )
 
     @property
     def has_remote(self) -> bool:
         """False too once it has failed, so that it costs a process only one wait."""
-        return bool(self._order.remote)
+        return bool(self._options.remote)
 
     @property
     def may_precompile(self) -> bool:
-        return self._order.precompile is None
+        return self._options.precompile is None
 
     @property
     def keeps_headers(self) -> bool:
-        return bool(self._order.kept and self._order.kept.fits_a_slow_one)
+        return bool(self._options.pch_folder and self._options.pch_folder.fits_a_large_pch)
 
     def get(
         self,
@@ -84,13 +93,13 @@ class Engine:
             check(answer.entry)
             answer = self._counted(job, answer, for_program=True)
         # Only a miss pays for reading the file that the source names.
-        stamped = job if answer and not answer.miss else source_versions.with_named_file(job)
+        versioned = job if answer and not answer.miss else source_versions.with_named_file(job)
         if not answer:
-            answer = self._after_miss(stamped, cancel, session)
+            answer = self._after_miss(versioned, cancel, session)
             check(answer.entry)
         if answer.miss:
-            self.witness.missed(stamped, answer.miss, answer.entry.verdict)
-        self.witness.asked(job, answer.entry.verdict)
+            self.reporter.missed(versioned, answer.miss, answer.entry.verdict)
+        self.reporter.asked(job, answer.entry.verdict)
         if answer.unstored:
             self.warnings.once(
                 f"{answer.unstored}; kernels will be compiled again next time", "unstored"
@@ -100,14 +109,14 @@ class Engine:
     def get_link(self, job: Job) -> Entry | None:
         """None if it is left to the driver, which may link even when the cache is frozen."""
         if job.compiler.missing and not (self.stores.find(job) or self.fetch(job)):
-            self.witness.asked(job, Verdict.COMPILED)  # `warm` may have a linker
+            self.reporter.asked(job, Verdict.COMPILED)  # `warm` may have a linker
             return None
         try:
             entry = self.get(job).entry
         except FrozenMissError:
-            run_state.leave_mark(run_state.MISSED_WHILE_FROZEN)
+            run_state.set_flag(run_state.MISSED_WHILE_FROZEN)
             return None
-        return None if entry.refused else entry
+        return None if entry.failed else entry
 
     def find(self, job: Job) -> Answer | None:
         """Look in the stores, and count a hit."""
@@ -116,16 +125,16 @@ class Engine:
 
     def _counted(self, job: Job, answer: Answer, for_program: bool) -> Answer:
         """The first use of a guess from this very run is the miss that it would have been."""
-        ledger, entry = self.stores.ledger, answer.entry
+        usage_log, entry = self.stores.usage_log, answer.entry
         _check_variables(entry)
-        if entry.built.guessed and (
+        if entry.built.speculative and (
             miss := speculative.take(self.stores.own, entry.request_digest)
         ):
-            ledger.guessed(was_used=True)
+            usage_log.speculated(was_used=True)
             if for_program and not self.is_frozen and entry.built.time > self._started:
-                ledger.missed(miss.kind, job.site.client)
+                usage_log.missed(miss.kind, job.context.client)
                 answer = answer._replace(miss=miss)
-        ledger.used(entry, job.site, hit=answer.miss is None and entry.emit != targets.ADDED)
+        usage_log.used(entry, job.context, hit=answer.miss is None and entry.emit != targets.ADDED)
         return answer
 
     def fetch(self, job: Job, cancel: Cancel | None = None) -> Answer | None:
@@ -135,23 +144,27 @@ class Engine:
         except (InternalError, NoCompilerError) as error:
             self.warnings.once(f"can't use the remote: {error}", "remote")
             return None
-        return answer if answer and answer.watch else None
+        return answer if answer and answer.freshness else None
 
     def build(self, job: Job, cancel: Cancel | None = None, **details: Any) -> Answer:
         """Have the service find or compile it. `details` are fields of its order."""
         _require(job.compiler)
         answer = self._ask(job, cancel, **details)
-        if answer and not answer.watch and not _is_first_hand(answer):
+        if answer and not answer.freshness and not _is_first_hand(answer):
             # The service reads a toolkit's headers only once, and they may have been upgraded.
             details |= {"goal": Goal.REBUILD, "precompile": Precompile.NEVER}
             answer = self._ask(job, cancel, **details)
         assert answer is not None
         return answer
 
-    def try_compile(self, job: Job, stand_ins: Mapping[str, str], cancel: Cancel) -> Entry:
+    def compile_only(self, job: Job, substitutes: Mapping[str, str], cancel: Cancel) -> Entry:
         """A plain compile that reads `stand_ins` for the user's headers, and is not stored."""
-        details = {"goal": Goal.TRIAL, "priority": Priority.BATCH, "precompile": Precompile.NEVER}
-        return self.build(job, cancel, stand_ins=stand_ins, **details).entry
+        details = {
+            "goal": Goal.COMPILE_ONLY,
+            "priority": Priority.BATCH,
+            "precompile": Precompile.NEVER,
+        }
+        return self.build(job, cancel, substitutes=substitutes, **details).entry
 
     def known_step(self, job: Job, cancel: Cancel) -> Entry | None:
         """Return the entry for a step of a link, if a store or the remote has it. It is no hit."""
@@ -160,53 +173,53 @@ class Engine:
 
     def try_step(self, job: Job, session: str, cancel: Cancel) -> Entry:
         """Have a worker add inputs to the link that it keeps open for the session."""
-        return self.build(job, cancel, goal=Goal.TRIAL, session=session).entry
+        return self.build(job, cancel, goal=Goal.COMPILE_ONLY, session=session).entry
 
     def _after_miss(self, job: Job, cancel: Cancel | None, session: str) -> Answer:
         if not (self.is_frozen or job.compiler.missing):
-            return self.build(job, cancel, outlook=self._outlook(), session=session)
+            return self.build(job, cancel, speculation=self._speculation(), session=session)
         if answer := self.fetch(job, cancel):
             return answer
         if not self.is_frozen:
             _require(job.compiler)
         from kcache.cache.explain import nearest
 
-        self.stores.ledger.missed(Reason.FROZEN, job.site.client)
-        self.witness.asked(job, Verdict.UNTRIED)
+        self.stores.usage_log.missed(Reason.FROZEN, job.context.client)
+        self.reporter.asked(job, Verdict.UNTRIED)
         miss = nearest.miss(self.stores, job, diffs=True)
-        remedy = self.witness.missed(job, miss, Verdict.UNTRIED)
+        remedy = self.reporter.missed(job, miss, Verdict.UNTRIED)
         raise FrozenMissError(
             f"kcache is frozen, and {job.name} for {job.request.arch} is not in"
             f" {self.stores.own.root}: {nearest.in_words(miss)}\n{remedy}"
         )
 
     def _ask(self, job: Job, cancel: Cancel | None, **details: Any) -> Answer | None:
-        order = self._order._replace(**details)
-        patience = 4 * order.remote_timeout if order.remote else 0
-        head = {"job": job.to_json(), "order": order._asdict()}
+        options = self._options._replace(**details)
+        patience = 4 * options.remote_timeout if options.remote else 0
+        head = {"job": job.to_json(), "order": options._asdict()}
         try:
-            reply, payload = self._service.ask(Verb.GET, head, cancel, patience)
+            reply, payload = self._service.ask(MessageType.GET, head, cancel, patience)
         except StuckError:
-            self._order = self._order._replace(remote="")  # its file system may be what hangs
+            self._options = self._options._replace(remote="")  # its file system may be what hangs
             raise
         if failure := reply["remote_failure"]:
             self.warnings.once(f"{failure}; compiling here instead", "remote")
-            self._order = self._order._replace(remote="")
+            self._options = self._options._replace(remote="")
         if not payload:
             return None
         entry, origin = entryfile.decode(payload), Origin(reply["origin"])
-        watch = None if order.goal is Goal.TRIAL else self.stores.match(entry, job)
+        freshness = None if options.goal is Goal.COMPILE_ONLY else self.stores.match(entry, job)
         miss = reply["miss"] and Miss.from_json(reply["miss"])
-        answer = Answer(entry, origin, watch, miss, reply["unstored"])
-        if watch:
-            return self._counted(job, answer, order.priority is Priority.PROGRAM)
+        answer = Answer(entry, origin, freshness, miss, reply["unstored"])
+        if freshness:
+            return self._counted(job, answer, options.priority is Priority.PROGRAM)
         _check_variables(entry)
         return answer
 
     def expect(self, target: str) -> None:
         """Have the service start on a program's recordings, before it asks for anything."""
-        order = self._order._replace(outlook=self._outlook())
-        self._service.tell(Verb.EXPECT, {"order": order._asdict(), "target": target})
+        options = self._options._replace(speculation=self._speculation())
+        self._service.tell(MessageType.EXPECT, {"order": options._asdict(), "target": target})
 
     def start_if_cold(self) -> None:
         """For a batch that has yet to be read. With no entry anywhere, it will need the service."""
@@ -216,7 +229,7 @@ class Engine:
     def start(self, compiler: Compiler) -> None:
         """Have the service load a compiler, while this process gets ready to use it."""
         if not compiler.missing:
-            self._service.tell(Verb.PREPARE, {"compiler": compiler._asdict(), "wait": False})
+            self._service.tell(MessageType.PREPARE, {"compiler": compiler._asdict(), "wait": False})
 
     def prepare(
         self, compiler: Compiler, targets: Sequence[str] = (), cluster: Cluster | None = None
@@ -225,11 +238,11 @@ class Engine:
         _require(compiler)
         head = {"compiler": compiler._asdict(), "targets": targets, "cluster": cluster}
         patience = _CLUSTER_PATIENCE_SECONDS if cluster else 0
-        reply, _ = self._service.ask(Verb.PREPARE, head, patience=patience)
+        reply, _ = self._service.ask(MessageType.PREPARE, head, patience=patience)
         return Features(**reply["features"]), reply["slots"]
 
     def release(self, cluster: Cluster) -> None:
-        self._service.tell(Verb.RELEASE, {"cluster": cluster})
+        self._service.tell(MessageType.RELEASE, {"cluster": cluster})
 
     def leave_service(self) -> None:
         """Compiles that are under way go on, and a later one starts the service again."""
@@ -237,7 +250,7 @@ class Engine:
 
     def close(self) -> None:
         self.leave_service()
-        self.stores.ledger.flush()
+        self.stores.usage_log.flush()
 
 
 def _require(compiler: Compiler) -> None:

@@ -11,7 +11,7 @@ from kcache.tools import tool
 from kcache.tools.tool import Cost, Precompile
 
 _SLOW_SECONDS = 1
-_MOST_KEPT = 4  # headers that a batch makes only for later runs, since each is large
+_MOST_FOR_LATER_RUNS = 4  # headers that a batch makes only for later runs, since each is large
 _MAKING, _USING = 1.3, 0.2  # what a precompiled header costs, where parsing its text costs 1
 
 
@@ -35,12 +35,12 @@ class _Group(NamedTuple):
 
 def costs(jobs: Sequence[Job], misses: Sequence[Miss], may_precompile: bool) -> list[Cost]:
     """The tools' guesses, raised to what earlier builds of the same source took."""
-    guesses = (tool.of(job).cost(job) for job in jobs)
+    estimates = (tool.of(job).cost(job) for job in jobs)
     return [
         cost._replace(
             seconds=max(cost.seconds, miss.seconds), group=cost.group if may_precompile else ""
         )
-        for cost, miss in zip(guesses, misses, strict=True)
+        for cost, miss in zip(estimates, misses, strict=True)
     ]
 
 
@@ -52,8 +52,8 @@ def plan(costs: Sequence[Cost], slots: int, keeps_headers: bool = False) -> list
     shared = _worth_a_header(groups, seconds, slots, cpu_weight=1)
     ways = _ways(costs, shared)
     slow = [members[0] for members, _ in groups if costs[members[0]].is_worth_keeping]
-    for number in slow[:_MOST_KEPT] if keeps_headers else ():
-        ways[number] = max(ways[number], Precompile.ASIDE)
+    for number in slow[:_MOST_FOR_LATER_RUNS] if keeps_headers else ():
+        ways[number] = max(ways[number], Precompile.INLINE)
     stage: dict[int, int] = {}
     for members, parse in shared:
         # The first member makes the header. The others go to the back, so that no worker sits
@@ -87,7 +87,7 @@ def _groups(costs: Sequence[Cost], order: Iterable[int]) -> list[_Group]:
 
 def _ways(costs: Sequence[Cost], shared: list[_Group]) -> list[Precompile]:
     sharing = {number for group in shared for number in group.members}
-    unshared = (Precompile.IF_KEPT if cost.group else Precompile.NEVER for cost in costs)
+    unshared = (Precompile.IF_CACHED if cost.group else Precompile.NEVER for cost in costs)
     return [Precompile.SHARED if n in sharing else way for n, way in enumerate(unshared)]
 
 

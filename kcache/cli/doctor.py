@@ -16,10 +16,10 @@ def command(
 ) -> int:
     """Check the store, compiler, GPUs and settings."""
     output = Output(as_json, quiet)
-    parts = shared.assemble(cache_dir)
-    chosen, client, engine = parts.settings, parts.client, parts.engine
-    with closing(engine):
-        findings = doctor.examine(chosen, engine, client)
+    components = shared.assemble(cache_dir)
+    chosen, client, resolver = components.settings, components.client, components.resolver
+    with closing(resolver):
+        findings = doctor.examine(chosen, resolver, client)
     nvrtc = profile_if_installed(client, DEFAULT_TOOL)
     findings.append(self_test.finding(chosen.clients, nvrtc.compiler.path if nvrtc else ""))
     for subject, status, detail, remedy in findings:

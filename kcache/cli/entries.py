@@ -52,8 +52,8 @@ def fields(inspection: Inspection, source: bool, log: bool) -> dict[str, Any]:
     request = entry.inputs.request
     return common | {
         "tool": entry.tool,
-        "file": entry.built.site.file or entry.built.site.line or None,
-        "refused": entry.refused,
+        "file": entry.built.context.file or entry.built.context.line or None,
+        "refused": entry.failed,
         "host": entry.built.host,
         "compile_seconds": entry.built.seconds,
         "precompiled_header": entry.built.pch,
@@ -80,12 +80,12 @@ def print_one(output: Output, inspection: Inspection) -> None:
     if entry is None:
         return
     built, request = entry.built, entry.inputs.request
-    output.field("  from", comparison.shown(built.site.file or built.site.line) or "a string")
+    output.field("  from", comparison.shown(built.context.file or built.context.line) or "a string")
     output.field(
         "  built", f"{_when(built.time)} on {built.host}, in {units.format_duration(built.seconds)}"
     )
     output.field("  used", f"{units.count(row.hits, 'hit')}, last {_when(row.last_used)}")
-    stored = "the compiler's refusal" if entry.refused else entry.emit
+    stored = "the compiler's refusal" if entry.failed else entry.emit
     output.field("  stored", f"{stored}, {units.format_size(row.size)}, in {row.store}")
     output.field("  compiler", entry.compiler)
     output.field("  options", " ".join(request.options) or "none")

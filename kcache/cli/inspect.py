@@ -6,8 +6,8 @@ from typing import Annotated
 
 from kcache.admin import misses as missed
 from kcache.admin.inspection import Inspector, only_entry
-from kcache.admin.missing_builds import Wanted
-from kcache.api import Parts
+from kcache.admin.missing_builds import MissingBuilds
+from kcache.api import Components
 from kcache.cli import entries, shared
 from kcache.cli import misses as shown_misses
 from kcache.cli.build import define_options
@@ -15,12 +15,12 @@ from kcache.cli.outcomes import tool_tag
 from kcache.cli.output import Output, one_line
 from kcache.cli.parameters import Argument, Option
 from kcache.inputs.kernel import Kernel
-from kcache.inputs.recording import records
+from kcache.inputs.recording import jsonl
 from kcache.model import targets
 from kcache.model.reasons import Status
 from kcache.util import units
 from kcache.util.errors import KcacheError, UsageError
-from kcache.util.logs import Gaps
+from kcache.util.logs import DeploymentWarnings
 
 
 def command(
@@ -56,28 +56,28 @@ def command(
     """
     output, chosen_targets = Output(as_json, quiet), targets.parse(arch or ())
     output.will_write(destination, subject or "")
-    parts = shared.assemble(cache_dir)
+    components = shared.assemble(cache_dir)
     needs_entry = bool(source or log or destination)
-    if misses or (subject and records.is_recording(subject)):
+    if misses or (subject and jsonl.is_recording(subject)):
         if needs_entry or define or include or option:
             raise UsageError("--source, --log, -o, -D, -I and --option are about one kernel")
         if misses:
-            return _show_misses(output, parts, subject, chosen_targets)
-        return _show_recording(output, parts, str(subject), chosen_targets)
+            return _show_misses(output, components, subject, chosen_targets)
+        return _show_recording(output, components, str(subject), chosen_targets)
     if subject is None:
         raise UsageError("name a key, a kernel, a source file or a recording, or give --misses")
 
     options = [*(option or ()), *define_options(define)]
     changes = Kernel(Path(subject), arch=chosen_targets, include=include or (), options=options)
-    found = Inspector(parts.stores, parts.client).inspect(subject, chosen_targets)
-    kept = missed.find(parts.stores, parts.client, subject, chosen_targets)
+    found = Inspector(components.stores, components.client).inspect(subject, chosen_targets)
+    kept = missed.find(components.stores, components.client, subject, chosen_targets)
     # One that was merely new, and is built by now, has nothing to add to its entry.
     kept = [each for each in kept if each.miss.cause or each.state is not Status.BUILT]
     if not found and (needs_entry or not kept):
         what = "was built from" if os.path.isfile(subject) else "has the key, name or file"
         raise KcacheError(f"no entry {what} {subject}; `kcache list` shows what there is")
-    wanted = Wanted(parts.settings, parts.stores, parts.client)
-    lacking = wanted.lacking(changes, found[0].entry if found else None)
+    builds = MissingBuilds(components.settings, components.stores, components.client)
+    lacking = builds.find(changes, found[0].entry if found else None)
     if destination:
         output.save(destination, only_entry(found, subject).binary)
     if as_json:
@@ -98,9 +98,11 @@ def command(
     return None
 
 
-def _show_misses(output: Output, parts: Parts, subject: str | None, arch: tuple[str, ...]) -> None:
-    found = missed.find(parts.stores, parts.client, subject, arch)
-    journals = missed.journals(parts.stores, subject)
+def _show_misses(
+    output: Output, components: Components, subject: str | None, arch: tuple[str, ...]
+) -> None:
+    found = missed.find(components.stores, components.client, subject, arch)
+    journals = missed.journals(components.stores, subject)
     output.result(entries=[], misses=list(map(shown_misses.fields, found)), journals=journals)
     if output.shows_text:
         shown_misses.print_by_cause(output, found)
@@ -111,11 +113,15 @@ def _show_misses(output: Output, parts: Parts, subject: str | None, arch: tuple[
         output.line("`kcache warm --misses` builds them, and so does `kcache warm JOURNAL`")
 
 
-def _show_recording(output: Output, parts: Parts, path: str, arch: tuple[str, ...]) -> None:
+def _show_recording(
+    output: Output, components: Components, path: str, arch: tuple[str, ...]
+) -> None:
     from kcache.admin import recordings
 
-    gaps = Gaps()
-    kernels = recordings.kernels(parts.settings, parts.engine, parts.client, path, arch, gaps)
+    deployment = DeploymentWarnings()
+    kernels = recordings.kernels(
+        components.settings, components.resolver, components.client, path, arch, deployment
+    )
     for package, members in groupby(kernels, lambda kernel: kernel.package):
         group = list(members)
         counts = Counter(kernel.state for kernel in group)
@@ -134,5 +140,5 @@ def _show_recording(output: Output, parts: Parts, path: str, arch: tuple[str, ..
             | {"package": kernel.package or None, "state": kernel.state}
             for kernel in kernels
         ],
-        warnings=gaps.messages,
+        warnings=deployment.messages,
     )

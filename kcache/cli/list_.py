@@ -11,7 +11,7 @@ from kcache.cli import shared
 from kcache.cli.output import Output, one_line, timestamp, width
 from kcache.cli.parameters import Option
 from kcache.model.reasons import State
-from kcache.model.request import Site
+from kcache.model.request import IncludeContext
 from kcache.store.index import ORDERS, Row
 from kcache.util import units
 from kcache.util.errors import UsageError, suggestion
@@ -45,8 +45,8 @@ def command(
     limit = limit and min(limit, sys.maxsize)
     output = Output(as_json, quiet)
     output.closed_pipe_status = 0
-    parts = shared.assemble(cache_dir)
-    stores, client = parts.stores, parts.client
+    components = shared.assemble(cache_dir)
+    stores, client = components.stores, components.client
     rows = queries.rows(stores, pattern, arch or (), sort, None if stale else limit)
     if stale:
         inspector = Inspector(stores, client)
@@ -61,9 +61,9 @@ def command(
 def fields(row: Row) -> dict[str, Any]:
     plain = ("key", "request", "name", "defines", "arch", "emit", "size", "hits", "store")
     times = {"last_used": timestamp(row.last_used), "built": timestamp(row.built)}
-    site = row.site or Site()
-    asker = {"tool": site.tool or "nvrtc", "client": site.client or "cupy"}
-    refused = {"refused": queries.is_refusal(row)}
+    context = row.context or IncludeContext()
+    asker = {"tool": context.tool or "nvrtc", "client": context.client or "cupy"}
+    refused = {"refused": queries.is_compile_error(row)}
     return {name: getattr(row, name) for name in plain} | times | asker | refused
 
 
@@ -96,8 +96,8 @@ def _print_table(
         shown, shown_size = shown + 1, shown_size + row.size
         hits = str(row.hits) if row.hits < 100_000 else f"{min(row.hits // 1000, 9999)}k"
         used = units.format_duration(max(0, round(now - row.last_used)))
-        tool = f" [{site.tool}]" if (site := row.site) and site.tool else ""
-        marks = tool + (" [error]" if queries.is_refusal(row) else "")
+        tool = f" [{context.tool}]" if (context := row.context) and context.tool else ""
+        marks = tool + (" [error]" if queries.is_compile_error(row) else "")
         name = one_line(row.label, name_width - len(marks)) + marks
         line(row.key, name, row.arch, units.format_size(row.size), hits, used, labels[row.store])
     total = f"{units.count(entries, 'entry')}, {units.format_size(size)}"

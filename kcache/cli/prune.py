@@ -46,8 +46,8 @@ def command(
     With nothing chosen, it keeps the store to the configured size (default: 5 GiB).
     """
     output = Output(as_json, quiet)
-    parts = shared.assemble(cache_dir)
-    settings, stores, client = parts.settings, parts.stores, parts.client
+    components = shared.assemble(cache_dir)
+    settings, stores, client = components.settings, components.stores, components.client
     criteria = prune.Criteria(
         None if max_size is None else units.parse_size(max_size),
         None if older_than is None else units.parse_duration(older_than),
@@ -61,7 +61,7 @@ def command(
             size = units.format_size(row.size)
             output.line(f"{row.key[:12]} {size:>9} {row.arch:<6} {one_line(row.label, 45)}")
 
-    def report_file(file: client_cache.File) -> None:
+    def report_file(file: client_cache.CachedFile) -> None:
         if dry_run:
             output.line(f"{units.format_size(file.size):>9} {file.path}")
 

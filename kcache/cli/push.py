@@ -11,8 +11,8 @@ def command(
     from kcache.store.remote import Remote
 
     output = Output(as_json, quiet)
-    parts = shared.assemble(cache_dir)
-    settings, stores = parts.settings, parts.stores
+    components = shared.assemble(cache_dir)
+    settings, stores = components.settings, components.stores
     if not settings.remote:
         raise UsageError(
             "no remote is set; set KCACHE_REMOTE to s3://bucket/prefix or file:///folder"

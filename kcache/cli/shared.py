@@ -9,15 +9,15 @@ from kcache.cli.parameters import Argument, Option
 from kcache.util.errors import KcacheError
 
 if TYPE_CHECKING:
-    from kcache.api import Parts
+    from kcache.api import Components
 
 _COMMON_TARGETS = (70, 75, 80, 86, 87, 89, 90, "90a", 100, 103, 110, 120, 121)
 
 
-def assemble(directory: str | None) -> "Parts":
-    from kcache.api import Parts  # not at the top, since `run` can do without it
+def assemble(directory: str | None) -> "Components":
+    from kcache.api import Components  # not at the top, since `run` can do without it
 
-    return Parts(settings.load(dir=directory))
+    return Components(settings.load(dir=directory))
 
 
 def _indexed(ctx: Any, column: str, prefix: str) -> Iterator[str]:

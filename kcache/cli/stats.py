@@ -11,8 +11,8 @@ def command(
 ) -> None:
     """Show the store's size, and its hits and misses."""
     output = Output(as_json, quiet)
-    parts = shared.assemble(cache_dir)
-    settings, stores = parts.settings, parts.stores
+    components = shared.assemble(cache_dir)
+    settings, stores = components.settings, components.stores
     found = queries.statistics(stores.own)
     hits, misses = found.hits, sum(found.misses_by_reason.values())
 
@@ -38,11 +38,11 @@ def command(
             "guesses", f"{found.guesses_used:,} used of {found.guesses_built:,} built ahead"
         )
     output.field("saved", f"{units.format_duration(found.seconds_saved)} of compiling")
-    kept, usage = settings.kept, settings.kept.usage()
+    pch_folder, usage = settings.pch_folder, settings.pch_folder.usage()
     if usage.headers:
-        sizes = f"{units.format_size(usage.size)} of {units.format_size(kept.limit)}"
-        output.field("headers", f"{usage.headers:,} precompiled, {sizes}, in {kept.folder}")
-    files, size = client_cache.totals(cache := parts.client.own_cache())
+        sizes = f"{units.format_size(usage.size)} of {units.format_size(pch_folder.limit)}"
+        output.field("headers", f"{usage.headers:,} precompiled, {sizes}, in {pch_folder.folder}")
+    files, size = client_cache.totals(cache := components.client.own_cache())
     if files:
         contents = f"{units.count(files, 'file')}, {units.format_size(size)}"
         output.field("CuPy's own", f"{contents}, in {cache.folder}")
@@ -51,7 +51,7 @@ def command(
         max_size=settings.max_size,
         entries=sum(found.entries_by_target.values()),
         misses=misses,
-        header_cache={"folder": kept.folder, "max_size": kept.limit, **usage._asdict()},
+        header_cache={"folder": pch_folder.folder, "max_size": pch_folder.limit, **usage._asdict()},
         cupy_cache={"folder": cache.folder, "files": files, "size": size},
         **found._asdict(),
     )

@@ -31,10 +31,10 @@ def command(
     from kcache.admin.verify import Verifier
 
     output = Output(as_json, quiet)
-    parts = shared.assemble(cache_dir)
-    stores, client, engine = parts.stores, parts.client, parts.engine
-    with closing(engine):
-        result = Verifier(engine, client, repair).run(rebuild, load)
+    components = shared.assemble(cache_dir)
+    stores, client, resolver = components.stores, components.client, components.resolver
+    with closing(resolver):
+        result = Verifier(resolver, client, repair).run(rebuild, load)
     for fault, key, name, problem, repaired in result.problems:
         subject = " ".join(filter(None, [key and key[:12], name and one_line(name, 40)]))
         outcome = " (removed)" if fault is Fault.DAMAGED_ENTRY else " (repaired)"

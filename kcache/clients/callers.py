@@ -5,23 +5,23 @@ import sys
 from typing import NamedTuple
 
 from kcache.inputs import source_versions
-from kcache.model.request import Stamp
+from kcache.model.request import SourceVersion
 
 _GO_BETWEENS = ("kcache", "cupy", "cupyx", "cupy_backends", "contextlib", "functools")
 
 
-class Caller(NamedTuple):
+class CallingModule(NamedTuple):
     name: str  # for people
     imported_as: str | None  # a script has no such name
     file: str
 
     @property
-    def stamps(self) -> tuple[Stamp, ...]:
+    def versions(self) -> tuple[SourceVersion, ...]:
         """The stamp of its package, if that is an installed one. This reads files."""
         return source_versions.of_module(self.imported_as, self.file) if self.imported_as else ()
 
 
-def nearest() -> Caller:
+def nearest() -> CallingModule:
     frame = sys._getframe()
     while frame.f_back and str(frame.f_globals.get("__name__")).partition(".")[0] in _GO_BETWEENS:
         frame = frame.f_back
@@ -29,4 +29,4 @@ def nearest() -> Caller:
     imported_as = getattr(frame.f_globals.get("__spec__"), "name", None)
     if name in ("__main__", "__mp_main__"):
         name = os.path.basename(file or "main").removesuffix(".py")
-    return Caller(name, imported_as, file)
+    return CallingModule(name, imported_as, file)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from kcache.model import targets
 from kcache.model.client import Profile
 from kcache.model.entry import Entry
-from kcache.model.request import UNNAMED, Job, Site
+from kcache.model.request import UNNAMED, IncludeContext, Job
 from kcache.tools.nvrtc import options
 from kcache.tools.nvrtc.tool import TOOL as NVRTC
 from kcache.tools.source_paths import relocated
@@ -35,7 +35,7 @@ class NvrtcCall(NamedTuple):
     headers: Mapping[str, str] = {}
 
 
-def job(call: NvrtcCall, profile: Profile, name: str, known: Site) -> Job:
+def job(call: NvrtcCall, profile: Profile, name: str, known: IncludeContext) -> Job:
     """Return the call as a job. Raises UsageError to leave it to NVRTC.
 
     `known` has the caller's working directory, and whatever else its client knows of the site.
@@ -48,8 +48,8 @@ def job(call: NvrtcCall, profile: Profile, name: str, known: Site) -> Job:
     parsed = options.parse(call.options)
     if options.embeds_paths(parsed.options):
         known = known._replace(cwd=_as_the_shell_names_it(known.cwd))
-    arch, site = _target_and_site(parsed, call.emit, known, profile, given_name)
-    arguments = (call.source, parsed.options, arch, call.emit, site, call.name_expressions)
+    arch, context = _target_and_context(parsed, call.emit, known, profile, given_name)
+    arguments = (call.source, parsed.options, arch, call.emit, context, call.name_expressions)
     return NVRTC.job(Call(profile.compiler, name, *arguments, call.headers, hints=profile.hints))
 
 
@@ -62,9 +62,9 @@ def _as_the_shell_names_it(cwd: str) -> str:
 
 
 @lru_cache(64)  # a program's kernels mostly have the same options
-def _target_and_site(
-    parsed: Parsed, emit: str, site: Site, profile: Profile, given_name: str
-) -> tuple[str, Site]:
+def _target_and_context(
+    parsed: Parsed, emit: str, context: IncludeContext, profile: Profile, given_name: str
+) -> tuple[str, IncludeContext]:
     try:
         target = targets.combined(parsed.targets) if parsed.targets else targets.DEFAULT
     except UsageError as error:
@@ -73,26 +73,26 @@ def _target_and_site(
         raise Uncacheable(Cause.OUTPUT, "with these options NVRTC makes no such output")
     if emit == "ptx" and target.startswith("sm_"):
         raise Uncacheable(Cause.OUTPUT, "NVRTC would also assemble this PTX")
-    search = tuple(text.absolute(each, site.cwd) for each in parsed.folders)
+    search = tuple(text.absolute(each, context.cwd) for each in parsed.folders)
     written = list(parsed.folders)
-    if given_name and not site.name:
+    if given_name and not context.name:
         written.append(given_name)
-        site = site._replace(name=text.absolute(given_name, site.cwd))
-    if site.client:  # recordings and `inspect` know the source by this
-        site = site._replace(line=given_name)
-    site = site._replace(search=search).with_spellings(written, site.cwd)
+        context = context._replace(name=text.absolute(given_name, context.cwd))
+    if context.client:  # recordings and `inspect` know the source by this
+        context = context._replace(line=given_name)
+    context = context._replace(search=search).with_spellings(written, context.cwd)
     if given_name and options.embeds_paths(parsed.options):  # which hold the working directory
-        site = site._replace(spelled_from=site.cwd)
-    return targets.with_output(target, emit)[0], profile.marked(site)
+        context = context._replace(spelled_from=context.cwd)
+    return targets.with_output(target, emit)[0], profile.marked(context)
 
 
 def check_entry(entry: Entry, job: Job) -> None:
     """Raise Uncacheable if the entry may not be what NVRTC itself would give this caller."""
-    if entry.refused and not all(map(options.is_recordable, job.request.options)):
+    if entry.failed and not all(map(options.is_recordable, job.request.options)):
         raise Uncacheable(Cause.REJECTED_OPTION, "an option that kcache does not know may be wrong")
     # NVRTC finds a source under its own name, so it may answer what another source looked for.
-    name = job.site.spelled(job.site.origin)
-    if not name.startswith("/") and name != entry.built.site.spelled(entry.built.site.origin):
+    name = job.context.spelled(job.context.origin)
+    if not name.startswith("/") and name != entry.built.context.spelled(entry.built.context.origin):
         for kind, _, spelling, _ in entry.inputs.includes.lookups:
             if kind in _BY_A_RELATIVE_NAME and os.path.basename(spelling) == os.path.basename(name):
                 problem = f"its include of {spelling} may mean the source itself"
@@ -105,7 +105,7 @@ def remarks_in(log: str) -> str | None:
     return "".join(remarks) if STOP in last else None
 
 
-def log(stored: str, built: Site, here: Site, remarks: str) -> str:
+def log(stored: str, built: IncludeContext, here: IncludeContext, remarks: str) -> str:
     """`remarks` are NVRTC's on the options as the caller gave them, overridden ones and all."""
     if not stored:
         return remarks

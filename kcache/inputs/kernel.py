@@ -9,7 +9,7 @@ from dataclasses import KW_ONLY, dataclass, field, replace
 from kcache.model import targets
 from kcache.model.client import FindProfile, Profile
 from kcache.model.reasons import Verdict
-from kcache.model.request import Job, Part, Site, first_kernel
+from kcache.model.request import IncludeContext, Job, Part, first_kernel
 from kcache.tools import tool as tools
 from kcache.tools.tool import Call
 from kcache.util import text
@@ -45,11 +45,11 @@ class Kernel:
 
 
 @dataclass(frozen=True)
-class Recipe:
+class KernelSpec:
     """A kernel that has been read and checked. It lacks only a client's profile and a target."""
 
     source: str
-    site: Site  # with the user's folders alone
+    context: IncludeContext  # with the user's folders alone
     name: str
     options: tuple[str, ...]
     name_expressions: tuple[str, ...] = ()
@@ -65,10 +65,10 @@ class Recipe:
     package: str = ""  # that asked for it
     outdated: str = ""  # why a program may no longer ask for it
     binaries: Mapping[str, bytes] = field(default_factory=dict)  # those of a link's inputs
-    parts: tuple[tuple[str, "Recipe", str], ...] = ()  # and the others, as in a job
+    parts: tuple[tuple[str, "KernelSpec", str], ...] = ()  # and the others, as in a job
     is_extra: bool = False  # nobody listed it, so it is built in silence if it can be
 
-    def with_defines(self, defines: Mapping[str, Define]) -> "Recipe":
+    def with_defines(self, defines: Mapping[str, Define]) -> "KernelSpec":
         added = [define_option(name, value) for name, value in defines.items()]
         return replace(self, options=tools.named(self.tool).parse([*self.options, *added]).options)
 
@@ -81,13 +81,15 @@ class Recipe:
         return wanted.removesuffix(targets.suffix(wanted)) + targets.suffix(self.own_target)
 
     def profile(self, find: FindProfile) -> Profile:
-        return find(self.tool, self.site.library)
+        return find(self.tool, self.context.library)
 
-    def linked(self, profile: Profile) -> "Recipe":
+    def linked(self, profile: Profile) -> "KernelSpec":
         """The link by which its client would make it loadable."""
         tool, source = profile.link
         parts = (("0", self, ""),)
-        return Recipe(source, Site(), self.name, (), tool=tool, parts=parts, is_extra=True)
+        return KernelSpec(
+            source, IncludeContext(), self.name, (), tool=tool, parts=parts, is_extra=True
+        )
 
     def job(self, find: FindProfile, target: str, more_folders: Sequence[str] = ()) -> Job:
         """Until a link's parts are built, the digests of their requests stand in for them."""
@@ -96,16 +98,16 @@ class Recipe:
             Part(name, part.job(find, part.target_for(real) or real, more_folders), output)
             for name, part, output in self.parts
         )
-        site = self.site._replace(search=(*self.site.search, *more_folders))
+        context = self.context._replace(search=(*self.context.search, *more_folders))
         if self.default_folders:
-            site = profile.with_default_folders(site, is_a_file=self.default_options)
+            context = profile.with_default_folders(context, is_a_file=self.default_options)
         call = Call(
             profile.compiler,
             self.name,
             self.source,
             (*self.options, *(profile.added_to(self.options) if self.default_options else ())),
             *targets.with_output(target, self.emit),
-            site if self.default_folders else profile.marked(site),
+            context if self.default_folders else profile.marked(context),
             self.name_expressions,
             self.headers,
             {**self.binaries, **{name: job.request.digest.encode() for name, job, _ in parts}},
@@ -120,7 +122,7 @@ def is_text(source: PathLike) -> bool:
     return "\n" in source or (any(mark in source for mark in "{;") and not os.path.exists(source))
 
 
-def read(kernel: Kernel, base: str) -> Recipe:
+def read(kernel: Kernel, base: str) -> KernelSpec:
     """`base` is where relative paths start."""
     if not isinstance(kernel.source, str | os.PathLike):
         raise UsageError(f"a source is a path or text, not {type(kernel.source).__name__}")
@@ -145,9 +147,9 @@ def read(kernel: Kernel, base: str) -> Recipe:
     for target in given_targets:
         raise UsageError(f"give the target {target} with --arch (or `arch`), not among the options")
     search = (text.absolute(os.fspath(folder), base) for folder in (*kernel.include, *folders))
-    return Recipe(
+    return KernelSpec(
         source,
-        Site(file, tuple(search), cwd=base),
+        IncludeContext(file, tuple(search), cwd=base),
         kernel.name or os.path.splitext(os.path.basename(file))[0] or first_kernel(source),
         options,
         tuple(kernel.name_expressions),

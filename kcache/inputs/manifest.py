@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from kcache.inputs import kernel
-from kcache.inputs.kernel import Kernel, Recipe
+from kcache.inputs.kernel import Kernel, KernelSpec
 from kcache.model import targets
 from kcache.util import text
 from kcache.util.errors import UsageError, suggestion
@@ -65,23 +65,23 @@ def default_targets(path: str) -> tuple[str, ...]:
     return targets.parse(_document(path).get("defaults", {}).get("arch", ()))
 
 
-def read(path: str) -> list[Recipe]:
+def read(path: str) -> list[KernelSpec]:
     """Its own kernels, without those of its recordings."""
     document, where = _document(path), "[defaults]: "
     try:
         defaults = _checked(document.get("defaults", {}), _SHARED)
         targets.parse(defaults.get("arch", ()))
-        recipes: list[Recipe] = []
+        specs: list[KernelSpec] = []
         for number, table in enumerate(document.get("kernel", []), 1):
             where = f"kernel {number}: "
             merged = _merged(defaults, _checked(table, _PER_KERNEL))
-            recipes += _expanded(merged, os.path.dirname(path), MAX_KERNELS - len(recipes))
+            specs += _expanded(merged, os.path.dirname(path), MAX_KERNELS - len(specs))
     except UsageError as error:
         raise UsageError(f"{path}: {where}{error}") from None
-    if not recipes and not document.get("recordings"):
+    if not specs and not document.get("recordings"):
         section = "tool.kcache.kernel" if path.endswith("pyproject.toml") else "kernel"
         raise UsageError(f"{path} lists no kernels; add a [[{section}]] with a source")
-    return recipes
+    return specs
 
 
 def _check(table: object, schema: dict[str, Any]) -> None:
@@ -132,7 +132,7 @@ def _merged(defaults: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
     return merged
 
 
-def _expanded(table: dict[str, Any], base: str, room: int) -> Iterator[Recipe]:
+def _expanded(table: dict[str, Any], base: str, room: int) -> Iterator[KernelSpec]:
     if not table.get("source"):
         raise UsageError("'source' is missing")
     files, matrix = _files(table.pop("source"), base), table.pop("matrix")
@@ -140,9 +140,9 @@ def _expanded(table: dict[str, Any], base: str, room: int) -> Iterator[Recipe]:
         raise UsageError(f"{count:,} builds go beyond a manifest's limit of {MAX_KERNELS:,}")
     table["defines"] = {k: v for k, v in table["defines"].items() if k not in matrix}
     for file in files:
-        recipe = kernel.read(Kernel(Path(file), **table), base)
+        spec = kernel.read(Kernel(Path(file), **table), base)
         for values in itertools.product(*matrix.values()):
-            yield recipe.with_defines(dict(zip(matrix, values, strict=True)))
+            yield spec.with_defines(dict(zip(matrix, values, strict=True)))
 
 
 def _files(source: str, base: str) -> list[str]:

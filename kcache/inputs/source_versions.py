@@ -10,52 +10,56 @@ from contextlib import suppress
 from functools import lru_cache
 
 from kcache.model.reasons import Change, Reason
-from kcache.model.request import Job, Stamp, content_digest
+from kcache.model.request import Job, SourceVersion, content_digest
 from kcache.util import caller, packages, text
 from kcache.util.errors import UsageError
 
 
 @lru_cache(256)
-def of_module(name: str, file: str) -> tuple[Stamp, ...]:
+def of_module(name: str, file: str) -> tuple[SourceVersion, ...]:
     """Empty unless an installed package has it. One in editable mode is the user's own."""
     depth = name.count(".") + 1 + file.endswith("/__init__.py")
     folder, *inner = file.rsplit("/", depth)
     release = packages.release_providing(folder, "/".join(inner)) if len(inner) == depth else None
-    return (Stamp("package", f"{folder}/{release.name}", release.version),) if release else ()
+    return (
+        (SourceVersion("package", f"{folder}/{release.name}", release.version),) if release else ()
+    )
 
 
 @lru_cache(256)
-def of_library(path: str) -> tuple[Stamp, ...]:
+def of_library(path: str) -> tuple[SourceVersion, ...]:
     """The same for a shared library."""
     start, marker, inner = path.partition("-packages/")
     folder = start + marker[:-1]
     release = packages.release_providing(folder, inner) if inner else None
-    return (Stamp("package", f"{folder}/{release.name}", release.version),) if release else ()
+    return (
+        (SourceVersion("package", f"{folder}/{release.name}", release.version),) if release else ()
+    )
 
 
-def of_installed(package: str) -> Stamp | None:
+def of_installed(package: str) -> SourceVersion | None:
     for folder in map(os.path.abspath, filter(None, sys.path)):
         if release := packages.release_named(folder, package):
-            return Stamp("package", f"{folder}/{release.name}", release.version)
+            return SourceVersion("package", f"{folder}/{release.name}", release.version)
     return None
 
 
-def of_file(path: str) -> Stamp | None:
+def of_file(path: str) -> SourceVersion | None:
     with suppress(UsageError):
-        return Stamp("file", path, content_digest(text.encode(text.read(path))))
+        return SourceVersion("file", path, content_digest(text.encode(text.read(path))))
     return None
 
 
 def with_named_file(job: Job) -> Job:
     """Adds the stamp of the source's file, or of the one that its leading `#line` names."""
-    site = job.site
+    context = job.context
     with suppress(OSError, UsageError):
         # Another client may give any name to a source, so that file has to hold it.
-        if site.client and job.request.source.strip() not in text.read(site.name):
+        if context.client and job.request.source.strip() not in text.read(context.name):
             return job
-        path = site.name if site.client else site.file or site.line
-        if path and (stamp := of_file(text.absolute(path, _cwd(path)))):
-            return job.stamped(*dict.fromkeys((*site.stamps, stamp)))
+        path = context.name if context.client else context.file or context.line
+        if path and (dependency := of_file(text.absolute(path, _cwd(path)))):
+            return job.with_versions(*dict.fromkeys((*context.versions, dependency)))
     return job
 
 
@@ -63,16 +67,16 @@ def _cwd(path: str) -> str:
     return "/" if path.startswith("/") else caller.cwd()
 
 
-def upgrades(stamps: Iterable[Stamp]) -> Iterator[Change]:
+def upgrades(versions: Iterable[SourceVersion]) -> Iterator[Change]:
     """Of the packages among them, each in the folder that it was in then."""
-    for stamp in stamps:
-        if stamp.kind == "package":
+    for dependency in versions:
+        if dependency.kind == "package":
             now = packages.release_providing(
-                os.path.dirname(stamp.path), f"{stamp.name}/__init__.py"
+                os.path.dirname(dependency.path), f"{dependency.name}/__init__.py"
             )
-            if now and now.version != stamp.version:
-                yield upgrade(stamp, now.version)
+            if now and now.version != dependency.version:
+                yield upgrade(dependency, now.version)
 
 
-def upgrade(stamp: Stamp, now: str) -> Change:
-    return Change(Reason.PACKAGE, f"{stamp.name} {now}", f"was {stamp.version}")
+def upgrade(dependency: SourceVersion, now: str) -> Change:
+    return Change(Reason.PACKAGE, f"{dependency.name} {now}", f"was {dependency.version}")

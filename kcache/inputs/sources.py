@@ -8,8 +8,8 @@ from functools import cache
 from typing import NamedTuple
 
 from kcache.inputs import kernel, manifest
-from kcache.inputs.kernel import Kernel, PathLike, Recipe
-from kcache.inputs.recording import reader, records
+from kcache.inputs.kernel import Kernel, KernelSpec, PathLike
+from kcache.inputs.recording import jsonl, reader
 from kcache.inputs.recording.journal import Journal
 from kcache.model import targets
 from kcache.model.client import FindProfile
@@ -19,17 +19,17 @@ from kcache.settings import Settings
 from kcache.tools import tool
 from kcache.util import driver, text, units
 from kcache.util.errors import UsageError
-from kcache.util.logs import Gaps, Warnings
+from kcache.util.logs import DeploymentWarnings, Warnings
 
 
 class Item(NamedTuple):
     """One build that is wanted, and what its source said of it."""
 
     job: Job
-    recipe: Recipe
+    spec: KernelSpec
 
 
-Source = Kernel | PathLike | Journal | Recipe
+Source = Kernel | PathLike | Journal | KernelSpec
 
 
 def items(
@@ -38,31 +38,35 @@ def items(
     sources: Sequence[Source],
     arch: str | Sequence[str] = (),
     include: Iterable[PathLike] = (),
-    gaps: Gaps | None = None,
+    deployment: DeploymentWarnings | None = None,
 ) -> list[Item]:
     """Profiles are looked for last, so that a wrong input is named even with no compiler."""
-    cwd, gaps, find_profile = os.getcwd(), gaps or Gaps(), cache(find_profile)
-    recipes = [recipe for s in sources for recipe in _recipes(s, cwd, find_profile, gaps)]
+    cwd, deployment, find_profile = (
+        os.getcwd(),
+        deployment or DeploymentWarnings(),
+        cache(find_profile),
+    )
+    specs = [spec for s in sources for spec in _specs(s, cwd, find_profile, deployment)]
     folders = [text.absolute(os.fspath(folder), cwd) for folder in include]
-    _warn_of_overridden_options(recipes, find_profile)
+    _warn_of_overridden_options(specs, find_profile)
     given = targets.parse(arch)
     targets_of: dict[tuple[str, ...], list[str]] = {}
     found: dict[object, Item] = {}
     skipped: Counter[str] = Counter()
-    for recipe in recipes:
-        wanted = given or _wanted_targets(recipe, settings)
+    for spec in specs:
+        wanted = given or _wanted_targets(spec, settings)
         if wanted not in targets_of:
             targets_of[wanted] = [target for word in wanted for target in resolved(word)]
         for target in targets_of[wanted]:
-            if fitting := recipe.target_for(target):
-                job = recipe.job(find_profile, fitting, folders)
-                key = job.request.digest, job.site._replace(stamps=()), job.name
-                if key not in found or recipe.verdict is not Verdict.UNTRIED:
-                    found[key] = Item(job, recipe)
+            if fitting := spec.target_for(target):
+                job = spec.job(find_profile, fitting, folders)
+                key = job.request.digest, job.context._replace(versions=()), job.name
+                if key not in found or spec.verdict is not Verdict.UNTRIED:
+                    found[key] = Item(job, spec)
             else:
-                skipped[f"recorded for {recipe.own_target} can't be built for {target}"] += 1
+                skipped[f"recorded for {spec.own_target} can't be built for {target}"] += 1
     for why, number in skipped.items():
-        gaps.warn(f"{units.count(number, 'kernel')} {why}; record on that GPU too")
+        deployment.warn(f"{units.count(number, 'kernel')} {why}; record on that GPU too")
     return list(found.values())
 
 
@@ -72,64 +76,68 @@ def with_extras(listed: Sequence[Item], find_profile: FindProfile) -> list[Item]
     Where files get more folders than CuPy gives a program, each is also built without those.
     """
     found, requests = list(listed), {job.request.digest for job, _ in listed}
-    for job, recipe in listed:
-        if recipe.default_options and (more := recipe.profile(find_profile).for_files):
-            site = job.site._replace(search=job.site.search[: -len(more)])
-            found.append(Item(job._replace(site=site), replace(recipe, is_extra=True)))
+    for job, spec in listed:
+        if spec.default_options and (more := spec.profile(find_profile).for_files):
+            context = job.context._replace(search=job.context.search[: -len(more)])
+            found.append(Item(job._replace(context=context), replace(spec, is_extra=True)))
         is_relocatable = job.request.emit == "cubin" and tool.of(job).needs_linking(job.request)
-        if recipe.default_options and is_relocatable:
-            link = recipe.linked(recipe.profile(find_profile))
+        if spec.default_options and is_relocatable:
+            link = spec.linked(spec.profile(find_profile))
             made = link.job(find_profile, job.request.arch)
             found.append(Item(made._replace(parts=(made.parts[0]._replace(job=job),)), link))
-    for job, recipe in found:  # which grows as it goes
-        for (_, part, _), (_, part_recipe, _) in zip(job.parts, recipe.parts, strict=True):
+    for job, spec in found:  # which grows as it goes
+        for (_, part, _), (_, part_spec, _) in zip(job.parts, spec.parts, strict=True):
             if part.request.digest not in requests:
                 requests.add(part.request.digest)
-                found.append(Item(part, part_recipe))
+                found.append(Item(part, part_spec))
     return found
 
 
-def _wanted_targets(recipe: Recipe, settings: Settings) -> tuple[str, ...]:
-    if recipe.asked_for:
-        return (recipe.asked_for, *recipe.arch, *settings.arch)
+def _wanted_targets(spec: KernelSpec, settings: Settings) -> tuple[str, ...]:
+    if spec.asked_for:
+        return (spec.asked_for, *spec.arch, *settings.arch)
     overriding = settings.arch if settings.origins["arch"] == "KCACHE_ARCH" else ()
-    return overriding or recipe.arch or settings.arch or (targets.NATIVE,)
+    return overriding or spec.arch or settings.arch or (targets.NATIVE,)
 
 
-def _warn_of_overridden_options(recipes: list[Recipe], find_profile: FindProfile) -> None:
+def _warn_of_overridden_options(specs: list[KernelSpec], find_profile: FindProfile) -> None:
     warnings = Warnings()
-    for recipe in (recipe for recipe in recipes if recipe.default_options):
-        added = {o.partition("=")[0]: o for o in recipe.profile(find_profile).options}
-        for option in recipe.options:
+    for spec in (spec for spec in specs if spec.default_options):
+        added = {o.partition("=")[0]: o for o in spec.profile(find_profile).options}
+        for option in spec.options:
             if added.get(option.partition("=")[0], option) != option:
                 warnings.once(
-                    f"{recipe.name}: CuPy's defaults override {option}, as in a RawModule;"
+                    f"{spec.name}: CuPy's defaults override {option}, as in a RawModule;"
                     " --no-cupy-defaults (or cupy_defaults = false) keeps it",
                     option,
                 )
 
 
-def _recipes(source: Source, cwd: str, find_profile: FindProfile, gaps: Gaps) -> list[Recipe]:
-    if isinstance(source, Recipe):
+def _specs(
+    source: Source, cwd: str, find_profile: FindProfile, deployment: DeploymentWarnings
+) -> list[KernelSpec]:
+    if isinstance(source, KernelSpec):
         return [source]
     if isinstance(source, Kernel):
         return [kernel.read(source, cwd)]
     if isinstance(source, Journal):
-        return reader.recipes(source.lines(), source.path, find_profile, gaps)
+        return reader.specs(source.records(), source.path, find_profile, deployment)
     path = text.absolute(os.fspath(source), cwd)
     if path.endswith((".cu", ".cuh")):
         raise UsageError(f"{source} is a source, not a manifest; use `kcache build`")
-    if records.is_recording(path):
-        return _recorded(path, find_profile, gaps)
+    if jsonl.is_recording(path):
+        return _recorded(path, find_profile, deployment)
     path = manifest.find(path) if os.path.isdir(path) else path
     listed, arch = manifest.read(path), manifest.default_targets(path)
-    recorded = (_recorded(each, find_profile, gaps) for each in manifest.recordings(path))
-    return listed + [replace(recipe, arch=arch) for recipes in recorded for recipe in recipes]
+    recorded = (_recorded(each, find_profile, deployment) for each in manifest.recordings(path))
+    return listed + [replace(spec, arch=arch) for specs in recorded for spec in specs]
 
 
-def _recorded(path: str, find_profile: FindProfile, gaps: Gaps) -> list[Recipe]:
-    if recipes := reader.recipes(records.read(path, gaps.warn), path, find_profile, gaps):
-        return recipes
+def _recorded(
+    path: str, find_profile: FindProfile, deployment: DeploymentWarnings
+) -> list[KernelSpec]:
+    if specs := reader.specs(jsonl.read(path, deployment.warn), path, find_profile, deployment):
+        return specs
     raise UsageError(f"{path} holds no kernels")
 
 

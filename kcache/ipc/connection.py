@@ -23,7 +23,7 @@ from _socket import (
 from contextlib import suppress
 
 from kcache.ipc import address, protocol, spawn
-from kcache.ipc.messages import Verb
+from kcache.ipc.messages import MessageType
 from kcache.ipc.protocol import Head
 from kcache.util import caller
 from kcache.util.errors import Cancelled, InternalError, KcacheError
@@ -68,7 +68,11 @@ class Connection:
         self._last_failure = (-math.inf, "")  # when, and why
 
     def ask(
-        self, verb: Verb, head: Head, cancel: Cancel | None = None, patience: float = 0
+        self,
+        message_type: MessageType,
+        head: Head,
+        cancel: Cancel | None = None,
+        patience: float = 0,
     ) -> tuple[Head, bytes]:
         """`patience` is how long the work may keep the service from sending a heartbeat."""
         cancel, (failed_at, problem) = cancel or Cancel(), self._last_failure
@@ -77,7 +81,7 @@ class Connection:
                 time.sleep(pause)
             try:
                 reply = self._exchange(
-                    self._reach(), verb, head, cancel, SILENCE_SECONDS + patience
+                    self._reach(), message_type, head, cancel, SILENCE_SECONDS + patience
                 )
             except BlockingIOError:
                 self._renamed(os.urandom(8).hex())  # so that the next message gets a new one
@@ -92,12 +96,12 @@ class Connection:
         self._last_failure = failed_at, problem
         raise InternalError(f"can't reach the compile service: {problem}")
 
-    def tell(self, verb: Verb, head: Head) -> None:
+    def tell(self, message_type: MessageType, head: Head) -> None:
         """Send a message, and wait for no answer. A failure is met again by the next `ask`."""
         with suppress(OSError, InternalError):
             channel = self._reach()
             try:
-                protocol.send(channel, head | self._sender(verb))
+                protocol.send(channel, head | self._sender(message_type))
             finally:
                 channel.close()
 
@@ -110,24 +114,24 @@ class Connection:
         """If nobody else uses the service, its workers are gone when this returns."""
         if self._address:
             with suppress(OSError):
-                self._exchange(self._connect(self._address), Verb.LEAVE, {}, Cancel(), 10)
+                self._exchange(self._connect(self._address), MessageType.LEAVE, {}, Cancel(), 10)
 
-    def _sender(self, verb: Verb) -> Head:
-        head: Head = {"verb": verb, "pid": self._pid or os.getpid(), "token": self._token}
+    def _sender(self, message_type: MessageType) -> Head:
+        head: Head = {"verb": message_type, "pid": self._pid or os.getpid(), "token": self._token}
         with suppress(OSError):
             head["cpus"] = sorted(os.sched_getaffinity(self._pid))
             head["cwd"] = caller.cwd()
         return head
 
     def _exchange(
-        self, channel: socket, verb: Verb, head: Head, cancel: Cancel, silence: float
+        self, channel: socket, message_type: MessageType, head: Head, cancel: Cancel, silence: float
     ) -> tuple[Head, bytes]:
         cancel.sockets.add(channel)
         try:
             if cancel.is_set:
                 raise Cancelled
             _limit_waits(channel, silence)
-            protocol.send(channel, head | self._sender(verb))
+            protocol.send(channel, head | self._sender(message_type))
             while True:
                 reply, payload = protocol.receive(channel)
                 if "log" in reply:

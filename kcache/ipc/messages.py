@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 from kcache.model.client import Profile
 from kcache.model.reasons import Miss
 from kcache.model.request import Compiler
-from kcache.tools.pch_folder import Kept
-from kcache.tools.tool import Precompile, Terms
+from kcache.tools.pch_folder import PchFolder
+from kcache.tools.tool import Precompile, RunOptions
 
 
-class Verb(StrEnum):
+class MessageType(StrEnum):
     """The first word of a message to the service."""
 
     GET = "get"  # an entry for a job
@@ -28,7 +28,7 @@ class Goal(StrEnum):
     FETCH = "fetch"  # look in the stores and the remote
     BUILD = "build"  # and compile and store it if it is not there
     REBUILD = "rebuild"  # compile and store it, whatever is there
-    TRIAL = "trial"  # compile it, and store nothing
+    COMPILE_ONLY = "trial"  # compile it, and store nothing
 
 
 class Priority(IntEnum):
@@ -36,7 +36,7 @@ class Priority(IntEnum):
 
     PROGRAM = 0  # a program is waiting for this very kernel
     BATCH = 1
-    GUESS = 2  # nobody has asked for it, so it gets only what would be idle
+    SPECULATIVE = 2  # nobody has asked for it, so it gets only what would be idle
 
 
 class Cluster(NamedTuple):
@@ -48,7 +48,7 @@ class Cluster(NamedTuple):
     library: str = ""  # as in the sites of the jobs
 
 
-class Outlook(NamedTuple):
+class SpeculationContext(NamedTuple):
     """What the service needs to look ahead for a program."""
 
     program: str  # as its ledger names it
@@ -57,7 +57,7 @@ class Outlook(NamedTuple):
     modules: tuple[str, ...] = ()  # of those that their hints name, the imported ones
 
     @classmethod
-    def from_json(cls, row: Sequence[Any]) -> "Outlook":
+    def from_json(cls, row: Sequence[Any]) -> "SpeculationContext":
         program, profiles, recordings, modules = row
         found = tuple(map(Profile.from_json, profiles))
         return cls(program, found, tuple(recordings), tuple(modules))
@@ -67,7 +67,7 @@ class Outlook(NamedTuple):
         return next(fitting, Profile("", Compiler.absent(tool, "the program has not used it")))
 
 
-class Order(NamedTuple):
+class CompileOptions(NamedTuple):
     """All that comes with a job. The service has no settings, since its clients' may differ."""
 
     directory: str  # of the store
@@ -78,30 +78,30 @@ class Order(NamedTuple):
     remote_timeout: float = 10
     timeout: float = 600
     precompile: Precompile | None = None  # None leaves it to the service
-    kept: Kept | None = None
-    stores_refusal: bool = True  # not for a kernel that someone is still writing
+    pch_folder: PchFolder | None = None
+    stores_errors: bool = True  # not for a kernel that someone is still writing
     slots: int = 0  # so many may compile at once, even if that is more than the machine suits
     cluster: Cluster | None = None  # compile there, not here
-    outlook: Outlook | None = None  # with none, nothing is guessed
+    speculation: SpeculationContext | None = None  # with none, nothing is guessed
     miss: Miss | None = None  # if the client has explained it already
-    stand_ins: Mapping[str, str] | None = None  # files to read in place of the user's headers
+    substitutes: Mapping[str, str] | None = None  # files to read in place of the user's headers
     session: str = ""  # as in `Terms`
 
     @property
-    def terms(self) -> Terms:
+    def run_options(self) -> RunOptions:
         precompile = self.precompile or Precompile.NEVER
-        return Terms(self.timeout, precompile, self.kept, self.stand_ins, self.session)
+        return RunOptions(self.timeout, precompile, self.pch_folder, self.substitutes, self.session)
 
     @classmethod
-    def from_json(cls, fields: Mapping[str, Any]) -> "Order":
-        order = cls(**fields)
-        return order._replace(
-            goal=Goal(order.goal),
-            priority=Priority(order.priority),
-            precompile=None if order.precompile is None else Precompile(order.precompile),
-            kept=order.kept and Kept(*order.kept),
-            layers=tuple(order.layers),
-            cluster=order.cluster and Cluster(*order.cluster),
-            outlook=order.outlook and Outlook.from_json(order.outlook),
-            miss=order.miss and Miss.from_json(order.miss),
+    def from_json(cls, fields: Mapping[str, Any]) -> "CompileOptions":
+        options = cls(**fields)
+        return options._replace(
+            goal=Goal(options.goal),
+            priority=Priority(options.priority),
+            precompile=None if options.precompile is None else Precompile(options.precompile),
+            pch_folder=options.pch_folder and PchFolder(*options.pch_folder),
+            layers=tuple(options.layers),
+            cluster=options.cluster and Cluster(*options.cluster),
+            speculation=options.speculation and SpeculationContext.from_json(options.speculation),
+            miss=options.miss and Miss.from_json(options.miss),
         )

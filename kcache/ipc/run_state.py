@@ -15,9 +15,9 @@ RECORDING = "KCACHE_RUN_RECORDING"
 AUDIT = "KCACHE_RUN_AUDIT"  # a word that tells this run's misses from the others in the journal
 STARTED = "KCACHE_RUN_STARTED"  # in whole milliseconds
 WARM = "KCACHE_RUN_WARM"  # the recordings to look ahead from, a line each
-MARKS = "KCACHE_RUN_MARKS"  # the path and the name of a file in the memory of `kcache run`
+FLAGS = "KCACHE_RUN_FLAGS"  # the path and the name of a file in the memory of `kcache run`
 HOOK = "KCACHE_RUN_HOOK"  # the path of the C library
-DESK = "KCACHE_RUN_DESK"  # the command with which the C library starts its desk, a word a line
+PROXY = "KCACHE_RUN_PROXY"  # the command with which the C library starts its desk, a word a line
 
 # A mark is one byte, at a place of its own in that file.
 USED_KCACHE, MISSED, MISSED_WHILE_FROZEN, LOST_A_RECORD, LEFT_OUT_A_RECORD, LOST_A_CALL = range(6)
@@ -53,7 +53,7 @@ def hook_library() -> str:
 
 
 def without_the_library(environment: "Mapping[str, str]") -> dict[str, str]:
-    rest = {name: value for name, value in environment.items() if name not in (DESK, HOOK)}
+    rest = {name: value for name, value in environment.items() if name not in (PROXY, HOOK)}
     if any(map(_is_ours, paths := _preloaded(rest))):
         del rest["LD_PRELOAD"]
         if others := ":".join(path for path in paths if not _is_ours(path)):
@@ -61,21 +61,21 @@ def without_the_library(environment: "Mapping[str, str]") -> dict[str, str]:
     return rest
 
 
-def leave_mark(mark: int) -> None:
-    path, _, name = os.environ.get(MARKS, "").partition(" ")
+def set_flag(flag: int) -> None:
+    path, _, name = os.environ.get(FLAGS, "").partition(" ")
     try:
         # On another machine the same path may be a stranger's file.
         if name and name in os.readlink(path):
             fd = os.open(path, os.O_WRONLY)
             try:
-                os.pwrite(fd, b"\1", mark)
+                os.pwrite(fd, b"\1", flag)
             finally:
                 os.close(fd)
     except OSError:
         pass
 
 
-class Marks:
+class RunFlags:
     """The other end of `leave_mark`. Being in memory, it leaves nothing behind after a kill."""
 
     def __init__(self) -> None:
@@ -85,10 +85,10 @@ class Marks:
         self._fd = filesystem.memory_file(name)
         self.address = f"/proc/{os.getpid()}/fd/{self._fd} {name}"
 
-    def has(self, mark: int) -> bool:
-        return os.pread(self._fd, 1, mark) == b"\1"
+    def has(self, flag: int) -> bool:
+        return os.pread(self._fd, 1, flag) == b"\1"
 
     def pass_on(self) -> None:
         """To the `kcache run` that this one may be running under."""
-        for mark in filter(self.has, range(os.fstat(self._fd).st_size)):
-            leave_mark(mark)
+        for flag in filter(self.has, range(os.fstat(self._fd).st_size)):
+            set_flag(flag)

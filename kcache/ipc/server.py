@@ -13,7 +13,7 @@ from typing import Protocol
 
 from kcache.ipc import protocol
 from kcache.ipc.connection import SILENCE_SECONDS, peer_user
-from kcache.ipc.messages import Verb
+from kcache.ipc.messages import MessageType
 from kcache.ipc.protocol import Head
 from kcache.util import processes
 from kcache.util.errors import Cancelled
@@ -24,7 +24,7 @@ TICK_SECONDS = 0.05  # how often every wait looks up from what it is waiting for
 _CANCEL_SECONDS = 6 * TICK_SECONDS
 
 
-class Caller:
+class Peer:
     """The process behind one message."""
 
     def __init__(self, channel: socket, pid: int, cpus: list[int]) -> None:
@@ -50,10 +50,12 @@ class Caller:
 class Handler(Protocol):
     """The work that a server does."""
 
-    def handle(self, verb: Verb, head: Head, payload: bytes, caller: Caller) -> tuple[Head, bytes]:
+    def handle(
+        self, message_type: MessageType, head: Head, payload: bytes, peer: Peer
+    ) -> tuple[Head, bytes]:
         """Called on several threads at once, one for each message."""
 
-    def tidy(self, idle_seconds: float) -> None:
+    def clean_up(self, idle_seconds: float) -> None:
         """Called each second, on a thread of its own, to stop workers that are idle for so long."""
 
     def is_busy(self) -> bool:
@@ -62,14 +64,14 @@ class Handler(Protocol):
     def close(self) -> None: ...
 
 
-class _ToCaller(logging.Handler):
+class _ToPeer(logging.Handler):
     """Sends each log record to the process that the thread is working for."""
 
-    current: ContextVar[Caller] = ContextVar("caller")
+    current: ContextVar[Peer] = ContextVar("caller")
 
     def emit(self, record: logging.LogRecord) -> None:
-        if caller := self.current.get(None):
-            caller.send({"log": record.getMessage(), "level": record.levelno})
+        if peer := self.current.get(None):
+            peer.send({"log": record.getMessage(), "level": record.levelno})
 
 
 class Server:
@@ -85,11 +87,11 @@ class Server:
         self._accepted: queue.SimpleQueue[socket] = queue.SimpleQueue()
         self._last_work = time.monotonic()
         logger = logging.getLogger("kcache")
-        logger.addHandler(_ToCaller())
+        logger.addHandler(_ToPeer())
         logger.setLevel(logging.INFO)
 
     def serve(self) -> None:
-        threading.Thread(target=self._tidy, daemon=True).start()
+        threading.Thread(target=self._clean_up, daemon=True).start()
         while True:
             is_asked = is_readable(self._listener, TICK_SECONDS)
             with self._lock:
@@ -101,11 +103,11 @@ class Server:
                 elif not self._open and (is_idle or not self._has_clients()):
                     return self._stop()
 
-    def _tidy(self) -> None:
+    def _clean_up(self) -> None:
         while True:
             time.sleep(1)
             with suppress(Exception):  # nobody is there to tell, and it is tried again
-                self._handler.tidy(IDLE_SECONDS)
+                self._handler.clean_up(IDLE_SECONDS)
 
     def _has_clients(self) -> bool:
         while self._clients:
@@ -152,23 +154,23 @@ class Server:
 
     def _reply(self, channel: socket) -> tuple[Head, bytes]:
         head, payload = protocol.receive(channel)
-        verb, client = Verb(head["verb"]), (int(head["pid"]), str(head["token"]))
-        _ToCaller.current.set(caller := Caller(channel, client[0], head.get("cpus", [])))
+        message_type, client = MessageType(head["verb"]), (int(head["pid"]), str(head["token"]))
+        _ToPeer.current.set(peer := Peer(channel, client[0], head.get("cpus", [])))
         with self._lock:
             self._clients.add(client)
-        reply = self._handler.handle(verb, head, payload, caller)
-        if verb is Verb.LEAVE:
-            self._leave(client, caller)
+        reply = self._handler.handle(message_type, head, payload, peer)
+        if message_type is MessageType.LEAVE:
+            self._leave(client, peer)
         return reply
 
-    def _leave(self, client: tuple[int, str], caller: Caller) -> None:
+    def _leave(self, client: tuple[int, str], peer: Peer) -> None:
         with self._lock:
             self._clients.discard(client)
             # Work that the client has just called off takes a moment to end.
             self._lock.wait_for(lambda: self._open == 1 or self._has_clients(), _CANCEL_SECONDS)
             if self._open == 1 and not self._has_clients():
                 self._stop()
-                caller.send({})
+                peer.send({})
                 os._exit(0)
 
     def _stop(self) -> None:

@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple, Protocol
 
 from kcache.model.reasons import Finding
-from kcache.model.request import Compiler, Hints, Site, Stamp
+from kcache.model.request import Compiler, Hints, IncludeContext, SourceVersion
 from kcache.util import packages
 from kcache.util.errors import NoCompilerError
 
@@ -25,7 +25,9 @@ class Profile(NamedTuple):
     before: tuple[str, ...] = ()  # the toolkit's folders that are searched before the user's
     after: tuple[str, ...] = ()
     hints: Hints = Hints()
-    stamps: tuple[Stamp, ...] = ()  # of the client's own package, for the sources that it writes
+    versions: tuple[
+        SourceVersion, ...
+    ] = ()  # of the client's own package, for the sources that it writes
     for_files: tuple[str, ...] = ()  # searched last for a kernel that is not the client's own call
     link: tuple[str, ...] = ()  # the tool and the source with which it links relocatable code
     library: str = ""  # as in a site
@@ -34,9 +36,9 @@ class Profile(NamedTuple):
     @classmethod
     def from_json(cls, row: Sequence[Any]) -> "Profile":
         profile = cls(*_frozen(row))
-        stamps = tuple(map(Stamp._make, profile.stamps))
+        versions = tuple(map(SourceVersion._make, profile.versions))
         compiler, hints = Compiler(*profile.compiler), Hints(*profile.hints)
-        return profile._replace(compiler=compiler, hints=hints, stamps=stamps)
+        return profile._replace(compiler=compiler, hints=hints, versions=versions)
 
     @property
     def folders(self) -> tuple[str, ...]:
@@ -48,15 +50,15 @@ class Profile(NamedTuple):
         fallbacks = (o for o in self.fallback_options if o.partition("=")[0] not in named)
         return (*self.options, *fallbacks)
 
-    def with_default_folders(self, site: Site, is_a_file: bool) -> Site:
-        search = (*self.before, *site.search, *self.after, *self.for_files * is_a_file)
-        return self.marked(site._replace(search=search))
+    def with_default_folders(self, context: IncludeContext, is_a_file: bool) -> IncludeContext:
+        search = (*self.before, *context.search, *self.after, *self.for_files * is_a_file)
+        return self.marked(context._replace(search=search))
 
-    def marked(self, site: Site) -> Site:
+    def marked(self, context: IncludeContext) -> IncludeContext:
         """The site, saying which of its folders are this toolkit's or another package's."""
-        others = (folder for folder in site.search if folder not in self.folders)
-        return site._replace(
-            toolkit=tuple(folder for folder in self.folders if folder in site.search),
+        others = (folder for folder in context.search if folder not in self.folders)
+        return context._replace(
+            toolkit=tuple(folder for folder in self.folders if folder in context.search),
             packages=tuple(f for f in others if packages.is_installed(f) or self.is_cudas(f)),
         )
 
@@ -64,12 +66,14 @@ class Profile(NamedTuple):
         is_cudas_alone = os.path.basename(self.root).startswith("cuda")  # unlike a conda prefix
         return is_cudas_alone and os.path.realpath(folder).startswith(f"{self.root}/")
 
-    def moved_here(self, site: Site) -> Site:
+    def moved_here(self, context: IncludeContext) -> IncludeContext:
         """A site from another environment, with this one's toolkit in place of its own."""
-        if set(site.toolkit) <= set(self.folders):
-            return site
-        moved = self.with_default_folders(site._replace(search=site.own_folders), bool(site.file))
-        return moved._replace(packages=site.packages)
+        if set(context.toolkit) <= set(self.folders):
+            return context
+        moved = self.with_default_folders(
+            context._replace(search=context.own_folders), bool(context.file)
+        )
+        return moved._replace(packages=context.packages)
 
 
 def _frozen(value: Any) -> Any:

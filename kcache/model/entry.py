@@ -6,15 +6,15 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from kcache.model.reasons import Verdict
-from kcache.model.request import Request, Site, digest_of
+from kcache.model.request import IncludeContext, Request, digest_of
 from kcache.util.cached import cached
-from kcache.util.errors import RefusedError
+from kcache.util.errors import SourceError
 
 SOURCE = -1  # in place of a header's number: the source itself
 ABSENT = -1  # in place of a header's number: nothing was found
 
 # A refusal is filed under another compiler's name, so release 0.1.0 never takes it for a binary.
-REFUSAL_MARK = " refuses"
+COMPILE_ERROR_SUFFIX = " refuses"
 
 
 class Lookup(NamedTuple):
@@ -51,8 +51,8 @@ class Header(NamedTuple):
     name: str
     digest: str  # empty if only its existence was asked about
     own: bool  # the user's, not the toolkit's
-    neighbour: int  # the first header in the same folder
-    twin: int  # the first header that is the same file, which `#pragma once` cares about
+    same_folder: int  # the first header in the same folder
+    same_file: int  # the first header that is the same file, which `#pragma once` cares about
 
 
 @dataclass(frozen=True)
@@ -100,12 +100,12 @@ class Inputs(NamedTuple):
 class Provenance(NamedTuple):
     """Where and when an entry was built. None of it is in the key."""
 
-    site: Site
+    context: IncludeContext
     host: str
     time: float
     seconds: float  # of CPU, so that waiting is left out
     pch: bool
-    guessed: bool = False  # nobody had asked for it yet
+    speculative: bool = False  # nobody had asked for it yet
     parts: tuple[
         tuple[str, str, str], ...
     ] = ()  # as a job's, with the request in place of each job
@@ -132,7 +132,7 @@ class Entry:
     file: bytes = field(default=b"", repr=False, compare=False)  # what it was decoded from
     tool: str = "nvrtc"  # the only one of release 0.1.0, whose entries do not say
     other_outputs: Mapping[str, bytes] = field(default_factory=dict, repr=False)  # by kind
-    refused: bool = False  # the answer is no, and there is no binary
+    failed: bool = False  # the answer is no, and there is no binary
     stdout: str = field(default="", repr=False)  # what the compiler wrote there, beside its log
     stderr: str = field(default="", repr=False)
     # The variables that the compiler read and found unset. Releases up to 0.2.0 did not watch.
@@ -145,11 +145,11 @@ class Entry:
 
     @property
     def verdict(self) -> Verdict:
-        return Verdict.REFUSED if self.refused else Verdict.COMPILED
+        return Verdict.FAILED if self.failed else Verdict.COMPILED
 
     @property
     def filed_compiler(self) -> str:
-        return self.compiler + REFUSAL_MARK * self.refused
+        return self.compiler + COMPILE_ERROR_SUFFIX * self.failed
 
     @cached
     def key(self) -> str:
@@ -170,6 +170,6 @@ class Entry:
         """With no kind, the one that was asked for."""
         return self.other_outputs.get(kind, b"") if kind else self.binary
 
-    def refusal(self, name: str, log: str) -> RefusedError:
+    def compile_error(self, name: str, log: str) -> SourceError:
         """The error for a caller who knows the kernel by `name`, and would have got `log`."""
-        return RefusedError(f"{name} failed to compile", log, self.report)
+        return SourceError(f"{name} failed to compile", log, self.report)

@@ -15,8 +15,8 @@ import struct
 import zlib
 from functools import partial
 
-from kcache.model.entry import REFUSAL_MARK, Copy, Entry, Includes, Inputs, Provenance
-from kcache.model.request import Request, Site
+from kcache.model.entry import COMPILE_ERROR_SUFFIX, Copy, Entry, Includes, Inputs, Provenance
+from kcache.model.request import IncludeContext, Request
 from kcache.util.errors import DamagedError
 
 MAX_BYTES = 256 << 20
@@ -37,7 +37,7 @@ def encode(entry: Entry) -> bytes:
         | {"lowered_names": entry.lowered_names, "unset_variables": entry.unset_variables}
         | {"stdout": entry.stdout, "stderr": entry.stderr}
         | {"other_outputs": {kind: len(data) for kind, data in entry.other_outputs.items()}}
-        | {"built": entry.built._asdict() | {"site": entry.built.site._asdict()}}
+        | {"built": _provenance(entry.built)}
     )
     inputs = zlib.compress(
         _json({"request": request.to_json(), "includes": includes.to_json(), "copies": copies})
@@ -61,18 +61,18 @@ def decode(data: bytes) -> Entry:
             head.get("tool", Entry.tool).isidentifier()
         ):
             raise TypeError("a field is not text")
-        refused = head["compiler"].endswith(REFUSAL_MARK)
-        head["compiler"] = head["compiler"].removesuffix(REFUSAL_MARK)
+        failed = head["compiler"].endswith(COMPILE_ERROR_SUFFIX)
+        head["compiler"] = head["compiler"].removesuffix(COMPILE_ERROR_SUFFIX)
         unset = head.get("unset_variables")
         return Entry(
             **{name: head[name] for name in _TEXTS},
-            refused=refused,
+            failed=failed,
             stdout=str(head.get("stdout", "")),
             stderr=str(head.get("stderr", "")),
             unset_variables=None if unset is None else tuple(map(str, unset)),
             lowered_names=dict(head["lowered_names"]),
             built=Provenance(
-                Site.from_json(built["site"]),
+                IncludeContext.from_json(built["site"]),
                 built["host"],
                 float(built["time"]),
                 float(built["seconds"]),
@@ -90,9 +90,9 @@ def decode(data: bytes) -> Entry:
         raise DamagedError(f"malformed head: {error!r}") from None
 
 
-def is_refusal(start: bytes) -> bool:
+def is_compile_error(start: bytes) -> bool:
     """Tell from the first kilobyte of an entry's file whether it holds a compile error."""
-    return f'{REFUSAL_MARK}","includes_digest"'.encode() in start
+    return f'{COMPILE_ERROR_SUFFIX}","includes_digest"'.encode() in start
 
 
 def decode_foreign(data: bytes, key: str) -> Entry:
@@ -107,6 +107,11 @@ def decode_foreign(data: bytes, key: str) -> Entry:
     if (*derived, request.arch, request.emit, key) != (*claimed, entry.arch, entry.emit, entry.key):
         raise DamagedError("its key does not follow from its inputs")
     return entry
+
+
+def _provenance(built: Provenance) -> dict[str, object]:
+    fields = {name: getattr(built, name) for name in ("host", "time", "seconds", "pch", "parts")}
+    return {"site": built.context.to_json(), "guessed": built.speculative, **fields}
 
 
 def _outputs(data: bytes, end: int, sizes: dict[str, int]) -> dict[str, bytes]:

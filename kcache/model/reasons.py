@@ -35,7 +35,7 @@ class State(StrEnum):
 class Verdict(StrEnum):
     """What the compiler said when a program asked it for a kernel."""
 
-    REFUSED = "refused"
+    FAILED = "refused"
     COMPILED = "compiled"
     UNTRIED = "untried"  # the cache was frozen
 
@@ -63,7 +63,7 @@ class Reason(StrEnum):
         return self in (Reason.SOURCE, Reason.HEADER, Reason.COMPILER, Reason.PACKAGE)
 
 
-class Bypass(StrEnum):
+class BypassReason(StrEnum):
     """Why a compile was left to the program's own compiler."""
 
     NVCC = "nvcc"

@@ -92,7 +92,7 @@ class Request:
         )
 
 
-class Stamp(NamedTuple):
+class SourceVersion(NamedTuple):
     """The version of a package that asked for a kernel, or the digest of a file that it names."""
 
     kind: Literal["package", "file"]
@@ -104,7 +104,7 @@ class Stamp(NamedTuple):
         return self.path.rpartition("/")[2]
 
 
-class Site(NamedTuple):
+class IncludeContext(NamedTuple):
     """Where a request comes from, and where its includes are looked for.
 
     All paths but `line` are absolute.
@@ -117,7 +117,7 @@ class Site(NamedTuple):
     line: str = ""  # the path in a leading #line
     name: str = ""  # the path that its caller gave a string, which need not exist
     packages: tuple[str, ...] = ()  # the other -I folders that belong to installed packages
-    stamps: tuple[Stamp, ...] = ()
+    versions: tuple[SourceVersion, ...] = ()
     # Who asked for it, and of what. All are empty for CuPy and its NVRTC.
     tool: str = ""
     client: str = ""  # a library that called the compiler by itself, such as torch
@@ -130,7 +130,7 @@ class Site(NamedTuple):
     def spelled(self, path: str) -> str:
         return next((given for absolute, given in self.spellings if absolute == path), path)
 
-    def with_spellings(self, given: Iterable[str], cwd: str) -> "Site":
+    def with_spellings(self, given: Iterable[str], cwd: str) -> "IncludeContext":
         """Return the site with the ways in which its caller wrote these paths."""
         first = {text.absolute(path, cwd): path for path in reversed(list(given))}
         pairs = tuple(sorted(x for x in first.items() if x[0] != x[1] or x[0] == self.name))
@@ -168,7 +168,7 @@ class Site(NamedTuple):
         """Headers here are read once in a process, and entries keep no copies of them."""
         return _as_prefixes(self.toolkit + self.packages)
 
-    def with_folders(self, moves: Mapping[str, str]) -> "Site":
+    def with_folders(self, moves: Mapping[str, str]) -> "IncludeContext":
         search, toolkit, packages = (
             tuple(moves.get(folder, folder) for folder in folders)
             for folders in (self.search, self.toolkit, self.packages)
@@ -180,25 +180,36 @@ class Site(NamedTuple):
         """As JSON, for the index. Release 0.1.0 reads it unless it needs more than five fields."""
         return json.dumps(self[: max([5, *(n + 1 for n, value in enumerate(self) if value)])])
 
-    @classmethod
-    def from_row(cls, row: Iterable[Any]) -> "Site":
-        return cls.from_json(dict(zip(cls._fields, row, strict=False)))
+    def to_json(self) -> dict[str, Any]:
+        """Return the fields by the names that entry files have for them."""
+        return dict(zip(_STORED_NAMES, self, strict=True))
 
     @classmethod
-    def from_json(cls, fields: Mapping[str, Any]) -> "Site":
+    def from_row(cls, row: Iterable[Any]) -> "IncludeContext":
+        return cls.from_json(dict(zip(_STORED_NAMES, row, strict=False)))
+
+    @classmethod
+    def from_json(cls, fields: Mapping[str, Any]) -> "IncludeContext":
         search, toolkit = tuple(fields["search"]), tuple(fields["toolkit"])
         name, packages = fields.get("name", ""), tuple(fields.get("packages", ()))
-        stamps = _stamps(*map(tuple, fields.get("stamps", ())))
+        versions = _source_versions(*map(tuple, fields.get("stamps", ())))
         file, cwd, line = fields["file"], fields["cwd"], fields["line"]
         tool, client, library = (str(fields.get(key, "")) for key in ("tool", "client", "library"))
         spellings = tuple((str(path), str(given)) for path, given in fields.get("spellings", ()))
-        site = cls(file, search, toolkit, cwd, line, name, packages, stamps, tool, client, library)
-        return site._replace(spellings=spellings, spelled_from=str(fields.get("spelled_from", "")))
+        context = cls(
+            file, search, toolkit, cwd, line, name, packages, versions, tool, client, library
+        )
+        return context._replace(
+            spellings=spellings, spelled_from=str(fields.get("spelled_from", ""))
+        )
+
+
+_STORED_NAMES = ["stamps" if name == "versions" else name for name in IncludeContext._fields]
 
 
 @lru_cache(64)  # a program's entries mostly have the same ones
-def _stamps(*rows: tuple[str, ...]) -> tuple[Stamp, ...]:
-    return tuple(Stamp._make(map(str, row)) for row in rows)
+def _source_versions(*rows: tuple[str, ...]) -> tuple[SourceVersion, ...]:
+    return tuple(SourceVersion._make(map(str, row)) for row in rows)
 
 
 @lru_cache(64)  # it is asked for each of a kernel's hundreds of headers
@@ -250,9 +261,9 @@ class Hints(NamedTuple):
     # What they differ in: a pattern for a value, the value that matters (or any), and the cause.
     traits: tuple[tuple[str, str, str], ...] = ()
     # A source with a mark and an option is followed by one with another option, and another word.
-    sequels: tuple[tuple[str, str, str, str, str], ...] = ()
+    follow_ups: tuple[tuple[str, str, str, str, str], ...] = ()
     # Whoever has imported a module is likely to need some slow includes, with some options.
-    likely_openings: tuple[tuple[str, str, tuple[str, ...]], ...] = ()
+    pch_seeds: tuple[tuple[str, str, tuple[str, ...]], ...] = ()
 
 
 class Part(NamedTuple):
@@ -267,7 +278,7 @@ class Job(NamedTuple):
     """All that it takes to look a kernel up, or to compile it in another process."""
 
     request: Request
-    site: Site
+    context: IncludeContext
     name: str  # for people; no input
     compiler: Compiler
     hints: Hints = Hints()
@@ -276,10 +287,10 @@ class Job(NamedTuple):
     @property
     def is_generated(self) -> bool:
         start = self.hints.generated_start
-        return bool(start) and not self.site.file and self.request.source.startswith(start)
+        return bool(start) and not self.context.file and self.request.source.startswith(start)
 
-    def stamped(self, *stamps: Stamp) -> "Job":
-        return self._replace(site=self.site._replace(stamps=stamps)) if stamps else self
+    def with_versions(self, *versions: SourceVersion) -> "Job":
+        return self._replace(context=self.context._replace(versions=versions)) if versions else self
 
     def with_inputs(self, made: Mapping[str, bytes]) -> "Job":
         """A link whose parts have been built. Until then, their places are empty."""
@@ -287,7 +298,8 @@ class Job(NamedTuple):
         return self._replace(request=replace(self.request, binaries=binaries))
 
     def to_json(self) -> dict[str, Any]:
-        plain = {name: getattr(self, name)._asdict() for name in ("site", "compiler", "hints")}
+        plain = {name: getattr(self, name)._asdict() for name in ("compiler", "hints")}
+        plain["site"] = self.context.to_json()
         parts = [(name, job.to_json(), output) for name, job, output in self.parts]
         return {"request": self.request.to_json(), "name": self.name, "parts": parts, **plain}
 
@@ -295,7 +307,7 @@ class Job(NamedTuple):
     def from_json(cls, fields: Mapping[str, Any]) -> "Job":
         return cls(
             Request.from_json(fields["request"]),
-            Site.from_json(fields["site"]),
+            IncludeContext.from_json(fields["site"]),
             fields["name"],
             Compiler(**fields["compiler"]),
             Hints(**fields.get("hints", {})),

@@ -46,12 +46,12 @@ class Report(NamedTuple):
     warning: str = ""
 
 
-def become_if_unwatched(settings: Settings, command: list[str], checks: Checks) -> None:
+def exec_unless_supervised(settings: Settings, command: list[str], checks: Checks) -> None:
     """Replace this process by the command, unless there will be something to report."""
     if not command[0]:
         raise UsageError("the command is empty")
-    if not _is_checked(settings, checks) and environment.may_become_command():
-        _starting(environment.become, command, _environment(settings))
+    if not _is_checked(settings, checks) and environment.may_exec():
+        _starting(environment.exec_command, command, _environment(settings))
 
 
 def _is_checked(settings: Settings, checks: Checks) -> bool:
@@ -60,56 +60,58 @@ def _is_checked(settings: Settings, checks: Checks) -> bool:
 
 def run(settings: Settings, command: list[str], checks: Checks) -> Report:
     """Does not return if there is nothing to report: this process has become the command."""
-    become_if_unwatched(settings, command, checks)
+    exec_unless_supervised(settings, command, checks)
     env, record = _environment(settings), checks.record
 
     from kcache.run import supervisor
 
     if record is not None:
-        _tidy(record := os.path.abspath(record))
+        _compact(record := os.path.abspath(record))
         env[run_state.RECORDING] = record
     if checks.audit:
         env |= {run_state.AUDIT: os.urandom(8).hex(), "KCACHE_FROZEN": "0"}
-    if run_state.DESK in env and (record is not None or checks.audit):
+    if run_state.PROXY in env and (record is not None or checks.audit):
         env |= _NO_OTHER_CACHES
-    marks = run_state.Marks()
-    status = _starting(supervisor.supervise, command, env | {run_state.MARKS: marks.address})
-    marks.pass_on()
-    misses = _journal(settings).lines(env[run_state.AUDIT]) if checks.audit else []
-    report = Report(status, None if record is None else _tidy(record), misses)
+    flags = run_state.RunFlags()
+    status = _starting(supervisor.supervise, command, env | {run_state.FLAGS: flags.address})
+    flags.pass_on()
+    misses = _journal(settings).records(env[run_state.AUDIT]) if checks.audit else []
+    report = Report(status, None if record is None else _compact(record), misses)
     return (
         report
         if status or not _is_checked(settings, checks)
-        else _judged(report, marks, checks, settings)
+        else _judged(report, flags, checks, settings)
     )
 
 
-def _judged(report: Report, marks: run_state.Marks, checks: Checks, settings: Settings) -> Report:
+def _judged(
+    report: Report, flags: run_state.RunFlags, checks: Checks, settings: Settings
+) -> Report:
     store = f"--cache-dir {shlex.quote(settings.dir)}"
     failure = warning = ""
-    if checks.audit and (report.misses or marks.has(run_state.MISSED)):
+    if checks.audit and (report.misses or flags.has(run_state.MISSED)):
         failure = _audit_failure(report, settings, store)
-    elif marks.has(run_state.LOST_A_CALL):
+    elif flags.has(run_state.LOST_A_CALL):
         warning = (
             "a compile may have gone by that was not seen, since a process could not be hooked or"
             " could not reach the service; `kcache doctor` in its environment may say why"
         )
         failure = warning if checks.audit else ""
-    elif not marks.has(run_state.USED_KCACHE):
+    elif not flags.has(run_state.USED_KCACHE):
         failure = (
             "no process used CuPy or NVRTC through kcache, so nothing was"
             f" {'recorded' if checks.record else 'checked'}."
             " For CuPy, its Python needs kcache installed, PYTHONPATH passed on, and no -I, -E or"
             ' -S. Other programs need LD_PRELOAD and KCACHE_RUN_* passed on, and clients = "all".'
         )
-    elif marks.has(run_state.LOST_A_RECORD):
+    elif flags.has(run_state.LOST_A_RECORD):
         failure = "some kernels could not be written to the recording"
-    elif marks.has(run_state.MISSED_WHILE_FROZEN):
+    elif flags.has(run_state.MISSED_WHILE_FROZEN):
         warning = (
             "a kernel missed while frozen, and the program carried on;"
             f" see `kcache inspect --misses {store}`"
         )
-    elif marks.has(run_state.LEFT_OUT_A_RECORD) and checks.strict:  # the program has warned of it
+    elif flags.has(run_state.LEFT_OUT_A_RECORD) and checks.strict:  # the program has warned of it
         failure = "some kernels are not in the recording"
     elif checks.audit and settings.clients == "all" and not environment.can_preload():
         warning = "only Python programs were watched; `kcache doctor` says why"
@@ -146,10 +148,10 @@ def _environment(settings: Settings) -> dict[str, str]:
     return environment.for_command(settings.clients) | given
 
 
-def _tidy(path: str) -> int:
-    from kcache.inputs.recording import records
+def _compact(path: str) -> int:
+    from kcache.inputs.recording import jsonl
 
-    return records.tidy(path)
+    return jsonl.compact(path)
 
 
 def _starting(

@@ -44,7 +44,7 @@ def for_command(clients: str) -> dict[str, str]:
             f"{_PACKAGE}/background.py",
             "kcache.clients.native.proxy",
         ]
-        env[run_state.DESK] = "\n".join([*start, "", "", *paths])
+        env[run_state.PROXY] = "\n".join([*start, "", "", *paths])
     return env
 
 
@@ -53,12 +53,12 @@ def can_preload() -> bool:
     return not any(mark in _PACKAGE for mark in " :$")
 
 
-def may_become_command() -> bool:
+def may_exec() -> bool:
     """A container's first process adopts all orphans, so the service would become its child."""
     return os.getpid() != 1
 
 
-def become(command: list[str], env: dict[str, str]) -> None:
+def exec_command(command: list[str], env: dict[str, str]) -> None:
     """Replace this process by the command, as a shell would start it. Returns only by raising."""
     ours = {
         number: signal.signal(number, to) for number, to in _inherited_signal_handlers().items()

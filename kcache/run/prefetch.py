@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from kcache.inputs.recording import records
+from kcache.inputs.recording import jsonl
 from kcache.ipc import run_state
 from kcache.settings import Settings
 from kcache.util import driver
@@ -17,7 +17,7 @@ def give(settings: Settings, recordings: Sequence[str]) -> None:
     for path in paths:
         if "\n" in path:
             raise UsageError(f"{path!r} has a line break in its name")
-        records.read(path)
+        jsonl.read(path)
     os.environ[run_state.WARM] = "\n".join(paths)
     os.environ[run_state.LAUNCHER] = run_state.launcher()
     if settings.frozen or not settings.look_ahead:
@@ -49,17 +49,17 @@ def _tell_the_service(settings: Settings, program: int) -> None:
     # The driver takes long to answer, and the service to start, so both do it at once.
     gpus = ThreadPoolExecutor(1).submit(driver.gpus)
 
-    from kcache.api import Parts
+    from kcache.api import Components
     from kcache.inputs.kernel import DEFAULT_TOOL
 
-    parts = Parts(settings, on_behalf_of=program)
-    is_empty = parts.stores.are_empty()
-    lines = (line for path in run_state.recordings() for line in records.read(path))
+    components = Components(settings, on_behalf_of=program)
+    is_empty = components.stores.are_empty()
+    lines = (line for path in run_state.recordings() for line in jsonl.read(path))
     used = {(x.get("tool", DEFAULT_TOOL), x.get("library", "")) for x in lines if "source" in x}
     for tool, library in used:
-        profile = parts.client.profile(tool, library)
+        profile = components.client.profile(tool, library)
         if is_empty:
-            parts.engine.start(profile.compiler)
+            components.resolver.start(profile.compiler)
     found = [f"sm_{gpu.capability}" for gpu in gpus.result()]
     for target in (found or [word for word in settings.arch if word != "native"])[:1]:
-        parts.engine.expect(target)
+        components.resolver.expect(target)

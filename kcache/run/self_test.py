@@ -23,12 +23,17 @@ sys.exit(failed or size.value < 2)
 
 def finding(clients: str, nvrtc: str) -> Finding:
     """`nvrtc` is the path of a library to try it with."""
-    unseen = "only CuPy's compiles are seen"
+    interception_suspended = "only CuPy's compiles are seen"
     if clients != "all":
-        return Finding(_SUBJECT, Health.OK, f"{unseen}, as the setting says")
+        return Finding(_SUBJECT, Health.OK, f"{interception_suspended}, as the setting says")
     if not libraries.path("hook"):
         remedy = "install kcache with pip, on x86-64 or AArch64"
-        return Finding(_SUBJECT, Health.NOTE, f"the C library is not built, so {unseen}", remedy)
+        return Finding(
+            _SUBJECT,
+            Health.NOTE,
+            f"the C library is not built, so {interception_suspended}",
+            remedy,
+        )
     if not environment.can_preload():
         detail = "LD_PRELOAD can't hold kcache's path, so only Python programs' compiles are seen"
         return Finding(_SUBJECT, Health.NOTE, detail, "install it in a path with no space or colon")

@@ -46,7 +46,7 @@ def _start(command: list[str], env: dict[str, str], mask: Iterable[int], on_chil
             if os.getppid() == parent:
                 signal.signal(signal.SIGCHLD, on_child)
                 signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-                environment.become(command, env)
+                environment.exec_command(command, env)
         except OSError as error:
             os.write(writing, bytes([error.errno or 0]))
         finally:

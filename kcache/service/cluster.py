@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from kcache.ipc.messages import Cluster, Order
+from kcache.ipc.messages import Cluster, CompileOptions
 from kcache.model import entryfile
 from kcache.model.client import Profile
 from kcache.model.entry import Entry
@@ -86,16 +86,18 @@ class DaskWorkers:
                 self._refuse(address, f"its compiler is not {compiler.identity}, but: {answer}")
 
     def compile(
-        self, job: Job, order: Order, check: Check, differences: Callable[[Entry], str]
+        self, job: Job, options: CompileOptions, check: Check, differences: Callable[[Entry], str]
     ) -> Entry:
         """`differences` says how an entry's inputs differ from those here, if they do."""
         suspects: set[str] = set()
         while True:
-            address, data = self._on_some_worker(job, order, check)
+            address, data = self._on_some_worker(job, options, check)
             if data is None:
                 # If the kernel is at fault, the log has to be about the files that are here.
-                entry = self._local.compile(job, order._replace(precompile=Precompile.NEVER), check)
-                if address and not entry.refused:
+                entry = self._local.compile(
+                    job, options._replace(precompile=Precompile.NEVER), check
+                )
+                if address and not entry.failed:
                     self._refuse(address, f"it can't compile {job.name}; does it see the project?")
                 return entry
             if not (differing := differences(entry := entryfile.decode(data))):
@@ -104,13 +106,15 @@ class DaskWorkers:
                 self._refuse(address, f"its inputs differ; here, {differing}")
             suspects.add(address)
 
-    def _on_some_worker(self, job: Job, order: Order, check: Check) -> tuple[str, bytes | None]:
-        limit = 3 * order.timeout
+    def _on_some_worker(
+        self, job: Job, options: CompileOptions, check: Check
+    ) -> tuple[str, bytes | None]:
+        limit = 3 * options.timeout
         deadline = time.monotonic() + limit
         try:
             while time.monotonic() < deadline:
                 workers = self._usable_workers()
-                arguments = (job.to_json(), order._asdict() | {"miss": None, "kept": None})
+                arguments = (job.to_json(), options._asdict() | {"miss": None, "pch_folder": None})
                 task = self._client.submit(
                     _compile_on_worker, *arguments, workers=workers, pure=False
                 )
@@ -163,23 +167,23 @@ _sessions_lock = threading.Lock()
 
 
 def _compile_on_worker(
-    job_fields: dict[str, Any], order_fields: dict[str, Any]
+    job_fields: dict[str, Any], option_fields: dict[str, Any]
 ) -> tuple[str, bytes | None]:
     from distributed import get_worker
 
-    job, order = Job.from_json(job_fields), Order.from_json(order_fields)
-    assert order.cluster is not None
+    job, options = Job.from_json(job_fields), CompileOptions.from_json(option_fields)
+    assert options.cluster is not None
     with suppress(CompileError, NoCompilerError, UsageError):
         with _sessions_lock:
             if (
-                key := (order.cluster.session, job.compiler.tool, job.site.library)
+                key := (options.cluster.session, job.compiler.tool, job.context.library)
             ) not in _sessions:
-                profile = pkgutil.resolve_name(order.cluster.profile_finder)(*key[1:])
+                profile = pkgutil.resolve_name(options.cluster.profile_finder)(*key[1:])
                 _sessions[key] = profile, Pool(profile.compiler)
         profile, pool = _sessions[key]
-        site = job.site if job.request.paths else profile.moved_here(job.site)
-        job = job._replace(site=site, compiler=profile.compiler)
-        if not (entry := pool.compile(job, order, lambda: None)).refused:
+        context = job.context if job.request.paths else profile.moved_here(job.context)
+        job = job._replace(context=context, compiler=profile.compiler)
+        if not (entry := pool.compile(job, options, lambda: None)).failed:
             return get_worker().address, entry.file
     return get_worker().address, None
 

@@ -21,16 +21,16 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 
 from kcache.ipc import protocol
-from kcache.ipc.messages import Order, Priority
+from kcache.ipc.messages import CompileOptions, Priority
 from kcache.model import entryfile
 from kcache.model.entry import Entry, Includes, Inputs, Provenance
 from kcache.model.request import Compiler, Job
 from kcache.tools import tool
-from kcache.tools.tool import Product, Runner
+from kcache.tools.tool import Runner, ToolOutput
 
 _PR_SET_PDEATHSIG = 1
 # Not the lowest, since even a worker that is killed needs a share of a core to let go of its locks.
-_NICENESS_OF_GUESSES = 10
+_SPECULATIVE_NICENESS = 10
 
 
 def main(channel: socket, argument: str) -> None:
@@ -74,7 +74,7 @@ def _supervise(channel: socket, runner: Runner, workers: set[int]) -> None:
                 try:
                     channel.close()
                     theirs.close()
-                    os.nice(_NICENESS_OF_GUESSES * head["is_for_guesses"])
+                    os.nice(_SPECULATIVE_NICENESS * head["is_speculative"])
                     _work(ours, runner)
                 finally:
                     os._exit(1)
@@ -100,46 +100,46 @@ def _work(channel: socket, runner: Runner) -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     while True:
         head, _ = protocol.receive(channel)
-        job, order = Job.from_json(head["job"]), Order.from_json(head["order"])
+        job, options = Job.from_json(head["job"]), CompileOptions.from_json(head["order"])
         with suppress(OSError):
             os.sched_setaffinity(0, head["cpus"])
         try:
             started = _cpu_seconds()
-            product = runner.run(job, order.terms)
-            seconds = _cpu_seconds() - started + product.earlier_seconds
-            entry = _entry(job, order, product, round(seconds, 3))
+            output = runner.run(job, options.run_options)
+            seconds = _cpu_seconds() - started + output.earlier_seconds
+            entry = _entry(job, options, output, round(seconds, 3))
             reply: tuple[protocol.Head, bytes] = {}, entryfile.encode(entry)
         except Exception as error:
             reply = protocol.describe(error), b""
         protocol.send(channel, *reply)
 
 
-def _entry(job: Job, order: Order, product: Product, seconds: float) -> Entry:
-    request, outputs = job.request, dict(product.outputs)
-    inputs = Inputs(request, product.includes or Includes(), product.copies)
+def _entry(job: Job, options: CompileOptions, output: ToolOutput, seconds: float) -> Entry:
+    request, outputs = job.request, dict(output.outputs)
+    inputs = Inputs(request, output.includes or Includes(), output.copies)
     parts = tuple((name, part.request.digest, output) for name, part, output in job.parts)
-    how = (product.precompiled, order.priority is Priority.GUESS, parts)
+    how = (output.precompiled, options.priority is Priority.SPECULATIVE, parts)
     return Entry(
         request_digest=request.digest,
         compiler=job.compiler.identity,
-        includes_digest="" if product.includes is None else product.includes.digest,
+        includes_digest="" if output.includes is None else output.includes.digest,
         source_digest=request.source_digest,
         name=job.name,
         defines=" ".join(request.defines),
         arch=request.arch,
         emit=request.emit,
-        lowered_names=product.lowered_names,
-        log=product.log,
-        report=product.report,
-        built=Provenance(job.site, os.uname().nodename, time.time(), seconds, *how),
+        lowered_names=output.lowered_names,
+        log=output.log,
+        report=output.report,
+        built=Provenance(job.context, os.uname().nodename, time.time(), seconds, *how),
         binary=outputs.pop(request.emit) if outputs else b"",
         load_inputs=lambda: inputs,
         tool=job.compiler.tool,
         other_outputs=outputs,
-        refused=not product.outputs,
-        stdout=product.stdout,
-        stderr=product.stderr,
-        unset_variables=product.unset_variables,
+        failed=not output.outputs,
+        stdout=output.stdout,
+        stderr=output.stderr,
+        unset_variables=output.unset_variables,
     )
 
 

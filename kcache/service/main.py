@@ -14,15 +14,15 @@ from typing import TYPE_CHECKING
 
 from kcache.cache.explain import comparison
 from kcache.cache.lookup import Answer, Stores
-from kcache.ipc.messages import Cluster, Goal, Order, Priority, Verb
+from kcache.ipc.messages import Cluster, CompileOptions, Goal, MessageType, Priority
 from kcache.ipc.protocol import Head
-from kcache.ipc.server import TICK_SECONDS, Caller, Server
+from kcache.ipc.server import TICK_SECONDS, Peer, Server
 from kcache.model.entry import Entry
 from kcache.model.reasons import Miss, Origin
 from kcache.model.request import Compiler, Job
 from kcache.service.pool import Check
-from kcache.service.speculation.compile_queue import GuessQueue
-from kcache.service.speculation.planner import LookAhead
+from kcache.service.speculation.compile_queue import CompileQueue
+from kcache.service.speculation.planner import Planner
 from kcache.service.workers import Workers
 from kcache.store import speculative
 from kcache.util.caller import CallerContext, current
@@ -41,103 +41,111 @@ _TURN_SECONDS, _LAST_TURN_SECONDS = 0.004, 0.06
 
 def main(listener: socket, first_client: str) -> None:
     pid, token = first_client.split()
-    Server(listener, Builder(Workers()), (int(pid), token)).serve()
+    Server(listener, Service(Workers()), (int(pid), token)).serve()
 
 
 class _Claim:
     """A request that one of the service's threads is compiling, for the others to wait on."""
 
-    def __init__(self, is_guess: bool) -> None:
-        self.is_guess = is_guess
+    def __init__(self, is_speculative: bool) -> None:
+        self.is_speculative = is_speculative
         self.is_over = threading.Event()
         self.answer: Answer | None = None
-        self.turns = itertools.count(0 if is_guess else 1)  # of those who wait
+        self.turns = itertools.count(0 if is_speculative else 1)  # of those who wait
 
 
-class Builder:
+class Service:
     """Answers the service's messages. Each request is compiled once, whoever asks for it."""
 
     def __init__(self, workers: Workers) -> None:
         self._workers = workers
         self._lock = threading.Lock()
         self._threads = ThreadPoolExecutor(4)
-        self._guess_threads = ThreadPoolExecutor(1)
+        self._speculation_threads = ThreadPoolExecutor(1)
         self._flushing = threading.Lock()
         self._stores: dict[tuple[str, ...], Stores] = {}
         self._remotes: dict[tuple[str, float], Remote] = {}
-        self._look_aheads: dict[Stores, LookAhead] = {}
+        self._planners: dict[Stores, Planner] = {}
         self._claims: dict[tuple[str, str], _Claim] = {}
 
-    def handle(self, verb: Verb, head: Head, payload: bytes, caller: Caller) -> tuple[Head, bytes]:
+    def handle(
+        self, message_type: MessageType, head: Head, payload: bytes, peer: Peer
+    ) -> tuple[Head, bytes]:
         current.set(CallerContext(head.get("cwd", "")))
-        if verb is Verb.GET:
-            return self._get(Job.from_json(head["job"]), Order.from_json(head["order"]), caller)
+        if message_type is MessageType.GET:
+            return self._get(
+                Job.from_json(head["job"]), CompileOptions.from_json(head["order"]), peer
+            )
         cluster = Cluster(*head["cluster"]) if head.get("cluster") else None
-        if verb is Verb.EXPECT:
-            order = Order.from_json(head["order"])
-            self._look_ahead(order, caller).expect(order, head["target"])
-        elif verb is Verb.PREPARE and not head.get("wait", True):
+        if message_type is MessageType.EXPECT:
+            options = CompileOptions.from_json(head["order"])
+            self._planner(options, peer).expect(options, head["target"])
+        elif message_type is MessageType.PREPARE and not head.get("wait", True):
             self._workers.pool(Compiler(**head["compiler"])).start()
-        elif verb is Verb.PREPARE:
+        elif message_type is MessageType.PREPARE:
             compiler = Compiler(**head["compiler"])
-            features = self._workers.pool(compiler).features(caller.check, head.get("targets", ()))
-            slots = self._workers.slots(compiler, cluster, caller).count
+            features = self._workers.pool(compiler).features(peer.check, head.get("targets", ()))
+            slots = self._workers.slots(compiler, cluster, peer).count
             return {"features": features._asdict(), "slots": slots}, b""
-        elif verb is Verb.RELEASE and cluster:
+        elif message_type is MessageType.RELEASE and cluster:
             self._workers.release(cluster)
-        elif verb is Verb.LEAVE:
-            for look_ahead in list(self._look_aheads.values()):
-                look_ahead.queue.leave(caller.pid)
+        elif message_type is MessageType.LEAVE:
+            for planner in list(self._planners.values()):
+                planner.queue.leave(peer.pid)
             self._flush()
         return {}, b""
 
-    def tidy(self, idle_seconds: float) -> None:
+    def clean_up(self, idle_seconds: float) -> None:
         self._workers.stop_idle(idle_seconds)
 
     def is_busy(self) -> bool:
-        return any(look_ahead.queue.is_busy for look_ahead in list(self._look_aheads.values()))
+        return any(planner.queue.is_busy for planner in list(self._planners.values()))
 
     def close(self) -> None:
-        for look_ahead in list(self._look_aheads.values()):
-            look_ahead.close()
+        for planner in list(self._planners.values()):
+            planner.close()
         self._workers.close()
         self._flushing.acquire(timeout=5)  # for good, since the process is about to end
 
     def _flush(self) -> None:
         with self._flushing:
             for stores in list(self._stores.values()):
-                stores.ledger.flush()
+                stores.usage_log.flush()
 
-    def _get(self, job: Job, order: Order, caller: Caller) -> tuple[Head, bytes]:
-        stores, remote = self._stores_of(order), self._remote(order)
-        with self._look_ahead(order, caller).during(job, order) if order.outlook else nullcontext():
-            answer = self.fetch(job, order, caller.check)
-            if not answer and order.goal is not Goal.FETCH:
-                answer = self._build(stores, job, order, caller)
+    def _get(self, job: Job, options: CompileOptions, peer: Peer) -> tuple[Head, bytes]:
+        stores, remote = self._stores_of(options), self._remote(options)
+        with (
+            self._planner(options, peer).during(job, options)
+            if options.speculation
+            else nullcontext()
+        ):
+            answer = self.fetch(job, options, peer.check)
+            if not answer and options.goal is not Goal.FETCH:
+                answer = self._build(stores, job, options, peer)
         head: Head = {"remote_failure": remote.failure if remote else ""}
         if not answer:
             return head, b""
         head |= {"origin": answer.origin, "miss": answer.miss, "unstored": answer.unstored}
         return head, answer.entry.file
 
-    def _stores_of(self, order: Order) -> Stores:
+    def _stores_of(self, options: CompileOptions) -> Stores:
         with self._lock:
-            if (places := (order.directory, *order.layers)) not in self._stores:
+            if (places := (options.directory, *options.layers)) not in self._stores:
                 # The client has met any damage already, and has warned of it.
-                self._stores[places] = Stores(order.directory, order.layers, warnings=None)
+                self._stores[places] = Stores(options.directory, options.layers, warnings=None)
         return self._stores[places]
 
-    def _look_ahead(self, order: Order, caller: Caller) -> LookAhead:
-        stores, slots = self._stores_of(order), self._workers.local_slots(caller)
+    def _planner(self, options: CompileOptions, peer: Peer) -> Planner:
+        stores, slots = self._stores_of(options), self._workers.local_slots(peer)
         with self._lock:
-            if not ((found := self._look_aheads.get(stores)) and found.queue.enter(caller.pid)):
-                queue = GuessQueue(slots, self, caller.pid)
-                found = self._look_aheads[stores] = LookAhead(stores, queue)
+            if not ((found := self._planners.get(stores)) and found.queue.enter(peer.pid)):
+                queue = CompileQueue(slots, self, peer.pid)
+                found = self._planners[stores] = Planner(stores, queue)
         return found
 
-    def fetch(self, job: Job, order: Order, check: Check) -> Answer | None:
-        stores, remote = self._stores_of(order), self._remote(order)
-        if remote and order.goal in (Goal.FETCH, Goal.BUILD):
+    def fetch(self, job: Job, options: CompileOptions, check: Check) -> Answer | None:
+        stores, remote = self._stores_of(options), self._remote(options)
+        if remote and options.goal in (Goal.FETCH, Goal.BUILD):
             found: Iterable[Entry] = remote.entries(job.request.digest)
             if job.compiler.missing:  # any build of it will do, and the newest is the best
                 found = sorted(found, key=lambda entry: -entry.built.time)
@@ -147,62 +155,64 @@ class Builder:
                 check()
         return None
 
-    def guess(self, job: Job, order: Order, check: Check) -> bool:
+    def speculate(self, job: Job, options: CompileOptions, check: Check) -> bool:
         """See `Guesser`. One that somebody else is building is left to them."""
-        stores = self._stores_of(order)
-        if order.goal is Goal.TRIAL:
-            self._compile(stores, job, order, check)
+        stores = self._stores_of(options)
+        if options.goal is Goal.COMPILE_ONLY:
+            self._compile(stores, job, options, check)
             return True
-        claim = self._guess(stores, job, order, check)
+        claim = self._speculate(stores, job, options, check)
         return not (claim and claim.answer and claim.answer.unstored)
 
-    def _guess(self, stores: Stores, job: Job, order: Order, check: Check) -> _Claim | None:
+    def _speculate(
+        self, stores: Stores, job: Job, options: CompileOptions, check: Check
+    ) -> _Claim | None:
         for _, part, _ in job.parts:
-            if (claim := self._guess(stores, part, order, check)) and not claim.answer:
-                _wait_for_rival(stores, part, claim, time.monotonic() + order.timeout, check)
+            if (claim := self._speculate(stores, part, options, check)) and not claim.answer:
+                _wait_for_rival(stores, part, claim, time.monotonic() + options.timeout, check)
         if not (whole := stores.completed(job)):
             return None
-        with self._claim(stores, whole, math.inf, is_guess=True) as (claim, is_ours):
+        with self._claim(stores, whole, math.inf, is_speculative=True) as (claim, is_ours):
             if is_ours:
-                claim.answer = self._build_locked(stores, whole, order, check)
+                claim.answer = self._build_locked(stores, whole, options, check)
         return claim
 
-    def _remote(self, order: Order) -> "Remote | None":
-        if not order.remote:
+    def _remote(self, options: CompileOptions) -> "Remote | None":
+        if not options.remote:
             return None
         from kcache.store.remote import Remote
 
-        key = (order.remote, order.remote_timeout)
+        key = (options.remote, options.remote_timeout)
         return self._remotes.setdefault(key, Remote(*key))
 
-    def _build(self, stores: Stores, job: Job, order: Order, caller: Caller) -> Answer:
+    def _build(self, stores: Stores, job: Job, options: CompileOptions, peer: Peer) -> Answer:
         """A worker comes first and the lock second, so no lock is held while waiting for one."""
-        slots = self._workers.slots(job.compiler, order.cluster, caller)
-        deadline = time.monotonic() + order.timeout + _LOCK_GRACE_SECONDS
-        if order.goal is Goal.TRIAL:
-            with slots.take(order.priority, caller.check):
-                return Answer(self._compile(stores, job, order, caller.check), Origin.COMPILER)
+        slots = self._workers.slots(job.compiler, options.cluster, peer)
+        deadline = time.monotonic() + options.timeout + _LOCK_GRACE_SECONDS
+        if options.goal is Goal.COMPILE_ONLY:
+            with slots.take(options.priority, peer.check):
+                return Answer(self._compile(stores, job, options, peer.check), Origin.COMPILER)
         while True:
             claim = self._claims.get((stores.own.root, job.request.digest))
             if claim is None or time.monotonic() > deadline:
                 with (
-                    slots.take(order.priority, caller.check, order.slots),
+                    slots.take(options.priority, peer.check, options.slots),
                     self._claim(stores, job, deadline) as (claim, is_ours),
                 ):
                     if is_ours:
-                        claim.answer = self._build_locked(stores, job, order, caller.check)
+                        claim.answer = self._build_locked(stores, job, options, peer.check)
                         return claim.answer
-            with slots.resting() if claim.is_guess else nullcontext():
-                answer = _wait_for_rival(stores, job, claim, deadline, caller.check)
-            if answer and order.goal is Goal.BUILD:
+            with slots.awaiting_speculation() if claim.is_speculative else nullcontext():
+                answer = _wait_for_rival(stores, job, claim, deadline, peer.check)
+            if answer and options.goal is Goal.BUILD:
                 return answer
 
     @contextmanager
     def _claim(
-        self, stores: Stores, job: Job, deadline: float, is_guess: bool = False
+        self, stores: Stores, job: Job, deadline: float, is_speculative: bool = False
     ) -> Iterator[tuple[_Claim, bool]]:
         """Never waits. Past the deadline, whoever holds the request is taken for stuck."""
-        key, ours = (stores.own.root, job.request.digest), _Claim(is_guess)
+        key, ours = (stores.own.root, job.request.digest), _Claim(is_speculative)
         is_overdue = time.monotonic() > deadline
         if (claim := self._claims.setdefault(key, ours)) is not ours:
             yield (ours, True) if is_overdue else (claim, False)
@@ -214,44 +224,48 @@ class Builder:
             del self._claims[key]
             ours.is_over.set()
 
-    def _build_locked(self, stores: Stores, job: Job, order: Order, check: Check) -> Answer:
-        if order.goal is Goal.BUILD and (answer := stores.find(job)):
+    def _build_locked(
+        self, stores: Stores, job: Job, options: CompileOptions, check: Check
+    ) -> Answer:
+        if options.goal is Goal.BUILD and (answer := stores.find(job)):
             return answer
         # The explanation reads earlier entries, so it is worked out while the compiler runs.
-        threads = self._guess_threads if order.priority is Priority.GUESS else self._threads
-        explaining = threads.submit(copy_context().run, _count_miss, stores, job, order)
+        threads = (
+            self._speculation_threads if options.priority is Priority.SPECULATIVE else self._threads
+        )
+        explaining = threads.submit(copy_context().run, _count_miss, stores, job, options)
         try:
-            entry = self._compile(stores, job, order, check)
+            entry = self._compile(stores, job, options, check)
         finally:
             miss = explaining.result()
-        if entry.refused and not (order.stores_refusal and entry.includes_digest):
+        if entry.failed and not (options.stores_errors and entry.includes_digest):
             return Answer(entry, Origin.COMPILER, None, miss)
         check()  # nothing may be written to the store once the program has ended
-        if entry.built.guessed and entry.includes_digest:
+        if entry.built.speculative and entry.includes_digest:
             speculative.leave(stores.own, job.request.digest, miss)
-            stores.ledger.guessed(was_used=False)
+            stores.usage_log.speculated(was_used=False)
         untracked = f"can't tell which headers {job.name} was compiled from (see `kcache doctor`)"
         unstored = stores.publish(entry) if entry.includes_digest else untracked
         return Answer(entry, Origin.COMPILER, None, miss, unstored)
 
-    def _compile(self, stores: Stores, job: Job, order: Order, check: Check) -> Entry:
+    def _compile(self, stores: Stores, job: Job, options: CompileOptions, check: Check) -> Entry:
         def differences(entry: Entry) -> str:
             if stores.match(entry, job):
                 return ""
             return comparison.summary(comparison.changes(entry, job, stores.checker))
 
-        return self._workers.compile(job, order, check, differences)
+        return self._workers.compile(job, options, check, differences)
 
 
-def _count_miss(stores: Stores, job: Job, order: Order) -> Miss:
+def _count_miss(stores: Stores, job: Job, options: CompileOptions) -> Miss:
     from kcache.cache.explain import nearest  # only now, so that the compiler can load sooner
 
-    if not order.miss and order.priority is Priority.PROGRAM:
-        stores.ledger.flush_now_and_then()  # so that what was built can explain this miss
-    miss = order.miss or nearest.miss(stores, job, diffs=True)
+    if not options.miss and options.priority is Priority.PROGRAM:
+        stores.usage_log.flush_now_and_then()  # so that what was built can explain this miss
+    miss = options.miss or nearest.miss(stores, job, diffs=True)
     log.info("%s: compiling for %s: %s", job.name, job.request.arch, miss.explanation)
-    if order.goal is Goal.BUILD and order.priority is not Priority.GUESS:
-        stores.ledger.missed(miss.kind, job.site.client)
+    if options.goal is Goal.BUILD and options.priority is not Priority.SPECULATIVE:
+        stores.usage_log.missed(miss.kind, job.context.client)
     return miss
 
 
@@ -262,7 +276,7 @@ def _wait_for_rival(
     while not claim.is_over.wait(5 * TICK_SECONDS) and time.monotonic() < deadline:
         check()
     made = claim.answer  # which may be in no store
-    if made and not made.entry.refused and stores.match(made.entry, job):
+    if made and not made.entry.failed and stores.match(made.entry, job):
         time.sleep(min(next(claim.turns) * _TURN_SECONDS, _LAST_TURN_SECONDS))
         origin = Origin.STORE if made.origin is Origin.COMPILER else made.origin
         return Answer(made.entry, origin, unstored=made.unstored)

@@ -12,7 +12,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from kcache.ipc import protocol, run_state, spawn
-from kcache.ipc.messages import Order, Priority
+from kcache.ipc.messages import CompileOptions, Priority
 from kcache.ipc.protocol import Head
 from kcache.ipc.server import TICK_SECONDS, is_readable
 from kcache.model import entryfile, targets
@@ -22,7 +22,7 @@ from kcache.tools import tool
 from kcache.tools.tool import Features, Precompile
 from kcache.util import libraries
 from kcache.util.errors import InternalError, NoCompilerError, Starved, UnknownTargetError
-from kcache.util.processes import Meter
+from kcache.util.processes import StarvationMonitor
 
 _ANSWER_SECONDS = 25  # for a host; a little less than a client waits for a heartbeat
 _START_SECONDS = 120
@@ -36,7 +36,7 @@ class _Worker(NamedTuple):
 
     pid: int
     channel: socket.socket
-    is_for_guesses: bool  # its priority is low, and can't be raised again
+    is_speculative: bool  # its priority is low, and can't be raised again
     session: str = ""  # of its last job
 
 
@@ -82,9 +82,9 @@ class _Host:
     def has_ended(self) -> bool:
         return self.features is not None and is_readable(self._channel, 0)
 
-    def worker(self, is_for_guesses: bool, session: str) -> _Worker:
+    def worker(self, is_speculative: bool, session: str) -> _Worker:
         """Return the idle worker that last served the session, or else the latest, or a new one."""
-        fitting = [each for each in self.idle if each[0].is_for_guesses == is_for_guesses]
+        fitting = [each for each in self.idle if each[0].is_speculative == is_speculative]
         for idle in sorted(fitting, key=lambda each: (each[0].session != session, -each[1])):
             self.idle.remove(idle)
             if not is_readable(idle[0].channel, 0):
@@ -92,17 +92,17 @@ class _Host:
             self.stop(idle[0])  # it died while idle, which is no kernel's fault
         if len(self.idle) > 1:  # one of the other kind makes room in memory
             self.stop(self.idle.pop(0)[0])
-        protocol.send(self._channel, {"is_for_guesses": is_for_guesses})
+        protocol.send(self._channel, {"is_speculative": is_speculative})
         pid, fds, _, _ = socket.recv_fds(self._channel, 32, 1, socket.MSG_CMSG_CLOEXEC)
         if not fds:
             raise ConnectionResetError("it can't start a worker")
-        return _Worker(int(pid), socket.socket(fileno=fds[0]), is_for_guesses)
+        return _Worker(int(pid), socket.socket(fileno=fds[0]), is_speculative)
 
     def stop(self, worker: _Worker) -> signal.Signals:
         """Returns the signal that ended it. One with a low priority is not waited for."""
         worker.channel.close()
         with suppress(OSError, ValueError):
-            protocol.send(self._channel, {"stop": worker.pid, "wait": not worker.is_for_guesses})
+            protocol.send(self._channel, {"stop": worker.pid, "wait": not worker.is_speculative})
             return signal.Signals(-protocol.receive(self._channel)[0]["status"])
         return signal.SIGKILL
 
@@ -163,63 +163,63 @@ class Pool:
     def compile(
         self,
         job: Job,
-        order: Order,
+        options: CompileOptions,
         check: Check,
         cpus: Sequence[int] = (),
         is_in_demand: Callable[[], bool] = lambda: False,
     ) -> Entry:
         """A guess raises Starved if it gets too little of a core while `is_in_demand`."""
-        order = order._replace(miss=None, outlook=None)
+        options = options._replace(miss=None, speculation=None)
         for _ in range(_TRIES):
             check()
-            head = {"job": job.to_json(), "order": order._asdict(), "cpus": list(cpus)}
+            head = {"job": job.to_json(), "order": options._asdict(), "cpus": list(cpus)}
             self.features(check, [job.request.arch])
             try:
-                reply, payload = self._ask(head, order, check, is_in_demand)
+                reply, payload = self._ask(head, options, check, is_in_demand)
             except TimeoutError:
-                limit = f"{order.timeout:g} s"
+                limit = f"{options.timeout:g} s"
                 raise InternalError(
                     f"{job.name} took over {limit} to compile; raise the timeout"
                 ) from None
             except _Ended as ended:
                 ending = ended.signal
                 # A kill comes from outside, and a crash may be the precompiled header's doing.
-                if ending not in (signal.SIGKILL, signal.SIGTERM) and not order.precompile:
+                if ending not in (signal.SIGKILL, signal.SIGTERM) and not options.precompile:
                     break
-                order = order._replace(precompile=Precompile.NEVER)
+                options = options._replace(precompile=Precompile.NEVER)
             else:
                 protocol.raise_any(reply)
                 return entryfile.decode(payload)
         raise InternalError(f"the compiler crashed on {job.name} ({ending.name})")
 
     def _ask(
-        self, head: Head, order: Order, check: Check, is_in_demand: Callable[[], bool]
+        self, head: Head, options: CompileOptions, check: Check, is_in_demand: Callable[[], bool]
     ) -> tuple[Head, bytes]:
         def watch() -> None:
             check()
-            if worker.is_for_guesses and meter.is_starved(is_in_demand()):
+            if worker.is_speculative and monitor.is_starved(is_in_demand()):
                 raise Starved
 
         with self._lock:
             try:
                 if (host := self._host) is None or host.features is None:
                     raise ConnectionResetError
-                worker = host.worker(order.priority is Priority.GUESS, order.session)
+                worker = host.worker(options.priority is Priority.SPECULATIVE, options.session)
             except OSError:
                 raise _Ended(signal.SIGKILL) from None
             self._busy += 1
-        reply, meter = None, Meter(worker.pid)
+        reply, monitor = None, StarvationMonitor(worker.pid)
         try:
-            worker.channel.settimeout(order.timeout)
+            worker.channel.settimeout(options.timeout)
             protocol.send(worker.channel, head)
-            reply = _receive(worker.channel, order.timeout, watch)
+            reply = _receive(worker.channel, options.timeout, watch)
         except ConnectionError:
             pass
         finally:
             with self._lock:
                 self._busy, self._last_work = self._busy - 1, time.monotonic()
                 if reply:
-                    host.idle.append((worker._replace(session=order.session), self._last_work))
+                    host.idle.append((worker._replace(session=options.session), self._last_work))
                 else:
                     ending = host.stop(worker)
         if not reply:

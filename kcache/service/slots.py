@@ -20,7 +20,7 @@ class Slots:
         self._taken = 0
         self._waiting: set[tuple[Priority, int]] = set()
         self._lent: list[int] = []  # the oldest loan first
-        self._resting = 0
+        self._awaiting = 0
         self._numbers = itertools.count()
         self._changed = threading.Condition()
 
@@ -56,7 +56,7 @@ class Slots:
     @property
     def is_in_demand(self) -> bool:
         """Whether somebody may be waiting for a guess, or for the header that one is making."""
-        return bool(self._taken or self._resting)
+        return bool(self._taken or self._awaiting)
 
     @contextmanager
     def lend(self, check: Callable[[], None]) -> Iterator[Callable[[], bool]]:
@@ -74,16 +74,16 @@ class Slots:
 
     def _has_one_idle(self) -> bool:
         """One core is left to the program, unless that is waiting."""
-        return len(self._lent) + max(self._taken, not self._resting) < self.count
+        return len(self._lent) + max(self._taken, not self._awaiting) < self.count
 
     @contextmanager
-    def resting(self) -> Iterator[None]:
+    def awaiting_speculation(self) -> Iterator[None]:
         """For a program's wait for a guess."""
         with self._changed:
-            self._resting += 1
+            self._awaiting += 1
             self._changed.notify_all()
         try:
             yield
         finally:
             with self._changed:
-                self._resting -= 1
+                self._awaiting -= 1

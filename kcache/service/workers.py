@@ -4,15 +4,15 @@ import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from kcache.ipc.messages import Cluster, Order
-from kcache.ipc.server import Caller
+from kcache.ipc.messages import Cluster, CompileOptions
+from kcache.ipc.server import Peer
 from kcache.model.entry import Entry
 from kcache.model.request import Compiler, Job
 from kcache.service import capacity
 from kcache.service.pool import Check, Pool
 from kcache.service.slots import Slots
 from kcache.tools import tool
-from kcache.tools.pch_folder import Kept
+from kcache.tools.pch_folder import PchFolder
 from kcache.tools.tool import Precompile
 
 if TYPE_CHECKING:
@@ -33,39 +33,41 @@ class Workers:
     def pool(self, compiler: Compiler) -> Pool:
         return self._pools.setdefault(compiler, Pool(compiler))
 
-    def slots(self, compiler: Compiler, cluster: Cluster | None, caller: Caller) -> Slots:
-        return self._dask(compiler, cluster).slots if cluster else self.local_slots(caller)
+    def slots(self, compiler: Compiler, cluster: Cluster | None, peer: Peer) -> Slots:
+        return self._dask(compiler, cluster).slots if cluster else self.local_slots(peer)
 
-    def local_slots(self, caller: Caller) -> Slots:
+    def local_slots(self, peer: Peer) -> Slots:
         with self._lock:
             # Ranks are often bound to a core each. The service may use the cores of them all.
-            if not self._cpus.issuperset(caller.cpus):
-                self._cpus.update(caller.cpus)
+            if not self._cpus.issuperset(peer.cpus):
+                self._cpus.update(peer.cpus)
                 self._slots.count = capacity.workers(len(self._cpus))
         return self._slots
 
     def compile(
-        self, job: Job, order: Order, check: Check, differences: Callable[[Entry], str]
+        self, job: Job, options: CompileOptions, check: Check, differences: Callable[[Entry], str]
     ) -> Entry:
         """Call it with a slot. `differences` is for checking what a cluster sends back."""
-        if order.precompile is None:
-            order = order._replace(precompile=self._precompile(job, order.kept))
-        if order.cluster:
-            dask = self._dask(job.compiler, order.cluster)
-            return dask.compile(job, order, check, differences)
+        if options.precompile is None:
+            options = options._replace(precompile=self._precompile(job, options.pch_folder))
+        if options.cluster:
+            dask = self._dask(job.compiler, options.cluster)
+            return dask.compile(job, options, check, differences)
         pool, slots = self.pool(job.compiler), self._slots
-        return pool.compile(job, order, check, sorted(self._cpus), lambda: slots.is_in_demand)
+        return pool.compile(job, options, check, sorted(self._cpus), lambda: slots.is_in_demand)
 
-    def _precompile(self, job: Job, kept: Kept | None) -> Precompile:
+    def _precompile(self, job: Job, pch_folder: PchFolder | None) -> Precompile:
         """Headers are shared if they are likely to come again, or else once they have."""
         cost = tool.of(job).cost(job)
         is_repeated = cost.group in self._groups_seen
         self._groups_seen.add(cost.group)
         if cost.group and (cost.has_siblings or is_repeated):
             return Precompile.SHARED
-        is_for_later = cost.is_worth_keeping and kept and kept.fits_a_slow_one
+        is_for_later = cost.is_worth_keeping and pch_folder and pch_folder.fits_a_large_pch
         # It costs a fifth of a compile, which only pays where people edit their kernels.
-        return Precompile.ASIDE if is_for_later and not job.site.client else Precompile.IF_KEPT
+        return (
+            Precompile.INLINE if is_for_later and not job.context.client else Precompile.IF_CACHED
+        )
 
     def _dask(self, compiler: Compiler, cluster: Cluster) -> "DaskWorkers":
         from kcache.service.cluster import DaskWorkers

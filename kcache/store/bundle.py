@@ -21,7 +21,7 @@ from typing import IO, Any, NamedTuple
 
 from kcache.model import entryfile
 from kcache.store.files import Address, Store
-from kcache.store.usage import Ledger
+from kcache.store.usage import UsageLog
 from kcache.util import text
 from kcache.util.errors import DamagedError, KcacheError
 
@@ -68,7 +68,7 @@ def write(stream: IO[bytes], entries: Iterable[tuple[str, bytes]]) -> None:
 
 def read(stream: IO[bytes], store: Store) -> Imported:
     """Check the whole bundle, holding it in a nameless file, and only then publish."""
-    ledger = Ledger(store)
+    usage_log = UsageLog(store)
     imported = present = 0
     try:
         store.make_folder(f"{store.base}/tmp")
@@ -82,7 +82,7 @@ def read(stream: IO[bytes], store: Store) -> Imported:
                     present += 1
                 else:
                     store.publish(address, entry.file)
-                    ledger.published(address)
+                    usage_log.published(address)
                     imported += 1
     except (DamagedError, EOFError, zlib.error, gzip.BadGzipFile, tarfile.TarError) as error:
         problem = "it is cut short" if isinstance(error, EOFError) else str(error)
@@ -90,7 +90,7 @@ def read(stream: IO[bytes], store: Store) -> Imported:
     except OSError as error:
         raise KcacheError(f"can't import into {store.root}: {error.strerror}") from None
     finally:
-        ledger.flush()
+        usage_log.flush()
     return Imported(imported, present)
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from kcache.model.entry import Entry
-from kcache.model.request import Site
+from kcache.model.request import IncludeContext
 from kcache.store.files import Address, Store
 from kcache.util.errors import DamagedError
 
@@ -136,9 +136,9 @@ def refresh(db: sqlite3.Connection, store: Store, address: Address) -> bool:
 
 
 def _put(db: sqlite3.Connection, entry: Entry, size: int) -> None:
-    site = entry.built.site
+    context = entry.built.context
     known = db.execute("SELECT last_used, hits, file, site FROM entries WHERE key = ?", [entry.key])
-    use = known.fetchone() or (time.time(), 0, storable(site.file), site.as_row())
+    use = known.fetchone() or (time.time(), 0, storable(context.file), context.as_row())
     drop(db, entry.key)
     row = (entry.key, entry.request_digest, storable(entry.name), storable(entry.defines))
     db.execute(
@@ -151,11 +151,13 @@ def drop(db: sqlite3.Connection, key: str) -> None:
     db.execute("DELETE FROM entries WHERE key = ?", [key])
 
 
-def note_use(db: sqlite3.Connection, key: str, hits: int, when: float, site: Site) -> None:
+def note_use(
+    db: sqlite3.Connection, key: str, hits: int, when: float, context: IncludeContext
+) -> None:
     db.execute(
         "UPDATE entries SET hits = hits + ?, last_used = max(last_used, ?), site = ?,"
         " file = coalesce(nullif(?, ''), file) WHERE key = ?",
-        (hits, when, site.as_row(), storable(site.file), key),
+        (hits, when, context.as_row(), storable(context.file), key),
     )
 
 

@@ -11,7 +11,7 @@ from contextlib import closing, suppress
 from typing import Any, NamedTuple, Self, TypeVar
 from urllib.parse import quote
 
-from kcache.model.request import Site
+from kcache.model.request import IncludeContext
 from kcache.store import database, usage
 from kcache.store.files import DIGEST, SHARDS, Address, Store
 from kcache.util.errors import DamagedError, KcacheError
@@ -42,7 +42,7 @@ class Row(NamedTuple):
     last_used: float
     hits: int
     file: str  # the last source file that it was used for
-    site_json: str
+    context_json: str
     store: str
 
     @property
@@ -54,10 +54,10 @@ class Row(NamedTuple):
         return Address(self.request, self.key)
 
     @property
-    def site(self) -> Site | None:
+    def context(self) -> IncludeContext | None:
         """Where it was last used. None if that part of the index is damaged."""
         with suppress(ValueError, TypeError, KeyError):
-            return Site.from_row(json.loads(self.site_json))
+            return IncludeContext.from_row(json.loads(self.context_json))
         return None
 
 
@@ -93,7 +93,7 @@ def named(name: str) -> Filter:
     return equal("name", name) | starting("name", f"{name}@")
 
 
-def site_with_name(name: str) -> Filter:
+def context_with_name(name: str) -> Filter:
     """Those whose site has a path that ends so."""
     return Filter("instr(site, ?)", (json.dumps(name)[1:],))
 

@@ -20,8 +20,8 @@ from contextlib import closing, suppress
 from typing import TYPE_CHECKING, NamedTuple
 
 from kcache.model.entry import Entry
-from kcache.model.reasons import Bypass, Reason
-from kcache.model.request import Site, content_digest
+from kcache.model.reasons import BypassReason, Reason
+from kcache.model.request import IncludeContext, content_digest
 from kcache.store.files import Address, Store
 from kcache.util import caller
 from kcache.util.errors import Cause, KcacheError
@@ -38,14 +38,14 @@ MISS = "miss: "  # a counter's name is this and the reason
 BYPASS = "bypass: "
 CAUSE = "uncacheable: "  # and then why; these add up to the bypasses for `options`
 CLIENT = "client: "  # and then its name and what is counted; the rest is CuPy's
-GUESSES_BUILT, GUESSES_USED = "guesses built", "guesses used"
+SPECULATIVE_BUILT, SPECULATIVE_USED = "guesses built", "guesses used"
 
 _LOCK_SECONDS = 2.0
 _FLUSH_SECONDS = 1
 _BACKLOG_BYTES = 4 << 20  # a process that has written this much tells the index before it ends
 
 
-class Ledger:
+class UsageLog:
     """Safe under threads and forks, and never raises for a store that can't be written."""
 
     def __init__(self, store: Store) -> None:
@@ -60,18 +60,18 @@ class Ledger:
         self._published.append(address)
         self._flush_at_exit()
 
-    def used(self, entry: Entry, site: Site, hit: bool = True) -> None:
+    def used(self, entry: Entry, context: IncludeContext, hit: bool = True) -> None:
         counts = {HITS: 1, SECONDS_SAVED: entry.built.seconds} if hit else {}
-        counts |= _for(site.client, "hits") if hit else {}
-        self._append(counts, entry.key, site)
+        counts |= _for(context.client, "hits") if hit else {}
+        self._append(counts, entry.key, context)
 
     def missed(self, reason: Reason, client: str = "") -> None:
         self._append({MISS + reason: 1} | _for(client, "misses"))
 
-    def guessed(self, was_used: bool) -> None:
-        self._append({GUESSES_USED if was_used else GUESSES_BUILT: 1})
+    def speculated(self, was_used: bool) -> None:
+        self._append({SPECULATIVE_USED if was_used else SPECULATIVE_BUILT: 1})
 
-    def bypassed(self, reason: Bypass, client: str = "", cause: Cause | None = None) -> None:
+    def bypassed(self, reason: BypassReason, client: str = "", cause: Cause | None = None) -> None:
         counts = {BYPASS + reason: 1} | ({CAUSE + cause: 1} if cause else {})
         self._append(counts | _for(client, "bypassed"))
 
@@ -79,8 +79,10 @@ class Ledger:
         """Take back the time that a hit seemed to save."""
         self._append({SECONDS_LOST: seconds})
 
-    def _append(self, counts: Mapping[str, float], key: str = "", site: Site | None = None) -> None:
-        place = site.as_row() if site else "null"
+    def _append(
+        self, counts: Mapping[str, float], key: str = "", context: IncludeContext | None = None
+    ) -> None:
+        place = context.as_row() if context else "null"
         added = ", ".join([f'"{name}": {amount}' for name, amount in counts.items()])
         line = f'[{time.time()}, {{{added}}}, "{key}", {place}]\n'.encode()
         with suppress(OSError):
@@ -175,7 +177,7 @@ class _Line(NamedTuple):
     time: float
     counts: dict[str, float]
     key: str
-    site: Site | None
+    context: IncludeContext | None
 
 
 def are_waiting(db: sqlite3.Connection, store: Store) -> bool:
@@ -197,11 +199,11 @@ def absorb(db: sqlite3.Connection, store: Store, remove: bool) -> None:
     unindexed = {address.key: address for address in store.pending()}
     for file in store.children("uses", _FILE):
         first_asked: dict[str, float] = {}
-        for when, counts, key, site in _lines(file.path, remove):
+        for when, counts, key, context in _lines(file.path, remove):
             if key in unindexed:
                 database.refresh(db, store, unindexed.pop(key))
-            if site:
-                database.note_use(db, key, int(counts.get(HITS, 0)), when, site)
+            if context:
+                database.note_use(db, key, int(counts.get(HITS, 0)), when, context)
                 first_asked.setdefault(key, min(when, time.time()))
             for name, amount in counts.items():
                 counters[name] += amount
@@ -233,10 +235,12 @@ def _parsed(data: bytes) -> Iterator[_Line]:
 
     for row in data.splitlines():
         with suppress(ValueError, TypeError, KeyError, AttributeError, OverflowError):  # damaged
-            when, counts, key, site = json.loads(row)
+            when, counts, key, context = json.loads(row)
             counts = {storable(name): float(n) for name, n in counts.items()}
             if all(0 <= number < 1e11 for number in (when, *counts.values())):
-                yield _Line(when, counts, storable(key), site and Site.from_row(site))
+                yield _Line(
+                    when, counts, storable(key), context and IncludeContext.from_row(context)
+                )
 
 
 def _beyond(now: float) -> float:

@@ -11,7 +11,7 @@ from kcache.util.errors import NoCompilerError
 _known: dict[tuple[int, ...], str] = {}  # by stamp, since finding the version takes milliseconds
 
 
-def stamp(library: str) -> tuple[int, ...]:
+def signature(library: str) -> tuple[int, ...]:
     """Changes when the file is replaced. Empty if it is gone."""
     try:
         status = os.stat(library)
@@ -21,7 +21,7 @@ def stamp(library: str) -> tuple[int, ...]:
 
 
 def of(library: str, title: str) -> str:
-    if (now := stamp(library)) not in _known:
+    if (now := signature(library)) not in _known:
         _known[now] = _read(library)
     return f"{title} {_known[now]}"
 

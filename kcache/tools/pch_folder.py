@@ -18,21 +18,21 @@ _SLOW_HEADER_BYTES = 160 << 20
 _NAME = re.compile(r"[0-9a-f]{32}\.(pch|new|probe|passed|failed)")
 
 
-class Usage(NamedTuple):
+class PchUsage(NamedTuple):
     """Of the folder, or of what a prune took from it."""
 
     headers: int = 0
     size: int = 0
 
 
-class Kept(NamedTuple):
+class PchFolder(NamedTuple):
     """A folder of headers, and how much it may hold."""
 
     folder: str
     limit: int
 
     @property
-    def fits_a_slow_one(self) -> bool:
+    def fits_a_large_pch(self) -> bool:
         """If not, making one only for later runs is wasted."""
         return self.limit >= _SLOW_HEADER_BYTES
 
@@ -58,7 +58,7 @@ class Kept(NamedTuple):
             os.close(fd)
         return None
 
-    def stamp(self, name: str) -> tuple[int, int] | None:
+    def signature(self, name: str) -> tuple[int, int] | None:
         """Changes when the file is made again."""
         with suppress(OSError):
             return (status := os.lstat(f"{self.folder}/{name}")).st_ino, status.st_mtime_ns
@@ -78,10 +78,10 @@ class Kept(NamedTuple):
             with suppress(OSError):
                 os.unlink(path)
 
-    def usage(self) -> Usage:
+    def usage(self) -> PchUsage:
         return _added_up(self._files())
 
-    def trim(self, max_age: float | None = None, dry_run: bool = False) -> Usage:
+    def trim(self, max_age: float | None = None, dry_run: bool = False) -> PchUsage:
         """Remove debris, what was last used too long ago, and then whatever is over the limit."""
         room, gone = self.limit, []
         for path, status in sorted(self._files(), key=_first_to_keep):
@@ -118,8 +118,10 @@ def _first_to_keep(file: tuple[str, os.stat_result]) -> tuple[bool, float]:
     return file[0].endswith(".pch"), -file[1].st_atime
 
 
-def _added_up(files: list[tuple[str, os.stat_result]]) -> Usage:
-    return Usage(sum(path.endswith(".pch") for path, _ in files), sum(s.st_size for _, s in files))
+def _added_up(files: list[tuple[str, os.stat_result]]) -> PchUsage:
+    return PchUsage(
+        sum(path.endswith(".pch") for path, _ in files), sum(s.st_size for _, s in files)
+    )
 
 
 def _is_being_written(path: str) -> bool:

@@ -5,7 +5,7 @@ Both are taken out of a request and put back for each caller, so that a moved pr
 
 import re
 
-from kcache.model.request import Site
+from kcache.model.request import IncludeContext
 from kcache.tools.includes.replay import folder_of
 
 _LEADING_LINE = re.compile(
@@ -22,16 +22,16 @@ def without_line_path(source: str) -> tuple[str, str]:
     return (rest if number == 1 else f"#line {number}\n{rest}"), match[2]
 
 
-def line_directive(site: Site) -> str:
+def line_directive(context: IncludeContext) -> str:
     """Return what to put before a source, to give it back the path that was taken out."""
-    return f'#line 1 "{site.line}"\n' if site.is_renamed else ""
+    return f'#line 1 "{context.line}"\n' if context.is_renamed else ""
 
 
 def _includes_itself(source: str) -> bool:
     return "__FILE__" in source and bool(_INCLUDES_ITSELF.search(source))
 
 
-def relocated(log: str, built: Site, here: Site) -> str:
+def relocated(log: str, built: IncludeContext, here: IncludeContext) -> str:
     """With `here`'s paths for `built`'s. Each is spelled as its caller wrote it."""
     if not log or _spellings(built) == _spellings(here):
         return log
@@ -55,14 +55,14 @@ def relocated(log: str, built: Site, here: Site) -> str:
     return re.sub(f'(?m)(?:(compilation of ")|^|(?<= of )|(?<= of "))(?:{paths})', moved, log)
 
 
-def _spellings(site: Site) -> tuple[str, ...]:
+def _spellings(context: IncludeContext) -> tuple[str, ...]:
     """Empty spellings mean an absolute name, even if the site would now be shown otherwise."""
-    name = site.spelled(site.origin)
-    return (name, site.shown_origin, site.called, *map(site.spelled, site.search))
+    name = context.spelled(context.origin)
+    return (name, context.shown_origin, context.called, *map(context.spelled, context.search))
 
 
-def _folder_as_shown(site: Site) -> str:
-    return folder_of(site.spelled(site.origin))
+def _folder_as_shown(context: IncludeContext) -> str:
+    return folder_of(context.spelled(context.origin))
 
 
 def _with_slash(folder: str) -> str:

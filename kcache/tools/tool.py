@@ -11,9 +11,9 @@ from importlib import import_module
 from typing import NamedTuple, Protocol
 
 from kcache.model.entry import Copy, Entry, Includes
-from kcache.model.request import Compiler, Hints, Job, Request, Site
+from kcache.model.request import Compiler, Hints, IncludeContext, Job, Request
 from kcache.tools.includes.replay import Read, Replay
-from kcache.tools.pch_folder import Kept
+from kcache.tools.pch_folder import PchFolder
 
 # For a tool's `environment`. The compiler libraries free and take back the same memory for every
 # kernel, and would otherwise take a page fault for each page of it.
@@ -34,7 +34,7 @@ class Call(NamedTuple):
     options: Sequence[str]  # without folders and targets
     arch: str
     emit: str  # the output that is wanted
-    site: Site = Site()
+    context: IncludeContext = IncludeContext()
     name_expressions: Iterable[str] = ()
     headers: Mapping[str, str] = {}  # in memory
     binaries: Mapping[str, bytes] = {}  # inputs that are not text, as a linker takes
@@ -67,22 +67,22 @@ class Precompile(IntEnum):
     """What a compile does about a precompiled header for its group."""
 
     NEVER = 0
-    IF_KEPT = 1  # use one if there is one
-    ASIDE = 2  # or else make one in passing, unless another compile is at it
+    IF_CACHED = 1  # use one if there is one
+    INLINE = 2  # or else make one in passing, unless another compile is at it
     SHARED = 3  # or else make one first, or wait for whoever is making it
 
 
-class Terms(NamedTuple):
+class RunOptions(NamedTuple):
     """How a job is to be run. None of it changes what the compiler would say."""
 
     timeout: float
     precompile: Precompile = Precompile.NEVER
-    kept: Kept | None = None  # where headers outlive the service
-    stand_ins: Mapping[str, str] | None = None  # files to read in place of the user's headers
+    pch_folder: PchFolder | None = None  # where headers outlive the service
+    substitutes: Mapping[str, str] | None = None  # files to read in place of the user's headers
     session: str = ""  # names work that a worker may keep open for the next job with this name
 
 
-class Product(NamedTuple):
+class ToolOutput(NamedTuple):
     """What one run of a tool gave."""
 
     outputs: Mapping[str, bytes]  # by kind, with the job's `emit` among them; none for a refusal
@@ -111,7 +111,7 @@ class Runner(Protocol):
 
     features: Features
 
-    def run(self, job: Job, terms: Terms) -> Product:
+    def run(self, job: Job, run_options: RunOptions) -> ToolOutput:
         """A refusal is a product too, if it would come again. Any other no is an InternalError."""
 
 
@@ -136,12 +136,14 @@ class Tool(Protocol):
     def needs_linking(self, request: Request) -> bool:
         """Whether its output can't be loaded as it is."""
 
-    def replay(self, compiler: Compiler, site: Site, read: Read, read_once: Read) -> Replay:
+    def replay(
+        self, compiler: Compiler, context: IncludeContext, read: Read, read_once: Read
+    ) -> Replay:
         """Its rules for finding files. `read_once` is for those that come with the compiler."""
 
     def cost(self, job: Job) -> Cost: ...
 
-    def doubt(self, entry: Entry, job: Job) -> str:
+    def legacy_fault(self, entry: Entry, job: Job) -> str:
         """What an earlier release of kcache may have got wrong in the entry. Empty if nothing."""
 
     def companions(self, entry: Entry) -> Sequence[Entry]:

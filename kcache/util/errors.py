@@ -73,7 +73,7 @@ class CompileError(KcacheError):
         return f"{self.args[0]}\n{self.log}".rstrip()
 
 
-class RefusedError(CompileError):
+class SourceError(CompileError):
     """The compiler ran to its end and refused the kernel. `hint` is kcache's own advice."""
 
     def __init__(self, message: str, log: str = "", hint: str = "") -> None:

@@ -54,7 +54,7 @@ class Warnings:
             logging.getLogger("kcache").warning("%s", message)
 
 
-class Gaps:
+class DeploymentWarnings:
     """Warnings that a deployment is incomplete, which `--strict` turns into a failure."""
 
     def __init__(self, is_strict: bool = False) -> None:

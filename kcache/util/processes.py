@@ -23,7 +23,7 @@ def is_running(pid: int) -> bool:
     return True
 
 
-class Meter:
+class StarvationMonitor:
     """Tells whether a process that could run is being kept from it."""
 
     def __init__(self, pid: int) -> None:

@@ -1,6 +1,6 @@
 // The half of the native client that is loaded at a process's first call to a compiler.
 //
-// The real library gets every call but the compile itself. If the desk answers that, the getters
+// The real library gets every call but the compile itself. If the proxy answers that, the getters
 // read from its answer. Anything that is not understood has the real library catch up first.
 
 #include "real.h"
@@ -9,7 +9,7 @@
 
 // An output's field is the getter's status, the size that it reports as a uint64, and the bytes
 // that it writes. Those may be one more or one fewer, since releases differ over a log's NUL.
-static uintptr_t get(const struct call *call, struct program *program, char letter, bool is_size) {
+static uintptr_t get(const struct call *call, struct program *program, char tag, bool is_size) {
     enum { HEAD = 1 + sizeof(uint64_t) };
     if (!is_answered(program) || !call->words[1]) {
         if (program && program->state == COLLECTING) {
@@ -17,7 +17,7 @@ static uintptr_t get(const struct call *call, struct program *program, char lett
         }
         return call_real(call);
     }
-    struct field output = find_field(&program->answer, letter);
+    struct field output = find_field(&program->answer, tag);
     if (output.size < HEAD) { // NVRTC has none of that kind either way, but a linker might
         return strstr(call->hook->name, "nvJitLink") ? leave_to_real(call, program)
                                                      : call_real(call);
@@ -38,7 +38,7 @@ static uintptr_t ask_real(const struct call *call, struct program *program) {
 
 static const struct {
     const char *name;
-    char letter;
+    char tag;
 } getters[] = {
     {"nvrtcGetProgramLog", LOG},
     {"nvrtcGetPTX", PTX},
@@ -73,7 +73,7 @@ static const struct {
 };
 
 EXPORTED uintptr_t kcache_handle(const struct call *call) {
-    if (stands_aside && strstr(call->hook->name, "nvJitLink")) { // it is calling itself
+    if (is_suspended && strstr(call->hook->name, "nvJitLink")) { // it is calling itself
         return pass_on(call);
     }
     struct program *program = find_program(call->hook->compiler, ARGUMENT(void *, 0));
@@ -85,7 +85,7 @@ EXPORTED uintptr_t kcache_handle(const struct call *call) {
     for (size_t i = 0; i < sizeof getters / sizeof *getters; i++) {
         bool is_size = is_named(call->hook, getters[i].name, "Size");
         if (is_size || is_named(call->hook, getters[i].name, "")) {
-            return get(call, program, getters[i].letter, is_size);
+            return get(call, program, getters[i].tag, is_size);
         }
     }
     return leave_to_real(call, program);

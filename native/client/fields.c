@@ -22,11 +22,11 @@ static char *grow(struct fields *fields, size_t size) {
     return fields->bytes + end - size;
 }
 
-void add_field(struct fields *fields, char letter, const void *bytes, size_t size) {
+void add_field(struct fields *fields, char tag, const void *bytes, size_t size) {
     char *start = grow(fields, size > MOST_BYTES ? size : HEAD + size + 1);
     if (start) {
         uint32_t length = size;
-        start[0] = letter;
+        start[0] = tag;
         memcpy(start + 1, &length, sizeof length);
         memcpy(start + HEAD, bytes, size);
         start[HEAD + size] = '\0';
@@ -40,9 +40,9 @@ void append_fields(struct fields *fields, const struct fields *from, size_t star
     }
 }
 
-void add_text(struct fields *fields, char letter, const char *text) {
+void add_text(struct fields *fields, char tag, const char *text) {
     if (text) {
-        add_field(fields, letter, text, strlen(text));
+        add_field(fields, tag, text, strlen(text));
     }
 }
 
@@ -73,16 +73,16 @@ bool is_well_formed(const struct fields *fields) {
     return size == fields->size;
 }
 
-struct field find_field(const struct fields *fields, char letter) {
+struct field find_field(const struct fields *fields, char tag) {
     struct field each = {0};
-    while ((each = next_field(fields, each)).bytes && each.letter != letter) {
+    while ((each = next_field(fields, each)).bytes && each.tag != tag) {
     }
     return each;
 }
 
-void hide_fields(struct fields *fields, char letter) {
+void hide_fields(struct fields *fields, char tag) {
     for (struct field each = {0}; (each = next_field(fields, each)).bytes;) {
-        if (each.letter == letter) {
+        if (each.tag == tag) {
             fields->bytes[each.bytes - fields->bytes - HEAD] = ' ';
         }
     }

@@ -1,6 +1,6 @@
-// A call or an answer, as a list of fields. kcache/clients/native/fields.py lists their letters.
+// A call or an answer, as a list of fields. kcache/clients/native/fields.py lists their tags.
 //
-// A field is a letter, a length as a little-endian uint32, so many bytes, and a NUL.
+// A field is a tag, a length as a little-endian uint32, so many bytes, and a NUL.
 
 #pragma once
 
@@ -16,20 +16,20 @@ struct fields {
 };
 
 struct field {
-    char letter;
+    char tag;
     const char *bytes; // NULL before the first one, and after the last
     size_t size;
 };
 
-void add_field(struct fields *fields, char letter, const void *bytes, size_t size);
-void add_text(struct fields *fields, char letter, const char *text); // nothing if it is NULL
+void add_field(struct fields *fields, char tag, const void *bytes, size_t size);
+void add_text(struct fields *fields, char tag, const char *text); // nothing if it is NULL
 // Adds the fields that lie between two offsets in `from`.
 void append_fields(struct fields *fields, const struct fields *from, size_t start, size_t end);
 void free_fields(struct fields *fields);
 
 // Keeps the field from being found again.
-void hide_fields(struct fields *fields, char letter);
+void hide_fields(struct fields *fields, char tag);
 
 bool is_well_formed(const struct fields *fields);
 struct field next_field(const struct fields *fields, struct field previous);
-struct field find_field(const struct fields *fields, char letter);
+struct field find_field(const struct fields *fields, char tag);

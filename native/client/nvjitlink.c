@@ -1,7 +1,7 @@
 // The calls that only nvJitLink has.
 //
 // nvJitLink compiles PTX as soon as it is added, and says then what is wrong with it. So from the
-// first PTX input on, the desk is asked whether the real library would take each input in silence,
+// first PTX input on, the proxy is asked whether the real library would take each input in silence,
 // given those before it. While it would, the inputs are held back. Every input is copied, since the
 // program may change its buffer or its file at once.
 
@@ -42,7 +42,7 @@ static uintptr_t lasting_copy(struct program *link, struct field field) {
 void give_inputs(struct program *link) {
     for (struct field each = {0};
          link->holds_back && (each = next_field(&link->call, each)).bytes;) {
-        if (each.letter != KIND || each.bytes < link->call.bytes + link->given_end) {
+        if (each.tag != KIND || each.bytes < link->call.bytes + link->given_end) {
             continue;
         }
         struct field content = next_field(&link->call, each);
@@ -50,7 +50,7 @@ void give_inputs(struct program *link) {
         struct call add = {.hook = hook_named(link->compiler, "nvJitLinkAddData"),
                            .words = {(uintptr_t)link->handle, 0, lasting_copy(link, content),
                                      content.size,
-                                     name.letter == NAME ? lasting_copy(link, name) : 0}};
+                                     name.tag == NAME ? lasting_copy(link, name) : 0}};
         memcpy(&add.words[1], each.bytes, sizeof(int));
         int status = (int)call_real(&add);
         link->late_failure = link->late_failure ? link->late_failure : status;
@@ -59,7 +59,7 @@ void give_inputs(struct program *link) {
     link->holds_back = false;
 }
 
-// Sends the desk only the inputs that it has not chained yet, so that a link's cost is linear.
+// Sends the proxy only the inputs that it has not chained yet, so that a link's cost is linear.
 static struct fields ask_about_inputs(const struct call *call, const struct program *link) {
     struct fields step = {0};
     append_fields(&step, &link->call, 0, link->inputs_start);
@@ -95,7 +95,7 @@ static uintptr_t add(const struct call *call, struct program *link, struct field
     }
     size_t start = link->call.size;
     add_field(&link->call, KIND, &(int){ARGUMENT(int, 1)}, sizeof(int));
-    add_field(&link->call, content.letter, content.bytes, content.size);
+    add_field(&link->call, content.tag, content.bytes, content.size);
     add_text(&link->call, NAME, name);
     bool is_worth_asking = link->holds_back || (ARGUMENT(int, 1) == INPUT_PTX && !link->is_live);
     if (is_worth_asking && !link->call.is_incomplete && may_hold_back(call, link)) {

@@ -80,7 +80,7 @@ uintptr_t get_lowered_name(const struct call *call, struct program *program) {
     }
     for (struct field each = {0}; (each = next_field(&program->answer, each)).bytes;) {
         size_t length = strlen(each.bytes);
-        if (each.letter == LOWERED_NAME && !strcmp(each.bytes, expression) && length < each.size) {
+        if (each.tag == LOWERED_NAME && !strcmp(each.bytes, expression) && length < each.size) {
             *name = each.bytes + length + 1;
             return SUCCESS;
         }

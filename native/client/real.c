@@ -1,7 +1,7 @@
 #define _GNU_SOURCE
 #include "real.h"
 
-#include "desk.h"
+#include "proxy.h"
 
 #include <limits.h>
 #include <pthread.h>
@@ -11,14 +11,14 @@
 #include <time.h>
 #include <unistd.h>
 
-__thread int stands_aside;
+__thread int is_suspended;
 
-EXPORTED void kcache_stand_aside(int change) { stands_aside += change; }
+EXPORTED void kcache_suspend(int change) { is_suspended += change; }
 
 uintptr_t call_real(const struct call *call) {
-    stands_aside++;
+    is_suspended++;
     uintptr_t result = pass_on(call);
-    stands_aside--;
+    is_suspended--;
     return result;
 }
 
@@ -59,7 +59,7 @@ __attribute__((constructor)) static void note_start(void) {
     clock_gettime(CLOCK_MONOTONIC, &loaded_at);
 }
 
-// The desk tells from the two addresses which library was called, and by whom.
+// The proxy tells from the two addresses which library was called, and by whom.
 struct fields ask(const struct call *call, struct fields *fields) {
     const uintptr_t addresses[] = {(uintptr_t)call->hook->real, (uintptr_t)call->caller};
     const struct compiler *compiler = call->hook->compiler;
@@ -74,8 +74,8 @@ struct fields ask(const struct call *call, struct fields *fields) {
     add_environment(fields);
     pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancelling);
     struct fields answer =
-        fields->is_incomplete || stands_aside ? (struct fields){0} : ask_desk(fields);
-    if (!answer.size && !stands_aside) {
+        fields->is_incomplete || is_suspended ? (struct fields){0} : ask_proxy(fields);
+    if (!answer.size && !is_suspended) {
         compiler->flag_lost_call();
     }
     pthread_setcancelstate(cancelling, NULL);
@@ -94,14 +94,14 @@ void report(const struct call *call, struct fields *fields, const char *why) {
 static void catch_up(struct program *program, const char *why) {
     size_t count = 0;
     for (struct field each = {0}; (each = next_field(&program->call, each)).bytes;) {
-        count += each.letter == OPTION;
+        count += each.tag == OPTION;
     }
     const char **options = (const char **)calloc(count + 1, sizeof *options);
     struct call postponed = program->postponed;
     postponed.words[1] = 0; // a link's takes no options, and does not look at these
     postponed.words[2] = (uintptr_t)options;
     for (struct field each = {0}; options && (each = next_field(&program->call, each)).bytes;) {
-        if (each.letter == OPTION && postponed.words[1] < count) {
+        if (each.tag == OPTION && postponed.words[1] < count) {
             options[postponed.words[1]++] = each.bytes;
         }
     }
@@ -126,10 +126,10 @@ uintptr_t leave_to_real(const struct call *call, struct program *program) {
     return call_real(call);
 }
 
-void add_texts(struct program *program, char letter, const char *const *texts, int count) {
+void add_texts(struct program *program, char tag, const char *const *texts, int count) {
     for (int i = 0; i < count; i++) {
         if (texts && texts[i]) {
-            add_text(&program->call, letter, texts[i]);
+            add_text(&program->call, tag, texts[i]);
         } else {
             add_text(&program->call, NOT_UNDERSTOOD, "a null pointer");
         }

@@ -1,9 +1,10 @@
-// What calls to NVRTC and to nvJitLink have in common: the way to the desk and to the real library.
+// What calls to NVRTC and to nvJitLink have in common: the way to the proxy and to the real
+// library.
 
 #pragma once
 
-#include "letters.h"
 #include "programs.h"
+#include "tags.h"
 
 #define ARGUMENT(type, number) ((type)call->words[number])
 
@@ -12,7 +13,7 @@ enum { SUCCESS = 0 };
 typedef uintptr_t handler(const struct call *call, struct program *program); // which may be NULL
 
 // Set while the real library runs, which may call itself, and while CuPy's drop-in has had its say.
-extern __thread int stands_aside;
+extern __thread int is_suspended;
 
 static inline bool is_success(uintptr_t result) { return (int)result == SUCCESS; }
 
@@ -32,7 +33,7 @@ struct fields ask(const struct call *call, struct fields *fields);
 // Has the real library's compile counted. `why` is a function's name, or empty for a private one.
 void report(const struct call *call, struct fields *fields, const char *why);
 
-void add_texts(struct program *program, char letter, const char *const *texts, int count);
+void add_texts(struct program *program, char tag, const char *const *texts, int count);
 struct program *create(const struct call *call, uintptr_t *result);
 void add_environment(struct fields *fields);
 

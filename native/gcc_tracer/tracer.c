@@ -1,7 +1,7 @@
 // Preloaded into nvcc and all that it runs. It names each program to the worker, and has the worker
 // answer the preprocessor's questions about files. kcache/tools/nvcc/tracer.py is the other end.
 //
-// A message is a list of notes, each a letter, a path and a NUL. The answer is to the last of them:
+// A message is a list of notes, each a tag, a path and a NUL. The answer is to the last of them:
 // AS_IT_IS, NOT_THERE, or INSTEAD and another path.
 
 #define _GNU_SOURCE
@@ -44,19 +44,19 @@ static char send_notes(void) {
     return instead[0];
 }
 
-static void note(char letter, const char *path) {
+static void note(char tag, const char *path) {
     size_t size = strnlen(path, PATH_MAX);
     if (noted + size + 2 > sizeof notes) {
         send_notes();
     }
-    notes[noted] = letter;
+    notes[noted] = tag;
     memcpy(notes + noted + 1, path, size);
     notes[noted + 1 + size] = '\0';
     noted += size + 2;
 }
 
-static char ask(char letter, const char *path) {
-    note(letter, path);
+static char ask(char tag, const char *path) {
+    note(tag, path);
     return send_notes();
 }
 

@@ -8,13 +8,13 @@ struct hook hooks[MOST_HOOKS];
 
 // The variable holds a path, a space, and a name that the path must lead to.
 void flag_lost_call(void) {
-    const char *marks = getenv("KCACHE_RUN_MARKS"), *name = marks ? strstr(marks, " ") : NULL;
+    const char *flags = getenv("KCACHE_RUN_FLAGS"), *name = flags ? strstr(flags, " ") : NULL;
     char path[64], link[128];
-    if (!name || (size_t)(name - marks) >= sizeof path) {
+    if (!name || (size_t)(name - flags) >= sizeof path) {
         return;
     }
-    for (size_t i = 0; marks + i <= name; i++) {
-        path[i] = (char)(marks + i < name ? marks[i] : '\0');
+    for (size_t i = 0; flags + i <= name; i++) {
+        path[i] = (char)(flags + i < name ? flags[i] : '\0');
     }
     ssize_t size = readlink(path, link, sizeof link - 1);
     link[size > 0 ? size : 0] = '\0';

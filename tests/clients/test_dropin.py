@@ -48,19 +48,19 @@ def test_nvrtc_gets_what_this_cupy_would_give_it(project, cupy_path):
         request, parsed = entry.inputs.request, options.parse(given)
         assert (request.source, request.options) == (source, parsed.options)
         assert (request.arch,) == parsed.targets
-        assert entry.built.site.search == tuple(map(os.path.abspath, parsed.folders))
-        assert entry.built.site.own_folders == (os.path.abspath("inc"),)
+        assert entry.built.context.search == tuple(map(os.path.abspath, parsed.folders))
+        assert entry.built.context.own_folders == (os.path.abspath("inc"),)
         assert binary.code(entry.binary) == binary.code(stock)
 
     # A file gets the same, though CuPy is not asked.
     (built,) = project.json(
         "build", "k.cu", "-Iinc", "-DN=1", "--arch=90", "--cache-dir=s", env=env
     )["kernels"]
-    site = entryfile.decode(next(Path("s").rglob(built["key"])).read_bytes()).built.site
+    context = entryfile.decode(next(Path("s").rglob(built["key"])).read_bytes()).built.context
     cupys = tuple(map(os.path.abspath, options.parse(calls[0][1]).folders))
     # Before CUDA 12.2 CuPy adds no runtime headers, and a file gets them last.
     has_runtime = any(Path(folder, "vector_types.h").exists() for folder in cupys)
-    assert (site.search if has_runtime else site.search[:-1]) == cupys
+    assert (context.search if has_runtime else context.search[:-1]) == cupys
     project.run("run", "--frozen", "--cache-dir=s", *python(body.splitlines()[0]), env=env)
 
 

@@ -63,11 +63,11 @@ class Project:
         for _ in range(rng.randrange(4)):
             self._link()
         # With the same opening, the sources can share a precompiled header.
-        opening = "".join(f"#include {self._name()}\n" for _ in range(rng.randrange(3)))
+        pch_source = "".join(f"#include {self._name()}\n" for _ in range(rng.randrange(3)))
         self.sources = {}
-        body = opening + self._body()
+        body = pch_source + self._body()
         for name in ("k.cu", "j.cu", "kernel.cu"):
-            body = body if rng.random() < 0.3 else opening + self._body()
+            body = body if rng.random() < 0.3 else pch_source + self._body()
             self.sources[f"src/{name}"] = self._put(root / "src" / name, body)
         self.cwd = "."
         self.in_memory = {}

@@ -12,10 +12,10 @@ from cupy_programs import PRELUDE, elementwise
 from freshness_cases import IS_A, IS_B
 from support import ENDLESS, KERNEL, counts, cpu_ticks, wait_until
 
-from kcache.inputs.recording import records
+from kcache.inputs.recording import jsonl
 from kcache.model import entryfile
 from kcache.service import capacity
-from kcache.util.processes import Meter
+from kcache.util.processes import StarvationMonitor
 
 pytestmark = pytest.mark.skipif(
     capacity.workers(len(os.sched_getaffinity(0))) < 2, reason="needs a second core"
@@ -65,7 +65,7 @@ def wait_for_entries(project, number):
 def write_recording(sources):
     options = ["--device-as-default-execution-space"]
     lines = [{"options": options, "include": ["./inc"], "source": source} for source in sources]
-    Path("r.jsonl").write_bytes(b"".join(map(records.encoded, [records.HEADER, *lines])))
+    Path("r.jsonl").write_bytes(b"".join(map(jsonl.encoded, [jsonl.HEADER, *lines])))
 
 
 def accounts(project, store):
@@ -130,9 +130,9 @@ def test_the_store_remembers_the_rest_of_a_program_in_order(project, other_nvrtc
     program.ask(SOURCES[0])
     wait_for_entries(project, 11)
     program.ask(*SOURCES[1:]).end()
-    guessed = [entry.name[0] for entry in entries(project) if entry.built.guessed]
-    assert sorted(guessed) == list("abcd") and len(project.entry_files()) == 11
-    assert guessed == list("cadb") or len(os.sched_getaffinity(0)) > 2
+    speculative = [entry.name[0] for entry in entries(project) if entry.built.speculative]
+    assert sorted(speculative) == list("abcd") and len(project.entry_files()) == 11
+    assert speculative == list("cadb") or len(os.sched_getaffinity(0)) > 2
     assert project.json("stats")["guesses_used"] == 4
 
 
@@ -156,7 +156,7 @@ def test_the_rest_is_fetched_if_the_remote_has_it(project, tmp_path):
     program = Program(project, arch="80", **remote).ask(SOURCES[0])
     wait_for_entries(project, 10)
     program.end()
-    assert not any(entry.built.guessed for entry in entries(project))
+    assert not any(entry.built.speculative for entry in entries(project))
 
 
 def test_a_reductions_second_pass_follows_its_first(project):
@@ -170,7 +170,7 @@ def test_a_reductions_second_pass_follows_its_first(project):
 
 def entries_folders(project):
     project.build(IS_A + KERNEL)
-    return entries(project)[0].built.site.search
+    return entries(project)[0].built.context.search
 
 
 @pytest.mark.parametrize("why", ["frozen", "all hit"])
@@ -228,7 +228,7 @@ def test_a_process_that_is_kept_from_its_core_is_noticed():
 
     processes = [spinner(10), spinner(0), subprocess.Popen(["sleep", "60"])]
     try:
-        starved, _, sleeping = (Meter(process.pid) for process in processes)
+        starved, _, sleeping = (StarvationMonitor(process.pid) for process in processes)
         wait_until(lambda: starved.is_starved(matters=True), 10)
         for _ in range(10):
             time.sleep(0.05)

@@ -89,11 +89,11 @@ import ctypes, resource, sys
 from {Nvrtc.__module__} import Nvrtc
 from kcache.clients import registry
 nvrtc = Nvrtc(ctypes.CDLL(path := registry.find().compiler.path), path)
-assert nvrtc.compile("wrong;", "k.cu", [], "ptx").is_refused
+assert nvrtc.compile("wrong;", "k.cu", [], "ptx").has_source_error
 used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
 source = "#define A(x) x x x x x x x x\\n__device__ int f[] = {{ A(A(A(A(A(A(A(A(1+)))))))) 1 }};"
 resource.setrlimit(resource.RLIMIT_AS, (used + (16 << 20),) * 2)
 result = nvrtc.compile(source, "k.cu", [], "ptx")
-print(result.binary, result.is_refused)
+print(result.binary, result.has_source_error)
 """
     assert project.run("-c", body, program=[sys.executable]).stdout == "None False\n"

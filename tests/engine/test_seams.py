@@ -15,43 +15,43 @@ import bz2, subprocess, zlib
 from kcache.model.entry import Includes
 from kcache.model.request import Compiler, Job, Request
 from kcache.tools.includes.replay import Replay
-from kcache.tools.tool import Cost, Features, Parsed, Product
+from kcache.tools.tool import Cost, Features, Parsed, ToolOutput
 
 class Packer:
     environment, followed_variables, features = {}, (), Features([90], True, False)
     def identify(self, path): return Compiler("packer", path, "zlib " + zlib.ZLIB_RUNTIME_VERSION)
     def job(self, call):
         request = Request("", (), call.arch, call.emit, binaries=tuple(call.binaries.items()))
-        return Job(request, call.site, call.name, call.compiler)
+        return Job(request, call.context, call.name, call.compiler)
     def parse(self, options): return Parsed((), (), ())
     def is_recordable(self, option): return False
     def needs_linking(self, request): return False
     def replay(self, compiler, site, read, read_once): return Replay(site, read)
     def cost(self, job): return Cost(0.1)
-    def doubt(self, entry, job): return ""
+    def legacy_fault(self, entry, job): return ""
     def companions(self, entry): return ()
     def start(self, compiler, scratch): return self
-    def run(self, job, terms):
+    def run(self, job, run_options):
         if job.name == "stuck":
-            subprocess.run(["sh", "-c", "echo $$ > %s/pid; exec sleep 600" % job.site.cwd])
+            subprocess.run(["sh", "-c", "echo $$ > %s/pid; exec sleep 600" % job.context.cwd])
         data = b"".join(content for _, content in job.request.binaries)
-        return Product({"zlib": zlib.compress(data), "bz2": bz2.compress(data)}, Includes())
+        return ToolOutput({"zlib": zlib.compress(data), "bz2": bz2.compress(data)}, Includes())
 
 TOOL = Packer()
 """
 CLIENT = """
 import bz2, sys, zlib
-from kcache.api import Parts
+from kcache.api import Components
 from kcache import settings
 from kcache.tools import tool
 
-packer, engine = tool.named("packer"), Parts(settings.load()).engine
+packer, resolver = tool.named("packer"), Components(settings.load()).resolver
 data = bytes(range(256)) * int(sys.argv[1])
 call = tool.Call(packer.identify(""), "packed", "", (), "sm_90", "zlib", binaries={"in": data})
-entry, origin, *_ = engine.get(packer.job(call))
+entry, origin, *_ = resolver.get(packer.job(call))
 assert zlib.decompress(entry.binary) == bz2.decompress(entry.other_outputs["bz2"]) == data
 assert entry.inputs.request.binaries == (("in", data),)
-engine.close()
+resolver.close()
 print(origin)
 """
 
@@ -77,7 +77,7 @@ def test_a_tool_with_a_binary_input_and_two_outputs(project):
 
 def test_a_time_limit_stops_a_tools_child_processes_too(project):
     stuck = CLIENT.replace('"packed"', '"stuck"').replace(
-        '"zlib",', '"zlib", tool.Site(cwd=sys.argv[2]),'
+        '"zlib",', '"zlib", tool.IncludeContext(cwd=sys.argv[2]),'
     )
     env = {"KCACHE_TIMEOUT": 2}
     result = project.run(

@@ -21,7 +21,7 @@ from support import (
     obey_permissions,
 )
 
-from kcache.inputs.recording import journal, records
+from kcache.inputs.recording import journal, jsonl
 from kcache.model.reasons import Miss, Reason
 from kcache.store.files import Store
 
@@ -152,9 +152,7 @@ def test_a_copy_is_built_on_another_machine_and_folded_into_the_recording(projec
     for store in ("folded", "tidied"):
         assert counts(project.json("warm", "r.jsonl", "--arch=80,90", "--cache-dir", store))[0] == 4
         project.run("run", "--frozen", "--record=r.jsonl", "--cache-dir", store, *both)
-        assert not {"time", "why", "home", "missed"} & {
-            k for x in records.read("r.jsonl") for k in x
-        }
+        assert not {"time", "why", "home", "missed"} & {k for x in jsonl.read("r.jsonl") for k in x}
 
 
 def test_a_stored_journal_is_still_read(project):
@@ -192,7 +190,7 @@ def test_the_journal_is_bounded_in_size_and_keeps_the_latest(project, monkeypatc
     own = journal.Journal(Store(str(project.store)))
     for number in range(300):
         assert os.path.getsize(own.add(line(number, 1000))) <= 50_000
-    names = [each["name"] for each in own.lines()]
+    names = [each["name"] for each in own.records()]
     assert len(names) > 25 and names == [f"k{n}" for n in range(300 - len(names), 300)]
 
 
@@ -205,7 +203,7 @@ def test_prune_drops_old_misses_and_merges_the_rest(project, monkeypatch):
     assert [m["name"] for m in project.json("inspect", "--misses")["misses"]] == ["k1", "k2"]
     assert project.json("prune", "--dry-run")["misses"] == project.json("prune")["misses"] == 1
     assert project.json("prune", "--older-than=5d")["misses"] == 1
-    assert [(x["name"], x["count"]) for x in records.read(own.path)] == [("k2", 2)]
+    assert [(x["name"], x["count"]) for x in jsonl.read(own.path)] == [("k2", 2)]
     assert project.json("prune", "--all")["misses"] == 1 and not os.path.exists(own.path)
 
 

@@ -11,7 +11,7 @@ from cupy_programs import PRELUDE, python
 from freshness_cases import IS_A, IS_B
 from support import KERNEL, counts, named_commands, pip_install
 
-from kcache.inputs.recording import records
+from kcache.inputs.recording import jsonl
 
 STEADY = 'extern "C" __global__ void steady() {}'
 PROGRAM = python("import imaging.filters", "")
@@ -69,7 +69,7 @@ def test_a_first_miss_after_an_upgrade_does_not_stand_for_a_new_recording(projec
         file.write((project.store / "v1/misses.jsonl").read_text())
     for _ in ("as it was appended", "tidied"):
         project.run("warm", "r.jsonl", "--arch=90", "--check", env=env, status=1)
-        records.tidy(os.path.abspath("r.jsonl"))
+        jsonl.compact(os.path.abspath("r.jsonl"))
 
 
 def test_a_kernel_that_an_upgrade_brings_is_put_down_to_it(project, tmp_path):

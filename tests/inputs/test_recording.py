@@ -14,9 +14,9 @@ from support import KERNEL, REPOSITORY, A, B, counts, value_in
 
 import kcache
 from kcache.clients.cupy.client import CupyClient
-from kcache.inputs.recording import reader, records
+from kcache.inputs.recording import jsonl, reader
 from kcache.model import entryfile
-from kcache.util.logs import Gaps
+from kcache.util.logs import DeploymentWarnings
 
 SOURCE = '#include "v.h"' + KERNEL
 
@@ -166,7 +166,7 @@ def test_malformed_recordings_are_refused_clearly(project):
         write_recording({"source": ""} | {rng.choice(keys): rng.choice(values) for _ in range(2)})
         try:
             path = os.path.abspath("r.jsonl")
-            accepted += len(reader.recipes(records.read(path), path, profile, Gaps()))
+            accepted += len(reader.specs(jsonl.read(path), path, profile, DeploymentWarnings()))
         except kcache.UsageError as error:
             assert "r.jsonl" in str(error)
     assert 0 < accepted < 300

@@ -3,7 +3,7 @@ import random
 import pytest
 
 from kcache.model import entryfile, targets
-from kcache.model.request import Compiler, Site, digest_of
+from kcache.model.request import Compiler, IncludeContext, digest_of
 from kcache.tools import tool
 from kcache.tools.nvrtc import options
 from kcache.tools.tool import Call
@@ -45,7 +45,7 @@ def test_each_input_changes_the_request(change):
         {"options": ["-D", "B=2", "--define-macro=A"]},
         {"options": [" -DA=1 ", "-D B=2", " -Idir", "--pch"]},
         {"name_expressions": ["f<2>", "f<1>", "f<1>"]},
-        {"site": Site("/a/k.cu", ("/inc",))},
+        {"context": IncludeContext("/a/k.cu", ("/inc",))},
         {"name": "other"},
     ],
     ids=str,

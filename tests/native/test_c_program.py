@@ -132,8 +132,8 @@ def test_threads_and_forks_under_the_sanitizer(project, sanitized):
 
 
 def test_damaged_answers_under_the_sanitizer(project, sanitized):
-    edit = "sed s/^kcache.clients.native.proxy/garbling_desk/"
-    swapping = f'KCACHE_RUN_DESK="$(echo "$KCACHE_RUN_DESK" | {edit})\n{HERE}"'
+    edit = "sed s/^kcache.clients.native.proxy/garbling_proxy/"
+    swapping = f'KCACHE_RUN_PROXY="$(echo "$KCACHE_RUN_PROXY" | {edit})\n{HERE}"'
     command = ("sh", "-c", f'{swapping} exec "$@"', "sh", *sanitized, "many", 100)
     assert not project.run("run", "--", *command).stderr
     assert project.json("stats")["hits"] == 3 * 101 - 3
@@ -142,7 +142,7 @@ def test_damaged_answers_under_the_sanitizer(project, sanitized):
 @pytest.mark.parametrize("desk", ["/nowhere/python", "/bin/false"])
 def test_with_no_desk_the_real_library_compiles(project, program, desk):
     stdout, _, made = results(project, "once", program=[program])
-    command = ("--", "env", f"KCACHE_RUN_DESK={desk}", program, "once")
+    command = ("--", "env", f"KCACHE_RUN_PROXY={desk}", program, "once")
     said = results(project, "run", *command)
     assert said[::2] == (stdout, made) and said[1].count("can't reach") == 1
     assert "not seen" in project.run("run", "--frozen", "--strict", *command, status=1).stderr
@@ -153,9 +153,9 @@ def test_nothing_leaks_over_100_000_programs(project, program):
     process = project.start("run", "--", program, "many", 100_000)
     wait_until(project.keys)
     sizes = []
-    while process.poll() is None and (desks := project.desks()):
+    while process.poll() is None and (proxies := project.proxies()):
         try:
-            sizes.append(int(Path(f"/proc/{desks[0]}/statm").read_text().split()[1]))
+            sizes.append(int(Path(f"/proc/{proxies[0]}/statm").read_text().split()[1]))
             process.wait(1)
         except (subprocess.TimeoutExpired, OSError):
             continue

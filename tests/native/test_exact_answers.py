@@ -276,5 +276,5 @@ def test_a_library_that_only_has_a_name_like_nvrtcs_is_no_compiler(project):
 def test_nothing_is_written_once_a_program_has_ended_abruptly(project):
     project.run("run", "--", *playing(project, compiled(";"), after="os._exit(0)"))
     shutil.move(project.store, "copy")
-    wait_until(lambda: not project.desks() + project.own_processes())
+    wait_until(lambda: not project.proxies() + project.own_processes())
     assert not project.store.exists() and project.json("stats", "--cache-dir=copy")["misses"] == 1

@@ -233,7 +233,9 @@ def test_a_process_that_never_compiles_loads_and_starts_nothing(project):
     body = f"ctypes.CDLL({nvrtc_library()!r}).nvrtcVersion(*[ctypes.byref(ctypes.c_int())] * 2)\n"
     body += "print('client.so' in open('/proc/self/maps').read(), flush=True); input()"
     program = project.start("run", *python(body, CTYPES), stdin=subprocess.PIPE)
-    assert program.stdout.readline() == "False\n" and not project.desks() + project.own_processes()
+    assert (
+        program.stdout.readline() == "False\n" and not project.proxies() + project.own_processes()
+    )
     assert program.communicate("\n") == ("", "") and not project.store.exists()
 
 
@@ -252,9 +254,9 @@ def test_a_desk_that_is_killed_is_started_again_and_ends_with_its_program(projec
     for _ in range(2):
         print(file=program.stdin, flush=True)
         assert "done\n" in iter(program.stdout.readline, "")
-        os.kill(project.desks()[0], 9)
+        os.kill(project.proxies()[0], 9)
     assert program.communicate("\n")[1] == "" and project.json("stats")["hits"] == 2
-    wait_until(lambda: not project.desks() + project.own_processes(), 10)
+    wait_until(lambda: not project.proxies() + project.own_processes(), 10)
 
 
 def test_no_compile_of_cupys_is_seen_twice(project):
@@ -296,7 +298,7 @@ def test_it_looks_ahead_by_what_the_store_remembers(project):
     body = "for n in range(4): compile_it(source, f'-DN={n}', '-arch=' + sys.argv[1]); input()"
     command = ("run", *python(body, CTYPES))
     project.start(*command, "sm_80", stdin=subprocess.PIPE).communicate("\n" * 4)
-    wait_until(lambda: not project.desks())
+    wait_until(lambda: not project.proxies())
     program = project.start(*command, "sm_90", stdin=subprocess.PIPE)
     wait_until(lambda: len(project.keys()) == 8)
     program.communicate("\n" * 4)
@@ -335,6 +337,6 @@ def test_fields_come_back_as_they_were_or_not_at_all():
 
 
 def test_both_sides_give_each_letter_the_same_name():
-    header = (REPOSITORY / "native/client/letters.h").read_text()
+    header = (REPOSITORY / "native/client/tags.h").read_text()
     in_c = dict(re.findall(r"(\w+) = '(\w)'", header))
-    assert in_c == {letter.name: letter.value for letter in (*fields.Given, *fields.Answered)}
+    assert in_c == {tag.name: tag.value for tag in (*fields.CallTag, *fields.AnswerTag)}

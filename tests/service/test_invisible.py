@@ -148,7 +148,7 @@ def test_gevent(project):
         "sys.executable, sys.base_exec_prefix = '', '/none'",
         "import resource; resource.setrlimit(resource.RLIMIT_NPROC, (1, 1)); os.getuid() or os.seteuid(54321)",  # noqa: E501
         "import kcache.model.entryfile as e; e.decode = None",
-        "import kcache.util.packages as r; r.providing = None; __spec__, __file__ = os.__spec__, os.__file__",  # noqa: E501
+        "import kcache.util.packages as r; r.release_providing = None; __spec__, __file__ = os.__spec__, os.__file__",  # noqa: E501
     ],
     ids=["no Python", "a process limit", "a bug in kcache", "one in finding the caller's package"],
 )

@@ -23,7 +23,7 @@ from support import ENDLESS, KERNEL, A, children, finish, jobs_of, value_in, wai
 import kcache
 from kcache.clients import registry
 from kcache.ipc import address, connection, protocol, run_state, server
-from kcache.ipc.messages import Order, Priority
+from kcache.ipc.messages import CompileOptions, Priority
 from kcache.service.pool import Pool
 from kcache.service.slots import Slots
 from kcache.util.errors import Cancelled
@@ -60,8 +60,8 @@ def message(head, version=2):
 def test_a_client_needs_only_what_the_docs_say(project, running):
     request = {"source": IS_A + KERNEL, "options": [], "arch": "sm_90", "emit": "cubin"}
     request |= {"name_expressions": [], "headers": [], "paths": []}
-    site = {"file": "", "search": [], "toolkit": [], "cwd": "", "line": ""}
-    job = {"request": request, "site": site, "name": "k"}
+    context = {"file": "", "search": [], "toolkit": [], "cwd": "", "line": ""}
+    job = {"request": request, "site": context, "name": "k"}
     job["compiler"] = registry.find().compiler._asdict()
     head = {"verb": "get", "pid": os.getpid(), "token": "t", "job": job}
     said = exchange(running, message(head | {"order": {"directory": str(project.store)}}))
@@ -148,7 +148,7 @@ def test_idle_workers_go_and_then_their_host(project):
     assert server.IDLE_SECONDS < 55
     (job,) = jobs_of(kcache.Kernel(IS_A + KERNEL))
     with closing(Pool(job.compiler)) as pool:
-        pool.compile(job, Order(""), NEVER)
+        pool.compile(job, CompileOptions(""), NEVER)
         pool.stop_idle(60)
         assert len(project.workers()) == 1
         time.sleep(0.5)
@@ -156,7 +156,10 @@ def test_idle_workers_go_and_then_their_host(project):
         pool.stop_idle(0.4)
         assert project.hosts() and not project.workers()
         pool.stop_idle(0)
-        assert not project.hosts() and value_in(pool.compile(job, Order(""), NEVER).binary) == A
+        assert (
+            not project.hosts()
+            and value_in(pool.compile(job, CompileOptions(""), NEVER).binary) == A
+        )
 
 
 def test_a_stopped_service_is_left_for_another(project, running, monkeypatch):
@@ -185,9 +188,9 @@ def test_a_program_goes_before_a_batch_and_a_cancelled_wait_leaves_no_gap():
             served.append(name)
 
     waiting = set()
-    order = [("batch 1", 1), ("cancelled", 0), ("batch 2", 1), ("program", 0)]
+    options = [("batch 1", 1), ("cancelled", 0), ("batch 2", 1), ("program", 0)]
     with ThreadPoolExecutor(4) as threads, slots.take(Priority.BATCH, NEVER):
-        for name, priority in order:
+        for name, priority in options:
             threads.submit(wait, name, Priority(priority))
             wait_until(lambda name=name: name in waiting)
     assert served == ["program", "batch 1", "batch 2"]
@@ -196,16 +199,20 @@ def test_a_program_goes_before_a_batch_and_a_cancelled_wait_leaves_no_gap():
 def test_no_lock_is_held_while_waiting_for_a_worker_and_a_cancel_frees_one(project):
     project.write({"endless.cu": ENDLESS})
     endless, quick = jobs_of(kcache.Kernel("endless.cu"), kcache.Kernel(IS_A + KERNEL))
-    order, is_cancelled, is_queued = Order(str(project.store)), threading.Event(), threading.Event()
+    options, is_cancelled, is_queued = (
+        CompileOptions(str(project.store)),
+        threading.Event(),
+        threading.Event(),
+    )
 
     def until_cancelled():
         if is_cancelled.is_set():
             raise Cancelled
 
     with service_in_this_process() as get, ThreadPoolExecutor(2) as threads:
-        first = threads.submit(get, endless, order, until_cancelled)
+        first = threads.submit(get, endless, options, until_cancelled)
         wait_until(project.workers)
-        second = threads.submit(get, quick, order, is_queued.set)
+        second = threads.submit(get, quick, options, is_queued.set)
         is_queued.wait()
         locks = os.listdir(project.store / "v1/locks")
         is_cancelled.set()

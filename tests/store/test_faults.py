@@ -35,7 +35,7 @@ from support import (
 )
 
 import kcache
-from kcache.ipc.messages import Order
+from kcache.ipc.messages import CompileOptions
 from kcache.util import locks
 
 BUILD = ("build", "k.cu", "--arch=90")
@@ -238,7 +238,7 @@ def test_errors_of_a_network_file_system(project, monkeypatch, module, name, cod
     (job,) = jobs_of(kcache.Kernel("k.cu"))
     monkeypatch.setattr(module, name, faulty)
     with service_in_this_process() as get:
-        assert get(job, Order(str(project.store)))["unstored"] is None and failures
+        assert get(job, CompileOptions(str(project.store)))["unstored"] is None and failures
     assert project.build().status == "cached"
 
 

@@ -16,9 +16,9 @@ from support import ENDLESS, KERNEL, A, B, cpu_ticks, jobs_of, needs_nvrtc, valu
 
 import kcache
 from kcache import settings
-from kcache.api import Parts
+from kcache.api import Components
 from kcache.ipc.connection import Cancel
-from kcache.tools.pch_folder import Kept
+from kcache.tools.pch_folder import PchFolder
 
 pytestmark = needs_nvrtc(12, 8)
 
@@ -34,22 +34,22 @@ def build(project):
 
     def build():
         project.write({"k.cu": f"#include <cooperative_groups.h>\n// {next(edits)}{KERNEL}"})
-        before = {path: path.stat().st_ino for path in kept("*.pch")}
+        before = {path: path.stat().st_ino for path in pch_folder("*.pch")}
         outcome = project.build(include=["first", "inc"], cupy_defaults=False)
-        is_reused = before == {path: path.stat().st_ino for path in kept("*.pch")} != {}
+        is_reused = before == {path: path.stat().st_ino for path in pch_folder("*.pch")} != {}
         (entry,) = project.json("inspect", outcome.key)["entries"]
         return value_in(outcome.binary), is_reused and entry["precompiled_header"]
 
     return build
 
 
-def kept(pattern="*"):
-    return sorted(Path(settings.load().kept.folder).glob(pattern))
+def pch_folder(pattern="*"):
+    return sorted(Path(settings.load().pch_folder.folder).glob(pattern))
 
 
 @pytest.mark.short
 def test_a_later_run_uses_one_until_its_files_change(project, build):
-    assert [build(), build()] == [(A, False), (A, True)] and len(kept("*.passed")) == 1
+    assert [build(), build()] == [(A, False), (A, True)] and len(pch_folder("*.passed")) == 1
     project.write({"inc/v.h": IS_A})  # only its time changes
     assert build() == (A, True)
     project.write({"inc/v.h": IS_B})
@@ -68,13 +68,13 @@ def test_an_installed_packages_headers_are_checked_too(project, tmp_path, monkey
         assert (
             value_in(project.build(source, include=[folder], cupy_defaults=False).binary) == value
         )
-        assert len(kept("*.pch")) == 1
+        assert len(pch_folder("*.pch")) == 1
 
 
 @pytest.mark.parametrize("damage", ["a bit", "the trace", "cut short", "empty"])
 def test_a_damaged_one_is_made_again(build, damage):
     build()
-    (path,) = kept("*.pch")
+    (path,) = pch_folder("*.pch")
     data = bytearray(path.read_bytes())
     data[-20 if damage == "the trace" else random.Random(1).randrange(len(data) // 2)] ^= 1
     path.write_bytes({"cut short": data[: len(data) // 2], "empty": b""}.get(damage, data))
@@ -84,7 +84,7 @@ def test_a_damaged_one_is_made_again(build, damage):
 @pytest.mark.parametrize("what", ["folder", "file", "owner", "link"])
 def test_none_is_used_that_someone_else_could_have_written(build, what):
     build()
-    (path,) = kept("*.pch")
+    (path,) = pch_folder("*.pch")
     if what == "owner" and os.geteuid():
         pytest.skip("only root can give a file away")
     if what == "owner":
@@ -95,18 +95,20 @@ def test_none_is_used_that_someone_else_could_have_written(build, what):
         (path if what == "file" else path.parent).chmod(0o777)
     opened = path.stat().st_atime_ns
     assert build()[0] == A
-    assert not kept("*.passed") and (what in ("file", "owner") or path.stat().st_atime_ns == opened)
+    assert not pch_folder("*.passed") and (
+        what in ("file", "owner") or path.stat().st_atime_ns == opened
+    )
 
 
 def test_an_nvrtc_that_fails_the_self_check_keeps_none(build):
     build()
-    (probe,), (header,) = kept("*.probe"), kept("*.pch")
+    (probe,), (header,) = pch_folder("*.probe"), pch_folder("*.pch")
     with open(probe, "r+b") as file:
         file.seek(probe.stat().st_size // 8)
         file.write(b"\xff" * (probe.stat().st_size // 2))
-    assert build()[0] == A and len(kept("*.failed")) == 1
+    assert build()[0] == A and len(pch_folder("*.failed")) == 1
     header.unlink()
-    assert build() == (A, False) and not kept("*.pch")
+    assert build() == (A, False) and not pch_folder("*.pch")
 
 
 def test_a_failed_write_is_not_held_against_a_header(project, build):
@@ -114,7 +116,7 @@ def test_a_failed_write_is_not_held_against_a_header(project, build):
         resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20,) * 2)
 
     assert [build(), build()] == [(A, False), (A, True)]
-    kept("*.pch")[0].unlink()
+    pch_folder("*.pch")[0].unlink()
     project.write({"k.cu": Path("k.cu").read_text() + "// more"})
     flags = ["--arch=90", "-Ifirst", "-Iinc", "--no-cupy-defaults"]
     project.run("build", "k.cu", *flags, preexec_fn=limited)
@@ -126,11 +128,11 @@ def test_nobody_waits_for_a_kernel_that_makes_one_in_passing(project):
     start = "#include <cooperative_groups.h>\n"
     slow, quick = (kcache.Kernel(start + rest, include=["inc"]) for rest in (f";\n{ENDLESS}", ";"))
     cancel = Cancel()
-    with closing(Parts(settings.load()).engine) as engine, ThreadPoolExecutor() as threads:
-        threads.submit(engine.build, *jobs_of(slow), cancel)
+    with closing(Components(settings.load()).resolver) as resolver, ThreadPoolExecutor() as threads:
+        threads.submit(resolver.build, *jobs_of(slow), cancel)
         try:
             wait_until(lambda: any(cpu_ticks(pid) > 20 for pid in project.workers()))
-            assert threads.submit(engine.get, *jobs_of(quick)).result(30).entry.built.pch
+            assert threads.submit(resolver.get, *jobs_of(quick)).result(30).entry.built.pch
         finally:
             cancel.set()
 
@@ -144,21 +146,21 @@ def test_they_are_bounded_shown_and_pruned(project, monkeypatch):
         return project.json("stats")["header_cache"]
 
     project.write({HEADER: ""})
-    size = build(0)["size"] and kept("*.pch")[0].stat().st_size
+    size = build(0)["size"] and pch_folder("*.pch")[0].stat().st_size
     monkeypatch.setenv("KCACHE_HEADER_CACHE_SIZE", f"{size * 7 // 2}B")  # one is the probe's
     assert [build(n)["headers"] for n in (1, 2, 3)] == [2, 2, 2]
     assert "2 precompiled" in project.run("stats").stdout
     assert not list(project.store.rglob("*.pch"))
 
-    old = kept("*.pch")[0]
+    old = pch_folder("*.pch")[0]
     os.utime(old, (time.time() - 40 * 86400, time.time()))
     (old.parent / f"{'0' * 32}.new").touch()
     (old.parent / "mine.pch").touch()
-    assert project.json("prune")["headers"] == 0 and not kept("*.new")
+    assert project.json("prune")["headers"] == 0 and not pch_folder("*.new")
     assert project.json("prune", "--older-than=30d", "--dry-run")["headers"] == 1 and old.exists()
     assert project.json("prune", "--older-than=30d")["header_bytes"] > 0 and not old.exists()
     project.run("prune", "--all")
-    assert [path.name for path in kept()] == ["CACHEDIR.TAG", "mine.pch"]
+    assert [path.name for path in pch_folder()] == ["CACHEDIR.TAG", "mine.pch"]
 
 
 @pytest.mark.parametrize("limit", ["0", "1k"])
@@ -169,7 +171,7 @@ def test_a_batch_still_shares_one_that_cannot_be_kept(project, monkeypatch, limi
     with kcache.Cache() as cache:
         cache.build(*kernels, arch="90", jobs=1)
     assert all(entry["precompiled_header"] for entry in project.json("inspect", "k")["entries"])
-    assert sum(path.stat().st_size for path in kept()) <= 1024
+    assert sum(path.stat().st_size for path in pch_folder()) <= 1024
 
 
 def test_without_flock_a_header_that_is_being_written_is_spared(tmp_path, monkeypatch):
@@ -177,7 +179,7 @@ def test_without_flock_a_header_that_is_being_written_is_spared(tmp_path, monkey
         raise OSError(errno.ENOLCK, "No locks available")
 
     monkeypatch.setattr(fcntl, "flock", no_locks)
-    folder = Kept(str(tmp_path / "headers"), 1 << 20)
+    folder = PchFolder(str(tmp_path / "headers"), 1 << 20)
     assert folder.prepare()
     with folder.new_file() as (_, fresh), folder.new_file() as (_, abandoned):
         os.utime(abandoned, (0, 0))

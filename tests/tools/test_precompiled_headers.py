@@ -10,10 +10,10 @@ from support import KERNEL, A, B, value_in
 
 import kcache
 from kcache import settings
-from kcache.api import Parts
+from kcache.api import Components
 from kcache.cache import schedule
 from kcache.clients import registry
-from kcache.ipc.messages import Order
+from kcache.ipc.messages import CompileOptions
 from kcache.model.reasons import Miss, Reason
 from kcache.service.pool import Pool
 from kcache.tools import binaries as binary
@@ -33,15 +33,15 @@ def plan(jobs, slots, recorded=()):
     return schedule.plan(schedule.costs(jobs, misses, True), slots)
 
 
-@pytest.fixture(params=[Precompile.SHARED, Precompile.ASIDE], ids=["shared", "aside"])
+@pytest.fixture(params=[Precompile.SHARED, Precompile.INLINE], ids=["shared", "aside"])
 def compile_in_one_worker(request, project):
     pool = Pool(registry.find().compiler)
 
     def compile(source, precompile=True, **arguments):
         (job,) = support.jobs_of(kcache.Kernel(source, **arguments))
-        order = Order("", precompile=request.param if precompile else Precompile.NEVER)
-        if (entry := pool.compile(job, order, lambda: None)).refused:
-            raise entry.refusal(job.name, entry.log)
+        options = CompileOptions("", precompile=request.param if precompile else Precompile.NEVER)
+        if (entry := pool.compile(job, options, lambda: None)).failed:
+            raise entry.compile_error(job.name, entry.log)
         return entry
 
     with closing(pool):
@@ -155,8 +155,8 @@ def test_any_opening_compiles_as_it_does_plainly(project, compile_in_one_worker)
         return entry.built.pch, (binary.code(entry.binary), entry.key, entry.log)
 
     for _ in range(40):
-        opening = rng.choices(lines, [4, 6, 1, 1, 3, 1, 1, 1, 1, 1, 1], k=rng.randint(1, 4))
-        source = "\n".join([*opening, "", "#define V __LINE__ * sizeof(short)", KERNEL])
+        pch_source = rng.choices(lines, [4, 6, 1, 1, 3, 1, 1, 1, 1, 1, 1], k=rng.randint(1, 4))
+        source = "\n".join([*pch_source, "", "#define V __LINE__ * sizeof(short)", KERNEL])
         defines = rng.choice([{}, {"FIRST_PASS": 1}])
         (_, plain), (used, fast) = (outcome(source, way, defines) for way in (False, True))
         assert fast == plain, source
@@ -240,7 +240,7 @@ def test_warm_shares_one_among_workers_and_entries_depend_on_it(project, setting
 def test_long_compiles_start_first_and_a_lone_kernel_gets_no_header(project):
     jobs = jobs_of("int a;\n", "#include <cub/cub.cuh>\n", "int b;\n")
     steps = plan(jobs, 2, [0, 0, 30])
-    assert steps == [(2, Precompile.NEVER), (1, Precompile.IF_KEPT), (0, Precompile.NEVER)]
+    assert steps == [(2, Precompile.NEVER), (1, Precompile.IF_CACHED), (0, Precompile.NEVER)]
 
 
 def test_a_long_compile_does_not_go_last_for_a_header(project):
@@ -273,6 +273,6 @@ def test_only_a_few_kernels_that_would_end_last_go_without_a_header(
     ("head", "first"), [(CUPY_HEAD, True), ("#include <cuda_fp16.h>\n", False)]
 )
 def test_a_program_precompiles_cupys_headers_at_once_and_others_when_they_recur(head, first):
-    with closing(Parts(settings.load()).engine) as engine:
-        answers = map(engine.get, jobs_of(f"{head}int a;\n", f"{head}int b;\n"))
+    with closing(Components(settings.load()).resolver) as resolver:
+        answers = map(resolver.get, jobs_of(f"{head}int a;\n", f"{head}int b;\n"))
         assert [answer.entry.built.pch for answer in answers] == [first, True]

@@ -37,16 +37,16 @@ def changes(entry: Entry, job: Job, checker: Checker, diffs: bool = False) -> li
         )
     if entry.tool != job.compiler.tool:  # its options and lookups follow other rules
         return [change for change in found if change.kind is not Reason.OPTION]
-    includes, replay = entry.inputs.includes, checker.replay(job.compiler, job.site)
+    includes, replay = entry.inputs.includes, checker.replay(job.compiler, job.context)
     still_hold = checker.check(entry, job)
     headers: dict[str, Change] = {}
     for mismatch in () if still_hold else replay.mismatches(includes):
         change = _header_change(entry, mismatch, replay, diffs)
         headers.setdefault(change.input, change)
     found += headers.values()
-    if not found and (doubt := tool.of(job).doubt(entry, job)):
+    if not found and (fault := tool.of(job).legacy_fault(entry, job)):
         found.append(
-            Change(Reason.COMPILER, "run by an earlier kcache", f"may have got {doubt} wrong")
+            Change(Reason.COMPILER, "run by an earlier kcache", f"may have got {fault} wrong")
         )
     return found
 
@@ -64,7 +64,7 @@ def request_changes(old: Request, job: Job, diffs: bool = False) -> Iterator[Cha
     if old.arch.partition("_")[2] != new.arch.partition("_")[2]:
         yield Change(Reason.TARGET, new.arch, f"was {old.arch}")
     if old.source != new.source:
-        name = shown(job.site.file or job.site.line) or job.name
+        name = shown(job.context.file or job.context.line) or job.name
         yield Change(
             Reason.SOURCE, name, "changed", unified(name, old.source, new.source) if diffs else ""
         )
@@ -83,7 +83,7 @@ def request_changes(old: Request, job: Job, diffs: bool = False) -> Iterator[Cha
             yield Change(Reason.SOURCE, f"of input {name}", "changed")
     if old.paths and new.paths and old.paths != new.paths:
         yield Change(
-            Reason.PATH, shown(job.site.file) or job.name, "moved, and debug builds hold paths"
+            Reason.PATH, shown(job.context.file) or job.name, "moved, and debug builds hold paths"
         )
 
 

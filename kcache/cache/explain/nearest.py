@@ -11,9 +11,9 @@ from kcache.cache.explain import causes, comparison
 from kcache.cache.lookup import Stores
 from kcache.inputs import source_versions
 from kcache.model.reasons import Change, Miss, Reason
-from kcache.model.request import Job, Request, Stamp
+from kcache.model.request import Job, Request, SourceVersion
 from kcache.store.files import Address, Store
-from kcache.store.index import Index, Row, equal, named, site_with_name, starting
+from kcache.store.index import Index, Row, context_with_name, equal, named, starting
 from kcache.util.diffs import changed_lines
 from kcache.util.errors import DamagedError
 from kcache.util.text import printable
@@ -29,13 +29,13 @@ class _Relative(NamedTuple):
     address: Address
     request: Request
     seconds: float  # that it took to compile
-    stamps: tuple[Stamp, ...]  # as of its last use, where that is known
+    versions: tuple[SourceVersion, ...]  # as of its last use, where that is known
 
 
 def miss(stores: Stores, job: Job, diffs: bool = False) -> Miss:
     damaged: list[Address] = []
     own = [
-        _Relative(store, Address.of(e), job.request, e.built.seconds, e.built.site.stamps)
+        _Relative(store, Address.of(e), job.request, e.built.seconds, e.built.context.versions)
         for store in stores
         for e in stores.entries(store, job, damaged)
     ]
@@ -45,11 +45,13 @@ def miss(stores: Stores, job: Job, diffs: bool = False) -> Miss:
     # A link has the name of its kernel, but is no variant of it.
     relatives = [r for r in relatives if bool(r.request.binaries) == bool(job.request.binaries)]
     same_source = [r for r in relatives if r.request.source == job.request.source]
-    seconds = next((r.seconds for r in same_source or (relatives if job.site.file else ())), 0)
+    seconds = next((r.seconds for r in same_source or (relatives if job.context.file else ())), 0)
     if not (nearest := _nearest(stores, relatives, job, diffs)):
-        packages = (stamp.name for stamp in job.site.stamps if stamp.kind == "package")
-        then = [s for name in packages for store in stores for s in _known_stamps(store, name)]
-        cause = causes.of_upgrades(_upgrades(then, job.site.stamps))
+        packages = (
+            dependency.name for dependency in job.context.versions if dependency.kind == "package"
+        )
+        then = [s for name in packages for store in stores for s in _known_versions(store, name)]
+        cause = causes.of_upgrades(_upgrades(then, job.context.versions))
         return Miss(Reason.NEW, Reason.NEW.value, seconds, cause)
     relative, changes = nearest
     built = sorted({r.request.arch for r in same_source})
@@ -75,7 +77,9 @@ def _relatives(store: Store, job: Job) -> Iterator[_Relative]:
     for address, row in rows.items():
         with suppress(OSError, DamagedError):
             request, seconds = _summary(store, address)
-            yield _Relative(store, address, request, seconds, row.site.stamps if row.site else ())
+            yield _Relative(
+                store, address, request, seconds, row.context.versions if row.context else ()
+            )
 
 
 def _related_rows(index: Index, job: Job) -> list[Row]:
@@ -84,7 +88,7 @@ def _related_rows(index: Index, job: Job) -> list[Row]:
     if rows and job.is_generated:
         return rows
     kernel = job.name.partition("@")[0] if job.is_generated else job.name
-    same_place = equal("file", job.site.file) if job.site.file else named(kernel)
+    same_place = equal("file", job.context.file) if job.context.file else named(kernel)
     same_target = equal("arch", job.request.arch)
     rows += index.rows(same_place & same_target, "built", True, _RELATIVES)
     rows = rows or [*index.rows(same_place, "built", True, _RELATIVES)]
@@ -103,18 +107,24 @@ def _summary(store: Store, address: Address) -> tuple[Request, float]:
 
 
 @lru_cache(64)  # as it was before this process built any
-def _known_stamps(store: Store, package: str) -> list[Stamp]:
+def _known_versions(store: Store, package: str) -> list[SourceVersion]:
     """The one with which the package last used most of its entries, and that of its last build.
 
     Each alone is soon the new one after an upgrade: by its hits, or by its first miss.
     """
     with Index(store, as_is=True) as index:
-        rows = list(index.rows(site_with_name(f"/{package}"), "used", True, _RELATIVES))
-    used = Counter(s for row in rows if row.site for s in row.site.stamps if s.name == package)
-    known = [stamp for stamp, _ in used.most_common(1)]
+        rows = list(index.rows(context_with_name(f"/{package}"), "used", True, _RELATIVES))
+    used = Counter(
+        s for row in rows if row.context for s in row.context.versions if s.name == package
+    )
+    known = [dependency for dependency, _ in used.most_common(1)]
     with suppress(OSError, DamagedError):
         if rows and (latest := store.read(max(rows, key=lambda row: row.built).address)):
-            known += [stamp for stamp in latest.built.site.stamps if stamp.name == package]
+            known += [
+                dependency
+                for dependency in latest.built.context.versions
+                if dependency.name == package
+            ]
     return known
 
 
@@ -140,16 +150,16 @@ def _distance(old: Request, job: Job) -> tuple[int, ...]:
     other_target = Reason.TARGET in kinds
     words = causes.differing_words(old.source, job.request.source).total()
     # A file has one text at a time, but a string that is built for another GPU is still in use.
-    return bool(job.site.file) and other_target, len(kinds) - other_target, words, other_target
+    return bool(job.context.file) and other_target, len(kinds) - other_target, words, other_target
 
 
 def _interpreted(job: Job, relative: _Relative, changes: list[Change]) -> Miss:
     """Tells a new variant of a kernel from an edit, and both from an upgrade."""
     old, new = relative.request.source, job.request.source
-    is_filled_in = old != new and not (job.site.file or job.site.line)
+    is_filled_in = old != new and not (job.context.file or job.context.line)
     found = causes.by_traits(old, new, job.hints) if is_filled_in else []
     is_elsewhere = all(change.kind in (Reason.TARGET, Reason.COMPILER) for change in changes)
-    upgrades = [] if is_elsewhere else _upgrades(relative.stamps, job.site.stamps)
+    upgrades = [] if is_elsewhere else _upgrades(relative.versions, job.context.versions)
     if upgrades and not found:
         return _miss([*upgrades, *changes], [causes.of_upgrades(upgrades)], relative)
     found = found or (causes.of_variant(old, new) if is_filled_in else [])
@@ -162,8 +172,10 @@ def _interpreted(job: Job, relative: _Relative, changes: list[Change]) -> Miss:
     return _miss(changes, found, relative)
 
 
-def _upgrades(then: Sequence[Stamp], now: Sequence[Stamp]) -> list[Change]:
-    versions = {stamp.name: stamp.version for stamp in now if stamp.kind == "package"}
+def _upgrades(then: Sequence[SourceVersion], now: Sequence[SourceVersion]) -> list[Change]:
+    versions = {
+        dependency.name: dependency.version for dependency in now if dependency.kind == "package"
+    }
     differing = (s for s in then if s.kind == "package" and s.name in versions)
     return [
         source_versions.upgrade(s, versions[s.name])

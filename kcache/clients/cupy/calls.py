@@ -13,7 +13,7 @@ from kcache.clients.cupy import installation
 from kcache.clients.nvrtc_calls import NvrtcCall
 from kcache.model import targets
 from kcache.model.client import Profile
-from kcache.model.request import NO_FOLDER, UNNAMED, Job, Part, Site
+from kcache.model.request import NO_FOLDER, UNNAMED, IncludeContext, Job, Part
 from kcache.tools import tool
 from kcache.tools.tool import Call
 from kcache.util import text
@@ -30,7 +30,7 @@ class NvccCall(NamedTuple):
     is_separate: bool
 
 
-class Compiled(NamedTuple):
+class CupyResult(NamedTuple):
     """What the compiler would hand back."""
 
     binary: bytes
@@ -46,14 +46,14 @@ class NotStored(Exception):
 def nvrtc_job(call: NvrtcCall, profile: Profile, name: str) -> Job:
     """See `nvrtc_calls.job`."""
     try:
-        site = Site(cwd=os.getcwd())
+        context = IncludeContext(cwd=os.getcwd())
     except OSError:
-        site = Site(cwd=NO_FOLDER)
+        context = IncludeContext(cwd=NO_FOLDER)
     if call.name == UNNAMED:
-        site = site._replace(line=_saved_source(call.source))
+        context = context._replace(line=_saved_source(call.source))
     elif _is_alone_in_a_temporary_folder(call.name):
-        site = site._replace(name=f"{NO_FOLDER}/{os.path.basename(call.name)}")
-    return nvrtc_calls.job(call, profile, name, site)
+        context = context._replace(name=f"{NO_FOLDER}/{os.path.basename(call.name)}")
+    return nvrtc_calls.job(call, profile, name, context)
 
 
 def nvcc_job(call: NvccCall, profile: Profile, name: str) -> Job:
@@ -67,17 +67,19 @@ def nvcc_job(call: NvccCall, profile: Profile, name: str) -> Job:
     # CuPy runs nvcc in a new, empty folder, where a relative path leads nowhere unless it goes up.
     if any(".." in folder for folder in folders if not folder.startswith("/")):
         raise Uncacheable(Cause.OPTION, "a relative -I folder starts in CuPy's temporary folder")
-    site = Site(search=tuple(text.absolute(f, "/") for f in folders if f.startswith("/")))
-    site = profile.marked(site._replace(line=_saved_source(call.source)))
+    context = IncludeContext(
+        search=tuple(text.absolute(f, "/") for f in folders if f.startswith("/"))
+    )
+    context = profile.marked(context._replace(line=_saved_source(call.source)))
     arch, emit = targets.with_output(targets.combined([f"sm_{call.capability}"]), call.emit)
     return nvcc.job(
-        Call(profile.compiler, name, call.source, given, arch, emit, site, hints=profile.hints)
+        Call(profile.compiler, name, call.source, given, arch, emit, context, hints=profile.hints)
     )
 
 
-def link_job(compiled: Compiled, source: str, profile: Profile) -> Job:
-    job, site = compiled.job, profile.with_default_folders(Site(), is_a_file=False)
-    call = Call(profile.compiler, job.name, source, (), job.request.arch, "cubin", site)
+def link_job(compiled: CupyResult, source: str, profile: Profile) -> Job:
+    job, context = compiled.job, profile.with_default_folders(IncludeContext(), is_a_file=False)
+    call = Call(profile.compiler, job.name, source, (), job.request.arch, "cubin", context)
     made = tool.named(profile.compiler.tool).job(call._replace(binaries={"0": compiled.binary}))
     return made._replace(parts=(Part("0", job),))
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from kcache.clients.cupy import installation
 from kcache.model.client import OwnCache, Profile
 from kcache.model.reasons import Finding, Health
-from kcache.model.request import Compiler, Hints, Stamp
+from kcache.model.request import Compiler, Hints, SourceVersion
 from kcache.tools import library_identity, variables
 from kcache.tools import tool as tools
 from kcache.util.cached import cached
@@ -23,7 +23,7 @@ _INDEX_IS_32_BIT = r"(?:CArray<[\w:<> ]+, \d+, [01]|CIndexer<\d+), ([01])>"
 _START = "".join(f"#include <cupy/{name}.cuh>\n" for name in ("complex", "carray", "atomics"))
 
 
-def _opening(*headers: str) -> str:
+def _seed_source(*headers: str) -> str:
     return _START + "".join(f"#include <{name}>\n" for name in ("cupy/math_constants.h", *headers))
 
 
@@ -50,16 +50,16 @@ _HINTS = Hints(
         (r"CArray<[\w:<> ]+, \d+, ([01]), [01]>", "", "another layout"),
     ),
     # The passes of a CUB reduction differ in more than this, unless the first loads directly too.
-    sequels=(("cub::BlockLoad<", "-DFIRST_PASS=1", "-DSECOND_PASS=1", "_pass1", "_pass2"),),
-    likely_openings=(
+    follow_ups=(("cub::BlockLoad<", "-DFIRST_PASS=1", "-DSECOND_PASS=1", "_pass1", "_pass2"),),
+    pch_seeds=(
         (
             "cupy",
-            _opening("cub/block/block_reduce.cuh", "cub/block/block_load.cuh"),
+            _seed_source("cub/block/block_reduce.cuh", "cub/block/block_load.cuh"),
             ("-DCUB_DISABLE_BF16_SUPPORT",),
         ),
         (
             "cupyx.scipy.ndimage",
-            _opening("cupy/cuda_workaround.h", "cupy/float16.cuh", "cupy/math_constants.h"),
+            _seed_source("cupy/cuda_workaround.h", "cupy/float16.cuh", "cupy/math_constants.h"),
             (),
         ),
     ),
@@ -77,8 +77,8 @@ def _for_nvrtc(afresh: bool) -> Profile:
         compiler,
         ("--ftz=true", "--device-as-default-execution-space"),
         ("--std=c++11" if version.startswith("13.") else "--std=c++17",),
-        hints=_HINTS._replace(likely_openings=()) if version.startswith("13.") else _HINTS,
-        stamps=(Stamp("package", package, version),) if version else (),
+        hints=_HINTS._replace(pch_seeds=()) if version.startswith("13.") else _HINTS,
+        versions=(SourceVersion("package", package, version),) if version else (),
         link=(LINKER, _LINK),
         **installation.folders(package, version, compiler.name)._asdict(),
     )
@@ -103,7 +103,7 @@ class CupyClient:
         # Once the drop-in is installed, answers must stay those of the NVRTC that CuPy has loaded.
         self.keeps_compiler = False
         self._profiles: dict[str, Profile] = {}
-        self._stamps: dict[str, tuple[int, ...]] = {}  # of their libraries, by path
+        self._signatures: dict[str, tuple[int, ...]] = {}  # of their libraries, by path
 
     @cached
     def version(self) -> str:
@@ -121,7 +121,7 @@ class CupyClient:
 
     def _adopt(self, profile: Profile) -> None:
         self._profiles[profile.compiler.tool] = profile
-        self._stamps[profile.compiler.path] = library_identity.stamp(profile.compiler.path)
+        self._signatures[profile.compiler.path] = library_identity.signature(profile.compiler.path)
 
     @cached
     def _nvcc_command(self) -> list[str]:
@@ -154,10 +154,12 @@ class CupyClient:
         return Profile(version, linker, before=folders)
 
     def notice_upgrade(self) -> bool:
-        is_same = all(library_identity.stamp(path) == s for path, s in [*self._stamps.items()])
+        is_same = all(
+            library_identity.signature(path) == s for path, s in [*self._signatures.items()]
+        )
         if self.keeps_compiler or is_same:
             return False
-        self._profiles, self._stamps = {}, {}
+        self._profiles, self._signatures = {}, {}
         self._adopt(_for_nvrtc(afresh=True))
         return True
 

@@ -9,18 +9,18 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
-from kcache.cache.resolver import Engine
+from kcache.cache.resolver import Resolver
 from kcache.clients import callers, nvrtc_calls
-from kcache.clients.callers import Caller
+from kcache.clients.callers import CallingModule
 from kcache.clients.cupy import calls
-from kcache.clients.cupy.calls import Compiled, NotStored, NvccCall
+from kcache.clients.cupy.calls import CupyResult, NotStored, NvccCall
 from kcache.clients.cupy.client import NVCC, NVRTC, CupyClient
-from kcache.clients.fallback import Declined, Fallback
+from kcache.clients.fallback import Bypass, Fallback
 from kcache.clients.nvrtc_calls import STOP, NvrtcCall, remarks_in
 from kcache.ipc import run_state
 from kcache.model.client import Profile
 from kcache.model.entry import Entry
-from kcache.model.reasons import Bypass
+from kcache.model.reasons import BypassReason
 from kcache.model.request import NO_FOLDER, UNNAMED, Job, first_kernel
 from kcache.tools import tool, variables
 from kcache.tools.nvrtc import options as nvrtc_options
@@ -32,36 +32,36 @@ from kcache.util.errors import Cause, Uncacheable, UsageError
 class DropIn:
     """The `Handler` behind the patched CuPy. What it can't answer is left to CuPy."""
 
-    def __init__(self, engine: Engine, client: CupyClient) -> None:
-        self._engine = engine
+    def __init__(self, resolver: Resolver, client: CupyClient) -> None:
+        self._resolver = resolver
         self._client = client
-        self._fallback = Fallback(engine, "CuPy")
+        self._fallback = Fallback(resolver, "CuPy")
         followed = tool.named(NVRTC).followed_variables
         self._variables_at_start: str | None = variables.values_of(followed, [os.environ])
 
-    def declines(
+    def bypass_for(
         self, backend: str, jitify: bool, options: Sequence[str], lto: bool
-    ) -> Declined | None:
+    ) -> Bypass | None:
         if jitify or "-DCUPY_USE_JITIFY" in options:
-            return Declined(Bypass.JITIFY)
+            return Bypass(BypassReason.JITIFY)
         if backend not in (NVRTC, NVCC):
-            return Declined(Bypass.OPTIONS, cause=Cause.COMPILER)
+            return Bypass(BypassReason.OPTIONS, cause=Cause.COMPILER)
         try:
             parsed = tool.named(backend).parse(options).options
         except UsageError as error:
-            return Declined.of(error)
+            return Bypass.of(error)
         is_wrong_output = nvrtc_options.LTO in parsed and not lto
-        return Declined(Bypass.OPTIONS, cause=Cause.OUTPUT) if is_wrong_output else None
+        return Bypass(BypassReason.OPTIONS, cause=Cause.OUTPUT) if is_wrong_output else None
 
-    def compile(self, call: NvrtcCall | NvccCall, only_if_known: bool) -> Compiled | Declined:
+    def compile(self, call: NvrtcCall | NvccCall, only_if_known: bool) -> CupyResult | Bypass:
         work = partial(self._compile, call, callers.nearest(), only_if_known)
         if (result := self._fallback.attempt(work)) is None:
             raise NotStored
         return result
 
     def _compile(
-        self, call: NvrtcCall | NvccCall, caller: Caller, only_if_known: bool
-    ) -> Compiled | None:
+        self, call: NvrtcCall | NvccCall, caller: CallingModule, only_if_known: bool
+    ) -> CupyResult | None:
         name, remarks = _name(call.source, caller), None
         if isinstance(call, NvccCall):
             job = calls.nvcc_job(call, profile := self._client.profile(NVCC), name)
@@ -72,26 +72,26 @@ class DropIn:
             is_verbatim = nvrtc_options.is_verbatim(call.options)
             if (remarks := "" if is_verbatim else _remarks_on(call.options)) is None:
                 raise Uncacheable(Cause.REJECTED_OPTION, "NVRTC refuses its options")
-        job = job.stamped(*caller.stamps, *(profile.stamps if job.is_generated else ()))
+        job = job.with_versions(*caller.versions, *(profile.versions if job.is_generated else ()))
         if only_if_known and not self._is_known(job):
             return None
         if isinstance(call, NvccCall):
-            entry = self._engine.get(job, check=partial(_check_nvcc_entry, job=job)).entry
-            said = relocated(entry.log, entry.built.site, job.site)
+            entry = self._resolver.get(job, check=partial(_check_nvcc_entry, job=job)).entry
+            said = relocated(entry.log, entry.built.context, job.context)
         else:
-            entry = self._engine.get(job, check=partial(nvrtc_calls.check_entry, job=job)).entry
+            entry = self._resolver.get(job, check=partial(nvrtc_calls.check_entry, job=job)).entry
             # CuPy may have named the source by a temporary path, which the job has only the end of.
-            named = job.site.name.startswith(NO_FOLDER) and call.name != UNNAMED
-            here = job.site._replace(file=call.name) if named else job.site
-            said = nvrtc_calls.log(entry.log, entry.built.site, here, remarks or "")
+            named = job.context.name.startswith(NO_FOLDER) and call.name != UNNAMED
+            here = job.context._replace(file=call.name) if named else job.context
+            said = nvrtc_calls.log(entry.log, entry.built.context, here, remarks or "")
         for fd, written in ((1, entry.stdout), (2, entry.stderr)):
             if written:
                 with suppress(OSError):
                     os.write(fd, text.encode(written))
         said = text.encode(said).decode(errors="replace")
-        if entry.refused:
-            raise entry.refusal(job.name, said)
-        return Compiled(entry.binary, entry.lowered_names, said, job)
+        if entry.failed:
+            raise entry.compile_error(job.name, said)
+        return CupyResult(entry.binary, entry.lowered_names, said, job)
 
     def _check_variables(self, profile: Profile) -> None:
         """Raise Uncacheable once a variable has changed, since NVRTC may have read either value."""
@@ -104,15 +104,15 @@ class DropIn:
 
     def _is_known(self, job: Job) -> bool:
         """A stale entry counts, since CuPy's own copy would be just as stale."""
-        is_here = any(store.candidates(job.request.digest) for store in self._engine.stores)
-        return is_here or bool(self._engine.fetch(job))
+        is_here = any(store.candidates(job.request.digest) for store in self._resolver.stores)
+        return is_here or bool(self._resolver.fetch(job))
 
-    def link(self, compiled: Compiled) -> bytes | None:
+    def link(self, compiled: CupyResult) -> bytes | None:
         def work() -> bytes | None:
             linker, source = self._client.profile(NVRTC).link
             job = calls.link_job(compiled, source, self._client.profile(linker))
-            has_inputs = job.site.search or job.compiler.missing
-            entry = self._engine.get_link(job) if has_inputs else None
+            has_inputs = job.context.search or job.compiler.missing
+            entry = self._resolver.get_link(job) if has_inputs else None
             return entry.binary if entry else None
 
         # PTX is for a GPU that the compilers may not know.
@@ -120,24 +120,24 @@ class DropIn:
         return linked if isinstance(linked, bytes) else None
 
     def may_use_own_cache(self) -> bool:
-        return self._engine.is_frozen and os.path.isdir(self._client.own_cache().folder)
+        return self._resolver.is_frozen and os.path.isdir(self._client.own_cache().folder)
 
     def may_do_without_nvrtc(self) -> bool:
-        return self._engine.has_remote or not self._engine.stores.are_empty()
+        return self._resolver.has_remote or not self._resolver.stores.are_empty()
 
-    def bypassed(self, declined: Declined) -> None:
-        self._fallback.count(declined)
+    def bypassed(self, bypass: Bypass) -> None:
+        self._fallback.count(bypass)
 
-    def before_stock_compile(self, source: str, declined: Declined) -> None:
-        self._fallback.permit(_name(source, callers.nearest()), declined)
+    def before_stock_compile(self, source: str, bypass: Bypass) -> None:
+        self._fallback.permit(_name(source, callers.nearest()), bypass)
 
 
 def _check_nvcc_entry(entry: Entry, job: Job) -> None:
-    if entry.refused and not all(map(tool.of(job).is_recordable, job.request.options)):
+    if entry.failed and not all(map(tool.of(job).is_recordable, job.request.options)):
         raise Uncacheable(Cause.REJECTED_OPTION, "an option that kcache does not know may be wrong")
 
 
-def _name(source: str, caller: Caller) -> str:
+def _name(source: str, caller: CallingModule) -> str:
     return f"{first_kernel(source)}@{caller.name}"
 
 
@@ -163,7 +163,7 @@ def _remarks_on(options: tuple[str, ...]) -> str | None:
     nvrtc = cupy_compiler().nvrtc
     program = nvrtc.createProgram("", UNNAMED, (), ())
     try:
-        with suppress(nvrtc.NVRTCError), unseen():
+        with suppress(nvrtc.NVRTCError), interception_suspended():
             nvrtc.compileProgram(program, (*options, STOP))
         return remarks_in(nvrtc.getProgramLog(program))
     finally:
@@ -171,14 +171,14 @@ def _remarks_on(options: tuple[str, ...]) -> str | None:
 
 
 @contextmanager
-def unseen() -> Iterator[None]:
+def interception_suspended() -> Iterator[None]:
     """It holds for this thread alone."""
     if not (hook := run_state.hook_library()):
         yield
         return
-    stand_aside = ctypes.CDLL(f"{os.path.dirname(hook)}/client.so").kcache_stand_aside
-    stand_aside(1)
+    suspend = ctypes.CDLL(f"{os.path.dirname(hook)}/client.so").kcache_suspend
+    suspend(1)
     try:
         yield
     finally:
-        stand_aside(-1)
+        suspend(-1)

@@ -15,16 +15,16 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from kcache.cache.resolver import Engine
-from kcache.clients.cupy.calls import Compiled, NotStored, NvccCall
+from kcache.cache.resolver import Resolver
+from kcache.clients.cupy.calls import CupyResult, NotStored, NvccCall
 from kcache.clients.cupy.client import CupyClient
-from kcache.clients.cupy.dropin import DropIn, cupy_compiler, has_nvrtc, unseen
-from kcache.clients.fallback import Declined
+from kcache.clients.cupy.dropin import DropIn, cupy_compiler, has_nvrtc, interception_suspended
+from kcache.clients.fallback import Bypass
 from kcache.clients.nvrtc_calls import NvrtcCall
 from kcache.ipc import run_state
-from kcache.model.reasons import Bypass
+from kcache.model.reasons import BypassReason
 from kcache.model.request import UNNAMED
-from kcache.util.errors import Cause, KcacheError, LoadError, RefusedError
+from kcache.util.errors import Cause, KcacheError, LoadError, SourceError
 
 
 class _Route(threading.local):
@@ -32,12 +32,12 @@ class _Route(threading.local):
 
     ours = False
     is_unnamed = False  # stock CuPy would name the source by a hash, in a new, empty folder
-    declined: Declined | None = None
+    bypass: Bypass | None = None
     only_looks = False  # in the store or in CuPy's cache, with no compile and no miss
     probing = False  # CuPy compiles an empty source, to learn the compiler's version
     has_jitified = False
     is_creating = False  # a program, which needs no NVRTC if kcache answers for it
-    compiled: Compiled | None = None  # for the link that may follow
+    compiled: CupyResult | None = None  # for the link that may follow
 
     @contextmanager
     def set(self, **values: object) -> Iterator[None]:
@@ -80,15 +80,15 @@ def by_name(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[
     return defaults | dict(zip(names, args, strict=False)) | kwargs
 
 
-def answer(dropin: DropIn, source: str, call: NvrtcCall | NvccCall | Declined) -> Compiled | None:
+def answer(dropin: DropIn, source: str, call: NvrtcCall | NvccCall | Bypass) -> CupyResult | None:
     """None once CuPy may go ahead and compile it by itself."""
-    call = route.declined or call
-    result = call if isinstance(call, Declined) else dropin.compile(call, route.only_looks)
-    if isinstance(result, Compiled):
+    call = route.bypass or call
+    result = call if isinstance(call, Bypass) else dropin.compile(call, route.only_looks)
+    if isinstance(result, CupyResult):
         return result
     if route.only_looks:
         raise NotStored
-    if not route.declined:
+    if not route.bypass:
         dropin.bypassed(result)
     dropin.before_stock_compile(source, result)
     return None
@@ -106,7 +106,7 @@ _EXPECTED = {
 }
 
 
-def install(engine: Engine, client: CupyClient) -> None:
+def install(resolver: Resolver, client: CupyClient) -> None:
     try:
         if "cupy.cuda.compiler" not in sys.modules:
             importlib.import_module("cupy.cuda.compiler")
@@ -114,16 +114,18 @@ def install(engine: Engine, client: CupyClient) -> None:
         raise LoadError(f"the drop-in needs CuPy: {error}") from None
     if is_recognised():
         client.keeps_compiler = True
-        patch(DropIn(engine, client))
+        patch(DropIn(resolver, client))
         return
     if run_state.hook_library():  # which will see its compiles, unless its own cache has them
         os.environ["CUPY_CACHE_IN_MEMORY"] = "1"
         return
     problem = "kcache does not recognise this CuPy (it knows 13.6 to 14.3)"
-    if engine.is_frozen:
+    if resolver.is_frozen:
         raise KcacheError(f"{problem}, so it can't keep it from compiling")
     logging.getLogger("kcache").warning("%s; CuPy will compile and cache by itself", problem)
-    count_unrecognised(functools.partial(engine.stores.ledger.bypassed, Bypass.UNKNOWN_RELEASE))
+    count_unrecognised(
+        functools.partial(resolver.stores.usage_log.bypassed, BypassReason.UNKNOWN_RELEASE)
+    )
 
 
 def is_recognised() -> bool:
@@ -152,34 +154,34 @@ def _patch_modules(dropin: DropIn) -> None:
         if "extra_source" in given:  # large, and only hashed for CuPy's own cache
             changed["extra_source"] = None
         is_unnamed = not given["cache_in_memory"]
-        with route.set(ours=True, is_unnamed=is_unnamed, declined=None, compiled=None):
+        with route.set(ours=True, is_unnamed=is_unnamed, bypass=None, compiled=None):
             return original(**given | changed)
 
-    def by_itself(original: Any, given: dict[str, Any], declined: Declined) -> Any:
+    def by_itself(original: Any, given: dict[str, Any], bypass: Bypass) -> Any:
         probes = getattr(compiler, "_empty_file_preprocess_cache", {})
         for key in [key for key, said in list(probes.items()) if not said]:
             probes.pop(key, None)  # it was skipped, and CuPy's own keys rest on it
-        with route.set(ours=False, is_unnamed=False, declined=declined):
+        with route.set(ours=False, is_unnamed=False, bypass=bypass):
             return original(**given)
 
     @wrap(compiler, "_compile_with_cache_cuda")
     def make_module(original: Any, *args: Any, **kwargs: Any) -> Any:
         given = by_name(original, args, kwargs)
         backend, options, lto = given["backend"], given["options"], given.get("to_ltoir", False)
-        if declined := dropin.declines(backend, given["jitify"], options, lto):
-            dropin.bypassed(declined)
-            return by_itself(original, given, declined)
+        if bypass := dropin.bypass_for(backend, given["jitify"], options, lto):
+            dropin.bypassed(bypass)
+            return by_itself(original, given, bypass)
         is_linked = not lto and (
             compiler._is_cudadevrt_needed(options) or given.get("enable_cooperative_groups")
         )
         if (backend != "nvrtc" or is_linked) and dropin.may_use_own_cache():
-            reason = Bypass.DEVICE_LINKING if backend == "nvrtc" else Bypass.NVCC
+            reason = BypassReason.DEVICE_LINKING if backend == "nvrtc" else BypassReason.NVCC
             with route.set(only_looks=True):
                 with suppress(NotStored):
                     return through_kcache(original, given)
                 with suppress(NotStored):
-                    module = by_itself(original, given, Declined(reason))
-                    dropin.bypassed(Declined(reason))
+                    module = by_itself(original, given, Bypass(reason))
+                    dropin.bypassed(Bypass(reason))
                     return module
         return through_kcache(original, given)
 
@@ -208,7 +210,7 @@ def _patch_nvcc(dropin: DropIn) -> None:
         call = NvccCall(source, options, str(capability), given["code_type"], bool(is_separate))
         try:
             result = None if route.probing else answer(dropin, source, call)
-        except RefusedError as error:
+        except SourceError as error:
             said = f"`nvcc` command returns non-zero exit status. \nstdout/stderr: \n{error.log}"
             failure = compiler.CompileException(said, source, given["filename"], options, "nvcc")
             if compiler._get_bool_env_variable("CUPY_DUMP_CUDA_SOURCE_ON_ERROR", False):
@@ -250,8 +252,8 @@ def _patch_nvrtc(dropin: DropIn) -> None:
 
     @wrap(compiler, "_jitify_prep")
     def jitify(original: Any, source: str, *args: Any, **kwargs: Any) -> Any:
-        answer(dropin, source, Declined(Bypass.JITIFY))  # now, since its search takes a minute
-        with unseen():
+        answer(dropin, source, Bypass(BypassReason.JITIFY))  # now, since its search takes a minute
+        with interception_suspended():
             prepared = original(source, *args, **kwargs)
         route.has_jitified = True
         return prepared
@@ -271,10 +273,10 @@ def _patch_nvrtc(dropin: DropIn) -> None:
         try:
             if not (route.probing or program.kcache_is_jitified):
                 result = answer(dropin, program.src, _call_of(program, tuple(options)))
-        except RefusedError as error:
+        except SourceError as error:
             raise compiler.CompileException(error.log, program.src, program.name, options) from None
         if result is None:
-            with unseen():
+            with interception_suspended():
                 return original(program, options, log_stream)
         if log_stream is not None:
             log_stream.write(result.log)
@@ -282,11 +284,11 @@ def _patch_nvrtc(dropin: DropIn) -> None:
         return result.binary, dict(result.lowered_names) or None
 
 
-def _call_of(program: Any, options: tuple[str, ...]) -> NvrtcCall | Declined:
+def _call_of(program: Any, options: tuple[str, ...]) -> NvrtcCall | Bypass:
     if program.kcache_has_headers:
-        return Declined(Bypass.JITIFY)
+        return Bypass(BypassReason.JITIFY)
     if program.method not in _EMITS:
-        return Declined(Bypass.OPTIONS, cause=Cause.OUTPUT)
+        return Bypass(BypassReason.OPTIONS, cause=Cause.OUTPUT)
     names = program.name_expressions or ()
     return NvrtcCall(program.src, program.name, options, _EMITS[program.method], names)
 
@@ -326,7 +328,7 @@ class _LinkState:
         compiled, route.compiled = route.compiled, None
         if compiled and (linked := self._dropin.link(compiled)):
             return linked
-        self._dropin.bypassed(Declined(Bypass.DEVICE_LINKING))
+        self._dropin.bypassed(Bypass(BypassReason.DEVICE_LINKING))
         state = self._by_the_driver()
         state.add_ptr_data(*self._code)
         state.add_ptr_file(cupy_compiler()._get_cudadevrt_path())

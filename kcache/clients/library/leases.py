@@ -17,7 +17,7 @@ class Lease(NamedTuple):
     stream: Any
 
 
-class Slots:
+class DeviceLeases:
     """One device's leases and idle streams."""
 
     def __init__(self) -> None:
@@ -62,15 +62,15 @@ class Slots:
                 self._changed.notify_all()
 
 
-_slots: dict[int, Slots] = {}  # devices belong to the process, so their leases do too
+_by_device: dict[int, DeviceLeases] = {}  # devices belong to the process, so their leases do too
 
 
 @contextmanager
 def lease(device: int, limit: int, exclusive: bool, timeout: float) -> Iterator[Lease]:
-    slots = _slots.setdefault(device, Slots())
-    with slots.take(limit, exclusive, timeout), devices.current(device):
+    device_leases = _by_device.setdefault(device, DeviceLeases())
+    with device_leases.take(limit, exclusive, timeout), devices.current(device):
         try:
-            stream = slots.streams.pop()
+            stream = device_leases.streams.pop()
         except IndexError:
             stream = devices.cupy().cuda.Stream()
         try:
@@ -80,4 +80,4 @@ def lease(device: int, limit: int, exclusive: bool, timeout: float) -> Iterator[
             try:
                 stream.synchronize()
             finally:
-                slots.streams.append(stream)
+                device_leases.streams.append(stream)

@@ -1,7 +1,7 @@
 """For `verify --load`: load an entry on a GPU that it fits, and look up its kernels."""
 
 from kcache.clients.library import device as devices
-from kcache.clients.library.module import Link
+from kcache.clients.library.module import SharedModule
 from kcache.model import targets
 from kcache.model.entry import Entry
 from kcache.tools import binaries, tool
@@ -10,7 +10,7 @@ from kcache.util.errors import CannotCheck, LoadError
 
 
 def load(entry: Entry, gpus: list[driver.Gpu]) -> None:
-    if entry.refused:
+    if entry.failed:
         raise CannotCheck("it is a refusal")
     if not gpus:
         raise CannotCheck("there is no GPU here")
@@ -23,10 +23,10 @@ def load(entry: Entry, gpus: list[driver.Gpu]) -> None:
         devices.cupy()
     except LoadError:
         raise CannotCheck("CuPy is not installed") from None
-    link = Link(entry.binary, entry.lowered_names, fitting[0])
+    shared = SharedModule(entry.binary, entry.lowered_names, fitting[0])
     try:
-        link.module()
+        shared.module()
         for name in binaries.kernels(entry.binary):
-            link.function(name)
+            shared.function(name)
     finally:
-        link.unload()
+        shared.unload()

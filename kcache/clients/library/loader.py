@@ -9,18 +9,18 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
-from kcache.cache.resolver import Engine
+from kcache.cache.resolver import Resolver
 from kcache.clients import callers
 from kcache.clients.library import cupy_modules
 from kcache.clients.library import device as devices
-from kcache.clients.library.module import Link, Module
+from kcache.clients.library.module import Module, SharedModule
 from kcache.inputs import kernel as kernels
-from kcache.inputs.kernel import Kernel, Recipe
+from kcache.inputs.kernel import Kernel, KernelSpec
 from kcache.ipc import run_state
 from kcache.model.client import FindProfile
-from kcache.model.request import Job, Site
+from kcache.model.request import IncludeContext, Job
 from kcache.tools import tool
-from kcache.tools.includes.replay import Watch
+from kcache.tools.includes.replay import Freshness
 from kcache.tools.source_paths import relocated
 from kcache.util import signals, text
 from kcache.util.errors import InternalError, NoCompilerError
@@ -34,25 +34,27 @@ class _Loaded(NamedTuple):
 
     file: str
     source: str
-    watch: Watch | None
-    link: Link
+    freshness: Freshness | None
+    shared: SharedModule
 
     def is_fresh(self) -> bool:
         if self.file and text.read(self.file) != self.source:
             return False
-        return self.watch is not None and self.watch.holds()
+        return self.freshness is not None and self.freshness.holds()
 
 
 class Loader:
     """Remembers each call, and gives equal binaries on one device one link."""
 
-    def __init__(self, engine: Engine, profile: FindProfile) -> None:
-        self._engine = engine
+    def __init__(self, resolver: Resolver, profile: FindProfile) -> None:
+        self._resolver = resolver
         self._profile = profile
         self._loaded: dict[object, _Loaded] = {}
         self._locks: dict[object, threading.Lock] = {}
-        self._links: weakref.WeakValueDictionary[object, Link] = weakref.WeakValueDictionary()
-        self._links_lock = threading.Lock()
+        self._modules: weakref.WeakValueDictionary[object, SharedModule] = (
+            weakref.WeakValueDictionary()
+        )
+        self._modules_lock = threading.Lock()
         self._threads = ThreadPoolExecutor(64, "kcache")  # the service limits the compiles
 
     def submit(self, kernel: Kernel, device: Any, cwd: str) -> Future[Module]:
@@ -78,32 +80,34 @@ class Loader:
                 for oldest in list(self._locks)[:-_REMEMBERED]:
                     self._loaded.pop(oldest, None)
                     self._locks.pop(oldest, None)
-        return Module(known.link)
+        return Module(known.shared)
 
-    def _from_store(self, recipe: Recipe, device: int) -> _Loaded:
-        if _PTX.match(recipe.source):
-            link = Link(text.encode(recipe.source), {}, device)
-            watch: Watch | None = Watch({}, Site())
+    def _from_store(self, spec: KernelSpec, device: int) -> _Loaded:
+        if _PTX.match(spec.source):
+            shared = SharedModule(text.encode(spec.source), {}, device)
+            freshness: Freshness | None = Freshness({}, IncludeContext())
         else:
             with devices.current(device), devices.translated("can't tell the device's target"):
                 target, _ = cupy_modules.current_target()
-            run_state.leave_mark(run_state.USED_KCACHE)
-            job = recipe.job(self._profile, target).stamped(*callers.nearest().stamps)
-            entry, _, watch, _, _ = signals.shielded(partial(self._engine.get, job))
-            if entry.refused:
-                raise entry.refusal(job.name, relocated(entry.log, entry.built.site, job.site))
-            link = Link(entry.binary, entry.lowered_names, device, entry.key)
-            link.is_relocatable = tool.of(job).needs_linking(job.request)
-            if link.is_relocatable and entry.emit == "cubin":
-                link.linked = signals.shielded(partial(self._linked, recipe, job, entry.binary))
-        with self._links_lock:
-            link = self._links.setdefault((link.key, link.binary, device), link)
-        return _Loaded(recipe.site.file, recipe.source, watch, link)
+            run_state.set_flag(run_state.USED_KCACHE)
+            job = spec.job(self._profile, target).with_versions(*callers.nearest().versions)
+            entry, _, freshness, _, _ = signals.shielded(partial(self._resolver.get, job))
+            if entry.failed:
+                raise entry.compile_error(
+                    job.name, relocated(entry.log, entry.built.context, job.context)
+                )
+            shared = SharedModule(entry.binary, entry.lowered_names, device, entry.key)
+            shared.is_relocatable = tool.of(job).needs_linking(job.request)
+            if shared.is_relocatable and entry.emit == "cubin":
+                shared.linked = signals.shielded(partial(self._linked, spec, job, entry.binary))
+        with self._modules_lock:
+            shared = self._modules.setdefault((shared.key, shared.binary, device), shared)
+        return _Loaded(spec.context.file, spec.source, freshness, shared)
 
-    def _linked(self, recipe: Recipe, job: Job, binary: bytes) -> bytes:
+    def _linked(self, spec: KernelSpec, job: Job, binary: bytes) -> bytes:
         """Empty if it is left to the driver."""
-        link = recipe.linked(recipe.profile(self._profile)).job(self._profile, job.request.arch)
+        shared = spec.linked(spec.profile(self._profile)).job(self._profile, job.request.arch)
         with suppress(InternalError, NoCompilerError):
-            if entry := self._engine.get_link(link.with_inputs({"0": binary})):
+            if entry := self._resolver.get_link(shared.with_inputs({"0": binary})):
                 return entry.binary
         return b""

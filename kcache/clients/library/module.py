@@ -19,7 +19,7 @@ _ATTRIBUTES = (
 )  # fmt: skip
 
 
-class Link:
+class SharedModule:
     """One binary in one device's context. Loaded on first use, unloaded with its last handle."""
 
     def __init__(
@@ -77,11 +77,11 @@ class Link:
 class Module:
     """Compiled kernels on one device. `kcache.load` makes these."""
 
-    def __init__(self, link: Link) -> None:
-        self._link = link
+    def __init__(self, shared: SharedModule) -> None:
+        self._shared = shared
         self._closed = False
-        with link.lock:
-            link.handles.add(self)
+        with shared.lock:
+            shared.handles.add(self)
 
     @classmethod
     def wrap(cls, module: Any) -> Self:
@@ -89,18 +89,18 @@ class Module:
         device = devices.number()
         if (loaded := cupy_modules.module_inside(module)) is None:
             raise UsageError(f"can't wrap a {type(module).__name__}; give a cupy.RawModule")
-        link = Link(b"", cupy_modules.lowered_names(loaded), device)
-        link.loaded = loaded
-        return cls(link)
+        shared = SharedModule(b"", cupy_modules.lowered_names(loaded), device)
+        shared.loaded = loaded
+        return cls(shared)
 
     @property
     def device(self) -> int:
-        return self._link.device
+        return self._shared.device
 
     @property
     def key(self) -> str | None:
         """Its entry's key. None for ready PTX and for a wrapped module."""
-        return self._link.key
+        return self._shared.key
 
     @property
     def closed(self) -> bool:
@@ -115,18 +115,18 @@ class Module:
         self, name: str, dtype: Any = "uint8", shape: int | Sequence[int] | None = None
     ) -> Any:
         """A `__device__` or `__constant__` variable, as a CuPy array that views it."""
-        link, cupy = self._usable(), devices.cupy()
-        with devices.current(link.device):
-            found = driver.variable(link.module().ptr, link.lowered(name))
+        shared, cupy = self._usable(), devices.cupy()
+        with devices.current(shared.device):
+            found = driver.variable(shared.module().ptr, shared.lowered(name))
         if found is None:
-            raise KernelNotFoundError(name, link.spelled(binaries.variables(link.binary)))
+            raise KernelNotFoundError(name, shared.spelled(binaries.variables(shared.binary)))
         (address, size), item = found, cupy.dtype(dtype).itemsize
         if shape is None:
             shape = max(1, size // item)
         expected = item * math.prod(shape if isinstance(shape, Sequence) else [shape])
         if expected != size:
             raise LoadError(f"{name} has {size} bytes on the device, not the {expected} expected")
-        memory = cupy.cuda.UnownedMemory(address, size, link.module(), link.device)
+        memory = cupy.cuda.UnownedMemory(address, size, shared.module(), shared.device)
         return cupy.ndarray(shape, dtype, cupy.cuda.MemoryPointer(memory, 0))
 
     def detach(self) -> Any:
@@ -137,11 +137,11 @@ class Module:
 
     def close(self) -> None:
         """Unload, unless another handle is open. If this fails the module stays open."""
-        link = self._link
-        with link.lock:
-            if not self._closed and len(link.handles) == 1:
-                link.unload()
-            link.handles.discard(self)
+        shared = self._shared
+        with shared.lock:
+            if not self._closed and len(shared.handles) == 1:
+                shared.unload()
+            shared.handles.discard(self)
             self._closed = True
 
     def __enter__(self) -> Self:
@@ -154,7 +154,7 @@ class Module:
         state = "closed" if self._closed else f"on device {self.device}"
         return f"<kcache.Module {(self.key or 'unstored')[:12]} {state}>"
 
-    def _usable(self) -> Link:
+    def _usable(self) -> SharedModule:
         if self._closed:
             raise LoadError("this module is closed; load it again")
         if (current := devices.number()) != self.device:
@@ -162,7 +162,7 @@ class Module:
                 f"this module belongs to device {self.device}, but device {current} is current;"
                 " load it once for each device"
             )
-        return self._link
+        return self._shared
 
 
 class Function:
@@ -173,13 +173,13 @@ class Function:
         self.name = name
 
     def __call__(self, grid: Any, block: Any, args: Sequence[Any], **launch: Any) -> None:
-        link = self.module._usable()
+        shared = self.module._usable()
         owner = getattr(launch.get("stream"), "device_id", -1)
-        if owner not in (-1, link.device):
+        if owner not in (-1, shared.device):
             raise LoadError(
-                f"{self.name} is on device {link.device}, but the stream is device {owner}'s"
+                f"{self.name} is on device {shared.device}, but the stream is device {owner}'s"
             )
-        link.function(self.name)(grid, block, args, **launch)
+        shared.function(self.name)(grid, block, args, **launch)
 
     @property
     def attributes(self) -> dict[str, int]:

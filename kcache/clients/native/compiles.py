@@ -6,22 +6,22 @@ from collections.abc import Iterator
 from contextlib import suppress
 from functools import lru_cache
 
-from kcache.cache.resolver import Engine
+from kcache.cache.resolver import Resolver
 from kcache.clients import nvrtc_calls
-from kcache.clients.native.fields import SUCCESS, Answered, Field, Given, output, texts
+from kcache.clients.native.fields import SUCCESS, AnswerTag, CallTag, Field, output, texts
 from kcache.clients.nvrtc_calls import STOP, NvrtcCall
 from kcache.ipc.connection import Cancel
 from kcache.model import targets
 from kcache.model.client import Profile
 from kcache.model.entry import Entry
-from kcache.model.request import Compiler, Job, Request, Site, first_kernel
+from kcache.model.request import Compiler, IncludeContext, Job, Request, first_kernel
 from kcache.tools import library_identity
 from kcache.tools.nvrtc import options
 from kcache.util import text
 from kcache.util.errors import Cause, Uncacheable, UnknownTargetError
 
 _COMPILATION_ERROR = b"\x06"
-_GETTERS = {"ltoir": Answered.LTO_IR, "ptx": Answered.PTX}
+_GETTERS = {"ltoir": AnswerTag.LTO_IR, "ptx": AnswerTag.PTX}
 
 # Outputs that have no getter here, and a blank option.
 _NOT_UNDERSTOOD = r"\s*--?(?![DUI])([\w-]*tile|gen-opt-lto)|\s*$"
@@ -29,19 +29,21 @@ _PCH_FOLDER = re.compile(r"--?pch-dir=(.+)")
 
 
 def kernel_name(fields: list[Field]) -> str:
-    for expression in texts(fields, Given.EXPRESSION):
+    for expression in texts(fields, CallTag.EXPRESSION):
         if (name := re.sub(r".*::|^&", "", expression.partition("<")[0])).isidentifier():
             return name
-    return first_kernel("".join(texts(fields, Given.SOURCE)))
+    return first_kernel("".join(texts(fields, CallTag.SOURCE)))
 
 
-class Compile:
+class CompileCall:
     """Raises UsageError for a call that is best left to the real library."""
 
-    def __init__(self, fields: list[Field], profile: Profile, name: str, site: Site) -> None:
+    def __init__(
+        self, fields: list[Field], profile: Profile, name: str, context: IncludeContext
+    ) -> None:
         """`site` has the caller's folder, and says which client it is."""
-        given = tuple(_without_speed_hints(texts(fields, Given.OPTION), profile, site.cwd))
-        parsed, names = options.parse(given), texts(fields, Given.HEADER_NAME)
+        given = tuple(_without_speed_hints(texts(fields, CallTag.OPTION), profile, context.cwd))
+        parsed, names = options.parse(given), texts(fields, CallTag.HEADER_NAME)
         if odd := [option for option in given if re.match(_NOT_UNDERSTOOD, option)]:
             cause = Cause.OUTPUT if odd[0].strip() else Cause.REJECTED_OPTION
             raise Uncacheable(cause, f"kcache does not follow the option {odd[0]!r}")
@@ -49,36 +51,36 @@ class Compile:
             raise Uncacheable(Cause.HEADER_NAME, "two of its headers have one name")
         is_real = any(target.startswith("sm_") for target in parsed.targets)
         emit = "ltoir" if options.LTO in parsed.options else targets.BOTH if is_real else "ptx"
-        source, program = ("".join(texts(fields, each)) for each in (Given.SOURCE, Given.NAME))
-        headers = dict(zip(names, texts(fields, Given.HEADER), strict=True))
-        call = NvrtcCall(source, program, given, emit, texts(fields, Given.EXPRESSION), headers)
-        self.job = nvrtc_calls.job(call, profile, name, site)
+        source, program = ("".join(texts(fields, each)) for each in (CallTag.SOURCE, CallTag.NAME))
+        headers = dict(zip(names, texts(fields, CallTag.HEADER), strict=True))
+        call = NvrtcCall(source, program, given, emit, texts(fields, CallTag.EXPRESSION), headers)
+        self.job = nvrtc_calls.job(call, profile, name, context)
         self._options, self._remarks = given, ""
 
-    def check_options(self, engine: Engine) -> None:
+    def check_options(self, resolver: Resolver) -> None:
         """The job lacks what was repeated, and NVRTC may have a remark on that."""
         if options.repeats_any(self._options):
-            self._remarks = _remarks_on(engine, self.job.compiler, self._options)
+            self._remarks = _remarks_on(resolver, self.job.compiler, self._options)
 
     def check_entry(self, entry: Entry) -> None:
         """Raise Uncacheable for a failure that comes with a status or an output of its own."""
         nvrtc_calls.check_entry(entry, self.job)
-        if entry.refused and re.search(r"(?m)^nvrtc: error:", entry.log):
+        if entry.failed and re.search(r"(?m)^nvrtc: error:", entry.log):
             raise Uncacheable(Cause.REJECTED_OPTION, "NVRTC refuses its options")
-        if entry.refused and re.search(r"(?m)^ptxas ", entry.log):
+        if entry.failed and re.search(r"(?m)^ptxas ", entry.log):
             raise Uncacheable(Cause.REJECTED_PTX, "ptxas refuses its code")
 
     def answer(self, entry: Entry) -> Iterator[Field]:
-        log = nvrtc_calls.log(entry.log, entry.built.site, self.job.site, self._remarks)
-        yield Answered.STATUS, _COMPILATION_ERROR if entry.refused else SUCCESS
-        yield Answered.LOG, output(text.encode(f"{log}\0"))
-        if entry.refused:
+        log = nvrtc_calls.log(entry.log, entry.built.context, self.job.context, self._remarks)
+        yield AnswerTag.STATUS, _COMPILATION_ERROR if entry.failed else SUCCESS
+        yield AnswerTag.LOG, output(text.encode(f"{log}\0"))
+        if entry.failed:
             return
         for expression, lowered in entry.lowered_names.items():
-            yield Answered.LOWERED_NAME, text.encode(f"{expression}\0{lowered}")
+            yield AnswerTag.LOWERED_NAME, text.encode(f"{expression}\0{lowered}")
         for kind, data in {entry.emit: entry.binary, **entry.other_outputs}.items():
             yield (
-                _GETTERS.get(kind, Answered.CUBIN),
+                _GETTERS.get(kind, AnswerTag.CUBIN),
                 output(data + b"\0" if kind == "ptx" else data),
             )
 
@@ -96,10 +98,12 @@ def _without_speed_hints(given: list[str], profile: Profile, cwd: str) -> Iterat
 
 
 @lru_cache(256)
-def _remarks_on(engine: Engine, compiler: Compiler, given: tuple[str, ...]) -> str:
+def _remarks_on(resolver: Resolver, compiler: Compiler, given: tuple[str, ...]) -> str:
     request = Request("", (*given, STOP), targets.DEFAULT, "ptx")
     with suppress(UnknownTargetError):  # which would name this trial's target, not the caller's
-        log = engine.try_compile(Job(request, Site(), "options", compiler), {}, Cancel()).log
+        log = resolver.compile_only(
+            Job(request, IncludeContext(), "options", compiler), {}, Cancel()
+        ).log
         if (remarks := nvrtc_calls.remarks_in(log)) is not None:
             return remarks
     raise Uncacheable(Cause.REJECTED_OPTION, "NVRTC refuses its options")

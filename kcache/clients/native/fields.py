@@ -15,8 +15,8 @@ SUCCESS = b"\0"  # as a status
 _HEAD = struct.Struct("<cI")
 
 
-class Given(StrEnum):
-    """The fields of a call. native/client/letters.h has the same names."""
+class CallTag(StrEnum):
+    """The fields of a call. native/client/tags.h has the same names."""
 
     FUNCTION = "f"  # its name
     ADDRESSES = "a"  # of the function, and of its caller
@@ -39,7 +39,7 @@ class Given(StrEnum):
     FILE_DATA = "t"  # what its file held when it was added
 
 
-class Answered(StrEnum):
+class AnswerTag(StrEnum):
     """The fields of an answer. From CUBIN on, each is what `output` returns."""
 
     STATUS = "S"  # with none, the real library compiles
@@ -62,16 +62,16 @@ def output(written: bytes, size: int | None = None, status: bytes = SUCCESS) -> 
     return status + struct.pack("<Q", len(written) if size is None else size) + written
 
 
-def texts(fields: Iterable[Field], letter: Given) -> list[str]:
-    return [text.decode(data) for each, data in fields if each == letter]
+def texts(fields: Iterable[Field], tag: CallTag) -> list[str]:
+    return [text.decode(data) for each, data in fields if each == tag]
 
 
 def decode(data: bytes) -> list[Field]:
     fields, start = [], 0
     while start + _HEAD.size < len(data):
-        letter, size = _HEAD.unpack_from(data, start)
+        tag, size = _HEAD.unpack_from(data, start)
         end = start + _HEAD.size + size
-        fields.append((letter.decode("latin-1"), data[end - size : end]))
+        fields.append((tag.decode("latin-1"), data[end - size : end]))
         start = end + 1
     if start != len(data):
         raise InternalError("a call was cut short")

@@ -6,13 +6,13 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
-from kcache.cache.resolver import Engine
-from kcache.clients.native.fields import SUCCESS, Answered, Field, Given, output, texts
+from kcache.cache.resolver import Resolver
+from kcache.clients.native.fields import SUCCESS, AnswerTag, CallTag, Field, output, texts
 from kcache.ipc.connection import Cancel
 from kcache.model import targets
 from kcache.model.client import Profile
 from kcache.model.entry import Entry
-from kcache.model.request import Job, Part, Site, content_digest
+from kcache.model.request import IncludeContext, Job, Part, content_digest
 from kcache.tools import library_identity
 from kcache.tools.nvjitlink import chain, inputs
 from kcache.tools.nvjitlink.tool import TOOL as LINKER
@@ -21,13 +21,13 @@ from kcache.util import text
 from kcache.util.errors import Cause, Uncacheable
 
 _GETTERS = {
-    "cubin": Answered.CUBIN,
-    "ptx": Answered.PTX,
-    "info log": Answered.LOG,
-    "error log": Answered.ERROR_LOG,
+    "cubin": AnswerTag.CUBIN,
+    "ptx": AnswerTag.PTX,
+    "info log": AnswerTag.LOG,
+    "error log": AnswerTag.ERROR_LOG,
 }
 
-Makers = Mapping[str, tuple[Job, str]]  # by the digest of an output: its job, and its kind
+Producers = Mapping[str, tuple[Job, str]]  # by the digest of an output: its job, and its kind
 
 
 class _Added(NamedTuple):
@@ -41,25 +41,27 @@ class _Added(NamedTuple):
 
 def adds_an_input(fields: list[Field]) -> bool:
     """Then the question is only whether nvJitLink would take the last one in silence."""
-    return any(letter == Given.CHAIN for letter, _ in fields)
+    return any(tag == CallTag.CHAIN for tag, _ in fields)
 
 
-class Link:
+class LinkCall:
     """The inputs and the options of one call. Raises UsageError to leave it to the real library."""
 
-    def __init__(self, fields: list[Field], profile: Profile, site: Site) -> None:
-        self._parsed = LINKER.parse(texts(fields, Given.OPTION))
+    def __init__(self, fields: list[Field], profile: Profile, context: IncludeContext) -> None:
+        self._parsed = LINKER.parse(texts(fields, CallTag.OPTION))
         if len(self._parsed.targets) != 1 or not self._parsed.targets[0].startswith("sm_"):
             raise Uncacheable(Cause.OPTION, "its options name no single GPU")
         self._added = list(_added(fields))
-        self._profile, self._site = profile, site
+        self._profile, self._site = profile, context
         self._files: dict[str, bytes] = {}  # those that a job names by their paths
 
-    def job(self, makers: Makers) -> Job:
+    def job(self, producers: Producers) -> Job:
         emit = "ptx" if "-ptx" in self._parsed.options else "cubin"
-        return self._job(self._added, emit, makers, may_name_files=True)
+        return self._job(self._added, emit, producers, may_name_files=True)
 
-    def _job(self, added: list[_Added], emit: str, makers: Makers, may_name_files: bool) -> Job:
+    def _job(
+        self, added: list[_Added], emit: str, producers: Producers, may_name_files: bool
+    ) -> Job:
         """A file that is still as it was added is named, so that a recording need not hold it."""
         cwd, listed, binaries, spelled = self._site.cwd, [], {}, []
         for number, (kind, name, data, is_file) in enumerate(added):
@@ -71,14 +73,14 @@ class Link:
             else:
                 listed.append(inputs.Input(kind, name))
                 binaries[str(number)] = data.rstrip(b"\0") if kind == "ptx" else data
-        site = self._site._replace(search=_folders(self._files)).with_spellings(spelled, cwd)
-        made = ((name, makers.get(content_digest(data))) for name, data in binaries.items())
-        parts = tuple(Part(name, *maker) for name, maker in made if maker)
+        context = self._site._replace(search=_folders(self._files)).with_spellings(spelled, cwd)
+        made = ((name, producers.get(content_digest(data))) for name, data in binaries.items())
+        parts = tuple(Part(name, *producer) for name, producer in made if producer)
         kernel = parts[0].job.name.partition("@")[0] if parts else "link"
         arch, _ = targets.with_output(targets.combined(self._parsed.targets), emit)
         arguments = (inputs.listed(listed), self._parsed.options, arch, emit)
-        call = Call(self._profile.compiler, f"{kernel}@{site.client}", *arguments)
-        call = call._replace(site=self._profile.marked(site), binaries=binaries)
+        call = Call(self._profile.compiler, f"{kernel}@{context.client}", *arguments)
+        call = call._replace(context=self._profile.marked(context), binaries=binaries)
         return LINKER.job(call)._replace(parts=parts)
 
     def _can_name(self, path: str, data: bytes) -> bool:
@@ -89,14 +91,14 @@ class Link:
         return not is_hidden and _holds(path, data)
 
     def check_entry(self, entry: Entry) -> None:
-        if entry.refused:  # with a status of its own
+        if entry.failed:  # with a status of its own
             raise Uncacheable(Cause.FAILED_LINK, "nvJitLink refuses it")
         for path, data in self._files.items():
             if not _holds(path, data):
                 raise Uncacheable(Cause.LINK_INPUT, f"{path} changed while it was being linked")
 
     def step(
-        self, earlier: str, session: str, engine: Engine, cancel: Cancel
+        self, earlier: str, session: str, resolver: Resolver, cancel: Cancel
     ) -> tuple[bytes, bool]:
         """Return what is to become of the last input, and whether a worker had to compile it.
 
@@ -104,34 +106,34 @@ class Link:
         """
         job = self._job(self._added, targets.ADDED, {}, may_name_files=False)
         known = job._replace(request=chain.step_request(job.request, self.chain(earlier)))
-        if engine.known_step(known, cancel) or self._is_known_to_0_2_0(engine):
+        if resolver.known_step(known, cancel) or self._is_known_to_0_2_0(resolver):
             return chain.SILENT, False
-        if engine.is_frozen:
+        if resolver.is_frozen:
             return chain.NOT_SILENT, False
         job = job._replace(request=replace(job.request, paths=(earlier,)))
-        return engine.try_step(job, session, cancel).binary, True
+        return resolver.try_step(job, session, cancel).binary, True
 
     def chain(self, earlier: str) -> str:
         return chain.extended(earlier, (each[:3] for each in self._added))
 
-    def _is_known_to_0_2_0(self, engine: Engine) -> bool:
+    def _is_known_to_0_2_0(self, resolver: Resolver) -> bool:
         """That release stored that an input is taken, whatever came before it."""
         job = self._job(self._added[-1:], targets.ADDED, {}, may_name_files=True)
-        found = engine.stores.find(job)
+        found = resolver.stores.find(job)
         return bool(
-            found and found.entry.is_legacy and not found.entry.refused and engine.find(job)
+            found and found.entry.is_legacy and not found.entry.failed and resolver.find(job)
         )
 
 
 def answer(entry: Entry) -> Iterator[Field]:
-    yield Answered.STATUS, SUCCESS
+    yield AnswerTag.STATUS, SUCCESS
     outputs = {entry.emit: entry.binary, **entry.other_outputs}
-    for kind, letter in _GETTERS.items():
+    for kind, tag in _GETTERS.items():
         if kind in outputs:
             data = outputs[kind]
-            yield letter, output((data + b"\0")[: _written(entry, kind, len(data))], len(data))
+            yield tag, output((data + b"\0")[: _written(entry, kind, len(data))], len(data))
         elif status := outputs.get(f"{kind} status"):
-            yield letter, output(b"", status=status)
+            yield tag, output(b"", status=status)
 
 
 def _written(entry: Entry, kind: str, size: int) -> int:
@@ -146,17 +148,17 @@ def _written(entry: Entry, kind: str, size: int) -> int:
 
 def _added(fields: list[Field]) -> Iterator[_Added]:
     groups: list[dict[str, bytes]] = []
-    for letter, data in fields:
-        if letter == Given.KIND:
+    for tag, data in fields:
+        if tag == CallTag.KIND:
             groups.append({})
         if groups:
-            groups[-1][letter] = data
+            groups[-1][tag] = data
     for group in groups:
-        if not (kind := inputs.KINDS.get(int.from_bytes(group[Given.KIND], "little"))):
+        if not (kind := inputs.KINDS.get(int.from_bytes(group[CallTag.KIND], "little"))):
             raise Uncacheable(Cause.LINK_INPUT, "an input is of a kind that kcache does not know")
-        name = text.decode(group[Given.NAME]) if Given.NAME in group else None
-        is_file = Given.FILE_DATA in group
-        yield _Added(kind, name, group[Given.FILE_DATA if is_file else Given.DATA], is_file)
+        name = text.decode(group[CallTag.NAME]) if CallTag.NAME in group else None
+        is_file = CallTag.FILE_DATA in group
+        yield _Added(kind, name, group[CallTag.FILE_DATA if is_file else CallTag.DATA], is_file)
 
 
 def _folders(paths: Iterable[str]) -> tuple[str, ...]:

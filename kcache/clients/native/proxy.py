@@ -15,15 +15,15 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from kcache import settings
-from kcache.api import Parts
+from kcache.api import Components
 from kcache.clients.native import fields
-from kcache.clients.native.fields import Answered, Field, Given
-from kcache.clients.native.handler import Makers, NativeClient
+from kcache.clients.native.fields import AnswerTag, CallTag, Field
+from kcache.clients.native.handler import NativeClient, Producers
 from kcache.ipc import run_state
 from kcache.ipc.connection import Cancel
-from kcache.ipc.messages import Verb
+from kcache.ipc.messages import MessageType
 from kcache.ipc.protocol import Head
-from kcache.ipc.server import Caller, Server
+from kcache.ipc.server import Peer, Server
 from kcache.util import logs, processes, text
 from kcache.util.caller import CallerContext, current
 from kcache.util.errors import Cancelled, UsageError
@@ -31,80 +31,84 @@ from kcache.util.errors import Cancelled, UsageError
 
 def main(listener: socket, first_client: str) -> None:
     pid, token = first_client.split()
-    Server(listener, Desk(), (int(pid), token)).serve()
+    Server(listener, Proxy(), (int(pid), token)).serve()
 
 
-class _Served(NamedTuple):
+class _CallerState(NamedTuple):
     """What the desk keeps for one calling process."""
 
     instance: bytes  # tells it from an earlier process with the same id
-    parts: Parts
+    components: Components
     client: NativeClient
 
 
-class Desk:
+class Proxy:
     """The `Handler` of its server."""
 
     def __init__(self) -> None:
-        self._served: dict[int, _Served] = {}  # by process id
+        self._served: dict[int, _CallerState] = {}  # by process id
         self._lock = threading.Lock()
-        self._makers = Makers()  # shared, since one process may link what another has compiled
-        self._open_calls: dict[Caller, Cancel] = {}
+        self._producers = (
+            Producers()
+        )  # shared, since one process may link what another has compiled
+        self._open_calls: dict[Peer, Cancel] = {}
         self._checking = threading.Lock()
         self._warnings = logs.Warnings()
         logs.set_up(None)
 
-    def handle(self, verb: Verb, head: Head, payload: bytes, caller: Caller) -> tuple[Head, bytes]:
-        if verb is Verb.LEAVE:  # the process waits for this, and then ends
-            if served := self._served.pop(caller.pid, None):
-                served.parts.engine.close()
+    def handle(
+        self, message_type: MessageType, head: Head, payload: bytes, peer: Peer
+    ) -> tuple[Head, bytes]:
+        if message_type is MessageType.LEAVE:  # the process waits for this, and then ends
+            if served := self._served.pop(peer.pid, None):
+                served.components.resolver.close()
             return {}, b""
-        cancel = self._open_calls[caller] = Cancel()
+        cancel = self._open_calls[peer] = Cancel()
         try:
-            return {}, Context().run(self._answer, caller.pid, payload, cancel)
+            return {}, Context().run(self._answer, peer.pid, payload, cancel)
         finally:
             with self._checking:  # so that no heartbeat runs into the answer
-                del self._open_calls[caller]
+                del self._open_calls[peer]
 
     def _answer(self, pid: int, payload: bytes, cancel: Cancel) -> bytes:
         call, records = fields.decode(payload), list[logging.LogRecord]()
         logs.held_back.set(records)
-        cwd = os.fsdecode(dict(call).get(Given.FOLDER, b""))
-        environments = [_variables(data) for letter, data in call if letter == Given.ENVIRONMENT]
+        cwd = os.fsdecode(dict(call).get(CallTag.FOLDER, b""))
+        environments = [_variables(data) for tag, data in call if tag == CallTag.ENVIRONMENT]
         current.set(CallerContext(cwd, environments=environments))
         answer, level = list[Field](), "warning"
         try:
-            served = self._process(pid, dict(call)[Given.PROCESS])
+            served = self._process(pid, dict(call)[CallTag.PROCESS])
         except (UsageError, OSError) as error:
             self._warnings.once(f"{error}; the program will compile by itself")
-            run_state.leave_mark(run_state.LOST_A_CALL)
+            run_state.set_flag(run_state.LOST_A_CALL)
         else:
-            answer, level = served.client.answer(call, cancel), served.parts.settings.log
+            answer, level = served.client.answer(call, cancel), served.components.settings.log
         least = logging.getLevelNamesMapping()[level.upper()]
         said = "".join(logs.line(record) for record in records if record.levelno >= least)
-        return fields.as_answer([*answer, (Answered.WARNINGS, text.encode(said))])
+        return fields.as_answer([*answer, (AnswerTag.WARNINGS, text.encode(said))])
 
-    def _process(self, pid: int, instance: bytes) -> _Served:
+    def _process(self, pid: int, instance: bytes) -> _CallerState:
         with self._lock:
             if not (served := self._served.get(pid)) or served.instance != instance:
                 if context := current.get():
                     current.set(context._replace(command=_command_of(pid)))
-                parts = Parts(settings.load(), on_behalf_of=pid)
-                client = NativeClient(pid, parts.engine, parts.client, self._makers)
-                served = self._served[pid] = _Served(instance, parts, client)
+                components = Components(settings.load(), on_behalf_of=pid)
+                client = NativeClient(pid, components.resolver, components.client, self._producers)
+                served = self._served[pid] = _CallerState(instance, components, client)
             return served
 
-    def tidy(self, idle_seconds: float) -> None:
+    def clean_up(self, idle_seconds: float) -> None:
         """Send heartbeats, call off what nobody waits for, and forget the killed processes."""
         with self._checking:
-            for caller, cancel in list(self._open_calls.items()):
+            for peer, cancel in list(self._open_calls.items()):
                 try:
-                    caller.check()
+                    peer.check()
                 except Cancelled:
                     cancel.set()
         for pid in [pid for pid in list(self._served) if not processes.is_running(pid)]:
             if served := self._served.pop(pid, None):
-                served.parts.stores.ledger.abandon()
+                served.components.stores.usage_log.abandon()
 
     def is_busy(self) -> bool:
         """While recording, it stays, since a later link may need what it remembers."""

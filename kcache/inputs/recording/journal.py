@@ -9,8 +9,8 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 
-from kcache.inputs.recording import portable, records
-from kcache.inputs.recording.records import Line
+from kcache.inputs.recording import jsonl, portable
+from kcache.inputs.recording.jsonl import Record
 from kcache.model.reasons import Change, Miss, Reason
 from kcache.model.request import content_digest
 from kcache.store.files import Store
@@ -42,36 +42,36 @@ class Journal:
     def paths(self) -> list[str]:
         return [path for path in map(_path_in, self._places()) if os.path.exists(path)]
 
-    def add(self, line: Line) -> str:
+    def add(self, record: Record) -> str:
         """Returns the file that it went to. Empty if none could be written."""
         for place in self._places(make=True):
             with suppress(OSError), locks.locked(_path_in(place), _LOCK_SECONDS, place.create):
-                if _append(place, records.encoded(line)) > MAX_BYTES:
+                if _append(place, jsonl.encoded(record)) > MAX_BYTES:
                     _rewrite(place, _recent(_read(place)))
                 return _path_in(place)
         return ""
 
-    def lines(self, run: str = "") -> list[Line]:
+    def records(self, run: str = "") -> list[Record]:
         """One for each kernel and target. With `run`, only those of that audit."""
-        found = (line for place in self._places() for line in _read(place))
-        return _recent([line for line in found if not run or line.get("run") == run])
+        found = (record for place in self._places() for record in _read(place))
+        return _recent([record for record in found if not run or record.get("run") == run])
 
-    def tend(self, max_age: float | None, dry_run: bool) -> int:
+    def prune(self, max_age: float | None, dry_run: bool) -> int:
         """Merge what repeats, and drop what is too old. Returns how many misses went."""
         dropped = 0
         for place in self._places():
             if os.path.isfile(path := _path_in(place)) and os.access(path, os.W_OK):
                 with locks.locked(path, _LOCK_SECONDS, place.create):
-                    lines = merged(_read(place))
-                    kept = _recent(lines, MAX_AGE_SECONDS if max_age is None else max_age)
-                    dropped += len(lines) - len(kept)
+                    records = merged(_read(place))
+                    kept = _recent(records, MAX_AGE_SECONDS if max_age is None else max_age)
+                    dropped += len(records) - len(kept)
                     if not dry_run:
                         with suppress(OSError):  # on a full disk, the entries matter more
                             _rewrite(place, kept)
         return dropped
 
 
-def of_a_miss(miss: Miss, target: str, run: str) -> Line:
+def of_a_miss(miss: Miss, target: str, run: str) -> Record:
     """What a journal adds to a kernel's line."""
     changes = [
         change._replace(diff=diffs.shortened(change.diff, _MOST_DIFF_LINES))._asdict()
@@ -84,34 +84,34 @@ def of_a_miss(miss: Miss, target: str, run: str) -> Line:
         "nearest": miss.nearest,
         "changes": changes,
     }
-    line = {"time": _timestamp(time.time()), "target": target, "count": 1, "run": run}
-    return {key: value for key, value in line.items() if value} | {"why": said}
+    record = {"time": _timestamp(time.time()), "target": target, "count": 1, "run": run}
+    return {key: value for key, value in record.items() if value} | {"why": said}
 
 
-def why(line: Line) -> Miss:
+def why(record: Record) -> Miss:
     with suppress(LookupError, TypeError, ValueError):
-        said = line["why"]
+        said = record["why"]
         changes = ([str(change[key]) for key in Change._fields] for change in said["changes"])
         reason, cause, nearest = (str(said[key]) for key in ("reason", "cause", "nearest"))
         return Miss.from_json([said["kind"], reason, 0, cause, list(changes), nearest])
     return Miss(Reason.NEW, Reason.NEW.value)
 
 
-def merged(lines: list[Line]) -> list[Line]:
+def merged(records: list[Record]) -> list[Record]:
     """Oldest first, with the counts of each kernel and target added up."""
-    unique: dict[object, Line] = {}
-    for line in sorted((x for x in lines if "time" in x), key=lambda line: line["time"]):
-        key = records.identity(line), line.get("target"), "source" in line or line.get("name")
+    unique: dict[object, Record] = {}
+    for record in sorted((x for x in records if "time" in x), key=lambda record: record["time"]):
+        key = jsonl.identity(record), record.get("target"), "source" in record or record.get("name")
         if earlier := unique.pop(key, None):
-            count = earlier.get("count", 1) + line.get("count", 1)
-            line = records.merged(earlier, line) | {"count": count}
-        unique[key] = line
+            count = earlier.get("count", 1) + record.get("count", 1)
+            record = jsonl.merged(earlier, record) | {"count": count}
+        unique[key] = record
     return list(unique.values())
 
 
-def _recent(lines: list[Line], max_age: float = MAX_AGE_SECONDS) -> list[Line]:
+def _recent(records: list[Record], max_age: float = MAX_AGE_SECONDS) -> list[Record]:
     since = _timestamp(max(0, time.time() - min(max_age, MAX_AGE_SECONDS)))
-    return merged([line for line in lines if line.get("time", "") > since])
+    return merged([record for record in records if record.get("time", "") > since])
 
 
 def _timestamp(seconds: float) -> str:
@@ -132,32 +132,32 @@ def _append(place: Store, data: bytes) -> int:
         if end and os.pread(file.fileno(), 1, end - 1) != b"\n":  # its writer was killed
             file.seek(0)
             end = file.truncate(file.readall().rfind(b"\n") + 1)
-        data = data if end else records.encoded(records.HEADER) + data
+        data = data if end else jsonl.encoded(jsonl.HEADER) + data
         if file.write(data) < len(data):
             file.truncate(end)
             raise OSError("the disk is full")
         return end + len(data)
 
 
-def _read(place: Store) -> list[Line]:
+def _read(place: Store) -> list[Record]:
     """A damaged line is skipped, since nobody could be asked to mend it."""
-    lines = []
+    records = []
     with suppress(OSError):
         for row in text.read_regular(_path_in(place), 2 * MAX_BYTES, start_only=True)[0].split(
             b"\n"
         ):
             with suppress(ValueError, RecursionError, UsageError):
-                lines.append(records.checked(json.loads(row)))
-    return [line for line in lines if "format" not in line]
+                records.append(jsonl.checked(json.loads(row)))
+    return [record for record in records if "format" not in record]
 
 
-def _rewrite(place: Store, lines: list[Line]) -> None:
+def _rewrite(place: Store, records: list[Record]) -> None:
     """Keeps the latest, and leaves room for more."""
-    if not lines:
+    if not records:
         return os.unlink(_path_in(place))
     rows, room = [], MAX_BYTES * 3 // 4
-    for line in reversed(lines):
-        room -= len(row := records.encoded(line))
+    for record in reversed(records):
+        room -= len(row := jsonl.encoded(record))
         if room > 0:
             rows.append(row)
-    return place.write(_path_in(place), records.encoded(records.HEADER) + b"".join(rows[::-1]))
+    return place.write(_path_in(place), jsonl.encoded(jsonl.HEADER) + b"".join(rows[::-1]))

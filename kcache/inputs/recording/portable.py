@@ -72,19 +72,19 @@ def _imported_packages() -> Iterator[tuple[str, str]]:
                 yield name, folder
 
 
-def relative_paths(line: dict[str, Any]) -> list[str]:
+def relative_paths(record: dict[str, Any]) -> list[str]:
     """Those in a recording's line that start at its home, and that have to exist."""
-    paths = [*line.get("include", ()), *(line.get(key, "") for key in ("file", "line", "cwd"))]
-    paths += (path for part in line.get("parts", {}).values() for path in relative_paths(part))
-    return [path for path in (*paths, *line.get("hashes", ())) if path.startswith(".")]
+    paths = [*record.get("include", ()), *(record.get(key, "") for key in ("file", "line", "cwd"))]
+    paths += (path for part in record.get("parts", {}).values() for path in relative_paths(part))
+    return [path for path in (*paths, *record.get("hashes", ())) if path.startswith(".")]
 
 
-def home(line: dict[str, Any], file: str) -> str:
+def home(record: dict[str, Any], file: str) -> str:
     """Where the line's relative paths start. A journal's copy is about the project it is in."""
     beside = os.path.dirname(file)
-    if "home" not in line:
+    if "home" not in record:
         return beside
     homes = () if file.endswith(JOURNAL_ENDING) else (beside, os.getcwd())
-    paths = relative_paths(line)
+    paths = relative_paths(record)
     fitting = (h for h in homes if all(os.path.exists(f"{h}/{path}") for path in paths))
-    return os.path.abspath(next(fitting, line["home"]))
+    return os.path.abspath(next(fitting, record["home"]))

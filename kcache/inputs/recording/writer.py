@@ -9,13 +9,13 @@ from typing import IO
 
 from kcache.inputs import source_versions
 from kcache.inputs.kernel import DEFAULT_TOOL
-from kcache.inputs.recording import portable, records
-from kcache.inputs.recording.records import NOTES, Line
+from kcache.inputs.recording import jsonl, portable
+from kcache.inputs.recording.jsonl import NOTES, Record
 from kcache.ipc import run_state
 from kcache.model import targets
 from kcache.model.client import Client, FindProfile, Profile
 from kcache.model.reasons import Verdict
-from kcache.model.request import NO_FOLDER, Job, Site
+from kcache.model.request import NO_FOLDER, IncludeContext, Job
 from kcache.tools import tool
 from kcache.util.errors import KcacheError
 from kcache.util.logs import Warnings
@@ -28,7 +28,7 @@ def obstacle(job: Job) -> str:
     return next(filter(None, (obstacle(part.job) for part in job.parts)), "")
 
 
-class LineWriter:
+class RecordWriter:
     """Paths start at `home`. One that can't is left out with a warning, or else kept as it is."""
 
     def __init__(self, find: FindProfile, home: str, warn: Callable[[str], None] | None) -> None:
@@ -36,64 +36,66 @@ class LineWriter:
         self._home = home
         self._warn = warn
 
-    def line(self, job: Job, verdict: Verdict) -> Line:
-        request, site = job.request, job.site
-        profile = self._find(job.compiler.tool, site.library)
+    def record(self, job: Job, verdict: Verdict) -> Record:
+        request, context = job.request, job.context
+        profile = self._find(job.compiler.tool, context.library)
         if self._warn:
             _warn_of_places(job, self._warn)
         has_defaults, folders = _folders(job, profile)
         place = partial(self._portable, is_input=bool(request.paths), defaults=profile.folders)
-        is_place = site.line.startswith("/") and not site.client  # to them, it is an input
-        askers = (stamp for stamp in site.stamps if stamp not in profile.stamps)
+        is_place = context.line.startswith("/") and not context.client  # to them, it is an input
+        askers = (
+            dependency for dependency in context.versions if dependency not in profile.versions
+        )
         parts = {name: self._part(part, output) for name, part, output in job.parts}
         binaries = ((name, data) for name, data in request.binaries if name not in parts)
-        line = {
+        record = {
             "name": job.name,
             "tool": job.compiler.tool != DEFAULT_TOOL and job.compiler.tool,
-            "client": site.client,
-            "library": site.library,
+            "client": context.client,
+            "library": context.library,
             "options": list(request.options),
             "emit": request.emit if request.emit != "cubin" else "",
             "arch": targets.own(request.arch),
             "name_expressions": list(request.name_expressions),
             "cupy_headers": has_defaults,
             "include": [*filter(None, (f if profile.is_cudas(f) else place(f) for f in folders))],
-            "file": site.file and place(site.file),
+            "file": context.file and place(context.file),
             "program": self._program(job),
-            "cwd": site.cwd and place(site.cwd, is_wanted=False),
-            "spelled_from": request.paths and site.spelled_from and place(site.spelled_from),
-            "line": is_place and place(site.line),
-            "line_name": not is_place and site.line,
+            "cwd": context.cwd and place(context.cwd, is_wanted=False),
+            "spelled_from": request.paths and context.spelled_from and place(context.spelled_from),
+            "line": is_place and place(context.line),
+            "line_name": not is_place and context.line,
             "spelled": self._spelled(job),
             "headers": dict(request.headers),
             "parts": parts,
             "binaries": {k: binascii.b2a_base64(v, newline=False).decode() for k, v in binaries},
-            "release": bool(site.library) and "/" not in site.library and job.compiler.name,
+            "release": bool(context.library) and "/" not in context.library and job.compiler.name,
             "verdict": verdict is not Verdict.COMPILED and verdict,
             "packages": {s.name: s.version for s in askers if s.kind == "package"},
             "hashes": self._hashes(job),
         }
-        return {key: value for key, value in line.items() if value} | {"source": request.source}
+        return {key: value for key, value in record.items() if value} | {"source": request.source}
 
-    def _part(self, job: Job, output: str) -> Line:
+    def _part(self, job: Job, output: str) -> Record:
         """Whole, so that the link's line can be built by itself, as in a journal."""
-        line = self.line(job, Verdict.COMPILED) | ({"output": output} if output else {})
-        return {key: value for key, value in line.items() if key not in ("name", *NOTES)}
+        record = self.record(job, Verdict.COMPILED) | ({"output": output} if output else {})
+        return {key: value for key, value in record.items() if key not in ("name", *NOTES)}
 
     def _spelled(self, job: Job) -> dict[str, str]:
         """Return the relative paths that the program wrote, by the places that they meant."""
-        relative = (pair for pair in job.site.spellings if not pair[1].startswith("/"))
+        relative = (pair for pair in job.context.spellings if not pair[1].startswith("/"))
         places = {given: self._portable(path, False, is_wanted=False) for path, given in relative}
         return {given: place for given, place in places.items() if place}
 
     def _program(self, job: Job) -> str | None:
         """The name that its caller gave a string, where that can make a difference."""
-        name = job.site.name
+        name = job.context.name
         if name.startswith(f"{NO_FOLDER}/"):
             matters = job.request.paths or tool.of(job).needs_linking(job.request)
             return os.path.basename(name) if matters else ""
         place = name and self._portable(name, bool(job.request.paths), is_wanted=False)
-        return place or os.path.basename(name) * bool(job.site.client)
+        return place or os.path.basename(name) * bool(job.context.client)
 
     def _portable(
         self, path: str, is_input: bool, is_wanted: bool = True, defaults: tuple[str, ...] = ()
@@ -112,20 +114,20 @@ class LineWriter:
         return None
 
     def _hashes(self, job: Job) -> dict[str, str]:
-        files = (stamp for stamp in job.site.stamps if stamp.kind == "file")
+        files = (dependency for dependency in job.context.versions if dependency.kind == "file")
         places = {self._portable(s.path, is_input=False, is_wanted=False): s for s in files}
-        return {place: stamp.version for place, stamp in places.items() if place}
+        return {place: dependency.version for place, dependency in places.items() if place}
 
 
 def _folders(job: Job, profile: Profile) -> tuple[bool, tuple[str, ...]]:
     """Whether the client's default folders surround the others, and those others."""
-    site = job.site
-    inner = site.search[len(profile.before) : len(site.search) - len(profile.after)]
-    if site.toolkit and site.search == (*profile.before, *inner, *profile.after):
+    context = job.context
+    inner = context.search[len(profile.before) : len(context.search) - len(profile.after)]
+    if context.toolkit and context.search == (*profile.before, *inner, *profile.after):
         return True, inner
     if job.request.paths:  # then the exact list is an input
-        return False, site.search
-    return bool(site.toolkit), site.own_folders
+        return False, context.search
+    return bool(context.toolkit), context.own_folders
 
 
 def _warn_of_places(job: Job, warn: Callable[[str], None]) -> None:
@@ -142,7 +144,7 @@ class Recorder:
     def __init__(self, path: str, client: Client) -> None:
         self._path = path
         self._client = client
-        self._jobs: set[tuple[str, Site, Verdict]] = set()
+        self._jobs: set[tuple[str, IncludeContext, Verdict]] = set()
         self._warnings = Warnings()
         self._recorded: set[str] = set()
         self._last_read = (0, b"")  # where the last line that we saw starts, and that line
@@ -153,22 +155,24 @@ class Recorder:
             self._add(job, verdict)
         except (KcacheError, OSError, ValueError) as error:
             self._warnings.once(f"{job.name} is not recorded: {error}", "failure")
-            run_state.leave_mark(run_state.LOST_A_RECORD)
+            run_state.set_flag(run_state.LOST_A_RECORD)
 
     def _add(self, job: Job, verdict: Verdict) -> None:
-        if (job.request.digest, job.site, verdict) in self._jobs:
+        if (job.request.digest, job.context, verdict) in self._jobs:
             return
         if why := obstacle(job):
             self._warnings.once(f"{job.name} is not recorded: {why}")
-            run_state.leave_mark(run_state.LEFT_OUT_A_RECORD)
+            run_state.set_flag(run_state.LEFT_OUT_A_RECORD)
             return
-        writer = LineWriter(self._client.profile, os.path.dirname(self._path), self._warnings.once)
-        lines = [{"cupy": self._client.version}] * (not job.site.client)
-        lines.append(writer.line(source_versions.with_named_file(job), verdict))
-        with records.exclusive(self._path) as file:  # this also keeps our threads apart
+        writer = RecordWriter(
+            self._client.profile, os.path.dirname(self._path), self._warnings.once
+        )
+        records = [{"cupy": self._client.version}] * (not job.context.client)
+        records.append(writer.record(source_versions.with_named_file(job), verdict))
+        with jsonl.exclusive(self._path) as file:  # this also keeps our threads apart
             self._catch_up(file)
-            file.writelines(records.encoded(x) for x in lines if _news(x) not in self._recorded)
-        self._jobs.add((job.request.digest, job.site, verdict))
+            file.writelines(jsonl.encoded(x) for x in records if _news(x) not in self._recorded)
+        self._jobs.add((job.request.digest, job.context, verdict))
 
     def _catch_up(self, file: IO[bytes]) -> None:
         offset, row = self._last_read
@@ -184,9 +188,9 @@ class Recorder:
                 self._recorded.add(_news(json.loads(row)))
             self._last_read = (offset, row)
         if not file.seek(0, os.SEEK_END):
-            file.write(records.encoded(records.HEADER))
+            file.write(jsonl.encoded(jsonl.HEADER))
 
 
-def _news(line: Line) -> str:
+def _news(record: Record) -> str:
     """Equal for lines that say the same of the same kernel."""
-    return records.identity(line) + repr([line.get(key) for key in records.NOTES])
+    return jsonl.identity(record) + repr([record.get(key) for key in jsonl.NOTES])

@@ -8,7 +8,7 @@ from contextlib import suppress
 from contextvars import copy_context
 from typing import NamedTuple, Protocol
 
-from kcache.ipc.messages import Order
+from kcache.ipc.messages import CompileOptions
 from kcache.ipc.server import TICK_SECONDS
 from kcache.model.request import Job
 from kcache.service.pool import Check
@@ -19,36 +19,36 @@ from kcache.util.errors import Cancelled, Starved
 _LONGEST_PAUSE_SECONDS = 16
 
 
-class Guesser(Protocol):
+class Speculator(Protocol):
     """How the service comes by a guess."""
 
-    def fetch(self, job: Job, order: Order, check: Check) -> object: ...
+    def fetch(self, job: Job, options: CompileOptions, check: Check) -> object: ...
 
-    def guess(self, job: Job, order: Order, check: Check) -> bool:
+    def speculate(self, job: Job, options: CompileOptions, check: Check) -> bool:
         """Returns whether there is any point in more."""
 
 
-class Guess(NamedTuple):
+class SpeculativeCompile(NamedTuple):
     """One compile that nobody has asked for."""
 
     job: Job
-    order: Order
+    options: CompileOptions
     group: str = ""  # whose precompiled header it would wait for
-    is_sure: bool = False  # it does not rest on a list that may prove wrong
+    is_certain: bool = False  # it does not rest on a list that may prove wrong
 
 
-class GuessQueue:
+class CompileQueue:
     """It is over once the last of its programs has ended."""
 
-    def __init__(self, slots: Slots, guesser: Guesser, pid: int) -> None:
+    def __init__(self, slots: Slots, speculator: Speculator, pid: int) -> None:
         self.slots = slots
-        self.guesser = guesser
+        self.speculator = speculator
         self.pending: set[str] = set()  # the requests that wait, or are being built
         self._changed = threading.Condition()
         self._programs = {pid}
         self._is_over = False
-        self._waiting: list[Guess] = []
-        self._trusts_lists = True
+        self._waiting: list[SpeculativeCompile] = []
+        self._trusts_predictions = True
         self._threads = 0
         self._making: set[str] = set()  # the groups whose first guess is at work
         self._made: set[str] = set()
@@ -80,23 +80,27 @@ class GuessQueue:
             self._is_over = True
             self._changed.wait_for(lambda: not self._threads, 10 * TICK_SECONDS)
 
-    def add(self, guesses: Sequence[Guess]) -> None:
+    def add(self, items: Sequence[SpeculativeCompile]) -> None:
         with self._changed:
-            self.pending.update(guess.job.request.digest for guess in guesses)
-            self._waiting = sorted([*self._waiting, *guesses], key=lambda guess: not guess.is_sure)
+            self.pending.update(item.job.request.digest for item in items)
+            self._waiting = sorted([*self._waiting, *items], key=lambda item: not item.is_certain)
             self._start_threads()
 
-    def trust_lists(self, trusts: bool) -> None:
+    def trust_predictions(self, trusts: bool) -> None:
         """Without that, only the sure guesses are built, and the others wait."""
         with self._changed:
-            self._trusts_lists = trusts
+            self._trusts_predictions = trusts
             self._start_threads()
 
-    def _in_play(self) -> list[Guess]:
-        return self._waiting if self._trusts_lists else [g for g in self._waiting if g.is_sure]
+    def _eligible(self) -> list[SpeculativeCompile]:
+        return (
+            self._waiting
+            if self._trusts_predictions
+            else [g for g in self._waiting if g.is_certain]
+        )
 
     def _start_threads(self) -> None:
-        wanted = min(self.slots.count, self._threads + len(self._in_play()))
+        wanted = min(self.slots.count, self._threads + len(self._eligible()))
         with suppress(RuntimeError):  # at a process limit, fewer must do
             while self._threads < wanted and self.slots.count > 1:
                 threading.Thread(target=copy_context().run, args=[self._work], daemon=True).start()
@@ -105,50 +109,50 @@ class GuessQueue:
     def _work(self) -> None:
         while True:
             with self._changed:
-                if self._is_over or not self._in_play():
+                if self._is_over or not self._eligible():
                     self._threads -= 1
                     return self._changed.notify_all()
             with suppress(Cancelled), self.slots.lend(self.check) as is_recalled:
-                if guess := self._next():
-                    self._build(guess, is_recalled)
+                if item := self._next():
+                    self._build(item, is_recalled)
                     continue
                 self.check()
             with self._changed:
                 self._changed.wait(TICK_SECONDS)
 
-    def _next(self) -> Guess | None:
+    def _next(self) -> SpeculativeCompile | None:
         """Not one that would only hold a core while it waits for its header."""
         with self._changed:
-            for guess in self._in_play() if time.monotonic() > self._resume_at else ():
-                if guess.group not in self._making:
-                    self._waiting.remove(guess)
-                    if guess.group and guess.group not in self._made:
-                        self._making.add(guess.group)
-                    return guess
+            for item in self._eligible() if time.monotonic() > self._resume_at else ():
+                if item.group not in self._making:
+                    self._waiting.remove(item)
+                    if item.group and item.group not in self._made:
+                        self._making.add(item.group)
+                    return item
         return None
 
-    def _build(self, guess: Guess, is_recalled: Callable[[], bool]) -> None:
+    def _build(self, item: SpeculativeCompile, is_recalled: Callable[[], bool]) -> None:
         def check() -> None:
             self.check()
             if is_recalled():
                 raise Cancelled
 
-        called_off = None
+        cancelled = None
         try:
-            if not self.guesser.guess(guess.job, guess.order, check):
+            if not self.speculator.speculate(item.job, item.options, check):
                 self._is_over = True
         except Cancelled as reason:
-            called_off = reason
+            cancelled = reason
         except Exception:
             pass  # the program will meet that itself, if it asks
         with self._changed:
-            self._making.discard(guess.group)
-            if called_off:
-                self._waiting.insert(0, guess)
+            self._making.discard(item.group)
+            if cancelled:
+                self._waiting.insert(0, item)
             else:
-                self._made.add(guess.group)
-                self.pending.discard(guess.job.request.digest)
-            if isinstance(called_off, Starved) and (now := time.monotonic()) > self._resume_at:
+                self._made.add(item.group)
+                self.pending.discard(item.job.request.digest)
+            if isinstance(cancelled, Starved) and (now := time.monotonic()) > self._resume_at:
                 self._resume_at = now + self._pause  # no core is idle after all
                 self._pause = min(2 * self._pause, _LONGEST_PAUSE_SECONDS)
             self._changed.notify_all()

@@ -12,45 +12,47 @@ from functools import partial
 
 from kcache.cache import schedule
 from kcache.cache.lookup import Stores
-from kcache.ipc.messages import Goal, Order, Priority
+from kcache.ipc.messages import CompileOptions, Goal, Priority
 from kcache.model import targets
 from kcache.model.request import Job
-from kcache.service.speculation.compile_queue import Guess, GuessQueue
+from kcache.service.speculation.compile_queue import CompileQueue, SpeculativeCompile
 from kcache.store import speculative
 from kcache.tools import tool
 from kcache.tools.tool import Precompile
 from kcache.util import caller
 
-_MOST_SURPRISES = 3  # misses in a row that were not foreseen, after which the lists are put aside
+_MOST_UNPREDICTED_MISSES = (
+    3  # misses in a row that were not foreseen, after which the lists are put aside
+)
 _MISSES_OF_A_COLD_START = 3
-_SLOTS_FOR_OPENINGS = 4
+_SLOTS_FOR_PCH_SEEDS = 4
 _FETCHES_AT_ONCE = 16
 
 
-class LookAhead:
+class Planner:
     """For the programs that use one store. It thinks on a thread of its own, so nobody waits."""
 
-    def __init__(self, stores: Stores, queue: GuessQueue) -> None:
+    def __init__(self, stores: Stores, queue: CompileQueue) -> None:
         self.queue = queue
         self._stores = stores
-        self._thinker = ThreadPoolExecutor(1)
+        self._executor = ThreadPoolExecutor(1)
         self._asked: dict[str, object] = {}  # the requests that a program is waiting for
-        self._foreseen: dict[str, float] = {}  # when each request was last on a list
+        self._predicted: dict[str, float] = {}  # when each request was last on a list
         self._unused: set[str] = set()  # those that were queued, until they are known to be used
         self._recordings_read: set[object] = set()
-        self._has_guessed_openings = False
-        self._misses = self._surprises = 0
+        self._has_seeded = False
+        self._misses = self._unpredicted_misses = 0
 
     def close(self) -> None:
         self.queue.close()
-        self._thinker.shutdown(wait=False, cancel_futures=True)
+        self._executor.shutdown(wait=False, cancel_futures=True)
 
-    def expect(self, order: Order, target: str) -> None:
+    def expect(self, options: CompileOptions, target: str) -> None:
         """A program is about to start."""
-        self._think(partial(self._read_recordings, order, target))
+        self._submit(partial(self._read_recordings, options, target))
 
     @contextmanager
-    def during(self, job: Job, order: Order) -> Iterator[None]:
+    def during(self, job: Job, options: CompileOptions) -> Iterator[None]:
         """Wraps the work for a program's miss. Of the ranks that share it, the first one counts."""
         request, token = job.request.digest, object()
         if self._asked.setdefault(request, token) is not token:
@@ -58,47 +60,53 @@ class LookAhead:
             return
         # If it was on a list and is not pending, its headers have changed since, so look again.
         since = -math.inf if request in self.queue.pending else time.monotonic()
-        self._think(partial(self._after_miss, job, order, since))
+        self._submit(partial(self._after_miss, job, options, since))
         try:
             yield
         finally:
             del self._asked[request]
 
-    def _think(self, thought: Callable[[], None]) -> None:
+    def _submit(self, task: Callable[[], None]) -> None:
         context = Context()  # with the program's folder, but not its log, which may be closed
         context.run(caller.current.set, caller.current.get())
         with suppress(RuntimeError):  # at a process limit, or once it is closed
-            self._thinker.submit(context.run, thought).add_done_callback(_show_any_fault)
+            self._executor.submit(context.run, task).add_done_callback(_show_any_fault)
 
-    def _read_recordings(self, order: Order, target: str) -> None:
+    def _read_recordings(self, options: CompileOptions, target: str) -> None:
         from kcache.service.speculation import (
             predictors,  # on this thread, where no request waits for it
         )
 
-        assert order.outlook
+        assert options.speculation
         cwd = context.cwd if (context := caller.current.get()) else ""
-        read = (order.outlook.recordings or cwd, targets.number(target), order.outlook.profiles)
+        read = (
+            options.speculation.recordings or cwd,
+            targets.number(target),
+            options.speculation.profiles,
+        )
         if read not in self._recordings_read and target != targets.DEFAULT:
             self._recordings_read.add(read)
-            self._add(predictors.recorded(order.outlook, cwd, target), order)
+            self._add(predictors.from_recordings(options.speculation, cwd, target), options)
 
-    def _after_miss(self, job: Job, order: Order, since: float) -> None:
+    def _after_miss(self, job: Job, options: CompileOptions, since: float) -> None:
         from kcache.service.speculation import predictors
 
-        assert order.outlook
+        assert options.speculation
         self._misses += 1
-        self._add(predictors.sequels(job), order, is_sure=True)
-        self._read_recordings(order, job.request.arch)
-        if self._foreseen.get(job.request.digest, -math.inf) <= since:
-            self._stores.ledger.flush_now_and_then()  # the index knows what programs asked for
-            self._add(predictors.remembered(self._stores, job, order.outlook.program), order)
-        if job.request.digest in self._foreseen:
-            self._surprises = 0
+        self._add(predictors.follow_ups(job), options, is_certain=True)
+        self._read_recordings(options, job.request.arch)
+        if self._predicted.get(job.request.digest, -math.inf) <= since:
+            self._stores.usage_log.flush_now_and_then()  # the index knows what programs asked for
+            self._add(
+                predictors.from_history(self._stores, job, options.speculation.program), options
+            )
+        if job.request.digest in self._predicted:
+            self._unpredicted_misses = 0
         else:
-            self._surprises = 1 if self._were_any_used() else self._surprises + 1
-            if self._is_cold_start(job, order):
-                self._add_openings(predictors.openings(job, order.outlook.modules), order)
-        self.queue.trust_lists(self._surprises < _MOST_SURPRISES)
+            self._unpredicted_misses = 1 if self._were_any_used() else self._unpredicted_misses + 1
+            if self._is_cold_start(job, options):
+                self._add_pch_seeds(predictors.pch_seeds(job, options.speculation.modules), options)
+        self.queue.trust_predictions(self._unpredicted_misses < _MOST_UNPREDICTED_MISSES)
 
     def _were_any_used(self) -> bool:
         """Since this was last asked. A program takes a guess's note when it uses it."""
@@ -109,55 +117,63 @@ class LookAhead:
         self._unused -= used
         return bool(used)
 
-    def _is_cold_start(self, job: Job, order: Order) -> bool:
+    def _is_cold_start(self, job: Job, options: CompileOptions) -> bool:
         """Whether a program seems to have all its kernels still to compile."""
         is_cold = self._misses >= _MISSES_OF_A_COLD_START
         is_cold = is_cold or not os.path.isdir(f"{self._stores.own.base}/entries")
         is_ordinary = job.is_generated and not job.request.defines and not job.request.paths
-        has_room = order.precompile is None and self.queue.slots.count >= _SLOTS_FOR_OPENINGS
-        return is_cold and is_ordinary and has_room and not self._has_guessed_openings
+        has_room = options.precompile is None and self.queue.slots.count >= _SLOTS_FOR_PCH_SEEDS
+        return is_cold and is_ordinary and has_room and not self._has_seeded
 
-    def _add_openings(self, jobs: Iterable[Job], order: Order) -> None:
+    def _add_pch_seeds(self, jobs: Iterable[Job], options: CompileOptions) -> None:
         """They are compiled only for the precompiled headers that they leave."""
-        self._has_guessed_openings = True
-        order = order._replace(
-            goal=Goal.TRIAL, priority=Priority.GUESS, precompile=Precompile.SHARED
+        self._has_seeded = True
+        options = options._replace(
+            goal=Goal.COMPILE_ONLY, priority=Priority.SPECULATIVE, precompile=Precompile.SHARED
         )
-        self.queue.add([Guess(job, order, is_sure=True) for job in jobs])
+        self.queue.add([SpeculativeCompile(job, options, is_certain=True) for job in jobs])
 
-    def _add(self, jobs: Iterable[Job], order: Order, is_sure: bool = False) -> None:
+    def _add(self, jobs: Iterable[Job], options: CompileOptions, is_certain: bool = False) -> None:
         by_request = {job.request.digest: job for job in jobs}
         missing = list(filter(self._is_missing, by_request.values()))
-        if missing and order.remote:
+        if missing and options.remote:
             with ThreadPoolExecutor(_FETCHES_AT_ONCE) as threads:
-                threads.map(partial(self._fetch, order), missing)
+                threads.map(partial(self._fetch, options), missing)
             missing = list(filter(self._is_missing, missing))
         links = [job for job in missing if job.parts]
         missing = [job for job in missing if not job.parts]
         costs = [tool.of(job).cost(job) for job in missing]
-        if order.precompile is Precompile.NEVER:
+        if options.precompile is Precompile.NEVER:
             costs = [cost._replace(group="") for cost in costs]
-        order = order._replace(priority=Priority.GUESS, stores_refusal=False, remote="")
+        options = options._replace(priority=Priority.SPECULATIVE, stores_errors=False, remote="")
         planned = []
         for number, way in schedule.ahead(costs, max(1, self.queue.slots.count - 1)):
-            way = Precompile.SHARED if is_sure and way else way  # its forerunner makes the header
+            way = (
+                Precompile.SHARED if is_certain and way else way
+            )  # its forerunner makes the header
             group = costs[number].group if way is Precompile.SHARED else ""
-            planned.append(Guess(missing[number], order._replace(precompile=way), group, is_sure))
-        planned += (Guess(job, order) for job in links)  # last, since they wait for their parts
+            planned.append(
+                SpeculativeCompile(
+                    missing[number], options._replace(precompile=way), group, is_certain
+                )
+            )
+        planned += (
+            SpeculativeCompile(job, options) for job in links
+        )  # last, since they wait for their parts
         self._unused.update(job.request.digest for job in missing)
         self.queue.add(planned)
-        self._foreseen |= dict.fromkeys(by_request, time.monotonic())
+        self._predicted |= dict.fromkeys(by_request, time.monotonic())
 
-    def _fetch(self, order: Order, job: Job) -> None:
+    def _fetch(self, options: CompileOptions, job: Job) -> None:
         self.queue.check()
-        self.queue.guesser.fetch(job, order, self.queue.check)
+        self.queue.speculator.fetch(job, options, self.queue.check)
 
     def _is_missing(self, job: Job) -> bool:
         is_in_hand = job.request.digest in self._asked or job.request.digest in self.queue.pending
         return not is_in_hand and not self._stores.find(self._stores.completed(job) or job)
 
 
-def _show_any_fault(thought: Future[None]) -> None:
+def _show_any_fault(task: Future[None]) -> None:
     """A fault costs only guesses. With KCACHE_LOG=debug, the service's stderr is the program's."""
-    if not thought.cancelled() and (fault := thought.exception()):
+    if not task.cancelled() and (fault := task.exception()):
         traceback.print_exception(fault)

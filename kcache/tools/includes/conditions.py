@@ -8,7 +8,7 @@ import os
 from collections.abc import Callable, Iterable
 
 from kcache.model.entry import Includes, Lookup
-from kcache.model.request import NO_FOLDER, Site
+from kcache.model.request import NO_FOLDER, IncludeContext
 from kcache.util import text
 
 # With this before its kind, a condition is about a path that only messages or private names show.
@@ -17,11 +17,11 @@ from kcache.util import text
 SHOWN = "shown "
 
 
-def _spelled(site: Site, folders: Iterable[str]) -> str:
-    return "\n".join(map(site.spelled, folders))
+def _spelled(context: IncludeContext, folders: Iterable[str]) -> str:
+    return "\n".join(map(context.spelled, folders))
 
 
-_FACTS: dict[str, Callable[[Site], str]] = {
+_FACTS: dict[str, Callable[[IncludeContext], str]] = {
     "site": lambda s: "\n".join(((s.file or s.name).rpartition("/")[0], s.cwd, *s.search)),
     "name": lambda s: os.path.basename(s.origin),
     "called": lambda s: s.called,  # what `__FILE__` is in the source
@@ -35,14 +35,14 @@ _FACTS: dict[str, Callable[[Site], str]] = {
 }
 
 
-def fact(kind: str, site: Site) -> str:
-    return _FACTS[kind.removeprefix(SHOWN)](site)
+def fact(kind: str, context: IncludeContext) -> str:
+    return _FACTS[kind.removeprefix(SHOWN)](context)
 
 
-def added(includes: Includes, kinds: Iterable[str], site: Site) -> Includes:
+def added(includes: Includes, kinds: Iterable[str], context: IncludeContext) -> Includes:
     """Return the includes, holding only for sites that agree with this one on these facts."""
     for kind in dict.fromkeys(kinds):
-        includes = includes.with_condition(kind, text.from_path(fact(kind, site)))
+        includes = includes.with_condition(kind, text.from_path(fact(kind, context)))
     return includes
 
 
@@ -50,11 +50,11 @@ def of(includes: Includes) -> tuple[Lookup, ...]:
     return tuple(x for x in includes.lookups if x.kind.removeprefix(SHOWN) in _FACTS)
 
 
-def holds(condition: Lookup, site: Site) -> bool:
-    if condition.kind.startswith(SHOWN) and not site.client:
+def holds(condition: Lookup, context: IncludeContext) -> bool:
+    if condition.kind.startswith(SHOWN) and not context.client:
         return True
     # Stock CuPy gives a string a random temporary name, so any name is as right as another.
-    is_nameless = site.origin.startswith(NO_FOLDER) and not site.client
-    if is_nameless and condition.kind in ("source name", "called" if not site.line else ""):
+    is_nameless = context.origin.startswith(NO_FOLDER) and not context.client
+    if is_nameless and condition.kind in ("source name", "called" if not context.line else ""):
         return True
-    return text.to_path(condition.spelling) == fact(condition.kind, site)
+    return text.to_path(condition.spelling) == fact(condition.kind, context)

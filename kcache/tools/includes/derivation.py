@@ -13,7 +13,15 @@ from collections.abc import Iterator
 from kcache.model.entry import ABSENT, SOURCE, Copy, Header, Includes, Lookup
 from kcache.model.request import Request
 from kcache.tools.includes import conditions
-from kcache.tools.includes.replay import NOWHERE, File, Place, Replay, Twins, folder_of, onward_kind
+from kcache.tools.includes.replay import (
+    NOWHERE,
+    HeaderFile,
+    Place,
+    Replay,
+    SameFiles,
+    folder_of,
+    onward_kind,
+)
 from kcache.tools.includes.trace import Trace
 from kcache.util import text
 from kcache.util.cached import cached
@@ -28,7 +36,7 @@ _ABSOLUTE_NAME = re.compile(rb'[<"](/[^>"\n]+)')
 def _users_texts(trace: Trace, request: Request) -> Iterator[bytes]:
     yield from map(text.encode, [request.source, *request.options, *dict(request.headers).values()])
     for path in trace.read:
-        if not path.startswith(trace.site.toolkit_prefixes) and (file := trace.files[path]):
+        if not path.startswith(trace.context.toolkit_prefixes) and (file := trace.files[path]):
             yield file.content
 
 
@@ -36,7 +44,7 @@ def _spliced(content: bytes) -> bytes:
     return content.replace(b"\\\n", b"")
 
 
-class Record:
+class LookupRecorder:
     """The lookups of one compile, as they are being worked out."""
 
     def __init__(self, trace: Trace, request: Request, replay: Replay) -> None:
@@ -50,8 +58,8 @@ class Record:
         self._numbers: dict[Place, int] = {}  # each header's
         self._lookups: dict[tuple[str, int, str], int] = {}
         self._names: list[str] = []
-        self._neighbours: dict[str, int] = {}
-        self._unvisited = [(Place(trace.site.origin), SOURCE)]
+        self._first_in_folder: dict[str, int] = {}
+        self._unvisited = [(Place(trace.context.origin), SOURCE)]
         self._read_files = {self._file(path).identity for path in trace.read if trace.files[path]}
         self._beside: dict[str, set[str]] = defaultdict(set)  # spellings by folder
         self._next: dict[str, set[str]] = defaultdict(set)  # spellings by asking file
@@ -66,7 +74,7 @@ class Record:
         for path in trace.read:
             self._next[path] |= self._written_after_include_next(path, hides_include_next)
 
-    def _file(self, path: str) -> File:
+    def _file(self, path: str) -> HeaderFile:
         file = self._trace.files[path]
         assert file is not None
         return self.replay.as_read(path, file)
@@ -76,17 +84,17 @@ class Record:
             return
         if path.startswith(f"{folder_of(asker)}/"):
             self._beside[folder_of(asker)].add(path[len(folder_of(asker)) + 1 :])
-        elif asker != self._trace.site.origin:
+        elif asker != self._trace.context.origin:
             self._next[asker].update(self._spellings_of(path))
 
     def _spellings_of(self, path: str) -> Iterator[str]:
         """What a search may have been for, if it tried `path`."""
-        homes = (f"{folder}/" for folder in self._trace.site.search)
+        homes = (f"{folder}/" for folder in self._trace.context.search)
         return (path.removeprefix(home) for home in homes if path.startswith(home))
 
     def _written_after_include_next(self, path: str, is_hidden: bool) -> set[str]:
         trace, file = self._trace, self._trace.files[path]
-        is_own = not path.startswith(trace.site.toolkit_prefixes)
+        is_own = not path.startswith(trace.context.toolkit_prefixes)
         if is_hidden and is_own:
             return trace.searched.union(*map(self._spellings_of, trace.files))
         if not file or not (is_own or b"include_next" in file.raw):
@@ -100,7 +108,7 @@ class Record:
     def absolute_names(self) -> set[str]:
         """Absolute includes of files that were reached another way first, and so left no trace."""
         names, trace = map(os.fsdecode, _ABSOLUTE_NAME.findall(self._written)), self._trace
-        return {name for name in names if name != trace.site.origin and name in trace.files}
+        return {name for name in names if name != trace.context.origin and name in trace.files}
 
     def ask(self, kind: str, origin: int, spelling: str, asker: Place = NOWHERE) -> None:
         if (kind, origin, spelling) in self._lookups:
@@ -114,9 +122,9 @@ class Record:
             self._unvisited.append((place, self._numbers[header]))
         self._lookups[kind, origin, spelling] = self._numbers.get(header, ABSENT)
 
-    def tie_to_site(self) -> None:
+    def tie_to_context(self) -> None:
         """Make the entry hold only where its folders are those of this very site."""
-        self.ask("site", SOURCE, conditions.fact("site", self._trace.site))
+        self.ask("site", SOURCE, conditions.fact("site", self._trace.context))
 
     def _unexplained(self) -> set[str]:
         probed = self._trace.probed.union(path for _, path in self._trace.direct)
@@ -129,9 +137,9 @@ class Record:
             if number != SOURCE and place.path not in self._trace.read:
                 continue
             folder = folder_of(place.path)
-            if number == SOURCE or self._neighbours.setdefault(folder, number) == number:
-                unseen = self._searched_in(folder) | self._read_below(folder)
-                for spelling in sorted(self._beside[folder] | unseen):
+            if number == SOURCE or self._first_in_folder.setdefault(folder, number) == number:
+                untraced = self._searched_in(folder) | self._read_below(folder)
+                for spelling in sorted(self._beside[folder] | untraced):
                     self.ask("beside", number, spelling, place)
             for spelling in sorted(self._next[place.path]) if number != SOURCE else ():
                 self.ask(onward_kind(place), number, spelling, place)
@@ -141,7 +149,7 @@ class Record:
     def _searched_in(self, folder: str) -> set[str]:
         """Spellings that a search tried in `folder`, which NVRTC then knows for its files too."""
         trace = self._trace
-        if folder not in trace.site.search:
+        if folder not in trace.context.search:
             return set()
         onward = {spelling for spellings in self._next.values() for spelling in spellings}
         return {s for s in trace.searched if f"{folder}/{s}" in self._tried(s)} | {
@@ -150,7 +158,7 @@ class Record:
 
     def _read_below(self, folder: str) -> set[str]:
         """Spellings by which the user's files in `folder` may have named a header once more."""
-        if f"{folder}/".startswith(self._trace.site.toolkit_prefixes):
+        if f"{folder}/".startswith(self._trace.context.toolkit_prefixes):
             return set()
         below = (path for path in self._trace.files if path.startswith(f"{folder}/"))
         spellings = (path[len(folder) + 1 :] for path in below if self._trace.files[path])
@@ -173,21 +181,23 @@ class Record:
 
     def finish(self) -> tuple[Includes, dict[int, Copy]]:
         """The includes, and copies of the user's headers among them."""
-        trace, twins = self._trace, Twins()
+        trace, same_files = self._trace, SameFiles()
         # The safety net. If the compiler looked somewhere for a reason that we can't name, then
         # that place has to stay as it is, and the entry holds for this very site alone.
         while unexplained := self._unexplained():
-            self.tie_to_site()
+            self.tie_to_context()
             self.ask("absolute", SOURCE, min(unexplained))
             self.follow()
         headers, copies = [], {}
         for ((path, _), number), name in zip(self._numbers.items(), self._names, strict=True):
             file = self._file(path)
-            own = not path.startswith(trace.site.toolkit_prefixes)
+            own = not path.startswith(trace.context.toolkit_prefixes)
             was_read = file.identity in self._read_files
-            neighbour = self._neighbours[folder_of(path)] if path in trace.read else number
-            twin = twins.of(number, file, own)
-            headers.append(Header(name, file.digest if was_read else "", own, neighbour, twin))
+            same_folder = self._first_in_folder[folder_of(path)] if path in trace.read else number
+            same_file = same_files.of(number, file, own)
+            headers.append(
+                Header(name, file.digest if was_read else "", own, same_folder, same_file)
+            )
             if own:
                 copies[number] = Copy(path, text.decode(file.content if was_read else b""))
         lookups = tuple(

@@ -7,13 +7,13 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from kcache.model.entry import ABSENT, SOURCE, Includes, Lookup
-from kcache.model.request import Site, content_digest
+from kcache.model.request import IncludeContext, content_digest
 from kcache.tools.includes import conditions
 from kcache.util import text
 from kcache.util.errors import UsageError
 
 
-class File(NamedTuple):
+class HeaderFile(NamedTuple):
     """A header as it is on disk."""
 
     raw: bytes
@@ -27,7 +27,7 @@ class File(NamedTuple):
         return _compilable(self.raw)
 
 
-TOO_LARGE = File(b"#error this file is too large\n", (0, 0), "unreadable")
+TOO_LARGE = HeaderFile(b"#error this file is too large\n", (0, 0), "unreadable")
 
 
 def _compilable(raw: bytes) -> bytes:
@@ -37,13 +37,13 @@ def _compilable(raw: bytes) -> bytes:
         return raw
 
 
-def read_header(path: str) -> File | None:
+def read_header(path: str) -> HeaderFile | None:
     """None where the compiler would find nothing."""
     try:
         raw, identity, modified = text.read_regular(path)
     except OSError as error:
         return TOO_LARGE if error.errno == errno.EFBIG else None
-    return File(raw, identity, content_digest(_compilable(raw)), modified)
+    return HeaderFile(raw, identity, content_digest(_compilable(raw)), modified)
 
 
 def folder_of(path: str) -> str:
@@ -59,7 +59,7 @@ class Place(NamedTuple):
 
 NOWHERE = Place("")
 
-Read = Callable[[str], File | None]
+Read = Callable[[str], HeaderFile | None]
 
 
 def onward_kind(place: Place) -> str:
@@ -67,14 +67,14 @@ def onward_kind(place: Place) -> str:
     return "restart" if place.onward is None else "next"
 
 
-class Twins:
+class SameFiles:
     """Tells which headers are one file. Links within the toolkit are its own business."""
 
     def __init__(self) -> None:
         self._first: dict[tuple[int, int], int] = {}
         self._first_own: dict[tuple[int, int], int] = {}
 
-    def of(self, number: int, file: File, own: bool) -> int:
+    def of(self, number: int, file: HeaderFile, own: bool) -> int:
         """The first header that is the same file as this one."""
         first = self._first.setdefault(file.identity, number)
         if own:
@@ -102,11 +102,11 @@ class Mismatch(NamedTuple):
     hidden: str = ""  # a later place that still has the expected text
 
 
-def _unmet(condition: Lookup, site: Site) -> Mismatch:
+def _unmet(condition: Lookup, context: IncludeContext) -> Mismatch:
     if condition.kind == "site":
         return Mismatch(condition, Difference.RELINKED, "search path")
     if condition.kind.endswith(("name", "called")):
-        return Mismatch(condition, Difference.RENAMED, conditions.fact(condition.kind, site))
+        return Mismatch(condition, Difference.RENAMED, conditions.fact(condition.kind, context))
     return Mismatch(condition, Difference.RESPELLED, "")
 
 
@@ -118,19 +118,21 @@ class Replay:
 
     implied_endings: tuple[str, ...] = (".stdh",)  # tried for a name that has none
 
-    def __init__(self, site: Site, read: Read = read_header, on_trust: bool = False) -> None:
-        self.seen: dict[str, File | None] = {}
-        self.site = site
-        self.search = site.search  # those of its folders that the compiler does search
+    def __init__(
+        self, context: IncludeContext, read: Read = read_header, on_trust: bool = False
+    ) -> None:
+        self.seen: dict[str, HeaderFile | None] = {}
+        self.context = context
+        self.search = context.search  # those of its folders that the compiler does search
         self.on_trust = on_trust
         self._read = read
 
-    def at(self, path: str) -> File | None:
+    def at(self, path: str) -> HeaderFile | None:
         if path not in self.seen:
             self.seen[path] = self._read(path)
         return self.seen[path]
 
-    def as_read(self, path: str, file: File) -> File:
+    def as_read(self, path: str, file: HeaderFile) -> HeaderFile:
         """With an identity and a digest that tell apart just what the compiler does."""
         return file
 
@@ -139,8 +141,8 @@ class Replay:
         if kind == "absolute":
             yield spelling, None
         folders: list[tuple[str, int | None]] = []
-        if kind in ("first", "cwd") and self.site.cwd:
-            folders.append((self.site.cwd, None))
+        if kind in ("first", "cwd") and self.context.cwd:
+            folders.append((self.context.cwd, None))
         elif kind in ("beside", "restart"):
             folders.append((folder_of(asker.path), 0))
         if kind in ("search", "beside", "next", "restart", "first"):
@@ -159,12 +161,12 @@ class Replay:
         return NOWHERE
 
     def mismatches(self, includes: Includes) -> Iterator[Mismatch]:
-        site, twins = self.site, Twins()
-        found = {SOURCE: Place(site.origin)}
+        context, same_files = self.context, SameFiles()
+        found = {SOURCE: Place(context.origin)}
         going_on = {x.origin: x.kind for x in includes.lookups if x.kind in ("next", "restart")}
         for condition in conditions.of(includes):
-            if not conditions.holds(condition, site):
-                yield _unmet(condition, site)
+            if not conditions.holds(condition, context):
+                yield _unmet(condition, context)
         for lookup in includes.lookups:
             kind, origin, spelling, number = lookup
             if origin not in found:
@@ -190,18 +192,18 @@ class Replay:
                 yield Mismatch(lookup, Difference.EDITED, place.path, next(alike, ""))
             elif (
                 first.path != place.path
-                or folder_of(found.get(header.neighbour, place).path) != folder_of(place.path)
-                or twins.of(number, file, header.own) != header.twin
+                or folder_of(found.get(header.same_folder, place).path) != folder_of(place.path)
+                or same_files.of(number, file, header.own) != header.same_file
                 or (number in going_on and (first, going_on[number]) != (place, onward_kind(place)))
             ):
                 yield Mismatch(lookup, Difference.RELINKED, place.path)
 
 
-class Watch:
+class Freshness:
     """The user's places that a match rests on, for checking it again cheaply."""
 
-    def __init__(self, seen: Mapping[str, File | None], site: Site) -> None:
-        toolkit = site.toolkit_prefixes
+    def __init__(self, seen: Mapping[str, HeaderFile | None], context: IncludeContext) -> None:
+        toolkit = context.toolkit_prefixes
         own = {path: file for path, file in seen.items() if not path.startswith(toolkit)}
         self._files = [
             (path, (file.raw, file.identity, file.modified)) for path, file in own.items() if file

@@ -5,14 +5,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from kcache.model.request import NO_FOLDER, Site
-from kcache.tools.includes.replay import TOO_LARGE, File, folder_of, read_header
+from kcache.model.request import NO_FOLDER, IncludeContext
+from kcache.tools.includes.replay import TOO_LARGE, HeaderFile, folder_of, read_header
 from kcache.util import text
 from kcache.util.cached import cached
 
 # An empty folder that is put first in the search path. The compiler tries it for every name that
 # it searches for, which shows how each name was spelled.
-BEACON = "/dev/null/kcache"
+SENTINEL_FOLDER = "/dev/null/kcache"
 _PER_PROCESS = (
     *(f"/proc/self/{name}/" for name in ("fd", "cwd", "root")),
     *("/proc/thread-self/", "/dev/fd/", "/dev/stdin"),
@@ -26,10 +26,10 @@ NOTES = ("read", "searched", "direct", "absolute", "relative")  # the sets among
 class Trace:
     """What one compile asked of the file system."""
 
-    site: Site
-    stand_ins: Mapping[str, str] | None = None  # if given, the only files outside the toolkit
+    context: IncludeContext
+    substitutes: Mapping[str, str] | None = None  # if given, the only files outside the toolkit
     may_search_cwd: bool = True  # or a relative path can only come from a relative folder
-    files: dict[str, File | None] = field(default_factory=dict)
+    files: dict[str, HeaderFile | None] = field(default_factory=dict)
     read: set[str] = field(default_factory=set)  # not merely probed
     searched: set[str] = field(default_factory=set)  # spellings that went down the search path
     direct: set[tuple[str, str]] = field(default_factory=set)  # other probes: who asked, and where
@@ -40,12 +40,14 @@ class Trace:
     reliable: bool = True
     at_header_stop: "Trace | None" = None  # as it was when NVRTC wrote a precompiled header
 
-    def continued(self, site: Site) -> "Trace":
+    def continued(self, context: IncludeContext) -> "Trace":
         """A copy, for a source at `site` that starts with what has been traced."""
-        origin = self.site.origin
+        origin = self.context.origin
         notes: dict[str, Any] = {name: set(getattr(self, name)) for name in NOTES}
-        notes["direct"] = {(site.origin if by == origin else by, path) for by, path in self.direct}
-        return replace(self, site=site, files=dict(self.files), **notes)
+        notes["direct"] = {
+            (context.origin if by == origin else by, path) for by, path in self.direct
+        }
+        return replace(self, context=context, files=dict(self.files), **notes)
 
     def problem(self) -> str:
         """Why the compile can't stand. A file that is too large may still be probed for."""
@@ -56,15 +58,15 @@ class Trace:
     def located(self, name: bytes) -> str:
         """The absolute form of a path that NVRTC asks for."""
         path = os.fsdecode(name)
-        if path.startswith(_PER_PROCESS) and not self.site.origin.startswith(_PER_PROCESS):
+        if path.startswith(_PER_PROCESS) and not self.context.origin.startswith(_PER_PROCESS):
             self.failure = f"{path} means another file in a worker than in the program"
         if path.startswith("__nv_") or path == ".":  # NVRTC's own names
             return self.in_cwd(path)
         is_relative = not path.startswith("/")
-        if is_relative and self.site.cwd and self.may_search_cwd:
+        if is_relative and self.context.cwd and self.may_search_cwd:
             self.relative.add(path)
-        if path == self.site.shown_origin and not self.site.origin.startswith(NO_FOLDER):
-            return self.site.origin
+        if path == self.context.shown_origin and not self.context.origin.startswith(NO_FOLDER):
+            return self.context.origin
         for spelled, absolute in self._spelled_folders:
             if path.startswith(spelled) and (spelled or is_relative):
                 return absolute + path[len(spelled) :]
@@ -73,23 +75,25 @@ class Trace:
     @cached
     def _spelled_folders(self) -> list[tuple[str, str]]:
         """How the compiler spells each of the site's folders, with its path. Longest first."""
-        site = self.site
-        pairs = {site.spelled(each).removesuffix("/") + "/": f"{each}/" for each in site.search}
-        if not site.origin.startswith(NO_FOLDER):
-            name = site.shown_origin
-            pairs[name[: name.rfind("/") + 1]] = f"{folder_of(site.origin)}/"
+        context = self.context
+        pairs = {
+            context.spelled(each).removesuffix("/") + "/": f"{each}/" for each in context.search
+        }
+        if not context.origin.startswith(NO_FOLDER):
+            name = context.shown_origin
+            pairs[name[: name.rfind("/") + 1]] = f"{folder_of(context.origin)}/"
         differing = (pair for pair in pairs.items() if pair[0] != pair[1])
         return sorted(differing, key=lambda pair: -len(pair[0]))
 
     def in_cwd(self, path: str) -> str:
-        return f"{self.site.cwd or NO_FOLDER}/{path}"
+        return f"{self.context.cwd or NO_FOLDER}/{path}"
 
     def real_path(self, path: str) -> str:
-        if self.stand_ins is None or path.startswith(self.site.toolkit_prefixes):
+        if self.substitutes is None or path.startswith(self.context.toolkit_prefixes):
             return path
-        return self.stand_ins.get(path, BEACON)
+        return self.substitutes.get(path, SENTINEL_FOLDER)
 
-    def snapshot(self, path: str) -> File | None:
+    def snapshot(self, path: str) -> HeaderFile | None:
         if path not in self.files:
             self.files[path] = read_header(self.real_path(path))
         return self.files[path]

@@ -6,43 +6,47 @@ from collections.abc import Iterator, Sequence
 
 from kcache.model.entry import ABSENT, SOURCE, Copy, Header, Includes, Lookup
 from kcache.model.request import Request
-from kcache.tools.includes.derivation import Record
+from kcache.tools.includes.derivation import LookupRecorder
 from kcache.tools.includes.replay import Read, folder_of
 from kcache.tools.nvcc import options
 from kcache.tools.nvcc.replay import GccReplay, portable
-from kcache.tools.nvcc.tracer import Tracer
+from kcache.tools.nvcc.tracer import GccTracer
 from kcache.util import text
 
 _ALWAYS_PRE_INCLUDED = "cuda_runtime.h"
 
 
 def derive(
-    tracer: Tracer, request: Request, root: str, system_folders: Sequence[str], read: Read
+    tracer: GccTracer, request: Request, root: str, system_folders: Sequence[str], read: Read
 ) -> tuple[Includes, dict[int, Copy]]:
     """The includes, and copies of the user's headers. `read` is for the system's headers."""
-    trace, site = tracer.trace, tracer.trace.site
+    trace, context = tracer.trace, tracer.trace.context
     trace.direct.update(_questions_beside(tracer))
-    replay = GccReplay(site, trace.snapshot, read, root)
+    replay = GccReplay(context, trace.snapshot, read, root)
     named_by_the_user = replay.leave_out(system_folders)
-    record = Record(trace, request, replay)
+    recorder = LookupRecorder(trace, request, replay)
     for spelling in [_ALWAYS_PRE_INCLUDED, *options.values(request.options, "--pre-include")]:
-        record.ask("absolute" if spelling[0] == "/" else "first", SOURCE, text.to_path(spelling))
+        recorder.ask("absolute" if spelling[0] == "/" else "first", SOURCE, text.to_path(spelling))
     for spelling in sorted(trace.searched):
-        record.ask("search", SOURCE, spelling)
+        recorder.ask("search", SOURCE, spelling)
     for spelling in sorted(tracer.relative):  # a variable has named a relative folder
-        record.ask("cwd", SOURCE, spelling)
+        recorder.ask("cwd", SOURCE, spelling)
     # CPATH and -isystem name folders that are no part of the site, so those places count by path.
-    roots = tuple(f"{each}/" for each in (folder_of(site.origin), site.cwd, *site.search) if each)
+    roots = tuple(
+        f"{each}/" for each in (folder_of(context.origin), context.cwd, *context.search) if each
+    )
     elsewhere = {path for path in trace.probed if not path.startswith(roots)}
-    for path in sorted(record.absolute_names() | elsewhere):
-        record.ask("absolute", SOURCE, path)
-    record.follow()
+    for path in sorted(recorder.absolute_names() | elsewhere):
+        recorder.ask("absolute", SOURCE, path)
+    recorder.follow()
     # A macro may have spelled an absolute path, and the trace can't tell that from a relative one.
     tops = b"|".join({re.escape(os.fsencode(root.split("/")[1])) for root in roots})
-    may_be_absolute = record.has_computed_include and record.mentions(rb"(?<![\w./])/(%s)\b" % tops)
+    may_be_absolute = recorder.has_computed_include and recorder.mentions(
+        rb"(?<![\w./])/(%s)\b" % tops
+    )
     if named_by_the_user or may_be_absolute:
-        record.tie_to_site()
-    includes, copies = record.finish()
+        recorder.tie_to_context()
+    includes, copies = recorder.finish()
     headers, lookups = [*includes.headers], [*includes.lookups]
     # The user's own spellings are for a machine with no nvcc, where its root is not known.
     folders = [*(portable(each, root) for each in system_folders), *named_by_the_user]
@@ -55,10 +59,10 @@ def derive(
     return Includes(tuple(headers), tuple(lookups)), copies
 
 
-def _questions_beside(tracer: Tracer) -> Iterator[tuple[str, str]]:
+def _questions_beside(tracer: GccTracer) -> Iterator[tuple[str, str]]:
     """The trace does not say who asked, so this pairs each path with all who could have."""
     trace = tracer.trace
-    askers = {folder_of(path): path for path in (*sorted(trace.read), trace.site.origin)}
+    askers = {folder_of(path): path for path in (*sorted(trace.read), trace.context.origin)}
     for folder, asker in askers.items():
         # A quoted include that is not beside its asker is searched for next.
         for path in (f"{folder}/{spelling}" for spelling in trace.searched):

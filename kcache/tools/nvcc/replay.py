@@ -8,8 +8,8 @@ import os
 from collections.abc import Iterable, Iterator
 
 from kcache.model.entry import ABSENT, SOURCE, Includes, Lookup
-from kcache.model.request import Site, content_digest
-from kcache.tools.includes.replay import Difference, File, Mismatch, Place, Read, Replay
+from kcache.model.request import IncludeContext, content_digest
+from kcache.tools.includes.replay import Difference, HeaderFile, Mismatch, Place, Read, Replay
 from kcache.util import text
 
 _ROOT = "$CUDA"  # in place of the folder that nvcc is installed in, which may move
@@ -25,20 +25,20 @@ class GccReplay(Replay):
 
     implied_endings = ()
 
-    def __init__(self, site: Site, read: Read, read_once: Read, root: str) -> None:
-        super().__init__(site, read, on_trust=not root)
+    def __init__(self, context: IncludeContext, read: Read, read_once: Read, root: str) -> None:
+        super().__init__(context, read, on_trust=not root)
         self._read_once = read_once
         self._root = root
 
     def leave_out(self, system_folders: Iterable[str]) -> list[str]:
         """gcc searches each folder once, and its own last. Returns those that the user named."""
         system = set(map(_identity, system_folders))
-        first = {_identity(folder): folder for folder in reversed(self.site.search)}
+        first = {_identity(folder): folder for folder in reversed(self.context.search)}
         folders = (folder for identity, folder in first.items() if identity not in system)
-        self.search = tuple(sorted(folders, key=self.site.search.index))
-        return [folder for folder in self.site.own_folders if _identity(folder) in system]
+        self.search = tuple(sorted(folders, key=self.context.search.index))
+        return [folder for folder in self.context.own_folders if _identity(folder) in system]
 
-    def as_read(self, path: str, file: File) -> File:
+    def as_read(self, path: str, file: HeaderFile) -> HeaderFile:
         # To `#pragma once`, equal files of the same age are one. A lone \r ends a line.
         identity = (file.modified, hash(file.raw)) if b"once" in file.raw else (-1, hash(path))
         digest = content_digest(file.raw) if b"\r\r\n" in file.raw else file.digest
@@ -56,7 +56,7 @@ class GccReplay(Replay):
             yield Mismatch(Lookup("site", SOURCE, "", ABSENT), Difference.RELINKED, "search path")
         for mismatch in super().mismatches(includes):
             # A small image may have some of CUDA's headers, in a folder of the client's.
-            is_cudas = mismatch.path.startswith(self.site.toolkit_prefixes)
+            is_cudas = mismatch.path.startswith(self.context.toolkit_prefixes)
             if not (self.on_trust and is_cudas and mismatch.problem is Difference.APPEARED):
                 yield mismatch
         for lookup in () if self.on_trust else includes.lookups:

@@ -9,17 +9,17 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import lru_cache
 
-from kcache.model.request import NO_FOLDER, Compiler, Job, Site
+from kcache.model.request import NO_FOLDER, Compiler, IncludeContext, Job
 from kcache.tools import ptxas, variables
 from kcache.tools.includes import conditions
-from kcache.tools.includes.replay import File, read_header
+from kcache.tools.includes.replay import HeaderFile, read_header
 from kcache.tools.includes.trace import Trace
 from kcache.tools.nvcc import options, toolchain
 from kcache.tools.nvcc.lookups import derive
 from kcache.tools.nvcc.options import SOURCE_NAME
-from kcache.tools.nvcc.tracer import Tracer, write_source
+from kcache.tools.nvcc.tracer import GccTracer, write_source
 from kcache.tools.source_paths import line_directive
-from kcache.tools.tool import Features, Product, Terms
+from kcache.tools.tool import Features, RunOptions, ToolOutput
 from kcache.util.errors import (
     CompilerReplacedError,
     InternalError,
@@ -32,7 +32,7 @@ _FIXED_VARIABLES = {
     "LC_ALL": "C",
     "CCACHE_DISABLE": "1",  # if gcc is a link to ccache, a hit there would leave no trace
 }
-_MISHAP = re.compile(
+_TRANSIENT_ERROR = re.compile(
     r"(?im)^\S.*(out of memory|memory allocation fail|bad_alloc|internal (compiler )?error"
     r"|no space left|quota exceeded|died due to signal|killed|cannot fork|temporarily unavailable"
     r"|(could not|cannot|can't) (open|create|write) output)"
@@ -50,7 +50,7 @@ class NvccRunner:
         if toolchain.identify(compiler.path) != compiler:
             raise CompilerReplacedError("nvcc")
         self._toolchain = toolchain.of(compiler.path)
-        self._stamp = toolchain.stamp(compiler.path)
+        self._signature = toolchain.signature(compiler.path)
         self._variables = {**self._toolchain.variables, **_FIXED_VARIABLES}
         self._overridden = toolchain.overridden_variables(self._toolchain.root)
         self._scratch = scratch
@@ -72,10 +72,10 @@ class NvccRunner:
     def _learn_system_folders(self) -> bool:
         """By having it look for a header that is nowhere. False if the trace is not as expected."""
         with self._folder(_SELF_CHECK) as folder:
-            trace = Trace(Site("/check/check.cu"), {"/check/near.h": f"{folder}/near.h"})
+            trace = Trace(IncludeContext("/check/check.cu"), {"/check/near.h": f"{folder}/near.h"})
             with open(f"{folder}/near.h", "w"):
-                tracer = Tracer(_WithTheSystem(trace.site, trace.stand_ins), folder, {})
-            command = [self._toolchain.command[0], f"-I{tracer.beacon}", "-E", "-o", "out"]
+                tracer = GccTracer(_WithTheSystem(trace.context, trace.substitutes), folder, {})
+            command = [self._toolchain.command[0], f"-I{tracer.sentinel}", "-E", "-o", "out"]
             # As C++, which spares it CUDA's headers but not their folders.
             status, log = tracer.run([*command, "-x", "c++", SOURCE_NAME], self._plain())
         if status and re.search("cc1plus|Failed to preprocess host compiler", log):
@@ -97,12 +97,14 @@ class NvccRunner:
         except OSError as error:
             raise InternalError(f"can't run nvcc: {error}") from None
 
-    def run(self, job: Job, terms: Terms) -> Product:
-        request, site, binary = job.request, job.site, b""
-        with self._folder(_line_directive(site) + request.source) as folder:
-            tracer = Tracer(Trace(site, terms.stand_ins), folder, self._system_folders_at(site))
+    def run(self, job: Job, run_options: RunOptions) -> ToolOutput:
+        request, context, binary = job.request, job.context, b""
+        with self._folder(_line_directive(context) + request.source) as folder:
+            tracer = GccTracer(
+                Trace(context, run_options.substitutes), folder, self._system_folders_at(context)
+            )
             log, status = "", 0
-            for step in self._steps(job, tracer.beacon):
+            for step in self._steps(job, tracer.sentinel):
                 if not status:
                     status, said = tracer.run([*self._toolchain.command, *step], self._variables)
                     log += said.replace(f"{folder}/", "").replace(f"{NO_FOLDER}/", "")
@@ -112,36 +114,36 @@ class NvccRunner:
             unset = tuple(name for name in read if name not in self._overridden)
         self._raise_unless_answered(job, tracer, status, log, binary)
         log, report = ptxas.split_off_report(log, request.options)
-        product = Product(
+        output = ToolOutput(
             {request.emit: binary} if binary else {}, None, log=log, unset_variables=unset
         )
-        product = product._replace(report=report if binary else "")
+        output = output._replace(report=report if binary else "")
         if not (self.features.tracks_includes and self._saw_it_all(tracer)):
-            return product
+            return output
         if not self._hears_reads:  # then a header that was only probed for counts as read
             tracer.trace.read.update(path for path, file in tracer.trace.files.items() if file)
         folders = list(dict.fromkeys(self._system_folders.values()))
         includes, copies = derive(tracer, request, self._toolchain.root, folders, _read_system)
         if options.embeds_paths(options.parse(shlex.split(self._toolchain.flags)).options):
-            includes = conditions.added(includes, ("site", "called"), site)
+            includes = conditions.added(includes, ("site", "called"), context)
         texts = (request.source, *request.options, *(copy.text for copy in copies.values()))
         if any("__FILE__" in each or "__BASE_FILE__" in each for each in texts):
             spelled = ("source name", "own folders") if copies else ()
-            includes = conditions.added(includes, ("called", *spelled), site)
-        return product._replace(includes=includes, copies=copies)
+            includes = conditions.added(includes, ("called", *spelled), context)
+        return output._replace(includes=includes, copies=copies)
 
-    def _system_folders_at(self, site: Site) -> Mapping[str, str]:
-        reals = {folder: os.path.realpath(folder) for folder in site.search}
+    def _system_folders_at(self, context: IncludeContext) -> Mapping[str, str]:
+        reals = {folder: os.path.realpath(folder) for folder in context.search}
         return self._system_folders | {k: v for k, v in reals.items() if v in self._system_folders}
 
-    def _steps(self, job: Job, beacon: str) -> Iterator[Sequence[str]]:
+    def _steps(self, job: Job, sentinel: str) -> Iterator[Sequence[str]]:
         request, number = job.request, job.request.arch.partition("_")[2]
-        searched = (folder for folder in job.site.search if not folder.startswith(NO_FOLDER))
+        searched = (folder for folder in job.context.search if not folder.startswith(NO_FOLDER))
         common = [f"-gencode=arch=compute_{number},code=sm_{number}"]
         common += options.as_arguments(o for o in request.options if o != options.SEPARATE)
         compiling = [
             *common,
-            *(f"-I{folder}" for folder in (beacon, *searched)),
+            *(f"-I{folder}" for folder in (sentinel, *searched)),
             ptxas.VERBOSE,
         ]
         if options.SEPARATE in request.options:
@@ -150,40 +152,42 @@ class NvccRunner:
         else:
             yield [*compiling, f"--{request.emit}", SOURCE_NAME, "-o", "out"]
 
-    def _saw_it_all(self, tracer: Tracer) -> bool:
+    def _saw_it_all(self, tracer: GccTracer) -> bool:
         """Whether the preprocessor was heard, and the identity covers each program that ran."""
         ran = {p for p in tracer.programs if os.path.basename(p) in toolchain.DEVICE_PROGRAMS}
         return tracer.passes > 0 and not tracer.unfinished and ran <= set(self._toolchain.files)
 
     def _raise_unless_answered(
-        self, job: Job, tracer: Tracer, status: int, log: str, binary: bytes
+        self, job: Job, tracer: GccTracer, status: int, log: str, binary: bytes
     ) -> None:
         failed = f"{job.name} failed to compile"
-        if toolchain.stamp(job.compiler.path) != self._stamp:
+        if toolchain.signature(job.compiler.path) != self._signature:
             raise CompilerReplacedError("nvcc")
         if problem := tracer.trace.problem():
             raise InternalError(failed, problem)
         if _REFUSED_TARGET.search(log):
             known = self.features.capabilities
             raise UnknownTargetError.of(job.compiler.name, job.request.arch, known)
-        if not binary and (status <= 0 or not log or status in _SIGNALLED or _MISHAP.search(log)):
+        if not binary and (
+            status <= 0 or not log or status in _SIGNALLED or _TRANSIENT_ERROR.search(log)
+        ):
             raise InternalError(failed, log or f"nvcc ended with status {status}, and made nothing")
 
 
-def _line_directive(site: Site) -> str:
+def _line_directive(context: IncludeContext) -> str:
     """gcc is told the source's absolute path, so a string gets its shorter name from a `#line`."""
-    is_string = not (site.file or site.line)
-    return f'#line 1 "{SOURCE_NAME}"\n' if is_string else line_directive(site)
+    is_string = not (context.file or context.line)
+    return f'#line 1 "{SOURCE_NAME}"\n' if is_string else line_directive(context)
 
 
 class _WithTheSystem(Trace):
     """A trace whose stand-ins add to the disk, where others replace it."""
 
     def real_path(self, path: str) -> str:
-        return (self.stand_ins or {}).get(path, path)
+        return (self.substitutes or {}).get(path, path)
 
 
-def _read_system(path: str) -> File | None:
+def _read_system(path: str) -> HeaderFile | None:
     """A worker reads each of the system's headers again only if it has been replaced."""
     try:
         status = os.stat(path)
@@ -193,5 +197,5 @@ def _read_system(path: str) -> File | None:
 
 
 @lru_cache(4096)
-def _read_as_of(path: str, *_stamp: int) -> File | None:
+def _read_as_of(path: str, *_signature: int) -> HeaderFile | None:
     return read_header(path)

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 
 from kcache.model.entry import Entry
-from kcache.model.request import NO_FOLDER, Compiler, Job, Request, Site
+from kcache.model.request import NO_FOLDER, Compiler, IncludeContext, Job, Request
 from kcache.tools.includes.replay import Read, Replay
 from kcache.tools.nvcc import options, toolchain, variables
 from kcache.tools.nvcc.replay import GccReplay
@@ -38,32 +38,42 @@ class NvccTool:
         canonical = text.canonical_string(call.source, call.name)
         source, line = without_line_path(call.source if "\r\r\n" in call.source else canonical)
         compiler = _with_its_host(call.compiler, given)
-        relative = () if compiler.missing else _checked_relative_paths(compiler.path, call.site)
-        cwd = call.site.cwd if relative or options.values(given, "--pre-include") else ""
-        site = call.site._replace(line=line or call.site.line, cwd=cwd, tool=toolchain.NAME)
-        site = site._replace(name="" if site.file else f"{NO_FOLDER}/{options.SOURCE_NAME}")
-        paths = (site.file, site.line, cwd, *site.search) if options.embeds_paths(given) else ()
+        relative = () if compiler.missing else _checked_relative_paths(compiler.path, call.context)
+        cwd = call.context.cwd if relative or options.values(given, "--pre-include") else ""
+        context = call.context._replace(
+            line=line or call.context.line, cwd=cwd, tool=toolchain.NAME
+        )
+        context = context._replace(
+            name="" if context.file else f"{NO_FOLDER}/{options.SOURCE_NAME}"
+        )
+        paths = (
+            (context.file, context.line, cwd, *context.search)
+            if options.embeds_paths(given)
+            else ()
+        )
         request = Request(source, given, call.arch, call.emit, paths=paths)
-        return Job(request, site, call.name, compiler, call.hints)
+        return Job(request, context, call.name, compiler, call.hints)
 
     def needs_linking(self, request: Request) -> bool:
         return False
 
-    def replay(self, compiler: Compiler, site: Site, read: Read, read_once: Read) -> Replay:
+    def replay(
+        self, compiler: Compiler, context: IncludeContext, read: Read, read_once: Read
+    ) -> Replay:
         root = "" if compiler.missing else toolchain.of(compiler.path).root
-        return GccReplay(site, read, read_once, root)
+        return GccReplay(context, read, read_once, root)
 
     def cost(self, job: Job) -> Cost:
         is_separate = options.SEPARATE in job.request.options
         return Cost(_SECONDS * (1 + is_separate) + len(job.request.source) / 50_000)
 
-    def doubt(self, entry: Entry, job: Job) -> str:
+    def legacy_fault(self, entry: Entry, job: Job) -> str:
         """0.2.0 did not look in the relative folders that variables name."""
-        if not (entry.is_legacy and job.site.cwd) or job.compiler.missing:
+        if not (entry.is_legacy and job.context.cwd) or job.compiler.missing:
             return ""
         folders = variables.relative_paths(job.compiler.path)
         searched = [x.spelling for x in entry.inputs.includes.lookups if x.kind == "search"]
-        paths = (os.path.join(job.site.cwd, each, name) for each in folders for name in searched)
+        paths = (os.path.join(job.context.cwd, each, name) for each in folders for name in searched)
         return "a relative folder in a variable" if any(map(os.path.isfile, paths)) else ""
 
     def companions(self, entry: Entry) -> Sequence[Entry]:
@@ -82,19 +92,19 @@ def _check(call: Call, given: tuple[str, ...]) -> None:
         raise UsageError("nvcc takes no headers in memory; put them in files")
     if call.emit != "cubin" and (call.emit != "ptx" or options.SEPARATE in given):
         raise UsageError(f"nvcc makes a cubin here, or PTX without -dc, but no {call.emit}")
-    for word in (*given, call.site.origin):
+    for word in (*given, call.context.origin):
         if b"\0" in text.checked(word, repr(word)):
             raise UsageError(f"{word!r} holds a NUL character")
-    for folder in call.site.search:
+    for folder in call.context.search:
         options.check_folder(folder)
 
 
-def _checked_relative_paths(compiler_path: str, site: Site) -> tuple[str, ...]:
+def _checked_relative_paths(compiler_path: str, context: IncludeContext) -> tuple[str, ...]:
     if script := toolchain.of(compiler_path).obscure_script:
         problem = f"kcache can't tell what the script {script} does; name the real program"
         raise Uncacheable(Cause.COMPILER, problem)
     relative = variables.relative_paths(compiler_path)
-    if not site.cwd and any(".." in path for path in relative):
+    if not context.cwd and any(".." in path for path in relative):
         problem = "a variable names a path that leads out of the folder in which nvcc would run"
         raise Uncacheable(Cause.VARIABLE, problem)
     return relative

@@ -162,7 +162,7 @@ def _preprocessors(host: str) -> list[str]:
     return []
 
 
-def stamp(path: str) -> tuple[object, ...]:
+def signature(path: str) -> tuple[object, ...]:
     """Changes when one of its files is replaced."""
     with suppress(OSError, NoCompilerError):
         return tuple((s.st_ino, s.st_size, s.st_ctime_ns) for s in map(os.stat, of(path).files))
@@ -170,16 +170,16 @@ def stamp(path: str) -> tuple[object, ...]:
 
 
 def identify(path: str) -> Compiler:
-    if not stamp(path):
+    if not signature(path):
         of.cache_clear()
     try:
-        return Compiler(NAME, path, _identity(path, stamp(path)))
+        return Compiler(NAME, path, _identity(path, signature(path)))
     except (OSError, ValueError, LookupError, struct.error) as error:
         raise NoCompilerError(f"can't read nvcc's files: {error}; reinstall it") from None
 
 
 @lru_cache(16)
-def _identity(path: str, _stamp: object) -> str:
+def _identity(path: str, _signature: object) -> str:
     found = of(path)
     given = {"arguments": " ".join(found.command[1:])}
     given |= {name: found.variables.get(name, "") for name in INPUT_VARIABLES}

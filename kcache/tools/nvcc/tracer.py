@@ -14,7 +14,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 
 from kcache.model.request import NO_FOLDER
-from kcache.tools.includes.replay import File
+from kcache.tools.includes.replay import HeaderFile
 from kcache.tools.includes.trace import Trace
 from kcache.tools.nvcc.options import SOURCE_NAME
 from kcache.tools.variables import LOG
@@ -25,13 +25,13 @@ _PROGRAM, _SOURCE, _FOLDER, _OPEN, _END, _READ, _FOUND, _NOT_FOUND = "psfoer+-"
 _AS_IT_IS, _NOT_THERE, _INSTEAD = b"=", b"!", b">"
 
 
-class Tracer:
+class GccTracer:
     """For one job, which has `folder` to itself."""
 
     def __init__(self, trace: Trace, folder: str, system_folders: Mapping[str, str]) -> None:
         """`system_folders` gives the real path for each way of spelling one."""
         self.trace = trace
-        self.beacon = f"{folder}/beacon"  # see BEACON; gcc refuses a folder below /dev/null
+        self.sentinel = f"{folder}/beacon"  # see BEACON; gcc refuses a folder below /dev/null
         self.programs: set[str] = set()
         self.system: dict[str, None] = {}  # the places in system folders, in order
         self.unsearched: set[str] = set()  # the headers that were found, but by no search
@@ -41,11 +41,11 @@ class Tracer:
         self.unfinished = 0  # those that did not say all that they had to
         self._folder = folder
         self._system_folders = system_folders
-        own = [trace.site.origin.rpartition("/")[0], *trace.site.search]
-        roots = sorted({*own, *system_folders, self.beacon}, key=len, reverse=True)
+        own = [trace.context.origin.rpartition("/")[0], *trace.context.search]
+        roots = sorted({*own, *system_folders, self.sentinel}, key=len, reverse=True)
         self._root = re.compile(f"(?:{'|'.join(map(re.escape, roots))})(?=/)|")  # the nearest one
-        fixed = {f"{each}/" for each in (self.beacon, *system_folders)} | {
-            *trace.site.toolkit_prefixes
+        fixed = {f"{each}/" for each in (self.sentinel, *system_folders)} | {
+            *trace.context.toolkit_prefixes
         }
         users = {f"{own[0]}/"} | ({f"{each}/" for each in own} - fixed)
         self._fixed = [
@@ -107,21 +107,21 @@ class Tracer:
             for channel in channels.values():
                 channel.close()
 
-    def _answer(self, letter: str, path: str) -> bytes:
-        if letter in (_OPEN, _FOUND, _NOT_FOUND):
-            return self._open(path, may_exist=letter != _NOT_FOUND)
-        if letter == _PROGRAM:
+    def _answer(self, tag: str, path: str) -> bytes:
+        if tag in (_OPEN, _FOUND, _NOT_FOUND):
+            return self._open(path, may_exist=tag != _NOT_FOUND)
+        if tag == _PROGRAM:
             self.programs.add(path)
-        elif letter == _SOURCE:
+        elif tag == _SOURCE:
             self._is_searching = False
             self.passes, self.unfinished = self.passes + 1, self.unfinished + 1
-            return _INSTEAD + os.fsencode(self.trace.site.origin)
-        elif letter == _END:
+            return _INSTEAD + os.fsencode(self.trace.context.origin)
+        elif tag == _END:
             self.unfinished -= 1
-        elif letter == _FOLDER and not self._is_searching:
+        elif tag == _FOLDER and not self._is_searching:
             os.mkdir(empty := f"{self._folder}/empty-{os.urandom(8).hex()}")
             return _INSTEAD + os.fsencode(empty)
-        elif letter == _READ and (path := self._located(path)) in self.trace.files:
+        elif tag == _READ and (path := self._located(path)) in self.trace.files:
             self.trace.read.add(path)
         return _AS_IT_IS
 
@@ -130,14 +130,14 @@ class Tracer:
 
     def _open(self, name: str, may_exist: bool) -> bytes:
         trace, path, self._is_searching = self.trace, self._located(name), True
-        if name == trace.site.origin:
+        if name == trace.context.origin:
             return _INSTEAD + os.fsencode(f"{self._folder}/{SOURCE_NAME}")
         if not name.startswith("/"):
             self.relative.add(name.removeprefix("./"))
         root = match[0] if (match := self._root.match(path)) else ""
-        if root == self.beacon:
+        if root == self.sentinel:
             trace.searched.add(spelling := path[len(root) + 1 :])
-            self._chain = {f"{folder}/{spelling}" for folder in trace.site.search}
+            self._chain = {f"{folder}/{spelling}" for folder in trace.context.search}
             return _NOT_THERE
         if root in self._system_folders:
             self.system[self._system_folders[root] + path[len(root) :]] = None
@@ -154,12 +154,12 @@ class Tracer:
         if path not in self._chain:
             self.unsearched.add(path)
         self._chain = set()
-        if path.startswith(trace.site.toolkit_prefixes):
+        if path.startswith(trace.context.toolkit_prefixes):
             trace.read.add(path)
             return _AS_IT_IS
         return _INSTEAD + self._copy(path, file)
 
-    def _copy(self, path: str, file: File) -> bytes:
+    def _copy(self, path: str, file: HeaderFile) -> bytes:
         if path not in self._copies:
             self._copies[path] = os.fsencode(f"{self._folder}/header-{len(self._copies)}")
             with open(self._copies[path], "wb") as copy:

@@ -41,7 +41,7 @@ def step_entries(link: Entry) -> list[Entry]:
 
 def _step_entry(link: Entry, chain: str) -> Entry:
     request, includes = step_request(link.inputs.request, chain), Includes()
-    site = link.built.site._replace(search=(), packages=(), spellings=(), spelled_from="")
+    context = link.built.context._replace(search=(), packages=(), spellings=(), spelled_from="")
     step = Entry(
         request_digest=request.digest,
         compiler=link.compiler,
@@ -54,7 +54,7 @@ def _step_entry(link: Entry, chain: str) -> Entry:
         lowered_names={},
         log="",
         report="",
-        built=link.built._replace(site=site, seconds=0, guessed=False, parts=()),
+        built=link.built._replace(context=context, seconds=0, speculative=False, parts=()),
         binary=SILENT,
         load_inputs=lambda: Inputs(request, includes, {}),
         tool=link.tool,

@@ -27,7 +27,7 @@ class LinkFailed(Exception):
         self.status = status
 
 
-class Link:
+class LinkHandle:
     """One handle. Every method but `outputs` and `destroy` may raise LinkFailed."""
 
     def __init__(self, library: ctypes.CDLL, major_version: int) -> None:

@@ -15,17 +15,17 @@ from kcache.model.entry import SOURCE, Includes
 from kcache.model.request import Compiler, Job, Request
 from kcache.tools import library_identity
 from kcache.tools.includes import conditions
-from kcache.tools.includes.derivation import Record
+from kcache.tools.includes.derivation import LookupRecorder
 from kcache.tools.includes.replay import NOWHERE, Replay
 from kcache.tools.includes.trace import Trace
 from kcache.tools.nvjitlink import chain, inputs
-from kcache.tools.nvjitlink.library import Link, LinkFailed
+from kcache.tools.nvjitlink.library import LinkFailed, LinkHandle
 from kcache.tools.observed_library import ObservedLibrary, captured
-from kcache.tools.tool import Features, Product, Terms
+from kcache.tools.tool import Features, RunOptions, ToolOutput
 from kcache.util import text
 from kcache.util.errors import InternalError
 
-_MISHAP = re.compile(r"(?i)out of memory|memory allocation fail|bad_alloc|thread ?pool")
+_TRANSIENT_ERROR = re.compile(r"(?i)out of memory|memory allocation fail|bad_alloc|thread ?pool")
 _MOST_OPEN_LINKS = 8
 
 _Input = tuple[str, str | None, bytes]  # its kind, its name and its bytes
@@ -35,7 +35,7 @@ _Input = tuple[str, str | None, bytes]  # its kind, its name and its bytes
 class _OpenLink:
     """A link that has had some of its inputs."""
 
-    link: Link
+    link: LinkHandle
     chain: str = ""
     steps: list[str] = field(default_factory=list)  # from the first PTX on, while all is silent
     is_silent: bool = True  # whether it has been so since the first PTX
@@ -62,25 +62,25 @@ class LinkRunner:
         self._major_version = library_identity.release(compiler.identity)[0]
         self._open: dict[str, _OpenLink] = {}  # by session, the latest last
 
-    def run(self, job: Job, terms: Terms) -> Product:
-        trace = Trace(job.site, terms.stand_ins)
-        given = list(_contents(job, replay := Replay(job.site, trace.snapshot), trace))
+    def run(self, job: Job, run_options: RunOptions) -> ToolOutput:
+        trace = Trace(job.context, run_options.substitutes)
+        given = list(_contents(job, replay := Replay(job.context, trace.snapshot), trace))
         if job.request.emit == targets.ADDED:
-            outputs = {targets.ADDED: self._try_step(job.request, given, terms.session)}
-            product = Product(outputs, Includes())
+            outputs = {targets.ADDED: self._try_step(job.request, given, run_options.session)}
+            output = ToolOutput(outputs, Includes())
         else:
-            product = self._link(job, given, terms.session)
-        record = Record(trace, job.request, replay)
+            output = self._link(job, given, run_options.session)
+        recorder = LookupRecorder(trace, job.request, replay)
         for each in inputs.read(job.request.source):
             if each.is_file and each.name:
-                record.ask("search", SOURCE, each.name)
-        record.follow()
-        includes, copies = record.finish()
-        has_files = job.site.client and job.site.search
-        if has_files and (product.log or product.stdout or product.stderr):
-            includes = conditions.added(includes, [f"{conditions.SHOWN}files"], job.site)
+                recorder.ask("search", SOURCE, each.name)
+        recorder.follow()
+        includes, copies = recorder.finish()
+        has_files = job.context.client and job.context.search
+        if has_files and (output.log or output.stdout or output.stderr):
+            includes = conditions.added(includes, [f"{conditions.SHOWN}files"], job.context)
         unset = self._library.unset_variables()
-        return product._replace(includes=includes, copies=copies, unset_variables=unset)
+        return output._replace(includes=includes, copies=copies, unset_variables=unset)
 
     def _resumed(self, session: str, chain_so_far: str) -> _OpenLink | None:
         found = self._open.pop(session, None)
@@ -90,7 +90,7 @@ class LinkRunner:
         return found
 
     def _new(self) -> _OpenLink:
-        return _OpenLink(Link(self._library.functions, self._major_version))
+        return _OpenLink(LinkHandle(self._library.functions, self._major_version))
 
     def _try_step(self, request: Request, given: list[_Input], session: str) -> bytes:
         """Add inputs to the link whose chain so far is the request's only path, if it has one."""
@@ -113,7 +113,7 @@ class LinkRunner:
             self._open.pop(oldest).link.destroy()
         return chain.SILENT
 
-    def _link(self, job: Job, given: list[_Input], session: str) -> Product:
+    def _link(self, job: Job, given: list[_Input], session: str) -> ToolOutput:
         resumed = self._resumed(session, chain.extended("", given))
         work, failure, printed = resumed or self._new(), "", ("", "")
         try:
@@ -131,12 +131,12 @@ class LinkRunner:
         log = text.decode(logs).replace("\0", "")
         if not failure and job.request.emit not in outputs:
             failure = f"nvJitLink made no {job.request.emit}"
-        if failure and _MISHAP.search(log):
+        if failure and _TRANSIENT_ERROR.search(log):
             raise InternalError(f"{job.name} failed to link", log)
         if work.steps:
             outputs[chain.STEPS] = "\n".join(work.steps).encode()
-        product = Product({} if failure else outputs, None, log=log or failure)
-        return product._replace(stdout=printed[0], stderr=printed[1], earlier_seconds=work.seconds)
+        output = ToolOutput({} if failure else outputs, None, log=log or failure)
+        return output._replace(stdout=printed[0], stderr=printed[1], earlier_seconds=work.seconds)
 
 
 def _options(request: Request) -> list[str]:
@@ -153,4 +153,4 @@ def _contents(job: Job, replay: Replay, trace: Trace) -> Iterator[_Input]:
         trace.read.add(path)
         if not (file := trace.files.get(path)) or trace.problem():
             raise InternalError(f"{job.name} failed to link", f"can't read {name}")
-        yield kind, job.site.spelled(path) if job.site.client else name, file.raw
+        yield kind, job.context.spelled(path) if job.context.client else name, file.raw

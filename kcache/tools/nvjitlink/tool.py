@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from kcache.model import targets
 from kcache.model.entry import Entry
-from kcache.model.request import Compiler, Job, Request, Site
+from kcache.model.request import Compiler, IncludeContext, Job, Request
 from kcache.tools import library_identity, ptxas
 from kcache.tools.includes.replay import Read, Replay
 from kcache.tools.nvjitlink import chain, inputs
@@ -61,18 +61,20 @@ class LinkTool:
             raise UsageError(f"with these options nvJitLink makes no {call.emit}")
         binaries = tuple((name, call.binaries[name]) for name in names)
         request = Request(call.source, options, call.arch, call.emit, binaries=binaries)
-        return Job(request, call.site._replace(cwd="", tool=NAME), call.name, call.compiler)
+        return Job(request, call.context._replace(cwd="", tool=NAME), call.name, call.compiler)
 
     def needs_linking(self, request: Request) -> bool:
         return "-r" in request.options or request.emit == targets.ADDED
 
-    def replay(self, compiler: Compiler, site: Site, read: Read, read_once: Read) -> Replay:
-        return Replay(site, read, on_trust=bool(compiler.missing))
+    def replay(
+        self, compiler: Compiler, context: IncludeContext, read: Read, read_once: Read
+    ) -> Replay:
+        return Replay(context, read, on_trust=bool(compiler.missing))
 
     def cost(self, job: Job) -> Cost:
         return Cost(0.3 if "-lto" in job.request.options else 0.02)
 
-    def doubt(self, entry: Entry, job: Job) -> str:
+    def legacy_fault(self, entry: Entry, job: Job) -> str:
         return ""
 
     def companions(self, entry: Entry) -> Sequence[Entry]:

@@ -2,7 +2,7 @@
 
 import re
 
-from kcache.tools.nvrtc.session import Result
+from kcache.tools.nvrtc.session import CompileResult
 from kcache.util import text
 from kcache.util.errors import UsageError
 
@@ -31,7 +31,7 @@ _PACKAGES = (
 )
 
 
-def for_refusal(result: Result, compiler: str) -> str:
+def for_compile_error(result: CompileResult, compiler: str) -> str:
     """Empty if there is nothing to add to the compiler's log."""
     for path in sorted(result.trace.read):
         try:

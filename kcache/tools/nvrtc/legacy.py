@@ -26,7 +26,7 @@ class _Facts(NamedTuple):
     is_cleared: bool
     has_name: bool
     has_include_next: bool
-    has_twins: bool
+    has_linked_headers: bool
     own_paths: tuple[str, ...]
     asked_by_source: frozenset[str]  # the spellings of the lookups beside it
     hides_a_lookup: bool  # a header names one that was read already, and no lookup says so
@@ -44,7 +44,7 @@ def _facts(inputs: Inputs) -> _Facts:
         includes.condition("checked") is not None,
         includes.condition("name") is not None,
         any("include_next" in copy.text for copy in copies.values()),
-        any(header.twin != number for number, header in enumerate(includes.headers)),
+        any(header.same_file != number for number, header in enumerate(includes.headers)),
         own_paths,
         frozenset(lookup.spelling for lookup in beside if lookup.origin == SOURCE),
         _names_any(unasked, own_paths),
@@ -56,7 +56,7 @@ def _names_any(spellings: set[str], paths: tuple[str, ...]) -> bool:
     return any(path.endswith(f"/{spelling}") for spelling in spellings for path in paths)
 
 
-def _doubt(facts: _Facts, request: Request, binary: bytes, compiler: str, pch: bool) -> str:
+def _fault(facts: _Facts, request: Request, binary: bytes, compiler: str, pch: bool) -> str:
     in_memory = dict(request.headers)
     stated = _STATED_VERSION.match(binary, max(0, binary.find(b"Cuda compilation tools")))
     if facts.has_include_next:
@@ -64,7 +64,7 @@ def _doubt(facts: _Facts, request: Request, binary: bytes, compiler: str, pch: b
     named = set(_QUOTED_NAME.findall(request.source)) if facts.own_paths else set()
     if facts.hides_a_lookup or _names_any(named - facts.asked_by_source, facts.own_paths):
         return "a header that is included twice"
-    if facts.has_twins and pch:
+    if facts.has_linked_headers and pch:
         return "a linked header that was precompiled"
     if in_memory.keys() & options.values(request.options, "--pre-include"):
         return "a pre-included header in memory"
@@ -79,7 +79,7 @@ def cleared(inputs: Inputs, binary: bytes, compiler: str) -> Includes:
     """A new entry's includes, marked if its key could be that of an entry under doubt."""
     is_strict = any(map(_MAKES_177_AN_ERROR.match, inputs.request.options))
     # As if precompiled, because an entry has the same key either way.
-    if is_strict or _doubt(_facts(inputs), inputs.request, binary, compiler, pch=True):
+    if is_strict or _fault(_facts(inputs), inputs.request, binary, compiler, pch=True):
         return inputs.includes.with_condition("checked")
     return inputs.includes
 
@@ -95,25 +95,27 @@ def _facts_of(entry: Entry) -> _Facts:
 
 def _shows_a_rewrite(entry: Entry, job: Job, facts: _Facts) -> str:
     """Both releases made paths absolute, added a folder, and named the source with a `#line`."""
-    built, site = entry.built.site, job.site
-    if entry.refused and "open source file" in entry.log and not site.search:
+    built, context = entry.built.context, job.context
+    if entry.failed and "open source file" in entry.log and not context.search:
         return "the wording of a missing header"
     if any(_MAKES_177_AN_ERROR.match(option) for option in job.request.options):
-        return "" if entry.refused or site.is_renamed else "a warning that is an error"
-    if not (facts.own_paths and (site.client or site.spelled_from)):
+        return "" if entry.failed or context.is_renamed else "a warning that is an error"
+    if not (facts.own_paths and (context.client or context.spelled_from)):
         return ""
     from kcache.tools.binaries import holds_text
 
-    as_called = (relocated(f"{path}(", built, site)[:-1] for path in facts.own_paths)
+    as_called = (relocated(f"{path}(", built, context)[:-1] for path in facts.own_paths)
     respelled = [old for old, new in zip(facts.own_paths, as_called, strict=True) if old != new]
-    if facts.asks_for_a_path and (respelled or site.shown_origin != built.origin):
+    if facts.asks_for_a_path and (respelled or context.shown_origin != built.origin):
         return "the path in `__FILE__`"
     code = entry.output("ptx") or entry.binary
-    is_held = site.client and not job.request.paths and any(holds_text(code, p) for p in respelled)
+    is_held = (
+        context.client and not job.request.paths and any(holds_text(code, p) for p in respelled)
+    )
     return "the path of a header" if is_held else ""
 
 
-def about(entry: Entry, job: Job) -> str:
+def known_fault(entry: Entry, job: Job) -> str:
     """What may be wrong with an entry of this job's request. Empty if nothing is."""
     if not entry.is_legacy:
         return ""
@@ -123,9 +125,9 @@ def about(entry: Entry, job: Job) -> str:
     if options.is_relocatable(request.options, request.emit) and not facts.has_name:
         from kcache.tools.binaries import holds_source_name
 
-        names = {os.path.basename(site.origin) for site in (entry.built.site, job.site)}
+        names = {os.path.basename(context.origin) for context in (entry.built.context, job.context)}
         if len(names) > 1 and holds_source_name(entry.binary, entry.emit):
             return "the file's name in its symbols"
-    if facts.is_cleared or entry.built.site.stamps:  # release 0.1.0 wrote neither
+    if facts.is_cleared or entry.built.context.versions:  # release 0.1.0 wrote neither
         return ""
-    return _doubt(facts, request, entry.binary, entry.compiler, entry.built.pch)
+    return _fault(facts, request, entry.binary, entry.compiler, entry.built.pch)

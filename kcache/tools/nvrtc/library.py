@@ -12,20 +12,20 @@ from kcache.tools import elf
 from kcache.util import text
 
 _OUTPUTS = {"cubin": "CUBIN", targets.BOTH: "CUBIN", "ptx": "PTX", "ltoir": "LTOIR"}
-_REFUSALS = (5, 6)  # NVRTC_ERROR_INVALID_OPTION and NVRTC_ERROR_COMPILATION
+_SOURCE_ERRORS = (5, 6)  # NVRTC_ERROR_INVALID_OPTION and NVRTC_ERROR_COMPILATION
 # Some of NVRTC's phases report their own troubles as errors in the kernel.
-_MISHAP = re.compile(
+_TRANSIENT_ERROR = re.compile(
     r"(?im)^\S.*(out of memory|memory allocation fail|bad_alloc|internal (compiler )?error)"
 )
 
 
-class Compiled(NamedTuple):
+class NvrtcOutput(NamedTuple):
     """What NVRTC gave for one program."""
 
     binary: bytes | None  # None if it failed
     lowered_names: dict[str, str]
     log: str
-    is_refused: bool = False  # it failed for what it was given, and not for how things were
+    has_source_error: bool = False  # it failed for what it was given, and not for how things were
     ptx: bytes = b""  # if it was asked for beside a cubin
 
 
@@ -64,14 +64,14 @@ class Nvrtc:
         emit: str,
         name_expressions: Sequence[str] = (),
         headers: Sequence[tuple[str, str]] = (),
-    ) -> Compiled:
+    ) -> NvrtcOutput:
         library, program = self.library, ctypes.c_void_p()
         names, texts = _strings([name for name, _ in headers]), _strings([t for _, t in headers])
         status = library.nvrtcCreateProgram(
             ctypes.byref(program), text.encode(source), text.encode(name), len(names), texts, names
         )
         if status:
-            return Compiled(None, {}, library.nvrtcGetErrorString(status).decode())
+            return NvrtcOutput(None, {}, library.nvrtcGetErrorString(status).decode())
         try:
             for expression in name_expressions:
                 library.nvrtcAddNameExpression(program, text.encode(expression))
@@ -81,12 +81,14 @@ class Nvrtc:
             log = log if emit == targets.BOTH else log.rstrip("\0")
             if status:
                 log = log or library.nvrtcGetErrorString(status).decode()
-                return Compiled(None, {}, log, status in _REFUSALS and not _MISHAP.search(log))
+                return NvrtcOutput(
+                    None, {}, log, status in _SOURCE_ERRORS and not _TRANSIENT_ERROR.search(log)
+                )
             lowered = {name: self._lowered(program, name) for name in name_expressions}
             binary = self._output(program, _OUTPUTS[emit])
             binary = binary.rstrip(b"\0") if emit == "ptx" else binary
             ptx = self._output(program, "PTX").rstrip(b"\0") if emit == targets.BOTH else b""
-            return Compiled(binary, lowered, log, ptx=ptx)
+            return NvrtcOutput(binary, lowered, log, ptx=ptx)
         finally:
             library.nvrtcDestroyProgram(ctypes.byref(program))
 

@@ -5,11 +5,11 @@ import re
 from collections.abc import Iterator, Mapping
 
 from kcache.model.entry import SOURCE, Copy, Includes, Inputs
-from kcache.model.request import Request, Site
+from kcache.model.request import IncludeContext, Request
 from kcache.tools.binaries import holds_source_name, holds_text
 from kcache.tools.includes.conditions import SHOWN
-from kcache.tools.includes.derivation import Record
-from kcache.tools.includes.replay import File, Replay
+from kcache.tools.includes.derivation import LookupRecorder
+from kcache.tools.includes.replay import HeaderFile, Replay
 from kcache.tools.includes.trace import Trace
 from kcache.tools.nvrtc import options
 from kcache.util import text
@@ -17,23 +17,23 @@ from kcache.util import text
 
 def derive(trace: Trace, request: Request) -> tuple[Includes, dict[int, Copy]]:
     """The includes of a compile, and copies of the user's headers among them."""
-    record = Record(trace, request, Replay(trace.site, trace.snapshot))
+    recorder = LookupRecorder(trace, request, Replay(trace.context, trace.snapshot))
     for spelling in map(text.to_path, options.values(request.options, "--pre-include")):
-        record.ask("absolute" if spelling.startswith("/") else "first", SOURCE, spelling)
-        record.explained.add(os.path.join(os.getcwd(), spelling))  # NVRTC tries this path too
-    named = record.absolute_names()
-    named |= trace.absolute - record.replay.seen.keys() - set(map(trace.in_cwd, trace.relative))
+        recorder.ask("absolute" if spelling.startswith("/") else "first", SOURCE, spelling)
+        recorder.explained.add(os.path.join(os.getcwd(), spelling))  # NVRTC tries this path too
+    named = recorder.absolute_names()
+    named |= trace.absolute - recorder.replay.seen.keys() - set(map(trace.in_cwd, trace.relative))
     for spelling in sorted(trace.searched):
-        record.ask("search", SOURCE, spelling)
+        recorder.ask("search", SOURCE, spelling)
     if request.headers or not all(map(options.is_recordable, request.options)):
         for spelling in sorted(trace.relative):
-            record.ask("cwd", SOURCE, spelling)
+            recorder.ask("cwd", SOURCE, spelling)
     for path in sorted(named):
-        record.ask("absolute", SOURCE, path)
-    record.follow()
+        recorder.ask("absolute", SOURCE, path)
+    recorder.follow()
     if any(o.startswith("-Xcudafe") and not options.is_recordable(o) for o in request.options):
-        record.tie_to_site()  # such an option may add folders
-    return record.finish()
+        recorder.tie_to_context()  # such an option may add folders
+    return recorder.finish()
 
 
 # Code may compute with a path, and then nothing of it is left to see in the binary.
@@ -46,7 +46,9 @@ _OF_A_TOOLKIT = re.compile(r"(cub|thrust|cuda|cupy|crt|nv|cooperative_groups)[/_
 _NEVER_USED = re.compile(r"(was declared but never referenced|was set but never used)")
 
 
-def condition_kinds(inputs: Inputs, site: Site, code: bytes, log: str) -> Iterator[str]:
+def condition_kinds(
+    inputs: Inputs, context: IncludeContext, code: bytes, log: str
+) -> Iterator[str]:
     """Yield their kinds. `code` is PTX if there is any, and else the binary."""
     request, _, copies = inputs
     texts = [request.source, *request.options, *dict(request.headers).values()]
@@ -61,15 +63,15 @@ def condition_kinds(inputs: Inputs, site: Site, code: bytes, log: str) -> Iterat
         code, request.emit
     ):
         yield "name"
-    if site.is_renamed or _NEVER_USED.search(log):
+    if context.is_renamed or _NEVER_USED.search(log):
         yield "renamed"
     if "open source file" in log:  # which is worded otherwise if there is no folder to search
         yield "has folders"
     if request.emit == "cubin":
         return  # no program that calls NVRTC itself asks for this alone
     is_opaque = request.emit == "ltoir" or bool(request.paths)
-    if is_opaque or holds_text(code, site.called):
-        yield "called" if site.client else f"{SHOWN}called"
+    if is_opaque or holds_text(code, context.called):
+        yield "called" if context.client else f"{SHOWN}called"
     if request.paths:
         yield from (f"{SHOWN}source name", f"{SHOWN}working directory")
     if holds_source_name(code, request.emit):
@@ -79,7 +81,7 @@ def condition_kinds(inputs: Inputs, site: Site, code: bytes, log: str) -> Iterat
 
 
 def condition_kinds_for_packages(
-    headers: Mapping[str, File], request: Request, code: bytes
+    headers: Mapping[str, HeaderFile], request: Request, code: bytes
 ) -> Iterator[str]:
     """Yield the conditions that the headers of installed packages call for. Each is by its name."""
     for name, file in headers.items():
@@ -93,9 +95,9 @@ def condition_kinds_for_packages(
             yield f"{SHOWN}package folders"
 
 
-def includes_itself(inputs: Inputs, site: Site) -> bool:
+def includes_itself(inputs: Inputs, context: IncludeContext) -> bool:
     """Whether the source may have found itself in memory under its name, which leaves no trace."""
     request, _, copies = inputs
-    quoted = re.compile(rf'[<"/]{re.escape(os.path.basename(site.origin))}[>"]')
+    quoted = re.compile(rf'[<"/]{re.escape(os.path.basename(context.origin))}[>"]')
     texts = [request.source, *request.options, *(copy.text for copy in copies.values())]
-    return not site.shown_origin.startswith("/") and any(map(quoted.search, texts))
+    return not context.shown_origin.startswith("/") and any(map(quoted.search, texts))

@@ -5,18 +5,18 @@ import re
 from kcache.model.entry import Inputs
 from kcache.model.request import Compiler, Job
 from kcache.tools.includes import conditions
-from kcache.tools.includes.replay import File
+from kcache.tools.includes.replay import HeaderFile
 from kcache.tools.includes.trace import Trace
 from kcache.tools.nvrtc import advice, legacy, lookups, options
 from kcache.tools.nvrtc.library import Nvrtc
 from kcache.tools.nvrtc.lookups import derive
-from kcache.tools.nvrtc.pch.cache import Shelf
+from kcache.tools.nvrtc.pch.cache import PchCache
 from kcache.tools.nvrtc.pch.heap import Heap
 from kcache.tools.nvrtc.self_test import tracking_works
-from kcache.tools.nvrtc.session import Result, Session
+from kcache.tools.nvrtc.session import CompileResult, TracedNvrtc
 from kcache.tools.observed_library import ObservedLibrary
 from kcache.tools.source_paths import line_directive
-from kcache.tools.tool import Features, Product, Terms
+from kcache.tools.tool import Features, RunOptions, ToolOutput
 from kcache.util.errors import (
     InternalError,
     NoCompilerError,
@@ -37,34 +37,36 @@ class NvrtcRunner:
             nvrtc = Nvrtc(self._library.functions, compiler.path, compiler.builtins)
         except OSError as error:
             raise NoCompilerError(f"can't load {compiler.path}: {error}") from None
-        self._session = Session(nvrtc, scratch)
-        self._shelf = Shelf(self._session, compiler, scratch)
+        self._session = TracedNvrtc(nvrtc, scratch)
+        self._pch_cache = PchCache(self._session, compiler, scratch)
         self._heap = Heap(self._session.nvrtc)
         tracks = tracking_works(self._session)
         self.features = Features(
             self._session.nvrtc.capabilities(), tracks, tracks and self._heap.reserve()
         )
 
-    def run(self, job: Job, terms: Terms) -> Product:
+    def run(self, job: Job, run_options: RunOptions) -> ToolOutput:
         request, fast = job.request, None
-        if terms.precompile and self.features.has_pch:
-            kept = terms.kept if self._heap.is_at_its_address else None
-            fast = self._shelf.compile(job, terms._replace(kept=kept))
-        source = line_directive(job.site) + request.source
-        result = fast or self._session.compile(request, source, Trace(job.site, terms.stand_ins))
+        if run_options.precompile and self.features.has_pch:
+            pch_folder = run_options.pch_folder if self._heap.is_at_its_address else None
+            fast = self._pch_cache.compile(job, run_options._replace(pch_folder=pch_folder))
+        source = line_directive(job.context) + request.source
+        result = fast or self._session.compile(
+            request, source, Trace(job.context, run_options.substitutes)
+        )
         self._raise_unless_answered(job, result)
-        if result.log and result.trace.searched and not job.site.search:
+        if result.log and result.trace.searched and not job.context.search:
             # NVRTC words some messages otherwise when it has no folder at all, not even the beacon.
-            trace = Trace(job.site, terms.stand_ins, files=dict(result.trace.files))
-            plain = self._session.compile(request, source, trace, has_beacon=False)
+            trace = Trace(job.context, run_options.substitutes, files=dict(result.trace.files))
+            plain = self._session.compile(request, source, trace, has_sentinel=False)
             result = result._replace(log=plain.log)
         binary = result.binary or b""
-        product = Product(
+        output = ToolOutput(
             {kind: data for kind, data in [("ptx", result.ptx), (request.emit, binary)] if data},
             includes=None,
             lowered_names=result.lowered_names,
             log=result.log,
-            report=result.report if binary else advice.for_refusal(result, job.compiler.name),
+            report=result.report if binary else advice.for_compile_error(result, job.compiler.name),
             precompiled=bool(fast),
             stdout=result.stdout,
             stderr=result.stderr,
@@ -73,27 +75,27 @@ class NvrtcRunner:
         # An option that kcache does not know may clash with those that it adds.
         is_sure = binary or all(map(options.is_recordable, request.options))
         if not (self.features.tracks_includes and result.trace.reliable and is_sure):
-            return product
+            return output
         includes, copies = derive(result.trace, request)
         inputs, code = Inputs(request, includes, copies), result.ptx or binary
-        kinds = [*lookups.condition_kinds(inputs, job.site, code, result.log)]
+        kinds = [*lookups.condition_kinds(inputs, job.context, code, result.log)]
         kinds += sorted(
             set(lookups.condition_kinds_for_packages(_package_headers(result.trace), request, code))
         )
-        if lookups.includes_itself(inputs, job.site):
+        if lookups.includes_itself(inputs, job.context):
             kinds.append("source name")
-        inputs = inputs._replace(includes=conditions.added(includes, kinds, job.site))
+        inputs = inputs._replace(includes=conditions.added(includes, kinds, job.context))
         includes = legacy.cleared(inputs, binary, job.compiler.identity)
-        return product._replace(includes=includes, copies=copies)
+        return output._replace(includes=includes, copies=copies)
 
-    def _raise_unless_answered(self, job: Job, result: Result) -> None:
+    def _raise_unless_answered(self, job: Job, result: CompileResult) -> None:
         failed = f"{job.name} failed to compile"
         if problem := result.trace.problem():
             raise InternalError(failed, problem)
         if result.binary is None and _REFUSED_TARGET.search(result.log):
             known = self.features.capabilities
             raise UnknownTargetError.of(job.compiler.name, job.request.arch, known)
-        if result.binary is None and not result.is_refused:
+        if result.binary is None and not result.has_source_error:
             raise InternalError(failed, result.log)
         if result.binary == b"":
             raise InternalError(
@@ -102,9 +104,9 @@ class NvrtcRunner:
             )
 
 
-def _package_headers(trace: Trace) -> dict[str, File]:
+def _package_headers(trace: Trace) -> dict[str, HeaderFile]:
     """Return the headers that were read from installed packages, by their names in those."""
-    folders = sorted((f"{folder}/" for folder in trace.site.packages), key=len)  # nearest last
+    folders = sorted((f"{folder}/" for folder in trace.context.packages), key=len)  # nearest last
     return {
         path.removeprefix(homes[-1]): file
         for path in trace.read

@@ -3,10 +3,10 @@
 import os
 
 from kcache.model.entry import ABSENT
-from kcache.model.request import Request, Site
+from kcache.model.request import IncludeContext, Request
 from kcache.tools.includes.trace import Trace
 from kcache.tools.nvrtc.lookups import derive
-from kcache.tools.nvrtc.session import Session
+from kcache.tools.nvrtc.session import TracedNvrtc
 
 # These files stand in for the headers, so that a check needs no room on any disk.
 SHIPPED = f"{os.path.dirname(__file__)}/self_test_headers"
@@ -28,9 +28,9 @@ _EXPECTED = {
 }
 
 
-def tracking_works(session: Session) -> bool:
-    stand_ins = {path: f"{SHIPPED}/{os.path.basename(path)}" for path in _FILES}
-    trace = Trace(Site("/check/src/check.cu", ("/check/inc",)), stand_ins)
+def tracking_works(session: TracedNvrtc) -> bool:
+    substitutes = {path: f"{SHIPPED}/{os.path.basename(path)}" for path in _FILES}
+    trace = Trace(IncludeContext("/check/src/check.cu", ("/check/inc",)), substitutes)
     request = Request("", (), f"compute_{session.nvrtc.capabilities()[-1]}", "ptx")
     if session.compile(request, _SOURCE, trace).binary is None:
         return False

@@ -7,10 +7,10 @@ from typing import NamedTuple
 from kcache.model import targets
 from kcache.model.request import NO_FOLDER, Request
 from kcache.tools import ptxas
-from kcache.tools.includes.trace import BEACON, Trace
+from kcache.tools.includes.trace import SENTINEL_FOLDER, Trace
 from kcache.tools.nvrtc import options as nvrtc_options
 from kcache.tools.nvrtc.library import Nvrtc
-from kcache.tools.nvrtc.tracer import Tracer
+from kcache.tools.nvrtc.tracer import NvrtcTracer
 from kcache.tools.observed_library import captured
 from kcache.util import text
 
@@ -18,7 +18,7 @@ from kcache.util import text
 _QUIET = ("--pch-messages=false", "--diag-suppress=20283")
 
 
-class Result(NamedTuple):
+class CompileResult(NamedTuple):
     """One compile, with what it asked of the file system."""
 
     binary: bytes | None  # None if it failed
@@ -26,20 +26,20 @@ class Result(NamedTuple):
     log: str  # as the user's options alone would give it
     report: str
     trace: Trace
-    is_refused: bool
+    has_source_error: bool
     ptx: bytes = b""  # if it was asked for beside a cubin
     stdout: str = ""
     stderr: str = ""
 
 
-class Session:
+class TracedNvrtc:
     """Compiles one request at a time, and traces each."""
 
     def __init__(self, nvrtc: Nvrtc, scratch: str) -> None:
         self.nvrtc = nvrtc
-        self._tracer: Tracer | None = None
+        self._tracer: NvrtcTracer | None = None
         with suppress(OSError):  # the self-check then fails
-            self._tracer = Tracer(self.nvrtc, scratch)
+            self._tracer = NvrtcTracer(self.nvrtc, scratch)
 
     def compile(
         self,
@@ -48,23 +48,25 @@ class Session:
         trace: Trace,
         create: int | None = None,
         use: int | None = None,
-        has_beacon: bool = True,
-    ) -> Result:
+        has_sentinel: bool = True,
+    ) -> CompileResult:
         """`create` and `use` are descriptors of a precompiled header, which nobody can swap."""
-        site, header = trace.site, f"/proc/self/fd/{use if create is None else create}"
-        folders = [BEACON] if has_beacon else []
-        options = [f"-I{text.from_path(site.spelled(each))}" for each in (*folders, *site.search)]
+        context, header = trace.context, f"/proc/self/fd/{use if create is None else create}"
+        folders = [SENTINEL_FOLDER] if has_sentinel else []
+        options = [
+            f"-I{text.from_path(context.spelled(each))}" for each in (*folders, *context.search)
+        ]
         options += self._options(request)
         if (create, use) != (None, None):
             options += [f"--{'use' if create is None else 'create'}-pch={header}", *_QUIET]
         trace.may_search_cwd = bool(request.headers) or nvrtc_options.may_use_cwd(request.options)
         if self._tracer:
             self._tracer.start(trace, header.encode())
-        _enter(site.spelled_from or site.cwd)
+        _enter(context.spelled_from or context.cwd)
         # A short name would start a search in the working directory, and could include itself.
-        name = site.origin if site.origin.startswith(NO_FOLDER) else site.shown_origin
+        name = context.origin if context.origin.startswith(NO_FOLDER) else context.shown_origin
         with captured(1) as stdout, captured(2) as stderr:
-            binary, lowered_names, log, is_refused, ptx = self.nvrtc.compile(
+            binary, lowered_names, log, has_source_error, ptx = self.nvrtc.compile(
                 source,
                 text.from_path(name),
                 options,
@@ -77,7 +79,9 @@ class Session:
             self._tracer.finish()
         log, report = ptxas.split_off_report(log, request.options)
         log = log.replace(f"{NO_FOLDER}/", "")
-        return Result(binary, lowered_names, log, report, trace, is_refused, ptx, *printed)
+        return CompileResult(
+            binary, lowered_names, log, report, trace, has_source_error, ptx, *printed
+        )
 
     def _options(self, request: Request) -> list[str]:
         options = list(request.options)

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 
 from kcache.model.entry import Entry
-from kcache.model.request import NO_FOLDER, Compiler, Job, Request, Site, digest_of
+from kcache.model.request import NO_FOLDER, Compiler, IncludeContext, Job, Request, digest_of
 from kcache.tools import library_identity
 from kcache.tools.includes.replay import Read, Replay
 from kcache.tools.nvrtc import legacy, options
@@ -41,16 +41,18 @@ class NvrtcTool:
     def needs_linking(self, request: Request) -> bool:
         return options.is_relocatable(request.options, request.emit)
 
-    def replay(self, compiler: Compiler, site: Site, read: Read, read_once: Read) -> Replay:
-        return Replay(site, read, on_trust=bool(compiler.missing))
+    def replay(
+        self, compiler: Compiler, context: IncludeContext, read: Read, read_once: Read
+    ) -> Replay:
+        return Replay(context, read, on_trust=bool(compiler.missing))
 
     def cost(self, job: Job) -> Cost:
         from kcache.tools.nvrtc.pch import leading_includes
 
         return leading_includes.cost(job)
 
-    def doubt(self, entry: Entry, job: Job) -> str:
-        return legacy.about(entry, job)
+    def legacy_fault(self, entry: Entry, job: Job) -> str:
+        return legacy.known_fault(entry, job)
 
     def companions(self, entry: Entry) -> Sequence[Entry]:
         return ()
@@ -75,29 +77,33 @@ def _canonical_job(call: Call) -> Job:
         raise UsageError("NVRTC takes no binary input")
     expressions = tuple(sorted(set(call.name_expressions)))
     _check_text(*expressions, *call.headers)
-    canonical, site = _options_and_site(tuple(call.options), call.emit, call.site, bool(in_memory))
-    site = site._replace(line=line) if line else site
-    if options.is_relocatable(canonical, call.emit) and not (site.file or site.name):
+    canonical, context = _options_and_context(
+        tuple(call.options), call.emit, call.context, bool(in_memory)
+    )
+    context = context._replace(line=line) if line else context
+    if options.is_relocatable(canonical, call.emit) and not (context.file or context.name):
         # Modules that are linked together need names of their own.
         unique = digest_of(("name", part) for part in (source, *canonical))[:16]
-        site = site._replace(name=f"{NO_FOLDER}/{unique}.cu")
+        context = context._replace(name=f"{NO_FOLDER}/{unique}.cu")
     debug = options.embeds_paths(canonical)
-    paths = (site.file or site.name, site.line, site.cwd, *site.search) if debug else ()
+    paths = (
+        (context.file or context.name, context.line, context.cwd, *context.search) if debug else ()
+    )
     request = Request(source, canonical, call.arch, call.emit, expressions, tuple(in_memory), paths)
-    return Job(request, site, name, call.compiler, call.hints)
+    return Job(request, context, name, call.compiler, call.hints)
 
 
 @lru_cache(64)  # a program's kernels mostly have the same ones
-def _options_and_site(
-    given: tuple[str, ...], emit: str, site: Site, has_headers_in_memory: bool
-) -> tuple[tuple[str, ...], Site]:
+def _options_and_context(
+    given: tuple[str, ...], emit: str, context: IncludeContext, has_headers_in_memory: bool
+) -> tuple[tuple[str, ...], IncludeContext]:
     canonical = options.parse(given).options
-    _check_text(*canonical, site.origin, site.cwd, site.line, *site.search)
+    _check_text(*canonical, context.origin, context.cwd, context.line, *context.search)
     if emit == "ltoir":  # which implies this option
         canonical = tuple(option for option in canonical if option != options.LTO)
-    is_named_below_cwd = site.name.startswith(f"{site.cwd}/")
+    is_named_below_cwd = context.name.startswith(f"{context.cwd}/")
     uses_cwd = has_headers_in_memory or is_named_below_cwd or options.may_use_cwd(canonical)
-    return canonical, site if uses_cwd else site._replace(cwd="")
+    return canonical, context if uses_cwd else context._replace(cwd="")
 
 
 def _check_text(*words: str) -> None:

@@ -12,8 +12,8 @@ from ctypes import CFUNCTYPE, c_char_p, c_int, c_long, c_size_t, c_void_p
 from functools import partial
 from typing import Any
 
-from kcache.model.request import Site
-from kcache.tools.includes.trace import BEACON, Trace
+from kcache.model.request import IncludeContext
+from kcache.tools.includes.trace import SENTINEL_FOLDER, Trace
 from kcache.tools.nvrtc.library import Nvrtc, interpose, libc
 from kcache.util import text
 
@@ -21,12 +21,12 @@ _STATUS_BYTES = 120  # of a `struct stat`: all its fields, on x86-64 and on AArc
 _LOCKING_BY_CALLER = 2
 
 
-class Tracer:
+class NvrtcTracer:
     """Install once for a library, then call `start` before each compile and `finish` after it."""
 
     def __init__(self, nvrtc: Nvrtc, scratch: str) -> None:
         self._scratch = os.fsencode(f"{scratch}/")
-        self.start(Trace(Site()))
+        self.start(Trace(IncludeContext()))
         for function in (libc.fopen, libc.fmemopen):
             function.restype = c_void_p
         self._set_locking = getattr(libc, "__fsetlocking", None)
@@ -80,7 +80,7 @@ class Tracer:
             if name == self._precompiled or name.startswith(self._scratch):
                 return real(*version, name, c_void_p(buffer))
             path, status = self._trace.located(name), b""
-            if not path.startswith(BEACON):
+            if not path.startswith(SENTINEL_FOLDER):
                 real_path = os.fsencode(self._trace.real_path(path))
                 if real(*version, real_path, c_void_p(buffer)) == 0:
                     status = ctypes.string_at(buffer, _STATUS_BYTES)
@@ -94,14 +94,14 @@ class Tracer:
             return -1
         ctypes.memmove(buffer, status, _STATUS_BYTES)
         # A guarded header that NVRTC knows by its inode is never opened again.
-        if path != trace.site.origin and trace.snapshot(path):
+        if path != trace.context.origin and trace.snapshot(path):
             self._note(path)
         return 0
 
     def _open(self, name: bytes, mode: bytes) -> int | None:
         trace = self._trace
         if name == self._precompiled and mode.startswith(b"w"):
-            trace.at_header_stop = trace.continued(trace.site)
+            trace.at_header_stop = trace.continued(trace.context)
             mode = b"r+b"  # ext4 would write a file that was truncated out to disk as it is closed
         if name == self._precompiled or name.startswith(self._scratch):
             return int(libc.fopen(name, mode) or 0)
@@ -116,7 +116,7 @@ class Tracer:
             trace.absolute.add(path)
             self._last = path
         file = trace.snapshot(path)
-        if not file or path == trace.site.origin:
+        if not file or path == trace.context.origin:
             self._note(path)
         if not file:
             ctypes.set_errno(errno.ENOENT)
@@ -147,19 +147,19 @@ class Tracer:
         if path == self._last:
             return
         self._last = path
-        if path.startswith(f"{BEACON}/"):
-            spelling = path.removeprefix(f"{BEACON}/")
+        if path.startswith(f"{SENTINEL_FOLDER}/"):
+            spelling = path.removeprefix(f"{SENTINEL_FOLDER}/")
             if not spelling.endswith(".stdh") or spelling[:-5] not in trace.searched:
                 trace.searched.add(spelling)
                 self._chain = {
                     f"{folder}/{spelling}{extension}"
-                    for folder in trace.site.search
+                    for folder in trace.context.search
                     for extension in ("", ".stdh")
                 }
         elif path in self._chain:
             self._chain.discard(path)
         else:
-            trace.direct.add((next(reversed(self._streams.values()), trace.site.origin), path))
+            trace.direct.add((next(reversed(self._streams.values()), trace.context.origin), path))
 
 
 def _epoch(result: Any) -> int:

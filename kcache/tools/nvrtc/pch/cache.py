@@ -8,86 +8,88 @@ import shutil
 from contextlib import suppress
 from dataclasses import replace
 
-from kcache.model.request import Compiler, Job, Site, digest_of
+from kcache.model.request import Compiler, IncludeContext, Job, digest_of
 from kcache.tools.includes.checker import Checker
 from kcache.tools.includes.trace import Trace
 from kcache.tools.nvrtc.pch import leading_includes, pch_file
 from kcache.tools.nvrtc.pch.leading_includes import Split
-from kcache.tools.nvrtc.pch.pch_file import Header
-from kcache.tools.nvrtc.pch.self_test import Trust
-from kcache.tools.nvrtc.session import Result, Session
-from kcache.tools.pch_folder import Kept, note_use
-from kcache.tools.tool import Precompile, Terms
+from kcache.tools.nvrtc.pch.pch_file import Pch
+from kcache.tools.nvrtc.pch.self_test import PchSelfTest
+from kcache.tools.nvrtc.session import CompileResult, TracedNvrtc
+from kcache.tools.pch_folder import PchFolder, note_use
+from kcache.tools.tool import Precompile, RunOptions
 from kcache.util.locks import locked
 
 _SCRATCH_BYTES = 1 << 30
 _KEPT_OPEN = 32
 
 
-class Shelf:
+class PchCache:
     """Create it before the workers are forked. Headers that can't be kept go to `scratch`."""
 
-    def __init__(self, session: Session, compiler: Compiler, scratch: str) -> None:
+    def __init__(self, session: TracedNvrtc, compiler: Compiler, scratch: str) -> None:
         self._session = session
         self._compiler = compiler
-        self._scratch = Kept(scratch, _SCRATCH_BYTES)
+        self._scratch = PchFolder(scratch, _SCRATCH_BYTES)
         self._maker = os.urandom(8).hex()
-        self._trust = Trust(session, self._name(), scratch)
+        self._self_test = PchSelfTest(session, self._name(), scratch)
         self._checker = Checker()
-        self._open: dict[str, Header] = {}  # by name, the latest last
+        self._open: dict[str, Pch] = {}  # by name, the latest last
 
-    def compile(self, job: Job, terms: Terms) -> Result | None:
+    def compile(self, job: Job, run_options: RunOptions) -> CompileResult | None:
         """None on any doubt, so that a plain compile has the last word."""
         parts = leading_includes.split(job.request, job.hints)
         if not (group := leading_includes.group(job, parts)):
             return None
         name, result = f"{self._name(group, *job.hints.late_macros)}.pch", None
-        files = self._files(name, terms.kept)
-        header = self._header(name, job, terms.kept)
-        if not header and terms.precompile is not Precompile.IF_KEPT:
-            is_aside = terms.precompile is Precompile.ASIDE
+        files = self._files(name, run_options.pch_folder)
+        pch = self._pch(name, job, run_options.pch_folder)
+        if not pch and run_options.precompile is not Precompile.IF_CACHED:
+            is_inline = run_options.precompile is Precompile.INLINE
             # One that is made in passing has a lock of its own, since its kernel may take long.
-            lock = f"{self._scratch.folder}/{name}.{terms.precompile.name}"
-            with suppress(OSError), locked(lock, 0 if is_aside else terms.timeout) as held:
-                if held and files == self._files(name, terms.kept):
-                    header, result = self._make(name, job, parts, terms.kept, is_aside)
+            lock = f"{self._scratch.folder}/{name}.{run_options.precompile.name}"
+            with suppress(OSError), locked(lock, 0 if is_inline else run_options.timeout) as held:
+                if held and files == self._files(name, run_options.pch_folder):
+                    pch, result = self._make(name, job, parts, run_options.pch_folder, is_inline)
             # Another worker has made it. Those who waited load it side by side, without the lock.
-            header = header or self._header(name, job, terms.kept)
-        if not (header and header.is_usable) or _order_matters(parts, header):
+            pch = pch or self._pch(name, job, run_options.pch_folder)
+        if not (pch and pch.is_usable) or _order_matters(parts, pch):
             return None
         if result is None:
-            trace = header.trace.continued(job.site)
+            trace = pch.trace.continued(job.context)
             request = replace(job.request, options=parts.options)
-            result = self._session.compile(request, parts.joined(job.site), trace, use=header.fd)
-        doubt = (
+            result = self._session.compile(request, parts.joined(job.context), trace, use=pch.fd)
+        fault = (
             "precompiled header" in result.log
             or (parts.deferred and parts.deferred in result.log)
-            or _has_two_names(header.trace, result.trace)
+            or _has_two_names(pch.trace, result.trace)
         )
-        return result if result.binary and not doubt else None
+        return result if result.binary and not fault else None
 
     def _name(self, *parts: str) -> str:
         named = (pch_file.FORMAT, self._compiler.identity, *parts)
         return digest_of(("header", part) for part in named)[:32]
 
-    def _files(self, name: str, kept: Kept | None) -> list[object]:
-        return [place.stamp(name) for place in filter(None, [self._scratch, kept])]
+    def _files(self, name: str, pch_folder: PchFolder | None) -> list[object]:
+        return [place.signature(name) for place in filter(None, [self._scratch, pch_folder])]
 
-    def _header(self, name: str, job: Job, kept: Kept | None) -> Header | None:
+    def _pch(self, name: str, job: Job, pch_folder: PchFolder | None) -> Pch | None:
         """The one of that name, if there is one that is whole, fresh and trusted."""
-        if header := self._open.pop(name, None):
-            if header.holds():
-                return self._remember(name, header)
-            os.close(header.fd)
-        for place in filter(None, [self._scratch, kept]):
+        if pch := self._open.pop(name, None):
+            if pch.holds():
+                return self._remember(name, pch)
+            os.close(pch.fd)
+        for place in filter(None, [self._scratch, pch_folder]):
             if (fd := place.open(name)) is not None:
-                header = pch_file.load(
-                    fd, self._checker.replay(job.compiler, job.site), os.path.exists(self._mark(fd))
+                pch = pch_file.load(
+                    fd,
+                    self._checker.replay(job.compiler, job.context),
+                    os.path.exists(self._mark(fd)),
                 )
-                if header and (header.maker == self._maker or self._trust.has_passed(place)):
+                if pch and (pch.maker == self._maker or self._self_test.has_passed(place)):
                     note_use(fd)
                     self._mark_as_whole(fd)
-                    return self._remember(name, header)
+                    return self._remember(name, pch)
                 os.close(fd)
         return None
 
@@ -100,39 +102,39 @@ class Shelf:
         with suppress(OSError), open(self._mark(fd), "w"):
             pass
 
-    def _remember(self, name: str, header: Header) -> Header:
-        self._open[name] = header
+    def _remember(self, name: str, pch: Pch) -> Pch:
+        self._open[name] = pch
         for oldest in list(self._open)[:-_KEPT_OPEN]:
             os.close(self._open.pop(oldest).fd)
-        return header
+        return pch
 
     def _make(
-        self, name: str, job: Job, parts: Split, kept: Kept | None, with_kernel: bool
-    ) -> tuple[Header, Result | None]:
+        self, name: str, job: Job, parts: Split, pch_folder: PchFolder | None, with_kernel: bool
+    ) -> tuple[Pch, CompileResult | None]:
         """Compiling the kernel in the same go saves time, unless others wait for the header."""
         place = self._scratch
-        if kept and kept.prepare() and not self._trust.has_failed(kept):
-            self._trust.leave_probe(place := kept)
-        source = parts.joined(job.site) if with_kernel else parts.opening
+        if pch_folder and pch_folder.prepare() and not self._self_test.has_failed(pch_folder):
+            self._self_test.leave_probe(place := pch_folder)
+        source = parts.joined(job.context) if with_kernel else parts.pch_source
         names = job.request.name_expressions if with_kernel else ()
         request = replace(job.request, options=parts.options, name_expressions=names)
         with place.new_file() as (fd, path):
-            result = self._session.compile(request, source, Trace(job.site), create=fd)
+            result = self._session.compile(request, source, Trace(job.context), create=fd)
             made = result.trace.at_header_stop or result.trace
             # A warning in a header would be lost on those who use it.
-            if with_kernel and not _is_about_the_source(result.log, job.site):
-                return self._make(name, job, parts, kept, with_kernel=False)[0], result
+            if with_kernel and not _is_about_the_source(result.log, job.context):
+                return self._make(name, job, parts, pch_folder, with_kernel=False)[0], result
             is_futile = _names_the_source(job, made) or (not with_kernel and bool(result.log))
             if is_futile or not made.reliable or made.problem():
                 os.truncate(fd, 0)
-            header = self._remember(name, pch_file.seal(os.dup(fd), made, job, self._maker))
+            pch = self._remember(name, pch_file.seal(os.dup(fd), made, job, self._maker))
             # A failure is remembered beyond this run only if it is sure to come again.
-            is_lasting = header.is_usable or (is_futile and result.binary)
+            is_lasting = pch.is_usable or (is_futile and result.binary)
             is_kept = is_lasting and os.fstat(fd).st_size <= place.limit
             self._mark_as_whole(fd)
             shutil.move(path, f"{(place if is_kept else self._scratch).folder}/{name}")
         place.trim()
-        return header, result if with_kernel else None
+        return pch, result if with_kernel else None
 
 
 def _names_the_source(job: Job, made: Trace) -> bool:
@@ -142,9 +144,9 @@ def _names_the_source(job: Job, made: Trace) -> bool:
     return in_files or any(word in x for x in (*request.options, *dict(request.headers).values()))
 
 
-def _is_about_the_source(log: str, site: Site) -> bool:
+def _is_about_the_source(log: str, context: IncludeContext) -> bool:
     """Whether no message in it can have come from a header."""
-    starts = (f"{site.line or site.shown_origin}(", " ", "Remark: ", "ptxas ")
+    starts = (f"{context.line or context.shown_origin}(", " ", "Remark: ", "ptxas ")
     return all(x.startswith(starts) or " detected in the " in x for x in log.splitlines() if x)
 
 
@@ -169,13 +171,13 @@ def _in_real_folder(path: str) -> tuple[str, str]:
     return os.path.realpath(folder), name
 
 
-def _order_matters(parts: Split, header: Header) -> bool:
+def _order_matters(parts: Split, pch: Pch) -> bool:
     """Whether the includes may mean something else where `parts` has moved them."""
     if not parts.hoisted_over and not parts.deferred:
         return False
-    toolkit = header.trace.site.toolkit_prefixes
+    toolkit = pch.trace.context.toolkit_prefixes
     return bool(
-        parts.hoisted_over & header.macros
-        or parts.deferred in header.late_macros
-        or not all(path.startswith(toolkit) for path in header.trace.read)
+        parts.hoisted_over & pch.macros
+        or parts.deferred in pch.late_macros
+        or not all(path.startswith(toolkit) for path in pch.trace.read)
     )

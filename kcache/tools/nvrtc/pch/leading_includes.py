@@ -4,7 +4,7 @@ import json
 import re
 from typing import NamedTuple
 
-from kcache.model.request import Hints, Job, Request, Site, digest_of
+from kcache.model.request import Hints, IncludeContext, Job, Request, digest_of
 from kcache.tools.includes.replay import folder_of
 from kcache.tools.source_paths import line_directive
 from kcache.tools.tool import Cost
@@ -31,13 +31,13 @@ class Split(NamedTuple):
     deferred: str  # a macro that was taken out of the options, to be defined after the prefix
 
     @property
-    def opening(self) -> str:
+    def pch_source(self) -> str:
         """The prefix, and the mark at which a precompiled header ends."""
         return f"{self.prefix}#pragma nv_hdrstop\n"
 
-    def joined(self, site: Site) -> str:
+    def joined(self, context: IncludeContext) -> str:
         definition = f"#define {self.deferred} 1\n#line 1\n" if self.deferred else ""
-        return f"{self.opening}#line 1\n{definition}{line_directive(site)}{self.rest}"
+        return f"{self.pch_source}#line 1\n{definition}{line_directive(context)}{self.rest}"
 
 
 def split(request: Request, hints: Hints) -> Split:
@@ -59,7 +59,7 @@ def split(request: Request, hints: Hints) -> Split:
                 break
             includes.append(f"#include {match[1]}\n")
             lines[number] = ""
-            types.update(kind for header, kind in hints.declared_types if header == name)
+            types.update(kind for pch, kind in hints.declared_types if pch == name)
             hoisted_over = frozenset(typedef_words)
         elif may_reorder and (match := _TYPEDEF.fullmatch(line)):
             if not types.issuperset(words := re.findall(r"\w+", match[1])):
@@ -82,14 +82,21 @@ def _without_late(given: tuple[str, ...], late: tuple[str, ...]) -> tuple[tuple[
 
 def group(job: Job, parts: Split) -> str:
     """Equal for jobs that can use one precompiled header; empty if the job can use none."""
-    request, site = job.request, job.site
+    request, context = job.request, job.context
     flags = [option for option in request.options if not option.startswith(("-D", "-U"))]
     interferes = any("pch" in flag or "pre-include" in flag for flag in flags)
     if not parts.prefix or request.paths or interferes:
         return ""
-    shared = (parts.prefix, parts.options, request.arch, request.emit, request.headers, site.search)
-    places = (folder_of(site.origin), site.cwd, site.toolkit_prefixes)
-    spelled = [folder_of(site.shown_origin), *map(site.spelled, site.search)]
+    shared = (
+        parts.prefix,
+        parts.options,
+        request.arch,
+        request.emit,
+        request.headers,
+        context.search,
+    )
+    places = (folder_of(context.origin), context.cwd, context.toolkit_prefixes)
+    spelled = [folder_of(context.shown_origin), *map(context.spelled, context.search)]
     return digest_of([("group", json.dumps([shared, places, spelled]))])[:16]
 
 

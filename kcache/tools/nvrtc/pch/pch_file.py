@@ -15,8 +15,8 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from kcache.model.request import Job
-from kcache.tools.includes.replay import File, Replay, Watch
-from kcache.tools.includes.trace import BEACON, NOTES, Trace
+from kcache.tools.includes.replay import Freshness, HeaderFile, Replay
+from kcache.tools.includes.trace import NOTES, SENTINEL_FOLDER, Trace
 
 FORMAT = "2"  # a part of each file's name, so releases with other formats never meet them
 
@@ -24,28 +24,28 @@ _MOST_FACTS = 64 << 20  # bytes
 _END = struct.Struct("<QI")  # the length of NVRTC's part, and the CRC-32 of all before this
 
 
-class Header(NamedTuple):
+class Pch(NamedTuple):
     """An open file that was whole and fresh when it was loaded."""
 
     fd: int
-    stamp: tuple[int, int]
+    signature: tuple[int, int]
     is_usable: bool  # if not, the file only says that making it is not worth another try
     maker: str  # tells apart the processes that have loaded NVRTC
     trace: Trace
-    watch: Watch
+    freshness: Freshness
     macros: frozenset[str]  # those that it defines
     late_macros: frozenset[str]  # those of the job's that it mentions
 
     def holds(self) -> bool:
-        return self.stamp == _stamp(self.fd) and self.watch.holds()
+        return self.signature == _signature(self.fd) and self.freshness.holds()
 
 
-def seal(fd: int, made: Trace, job: Job, maker: str) -> Header:
+def seal(fd: int, made: Trace, job: Job, maker: str) -> Pch:
     """Complete the file that NVRTC has written, or an empty one for a header that is of no use."""
     content = b"\n".join(file.raw for path in made.read if (file := made.files[path]))
     facts = {
         "maker": maker,
-        "origin": made.site.origin,
+        "origin": made.context.origin,
         "files": _described(made.files),
         "notes": {name: sorted(getattr(made, name)) for name in NOTES},
         "macros": b" ".join(set(re.findall(rb"define\s+(\w+)", content))).decode(),
@@ -56,16 +56,16 @@ def seal(fd: int, made: Trace, job: Job, maker: str) -> Header:
         stream.write(json.dumps(facts).encode())
         stream.flush()
         stream.write(_END.pack(size, _checksum(fd, os.fstat(fd).st_size)))
-    return _header(fd, _stamp(fd), size, facts, made)
+    return _pch(fd, _signature(fd), size, facts, made)
 
 
-def load(fd: int, disk: Replay, is_known_whole: bool) -> Header | None:
+def load(fd: int, disk: Replay, is_known_whole: bool) -> Pch | None:
     """None if it is damaged, or if any file that it was made from has changed."""
     with suppress(
         OSError, ValueError, LookupError, TypeError, OverflowError, RuntimeError, struct.error
     ):
-        stamp = _stamp(fd)
-        size, checksum = _END.unpack(os.pread(fd, _END.size, end := stamp[0] - _END.size))
+        signature = _signature(fd)
+        size, checksum = _END.unpack(os.pread(fd, _END.size, end := signature[0] - _END.size))
         facts = json.loads(os.pread(fd, min(end - size, _MOST_FACTS), size))
         found: list[int] = []
         summing = threading.Thread(
@@ -75,7 +75,7 @@ def load(fd: int, disk: Replay, is_known_whole: bool) -> Header | None:
         trace = _trace_if_fresh(facts, disk)
         summing.join()
         if trace and found == [checksum]:
-            return _header(fd, stamp, size, facts, trace)
+            return _pch(fd, signature, size, facts, trace)
     return None
 
 
@@ -84,12 +84,14 @@ def _checksum(fd: int, size: int) -> int:
         return zlib.crc32(data)
 
 
-def _header(
-    fd: int, stamp: tuple[int, int], size: int, facts: Mapping[str, Any], trace: Trace
-) -> Header:
+def _pch(
+    fd: int, signature: tuple[int, int], size: int, facts: Mapping[str, Any], trace: Trace
+) -> Pch:
     on_disk = {path: file for path, file in trace.files.items() if _is_on_disk(path)}
     macros = frozenset(facts["macros"].split()), frozenset(facts["late_macros"])
-    return Header(fd, stamp, size > 0, facts["maker"], trace, Watch(on_disk, trace.site), *macros)
+    return Pch(
+        fd, signature, size > 0, facts["maker"], trace, Freshness(on_disk, trace.context), *macros
+    )
 
 
 def _trace_if_fresh(facts: Mapping[str, Any], disk: Replay) -> Trace | None:
@@ -100,10 +102,10 @@ def _trace_if_fresh(facts: Mapping[str, Any], disk: Replay) -> Trace | None:
     notes: dict[str, Any] = {name: set() for name in NOTES}
     for name, values in notes.items():
         values.update(tuple(v) if isinstance(v, list) else v for v in facts["notes"][name])
-    return Trace(disk.site._replace(file=facts["origin"]), files=files, **notes)
+    return Trace(disk.context._replace(file=facts["origin"]), files=files, **notes)
 
 
-def _described(files: Mapping[str, File | None]) -> dict[str, str | None]:
+def _described(files: Mapping[str, HeaderFile | None]) -> dict[str, str | None]:
     """Each file's digest, and which of them are one file, which `#pragma once` cares about."""
     numbers: dict[tuple[int, int], int] = {}
     return {
@@ -113,9 +115,9 @@ def _described(files: Mapping[str, File | None]) -> dict[str, str | None]:
 
 
 def _is_on_disk(path: str) -> bool:
-    return not path.startswith(BEACON)
+    return not path.startswith(SENTINEL_FOLDER)
 
 
-def _stamp(fd: int) -> tuple[int, int]:
+def _signature(fd: int) -> tuple[int, int]:
     status = os.fstat(fd)
     return status.st_size, status.st_mtime_ns

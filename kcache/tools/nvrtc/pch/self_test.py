@@ -8,11 +8,11 @@ import os
 import signal
 from contextlib import suppress
 
-from kcache.model.request import Request, Site
+from kcache.model.request import IncludeContext, Request
 from kcache.tools.includes.trace import Trace
 from kcache.tools.nvrtc.self_test import SHIPPED
-from kcache.tools.nvrtc.session import Result, Session
-from kcache.tools.pch_folder import Kept
+from kcache.tools.nvrtc.session import CompileResult, TracedNvrtc
+from kcache.tools.pch_folder import PchFolder
 from kcache.util.locks import locked
 
 _SECONDS = 8  # of CPU time, for a check that takes a tenth of one
@@ -21,35 +21,35 @@ _PREFIX = f'#include "{_HEADER}"\n'
 _SOURCE = _PREFIX + "__global__ void k(float* x) { *x = Sum<3>::of(x) * SCALE + twice(x[4]); }"
 
 
-class Trust:
+class PchSelfTest:
     """For one build of NVRTC, which `name` stands for."""
 
-    def __init__(self, session: Session, name: str, scratch: str) -> None:
+    def __init__(self, session: TracedNvrtc, name: str, scratch: str) -> None:
         self._session = session
         self._name = name
         self._lock = f"{scratch}/trust.lock"
         self._own_probe = f"{scratch}/made-the-probe"
 
-    def has_failed(self, kept: Kept) -> bool:
-        return self._has(kept, "failed")
+    def has_failed(self, pch_folder: PchFolder) -> bool:
+        return self._has(pch_folder, "failed")
 
-    def leave_probe(self, kept: Kept) -> None:
+    def leave_probe(self, pch_folder: PchFolder) -> None:
         with locked(self._lock, 0) as held:
-            if held and not (self._has(kept, "passed") or self._has(kept, "probe")):
-                with kept.new_file() as (fd, path), open(self._own_probe, "w"):
+            if held and not (self._has(pch_folder, "passed") or self._has(pch_folder, "probe")):
+                with pch_folder.new_file() as (fd, path), open(self._own_probe, "w"):
                     if self._compile(_PREFIX, create=fd).binary:
-                        os.replace(path, self._path(kept, "probe"))
+                        os.replace(path, self._path(pch_folder, "probe"))
 
-    def has_passed(self, kept: Kept) -> bool:
+    def has_passed(self, pch_folder: PchFolder) -> bool:
         """Makes the check if it is due."""
-        if not self._has(kept, "passed") and not os.path.exists(self._own_probe):
+        if not self._has(pch_folder, "passed") and not os.path.exists(self._own_probe):
             with locked(self._lock, 2 * _SECONDS), suppress(OSError):
-                if (probe := kept.open(f"{self._name}.probe")) is not None:
+                if (probe := pch_folder.open(f"{self._name}.probe")) is not None:
                     verdict = self._verdict(probe)
-                    with kept.new_file() as (_, path):
-                        os.replace(path, self._path(kept, verdict))
-                    os.unlink(self._path(kept, "probe"))
-        return self._has(kept, "passed")
+                    with pch_folder.new_file() as (_, path):
+                        os.replace(path, self._path(pch_folder, verdict))
+                    os.unlink(self._path(pch_folder, "probe"))
+        return self._has(pch_folder, "passed")
 
     def _verdict(self, probe: int) -> str:
         """In a fork, since a header that does not work is likely to crash NVRTC, or to hang it."""
@@ -66,13 +66,15 @@ class Trust:
             raise InterruptedError("the check was killed, so there is no verdict")
         return "failed" if status else "passed"
 
-    def _compile(self, source: str, create: int | None = None, use: int | None = None) -> Result:
-        trace = Trace(Site("/check/src/check.cu"), {_HEADER: f"{SHIPPED}/kept.h"})
+    def _compile(
+        self, source: str, create: int | None = None, use: int | None = None
+    ) -> CompileResult:
+        trace = Trace(IncludeContext("/check/src/check.cu"), {_HEADER: f"{SHIPPED}/kept.h"})
         request = Request("", (), f"compute_{self._session.nvrtc.capabilities()[-1]}", "ptx")
         return self._session.compile(request, source, trace, create, use)
 
-    def _has(self, kept: Kept, suffix: str) -> bool:
-        return os.path.exists(self._path(kept, suffix))
+    def _has(self, pch_folder: PchFolder, suffix: str) -> bool:
+        return os.path.exists(self._path(pch_folder, suffix))
 
-    def _path(self, kept: Kept, suffix: str) -> str:
-        return f"{kept.folder}/{self._name}.{suffix}"
+    def _path(self, pch_folder: PchFolder, suffix: str) -> str:
+        return f"{pch_folder.folder}/{self._name}.{suffix}"

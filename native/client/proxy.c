@@ -2,8 +2,8 @@
 // docs/service.md has the protocol.
 
 #define _GNU_SOURCE
-#include "desk.h"
-#include "letters.h"
+#include "proxy.h"
+#include "tags.h"
 #include "variables.h"
 
 #include <errno.h>
@@ -37,7 +37,7 @@ static uint64_t hash(const void *bytes, size_t size) {
     return sum;
 }
 
-// Adler-32, which the desk can work out quickly too.
+// Adler-32, which the proxy can work out quickly too.
 static uint32_t checksum(const char *bytes, size_t size) {
     uint64_t low = 1, high = 0;
     for (size_t i = 0; i < size; i++) {
@@ -50,8 +50,8 @@ static uint32_t checksum(const char *bytes, size_t size) {
     return high << 16 | low;
 }
 
-// Processes share a desk if they would read the same settings and see the same files.
-static void name_desk(char *name, size_t size) {
+// Processes share a proxy if they would read the same settings and see the same files.
+static void name_proxy(char *name, size_t size) {
     static const char *const starts[] = {"KCACHE_", "HOME=", "XDG_", "AWS_", "LD_LIBRARY_PATH="};
     static const char *const spaces[] = {"/proc/self/ns/mnt", "/proc/self/ns/pid"};
     uint64_t sum = 0;
@@ -67,7 +67,7 @@ static void name_desk(char *name, size_t size) {
         ssize_t length = readlink(spaces[i], link, sizeof link);
         sum += hash(link, length > 0 ? length : 0);
     }
-    (void)snprintf(name, size, "kcache-desk-%d-%u-%016lx", VERSION, geteuid(), sum);
+    (void)snprintf(name, size, "kcache-proxy-%d-%u-%016lx", VERSION, geteuid(), sum);
 }
 
 static int connect_to(const char *name) {
@@ -91,9 +91,9 @@ static int connect_to(const char *name) {
     return channel;
 }
 
-// The command has a word a line. Its two empty ones are for the desk's name and its first client.
-// It ends as soon as the socket is there, and leaves the desk behind as no child of ours.
-static void start_desk(const char *lines, char *name) {
+// The command has a word a line. Its two empty ones are for the proxy's name and its first client.
+// It ends as soon as the socket is there, and leaves the proxy behind as no child of ours.
+static void start_proxy(const char *lines, char *name) {
     char *command = strdup(lines), *rest = command, *words[MOST_WORDS + 1] = {0}, client[32];
     (void)snprintf(client, sizeof client, "%d native", getpid());
     char *for_the_gap = name;
@@ -145,7 +145,7 @@ static time_t now(void) {
 }
 
 // A signal starts the socket's own time limit afresh, so a profiler's timer would keep it off.
-// A process that was stopped is overdue too, but finds the desk's words waiting.
+// A process that was stopped is overdue too, but finds the proxy's words waiting.
 static bool receive_all(int channel, void *bytes, size_t size) {
     time_t deadline = now() + SILENCE_SECONDS;
     for (size_t done = 0; done < size;) {
@@ -164,7 +164,7 @@ static bool receive_all(int channel, void *bytes, size_t size) {
     return true;
 }
 
-// A message with no payload says that the desk is still at work. An answer ends with its checksum.
+// A message with no payload says that the proxy is still at work. An answer ends with its checksum.
 static bool receive_answer(int channel, struct fields *answer) {
     struct start start = {.payload_size = 0};
     while (!start.payload_size) {
@@ -187,10 +187,10 @@ static bool receive_answer(int channel, struct fields *answer) {
     return sum == checksum(answer->bytes, answer->size) && is_well_formed(answer);
 }
 
-static bool send_message(int channel, const char *verb, const struct fields *payload) {
+static bool send_message(int channel, const char *type, const struct fields *payload) {
     char head[96];
     int size = snprintf(head, sizeof head, "{\"verb\":\"%s\",\"pid\":%d,\"token\":\"native\"}",
-                        verb, getpid());
+                        type, getpid());
     struct start start = {{'K', 'C'}, VERSION, size, payload->size};
     return send_all(channel, &start, sizeof start) && send_all(channel, head, size) &&
            send_all(channel, payload->bytes, payload->size);
@@ -198,10 +198,10 @@ static bool send_message(int channel, const char *verb, const struct fields *pay
 
 static _Atomic pid_t served_process; // so that a fork that has asked for nothing does not leave
 
-// Waits while the desk writes this process's counts, since nothing may write once it has ended.
-__attribute__((destructor)) static void leave_desk(void) {
+// Waits while the proxy writes this process's counts, since nothing may write once it has ended.
+__attribute__((destructor)) static void leave_proxy(void) {
     char name[64];
-    name_desk(name, sizeof name);
+    name_proxy(name, sizeof name);
     int channel = served_process == getpid() ? connect_to(name) : -1;
     if (channel >= 0) {
         struct start reply;
@@ -213,18 +213,18 @@ __attribute__((destructor)) static void leave_desk(void) {
 
 static void warn(const char *text, size_t size) { (void)!write(STDERR_FILENO, text, size); }
 
-struct fields ask_desk(const struct fields *call) {
+struct fields ask_proxy(const struct fields *call) {
     static const char warning[] =
         "kcache: warning: can't reach the compile service; the program will compile by itself\n";
     static _Atomic time_t rests_until; // after a failure, so that each kernel does not wait in turn
-    const char *command = value_of("KCACHE_RUN_DESK=");
+    const char *command = value_of("KCACHE_RUN_PROXY=");
     struct fields answer = {0};
     char name[64];
-    name_desk(name, sizeof name);
+    name_proxy(name, sizeof name);
     for (int try = 0; try < TRIES && command && now() >= rests_until; try++) {
         int channel = connect_to(name);
         if (channel < 0) {
-            start_desk(command, name);
+            start_proxy(command, name);
             channel = connect_to(name);
         }
         errno = 0;

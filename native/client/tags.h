@@ -1,4 +1,4 @@
-// The letters of the fields. kcache/clients/native/fields.py says what each holds.
+// The tags of the fields. kcache/clients/native/fields.py says what each holds.
 
 #pragma once
 

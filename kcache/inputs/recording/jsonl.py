@@ -49,7 +49,7 @@ _PATTERNS = {
 NOTES = ("release", "verdict", "packages", "hashes", "missed")  # what a line says of its kernel
 OF_A_MISS = ("time", "target", "count", "run", "why")  # what a journal adds
 
-Line = dict[str, Any]
+Record = dict[str, Any]
 
 
 def is_recording(path: str) -> bool:
@@ -62,7 +62,7 @@ def is_recording(path: str) -> bool:
     )
 
 
-def read(path: str, warn: Callable[[str], None] = log.warning) -> list[Line]:
+def read(path: str, warn: Callable[[str], None] = log.warning) -> list[Record]:
     """Its lines, checked and without the header."""
     try:
         data = text.read_regular(path, _MAX_BYTES)[0]
@@ -70,40 +70,42 @@ def read(path: str, warn: Callable[[str], None] = log.warning) -> list[Line]:
         raise UsageError(f"can't read {path}: {error.strerror}") from None
     if not data.startswith(b'{"'):  # an editor has saved it in another encoding
         data = text.canonical(data, path)
-    lines: list[Line] = []
+    records: list[Record] = []
     for number, row in enumerate(io.BytesIO(data), 1):
         try:
             if row.strip():
-                lines.append(checked(json.loads(row), is_first=not lines))
+                records.append(checked(json.loads(row), is_first=not records))
         except (ValueError, RecursionError):
-            if row.endswith(b"\n") or not lines:
-                problem = f"line {number} is not JSON" if lines else "not a kcache recording"
+            if row.endswith(b"\n") or not records:
+                problem = f"line {number} is not JSON" if records else "not a kcache recording"
                 raise UsageError(f"{path}: {problem}") from None
             warn(f"{path}: the last line was cut short, and is left out")
         except UsageError as error:
             raise UsageError(f"{path}: line {number}: {error}") from None
-    return [line for line in lines if "format" not in line]
+    return [record for record in records if "format" not in record]
 
 
-def checked(line: Any, is_first: bool = False) -> Line:
+def checked(record: Any, is_first: bool = False) -> Record:
     """A header may come again, where one recording was appended to another."""
-    if is_first or (isinstance(line, dict) and "format" in line):
-        if not isinstance(line, dict) or line.get("format") != HEADER["format"]:
+    if is_first or (isinstance(record, dict) and "format" in record):
+        if not isinstance(record, dict) or record.get("format") != HEADER["format"]:
             raise UsageError("not a kcache recording")
-        if line.get("version") not in range(1, VERSION + 1):
+        if record.get("version") not in range(1, VERSION + 1):
             raise UsageError(
-                f"this kcache reads versions 1 and 2, not {line.get('version')!r}; upgrade it"
+                f"this kcache reads versions 1 and 2, not {record.get('version')!r}; upgrade it"
             )
-    elif not isinstance(line, dict) or not isinstance(line.get("source", line.get("cupy")), str):
+    elif not isinstance(record, dict) or not isinstance(
+        record.get("source", record.get("cupy")), str
+    ):
         raise UsageError("not a kernel's record")
-    for key, value in line.items():
+    for key, value in record.items():
         if key in _FIELDS and not _is_well_formed(key, value):
             raise UsageError(f"{key!r} is malformed")
-    if not isinstance(parts := line.get("parts", {}), dict):
+    if not isinstance(parts := record.get("parts", {}), dict):
         raise UsageError("'parts' is malformed")
     if not all("source" in checked(part) for part in parts.values()):
         raise UsageError("'parts' is malformed")
-    return dict(line)
+    return dict(record)
 
 
 def _is_well_formed(key: str, value: Any) -> bool:
@@ -118,37 +120,37 @@ def _is_well_formed(key: str, value: Any) -> bool:
     return key not in _PATTERNS or bool(re.fullmatch(_PATTERNS[key], str(value)))
 
 
-def verdict(line: Line) -> Verdict:
-    return Verdict(line.get("verdict", Verdict.COMPILED))
+def verdict(record: Record) -> Verdict:
+    return Verdict(record.get("verdict", Verdict.COMPILED))
 
 
-def is_from_a_journal(line: Line) -> bool:
-    return "time" in line or "missed" in line
+def is_from_a_journal(record: Record) -> bool:
+    return "time" in record or "missed" in record
 
 
-def identity(line: Line) -> str:
+def identity(record: Record) -> str:
     """Equal for the lines of one kernel, whatever they call it or say of it."""
-    said = ("name", *NOTES, *OF_A_MISS, "cupy") if "source" in line else ("name", *OF_A_MISS)
-    own = {key: value for key, value in line.items() if key not in said}
+    said = ("name", *NOTES, *OF_A_MISS, "cupy") if "source" in record else ("name", *OF_A_MISS)
+    own = {key: value for key, value in record.items() if key not in said}
     return digest_of([("line", json.dumps(own, sort_keys=True))])
 
 
-def merged(earlier: Line, later: Line) -> Line:
+def merged(earlier: Record, later: Record) -> Record:
     """One line for two of the same kernel: what the later says, where it says anything."""
-    line = earlier | later
-    line["verdict"] = verdict(earlier if verdict(later) is Verdict.UNTRIED else later)
-    if line["verdict"] is Verdict.COMPILED:
-        del line["verdict"]
+    record = earlier | later
+    record["verdict"] = verdict(earlier if verdict(later) is Verdict.UNTRIED else later)
+    if record["verdict"] is Verdict.COMPILED:
+        del record["verdict"]
     if "missed" not in later:
-        line.pop("missed", None)
+        record.pop("missed", None)
     for key in ("packages", "hashes"):
-        if key in line:
-            line[key] = dict(sorted((earlier.get(key, {}) | later.get(key, {})).items()))
-    return line
+        if key in record:
+            record[key] = dict(sorted((earlier.get(key, {}) | later.get(key, {})).items()))
+    return record
 
 
-def encoded(line: Line) -> bytes:
-    return json.dumps(line).encode() + b"\n"
+def encoded(record: Record) -> bytes:
+    return json.dumps(record).encode() + b"\n"
 
 
 @contextmanager
@@ -161,45 +163,45 @@ def exclusive(path: str) -> Iterator[IO[bytes]]:
         raise KcacheError(f"can't write the recording {path}: {error.strerror}") from None
 
 
-def tidy(path: str) -> int:
+def compact(path: str) -> int:
     """Create the file, or sort it and drop what repeats. Returns the number of kernels."""
     if os.path.exists(path) and not os.path.isfile(path):
         raise UsageError(f"{path} is not a file")
     with exclusive(path):
-        unique: dict[str, Line] = {}
-        for line in (_folded(x, path) for x in read(path) if "source" in x or "time" not in x):
-            if earlier := unique.get(key := identity(line)):
-                earlier, line = (line, earlier) if "missed" in line else (earlier, line)
-                names = [each["name"] for each in (earlier, line) if "name" in each]
-                line = merged(earlier, line) | ({"name": min(names)} if names else {})
-            unique[key] = line
-        lines = sorted(
+        unique: dict[str, Record] = {}
+        for record in (_folded(x, path) for x in read(path) if "source" in x or "time" not in x):
+            if earlier := unique.get(key := identity(record)):
+                earlier, record = (record, earlier) if "missed" in record else (earlier, record)
+                names = [each["name"] for each in (earlier, record) if "name" in each]
+                record = merged(earlier, record) | ({"name": min(names)} if names else {})
+            unique[key] = record
+        records = sorted(
             map(_in_order, unique.values()), key=lambda x: (x.get("name", ""), encoded(x))
         )
-        is_plain = not any("tool" in line or "client" in line for line in lines)
+        is_plain = not any("tool" in record or "client" in record for record in records)
         header = HEADER if is_plain else HEADER | {"version": VERSION}
         with filesystem.replacing(path) as tidied:
-            tidied.writelines(map(encoded, [header, *lines]))
-    return sum("source" in line for line in lines)
+            tidied.writelines(map(encoded, [header, *records]))
+    return sum("source" in record for record in records)
 
 
-def tidy_if_possible(path: str) -> None:
+def compact_if_possible(path: str) -> None:
     """For the end of a program. The file is whole either way, if it is still there."""
     with suppress(KcacheError, OSError):
         if os.path.exists(path):
-            tidy(path)
+            compact(path)
 
 
-def _folded(line: Line, path: str) -> Line:
+def _folded(record: Record, path: str) -> Record:
     """What remains of a journal's line once it is a part of a recording."""
-    if "time" not in line:
-        return line
-    is_at_home = portable.home(line, path) == os.path.dirname(path)
+    if "time" not in record:
+        return record
+    is_at_home = portable.home(record, path) == os.path.dirname(path)
     dropped = (*OF_A_MISS, "cupy", "home" * is_at_home)
-    return {key: value for key, value in line.items() if key not in dropped} | {"missed": True}
+    return {key: value for key, value in record.items() if key not in dropped} | {"missed": True}
 
 
-def _in_order(line: Line) -> Line:
+def _in_order(record: Record) -> Record:
     """The source is long, so it comes last."""
-    last = [key for key in (*NOTES, "source") if key in line]
-    return {key: line[key] for key in [*(key for key in line if key not in last), *last]}
+    last = [key for key in (*NOTES, "source") if key in record]
+    return {key: record[key] for key in [*(key for key in record if key not in last), *last]}
