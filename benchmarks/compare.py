@@ -175,7 +175,7 @@ class Benchmark:
         """A file with what kcache gives NVRTC for a recording or a kernel, for the peers."""
         with kcache.Cache(self.caches("full")["KCACHE_DIR"], remote="", layers=()) as cache:
             outcomes = cache.warm(source, arch=arch)
-        items = sources.items(settings.load(), registry.Profiles().profile, [source], arch)
+        items = sources.items(settings.load(), registry.create().profile, [source], arch)
         plain = [
             (request.source, [*(f"-I{d}" for d in where.search), *request.options, f"-arch={arch}"],
              request.name_expressions, outcome.binary)

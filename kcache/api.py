@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import atexit
 import os
-import sys
 import weakref
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -12,15 +11,8 @@ from typing import TYPE_CHECKING, Any, Self
 
 import kcache
 from kcache import settings
-from kcache.cache.lookup import Stores
-from kcache.cache.reporter import Reporter
-from kcache.cache.resolver import SERVICE_MODULE, Resolver
-from kcache.clients import registry
-from kcache.ipc import run_state
-from kcache.ipc.connection import Connection
-from kcache.ipc.messages import Cluster, SpeculationContext
-from kcache.model.client import Profile
-from kcache.settings import Settings
+from kcache.clients.components import Components
+from kcache.ipc.messages import Cluster
 from kcache.util import logs
 from kcache.util.cached import cached
 from kcache.util.errors import UsageError
@@ -34,40 +26,6 @@ if TYPE_CHECKING:  # imported where they are used, so that a program pays only f
     from kcache.clients.library.module import Module
     from kcache.inputs.kernel import Define, Kernel, PathLike
     from kcache.inputs.sources import Source
-
-
-class Components:
-    """What a cache is made of. This is the one place where they are put together."""
-
-    def __init__(self, chosen: Settings, on_behalf_of: int = 0) -> None:
-        """`on_behalf_of` is the process for whose sake the service is to run, if not this one."""
-        logs.set_up(None if chosen.origins["log"] == "default" else chosen.log)
-        warnings, client = logs.Warnings(), registry.Profiles()
-        self.settings, self.client = chosen, client
-        self.stores = Stores(chosen.dir, chosen.layers, warnings)
-        service = Connection(SERVICE_MODULE, run_state.launcher(), chosen.dir, on_behalf_of)
-        reporter = Reporter(self.stores.own, client)
-        if path := os.environ.get(run_state.RECORDING):
-            reporter.record_into(path)
-        self.resolver = Resolver(
-            chosen, self.stores, service, warnings, reporter, self._speculation
-        )
-
-    def _speculation(self) -> SpeculationContext | None:
-        if not self.settings.look_ahead:
-            return None
-        known = self.client.known_profiles()
-        likely = {name for profile in known for name, *_ in profile.hints.pch_seeds}
-        modules = tuple(sorted(likely & sys.modules.keys()))
-        return SpeculationContext(
-            self.stores.usage_log.program, known, run_state.recordings(), modules
-        )
-
-    def current_profile(self, tool: str, library: str = "", /) -> Profile:
-        """With the compiler that is installed now, and with its headers read anew if it is new."""
-        if self.client.notice_upgrade():
-            self.stores.checker.forget()
-        return self.client.profile(tool, library)
 
 
 class Cache:
@@ -90,7 +48,7 @@ class Cache:
             dir=directory, layers=layers, remote=remote, frozen=frozen, timeout=timeout, pch=pch
         )
         self._components = Components(chosen)
-        weakref.finalize(self, self._components.resolver.leave_service)
+        weakref.finalize(self, self._components.service.leave)
 
     @property
     def directory(self) -> str:
@@ -123,8 +81,8 @@ class Cache:
         strict: bool = False,
     ) -> list[Outcome]:
         """Store the kernels of manifests and recordings. One that is not stored has failed."""
-        if not check:
-            self._components.resolver.start_if_cold()
+        if not check and self._components.stores.are_empty():
+            self._components.service.start()  # so that it starts while the files are read
         from kcache.inputs.recording.journal import Journal
         from kcache.store import pins
 
@@ -146,7 +104,7 @@ class Cache:
         batch = self._batch(wanted or ["."], arch, include, deployment, progress)
         if check:
             return batch.check()
-        cluster = Cluster(scheduler, os.urandom(8).hex(), registry.FINDER) if scheduler else None
+        cluster = Cluster(scheduler, os.urandom(8).hex()) if scheduler else None
         return batch.run(_checked(jobs), cluster, pin)
 
     def _batch(
@@ -165,7 +123,9 @@ class Cache:
             components.settings, components.current_profile, sources, arch, include, deployment
         )
         found = with_extras(found, components.current_profile) if deployment else found
-        return Batch(components.resolver, found, deployment, progress)
+        return Batch(
+            components.stores, components.resolver, components.service, found, deployment, progress
+        )
 
     def load(
         self,
@@ -206,7 +166,7 @@ class Cache:
     def _loader(self) -> Loader:
         from kcache.clients.library.loader import Loader
 
-        return Loader(self._components.resolver, self._components.current_profile)
+        return Loader(self._components)
 
     def install(self, record: PathLike | None = None) -> None:
         """From here on, CuPy compiles through this cache, and its kernels are added to `record`."""
@@ -217,13 +177,13 @@ class Cache:
 
             jsonl.compact(path := os.path.abspath(record))
             atexit.register(jsonl.compact_if_possible, path)
-            self._components.resolver.reporter.record_into(path)
-        patches.install(self._components.resolver, self._components.client)
+            self._components.reporter.record_into(path)
+        patches.install(self._components)
         _kept["installed"] = self
 
     def close(self) -> None:
         """Leave the compile service and write the use counts. This also happens at exit."""
-        self._components.resolver.close()
+        self._components.close()
 
     def __enter__(self) -> Self:
         return self

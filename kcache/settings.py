@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from kcache.model import targets
-from kcache.tools.pch_folder import PchFolder
 from kcache.util import caller, filesystem, text, units
 from kcache.util.errors import UsageError, suggestion
 
@@ -29,11 +28,10 @@ class Settings(NamedTuple):
     log: str
     origins: Mapping[str, str]  # by setting: "argument", a variable, the file or "default"
 
-    @property
-    def pch_folder(self) -> PchFolder:
-        """The user's precompiled headers. With no home folder there are none."""
-        store = _in_home("XDG_CACHE_HOME", "~/.cache")
-        return PchFolder(store and f"{store}-headers", self.header_cache_size)
+
+def cache_folder() -> str:
+    """Return kcache's folder in the user's cache, or "" for a user with no home folder."""
+    return _in_home("XDG_CACHE_HOME", "~/.cache")
 
 
 def config_file() -> str:
@@ -75,7 +73,7 @@ def load(**arguments: object) -> Settings:
         origins[name] = origin
     if origins["dir"] == "default":
         values["dir"] = (
-            _in_home("XDG_CACHE_HOME", "~/.cache")
+            cache_folder()
             or filesystem.private_folder(filesystem.temporary_parent())
             or "/dev/null/kcache-store"  # where nothing can be kept
         )

@@ -4,6 +4,7 @@ import json
 from contextlib import closing, contextmanager
 from types import SimpleNamespace
 
+from kcache.clients import registry
 from kcache.ipc.messages import MessageType
 from kcache.service.main import Service
 from kcache.service.workers import Workers
@@ -12,7 +13,7 @@ from kcache.service.workers import Workers
 @contextmanager
 def service_in_this_process():
     """Yields a function from a job and an order to the head of the reply. It has one slot."""
-    with closing(Service(Workers())) as builder:
+    with closing(Service(Workers(registry.find))) as builder:
 
         def get(job, options, check=lambda: None):
             head = json.loads(json.dumps({"job": job.to_json(), "order": options._asdict()}))

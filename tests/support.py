@@ -19,6 +19,7 @@ import kcache
 from kcache import settings
 from kcache.clients import registry
 from kcache.inputs import sources
+from kcache.ipc.spawn import SCRIPT, Role
 
 REPOSITORY = Path(__file__).resolve().parent.parent
 KCACHE = [sys.executable, "-m", "kcache"]
@@ -43,7 +44,7 @@ def nvrtc_identity():
 
 
 def jobs_of(*kernels, arch="sm_90"):
-    items = sources.items(settings.load(), registry.Profiles().profile, kernels, arch)
+    items = sources.items(settings.load(), registry.create().profile, kernels, arch)
     return [item.job for item in items]
 
 
@@ -80,14 +81,14 @@ def children(pid):
     return found
 
 
-def _started_as(module, store):
+def _started_as(role, store):
     """kcache's own processes for a store. They are not the test's children."""
     found = []
     for folder in Path("/proc").glob("[0-9]*"):
         with suppress(OSError):
             variables = (folder / "environ").read_bytes().split(b"\0")
             is_ours = f"KCACHE_DIR={store}".encode() in variables
-            if is_ours and module.encode() in (folder / "cmdline").read_bytes().split(b"\0"):
+            if is_ours and f"{SCRIPT}\0{role}\0".encode() in (folder / "cmdline").read_bytes():
                 found.append(int(folder.name))
     return found
 
@@ -137,21 +138,21 @@ class Project:
         return json.loads(self.run(command, "--json", *arguments, **keywords).stdout)
 
     def services(self):
-        return _started_as("kcache.service.main", self.store)
+        return _started_as(Role.SERVICE, self.store)
 
     def proxies(self):
-        return _started_as("kcache.clients.native.proxy", self.store)
+        return _started_as(Role.PROXY, self.store)
 
     def hosts(self):
         workers = self.workers()
-        return [p for p in _started_as("kcache.service.host", self.store) if p not in workers]
+        return [p for p in _started_as(Role.HOST, self.store) if p not in workers]
 
     def workers(self):
-        alike = _started_as("kcache.service.host", self.store)
+        alike = _started_as(Role.HOST, self.store)
         return [worker for host in alike for worker in children(host)]
 
     def own_processes(self):
-        return [*self.services(), *_started_as("kcache.service.host", self.store)]
+        return [*self.services(), *_started_as(Role.HOST, self.store)]
 
     def entry_files(self):
         return sorted(self.store.glob("v1/entries/*/*/*"))

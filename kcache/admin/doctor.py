@@ -7,11 +7,10 @@ from collections.abc import Iterator
 
 from kcache.admin import client_cache
 from kcache.cache.lookup import Stores
-from kcache.cache.resolver import Resolver
-from kcache.inputs.kernel import DEFAULT_TOOL
-from kcache.model.client import Client
+from kcache.ipc.client import ServiceClient
+from kcache.model.client import Registry
 from kcache.model.reasons import Finding, Health
-from kcache.model.request import Compiler
+from kcache.model.request import DEFAULT_CLIENT, DEFAULT_TOOL, Compiler
 from kcache.settings import Settings
 from kcache.store.files import Store
 from kcache.store.index import Index
@@ -38,15 +37,17 @@ _TRACKED = {
 }
 
 
-def examine(settings: Settings, resolver: Resolver, client: Client) -> list[Finding]:
+def examine(
+    settings: Settings, stores: Stores, service: ServiceClient, clients: Registry
+) -> list[Finding]:
     return [
-        *_store(resolver.stores.own, settings.max_size),
-        *_layers(resolver.stores),
-        *_pch_folder(settings.pch_folder),
+        *_store(stores.own, settings.max_size),
+        *_layers(stores),
+        *_pch_folder(PchFolder.of_user(settings)),
         *_remote(settings),
-        *_compilers(resolver, client),
-        *_own_cache(client, settings.max_size),
-        *_gpus(client),
+        *_compilers(stores, service, clients),
+        *_own_cache(clients, settings.max_size),
+        *_gpus(clients),
     ]
 
 
@@ -123,14 +124,14 @@ def _remote(settings: Settings) -> Iterator[Finding]:
             )
 
 
-def _compilers(resolver: Resolver, client: Client) -> Iterator[Finding]:
+def _compilers(stores: Stores, service: ServiceClient, clients: Registry) -> Iterator[Finding]:
     try:
         for name, title in _TOOLS.items():
-            if not (compiler := client.profile(name).compiler).missing:
-                yield from _compiler(resolver, compiler, title)
+            if not (compiler := clients.profile(name).compiler).missing:
+                yield from _compiler(service, compiler, title)
                 continue
             problem, _, remedy = compiler.missing.partition("; ")
-            if name == DEFAULT_TOOL and (resolver.stores.are_empty() or not client.version):
+            if name == DEFAULT_TOOL and (stores.are_empty() or not clients[DEFAULT_CLIENT].version):
                 yield Finding(title, FAULT, problem, remedy)
                 return
             yield Finding(title, NOTE, f"{problem}; {_ON_TRUST}", remedy)
@@ -139,15 +140,16 @@ def _compilers(resolver: Resolver, client: Client) -> Iterator[Finding]:
     except KcacheError as error:
         yield Finding("NVRTC", FAULT, str(error).removesuffix(f"; {INSTALL_HINT}"), INSTALL_HINT)
     else:
-        yield from client.findings()
+        for client in clients:
+            yield from client.findings()
 
 
-def _compiler(resolver: Resolver, compiler: Compiler, title: str) -> Iterator[Finding]:
+def _compiler(service: ServiceClient, compiler: Compiler, title: str) -> Iterator[Finding]:
     """A program may well do without any but NVRTC, so their troubles are only notes."""
     trouble = FAULT if compiler.tool == DEFAULT_TOOL else NOTE
     try:
         tool.named(compiler.tool).job(Call(compiler, "doctor", "", (), "sm_90", "cubin"))
-        features, slots = resolver.prepare(compiler)
+        features, slots = service.prepare(compiler)
     except (NoCompilerError, UsageError) as error:
         yield Finding(title, trouble, str(error), INSTALL_HINT if trouble is FAULT else None)
         return
@@ -163,20 +165,20 @@ def _compiler(resolver: Resolver, compiler: Compiler, title: str) -> Iterator[Fi
         yield Finding("includes", trouble, detail, _TRACKED[compiler.tool])
 
 
-def _own_cache(client: Client, max_size: int) -> Iterator[Finding]:
-    files, size = client_cache.totals(cache := client.own_cache())
+def _own_cache(clients: Registry, max_size: int) -> Iterator[Finding]:
+    files, size = client_cache.totals(cache := clients[DEFAULT_CLIENT].own_cache())
     detail = f"{cache.folder}: {units.count(files, 'file')}, {units.format_size(size)}"
     remedy = "nothing bounds it but `kcache prune --cupy-cache`" if files else None
     yield Finding("CuPy cache", NOTE if size > max_size else OK, detail, remedy)
 
 
-def _gpus(client: Client) -> Iterator[Finding]:
+def _gpus(clients: Registry) -> Iterator[Finding]:
     if not (version := driver.version()):
         detail = "none: kernels can be built here, not run"
         yield Finding("driver", NOTE, detail, "name targets with --arch")
         return
     try:
-        compiler = client.profile(DEFAULT_TOOL).compiler.name
+        compiler = clients.profile(DEFAULT_TOOL).compiler.name
     except KcacheError:
         compiler = ""
     major = compiler.rpartition(" ")[2].partition(".")[0]

@@ -12,10 +12,10 @@ from kcache.admin import queries
 from kcache.cache.explain import comparison
 from kcache.cache.lookup import Stores
 from kcache.inputs import source_versions
-from kcache.model.client import Client
+from kcache.model.client import Registry
 from kcache.model.entry import SOURCE, Entry
 from kcache.model.reasons import Change, Reason, State
-from kcache.model.request import Compiler, IncludeContext, Job, content_digest
+from kcache.model.request import DEFAULT_CLIENT, Compiler, IncludeContext, Job, content_digest
 from kcache.store.index import Filter, Row, context_with_name, equal, matching, named, starting
 from kcache.tools import tool
 from kcache.tools.includes.replay import folder_of
@@ -44,11 +44,11 @@ class Inspection(NamedTuple):
 class Inspector:
     """Finds the entries that a word stands for, and judges them. It needs no compiler."""
 
-    def __init__(self, stores: Stores, client: Client) -> None:
+    def __init__(self, stores: Stores, clients: Registry) -> None:
         self._stores = stores
-        self._client = client
+        self._clients = clients
         self._warnings = Warnings()
-        self._compiler = cache(partial(_compiler, client))
+        self._compiler = cache(partial(_compiler, clients))
 
     def inspect(self, subject: str, targets: Sequence[str] = ()) -> list[Inspection]:
         """The entries that a source file, a name, the start of a key or a pattern stands for.
@@ -172,7 +172,12 @@ class Inspector:
         if request != entry.inputs.request or not stores.match(entry, job):
             changes += comparison.changes(entry, job, stores.checker, diffs)
         if here.missing:
-            return _on_trust(row, entry, changes, bool(self._client.version) and not context.client)
+            return _on_trust(
+                row,
+                entry,
+                changes,
+                bool(self._clients[DEFAULT_CLIENT].version) and not context.is_native,
+            )
         if here.identity != entry.compiler:
             note = f"the compiler here is not {entry.compiler}"
             return Inspection(row, entry, State.UNKNOWN, changes, note)
@@ -189,9 +194,9 @@ def unknown_tool(entry: Entry) -> str:
     return f"built by {entry.tool}, a tool that this release of kcache does not know"
 
 
-def _compiler(client: Client, tool: str, library: str) -> Compiler:
+def _compiler(clients: Registry, tool: str, library: str) -> Compiler:
     try:
-        return client.profile(tool, library).compiler
+        return clients.profile(tool, library).compiler
     except NoCompilerError as error:
         return Compiler.absent(tool, str(error))
 

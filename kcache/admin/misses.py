@@ -13,7 +13,7 @@ from kcache.inputs.recording.journal import Journal
 from kcache.inputs.recording.jsonl import Record
 from kcache.inputs.recording.reader import RecordReader
 from kcache.inputs.sources import resolved
-from kcache.model.client import Client
+from kcache.model.client import Registry
 from kcache.model.reasons import Miss, State, Status
 from kcache.util.errors import NoCompilerError, UsageError
 
@@ -34,7 +34,9 @@ def as_kept(records: Iterable[Record]) -> list[Missed]:
     return [_missed(record) for record in records]
 
 
-def find(stores: Stores, client: Client, subject: str | None, arch: Sequence[str]) -> list[Missed]:
+def find(
+    stores: Stores, clients: Registry, subject: str | None, arch: Sequence[str]
+) -> list[Missed]:
     """Those of a pattern for names, of a source file, or in a copy of a journal. Or else all."""
     if subject and _is_a_copy(subject):
         path = os.path.abspath(subject)
@@ -46,7 +48,7 @@ def find(stores: Stores, client: Client, subject: str | None, arch: Sequence[str
             records = [*filter(_from_file(subject, path) if is_file else _named(subject), records)]
     wanted = [target for word in arch for target in resolved(word)]
     records = [record for record in records if not wanted or record.get("target") in wanted]
-    return _judged(records, path, stores, client) if records else []
+    return _judged(records, path, stores, clients) if records else []
 
 
 def journals(stores: Stores, subject: str | None) -> list[str]:
@@ -59,8 +61,10 @@ def _is_a_copy(subject: str) -> bool:
     return subject.endswith(".jsonl") or jsonl.is_recording(subject)
 
 
-def _judged(records: Iterable[Record], path: str, stores: Stores, client: Client) -> list[Missed]:
-    reader, find_profile = RecordReader(path), cache(client.profile)
+def _judged(
+    records: Iterable[Record], path: str, stores: Stores, clients: Registry
+) -> list[Missed]:
+    reader, find_profile = RecordReader(path), cache(clients.profile)
 
     def state(record: Record) -> Status | State:
         with suppress(UsageError, NoCompilerError):

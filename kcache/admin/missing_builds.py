@@ -10,7 +10,7 @@ from kcache.cache.explain import nearest
 from kcache.cache.lookup import Stores
 from kcache.inputs import sources
 from kcache.inputs.kernel import BACKENDS, Kernel, PathLike
-from kcache.model.client import Client
+from kcache.model.client import Registry
 from kcache.model.entry import Entry
 from kcache.model.reasons import Reason
 from kcache.model.request import Job
@@ -23,10 +23,10 @@ from kcache.util.errors import KcacheError, UsageError
 class MissingBuilds:
     """Works out which builds of a file are wanted, and looks them up."""
 
-    def __init__(self, settings: Settings, stores: Stores, client: Client) -> None:
+    def __init__(self, settings: Settings, stores: Stores, clients: Registry) -> None:
         self._settings = settings
         self._stores = stores
-        self._client = client
+        self._clients = clients
 
     def find(self, changes: Kernel, latest: Entry | None) -> list[Missed]:
         """The latest build as `changes` alter it. With none, the nearest manifest's builds."""
@@ -49,14 +49,14 @@ class MissingBuilds:
 
     def _jobs(self, source: Kernel | str, arch: str | Sequence[str] = ()) -> list[Job]:
         return [
-            job for job, _ in sources.items(self._settings, self._client.profile, [source], arch)
+            job for job, _ in sources.items(self._settings, self._clients.profile, [source], arch)
         ]
 
     def _changed(self, entry: Entry, changes: Kernel) -> Kernel:
         request, context, profile = (
             entry.inputs.request,
             entry.built.context,
-            self._client.profile(entry.tool),
+            self._clients.profile(entry.tool),
         )
         kept = list(request.options)
         if has_defaults := set(profile.added_to(request.options)) <= set(kept):
@@ -80,7 +80,7 @@ class MissingBuilds:
     def _misses(self, jobs: list[Job], ignored: tuple[Reason, ...]) -> Iterator[Missed]:
         for job in jobs:
             if not self._stores.find(job):
-                miss = nearest.miss(self._stores, job, diffs=True)
+                miss = nearest.explain_miss(self._stores, job, diffs=True)
                 if miss.kind not in ignored:
                     yield Missed(job.name, job.request.arch, miss)
 

@@ -13,6 +13,7 @@ from kcache.store import pins
 from kcache.store.eviction import Pruned, Pruner
 from kcache.store.files import Store
 from kcache.store.index import Filter, Index, Row
+from kcache.tools.pch_folder import PchFolder
 
 
 class Criteria(NamedTuple):
@@ -61,7 +62,7 @@ def prune(
             pruner.remove(down_to=size)
         pruned = pruner.finish()
     limits = [settings.header_cache_size, 0 if everything else criteria.max_size]
-    pch_folder = settings.pch_folder._replace(
+    pch_folder = PchFolder.of_user(settings)._replace(
         limit=min(limit for limit in limits if limit is not None)
     )
     headers, size = pch_folder.trim(age, dry_run)

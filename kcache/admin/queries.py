@@ -1,7 +1,7 @@
 """Read-only questions about the store and its layers, for `list`, `stats` and `export`."""
 
 import heapq
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from operator import attrgetter
 from typing import NamedTuple
@@ -83,35 +83,20 @@ def statistics(store: Store) -> Statistics:
     with Index(store) as index:
         totals, counters = index.totals(), index.counters()
 
-    def by_reason(kind: str) -> dict[str, int]:
-        return {k.removeprefix(kind): int(n) for k, n in counters.items() if k.startswith(kind)}
-
     saved = counters.get(usage.SECONDS_SAVED, 0) - counters.get(usage.SECONDS_LOST, 0)
     return Statistics(
         sum(size for _, size in totals.values()),
         {target: entries for target, (entries, _) in totals.items()},
         {name: len(pin.keys) for name, pin in pins.read_all(store).items()},
         int(counters.get(usage.HITS, 0)),
-        by_reason(usage.MISS),
-        by_reason(usage.BYPASS),
-        by_reason(usage.CAUSE),
+        usage.counts_starting(counters, usage.MISS),
+        usage.counts_starting(counters, usage.BYPASS),
+        usage.counts_starting(counters, usage.CAUSE),
         max(0, round(saved, 3)),
         int(counters.get(usage.SPECULATIVE_BUILT, 0)),
         int(counters.get(usage.SPECULATIVE_USED, 0)),
-        _by_client(by_reason),
+        usage.counts_by_client(counters),
     )
-
-
-def _by_client(counters: Callable[[str], dict[str, int]]) -> dict[str, dict[str, int]]:
-    kinds = {"hits": usage.HITS, "misses": usage.MISS, "bypassed": usage.BYPASS}
-    cupy = {kind: sum(counters(start).values()) for kind, start in kinds.items()}
-    clients = {"cupy": cupy}
-    for name, number in sorted(counters(usage.CLIENT).items()):
-        client, _, kind = name.rpartition(" ")
-        if kind in kinds:
-            clients.setdefault(client, dict.fromkeys(kinds, 0))[kind] = number
-            cupy[kind] -= number
-    return {client: counts for client, counts in clients.items() if any(counts.values())}
 
 
 def rows_to_export(

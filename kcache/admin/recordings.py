@@ -5,10 +5,12 @@ from typing import NamedTuple
 
 from kcache.admin import queries
 from kcache.cache.batch import Batch, Outcome
+from kcache.cache.lookup import Stores
 from kcache.cache.resolver import Resolver
 from kcache.inputs import sources
+from kcache.ipc.client import ServiceClient
 from kcache.model import targets
-from kcache.model.client import Client
+from kcache.model.client import Registry
 from kcache.model.reasons import State, Status
 from kcache.settings import Settings
 from kcache.util import driver
@@ -28,17 +30,19 @@ class Recorded(NamedTuple):
 
 def kernels(
     settings: Settings,
+    stores: Stores,
     resolver: Resolver,
-    client: Client,
+    service: ServiceClient,
+    clients: Registry,
     path: str,
     arch: Sequence[str],
     deployment: DeploymentWarnings,
 ) -> list[Recorded]:
     """With no target given and no GPU, for those that the store has."""
     if not (arch or settings.arch or driver.gpus()):
-        numbers = {targets.number(target) for target in queries.targets_in(resolver.stores)} - {0}
+        numbers = {targets.number(target) for target in queries.targets_in(stores)} - {0}
         settings = settings._replace(arch=tuple(f"sm_{number}" for number in sorted(numbers)))
-    items = sources.items(settings, client.profile, [path], arch, deployment=deployment)
-    (batch := Batch(resolver, items, deployment, None)).check()
+    items = sources.items(settings, clients.profile, [path], arch, deployment=deployment)
+    (batch := Batch(stores, resolver, service, items, deployment, None)).check()
     found = (Recorded(items[n].spec.package, o) for n, o in sorted(batch.outcomes.items()))
     return sorted(found, key=lambda kernel: kernel.package)

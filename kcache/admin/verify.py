@@ -3,16 +3,17 @@
 import os
 import tempfile
 from collections import Counter
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
-from functools import cache, partial
+from functools import cache
 
 from kcache.admin import queries
 from kcache.admin.inspection import unknown_tool
-from kcache.cache.resolver import Resolver
-from kcache.clients.library import load_check
+from kcache.cache.lookup import Stores
+from kcache.ipc.client import ServiceClient
 from kcache.ipc.connection import Cancel
-from kcache.model.client import Client, Profile, profile_if_installed
+from kcache.model.client import Profile, Registry
 from kcache.model.entry import Entry
 from kcache.model.request import IncludeContext, Job, short_name
 from kcache.store import integrity, pins
@@ -20,8 +21,7 @@ from kcache.store.files import Address
 from kcache.store.index import Index
 from kcache.store.integrity import Fault, Problem
 from kcache.tools import binaries, tool
-from kcache.util import driver, text
-from kcache.util.cached import cached
+from kcache.util import text
 from kcache.util.errors import (
     CannotCheck,
     CompileError,
@@ -52,23 +52,26 @@ class Verified:
 class Verifier:
     """One pass over the store. Layers are left out, since they are not ours to repair."""
 
-    def __init__(self, resolver: Resolver, client: Client, repair: bool) -> None:
-        self._resolver = resolver
-        self._stores = resolver.stores
-        self._profile = cache(partial(profile_if_installed, client))
+    def __init__(
+        self, stores: Stores, service: ServiceClient, clients: Registry, repair: bool
+    ) -> None:
+        self._service = service
+        self._stores = stores
+        self._profile = cache(clients.profile_if_installed)
         self._repair = repair
         self._result = Verified()
         self._cancel = Cancel()
         self._rebuilds: list[tuple[Entry, Future[Entry]]] = []
 
-    def run(self, rebuild: bool, load: bool) -> Verified:
+    def run(self, rebuild: bool, load: Callable[[Entry], None] | None) -> Verified:
+        """Check the store. `load`, if given, is called to load each entry on a GPU."""
         result = self._result
         threads = ThreadPoolExecutor(64)  # the service limits the compiles
 
         def visit(entry: Entry) -> None:
             result.checked += 1
             if load:
-                self._try_load(entry)
+                self._try_load(entry, load)
             if rebuild and not tool.exists(entry.tool):
                 result.unchecked[f"not rebuilt: {unknown_tool(entry)}"] += 1
             elif rebuild and (profile := self._profile(entry.tool, entry.built.context.library)):
@@ -96,10 +99,6 @@ class Verifier:
             }
         return result
 
-    @cached
-    def _gpus(self) -> list[driver.Gpu]:
-        return driver.gpus()
-
     def _rebuild(self, entry: Entry, profile: Profile) -> Entry:
         """A plain compile of the stored texts, with this environment's toolkit headers."""
         if entry.compiler != profile.compiler.identity:
@@ -124,7 +123,7 @@ class Verifier:
                 )
             ):
                 raise CannotCheck("the toolkit's headers here differ")
-            again = self._resolver.compile_only(job, substitutes, self._cancel)
+            again = self._service.compile_only(job, substitutes, self._cancel)
         if again.failed == entry.failed and not binaries.same_code(again.binary, entry.binary):
             if entry.emit == "ltoir":
                 raise CannotCheck("LTO IR differs from one compile to the next")
@@ -150,9 +149,9 @@ class Verifier:
                     repaired = self._repair and self._replace(entry, again)
                     self._found(entry, "compiling it again gives other code", repaired)
 
-    def _try_load(self, entry: Entry) -> None:
+    def _try_load(self, entry: Entry, load: Callable[[Entry], None]) -> None:
         try:
-            load_check.load(entry, self._gpus)
+            load(entry)
             self._result.loaded += 1
         except CannotCheck as reason:
             self._result.unchecked[f"not loaded: {reason}"] += 1

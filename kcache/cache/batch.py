@@ -7,9 +7,10 @@ from functools import partial
 from typing import Any
 
 from kcache.cache import schedule
-from kcache.cache.lookup import Answer
+from kcache.cache.lookup import Answer, Stores
 from kcache.cache.resolver import Resolver
 from kcache.inputs.sources import Item
+from kcache.ipc.client import ServiceClient
 from kcache.ipc.connection import Cancel
 from kcache.ipc.messages import Cluster, Priority
 from kcache.model.entry import Entry
@@ -60,13 +61,16 @@ class Batch:
 
     def __init__(
         self,
+        stores: Stores,
         resolver: Resolver,
+        service: ServiceClient,
         items: Sequence[Item],
         deployment: DeploymentWarnings | None,
         progress: Progress | None,
     ) -> None:
         self._resolver = resolver
-        self._stores = resolver.stores
+        self._stores = stores
+        self._service = service
         self._jobs = [item.job for item in items]
         self._specs = [item.spec for item in items]
         self._deployment = deployment
@@ -109,7 +113,7 @@ class Batch:
         finally:
             self._cancel.set()
             if cluster and self._has_compiled:
-                self._resolver.release(cluster)
+                self._service.release(cluster)
         self._leave_out_what_has_no_compiler(self._missing())
         for number in self._missing():
             error = (
@@ -125,7 +129,7 @@ class Batch:
         """First the compiles, and then each link once its parts are in a store."""
         # Another client brings its own compiler, so no other build's entry would serve it.
         self._leave_out_what_has_no_compiler(
-            [n for n, x in enumerate(self._jobs) if x.context.client]
+            [n for n, x in enumerate(self._jobs) if x.context.is_native]
         )
         links = {number for number in self._missing() if self._jobs[number].parts}
         yield [number for number in self._missing() if number not in links]
@@ -141,7 +145,7 @@ class Batch:
     def _look_up(self, wave: list[int]) -> None:
         for number in wave:
             self._answered(number, self._resolver.find(self._jobs[number]))
-        if self._resolver.has_remote and (missing := self._missing(wave)):
+        if self._service.options.remote and (missing := self._missing(wave)):
             fetch = partial(self._resolver.fetch, cancel=self._cancel)
             # The first goes alone, or every thread would start a service and read the headers.
             self._answered(missing[0], fetch(self._jobs[missing[0]]))
@@ -152,13 +156,13 @@ class Batch:
         """The driver can do CuPy's links, and another client can compile for itself."""
         for number in numbers:
             job = self._jobs[number]
-            if job.compiler.missing and (job.parts or job.context.client):
+            if job.compiler.missing and (job.parts or job.context.is_native):
                 self._left_out[number] = job.compiler.missing
 
     def _explained(self, job: Job) -> Miss:
         from kcache.cache.explain import nearest  # only now, while the service is starting
 
-        return nearest.miss(self._stores, job)
+        return nearest.explain_miss(self._stores, job)
 
     def _warn_of_incomplete_deployment(self) -> None:
         if self._deployment is None:
@@ -169,11 +173,16 @@ class Batch:
                     f"the compiler refuses {outcome.name}, which a program missed; it would now"
                     f" get the same answer:\n{outcome.log.rstrip()}"
                 )
-        listed = (n for n in sorted(self._left_out) if not self._specs[n].is_extra)
-        alike = Counter((self._jobs[n].context.client, self._left_out[n]) for n in listed)
-        for (client, why), number in alike.items():
-            what = f"{units.count(number, 'kernel')} of {client} can't be built"
-            what = what if client else f"the driver will have to do {units.count(number, 'link')}"
+        alike: Counter[tuple[str | None, str]] = Counter()
+        for number, why in sorted(self._left_out.items()):
+            if not self._specs[number].is_extra:
+                context = self._jobs[number].context
+                alike[context.client if context.is_native else None, why] += 1
+        for (client, why), count in alike.items():
+            if client:
+                what = f"{units.count(count, 'kernel')} of {client} can't be built"
+            else:
+                what = f"the driver will have to do {units.count(count, 'link')}"
             self._deployment.warn(f"{what}: {why}")
         self._deployment.raise_if_strict()
 
@@ -183,24 +192,33 @@ class Batch:
 
     def _compile(self, missing: list[int], slots: int | None, cluster: Cluster | None) -> None:
         self._has_compiled = True
-        resolver, by_compiler = self._resolver, defaultdict(list)
+        by_compiler = defaultdict(list)
         for number in missing:
             by_compiler[self._jobs[number].compiler].append(number)
         for compiler in by_compiler:
-            resolver.start(compiler)
+            self._service.preload(compiler)
         # Explained before anything is built, or a job would be compared with its own batch.
         misses = {number: self._explained(self._jobs[number]) for number in missing}
 
         def build(
             number: int, miss: Miss, precompile: Precompile
         ) -> Answer | tuple[Miss, KcacheError]:
-            there = _for(self._jobs[number], cluster)
-            options = {"priority": Priority.BATCH, "slots": slots, "cluster": there, "remote": ""}
-            options |= {"precompile": precompile, "stores_errors": self._may_fail(number)}
+            options = self._service.options._replace(
+                priority=Priority.BATCH,
+                remote="",  # which has been searched already
+                precompile=precompile,
+                stores_errors=self._may_fail(number),
+                slots=slots or 0,
+                cluster=_for(self._jobs[number], cluster),
+                miss=miss,
+            )
             try:
-                return resolver.build(self._jobs[number], self._cancel, miss=miss, **options)
+                return self._resolver.build(self._jobs[number], options, self._cancel)
             except (CompileError, UnknownTargetError) as error:
-                if isinstance(error, UnknownTargetError) and not self._jobs[number].context.client:
+                if (
+                    isinstance(error, UnknownTargetError)
+                    and not self._jobs[number].context.is_native
+                ):
                     raise
                 return miss, error
 
@@ -215,8 +233,9 @@ class Batch:
         slots = slots or min(filter(None, suitable), default=1)
         missing = self._missing(missing)
         jobs, why = [self._jobs[n] for n in missing], [misses[n] for n in missing]
-        costs = schedule.costs(jobs, why, resolver.may_precompile)
-        steps = schedule.plan(costs, slots, resolver.keeps_headers)
+        costs = schedule.costs(jobs, why, may_precompile=self._service.options.precompile is None)
+        pch_folder = self._service.options.pch_folder
+        steps = schedule.plan(costs, slots, bool(pch_folder and pch_folder.fits_a_large_pch))
         in_threads(
             {missing[n]: partial(build, missing[n], why[n], way) for n, way in steps}, slots, finish
         )
@@ -226,9 +245,9 @@ class Batch:
         jobs = [self._jobs[number] for number in numbers]
         targets = sorted({job.request.arch for job in jobs})
         try:
-            return self._resolver.prepare(compiler, targets, _for(jobs[0], cluster))[1]
+            return self._service.prepare(compiler, targets, _for(jobs[0], cluster))[1]
         except KcacheError as error:
-            if not all(self._jobs[n].context.client or self._specs[n].is_extra for n in numbers):
+            if not all(self._jobs[n].context.is_native or self._specs[n].is_extra for n in numbers):
                 raise
             if not isinstance(error, UnknownTargetError):
                 self._left_out |= dict.fromkeys(numbers, str(error))
@@ -266,13 +285,13 @@ class Batch:
             log=log,
             binary=entry.binary,
             refused=entry.failed,
-            generated=job.is_generated or bool(job.context.client),
+            generated=job.is_generated or job.context.is_native,
         )
 
     def _finish(self, number: int, status: Status, miss: Miss | None, **details: Any) -> None:
         job = self._jobs[number]
         self._keys.update(filter(None, [details.get("key")]))
-        if self._specs[number].is_extra or (status is Status.FAILED and job.context.client):
+        if self._specs[number].is_extra or (status is Status.FAILED and job.context.is_native):
             self._left_out[number] = details.get("error") or ""
             return
         if miss:

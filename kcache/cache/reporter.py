@@ -1,6 +1,6 @@
-"""What becomes known of a program's requests: all go to its recordings, and misses to the journal.
+"""Report what became of each request: to the counts, recordings, the journal and `kcache run`.
 
-A program that hits and does not record imports neither.
+Recordings and the journal are imported on demand, since a plain hit needs neither.
 """
 
 import os
@@ -8,12 +8,16 @@ import shlex
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
+from kcache.cache.lookup import Answer, Stores
 from kcache.ipc import run_state
-from kcache.model.client import Client
-from kcache.model.reasons import Miss, Verdict
-from kcache.model.request import Job
-from kcache.store.files import Store
+from kcache.model import targets
+from kcache.model.client import Registry
+from kcache.model.reasons import Bypass, Miss, Reason, Verdict
+from kcache.model.request import DEFAULT_CLIENT, Job
+from kcache.store import speculative
 from kcache.util import caller
+from kcache.util.errors import KcacheError, Uncacheable
+from kcache.util.logs import Warnings
 
 if TYPE_CHECKING:
     from kcache.inputs.recording.jsonl import Record
@@ -23,50 +27,107 @@ _AUDIT = "`kcache run --audit -- COMMAND`"
 
 
 class Reporter:
-    """Never fails the program."""
+    """Writes hits, misses and bypasses. A write error never reaches the program."""
 
-    def __init__(self, store: Store, client: Client) -> None:
-        self._store = store
-        self._client = client
+    def __init__(
+        self, stores: Stores, clients: Registry, warnings: Warnings, is_frozen: bool
+    ) -> None:
+        self.warnings = warnings
+        self._store, self._usage_log = stores.own, stores.usage_log
+        self._clients = clients
+        self._is_frozen = is_frozen
+        self._run_started = run_state.started()
         self._recorders: dict[str, Recorder] = {}  # by path
 
-    @property
-    def is_recording(self) -> bool:
-        return bool(self._recorders)
-
     def record_into(self, path: str) -> None:
+        """Add every later request to the recording at `path`."""
         from kcache.inputs.recording.writer import Recorder
 
-        self._recorders = {path: Recorder(path, self._client)} | self._recorders
+        self._recorders = {path: Recorder(path, self._clients)} | self._recorders
 
-    def asked(self, job: Job, verdict: Verdict) -> None:
+    def client_started(self) -> None:
+        """Tell `kcache run` that this process's compiles are being watched."""
+        run_state.set_flag(run_state.USED_KCACHE)
+
+    def used(self, job: Job, answer: Answer, by_a_program: bool) -> Answer:
+        """Record a use of an entry, and return the answer as it was counted.
+
+        If this run compiled the entry speculatively, a program's first use counts as a miss, so
+        that statistics match a run with no look-ahead.
+        """
+        entry, usage_log = answer.entry, self._usage_log
+        miss = (
+            speculative.take(self._store, entry.request_digest) if entry.built.speculative else None
+        )
+        if miss:
+            usage_log.speculated(was_used=True)
+            if by_a_program and not self._is_frozen and entry.built.time > self._run_started:
+                usage_log.missed(miss.kind, job.context.client)
+                answer = answer._replace(miss=miss)
+        usage_log.used(entry, job.context, hit=answer.miss is None and entry.emit != targets.ADDED)
+        return answer
+
+    def compiled_again(self, seconds: float) -> None:
+        """Take back the time that a hit saved, since the real compiler had to run after all."""
+        self._usage_log.compiled_again(seconds)
+
+    def requested(self, job: Job, verdict: Verdict) -> None:
+        """Add the job to the recordings. If that fails, `kcache run` fails afterwards."""
         for recorder in self._recorders.values():
-            recorder.add(job, verdict)
+            try:
+                recorder.add(job, verdict)
+            except Uncacheable as error:
+                self._left_out_of_the_recording(job.name, str(error))
+            except (KcacheError, OSError, ValueError) as error:
+                self.warnings.once(f"{job.name} is not recorded: {error}", "recording")
+                run_state.set_flag(run_state.LOST_A_RECORD)
+
+    def _left_out_of_the_recording(self, kernel: str, why: str, topic: str = "") -> None:
+        self.warnings.once(f"{kernel} is not recorded: {why}", topic)
+        run_state.set_flag(run_state.LEFT_OUT_A_RECORD)
+
+    def bypassed(self, client: str, bypass: Bypass) -> None:
+        """Count a kernel that kcache does not serve, even if its client has it cached."""
+        self._usage_log.bypassed(bypass.reason, client, bypass.cause)
+
+    def compiled_by_client(self, client: str, kernel: str, bypass: Bypass) -> None:
+        """Note in the journal that a client is about to compile a bypassed kernel by itself."""
+        cause = f"{client} compiles it by itself ({bypass.reason})"
+        detail = f": {bypass.detail}" if bypass.detail else ""
+        run_state.set_flag(run_state.MISSED)
+        with suppress(Exception):
+            miss = Miss(Reason.BYPASS, f"left to {client}{detail}", cause=cause)
+            self._add_to_journal({"name": kernel}, miss)
+        if self._is_frozen:
+            run_state.set_flag(run_state.MISSED_WHILE_FROZEN)
+        elif self._recorders:
+            self._left_out_of_the_recording(kernel, cause + detail, topic=cause + detail)
+
+    def missed_while_frozen(self, job: Job, miss: Miss) -> str:
+        """Count, record and journal a miss that may not be compiled. Return advice for the user."""
+        self._usage_log.missed(Reason.FROZEN, job.context.client)
+        self.requested(job, Verdict.UNTRIED)
+        run_state.set_flag(run_state.MISSED_WHILE_FROZEN)
+        return self.missed(job, miss, Verdict.UNTRIED)
 
     def missed(self, job: Job, miss: Miss, verdict: Verdict) -> str:
-        """Returns what to do about it."""
+        """Add a miss to the journal, and return advice on how to build it.
+
+        The service counts the misses that it compiles, so that ranks who share one count it once.
+        """
         run_state.set_flag(run_state.MISSED)
         with suppress(Exception):
-            return self._missed(job, miss, verdict)
+            from kcache.inputs.recording import journal, writer
+
+            obstacle = writer.obstacle(job)
+            if _record_size(job) > journal.MAX_SOURCE_BYTES:
+                obstacle = "its source is too long for the journal"
+            record: Record = {"name": job.name} if obstacle else self._record(job, verdict)
+            path = self._add_to_journal(record, miss, job.request.arch)
+            if obstacle:
+                return f"`kcache warm` can't build it, since {obstacle}. To store it, run {_AUDIT}."
+            return f"{self._remedy(path)}\nTo find and build all misses in one run: {_AUDIT}"
         return self._remedy("")
-
-    def _missed(self, job: Job, miss: Miss, verdict: Verdict) -> str:
-        from kcache.inputs.recording import journal, writer
-
-        obstacle = writer.obstacle(job)
-        if _size(job) > journal.MAX_SOURCE_BYTES:
-            obstacle = "its source is too long for the journal"
-        if obstacle:
-            self.missed_for_good(job.name, miss, job.request.arch)
-            return f"`kcache warm` can't build it, since {obstacle}. To store it, run {_AUDIT}."
-        path = self._journal(self._record(job, verdict), miss, job.request.arch)
-        return f"{self._remedy(path)}\nTo find and build all misses in one run: {_AUDIT}"
-
-    def missed_for_good(self, name: str, miss: Miss, target: str = "") -> None:
-        """Notes a miss that `warm` can't build."""
-        run_state.set_flag(run_state.MISSED)
-        with suppress(Exception):
-            self._journal({"name": name}, miss, target)
 
     def _record(self, job: Job, verdict: Verdict) -> "Record":
         from kcache.inputs.recording import portable
@@ -75,14 +136,17 @@ class Reporter:
         home = "/"
         with suppress(OSError):
             home = caller.cwd()
-        record = RecordWriter(self._client.profile, home, None).record(job, verdict)
-        return record | ({"home": home} if portable.relative_paths(record) else {})
+        record = RecordWriter(self._clients.profile, home, None).record(job, verdict)
+        if portable.relative_paths(record):
+            record["home"] = home
+        return record
 
-    def _journal(self, record: "Record", miss: Miss, target: str) -> str:
+    def _add_to_journal(self, record: "Record", miss: Miss, target: str = "") -> str:
         from kcache.inputs.recording import journal
 
-        added = journal.of_a_miss(miss, target, os.environ.get(run_state.AUDIT, ""))
-        return journal.Journal(self._store).add(added | {"cupy": self._client.version} | record)
+        details = journal.of_a_miss(miss, target, os.environ.get(run_state.AUDIT, ""))
+        details["cupy"] = self._clients[DEFAULT_CLIENT].version
+        return journal.Journal(self._store).add(details | record)
 
     def _remedy(self, journal: str) -> str:
         store = f"--cache-dir {shlex.quote(self._store.root)}"
@@ -96,8 +160,8 @@ class Reporter:
         return "There is no place to keep the miss. Record the program on such data, and warm that."
 
 
-def _size(job: Job) -> int:
-    """About that of its line."""
-    parts = {name: _size(part) for name, part, _ in job.parts}
+def _record_size(job: Job) -> int:
+    """Estimate how many bytes the job takes in the journal."""
+    parts = {name: _record_size(part) for name, part, _ in job.parts}
     inputs = (parts.get(name, len(data)) for name, data in job.request.binaries)
     return len(job.request.source) + sum(inputs)

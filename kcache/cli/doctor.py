@@ -4,9 +4,8 @@ from kcache import settings
 from kcache.admin import doctor
 from kcache.cli import shared
 from kcache.cli.output import Output
-from kcache.inputs.kernel import DEFAULT_TOOL
-from kcache.model.client import profile_if_installed
 from kcache.model.reasons import Health
+from kcache.model.request import DEFAULT_TOOL
 from kcache.run import self_test
 from kcache.util import units
 
@@ -17,10 +16,10 @@ def command(
     """Check the store, compiler, GPUs and settings."""
     output = Output(as_json, quiet)
     components = shared.assemble(cache_dir)
-    chosen, client, resolver = components.settings, components.client, components.resolver
-    with closing(resolver):
-        findings = doctor.examine(chosen, resolver, client)
-    nvrtc = profile_if_installed(client, DEFAULT_TOOL)
+    chosen, clients = components.settings, components.clients
+    with closing(components):
+        findings = doctor.examine(chosen, components.stores, components.service, clients)
+    nvrtc = clients.profile_if_installed(DEFAULT_TOOL)
     findings.append(self_test.finding(chosen.clients, nvrtc.compiler.path if nvrtc else ""))
     for subject, status, detail, remedy in findings:
         if quiet and status is Health.FAULT:

@@ -7,13 +7,12 @@ from typing import Annotated
 from kcache.admin import misses as missed
 from kcache.admin.inspection import Inspector, only_entry
 from kcache.admin.missing_builds import MissingBuilds
-from kcache.api import Components
 from kcache.cli import entries, shared
 from kcache.cli import misses as shown_misses
 from kcache.cli.build import define_options
-from kcache.cli.outcomes import tool_tag
-from kcache.cli.output import Output, one_line
+from kcache.cli.output import Output, one_line, tool_tag
 from kcache.cli.parameters import Argument, Option
+from kcache.clients.components import Components
 from kcache.inputs.kernel import Kernel
 from kcache.inputs.recording import jsonl
 from kcache.model import targets
@@ -69,14 +68,14 @@ def command(
 
     options = [*(option or ()), *define_options(define)]
     changes = Kernel(Path(subject), arch=chosen_targets, include=include or (), options=options)
-    found = Inspector(components.stores, components.client).inspect(subject, chosen_targets)
-    kept = missed.find(components.stores, components.client, subject, chosen_targets)
+    found = Inspector(components.stores, components.clients).inspect(subject, chosen_targets)
+    kept = missed.find(components.stores, components.clients, subject, chosen_targets)
     # One that was merely new, and is built by now, has nothing to add to its entry.
     kept = [each for each in kept if each.miss.cause or each.state is not Status.BUILT]
     if not found and (needs_entry or not kept):
         what = "was built from" if os.path.isfile(subject) else "has the key, name or file"
         raise KcacheError(f"no entry {what} {subject}; `kcache list` shows what there is")
-    builds = MissingBuilds(components.settings, components.stores, components.client)
+    builds = MissingBuilds(components.settings, components.stores, components.clients)
     lacking = builds.find(changes, found[0].entry if found else None)
     if destination:
         output.save(destination, only_entry(found, subject).binary)
@@ -101,7 +100,7 @@ def command(
 def _show_misses(
     output: Output, components: Components, subject: str | None, arch: tuple[str, ...]
 ) -> None:
-    found = missed.find(components.stores, components.client, subject, arch)
+    found = missed.find(components.stores, components.clients, subject, arch)
     journals = missed.journals(components.stores, subject)
     output.result(entries=[], misses=list(map(shown_misses.fields, found)), journals=journals)
     if output.shows_text:
@@ -119,8 +118,9 @@ def _show_recording(
     from kcache.admin import recordings
 
     deployment = DeploymentWarnings()
+    cache = (components.stores, components.resolver, components.service)
     kernels = recordings.kernels(
-        components.settings, components.resolver, components.client, path, arch, deployment
+        components.settings, *cache, components.clients, path, arch, deployment
     )
     for package, members in groupby(kernels, lambda kernel: kernel.package):
         group = list(members)
@@ -132,7 +132,9 @@ def _show_recording(
             why = f": {outcome.cause or outcome.reason}" if outcome.reason else ""
             why += " (the compiler's refusal)" * outcome.refused
             line = f"  {kernel.state:<7} {outcome.key or '':<12.12} {outcome.arch:<6}"
-            output.line(f"{line} {one_line(outcome.name)}{tool_tag(outcome)}{why}", kernel.state)
+            output.line(
+                f"{line} {one_line(outcome.name)}{tool_tag(outcome.tool)}{why}", kernel.state
+            )
     fields = ("name", "key", "arch", "reason", "cause", "refused", "tool")
     output.result(
         kernels=[

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from kcache.admin import queries
 from kcache.admin.inspection import Inspector
 from kcache.cli import shared
-from kcache.cli.output import Output, one_line, timestamp, width
+from kcache.cli.output import Output, one_line, timestamp, tool_tag, width
 from kcache.cli.parameters import Option
 from kcache.model.reasons import State
 from kcache.model.request import IncludeContext
@@ -46,10 +46,10 @@ def command(
     output = Output(as_json, quiet)
     output.closed_pipe_status = 0
     components = shared.assemble(cache_dir)
-    stores, client = components.stores, components.client
+    stores, clients = components.stores, components.clients
     rows = queries.rows(stores, pattern, arch or (), sort, None if stale else limit)
     if stale:
-        inspector = Inspector(stores, client)
+        inspector = Inspector(stores, clients)
         rows = (row for row in rows if inspector.judge(row).state is State.STALE)
     totals = queries.totals(stores)
     if as_json:
@@ -62,7 +62,7 @@ def fields(row: Row) -> dict[str, Any]:
     plain = ("key", "request", "name", "defines", "arch", "emit", "size", "hits", "store")
     times = {"last_used": timestamp(row.last_used), "built": timestamp(row.built)}
     context = row.context or IncludeContext()
-    asker = {"tool": context.tool or "nvrtc", "client": context.client or "cupy"}
+    asker = {"tool": context.tool, "client": context.client}
     refused = {"refused": queries.is_compile_error(row)}
     return {name: getattr(row, name) for name in plain} | times | asker | refused
 
@@ -96,8 +96,9 @@ def _print_table(
         shown, shown_size = shown + 1, shown_size + row.size
         hits = str(row.hits) if row.hits < 100_000 else f"{min(row.hits // 1000, 9999)}k"
         used = units.format_duration(max(0, round(now - row.last_used)))
-        tool = f" [{context.tool}]" if (context := row.context) and context.tool else ""
-        marks = tool + (" [error]" if queries.is_compile_error(row) else "")
+        marks = tool_tag((row.context or IncludeContext()).tool) + (
+            " [error]" if queries.is_compile_error(row) else ""
+        )
         name = one_line(row.label, name_width - len(marks)) + marks
         line(row.key, name, row.arch, units.format_size(row.size), hits, used, labels[row.store])
     total = f"{units.count(entries, 'entry')}, {units.format_size(size)}"

@@ -5,8 +5,7 @@ from collections import Counter
 from collections.abc import Callable
 
 from kcache.cache.batch import Outcome, Progress
-from kcache.cli.output import Output, one_line
-from kcache.inputs.kernel import BACKENDS
+from kcache.cli.output import Output, one_line, tool_tag
 from kcache.model.reasons import Origin, Reason, Status
 from kcache.tools import binaries
 from kcache.util import units
@@ -89,13 +88,8 @@ def _warnings(outcome: Outcome) -> str:
     return " holds no kernel; a template needs a name expression" if is_empty else ""
 
 
-def tool_tag(outcome: Outcome) -> str:
-    """A kernel, its link and its build by another compiler all have one name."""
-    return "" if outcome.tool == BACKENDS[0] else f" [{outcome.tool}]"
-
-
 def _label(outcome: Outcome) -> str:
-    return one_line(" ".join([outcome.name, *outcome.defines])) + tool_tag(outcome)
+    return one_line(" ".join([outcome.name, *outcome.defines])) + tool_tag(outcome.tool)
 
 
 def _line(outcome: Outcome) -> str:

@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from typing import TextIO
 
+from kcache.model.request import DEFAULT_TOOL
 from kcache.util.errors import KcacheError, UsageError
 from kcache.util.text import printable
 
@@ -29,6 +30,11 @@ def one_line(text: str, width: int = 200) -> str:
     if len(text) <= width:
         return text
     return f"{text[: (width - 1) // 2]}..{text[len(text) - (width - 2) // 2 :]}"
+
+
+def tool_tag(tool: str) -> str:
+    """Return what tells a link, or a build by nvcc, from the NVRTC kernel of the same name."""
+    return "" if tool == DEFAULT_TOOL else f" [{tool}]"
 
 
 def timestamp(seconds: float) -> str:

@@ -6,6 +6,7 @@ from kcache.admin.inspection import Inspector
 from kcache.cli import shared
 from kcache.cli.output import Output, one_line
 from kcache.cli.parameters import Option
+from kcache.model.request import DEFAULT_CLIENT
 from kcache.store.index import Row
 from kcache.util import units
 
@@ -47,7 +48,7 @@ def command(
     """
     output = Output(as_json, quiet)
     components = shared.assemble(cache_dir)
-    settings, stores, client = components.settings, components.stores, components.client
+    settings, stores, clients = components.settings, components.stores, components.clients
     criteria = prune.Criteria(
         None if max_size is None else units.parse_size(max_size),
         None if older_than is None else units.parse_duration(older_than),
@@ -67,9 +68,12 @@ def command(
 
     how = (criteria, settings, dry_run)
     if cupy_cache:
-        noun, result = "file", client_cache.prune(client.own_cache(), *how, report_file)
+        noun, result = (
+            "file",
+            client_cache.prune(clients[DEFAULT_CLIENT].own_cache(), *how, report_file),
+        )
     else:
-        noun, result = "entry", prune.prune(stores.own, Inspector(stores, client), *how, report)
+        noun, result = "entry", prune.prune(stores.own, Inspector(stores, clients), *how, report)
     removed, released_verb = (
         ("Would remove", "Would release") if dry_run else ("Removed", "Released")
     )

@@ -9,13 +9,15 @@ from kcache.cli.parameters import Argument, Option
 from kcache.util.errors import KcacheError
 
 if TYPE_CHECKING:
-    from kcache.api import Components
+    from kcache.clients.components import Components
 
 _COMMON_TARGETS = (70, 75, 80, 86, 87, 89, 90, "90a", 100, 103, 110, 120, 121)
 
 
 def assemble(directory: str | None) -> "Components":
-    from kcache.api import Components  # not at the top, since `run` can do without it
+    from kcache.clients.components import (
+        Components,
+    )  # not at the top, since `run` can do without it
 
     return Components(settings.load(dir=directory))
 

@@ -3,6 +3,8 @@ from collections.abc import Mapping
 from kcache.admin import client_cache, queries
 from kcache.cli import shared
 from kcache.cli.output import Output
+from kcache.model.request import DEFAULT_CLIENT
+from kcache.tools.pch_folder import PchFolder
 from kcache.util import units
 
 
@@ -38,11 +40,12 @@ def command(
             "guesses", f"{found.guesses_used:,} used of {found.guesses_built:,} built ahead"
         )
     output.field("saved", f"{units.format_duration(found.seconds_saved)} of compiling")
-    pch_folder, usage = settings.pch_folder, settings.pch_folder.usage()
+    pch_folder = PchFolder.of_user(settings)
+    usage = pch_folder.usage()
     if usage.headers:
         sizes = f"{units.format_size(usage.size)} of {units.format_size(pch_folder.limit)}"
         output.field("headers", f"{usage.headers:,} precompiled, {sizes}, in {pch_folder.folder}")
-    files, size = client_cache.totals(cache := components.client.own_cache())
+    files, size = client_cache.totals(cache := components.clients[DEFAULT_CLIENT].own_cache())
     if files:
         contents = f"{units.count(files, 'file')}, {units.format_size(size)}"
         output.field("CuPy's own", f"{contents}, in {cache.folder}")

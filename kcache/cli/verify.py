@@ -1,12 +1,15 @@
 import os
 from contextlib import closing
+from functools import partial
 from typing import Annotated
 
+from kcache.admin.verify import Verifier
 from kcache.cli import shared
 from kcache.cli.output import Output, one_line
 from kcache.cli.parameters import Option
+from kcache.clients.library import load_check
 from kcache.store.integrity import Fault
-from kcache.util import units
+from kcache.util import driver, units
 
 _PROBLEM_FIELDS = ("key", "name", "problem", "repaired")
 
@@ -28,13 +31,13 @@ def command(
     quiet: shared.Quiet = False,
 ) -> int:
     """Check every entry and the index. Exits 1 on a problem."""
-    from kcache.admin.verify import Verifier
-
     output = Output(as_json, quiet)
     components = shared.assemble(cache_dir)
-    stores, client, resolver = components.stores, components.client, components.resolver
-    with closing(resolver):
-        result = Verifier(resolver, client, repair).run(rebuild, load)
+    stores = components.stores
+    load_entry = partial(load_check.load, gpus=driver.gpus()) if load else None
+    with closing(components):
+        verifier = Verifier(stores, components.service, components.clients, repair)
+        result = verifier.run(rebuild, load_entry)
     for fault, key, name, problem, repaired in result.problems:
         subject = " ".join(filter(None, [key and key[:12], name and one_line(name, 40)]))
         outcome = " (removed)" if fault is Fault.DAMAGED_ENTRY else " (repaired)"

@@ -1,91 +1,59 @@
-"""What every client owes its program: kcache never fails it, and never compiles behind its back."""
+"""Fall back to the program's own compiler whenever kcache can't answer a call."""
 
 import logging
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
-from kcache.cache.resolver import Resolver
-from kcache.ipc import run_state
-from kcache.model.reasons import BypassReason, Miss, Reason
+from kcache.clients.components import Components
+from kcache.model.reasons import Bypass, BypassReason
 from kcache.util import signals
-from kcache.util.errors import (
-    Cancelled,
-    Cause,
-    FrozenMissError,
-    KcacheError,
-    SourceError,
-    Uncacheable,
-    UsageError,
-)
+from kcache.util.errors import Cancelled, FrozenMissError, KcacheError, SourceError, UsageError
 
 log = logging.getLogger("kcache")
 
 T = TypeVar("T")
 
 
-class Bypass(NamedTuple):
-    """A compile that kcache does not answer."""
-
-    reason: BypassReason
-    detail: str = ""
-    cause: Cause | None = None  # if the reason is `options`
-
-    @classmethod
-    def of(cls, error: UsageError) -> "Bypass":
-        cause = error.cause if isinstance(error, Uncacheable) else Cause.OPTION
-        return cls(BypassReason.OPTIONS, str(error), cause)
-
-
 class Fallback:
-    """Decides when a compile is left to the program's own compiler, and accounts for it."""
+    """Keeps kcache's own failures from a client's program, and accounts for each bypass."""
 
-    def __init__(self, resolver: Resolver, client_name: str) -> None:
-        self._resolver = resolver
+    def __init__(self, components: Components, client_name: str) -> None:
+        self._reporter = components.reporter
+        self._is_frozen = components.settings.frozen
         self._client = client_name
-        run_state.set_flag(run_state.USED_KCACHE)
+        self._reporter.client_started()
 
     def attempt(self, work: Callable[[], T]) -> T | Bypass:
-        """Only the compiler's refusal and a frozen miss get through as errors."""
+        """Run `work`. Raise a compile error or frozen miss, and return any other as a Bypass."""
         return signals.shielded(partial(self._attempt, work))
 
     def _attempt(self, work: Callable[[], T]) -> T | Bypass:
         try:
             return work()
-        except FrozenMissError:
-            run_state.set_flag(run_state.MISSED_WHILE_FROZEN)
+        except (FrozenMissError, SourceError, Cancelled):
             raise
-        except (SourceError, Cancelled):
-            raise
-        except UsageError as error:  # the compiler's own words are what the program expects
+        except UsageError as error:  # the program expects the real compiler's message for it
             log.debug("left to %s: %s", self._client, error)
             return Bypass.of(error)
         except Exception as error:
             problem = str(error) if isinstance(error, KcacheError) else f"kcache failed: {error!r}"
-            self._resolver.warnings.once(f"{problem}; {self._client} will compile by itself", "own")
+            self._reporter.warnings.once(f"{problem}; {self._client} will compile by itself", "own")
             return Bypass(BypassReason.OWN_FAILURE)
 
     def count(self, bypass: Bypass) -> None:
-        """For each kernel that kcache does not serve, even if the client has it cached."""
+        """Count a kernel that kcache does not serve."""
         log.debug("left to %s: %s", self._client, bypass.reason)
-        self._resolver.stores.usage_log.bypassed(bypass.reason, self._client, bypass.cause)
+        self._reporter.bypassed(self._client, bypass)
 
     def permit(self, kernel: str, bypass: Bypass) -> None:
-        """Call this before the client compiles by itself. It raises if the cache is frozen."""
-        reporter, client = self._resolver.reporter, self._client
-        cause = f"{client} compiles it by itself ({bypass.reason})"
-        detail = f": {bypass.detail}" if bypass.detail else ""
-        miss = Miss(Reason.BYPASS, f"left to {client}{detail}", cause=cause)
-        signals.shielded(partial(reporter.missed_for_good, kernel, miss))
-        if self._resolver.is_frozen:
-            run_state.set_flag(run_state.MISSED_WHILE_FROZEN)
+        """Report that the client is about to compile by itself. If frozen, raise instead."""
+        client = self._client
+        signals.shielded(partial(self._reporter.compiled_by_client, client, kernel, bypass))
+        if self._is_frozen:
+            detail = f": {bypass.detail}" if bypass.detail else ""
             raise FrozenMissError(
                 f"kcache is frozen, and {client} would compile {kernel} by itself"
                 f" ({bypass.reason}){detail}. kcache can't warm it;"
                 f" ship {client}'s own cache for it, or run unfrozen."
             )
-        if reporter.is_recording:
-            self._resolver.warnings.once(
-                f"{kernel} is not recorded: {cause}{detail}", cause + detail
-            )
-            run_state.set_flag(run_state.LEFT_OUT_A_RECORD)

@@ -78,7 +78,7 @@ def _target_and_context(
     if given_name and not context.name:
         written.append(given_name)
         context = context._replace(name=text.absolute(given_name, context.cwd))
-    if context.client:  # recordings and `inspect` know the source by this
+    if context.is_native:  # recordings and `inspect` know the source by this
         context = context._replace(line=given_name)
     context = context._replace(search=search).with_spellings(written, context.cwd)
     if given_name and options.embeds_paths(parsed.options):  # which hold the working directory

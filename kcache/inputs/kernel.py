@@ -9,7 +9,7 @@ from dataclasses import KW_ONLY, dataclass, field, replace
 from kcache.model import targets
 from kcache.model.client import FindProfile, Profile
 from kcache.model.reasons import Verdict
-from kcache.model.request import IncludeContext, Job, Part, first_kernel
+from kcache.model.request import DEFAULT_TOOL, IncludeContext, Job, Part, first_kernel
 from kcache.tools import tool as tools
 from kcache.tools.tool import Call
 from kcache.util import text
@@ -17,7 +17,6 @@ from kcache.util.errors import UsageError, suggestion
 
 log = logging.getLogger("kcache")
 
-DEFAULT_TOOL = "nvrtc"
 BACKENDS = (DEFAULT_TOOL, "nvcc")
 
 Define = str | int | float | bool | None

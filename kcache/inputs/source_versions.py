@@ -55,9 +55,9 @@ def with_named_file(job: Job) -> Job:
     context = job.context
     with suppress(OSError, UsageError):
         # Another client may give any name to a source, so that file has to hold it.
-        if context.client and job.request.source.strip() not in text.read(context.name):
+        if context.is_native and job.request.source.strip() not in text.read(context.name):
             return job
-        path = context.name if context.client else context.file or context.line
+        path = context.name if context.is_native else context.file or context.line
         if path and (dependency := of_file(text.absolute(path, _cwd(path)))):
             return job.with_versions(*dict.fromkeys((*context.versions, dependency)))
     return job

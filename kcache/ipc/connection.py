@@ -57,10 +57,9 @@ class Cancel:
 class Connection:
     """Reaches the service that `launcher`'s ranks share, and starts it if there is none."""
 
-    def __init__(self, main_module: str, launcher: str, store: str, pid: int = 0) -> None:
+    def __init__(self, launcher: str, store: str, pid: int = 0) -> None:
         """With a `pid`, it speaks for that process."""
         self._pid = pid
-        self._main_module = main_module
         self._launcher = launcher
         self._store = store
         self._token = os.urandom(8).hex()  # a process may have several caches
@@ -150,7 +149,7 @@ class Connection:
         self._renamed(self._launcher)  # the process may have changed since it last started one
         try:
             first_client = f"{self._pid or os.getpid()} {self._token}"
-            pid = spawn.start(self._main_module, first_client, self._address)
+            pid = spawn.start(spawn.Role.SERVICE, first_client, self._address)
         except OSError as error:
             raise InternalError(f"can't start the compile service: {error.strerror}") from None
         with suppress(ChildProcessError):  # the program has waited for it, or ignores its children

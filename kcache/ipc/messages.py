@@ -44,7 +44,6 @@ class Cluster(NamedTuple):
 
     scheduler: str
     session: str  # tells batches apart
-    profile_finder: str  # with which a worker finds its own compiler and toolkit
     library: str = ""  # as in the sites of the jobs
 
 

@@ -4,26 +4,36 @@ import os
 import posix
 import sys
 from collections.abc import Mapping
+from enum import StrEnum
 
 from kcache.ipc import run_state
 from kcache.util import processes
 
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
+SCRIPT = f"{_PACKAGE}/background.py"
 _SIGTERM, _SIGCHLD = 15, 17  # which the program may be ignoring
 
 
+class Role(StrEnum):
+    """Which of the background processes to start."""
+
+    SERVICE = "service"
+    HOST = "host"
+    PROXY = "proxy"
+
+
 def start(
-    module: str,
+    role: Role,
     argument: str,
     address: str = "",
     channel: int | None = None,
     environment: Mapping[str, str] | None = None,
 ) -> int:
-    """Run the module's `main` with a socket: a listener at `address`, or else `channel`."""
+    """Start a process with a socket: a listener at `address`, or else `channel`."""
     python = processes.find_python()
     paths = [os.path.dirname(_PACKAGE), *filter(os.path.isabs, map(str, sys.path))]
     # -S skips the environment's start-up hooks, which take time and are the program's business.
-    command = [python, "-S", "-P", "-X", f"utf8={sys.flags.utf8_mode}", f"{_PACKAGE}/background.py"]
+    command = [python, "-S", "-P", "-X", f"utf8={sys.flags.utf8_mode}", SCRIPT]
     inherited = run_state.without_the_library(os.environ)  # a worker must reach the real compiler
     inherited.pop("PYTHONPATH", None)
     silenced = (0, 1) if os.environ.get("KCACHE_LOG") == "debug" else (0, 1, 2)
@@ -35,7 +45,7 @@ def start(
     # From `posix`, because gevent replaces the function in `os` with one that tracks the child.
     return posix.posix_spawn(
         python,
-        [*command, module, address, argument, *paths],
+        [*command, role, address, argument, *paths],
         inherited | dict(environment or {}),
         file_actions=actions,
         setpgroup=0,  # so that it outlives Ctrl-C, to clean up

@@ -5,13 +5,15 @@ its profile.
 """
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from kcache.model.reasons import Finding
 from kcache.model.request import Compiler, Hints, IncludeContext, SourceVersion
 from kcache.util import packages
+from kcache.util.cached import cached
 from kcache.util.errors import NoCompilerError
 
 
@@ -80,7 +82,7 @@ def _frozen(value: Any) -> Any:
     return tuple(map(_frozen, value)) if isinstance(value, list) else value
 
 
-FindProfile = Callable[[str, str], Profile]  # as `Client.profile`
+FindProfile = Callable[[str, str], Profile]  # as `Registry.profile`
 
 
 class OwnCache(NamedTuple):
@@ -90,35 +92,63 @@ class OwnCache(NamedTuple):
     names: str  # a pattern for those of its files
 
 
-class Client(Protocol):
-    """What the rest of kcache asks of a client."""
+class Client(ABC):
+    """Code that requests kernels, and how it uses each tool. clients/registry.py lists them."""
 
-    @property
-    def version(self) -> str:
-        """Of its package. Empty if that is absent."""
+    name: str
 
+    def __init__(self) -> None:
+        self.profiles: dict[
+            tuple[str, str], Profile
+        ] = {}  # those found so far, by tool and library
+        # True once the program has loaded its compiler, so that an upgrade on disk must be ignored.
+        self.keeps_compiler = False
+
+    @abstractmethod
+    def serves(self, library: str) -> bool:
+        """Return whether a context with this `library` is one of this client's."""
+
+    @abstractmethod
     def profile(self, tool: str, library: str = "", /) -> Profile:
-        """How it uses that tool, whose compiler may be absent. `library` is as in a site.
+        """Return how the client uses a tool. The profile's compiler may be absent."""
 
-        It is found on first use, since looking after a store needs no compiler.
-        """
-
-    def known_profiles(self) -> tuple[Profile, ...]:
-        """Those that have been found so far."""
+    @cached
+    def version(self) -> str:
+        """The version of the client's package. Empty if no such package is installed."""
+        return ""
 
     def notice_upgrade(self) -> bool:
-        """Whether its compiler was replaced on disk, and the profile now names the new one."""
+        """Drop the profiles if a compiler was replaced on disk, and return whether one was."""
+        return False
 
     def own_cache(self) -> OwnCache:
-        """It needs neither the client nor a compiler to be installed."""
+        """Return where the client caches kernels by itself. This needs nothing to be installed."""
+        return OwnCache("", "")
 
-    def findings(self) -> Iterator[Finding]:
-        """Its own checks, for `doctor`."""
+    def findings(self) -> Iterable[Finding]:
+        """Check the client's installation, for `doctor`."""
+        return ()
 
 
-def profile_if_installed(client: Client, tool: str, library: str = "") -> Profile | None:
-    """For the commands that can do without a compiler."""
-    with suppress(NoCompilerError):
-        if not (profile := client.profile(tool, library)).compiler.missing:
-            return profile
-    return None
+class Registry:
+    """The clients of one process, by name. Each looks for a compiler only when it is asked to."""
+
+    def __init__(self, *clients: Client) -> None:
+        self._clients = {client.name: client for client in clients}
+
+    def __getitem__(self, name: str) -> Client:
+        return self._clients[name]
+
+    def __iter__(self) -> Iterator[Client]:
+        return iter(self._clients.values())
+
+    def profile(self, tool: str, library: str = "", /) -> Profile:
+        """Return how a tool is used by the client that serves `library`."""
+        return next(client for client in self if client.serves(library)).profile(tool, library)
+
+    def profile_if_installed(self, tool: str, library: str = "") -> Profile | None:
+        """Like `profile`, but return None if the compiler is absent."""
+        with suppress(NoCompilerError):
+            if not (profile := self.profile(tool, library)).compiler.missing:
+                return profile
+        return None

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from enum import StrEnum
 from typing import Any, NamedTuple
 
+from kcache.util.errors import Cause, Uncacheable, UsageError
+
 
 class Origin(StrEnum):
     """Where an answer came from."""
@@ -76,6 +78,19 @@ class BypassReason(StrEnum):
     CALLBACK = "callback"
     PRIVATE_ENTRY_POINT = "private entry point"
     UNKNOWN_CALL = "unknown call"
+
+
+class Bypass(NamedTuple):
+    """A compile that kcache does not answer."""
+
+    reason: BypassReason
+    detail: str = ""
+    cause: Cause | None = None  # if the reason is `options`
+
+    @classmethod
+    def of(cls, error: UsageError) -> "Bypass":
+        cause = error.cause if isinstance(error, Uncacheable) else Cause.OPTION
+        return cls(BypassReason.OPTIONS, str(error), cause)
 
 
 class Change(NamedTuple):

@@ -16,6 +16,10 @@ from kcache.util.cached import cached
 NO_FOLDER = "/dev/null/string"
 UNNAMED = f"{NO_FOLDER}/kernel.cu"
 
+# Files, manifests and `kcache.load` compile as CuPy does with NVRTC, so that programs hit their
+# entries. Release 0.1.0 knew no other client or tool, so the file formats leave these names out.
+DEFAULT_CLIENT, DEFAULT_TOOL = "cupy", "nvrtc"
+
 
 def digest_of(fields: Iterable[tuple[str, str]]) -> str:
     """SHA-256 over labelled, length-prefixed fields, so that no two lists run together."""
@@ -118,14 +122,18 @@ class IncludeContext(NamedTuple):
     name: str = ""  # the path that its caller gave a string, which need not exist
     packages: tuple[str, ...] = ()  # the other -I folders that belong to installed packages
     versions: tuple[SourceVersion, ...] = ()
-    # Who asked for it, and of what. All are empty for CuPy and its NVRTC.
-    tool: str = ""
-    client: str = ""  # a library that called the compiler by itself, such as torch
-    library: str = ""  # the compiler that it had loaded, as a recording names it
+    tool: str = DEFAULT_TOOL
+    client: str = DEFAULT_CLIENT  # or the library that called the compiler by itself, such as torch
+    library: str = ""  # the compiler library that such a client had loaded, as a recording names it
     # The source's name, the folders and a link's files as a program wrote them, each after its
     # absolute path. The compiler is given these, since `__FILE__` and its log repeat them.
     spellings: tuple[tuple[str, str], ...] = ()
     spelled_from: str = ""  # the working directory, if any of them is relative
+
+    @property
+    def is_native(self) -> bool:
+        """Whether a program called the compiler by itself, and the C library caught that call."""
+        return bool(self.library)
 
     def spelled(self, path: str) -> str:
         return next((given for absolute, given in self.spellings if absolute == path), path)
@@ -178,11 +186,17 @@ class IncludeContext(NamedTuple):
     @lru_cache(64)  # noqa: B019 - a program's kernels mostly have the same site
     def as_row(self) -> str:
         """As JSON, for the index. Release 0.1.0 reads it unless it needs more than five fields."""
-        return json.dumps(self[: max([5, *(n + 1 for n, value in enumerate(self) if value)])])
+        values = list(self.to_json().values())
+        while len(values) > 5 and not values[-1]:
+            values.pop()
+        return json.dumps(values)
 
     def to_json(self) -> dict[str, Any]:
         """Return the fields by the names that entry files have for them."""
-        return dict(zip(_STORED_NAMES, self, strict=True))
+        fields = dict(zip(_STORED_NAMES, self, strict=True))
+        fields["tool"] = "" if self.tool == DEFAULT_TOOL else self.tool
+        fields["client"] = self.client if self.is_native else ""
+        return fields
 
     @classmethod
     def from_row(cls, row: Iterable[Any]) -> "IncludeContext":
@@ -190,17 +204,20 @@ class IncludeContext(NamedTuple):
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> "IncludeContext":
-        search, toolkit = tuple(fields["search"]), tuple(fields["toolkit"])
-        name, packages = fields.get("name", ""), tuple(fields.get("packages", ()))
-        versions = _source_versions(*map(tuple, fields.get("stamps", ())))
-        file, cwd, line = fields["file"], fields["cwd"], fields["line"]
-        tool, client, library = (str(fields.get(key, "")) for key in ("tool", "client", "library"))
-        spellings = tuple((str(path), str(given)) for path, given in fields.get("spellings", ()))
-        context = cls(
-            file, search, toolkit, cwd, line, name, packages, versions, tool, client, library
-        )
-        return context._replace(
-            spellings=spellings, spelled_from=str(fields.get("spelled_from", ""))
+        return cls(
+            fields["file"],
+            tuple(fields["search"]),
+            tuple(fields["toolkit"]),
+            fields["cwd"],
+            fields["line"],
+            fields.get("name", ""),
+            tuple(fields.get("packages", ())),
+            _source_versions(*map(tuple, fields.get("stamps", ()))),
+            str(fields.get("tool") or DEFAULT_TOOL),
+            str(fields.get("client") or DEFAULT_CLIENT),
+            str(fields.get("library", "")),
+            tuple((str(path), str(given)) for path, given in fields.get("spellings", ())),
+            str(fields.get("spelled_from", "")),
         )
 
 

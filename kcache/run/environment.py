@@ -10,7 +10,7 @@ import sys
 import time
 from contextlib import suppress
 
-from kcache.ipc import run_state
+from kcache.ipc import run_state, spawn
 from kcache.util import libraries
 
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
@@ -37,13 +37,7 @@ def for_command(clients: str) -> dict[str, str]:
             os.path.dirname(_PACKAGE),
             *(p for p in sys.path if p[:1] == "/" and "\n" not in p),
         ]
-        start = [
-            sys.executable,
-            "-E",
-            "-P",
-            f"{_PACKAGE}/background.py",
-            "kcache.clients.native.proxy",
-        ]
+        start = [sys.executable, "-E", "-P", spawn.SCRIPT, spawn.Role.PROXY]
         env[run_state.PROXY] = "\n".join([*start, "", "", *paths])
     return env
 

@@ -49,17 +49,17 @@ def _tell_the_service(settings: Settings, program: int) -> None:
     # The driver takes long to answer, and the service to start, so both do it at once.
     gpus = ThreadPoolExecutor(1).submit(driver.gpus)
 
-    from kcache.api import Components
-    from kcache.inputs.kernel import DEFAULT_TOOL
+    from kcache.clients.components import Components
+    from kcache.model.request import DEFAULT_TOOL
 
     components = Components(settings, on_behalf_of=program)
     is_empty = components.stores.are_empty()
     lines = (line for path in run_state.recordings() for line in jsonl.read(path))
     used = {(x.get("tool", DEFAULT_TOOL), x.get("library", "")) for x in lines if "source" in x}
     for tool, library in used:
-        profile = components.client.profile(tool, library)
+        profile = components.clients.profile(tool, library)
         if is_empty:
-            components.resolver.start(profile.compiler)
+            components.service.preload(profile.compiler)
     found = [f"sm_{gpu.capability}" for gpu in gpus.result()]
     for target in (found or [word for word in settings.arch if word != "native"])[:1]:
-        components.resolver.expect(target)
+        components.service.expect(components.speculation(), target)

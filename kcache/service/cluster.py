@@ -1,7 +1,6 @@
 """Workers on a Dask cluster. Entries come back to the service, which checks and stores them."""
 
 import logging
-import pkgutil
 import threading
 import time
 from collections.abc import Callable
@@ -10,7 +9,7 @@ from typing import Any
 
 from kcache.ipc.messages import Cluster, CompileOptions
 from kcache.model import entryfile
-from kcache.model.client import Profile
+from kcache.model.client import FindProfile, Profile
 from kcache.model.entry import Entry
 from kcache.model.request import Compiler, Job
 from kcache.service.pool import Check, Pool
@@ -34,7 +33,9 @@ _MOST_SLOTS = 512
 class DaskWorkers:
     """One batch's use of a cluster. A worker whose answers differ from ours is refused by name."""
 
-    def __init__(self, cluster: Cluster, compiler: Compiler, local: Pool) -> None:
+    def __init__(
+        self, cluster: Cluster, compiler: Compiler, local: Pool, find_profile: FindProfile
+    ) -> None:
         try:
             import distributed
         except ImportError:
@@ -50,6 +51,7 @@ class DaskWorkers:
             raise KcacheError(f"can't reach the Dask scheduler {address}: {error}") from None
         self._cluster = cluster
         self._local = local
+        self._find_profile = find_profile
         self._refused: dict[str, str] = {}  # why, by address
         self._lock = threading.Lock()
         self._vet_scheduler()
@@ -70,19 +72,19 @@ class DaskWorkers:
             ) from None
 
     def _vet_workers(self, compiler: Compiler) -> None:
-        finder, wanted = self._cluster.profile_finder, (compiler.tool, self._cluster.library)
+        find_profile, library = self._find_profile, self._cluster.library
 
-        def identity() -> str:  # a local function, which Dask can send to a worker without kcache
-            try:
-                found = pkgutil.resolve_name(finder)(*wanted).compiler
-                return str(found.missing or found.identity)
-            except ImportError as error:
-                return f"it can't import kcache ({error})"
+        def identity() -> str:
+            found = find_profile(compiler.tool, library).compiler
+            return found.missing or found.identity
 
-        for address, answer in self._client.run(identity, on_error="return").items():
-            if str(answer).startswith("it "):
-                self._refuse(address, answer)
-            elif answer != compiler.identity:
+        imports = self._client.run(lambda: bool(__import__("kcache")), on_error="return")
+        for address, answer in imports.items():
+            if answer is not True:
+                self._refuse(address, f"it can't import kcache ({answer})")
+        able = [address for address, answer in imports.items() if answer is True]
+        for address, answer in self._client.run(identity, workers=able, on_error="return").items():
+            if answer != compiler.identity:
                 self._refuse(address, f"its compiler is not {compiler.identity}, but: {answer}")
 
     def compile(
@@ -116,7 +118,7 @@ class DaskWorkers:
                 workers = self._usable_workers()
                 arguments = (job.to_json(), options._asdict() | {"miss": None, "pch_folder": None})
                 task = self._client.submit(
-                    _compile_on_worker, *arguments, workers=workers, pure=False
+                    _compile_on_worker, self._find_profile, *arguments, workers=workers, pure=False
                 )
                 # Dask gives a lost worker's task to another, if one of `workers` is left.
                 while time.monotonic() < deadline:
@@ -167,7 +169,7 @@ _sessions_lock = threading.Lock()
 
 
 def _compile_on_worker(
-    job_fields: dict[str, Any], option_fields: dict[str, Any]
+    find_profile: FindProfile, job_fields: dict[str, Any], option_fields: dict[str, Any]
 ) -> tuple[str, bytes | None]:
     from distributed import get_worker
 
@@ -178,7 +180,7 @@ def _compile_on_worker(
             if (
                 key := (options.cluster.session, job.compiler.tool, job.context.library)
             ) not in _sessions:
-                profile = pkgutil.resolve_name(options.cluster.profile_finder)(*key[1:])
+                profile = find_profile(job.compiler.tool, job.context.library)
                 _sessions[key] = profile, Pool(profile.compiler)
         profile, pool = _sessions[key]
         context = job.context if job.request.paths else profile.moved_here(job.context)

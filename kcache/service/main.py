@@ -17,6 +17,7 @@ from kcache.cache.lookup import Answer, Stores
 from kcache.ipc.messages import Cluster, CompileOptions, Goal, MessageType, Priority
 from kcache.ipc.protocol import Head
 from kcache.ipc.server import TICK_SECONDS, Peer, Server
+from kcache.model.client import FindProfile
 from kcache.model.entry import Entry
 from kcache.model.reasons import Miss, Origin
 from kcache.model.request import Compiler, Job
@@ -39,9 +40,9 @@ _LOCK_GRACE_SECONDS = 5  # beyond the time limit of a compile, for its holder to
 _TURN_SECONDS, _LAST_TURN_SECONDS = 0.004, 0.06
 
 
-def main(listener: socket, first_client: str) -> None:
+def main(listener: socket, first_client: str, find_profile: FindProfile) -> None:
     pid, token = first_client.split()
-    Server(listener, Service(Workers()), (int(pid), token)).serve()
+    Server(listener, Service(Workers(find_profile)), (int(pid), token)).serve()
 
 
 class _Claim:
@@ -262,7 +263,7 @@ def _count_miss(stores: Stores, job: Job, options: CompileOptions) -> Miss:
 
     if not options.miss and options.priority is Priority.PROGRAM:
         stores.usage_log.flush_now_and_then()  # so that what was built can explain this miss
-    miss = options.miss or nearest.miss(stores, job, diffs=True)
+    miss = options.miss or nearest.explain_miss(stores, job, diffs=True)
     log.info("%s: compiling for %s: %s", job.name, job.request.arch, miss.explanation)
     if options.goal is Goal.BUILD and options.priority is not Priority.SPECULATIVE:
         stores.usage_log.missed(miss.kind, job.context.client)

@@ -62,7 +62,7 @@ class _Host:
                 f"{run_state.without_the_library(os.environ).get('LD_PRELOAD', '')} {tracer}"
             )
             self._pid = spawn.start(
-                "kcache.service.host",
+                spawn.Role.HOST,
                 json.dumps(compiler),
                 channel=theirs.fileno(),
                 environment={**tool.named(compiler.tool).environment, "LD_PRELOAD": preloaded},

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from kcache.ipc.messages import Cluster, CompileOptions
 from kcache.ipc.server import Peer
+from kcache.model.client import FindProfile
 from kcache.model.entry import Entry
 from kcache.model.request import Compiler, Job
 from kcache.service import capacity
@@ -22,7 +23,9 @@ if TYPE_CHECKING:
 class Workers:
     """The pools share one set of slots, since they share this machine's cores."""
 
-    def __init__(self) -> None:
+    def __init__(self, find_profile: FindProfile) -> None:
+        """A Dask worker calls `find_profile` on its own machine, to find its own compiler."""
+        self._find_profile = find_profile
         self._lock = threading.Lock()
         self._pools: dict[Compiler, Pool] = {}
         self._clusters: dict[tuple[Cluster, Compiler], DaskWorkers] = {}
@@ -66,7 +69,9 @@ class Workers:
         is_for_later = cost.is_worth_keeping and pch_folder and pch_folder.fits_a_large_pch
         # It costs a fifth of a compile, which only pays where people edit their kernels.
         return (
-            Precompile.INLINE if is_for_later and not job.context.client else Precompile.IF_CACHED
+            Precompile.INLINE
+            if is_for_later and not job.context.is_native
+            else Precompile.IF_CACHED
         )
 
     def _dask(self, compiler: Compiler, cluster: Cluster) -> "DaskWorkers":
@@ -74,7 +79,9 @@ class Workers:
 
         with self._lock:
             if (key := (cluster, compiler)) not in self._clusters:
-                self._clusters[key] = DaskWorkers(cluster, compiler, self.pool(compiler))
+                self._clusters[key] = DaskWorkers(
+                    cluster, compiler, self.pool(compiler), self._find_profile
+                )
             return self._clusters[key]
 
     def release(self, cluster: Cluster) -> None:

@@ -21,7 +21,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from kcache.model.entry import Entry
 from kcache.model.reasons import BypassReason, Reason
-from kcache.model.request import IncludeContext, content_digest
+from kcache.model.request import DEFAULT_CLIENT, IncludeContext, content_digest
 from kcache.store.files import Address, Store
 from kcache.util import caller
 from kcache.util.errors import Cause, KcacheError
@@ -62,18 +62,18 @@ class UsageLog:
 
     def used(self, entry: Entry, context: IncludeContext, hit: bool = True) -> None:
         counts = {HITS: 1, SECONDS_SAVED: entry.built.seconds} if hit else {}
-        counts |= _for(context.client, "hits") if hit else {}
+        counts |= _client_counter(context.client, "hits") if hit else {}
         self._append(counts, entry.key, context)
 
-    def missed(self, reason: Reason, client: str = "") -> None:
-        self._append({MISS + reason: 1} | _for(client, "misses"))
+    def missed(self, reason: Reason, client: str) -> None:
+        self._append({MISS + reason: 1} | _client_counter(client, "misses"))
 
     def speculated(self, was_used: bool) -> None:
         self._append({SPECULATIVE_USED if was_used else SPECULATIVE_BUILT: 1})
 
-    def bypassed(self, reason: BypassReason, client: str = "", cause: Cause | None = None) -> None:
+    def bypassed(self, reason: BypassReason, client: str, cause: Cause | None = None) -> None:
         counts = {BYPASS + reason: 1} | ({CAUSE + cause: 1} if cause else {})
-        self._append(counts | _for(client, "bypassed"))
+        self._append(counts | _client_counter(client, "bypassed"))
 
     def compiled_again(self, seconds: float) -> None:
         """Take back the time that a hit seemed to save."""
@@ -156,8 +156,31 @@ class UsageLog:
                 return
 
 
-def _for(client: str, counted: str) -> dict[str, int]:
-    return {f"{CLIENT}{client} {counted}": 1} if client and client.lower() != "cupy" else {}
+def _client_counter(client: str, counted: str) -> dict[str, int]:
+    """Return a client's own counter. The format has none for CuPy: see `counts_by_client`."""
+    return {} if client.lower() == DEFAULT_CLIENT else {f"{CLIENT}{client} {counted}": 1}
+
+
+def counts_starting(counters: Mapping[str, float], prefix: str) -> dict[str, int]:
+    """Return the counters whose names start with `prefix`, by the rest of their names."""
+    return {k.removeprefix(prefix): int(n) for k, n in counters.items() if k.startswith(prefix)}
+
+
+def counts_by_client(counters: Mapping[str, float]) -> dict[str, dict[str, int]]:
+    """Return each client's hits, misses and bypasses.
+
+    Earlier releases may share the store, and they count CuPy's only in the totals. So whatever no
+    other client has is CuPy's.
+    """
+    prefixes = {"hits": HITS, "misses": MISS, "bypassed": BYPASS}
+    rest = {kind: sum(counts_starting(counters, x).values()) for kind, x in prefixes.items()}
+    clients = {DEFAULT_CLIENT: rest}
+    for name, number in sorted(counts_starting(counters, CLIENT).items()):
+        client, _, kind = name.rpartition(" ")
+        if kind in prefixes:
+            clients.setdefault(client, dict.fromkeys(prefixes, 0))[kind] = number
+            rest[kind] -= number
+    return {client: counts for client, counts in clients.items() if any(counts.values())}
 
 
 def _program() -> str:

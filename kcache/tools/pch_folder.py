@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
+from kcache.settings import Settings, cache_folder
 from kcache.util import filesystem, locks
 
 _SLOW_HEADER_BYTES = 160 << 20
@@ -30,6 +31,12 @@ class PchFolder(NamedTuple):
 
     folder: str
     limit: int
+
+    @classmethod
+    def of_user(cls, settings: Settings) -> "PchFolder":
+        """Return the user's own. Its `folder` is empty for a user with no home folder."""
+        store = cache_folder()
+        return cls(store and f"{store}-headers", settings.header_cache_size)
 
     @property
     def fits_a_large_pch(self) -> bool:

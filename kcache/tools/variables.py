@@ -11,10 +11,12 @@ native/getenv_tracer does the watching, so a variable that a new release reads i
 import os
 import re
 import shlex
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 
 from kcache.model.entry import Entry
 from kcache.model.request import Compiler
+from kcache.tools import tool
+from kcache.util import caller
 from kcache.util.errors import Cause, Uncacheable
 
 LOG = "KCACHE_GETENV_LOG"  # names the file to which the tracer writes
@@ -73,12 +75,10 @@ def with_values(compiler: Compiler, values: str) -> Compiler:
     return compiler._replace(identity=identity, variables=values)
 
 
-def check(
-    entry: Entry, followed: Container[str], environments: Iterable[Mapping[str, str]]
-) -> None:
+def check(entry: Entry) -> None:
     """Raise Uncacheable if the caller has set a variable that the entry was built without."""
-    names = entry.unset_variables
-    for environment in environments:
+    names, followed = entry.unset_variables, tool.named(entry.tool).followed_variables
+    for environment in caller.environments():
         for name in _READ_FOR_LEGACY_ENTRIES.get(entry.tool, ()) if names is None else names:
             if name in environment and name not in followed:
                 compiler = entry.compiler.split()[0]

@@ -41,17 +41,17 @@ TOOL = Packer()
 """
 CLIENT = """
 import bz2, sys, zlib
-from kcache.api import Components
+from kcache.clients.components import Components
 from kcache import settings
 from kcache.tools import tool
 
-packer, resolver = tool.named("packer"), Components(settings.load()).resolver
+packer, components = tool.named("packer"), Components(settings.load())
 data = bytes(range(256)) * int(sys.argv[1])
 call = tool.Call(packer.identify(""), "packed", "", (), "sm_90", "zlib", binaries={"in": data})
-entry, origin, *_ = resolver.get(packer.job(call))
+entry, origin, *_ = components.resolver.get(packer.job(call))
 assert zlib.decompress(entry.binary) == bz2.decompress(entry.other_outputs["bz2"]) == data
 assert entry.inputs.request.binaries == (("in", data),)
-resolver.close()
+components.close()
 print(origin)
 """
 

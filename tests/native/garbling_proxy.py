@@ -3,9 +3,10 @@
 import itertools
 import random
 import struct
+import sys
 import zlib
 
-from kcache.clients.native import proxy
+from kcache import background
 from kcache.ipc import protocol
 
 rng, turns, send = random.Random(15), itertools.cycle([True, True, False]), protocol.send
@@ -35,6 +36,5 @@ def sometimes_garbled(channel, head, payload=b""):
     return send(channel, head, payload)
 
 
-def main(*arguments):
-    protocol.send = sometimes_garbled
-    proxy.main(*arguments)
+protocol.send = sometimes_garbled
+background.main(*sys.argv[1:])

@@ -132,8 +132,8 @@ def test_threads_and_forks_under_the_sanitizer(project, sanitized):
 
 
 def test_damaged_answers_under_the_sanitizer(project, sanitized):
-    edit = "sed s/^kcache.clients.native.proxy/garbling_proxy/"
-    swapping = f'KCACHE_RUN_PROXY="$(echo "$KCACHE_RUN_PROXY" | {edit})\n{HERE}"'
+    edit = f"sed 's|.*/background.py$|{HERE}/garbling_proxy.py|'"
+    swapping = f'KCACHE_RUN_PROXY="$(echo "$KCACHE_RUN_PROXY" | {edit})"'
     command = ("sh", "-c", f'{swapping} exec "$@"', "sh", *sanitized, "many", 100)
     assert not project.run("run", "--", *command).stderr
     assert project.json("stats")["hits"] == 3 * 101 - 3

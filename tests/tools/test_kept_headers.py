@@ -16,7 +16,7 @@ from support import ENDLESS, KERNEL, A, B, cpu_ticks, jobs_of, needs_nvrtc, valu
 
 import kcache
 from kcache import settings
-from kcache.api import Components
+from kcache.clients.components import Components
 from kcache.ipc.connection import Cancel
 from kcache.tools.pch_folder import PchFolder
 
@@ -128,11 +128,15 @@ def test_nobody_waits_for_a_kernel_that_makes_one_in_passing(project):
     start = "#include <cooperative_groups.h>\n"
     slow, quick = (kcache.Kernel(start + rest, include=["inc"]) for rest in (f";\n{ENDLESS}", ";"))
     cancel = Cancel()
-    with closing(Components(settings.load()).resolver) as resolver, ThreadPoolExecutor() as threads:
-        threads.submit(resolver.build, *jobs_of(slow), cancel)
+    with closing(Components(settings.load())) as components, ThreadPoolExecutor() as threads:
+        threads.submit(
+            components.resolver.build, *jobs_of(slow), components.service.options, cancel
+        )
         try:
             wait_until(lambda: any(cpu_ticks(pid) > 20 for pid in project.workers()))
-            assert threads.submit(resolver.get, *jobs_of(quick)).result(30).entry.built.pch
+            assert (
+                threads.submit(components.resolver.get, *jobs_of(quick)).result(30).entry.built.pch
+            )
         finally:
             cancel.set()
 

@@ -10,9 +10,9 @@ from support import KERNEL, A, B, value_in
 
 import kcache
 from kcache import settings
-from kcache.api import Components
 from kcache.cache import schedule
 from kcache.clients import registry
+from kcache.clients.components import Components
 from kcache.ipc.messages import CompileOptions
 from kcache.model.reasons import Miss, Reason
 from kcache.service.pool import Pool
@@ -273,6 +273,6 @@ def test_only_a_few_kernels_that_would_end_last_go_without_a_header(
     ("head", "first"), [(CUPY_HEAD, True), ("#include <cuda_fp16.h>\n", False)]
 )
 def test_a_program_precompiles_cupys_headers_at_once_and_others_when_they_recur(head, first):
-    with closing(Components(settings.load()).resolver) as resolver:
-        answers = map(resolver.get, jobs_of(f"{head}int a;\n", f"{head}int b;\n"))
+    with closing(Components(settings.load())) as components:
+        answers = map(components.resolver.get, jobs_of(f"{head}int a;\n", f"{head}int b;\n"))
         assert [answer.entry.built.pch for answer in answers] == [first, True]

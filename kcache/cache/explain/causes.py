@@ -2,10 +2,14 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
-from kcache.model.reasons import Change, Reason
-from kcache.model.request import Hints
+from kcache.cache.explain import comparison
+from kcache.inputs import source_versions
+from kcache.model.reasons import Change, Miss, Reason
+from kcache.model.request import Hints, Job, SourceVersion
+from kcache.util.diffs import changed_lines
+from kcache.util.text import printable
 
 _DEFINITION = re.compile(r"(?m)^[ \t]*#[ \t]*define[ \t]+(\w+)(.*)")
 _TYPE_WORD = re.compile(
@@ -20,7 +24,62 @@ _WORDS = {
 }
 
 
-def by_traits(old: str, new: str, hints: Hints) -> list[str]:
+def classify(
+    job: Job, old: str, old_versions: Sequence[SourceVersion], changes: list[Change]
+) -> Miss:
+    """Tells a new variant of a kernel from an edit, and both from an upgrade."""
+    new = job.request.source
+    is_filled_in = old != new and not (job.context.file or job.context.line)
+    found = _by_traits(old, new, job.hints) if is_filled_in else []
+    is_elsewhere = all(change.kind in (Reason.TARGET, Reason.COMPILER) for change in changes)
+    upgraded = [] if is_elsewhere else upgrades(old_versions, job.context.versions)
+    if upgraded and not found:
+        return _miss([*upgraded, *changes], [of_upgrades(upgraded)])
+    found = found or (_of_variant(old, new) if is_filled_in else [])
+    if found or (is_filled_in and job.is_generated):
+        variant = Change(Reason.NEW, job.name, "is another variant", _source_diff(changes))
+        changes = [variant, *(change for change in changes if change.kind is not Reason.SOURCE)]
+    elif old != new:
+        found = ["a changed source"]
+    found += [*_of_changes(changes), of_upgrades(upgraded)]
+    return _miss(changes, found)
+
+
+def upgrades(then: Sequence[SourceVersion], now: Sequence[SourceVersion]) -> list[Change]:
+    versions = {
+        dependency.name: dependency.version for dependency in now if dependency.kind == "package"
+    }
+    differing = (s for s in then if s.kind == "package" and s.name in versions)
+    return [
+        source_versions.upgrade(s, versions[s.name])
+        for s in differing
+        if s.version != versions[s.name]
+    ]
+
+
+def _source_diff(changes: list[Change]) -> str:
+    return next(change.diff for change in changes if change.kind is Reason.SOURCE)
+
+
+def _miss(changes: list[Change], found: list[str]) -> Miss:
+    kind = changes[0].kind
+    explanation = kind.value if kind is Reason.NEW else comparison.summary(changes)
+    cause = " and ".join(dict.fromkeys(filter(None, found)))
+    return Miss(kind, explanation, 0, cause, tuple(changes))
+
+
+def describe(miss: Miss) -> str:
+    """For a log, which is often all that is left: the reason, the cause and the differing part."""
+    lines = [f"{miss.explanation}."]
+    if miss.cause:
+        lines.append(f"The cause: {miss.cause}.")
+    if diff := next((change.diff for change in miss.changes if change.diff), ""):
+        lines.append(f"It differs from the entry {miss.nearest[:12]} in:")
+        lines += [f"  {line}" for line in changed_lines(diff, 4)]
+    return printable("\n".join(lines))
+
+
+def _by_traits(old: str, new: str, hints: Hints) -> list[str]:
     """What the client knows its generated sources to differ in."""
     found = []
     for pattern, value, cause in hints.traits:
@@ -34,7 +93,7 @@ def by_traits(old: str, new: str, hints: Hints) -> list[str]:
     return list(dict.fromkeys(found))
 
 
-def of_variant(old: str, new: str) -> list[str]:
+def _of_variant(old: str, new: str) -> list[str]:
     """For a source that a program fills in. Empty unless it differs in macros and types alone."""
     before, after = (dict(_DEFINITION.findall(source)) for source in (old, new))
     rests = [_DEFINITION.sub("", source) for source in (old, new)]
@@ -44,7 +103,7 @@ def of_variant(old: str, new: str) -> list[str]:
     return [_another_value(macros)] * bool(macros) + ["another type"] * (rests[0] != rests[1])
 
 
-def of_changes(changes: Iterable[Change]) -> list[str]:
+def _of_changes(changes: Iterable[Change]) -> list[str]:
     """For all but a change of the source."""
     found, macros = [], []
     expressions: dict[str, str] = {"added": "", "removed": ""}

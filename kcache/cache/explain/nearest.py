@@ -2,21 +2,18 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import lru_cache
 from typing import NamedTuple
 
 from kcache.cache.explain import causes, comparison
 from kcache.cache.lookup import Stores
-from kcache.inputs import source_versions
 from kcache.model.reasons import Change, Miss, Reason
 from kcache.model.request import Job, Request, SourceVersion
 from kcache.store.files import Address, Store
 from kcache.store.index import Index, Row, context_with_name, equal, named, starting
-from kcache.util.diffs import changed_lines
 from kcache.util.errors import DamagedError
-from kcache.util.text import printable
 
 _RELATIVES = 48  # how many earlier builds of one kind are compared
 _EQUALLY_NEAR = 24  # how many of them also have their headers compared
@@ -32,7 +29,7 @@ class _Relative(NamedTuple):
     versions: tuple[SourceVersion, ...]  # as of its last use, where that is known
 
 
-def miss(stores: Stores, job: Job, diffs: bool = False) -> Miss:
+def explain_miss(stores: Stores, job: Job, diffs: bool = False) -> Miss:
     damaged: list[Address] = []
     own = [
         _Relative(store, Address.of(e), job.request, e.built.seconds, e.built.context.versions)
@@ -51,24 +48,14 @@ def miss(stores: Stores, job: Job, diffs: bool = False) -> Miss:
             dependency.name for dependency in job.context.versions if dependency.kind == "package"
         )
         then = [s for name in packages for store in stores for s in _known_versions(store, name)]
-        cause = causes.of_upgrades(_upgrades(then, job.context.versions))
+        cause = causes.of_upgrades(causes.upgrades(then, job.context.versions))
         return Miss(Reason.NEW, Reason.NEW.value, seconds, cause)
     relative, changes = nearest
     built = sorted({r.request.arch for r in same_source})
     if changes[0].kind is Reason.TARGET and built and job.request.arch not in built:
         changes[0] = changes[0]._replace(change=f"is not built, only {', '.join(built)}")
-    return _interpreted(job, relative, changes)._replace(seconds=seconds)
-
-
-def in_words(miss: Miss) -> str:
-    """For a log, which is often all that is left: the reason, the cause and the differing part."""
-    lines = [f"{miss.explanation}."]
-    if miss.cause:
-        lines.append(f"The cause: {miss.cause}.")
-    if diff := next((change.diff for change in miss.changes if change.diff), ""):
-        lines.append(f"It differs from the entry {miss.nearest[:12]} in:")
-        lines += [f"  {line}" for line in changed_lines(diff, 4)]
-    return printable("\n".join(lines))
+    miss = causes.classify(job, relative.request.source, relative.versions, changes)
+    return miss._replace(seconds=seconds, nearest=relative.address.key)
 
 
 def _relatives(store: Store, job: Job) -> Iterator[_Relative]:
@@ -151,45 +138,3 @@ def _distance(old: Request, job: Job) -> tuple[int, ...]:
     words = causes.differing_words(old.source, job.request.source).total()
     # A file has one text at a time, but a string that is built for another GPU is still in use.
     return bool(job.context.file) and other_target, len(kinds) - other_target, words, other_target
-
-
-def _interpreted(job: Job, relative: _Relative, changes: list[Change]) -> Miss:
-    """Tells a new variant of a kernel from an edit, and both from an upgrade."""
-    old, new = relative.request.source, job.request.source
-    is_filled_in = old != new and not (job.context.file or job.context.line)
-    found = causes.by_traits(old, new, job.hints) if is_filled_in else []
-    is_elsewhere = all(change.kind in (Reason.TARGET, Reason.COMPILER) for change in changes)
-    upgrades = [] if is_elsewhere else _upgrades(relative.versions, job.context.versions)
-    if upgrades and not found:
-        return _miss([*upgrades, *changes], [causes.of_upgrades(upgrades)], relative)
-    found = found or (causes.of_variant(old, new) if is_filled_in else [])
-    if found or (is_filled_in and job.is_generated):
-        variant = Change(Reason.NEW, job.name, "is another variant", _source_diff(changes))
-        changes = [variant, *(change for change in changes if change.kind is not Reason.SOURCE)]
-    elif old != new:
-        found = ["a changed source"]
-    found += [*causes.of_changes(changes), causes.of_upgrades(upgrades)]
-    return _miss(changes, found, relative)
-
-
-def _upgrades(then: Sequence[SourceVersion], now: Sequence[SourceVersion]) -> list[Change]:
-    versions = {
-        dependency.name: dependency.version for dependency in now if dependency.kind == "package"
-    }
-    differing = (s for s in then if s.kind == "package" and s.name in versions)
-    return [
-        source_versions.upgrade(s, versions[s.name])
-        for s in differing
-        if s.version != versions[s.name]
-    ]
-
-
-def _source_diff(changes: list[Change]) -> str:
-    return next(change.diff for change in changes if change.kind is Reason.SOURCE)
-
-
-def _miss(changes: list[Change], found: list[str], relative: _Relative) -> Miss:
-    kind = changes[0].kind
-    explanation = kind.value if kind is Reason.NEW else comparison.summary(changes)
-    cause = " and ".join(dict.fromkeys(filter(None, found)))
-    return Miss(kind, explanation, 0, cause, tuple(changes), relative.address.key)

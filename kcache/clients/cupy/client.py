@@ -4,9 +4,9 @@ import os
 from collections.abc import Callable, Iterator
 
 from kcache.clients.cupy import installation
-from kcache.model.client import OwnCache, Profile
+from kcache.model.client import Client, OwnCache, Profile
 from kcache.model.reasons import Finding, Health
-from kcache.model.request import Compiler, Hints, SourceVersion
+from kcache.model.request import DEFAULT_CLIENT, Compiler, Hints, SourceVersion
 from kcache.tools import library_identity, variables
 from kcache.tools import tool as tools
 from kcache.util.cached import cached
@@ -96,14 +96,17 @@ def _or_absent(tool: str, find: Callable[[], Compiler]) -> Compiler:
     return variables.with_values(compiler, variables.values_of(followed, [os.environ]))
 
 
-class CupyClient:
-    """See `Client`. Files, manifests and `load` get its profile too, so that programs hit them."""
+class CupyClient(Client):
+    """CuPy's use of NVRTC, nvcc and the linker. Files and `load` use the same profiles."""
+
+    name = DEFAULT_CLIENT
 
     def __init__(self) -> None:
-        # Once the drop-in is installed, answers must stay those of the NVRTC that CuPy has loaded.
-        self.keeps_compiler = False
-        self._profiles: dict[str, Profile] = {}
-        self._signatures: dict[str, tuple[int, ...]] = {}  # of their libraries, by path
+        super().__init__()
+        self._signatures: dict[str, tuple[int, ...]] = {}  # of the compilers' files, by path
+
+    def serves(self, library: str) -> bool:
+        return not library
 
     @cached
     def version(self) -> str:
@@ -111,16 +114,13 @@ class CupyClient:
 
     def profile(self, tool: str, library: str = "", /) -> Profile:
         if tool == NVCC:  # its variables count as they are at each call
-            self._profiles[tool] = self._for_nvcc(self.profile(NVRTC))
-        elif tool not in self._profiles:
+            self.profiles[tool, ""] = self._for_nvcc(self.profile(NVRTC))
+        elif (tool, "") not in self.profiles:
             self._adopt(_for_nvrtc(afresh=False) if tool == NVRTC else self._for_another(tool))
-        return self._profiles[tool]
-
-    def known_profiles(self) -> tuple[Profile, ...]:
-        return tuple(self._profiles.values())
+        return self.profiles[tool, ""]
 
     def _adopt(self, profile: Profile) -> None:
-        self._profiles[profile.compiler.tool] = profile
+        self.profiles[profile.compiler.tool, ""] = profile
         self._signatures[profile.compiler.path] = library_identity.signature(profile.compiler.path)
 
     @cached
@@ -159,7 +159,7 @@ class CupyClient:
         )
         if self.keeps_compiler or is_same:
             return False
-        self._profiles, self._signatures = {}, {}
+        self.profiles, self._signatures = {}, {}
         self._adopt(_for_nvrtc(afresh=True))
         return True
 

@@ -9,18 +9,18 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
-from kcache.cache.resolver import Resolver
 from kcache.clients import callers, nvrtc_calls
 from kcache.clients.callers import CallingModule
+from kcache.clients.components import Components
 from kcache.clients.cupy import calls
 from kcache.clients.cupy.calls import CupyResult, NotStored, NvccCall
 from kcache.clients.cupy.client import NVCC, NVRTC, CupyClient
-from kcache.clients.fallback import Bypass, Fallback
+from kcache.clients.fallback import Fallback
 from kcache.clients.nvrtc_calls import STOP, NvrtcCall, remarks_in
 from kcache.ipc import run_state
 from kcache.model.client import Profile
 from kcache.model.entry import Entry
-from kcache.model.reasons import BypassReason
+from kcache.model.reasons import Bypass, BypassReason
 from kcache.model.request import NO_FOLDER, UNNAMED, Job, first_kernel
 from kcache.tools import tool, variables
 from kcache.tools.nvrtc import options as nvrtc_options
@@ -32,10 +32,11 @@ from kcache.util.errors import Cause, Uncacheable, UsageError
 class DropIn:
     """The `Handler` behind the patched CuPy. What it can't answer is left to CuPy."""
 
-    def __init__(self, resolver: Resolver, client: CupyClient) -> None:
-        self._resolver = resolver
-        self._client = client
-        self._fallback = Fallback(resolver, "CuPy")
+    def __init__(self, components: Components) -> None:
+        self._components = components
+        self._resolver = components.resolver
+        self._client = components.clients[CupyClient.name]
+        self._fallback = Fallback(components, "CuPy")
         followed = tool.named(NVRTC).followed_variables
         self._variables_at_start: str | None = variables.values_of(followed, [os.environ])
 
@@ -104,7 +105,7 @@ class DropIn:
 
     def _is_known(self, job: Job) -> bool:
         """A stale entry counts, since CuPy's own copy would be just as stale."""
-        is_here = any(store.candidates(job.request.digest) for store in self._resolver.stores)
+        is_here = any(store.candidates(job.request.digest) for store in self._components.stores)
         return is_here or bool(self._resolver.fetch(job))
 
     def link(self, compiled: CupyResult) -> bytes | None:
@@ -120,10 +121,12 @@ class DropIn:
         return linked if isinstance(linked, bytes) else None
 
     def may_use_own_cache(self) -> bool:
-        return self._resolver.is_frozen and os.path.isdir(self._client.own_cache().folder)
+        return self._components.settings.frozen and os.path.isdir(self._client.own_cache().folder)
 
     def may_do_without_nvrtc(self) -> bool:
-        return self._resolver.has_remote or not self._resolver.stores.are_empty()
+        return (
+            bool(self._components.service.options.remote) or not self._components.stores.are_empty()
+        )
 
     def bypassed(self, bypass: Bypass) -> None:
         self._fallback.count(bypass)

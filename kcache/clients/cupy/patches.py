@@ -15,14 +15,13 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from kcache.cache.resolver import Resolver
+from kcache.clients.components import Components
 from kcache.clients.cupy.calls import CupyResult, NotStored, NvccCall
 from kcache.clients.cupy.client import CupyClient
 from kcache.clients.cupy.dropin import DropIn, cupy_compiler, has_nvrtc, interception_suspended
-from kcache.clients.fallback import Bypass
 from kcache.clients.nvrtc_calls import NvrtcCall
 from kcache.ipc import run_state
-from kcache.model.reasons import BypassReason
+from kcache.model.reasons import Bypass, BypassReason
 from kcache.model.request import UNNAMED
 from kcache.util.errors import Cause, KcacheError, LoadError, SourceError
 
@@ -106,26 +105,25 @@ _EXPECTED = {
 }
 
 
-def install(resolver: Resolver, client: CupyClient) -> None:
+def install(components: Components) -> None:
     try:
         if "cupy.cuda.compiler" not in sys.modules:
             importlib.import_module("cupy.cuda.compiler")
     except ImportError as error:
         raise LoadError(f"the drop-in needs CuPy: {error}") from None
     if is_recognised():
-        client.keeps_compiler = True
-        patch(DropIn(resolver, client))
+        components.clients[CupyClient.name].keeps_compiler = True
+        patch(DropIn(components))
         return
     if run_state.hook_library():  # which will see its compiles, unless its own cache has them
         os.environ["CUPY_CACHE_IN_MEMORY"] = "1"
         return
     problem = "kcache does not recognise this CuPy (it knows 13.6 to 14.3)"
-    if resolver.is_frozen:
+    if components.settings.frozen:
         raise KcacheError(f"{problem}, so it can't keep it from compiling")
     logging.getLogger("kcache").warning("%s; CuPy will compile and cache by itself", problem)
-    count_unrecognised(
-        functools.partial(resolver.stores.usage_log.bypassed, BypassReason.UNKNOWN_RELEASE)
-    )
+    bypass = Bypass(BypassReason.UNKNOWN_RELEASE)
+    count_unrecognised(functools.partial(components.reporter.bypassed, CupyClient.name, bypass))
 
 
 def is_recognised() -> bool:

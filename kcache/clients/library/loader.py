@@ -9,15 +9,13 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
-from kcache.cache.resolver import Resolver
 from kcache.clients import callers
+from kcache.clients.components import Components
 from kcache.clients.library import cupy_modules
 from kcache.clients.library import device as devices
 from kcache.clients.library.module import Module, SharedModule
 from kcache.inputs import kernel as kernels
 from kcache.inputs.kernel import Kernel, KernelSpec
-from kcache.ipc import run_state
-from kcache.model.client import FindProfile
 from kcache.model.request import IncludeContext, Job
 from kcache.tools import tool
 from kcache.tools.includes.replay import Freshness
@@ -46,9 +44,9 @@ class _Loaded(NamedTuple):
 class Loader:
     """Remembers each call, and gives equal binaries on one device one link."""
 
-    def __init__(self, resolver: Resolver, profile: FindProfile) -> None:
-        self._resolver = resolver
-        self._profile = profile
+    def __init__(self, components: Components) -> None:
+        self._resolver, self._reporter = components.resolver, components.reporter
+        self._profile = components.current_profile
         self._loaded: dict[object, _Loaded] = {}
         self._locks: dict[object, threading.Lock] = {}
         self._modules: weakref.WeakValueDictionary[object, SharedModule] = (
@@ -89,7 +87,7 @@ class Loader:
         else:
             with devices.current(device), devices.translated("can't tell the device's target"):
                 target, _ = cupy_modules.current_target()
-            run_state.set_flag(run_state.USED_KCACHE)
+            self._reporter.client_started()
             job = spec.job(self._profile, target).with_versions(*callers.nearest().versions)
             entry, _, freshness, _, _ = signals.shielded(partial(self._resolver.get, job))
             if entry.failed:

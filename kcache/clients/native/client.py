@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterable, Iterator
 
 from kcache.inputs.recording import portable
-from kcache.model.client import Profile
+from kcache.model.client import Client, Profile
 from kcache.model.request import Compiler
 from kcache.tools import library_identity, variables
 from kcache.tools import tool as tools
@@ -16,18 +16,41 @@ from kcache.util.errors import NoCompilerError
 _SONAME = r"lib(nvrtc|nvJitLink)[\w.-]*?\.so\.\d+"
 
 
-def name_of(path: str) -> str:
-    """`package:nvidia/cu13/lib/libnvrtc.so.13` if a package has it, and else `libnvrtc.so.13`."""
+class NativeClient(Client):
+    """Any program that calls NVRTC or nvJitLink by itself. It has a profile for each library."""
+
+    name = "native"
+
+    def serves(self, library: str) -> bool:
+        return bool(library)
+
+    def profile(self, tool: str, library: str = "", /) -> Profile:
+        if (tool, library) not in self.profiles:
+            path = next(filter(os.path.isfile, _places(library)), "")
+            self.profiles[tool, library] = _profile(tool, library, path)
+        return self.profiles[tool, library]
+
+
+def profile_of_loaded(tool: str, path: str, builtins: Iterable[str]) -> Profile:
+    """Return the profile of a library that a program has loaded with these NVRTC builtins."""
+    profile = _profile(tool, _recorded_name(path), path)
+    release = r"\.".join(map(str, library_identity.release(profile.compiler.identity)))
+    companion = next((each for each in builtins if re.search(rf"\.so\.{release}(\.|$)", each)), "")
+    if tool != "nvrtc" or os.path.dirname(companion) == os.path.dirname(profile.compiler.path):
+        return profile
+    return profile._replace(compiler=profile.compiler._replace(builtins=companion))
+
+
+def _recorded_name(path: str) -> str:
+    """Return `package:nvidia/cu13/lib/libnvrtc.so.13` if a package has it, or `libnvrtc.so.13`."""
     folder, file = os.path.split(path)
     if packages.is_installed(folder) and (name := portable.in_a_package(path)):
         return name
     return soname[0] if (soname := re.match(_SONAME, file)) else file
 
 
-def profile(tool: str, name: str, path: str = "") -> Profile:
-    """For the library at `path`, or else the one here that has this name."""
+def _profile(tool: str, name: str, path: str) -> Profile:
     try:
-        path = path or next(filter(os.path.isfile, _places(name)), "")
         if not path:
             raise NoCompilerError(
                 f"{name} is not installed; install it, or add its folder to LD_LIBRARY_PATH"
@@ -38,14 +61,6 @@ def profile(tool: str, name: str, path: str = "") -> Profile:
     values = variables.values_of(tools.named(tool).followed_variables, caller.environments())
     compiler = variables.with_values(compiler, values)
     return Profile("", compiler, library=name, root=libraries.cuda_root(path))
-
-
-def with_builtins(nvrtc: Compiler, loaded: Iterable[str]) -> Compiler:
-    """Return NVRTC with the companion library that its program has loaded from another folder."""
-    release = r"\.".join(map(str, library_identity.release(nvrtc.identity)))
-    path = next((each for each in loaded if re.search(rf"\.so\.{release}(\.|$)", each)), "")
-    is_beside = os.path.dirname(path) == os.path.dirname(nvrtc.path)
-    return nvrtc if is_beside else nvrtc._replace(builtins=path)
 
 
 def _places(name: str) -> Iterator[str]:

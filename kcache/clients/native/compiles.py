@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from contextlib import suppress
 from functools import lru_cache
 
-from kcache.cache.resolver import Resolver
 from kcache.clients import nvrtc_calls
 from kcache.clients.native.fields import SUCCESS, AnswerTag, CallTag, Field, output, texts
 from kcache.clients.nvrtc_calls import STOP, NvrtcCall
+from kcache.ipc.client import ServiceClient
 from kcache.ipc.connection import Cancel
 from kcache.model import targets
 from kcache.model.client import Profile
@@ -57,10 +57,10 @@ class CompileCall:
         self.job = nvrtc_calls.job(call, profile, name, context)
         self._options, self._remarks = given, ""
 
-    def check_options(self, resolver: Resolver) -> None:
+    def check_options(self, service: ServiceClient) -> None:
         """The job lacks what was repeated, and NVRTC may have a remark on that."""
         if options.repeats_any(self._options):
-            self._remarks = _remarks_on(resolver, self.job.compiler, self._options)
+            self._remarks = _remarks_on(service, self.job.compiler, self._options)
 
     def check_entry(self, entry: Entry) -> None:
         """Raise Uncacheable for a failure that comes with a status or an output of its own."""
@@ -98,10 +98,10 @@ def _without_speed_hints(given: list[str], profile: Profile, cwd: str) -> Iterat
 
 
 @lru_cache(256)
-def _remarks_on(resolver: Resolver, compiler: Compiler, given: tuple[str, ...]) -> str:
+def _remarks_on(service: ServiceClient, compiler: Compiler, given: tuple[str, ...]) -> str:
     request = Request("", (*given, STOP), targets.DEFAULT, "ptx")
     with suppress(UnknownTargetError):  # which would name this trial's target, not the caller's
-        log = resolver.compile_only(
+        log = service.compile_only(
             Job(request, IncludeContext(), "options", compiler), {}, Cancel()
         ).log
         if (remarks := nvrtc_calls.remarks_in(log)) is not None:

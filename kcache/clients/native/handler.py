@@ -6,18 +6,18 @@ from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
 
-from kcache.cache.resolver import Resolver
-from kcache.clients.fallback import Bypass, Fallback
+from kcache.clients.components import Components
+from kcache.clients.fallback import Fallback
 from kcache.clients.native import compiles, links, process
+from kcache.clients.native.client import NativeClient, profile_of_loaded
 from kcache.clients.native.compiles import CompileCall
 from kcache.clients.native.fields import AnswerTag, CallTag, Field, texts
 from kcache.clients.native.links import LinkCall
-from kcache.clients.registry import Profiles
 from kcache.inputs import source_versions
 from kcache.ipc.connection import Cancel
 from kcache.model.client import Profile
 from kcache.model.entry import Entry
-from kcache.model.reasons import BypassReason
+from kcache.model.reasons import Bypass, BypassReason
 from kcache.model.request import NO_FOLDER, IncludeContext, Job, content_digest
 from kcache.tools import library_identity, variables
 from kcache.tools import tool as tools
@@ -42,15 +42,12 @@ class Producers(dict[str, tuple[Job, str]]):
                 del self[next(iter(self))]
 
 
-class NativeClient:
-    """Serves one process, from any number of threads."""
+class CallHandler:
+    """Answers the calls of one process, from any number of threads."""
 
-    def __init__(
-        self, pid: int, resolver: Resolver, profiles: Profiles, producers: Producers
-    ) -> None:
+    def __init__(self, pid: int, components: Components, producers: Producers) -> None:
         self._pid = pid
-        self._resolver = resolver
-        self._profiles = profiles
+        self._components = components
         self._producers = producers
         self._known_profiles: dict[object, Profile] = {}
         self._link_files: dict[bytes, process.Files] = {}  # by handle, from one input to the next
@@ -60,10 +57,10 @@ class NativeClient:
         """Empty if the real library is to compile it."""
         last, files = dict(call), self._files(call)
         client = process.client_name(files.caller)
-        fallback = Fallback(self._resolver, client)
+        fallback = Fallback(self._components, client)
         name = f"{compiles.kernel_name(call) if CallTag.SOURCE in last else 'kernel'}@{client}"
         if CallTag.SECONDS_LOST in last:
-            self._resolver.stores.usage_log.compiled_again(float(last[CallTag.SECONDS_LOST]))
+            self._components.reporter.compiled_again(float(last[CallTag.SECONDS_LOST]))
         try:
             result = fallback.attempt(partial(self._served, call, files, name, cancel))
         except FrozenMissError as error:
@@ -79,7 +76,7 @@ class NativeClient:
                 return []
             except FrozenMissError:
                 problem = f"kcache is frozen, and can't store {name} ({result.reason})."
-        self._resolver.warnings.once(f"{problem} {client} compiles it by itself.")
+        self._components.reporter.warnings.once(f"{problem} {client} compiles it by itself.")
         return []
 
     def _files(self, call: list[Field]) -> process.Files:
@@ -107,8 +104,8 @@ class NativeClient:
         if tool == "nvjitlink":
             return self._link(call, LinkCall(call, profile, context), cancel)
         work = CompileCall(call, profile, name, context)
-        work.check_options(self._resolver)
-        answer = self._resolver.get(work.job, cancel, work.check_entry)
+        work.check_options(self._components.service)
+        answer = self._components.resolver.get(work.job, cancel, work.check_entry)
         self._producers.remember(work.job, answer.entry)
         return [*work.answer(answer.entry), *_common_fields(answer.entry, not answer.miss)]
 
@@ -117,7 +114,8 @@ class NativeClient:
         values = variables.values_of(tools.named(tool).followed_variables, caller.environments())
         key = (files, values, library_identity.signature(path))
         if key not in self._known_profiles:
-            self._known_profiles[key] = self._profiles.loaded(tool, path, files.builtins)
+            profile = self._known_profiles[key] = profile_of_loaded(tool, path, files.builtins)
+            self._components.clients[NativeClient.name].profiles[tool, profile.library] = profile
         compiler = self._known_profiles[key].compiler
         if library_identity.release(compiler.identity) < (12,):
             raise Uncacheable(Cause.COMPILER, compiler.missing or f"{compiler.name} is too old")
@@ -125,11 +123,11 @@ class NativeClient:
 
     def _link(self, call: list[Field], link: LinkCall, cancel: Cancel) -> list[Field]:
         last = dict(call)
-        handle, resolver = last[CallTag.LINK], self._resolver
+        handle, components = last[CallTag.LINK], self._components
         session = f"{self._pid} {handle.hex()}"
         if links.adds_an_input(call):
             earlier = last[CallTag.CHAIN].decode()
-            verdict, was_tried = link.step(earlier, session, resolver, cancel)
+            verdict, was_tried = link.step(earlier, session, components, cancel)
             if not earlier:
                 self._tried_links.discard(handle)
             if was_tried:
@@ -139,12 +137,14 @@ class NativeClient:
             return [(AnswerTag.SEND_ALL, b"")] if verdict == chain.NOT_OPEN else []
         was_tried = handle in self._tried_links
         self._tried_links.discard(handle)
-        answer = resolver.get(link.job(self._producers), cancel, link.check_entry, session)
+        answer = components.resolver.get(
+            link.job(self._producers), cancel, link.check_entry, session
+        )
         was_compiled = was_tried or CallTag.IS_LIVE in last
         if was_compiled and not answer.miss:
-            resolver.stores.usage_log.compiled_again(answer.entry.built.seconds)
+            components.reporter.compiled_again(answer.entry.built.seconds)
         if was_tried and not answer.miss:  # its steps were pruned, or were not shipped with it
-            resolver.stores.publish(answer.entry)
+            components.stores.publish(answer.entry)
         is_saving = not (answer.miss or was_compiled)
         return [*links.answer(answer.entry), *_common_fields(answer.entry, is_saving)]
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
-from kcache.cache.resolver import Resolver
+from kcache.clients.components import Components
 from kcache.clients.native.fields import SUCCESS, AnswerTag, CallTag, Field, output, texts
 from kcache.ipc.connection import Cancel
 from kcache.model import targets
@@ -98,7 +98,7 @@ class LinkCall:
                 raise Uncacheable(Cause.LINK_INPUT, f"{path} changed while it was being linked")
 
     def step(
-        self, earlier: str, session: str, resolver: Resolver, cancel: Cancel
+        self, earlier: str, session: str, components: Components, cancel: Cancel
     ) -> tuple[bytes, bool]:
         """Return what is to become of the last input, and whether a worker had to compile it.
 
@@ -106,23 +106,23 @@ class LinkCall:
         """
         job = self._job(self._added, targets.ADDED, {}, may_name_files=False)
         known = job._replace(request=chain.step_request(job.request, self.chain(earlier)))
-        if resolver.known_step(known, cancel) or self._is_known_to_0_2_0(resolver):
+        is_stored = components.resolver.find(known) or components.resolver.fetch(known, cancel)
+        if is_stored or self._is_known_to_0_2_0(components):
             return chain.SILENT, False
-        if resolver.is_frozen:
+        if components.settings.frozen:
             return chain.NOT_SILENT, False
         job = job._replace(request=replace(job.request, paths=(earlier,)))
-        return resolver.try_step(job, session, cancel).binary, True
+        return components.service.add_link_inputs(job, session, cancel).binary, True
 
     def chain(self, earlier: str) -> str:
         return chain.extended(earlier, (each[:3] for each in self._added))
 
-    def _is_known_to_0_2_0(self, resolver: Resolver) -> bool:
+    def _is_known_to_0_2_0(self, components: Components) -> bool:
         """That release stored that an input is taken, whatever came before it."""
         job = self._job(self._added[-1:], targets.ADDED, {}, may_name_files=True)
-        found = resolver.stores.find(job)
-        return bool(
-            found and found.entry.is_legacy and not found.entry.failed and resolver.find(job)
-        )
+        found = components.stores.find(job)
+        is_taken = found and found.entry.is_legacy and not found.entry.failed
+        return bool(is_taken and components.resolver.find(job))
 
 
 def answer(entry: Entry) -> Iterator[Field]:

@@ -15,10 +15,10 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from kcache import settings
-from kcache.api import Components
+from kcache.clients.components import Components
 from kcache.clients.native import fields
 from kcache.clients.native.fields import AnswerTag, CallTag, Field
-from kcache.clients.native.handler import NativeClient, Producers
+from kcache.clients.native.handler import CallHandler, Producers
 from kcache.ipc import run_state
 from kcache.ipc.connection import Cancel
 from kcache.ipc.messages import MessageType
@@ -39,7 +39,7 @@ class _CallerState(NamedTuple):
 
     instance: bytes  # tells it from an earlier process with the same id
     components: Components
-    client: NativeClient
+    handler: CallHandler
 
 
 class Proxy:
@@ -61,7 +61,7 @@ class Proxy:
     ) -> tuple[Head, bytes]:
         if message_type is MessageType.LEAVE:  # the process waits for this, and then ends
             if served := self._served.pop(peer.pid, None):
-                served.components.resolver.close()
+                served.components.close()
             return {}, b""
         cancel = self._open_calls[peer] = Cancel()
         try:
@@ -83,7 +83,7 @@ class Proxy:
             self._warnings.once(f"{error}; the program will compile by itself")
             run_state.set_flag(run_state.LOST_A_CALL)
         else:
-            answer, level = served.client.answer(call, cancel), served.components.settings.log
+            answer, level = served.handler.answer(call, cancel), served.components.settings.log
         least = logging.getLevelNamesMapping()[level.upper()]
         said = "".join(logs.line(record) for record in records if record.levelno >= least)
         return fields.as_answer([*answer, (AnswerTag.WARNINGS, text.encode(said))])
@@ -94,8 +94,8 @@ class Proxy:
                 if context := current.get():
                     current.set(context._replace(command=_command_of(pid)))
                 components = Components(settings.load(), on_behalf_of=pid)
-                client = NativeClient(pid, components.resolver, components.client, self._producers)
-                served = self._served[pid] = _CallerState(instance, components, client)
+                handler = CallHandler(pid, components, self._producers)
+                served = self._served[pid] = _CallerState(instance, components, handler)
             return served
 
     def clean_up(self, idle_seconds: float) -> None:

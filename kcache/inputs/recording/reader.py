@@ -10,12 +10,18 @@ from dataclasses import replace
 from functools import cache
 
 from kcache.inputs import source_versions
-from kcache.inputs.kernel import DEFAULT_TOOL, KernelSpec
+from kcache.inputs.kernel import KernelSpec
 from kcache.inputs.recording import jsonl, portable
 from kcache.inputs.recording.jsonl import Record
 from kcache.model.client import FindProfile, Profile
 from kcache.model.reasons import Verdict
-from kcache.model.request import NO_FOLDER, IncludeContext, SourceVersion
+from kcache.model.request import (
+    DEFAULT_CLIENT,
+    DEFAULT_TOOL,
+    NO_FOLDER,
+    IncludeContext,
+    SourceVersion,
+)
 from kcache.tools import tool
 from kcache.util import text, units
 from kcache.util.errors import UsageError
@@ -105,7 +111,7 @@ class RecordReader:
             cwd or home,
             re.sub('["\n]', "", line_path or record.get("line_name", "")),
             place(program) if "/" in program else program and f"{NO_FOLDER}/{program}",
-            client=record.get("client", ""),
+            client=record.get("client") or DEFAULT_CLIENT,
             library=record.get("library", ""),
             spelled_from=place(record.get("spelled_from", "")),
         )
@@ -143,7 +149,7 @@ def _with_spellings(context: IncludeContext, spellings: list[tuple[str, str]]) -
     inner = (pair for pair in spellings if ".." not in pair[1])
     starts = (path.removesuffix(text.absolute(given, "/").rstrip("/")) for path, given in inner)
     spelled_from = context.spelled_from or next(starts, context.cwd if spellings else "")
-    if context.client and context.name and context.name not in dict(spellings):
+    if context.is_native and context.name and context.name not in dict(spellings):
         # Release 0.2.0 recorded only `line_name`, and a name outside the project has no place.
         is_its_name = os.path.basename(context.line) == os.path.basename(context.name)
         is_relative = is_its_name and not context.line.startswith("/")

@@ -8,16 +8,14 @@ from functools import partial
 from typing import IO
 
 from kcache.inputs import source_versions
-from kcache.inputs.kernel import DEFAULT_TOOL
 from kcache.inputs.recording import jsonl, portable
 from kcache.inputs.recording.jsonl import NOTES, Record
-from kcache.ipc import run_state
 from kcache.model import targets
-from kcache.model.client import Client, FindProfile, Profile
+from kcache.model.client import FindProfile, Profile, Registry
 from kcache.model.reasons import Verdict
-from kcache.model.request import NO_FOLDER, IncludeContext, Job
+from kcache.model.request import DEFAULT_TOOL, NO_FOLDER, IncludeContext, Job
 from kcache.tools import tool
-from kcache.util.errors import KcacheError
+from kcache.util.errors import Cause, Uncacheable
 from kcache.util.logs import Warnings
 
 
@@ -43,7 +41,7 @@ class RecordWriter:
             _warn_of_places(job, self._warn)
         has_defaults, folders = _folders(job, profile)
         place = partial(self._portable, is_input=bool(request.paths), defaults=profile.folders)
-        is_place = context.line.startswith("/") and not context.client  # to them, it is an input
+        is_place = context.line.startswith("/") and not context.is_native  # to them, it is an input
         askers = (
             dependency for dependency in context.versions if dependency not in profile.versions
         )
@@ -52,7 +50,7 @@ class RecordWriter:
         record = {
             "name": job.name,
             "tool": job.compiler.tool != DEFAULT_TOOL and job.compiler.tool,
-            "client": context.client,
+            "client": context.is_native and context.client,
             "library": context.library,
             "options": list(request.options),
             "emit": request.emit if request.emit != "cubin" else "",
@@ -95,7 +93,7 @@ class RecordWriter:
             matters = job.request.paths or tool.of(job).needs_linking(job.request)
             return os.path.basename(name) if matters else ""
         place = name and self._portable(name, bool(job.request.paths), is_wanted=False)
-        return place or os.path.basename(name) * bool(job.context.client)
+        return place or os.path.basename(name) * job.context.is_native
 
     def _portable(
         self, path: str, is_input: bool, is_wanted: bool = True, defaults: tuple[str, ...] = ()
@@ -141,33 +139,26 @@ def _warn_of_places(job: Job, warn: Callable[[str], None]) -> None:
 class Recorder:
     """Appends to a file that `tidy` has prepared."""
 
-    def __init__(self, path: str, client: Client) -> None:
+    def __init__(self, path: str, clients: Registry) -> None:
         self._path = path
-        self._client = client
+        self._clients = clients
         self._jobs: set[tuple[str, IncludeContext, Verdict]] = set()
         self._warnings = Warnings()
         self._recorded: set[str] = set()
         self._last_read = (0, b"")  # where the last line that we saw starts, and that line
 
     def add(self, job: Job, verdict: Verdict) -> None:
-        """Never fails the program. `kcache run` fails afterwards instead."""
-        try:
-            self._add(job, verdict)
-        except (KcacheError, OSError, ValueError) as error:
-            self._warnings.once(f"{job.name} is not recorded: {error}", "failure")
-            run_state.set_flag(run_state.LOST_A_RECORD)
-
-    def _add(self, job: Job, verdict: Verdict) -> None:
+        """Append the job if it is new. Raises Uncacheable if it can't be recorded."""
         if (job.request.digest, job.context, verdict) in self._jobs:
             return
         if why := obstacle(job):
-            self._warnings.once(f"{job.name} is not recorded: {why}")
-            run_state.set_flag(run_state.LEFT_OUT_A_RECORD)
-            return
+            raise Uncacheable(Cause.OPTION, why)
         writer = RecordWriter(
-            self._client.profile, os.path.dirname(self._path), self._warnings.once
+            self._clients.profile, os.path.dirname(self._path), self._warnings.once
         )
-        records = [{"cupy": self._client.version}] * (not job.context.client)
+        records: list[Record] = []
+        if not job.context.is_native:
+            records.append({"cupy": self._clients[job.context.client].version})
         records.append(writer.record(source_versions.with_named_file(job), verdict))
         with jsonl.exclusive(self._path) as file:  # this also keeps our threads apart
             self._catch_up(file)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from functools import cache
 
 from kcache.model.entry import Entry, Lookup
-from kcache.model.request import Compiler, IncludeContext, Job
+from kcache.model.request import DEFAULT_TOOL, Compiler, IncludeContext, Job
 from kcache.tools import tool
 from kcache.tools.includes import conditions
 from kcache.tools.includes.replay import Freshness, HeaderFile, Replay, folder_of, read_header
@@ -54,7 +54,7 @@ class Checker:
         if not all(conditions.holds(condition, context) for condition in self._conditions[digest]):
             return None
         # The path is left out for NVRTC, which has no headers of its own.
-        place = context.tool and compiler.path
+        place = "" if compiler.tool == DEFAULT_TOOL else compiler.path
         key = (
             digest,
             place,

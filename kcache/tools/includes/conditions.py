@@ -51,10 +51,10 @@ def of(includes: Includes) -> tuple[Lookup, ...]:
 
 
 def holds(condition: Lookup, context: IncludeContext) -> bool:
-    if condition.kind.startswith(SHOWN) and not context.client:
+    if condition.kind.startswith(SHOWN) and not context.is_native:
         return True
     # Stock CuPy gives a string a random temporary name, so any name is as right as another.
-    is_nameless = context.origin.startswith(NO_FOLDER) and not context.client
+    is_nameless = context.origin.startswith(NO_FOLDER) and not context.is_native
     if is_nameless and condition.kind in ("source name", "called" if not context.line else ""):
         return True
     return text.to_path(condition.spelling) == fact(condition.kind, context)

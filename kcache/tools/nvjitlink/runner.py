@@ -76,7 +76,7 @@ class LinkRunner:
                 recorder.ask("search", SOURCE, each.name)
         recorder.follow()
         includes, copies = recorder.finish()
-        has_files = job.context.client and job.context.search
+        has_files = job.context.is_native and job.context.search
         if has_files and (output.log or output.stdout or output.stderr):
             includes = conditions.added(includes, [f"{conditions.SHOWN}files"], job.context)
         unset = self._library.unset_variables()
@@ -153,4 +153,4 @@ def _contents(job: Job, replay: Replay, trace: Trace) -> Iterator[_Input]:
         trace.read.add(path)
         if not (file := trace.files.get(path)) or trace.problem():
             raise InternalError(f"{job.name} failed to link", f"can't read {name}")
-        yield kind, job.context.spelled(path) if job.context.client else name, file.raw
+        yield kind, job.context.spelled(path) if job.context.is_native else name, file.raw

@@ -100,7 +100,7 @@ def _shows_a_rewrite(entry: Entry, job: Job, facts: _Facts) -> str:
         return "the wording of a missing header"
     if any(_MAKES_177_AN_ERROR.match(option) for option in job.request.options):
         return "" if entry.failed or context.is_renamed else "a warning that is an error"
-    if not (facts.own_paths and (context.client or context.spelled_from)):
+    if not (facts.own_paths and (context.is_native or context.spelled_from)):
         return ""
     from kcache.tools.binaries import holds_text
 
@@ -110,7 +110,7 @@ def _shows_a_rewrite(entry: Entry, job: Job, facts: _Facts) -> str:
         return "the path in `__FILE__`"
     code = entry.output("ptx") or entry.binary
     is_held = (
-        context.client and not job.request.paths and any(holds_text(code, p) for p in respelled)
+        context.is_native and not job.request.paths and any(holds_text(code, p) for p in respelled)
     )
     return "the path of a header" if is_held else ""
 

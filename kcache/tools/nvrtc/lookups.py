@@ -71,7 +71,7 @@ def condition_kinds(
         return  # no program that calls NVRTC itself asks for this alone
     is_opaque = request.emit == "ltoir" or bool(request.paths)
     if is_opaque or holds_text(code, context.called):
-        yield "called" if context.client else f"{SHOWN}called"
+        yield "called" if context.is_native else f"{SHOWN}called"
     if request.paths:
         yield from (f"{SHOWN}source name", f"{SHOWN}working directory")
     if holds_source_name(code, request.emit):

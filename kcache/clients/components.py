@@ -1,0 +1,56 @@
+"""Put together the objects that look kernels up and compile them, for one set of settings."""
+
+import os
+import sys
+
+from kcache.cache.lookup import Stores
+from kcache.cache.reporter import Reporter
+from kcache.cache.resolver import Resolver
+from kcache.clients import registry
+from kcache.ipc import run_state
+from kcache.ipc.client import ServiceClient
+from kcache.ipc.messages import SpeculationContext
+from kcache.model.client import Profile
+from kcache.settings import Settings
+from kcache.util import logs
+
+
+class Components:
+    """What stands behind a `Cache`, a command, or one of the proxy's calling processes."""
+
+    def __init__(self, settings: Settings, on_behalf_of: int = 0) -> None:
+        """The service lives as long as the process `on_behalf_of`, or by default this one."""
+        logs.set_up(None if settings.origins["log"] == "default" else settings.log)
+        warnings = logs.Warnings()
+        self.settings = settings
+        self.clients = registry.create()
+        self.stores = Stores(settings.dir, settings.layers, warnings)
+        self.service = ServiceClient(settings, warnings, on_behalf_of)
+        self.reporter = Reporter(self.stores, self.clients, warnings, settings.frozen)
+        self.resolver = Resolver(
+            self.stores, self.service, self.reporter, settings.frozen, self.speculation
+        )
+        if path := os.environ.get(run_state.RECORDING):
+            self.reporter.record_into(path)
+
+    def speculation(self) -> SpeculationContext | None:
+        """Describe this program to the service, so that it can compile ahead of it."""
+        if not self.settings.look_ahead:
+            return None
+        known = tuple(each for client in self.clients for each in list(client.profiles.values()))
+        likely = {name for profile in known for name, *_ in profile.hints.pch_seeds}
+        modules = tuple(sorted(likely & sys.modules.keys()))
+        program = self.stores.usage_log.program
+        return SpeculationContext(program, known, run_state.recordings(), modules)
+
+    def current_profile(self, tool: str, library: str = "", /) -> Profile:
+        """Return a tool's profile, after noticing any upgrade of its compiler and headers."""
+        for client in self.clients:
+            if client.notice_upgrade():
+                self.stores.checker.forget()
+        return self.clients.profile(tool, library)
+
+    def close(self) -> None:
+        """Leave the service, and move this process's counts into the index."""
+        self.service.leave()
+        self.stores.usage_log.flush()

@@ -1,0 +1,148 @@
+"""Typed calls to the compile service, from a program or a command."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from kcache.ipc import run_state
+from kcache.ipc.connection import Cancel, Connection, StuckError
+from kcache.ipc.messages import (
+    Cluster,
+    CompileOptions,
+    Goal,
+    MessageType,
+    Priority,
+    SpeculationContext,
+)
+from kcache.model import entryfile
+from kcache.model.entry import Entry
+from kcache.model.reasons import Miss, Origin
+from kcache.model.request import Compiler, Job
+from kcache.settings import Settings
+from kcache.tools import variables
+from kcache.tools.pch_folder import PchFolder
+from kcache.tools.tool import Features, Precompile
+from kcache.util.errors import InternalError, NoCompilerError
+from kcache.util.logs import Warnings
+
+_CLUSTER_PATIENCE_SECONDS = 60
+
+
+class Reply(NamedTuple):
+    """The entry that the service found or compiled for a job."""
+
+    entry: Entry
+    origin: Origin
+    miss: Miss | None  # why it was compiled, if it was
+    unstored: str | None  # why it could not be stored, if it could not
+
+
+class ServiceClient:
+    """One process's calls to the service, which is started on demand. Safe under threads and forks.
+
+    `options` holds the user's settings, and goes with each job unless a call gives others.
+    """
+
+    def __init__(self, settings: Settings, warnings: Warnings, on_behalf_of: int = 0) -> None:
+        self._connection = Connection(run_state.launcher(), settings.dir, on_behalf_of)
+        self._warnings = warnings
+        pch_folder = PchFolder.of_user(settings)
+        self.options = CompileOptions(
+            settings.dir,
+            layers=settings.layers,
+            remote=settings.remote,
+            remote_timeout=settings.remote_timeout,
+            timeout=settings.timeout,
+            precompile=None if settings.pch else Precompile.NEVER,
+            pch_folder=pch_folder if pch_folder.folder and pch_folder.limit else None,
+        )
+
+    def build(self, job: Job, options: CompileOptions, cancel: Cancel | None = None) -> Reply:
+        """Have the service find or compile the job's entry."""
+        _require(job.compiler)
+        reply = self._get(job, options, cancel)
+        assert reply is not None  # only a fetch can come back empty
+        return reply
+
+    def fetch(self, job: Job, cancel: Cancel | None = None) -> Reply | None:
+        """Have the service look for the job in the remote. A failure is a warning and a miss."""
+        if not self.options.remote:
+            return None
+        try:
+            return self._get(job, self.options._replace(goal=Goal.FETCH), cancel)
+        except (InternalError, NoCompilerError) as error:
+            self._warnings.once(f"can't use the remote: {error}", "remote")
+            return None
+
+    def compile_only(self, job: Job, substitutes: Mapping[str, str], cancel: Cancel) -> Entry:
+        """Compile with no PCH and store nothing, reading `substitutes` for the user's headers."""
+        options = self.options._replace(
+            goal=Goal.COMPILE_ONLY,
+            priority=Priority.BATCH,
+            precompile=Precompile.NEVER,
+            substitutes=substitutes,
+        )
+        return self.build(job, options, cancel).entry
+
+    def add_link_inputs(self, job: Job, session: str, cancel: Cancel) -> Entry:
+        """Have a worker add the job's inputs to the link that it keeps open for `session`."""
+        options = self.options._replace(goal=Goal.COMPILE_ONLY, session=session)
+        return self.build(job, options, cancel).entry
+
+    def _get(self, job: Job, options: CompileOptions, cancel: Cancel | None) -> Reply | None:
+        """Send a job. After the remote has failed once, later jobs leave it out."""
+        patience = 4 * options.remote_timeout if options.remote else 0
+        head = {"job": job.to_json(), "order": options._asdict()}
+        try:
+            reply, payload = self._connection.ask(MessageType.GET, head, cancel, patience)
+        except StuckError:
+            self.options = self.options._replace(remote="")  # its file system may be what hangs
+            raise
+        if failure := reply["remote_failure"]:
+            self._warnings.once(f"{failure}; compiling here instead", "remote")
+            self.options = self.options._replace(remote="")
+        if not payload:
+            return None
+        variables.check(entry := entryfile.decode(payload))
+        miss = reply["miss"] and Miss.from_json(reply["miss"])
+        return Reply(entry, Origin(reply["origin"]), miss, reply["unstored"])
+
+    def expect(self, speculation: SpeculationContext | None, target: str) -> None:
+        """Have the service start on a program's recordings before the program requests a kernel."""
+        options = self.options._replace(speculation=speculation)
+        self._connection.tell(MessageType.EXPECT, {"order": options._asdict(), "target": target})
+
+    def start(self) -> None:
+        """Start the service without waiting for it."""
+        self._connection.start()
+
+    def preload(self, compiler: Compiler) -> None:
+        """Have the service load a compiler, without waiting for it."""
+        if not compiler.missing:
+            head = {"compiler": compiler._asdict(), "wait": False}
+            self._connection.tell(MessageType.PREPARE, head)
+
+    def prepare(
+        self, compiler: Compiler, targets: Sequence[str] = (), cluster: Cluster | None = None
+    ) -> tuple[Features, int]:
+        """Return a compiler's features and how many compiles may run at once.
+
+        Raises UnknownTargetError if the compiler lacks one of the targets.
+        """
+        _require(compiler)
+        head = {"compiler": compiler._asdict(), "targets": targets, "cluster": cluster}
+        patience = _CLUSTER_PATIENCE_SECONDS if cluster else 0
+        reply, _ = self._connection.ask(MessageType.PREPARE, head, patience=patience)
+        return Features(**reply["features"]), reply["slots"]
+
+    def release(self, cluster: Cluster) -> None:
+        """Tell the service that a batch has finished with its Dask cluster."""
+        self._connection.tell(MessageType.RELEASE, {"cluster": cluster})
+
+    def leave(self) -> None:
+        """Let the service end, unless others use it. A later compile starts it again."""
+        self._connection.leave()
+
+
+def _require(compiler: Compiler) -> None:
+    if compiler.missing:
+        raise NoCompilerError(compiler.missing)
