@@ -8,6 +8,7 @@ from kcache.clients import registry
 from kcache.ipc.messages import MessageType
 from kcache.service.main import Service
 from kcache.service.workers import Workers
+from kcache.util.serialization import encode
 
 
 @contextmanager
@@ -16,7 +17,7 @@ def service_in_this_process():
     with closing(Service(Workers(registry.find))) as builder:
 
         def get(job, options, check=lambda: None):
-            head = json.loads(json.dumps({"job": job.to_json(), "order": options._asdict()}))
+            head = json.loads(json.dumps({"job": encode(job), "options": encode(options)}))
             return builder.handle(
                 MessageType.GET, head, b"", SimpleNamespace(cpus=[0], check=check)
             )[0]

@@ -23,6 +23,7 @@ from kcache.tools.pch_folder import PchFolder
 from kcache.tools.tool import Features, Precompile
 from kcache.util.errors import InternalError, NoCompilerError
 from kcache.util.logs import Warnings
+from kcache.util.serialization import decode, encode
 
 _CLUSTER_PATIENCE_SECONDS = 60
 
@@ -91,7 +92,7 @@ class ServiceClient:
     def _get(self, job: Job, options: CompileOptions, cancel: Cancel | None) -> Reply | None:
         """Send a job. After the remote has failed once, later jobs leave it out."""
         patience = 4 * options.remote_timeout if options.remote else 0
-        head = {"job": job.to_json(), "order": options._asdict()}
+        head = {"job": encode(job), "options": encode(options)}
         try:
             reply, payload = self._connection.ask(MessageType.GET, head, cancel, patience)
         except StuckError:
@@ -103,13 +104,13 @@ class ServiceClient:
         if not payload:
             return None
         variables.check(entry := entryfile.decode(payload))
-        miss = reply["miss"] and Miss.from_json(reply["miss"])
+        miss = reply["miss"] and decode(Miss, reply["miss"])
         return Reply(entry, Origin(reply["origin"]), miss, reply["unstored"])
 
     def expect(self, speculation: SpeculationContext | None, target: str) -> None:
         """Have the service start on a program's recordings before the program requests a kernel."""
         options = self.options._replace(speculation=speculation)
-        self._connection.tell(MessageType.EXPECT, {"order": options._asdict(), "target": target})
+        self._connection.tell(MessageType.EXPECT, {"options": encode(options), "target": target})
 
     def start(self) -> None:
         """Start the service without waiting for it."""
@@ -118,7 +119,7 @@ class ServiceClient:
     def preload(self, compiler: Compiler) -> None:
         """Have the service load a compiler, without waiting for it."""
         if not compiler.missing:
-            head = {"compiler": compiler._asdict(), "wait": False}
+            head = {"compiler": encode(compiler), "wait": False}
             self._connection.tell(MessageType.PREPARE, head)
 
     def prepare(
@@ -129,7 +130,7 @@ class ServiceClient:
         Raises UnknownTargetError if the compiler lacks one of the targets.
         """
         _require(compiler)
-        head = {"compiler": compiler._asdict(), "targets": targets, "cluster": cluster}
+        head = {"compiler": encode(compiler), "targets": targets, "cluster": cluster}
         patience = _CLUSTER_PATIENCE_SECONDS if cluster else 0
         reply, _ = self._connection.ask(MessageType.PREPARE, head, patience=patience)
         return Features(**reply["features"]), reply["slots"]

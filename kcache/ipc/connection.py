@@ -116,7 +116,7 @@ class Connection:
                 self._exchange(self._connect(self._address), MessageType.LEAVE, {}, Cancel(), 10)
 
     def _sender(self, message_type: MessageType) -> Head:
-        head: Head = {"verb": message_type, "pid": self._pid or os.getpid(), "token": self._token}
+        head: Head = {"type": message_type, "pid": self._pid or os.getpid(), "token": self._token}
         with suppress(OSError):
             head["cpus"] = sorted(os.sched_getaffinity(self._pid))
             head["cwd"] = caller.cwd()

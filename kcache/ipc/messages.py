@@ -1,8 +1,8 @@
 """What a process asks of the compile service."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from enum import IntEnum, StrEnum
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from kcache.model.client import Profile
 from kcache.model.reasons import Miss
@@ -55,12 +55,6 @@ class SpeculationContext(NamedTuple):
     recordings: tuple[str, ...] = ()
     modules: tuple[str, ...] = ()  # of those that their hints name, the imported ones
 
-    @classmethod
-    def from_json(cls, row: Sequence[Any]) -> "SpeculationContext":
-        program, profiles, recordings, modules = row
-        found = tuple(map(Profile.from_json, profiles))
-        return cls(program, found, tuple(recordings), tuple(modules))
-
     def profile(self, tool: str, library: str) -> Profile:
         fitting = (p for p in self.profiles if (p.compiler.tool, p.library) == (tool, library))
         return next(fitting, Profile("", Compiler.absent(tool, "the program has not used it")))
@@ -90,17 +84,3 @@ class CompileOptions(NamedTuple):
     def run_options(self) -> RunOptions:
         precompile = self.precompile or Precompile.NEVER
         return RunOptions(self.timeout, precompile, self.pch_folder, self.substitutes, self.session)
-
-    @classmethod
-    def from_json(cls, fields: Mapping[str, Any]) -> "CompileOptions":
-        options = cls(**fields)
-        return options._replace(
-            goal=Goal(options.goal),
-            priority=Priority(options.priority),
-            precompile=None if options.precompile is None else Precompile(options.precompile),
-            pch_folder=options.pch_folder and PchFolder(*options.pch_folder),
-            layers=tuple(options.layers),
-            cluster=options.cluster and Cluster(*options.cluster),
-            speculation=options.speculation and SpeculationContext.from_json(options.speculation),
-            miss=options.miss and Miss.from_json(options.miss),
-        )

@@ -14,7 +14,7 @@ from typing import Any
 
 from kcache.util import errors
 
-VERSION = 2
+VERSION = 3
 HEARTBEAT_SECONDS = 2  # a busy service says so this often
 
 Head = dict[str, Any]

@@ -154,7 +154,7 @@ class Server:
 
     def _reply(self, channel: socket) -> tuple[Head, bytes]:
         head, payload = protocol.receive(channel)
-        message_type, client = MessageType(head["verb"]), (int(head["pid"]), str(head["token"]))
+        message_type, client = MessageType(head["type"]), (int(head["pid"]), str(head["token"]))
         _ToPeer.current.set(peer := Peer(channel, client[0], head.get("cpus", [])))
         with self._lock:
             self._clients.add(client)

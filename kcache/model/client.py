@@ -6,9 +6,9 @@ its profile.
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from kcache.model.reasons import Finding
 from kcache.model.request import Compiler, Hints, IncludeContext, SourceVersion
@@ -34,13 +34,6 @@ class Profile(NamedTuple):
     link: tuple[str, ...] = ()  # the tool and the source with which it links relocatable code
     library: str = ""  # as in a site
     root: str = ""  # of the CUDA Toolkit that its compiler is a part of
-
-    @classmethod
-    def from_json(cls, row: Sequence[Any]) -> "Profile":
-        profile = cls(*_frozen(row))
-        versions = tuple(map(SourceVersion._make, profile.versions))
-        compiler, hints = Compiler(*profile.compiler), Hints(*profile.hints)
-        return profile._replace(compiler=compiler, hints=hints, versions=versions)
 
     @property
     def folders(self) -> tuple[str, ...]:
@@ -76,10 +69,6 @@ class Profile(NamedTuple):
             context._replace(search=context.own_folders), bool(context.file)
         )
         return moved._replace(packages=context.packages)
-
-
-def _frozen(value: Any) -> Any:
-    return tuple(map(_frozen, value)) if isinstance(value, list) else value
 
 
 FindProfile = Callable[[str, str], Profile]  # as `Registry.profile`

@@ -1,8 +1,7 @@
 """The words for what happened. Their values appear in JSON and in the index, so they stay."""
 
-from collections.abc import Sequence
 from enum import StrEnum
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from kcache.util.errors import Cause, Uncacheable, UsageError
 
@@ -114,12 +113,6 @@ class Miss(NamedTuple):
     cause: str = ""  # in plain words, if there are any
     changes: tuple[Change, ...] = ()  # since the nearest entry
     nearest: str = ""  # that entry's key
-
-    @classmethod
-    def from_json(cls, row: Sequence[Any]) -> "Miss":
-        miss = cls(*row)
-        changes = tuple(Change(Reason(kind), *rest) for kind, *rest in miss.changes)
-        return miss._replace(kind=Reason(miss.kind), changes=changes)
 
 
 class Health(StrEnum):

@@ -314,23 +314,6 @@ class Job(NamedTuple):
         binaries = tuple((name, made.get(name, data)) for name, data in self.request.binaries)
         return self._replace(request=replace(self.request, binaries=binaries))
 
-    def to_json(self) -> dict[str, Any]:
-        plain = {name: getattr(self, name)._asdict() for name in ("compiler", "hints")}
-        plain["site"] = self.context.to_json()
-        parts = [(name, job.to_json(), output) for name, job, output in self.parts]
-        return {"request": self.request.to_json(), "name": self.name, "parts": parts, **plain}
-
-    @classmethod
-    def from_json(cls, fields: Mapping[str, Any]) -> "Job":
-        return cls(
-            Request.from_json(fields["request"]),
-            IncludeContext.from_json(fields["site"]),
-            fields["name"],
-            Compiler(**fields["compiler"]),
-            Hints(**fields.get("hints", {})),
-            tuple(Part(a, cls.from_json(job), b) for a, job, b in fields.get("parts", ())),
-        )
-
 
 _KERNEL_NAME = re.compile(r"__global__\s+(?:\w+\s+|__\w+\s*\([^)]*\)\s*){0,16}?(?!__)(\w+)\s*\(")
 

@@ -5,7 +5,6 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
 
 from kcache.ipc.messages import Cluster, CompileOptions
 from kcache.model import entryfile
@@ -116,7 +115,7 @@ class DaskWorkers:
         try:
             while time.monotonic() < deadline:
                 workers = self._usable_workers()
-                arguments = (job.to_json(), options._asdict() | {"miss": None, "pch_folder": None})
+                arguments = (job, options._replace(miss=None, pch_folder=None))
                 task = self._client.submit(
                     _compile_on_worker, self._find_profile, *arguments, workers=workers, pure=False
                 )
@@ -169,11 +168,10 @@ _sessions_lock = threading.Lock()
 
 
 def _compile_on_worker(
-    find_profile: FindProfile, job_fields: dict[str, Any], option_fields: dict[str, Any]
+    find_profile: FindProfile, job: Job, options: CompileOptions
 ) -> tuple[str, bytes | None]:
     from distributed import get_worker
 
-    job, options = Job.from_json(job_fields), CompileOptions.from_json(option_fields)
     assert options.cluster is not None
     with suppress(CompileError, NoCompilerError, UsageError):
         with _sessions_lock:

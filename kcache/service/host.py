@@ -27,6 +27,7 @@ from kcache.model.entry import Entry, Includes, Inputs, Provenance
 from kcache.model.request import Compiler, Job
 from kcache.tools import tool
 from kcache.tools.tool import Runner, ToolOutput
+from kcache.util.serialization import decode, encode
 
 _PR_SET_PDEATHSIG = 1
 # Not the lowest, since even a worker that is killed needs a share of a core to let go of its locks.
@@ -45,7 +46,7 @@ def main(channel: socket, argument: str) -> None:
             return protocol.send(channel, protocol.describe(error))
         signal.siginterrupt(signal.SIGTERM, True)  # NVRTC puts the handler back without this
         try:
-            protocol.send(channel, runner.features._asdict())
+            protocol.send(channel, encode(runner.features))
             _supervise(channel, runner, workers)
         finally:
             for pid in workers:
@@ -100,7 +101,7 @@ def _work(channel: socket, runner: Runner) -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     while True:
         head, _ = protocol.receive(channel)
-        job, options = Job.from_json(head["job"]), CompileOptions.from_json(head["order"])
+        job, options = decode(Job, head["job"]), decode(CompileOptions, head["options"])
         with suppress(OSError):
             os.sched_setaffinity(0, head["cpus"])
         try:

@@ -28,6 +28,7 @@ from kcache.service.workers import Workers
 from kcache.store import speculative
 from kcache.util.caller import CallerContext, current
 from kcache.util.locks import Hold
+from kcache.util.serialization import decode, encode
 
 if TYPE_CHECKING:
     from kcache.store.remote import Remote
@@ -75,19 +76,19 @@ class Service:
         current.set(CallerContext(head.get("cwd", "")))
         if message_type is MessageType.GET:
             return self._get(
-                Job.from_json(head["job"]), CompileOptions.from_json(head["order"]), peer
+                decode(Job, head["job"]), decode(CompileOptions, head["options"]), peer
             )
         cluster = Cluster(*head["cluster"]) if head.get("cluster") else None
         if message_type is MessageType.EXPECT:
-            options = CompileOptions.from_json(head["order"])
+            options = decode(CompileOptions, head["options"])
             self._planner(options, peer).expect(options, head["target"])
         elif message_type is MessageType.PREPARE and not head.get("wait", True):
-            self._workers.pool(Compiler(**head["compiler"])).start()
+            self._workers.pool(decode(Compiler, head["compiler"])).start()
         elif message_type is MessageType.PREPARE:
-            compiler = Compiler(**head["compiler"])
+            compiler = decode(Compiler, head["compiler"])
             features = self._workers.pool(compiler).features(peer.check, head.get("targets", ()))
             slots = self._workers.slots(compiler, cluster, peer).count
-            return {"features": features._asdict(), "slots": slots}, b""
+            return {"features": encode(features), "slots": slots}, b""
         elif message_type is MessageType.RELEASE and cluster:
             self._workers.release(cluster)
         elif message_type is MessageType.LEAVE:

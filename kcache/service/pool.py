@@ -23,6 +23,7 @@ from kcache.tools.tool import Features, Precompile
 from kcache.util import libraries
 from kcache.util.errors import InternalError, NoCompilerError, Starved, UnknownTargetError
 from kcache.util.processes import StarvationMonitor
+from kcache.util.serialization import encode
 
 _ANSWER_SECONDS = 25  # for a host; a little less than a client waits for a heartbeat
 _START_SECONDS = 120
@@ -172,7 +173,7 @@ class Pool:
         options = options._replace(miss=None, speculation=None)
         for _ in range(_TRIES):
             check()
-            head = {"job": job.to_json(), "order": options._asdict(), "cpus": list(cpus)}
+            head = {"job": encode(job), "options": encode(options), "cpus": list(cpus)}
             self.features(check, [job.request.arch])
             try:
                 reply, payload = self._ask(head, options, check, is_in_demand)

@@ -10,6 +10,7 @@ from contextlib import suppress
 from kcache.model.reasons import Miss
 from kcache.store.files import DIGEST, Store
 from kcache.util import text
+from kcache.util.serialization import decode
 
 
 def leave(store: Store, request: str, miss: Miss) -> None:
@@ -23,10 +24,10 @@ def is_waiting(store: Store, request: str) -> bool:
 
 def take(store: Store, request: str) -> Miss | None:
     """Of several who try at once, one gets it."""
-    with suppress(OSError, ValueError, TypeError):
+    with suppress(OSError, ValueError, TypeError, LookupError):
         note = text.read_regular(path := _path(store, request))[0]
         os.unlink(path)
-        return Miss.from_json(json.loads(note))
+        return decode(Miss, json.loads(note))
     return None
 
 

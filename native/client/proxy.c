@@ -20,7 +20,7 @@
 #include <time.h>
 #include <unistd.h>
 
-enum { VERSION = 2, SILENCE_SECONDS = 30, REST_SECONDS = 30, TRIES = 3, MOST_WORDS = 256 };
+enum { VERSION = 3, SILENCE_SECONDS = 30, REST_SECONDS = 30, TRIES = 3, MOST_WORDS = 256 };
 
 struct __attribute__((packed)) start {
     char magic[2];
@@ -189,7 +189,7 @@ static bool receive_answer(int channel, struct fields *answer) {
 
 static bool send_message(int channel, const char *type, const struct fields *payload) {
     char head[96];
-    int size = snprintf(head, sizeof head, "{\"verb\":\"%s\",\"pid\":%d,\"token\":\"native\"}",
+    int size = snprintf(head, sizeof head, "{\"type\":\"%s\",\"pid\":%d,\"token\":\"native\"}",
                         type, getpid());
     struct start start = {{'K', 'C'}, VERSION, size, payload->size};
     return send_all(channel, &start, sizeof start) && send_all(channel, head, size) &&

@@ -52,7 +52,7 @@ def exchange(name, data):
     return said
 
 
-def message(head, version=2):
+def message(head, version=3):
     data = json.dumps(head).encode()
     return struct.pack("<2sHII", b"KC", version, len(data), 0) + data
 
@@ -61,23 +61,23 @@ def test_a_client_needs_only_what_the_docs_say(project, running):
     request = {"source": IS_A + KERNEL, "options": [], "arch": "sm_90", "emit": "cubin"}
     request |= {"name_expressions": [], "headers": [], "paths": []}
     context = {"file": "", "search": [], "toolkit": [], "cwd": "", "line": ""}
-    job = {"request": request, "site": context, "name": "k"}
+    job = {"request": request, "context": context, "name": "k"}
     job["compiler"] = registry.find().compiler._asdict()
-    head = {"verb": "get", "pid": os.getpid(), "token": "t", "job": job}
-    said = exchange(running, message(head | {"order": {"directory": str(project.store)}}))
+    head = {"type": "get", "pid": os.getpid(), "token": "t", "job": job}
+    said = exchange(running, message(head | {"options": {"directory": str(project.store)}}))
     while True:
         _, _, head_size, payload_size = struct.unpack_from("<2sHII", said)
         reply, said = json.loads(said[12 : 12 + head_size]), said[12 + head_size :]
         if not reply.keys() & {"log", "busy"}:
             break
     assert (reply["origin"], len(said)) == ("compiler", payload_size) and value_in(said) == A
-    exchange(running, message(head | {"verb": "leave"}))
+    exchange(running, message(head | {"type": "leave"}))
 
 
 def test_another_version_and_any_garbage_leave_it_serving(project, running):
     (before,), rng = project.services(), random.Random(10)
-    assert b"version 2" in exchange(running, message({}, version=1))
-    whole = message({"verb": "prepare", "pid": 2**22 + 1, "token": "t", "compiler": {"tool": "x"}})
+    assert b"version 3" in exchange(running, message({}, version=1))
+    whole = message({"type": "prepare", "pid": 2**22 + 1, "token": "t", "compiler": {"tool": "x"}})
     for _ in range(200):
         at = rng.randrange(len(whole))
         data = rng.choice([whole[:at], whole[:at] + rng.randbytes(1) + whole[at + 1 :]])

@@ -16,6 +16,7 @@ from kcache.model.request import content_digest
 from kcache.store.files import Store
 from kcache.util import diffs, filesystem, locks, text
 from kcache.util.errors import UsageError
+from kcache.util.serialization import decode
 
 MAX_BYTES = 64 << 20
 MAX_AGE_SECONDS = 30 * 86400
@@ -93,7 +94,7 @@ def why(record: Record) -> Miss:
         said = record["why"]
         changes = ([str(change[key]) for key in Change._fields] for change in said["changes"])
         reason, cause, nearest = (str(said[key]) for key in ("reason", "cause", "nearest"))
-        return Miss.from_json([said["kind"], reason, 0, cause, list(changes), nearest])
+        return decode(Miss, [said["kind"], reason, 0, cause, list(changes), nearest])
     return Miss(Reason.NEW, Reason.NEW.value)
 
 
