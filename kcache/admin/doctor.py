@@ -5,6 +5,7 @@ import re
 import shutil
 from collections.abc import Iterator
 
+from kcache import tools
 from kcache.admin import client_cache
 from kcache.cache.lookup import Stores
 from kcache.ipc.client import ServiceClient
@@ -14,9 +15,8 @@ from kcache.model.request import DEFAULT_CLIENT, DEFAULT_TOOL, Compiler
 from kcache.settings import Settings
 from kcache.store.files import Store
 from kcache.store.index import Index
-from kcache.tools import tool
+from kcache.tools.base import Call
 from kcache.tools.pch_folder import PchFolder
-from kcache.tools.tool import Call
 from kcache.util import driver, filesystem, units
 from kcache.util.errors import (
     INSTALL_HINT,
@@ -29,12 +29,7 @@ from kcache.util.errors import (
 OK, NOTE, FAULT = Health
 
 _ELSEWHERE = "name another folder with KCACHE_DIR"
-_TOOLS = {DEFAULT_TOOL: "NVRTC", "nvcc": "nvcc", "nvjitlink": "nvJitLink"}
 _ON_TRUST = "its stored entries are used on trust, if your own headers match"
-_TRACKED = {
-    DEFAULT_TOOL: "use an NVRTC from 12.0 to 13.5",
-    "nvcc": "use gcc as its host compiler, and a kcache that pip has installed",
-}
 
 
 def examine(
@@ -126,7 +121,7 @@ def _remote(settings: Settings) -> Iterator[Finding]:
 
 def _compilers(stores: Stores, service: ServiceClient, clients: Registry) -> Iterator[Finding]:
     try:
-        for name, title in _TOOLS.items():
+        for name, (title, *_) in tools.TOOLS.items():
             if not (compiler := clients.profile(name).compiler).missing:
                 yield from _compiler(service, compiler, title)
                 continue
@@ -148,7 +143,7 @@ def _compiler(service: ServiceClient, compiler: Compiler, title: str) -> Iterato
     """A program may well do without any but NVRTC, so their troubles are only notes."""
     trouble = FAULT if compiler.tool == DEFAULT_TOOL else NOTE
     try:
-        tool.named(compiler.tool).job(Call(compiler, "doctor", "", (), "sm_90", "cubin"))
+        tools.named(compiler.tool).job(Call(compiler, "doctor", "", (), "sm_90", "cubin"))
         features, slots = service.prepare(compiler)
     except (NoCompilerError, UsageError) as error:
         yield Finding(title, trouble, str(error), INSTALL_HINT if trouble is FAULT else None)
@@ -162,7 +157,7 @@ def _compiler(service: ServiceClient, compiler: Compiler, title: str) -> Iterato
     yield Finding(title, OK, f"{', '.join(facts)}: {place}")
     if not features.tracks_includes:
         detail = f"can't follow this {title}'s includes, so nothing that it compiles is stored"
-        yield Finding("includes", trouble, detail, _TRACKED[compiler.tool])
+        yield Finding("includes", trouble, detail, tools.TOOLS[compiler.tool].tracing_advice)
 
 
 def _own_cache(clients: Registry, max_size: int) -> Iterator[Finding]:

@@ -4,6 +4,7 @@ import os
 import time
 from collections import Counter
 
+from kcache import tools
 from kcache.admin import queries
 from kcache.admin.inspection import unknown_tool
 from kcache.cache.lookup import Stores
@@ -14,7 +15,6 @@ from kcache.model.entry import Entry
 from kcache.model.request import IncludeContext
 from kcache.store.files import DIGEST
 from kcache.store.index import Filter, matching
-from kcache.tools import tool
 from kcache.util import units
 from kcache.util.errors import DamagedError, KcacheError
 from kcache.util.logs import DeploymentWarnings
@@ -56,7 +56,7 @@ class _Skipped(Exception):
 def _spec(
     entry: Entry, context: IncludeContext, stores: Stores, find_profile: FindProfile
 ) -> KernelSpec:
-    if not tool.exists(entry.tool):
+    if entry.tool not in tools.TOOLS:
         raise _Skipped(unknown_tool(entry))
     request, context = (
         entry.inputs.request,

@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import cache, partial
 from typing import NamedTuple
 
+from kcache import tools
 from kcache.admin import queries
 from kcache.cache.explain import comparison
 from kcache.cache.lookup import Stores
@@ -17,7 +18,6 @@ from kcache.model.entry import SOURCE, Entry
 from kcache.model.reasons import Change, Reason, State
 from kcache.model.request import DEFAULT_CLIENT, Compiler, IncludeContext, Job, content_digest
 from kcache.store.index import Filter, Row, context_with_name, equal, matching, named, starting
-from kcache.tools import tool
 from kcache.tools.includes.replay import folder_of
 from kcache.tools.source_paths import without_line_path
 from kcache.util import text
@@ -142,7 +142,7 @@ class Inspector:
             entry = self._stores.by_root[row.store].read(row.address)
             if entry is None:
                 raise DamagedError("its file is gone")
-            if not tool.exists(entry.tool):
+            if entry.tool not in tools.TOOLS:
                 note = unknown_tool(entry)
                 self._warnings.once(f"can't judge some entries: {note}", "unknown tool")
                 return Inspection(row, entry, State.UNKNOWN, [], note)

@@ -5,17 +5,18 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
+from kcache import tools
 from kcache.admin.misses import Missed
 from kcache.cache.explain import nearest
 from kcache.cache.lookup import Stores
 from kcache.inputs import sources
-from kcache.inputs.kernel import BACKENDS, Kernel, PathLike
+from kcache.inputs.kernel import Kernel, PathLike
 from kcache.model.client import Registry
 from kcache.model.entry import Entry
 from kcache.model.reasons import Reason
 from kcache.model.request import Job
 from kcache.settings import Settings
-from kcache.tools import tool
+from kcache.tools import BACKENDS
 from kcache.util import text
 from kcache.util.errors import KcacheError, UsageError
 
@@ -62,7 +63,7 @@ class MissingBuilds:
         if has_defaults := set(profile.added_to(request.options)) <= set(kept):
             for default in profile.options:
                 kept.remove(default)  # it is added again
-        asked = tool.named(entry.tool).parse(changes.options).options
+        asked = tools.named(entry.tool).parse(changes.options).options
         replaced = {option.partition("=")[0] for option in asked}
         added = [text.absolute(os.fspath(folder), os.getcwd()) for folder in changes.include]
         return replace(

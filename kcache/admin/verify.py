@@ -8,6 +8,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cache
 
+from kcache import tools
 from kcache.admin import queries
 from kcache.admin.inspection import unknown_tool
 from kcache.cache.lookup import Stores
@@ -20,7 +21,7 @@ from kcache.store import integrity, pins
 from kcache.store.files import Address
 from kcache.store.index import Index
 from kcache.store.integrity import Fault, Problem
-from kcache.tools import binaries, tool
+from kcache.tools import binaries
 from kcache.util import text
 from kcache.util.errors import (
     CannotCheck,
@@ -72,7 +73,7 @@ class Verifier:
             result.checked += 1
             if load:
                 self._try_load(entry, load)
-            if rebuild and not tool.exists(entry.tool):
+            if rebuild and entry.tool not in tools.TOOLS:
                 result.unchecked[f"not rebuilt: {unknown_tool(entry)}"] += 1
             elif rebuild and (profile := self._profile(entry.tool, entry.built.context.library)):
                 self._rebuilds.append((entry, threads.submit(self._rebuild, entry, profile)))
@@ -105,7 +106,7 @@ class Verifier:
             raise CannotCheck(f"built by {short_name(entry.compiler)}, another compiler")
         request, includes, copies = entry.inputs
         job = Job(request, profile.moved_here(entry.built.context), entry.name, profile.compiler)
-        if tool.of(job).legacy_fault(entry, job):
+        if tools.of(job).legacy_fault(entry, job):
             raise CannotCheck("an earlier kcache may have got it wrong, so it is never used")
         if entry.is_legacy and entry.tool == "nvrtc":
             job = job._replace(context=_as_0_2_0_compiled_it(job.context))

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+from kcache import tools
 from kcache.cache import schedule
 from kcache.cache.lookup import Answer, Stores
 from kcache.cache.resolver import Resolver
@@ -18,9 +19,8 @@ from kcache.model.reasons import Miss, Origin, Reason, Status, Verdict
 from kcache.model.request import Compiler, Job
 from kcache.store import pins
 from kcache.store.files import Address
-from kcache.tools import tool
+from kcache.tools.base import Precompile
 from kcache.tools.source_paths import relocated
-from kcache.tools.tool import Precompile
 from kcache.util import units
 from kcache.util.errors import CompileError, KcacheError, UnknownTargetError
 from kcache.util.logs import DeploymentWarnings
@@ -272,7 +272,7 @@ class Batch:
             error = f"a header of {entry.name} changed while it compiled; warm again"
         if answer.origin is not Origin.LAYER:
             self._in_store.append(entry)
-        self._keys.update(each.key for each in tool.of(job).companions(entry))
+        self._keys.update(each.key for each in tools.of(job).companions(entry))
         self._finish(
             number,
             Status.FAILED if error else Status.BUILT if built else Status.CACHED,
@@ -315,7 +315,7 @@ class Batch:
         except OSError as error:
             raise KcacheError(f"can't write the pin to {store.root}: {error.strerror}") from None
         for entry in self._in_store:  # a prune may have taken it before the pin was there
-            files = (entry, *tool.named(entry.tool).companions(entry))
+            files = (entry, *tools.named(entry.tool).companions(entry))
             is_whole = all(store.size(Address.of(each)) is not None for each in files)
             if not is_whole and (problem := self._stores.publish(entry)):
                 raise KcacheError(problem)

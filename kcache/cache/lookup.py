@@ -6,12 +6,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
+from kcache import tools
 from kcache.model.entry import Entry
 from kcache.model.reasons import Miss, Origin
 from kcache.model.request import Job
 from kcache.store.files import Address, Store
 from kcache.store.usage import UsageLog
-from kcache.tools import tool
 from kcache.tools.includes.checker import Checker
 from kcache.tools.includes.replay import Freshness
 from kcache.util.errors import DamagedError
@@ -87,7 +87,7 @@ class Stores:
         """Whether an entry of the job's request is still its answer, wherever it comes from."""
         with suppress(DamagedError):
             is_comparable = entry.includes_digest and job.compiler.made(entry.tool, entry.compiler)
-            if is_comparable and not tool.of(job).legacy_fault(entry, job):
+            if is_comparable and not tools.of(job).legacy_fault(entry, job):
                 return self.checker.check(entry, job)
         return None
 
@@ -109,7 +109,7 @@ class Stores:
 
     def publish(self, entry: Entry) -> str | None:
         """Returns what went wrong, if anything did."""
-        for each in (*tool.named(entry.tool).companions(entry), entry):
+        for each in (*tools.named(entry.tool).companions(entry), entry):
             try:
                 self.own.publish(Address.of(each), each.file)
             except OSError as error:

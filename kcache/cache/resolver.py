@@ -13,7 +13,7 @@ from kcache.model.entry import Entry
 from kcache.model.reasons import Origin, Verdict
 from kcache.model.request import Job
 from kcache.tools import variables
-from kcache.tools.tool import Precompile
+from kcache.tools.base import Precompile
 from kcache.util.errors import FrozenMissError, NoCompilerError
 
 

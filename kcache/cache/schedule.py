@@ -5,10 +5,10 @@ from collections.abc import Iterable, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
+from kcache import tools
 from kcache.model.reasons import Miss
 from kcache.model.request import Job
-from kcache.tools import tool
-from kcache.tools.tool import Cost, Precompile
+from kcache.tools.base import Cost, Precompile
 
 _SLOW_SECONDS = 1
 _MOST_FOR_LATER_RUNS = 4  # headers that a batch makes only for later runs, since each is large
@@ -35,7 +35,7 @@ class _Group(NamedTuple):
 
 def costs(jobs: Sequence[Job], misses: Sequence[Miss], may_precompile: bool) -> list[Cost]:
     """The tools' guesses, raised to what earlier builds of the same source took."""
-    estimates = (tool.of(job).cost(job) for job in jobs)
+    estimates = (tools.of(job).cost(job) for job in jobs)
     return [
         cost._replace(
             seconds=max(cost.seconds, miss.seconds), group=cost.group if may_precompile else ""

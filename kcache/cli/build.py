@@ -7,8 +7,9 @@ from kcache.cli import shared
 from kcache.cli.outcomes import exit_status, shown
 from kcache.cli.output import Output
 from kcache.cli.parameters import Argument, Option
-from kcache.inputs.kernel import BACKENDS, Kernel, define_option
+from kcache.inputs.kernel import Kernel, define_option
 from kcache.model import targets
+from kcache.tools import BACKENDS
 from kcache.util.errors import UsageError
 
 

@@ -11,10 +11,11 @@ from kcache.model import targets
 from kcache.model.client import Profile
 from kcache.model.entry import Entry
 from kcache.model.request import UNNAMED, IncludeContext, Job
+from kcache.tools.base import Call, Parsed
 from kcache.tools.nvrtc import options
 from kcache.tools.nvrtc.tool import TOOL as NVRTC
+from kcache.tools.option_syntax import embeds_paths
 from kcache.tools.source_paths import relocated
-from kcache.tools.tool import Call, Parsed
 from kcache.util import caller, text
 from kcache.util.errors import Cause, Uncacheable, UsageError
 
@@ -46,7 +47,7 @@ def job(call: NvrtcCall, profile: Profile, name: str, known: IncludeContext) -> 
     if given_name in call.headers:
         raise Uncacheable(Cause.HEADER_NAME, "one of its headers has its own name")
     parsed = options.parse(call.options)
-    if options.embeds_paths(parsed.options):
+    if embeds_paths(parsed.options):
         known = known._replace(cwd=_as_the_shell_names_it(known.cwd))
     arch, context = _target_and_context(parsed, call.emit, known, profile, given_name)
     arguments = (call.source, parsed.options, arch, call.emit, context, call.name_expressions)
@@ -81,7 +82,7 @@ def _target_and_context(
     if context.is_native:  # recordings and `inspect` know the source by this
         context = context._replace(line=given_name)
     context = context._replace(search=search).with_spellings(written, context.cwd)
-    if given_name and options.embeds_paths(parsed.options):  # which hold the working directory
+    if given_name and embeds_paths(parsed.options):  # which hold the working directory
         context = context._replace(spelled_from=context.cwd)
     return targets.with_output(target, emit)[0], profile.marked(context)
 

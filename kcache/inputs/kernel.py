@@ -6,18 +6,18 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 
+from kcache import tools
 from kcache.model import targets
 from kcache.model.client import FindProfile, Profile
 from kcache.model.reasons import Verdict
 from kcache.model.request import DEFAULT_TOOL, IncludeContext, Job, Part, first_kernel
-from kcache.tools import tool as tools
-from kcache.tools.tool import Call
+from kcache.tools import BACKENDS
+from kcache.tools.base import Call
 from kcache.util import text
 from kcache.util.errors import UsageError, suggestion
 
 log = logging.getLogger("kcache")
 
-BACKENDS = (DEFAULT_TOOL, "nvcc")
 
 Define = str | int | float | bool | None
 PathLike = str | os.PathLike[str]

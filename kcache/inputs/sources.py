@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
+from kcache import tools
 from kcache.inputs import kernel, manifest
 from kcache.inputs.kernel import Kernel, KernelSpec, PathLike
 from kcache.inputs.recording import jsonl, reader
@@ -16,7 +17,6 @@ from kcache.model.client import FindProfile
 from kcache.model.reasons import Verdict
 from kcache.model.request import Job
 from kcache.settings import Settings
-from kcache.tools import tool
 from kcache.util import driver, text, units
 from kcache.util.errors import UsageError
 from kcache.util.logs import DeploymentWarnings, Warnings
@@ -80,7 +80,7 @@ def with_extras(listed: Sequence[Item], find_profile: FindProfile) -> list[Item]
         if spec.default_options and (more := spec.profile(find_profile).for_files):
             context = job.context._replace(search=job.context.search[: -len(more)])
             found.append(Item(job._replace(context=context), replace(spec, is_extra=True)))
-        is_relocatable = job.request.emit == "cubin" and tool.of(job).needs_linking(job.request)
+        is_relocatable = job.request.emit == "cubin" and tools.of(job).needs_linking(job.request)
         if spec.default_options and is_relocatable:
             link = spec.linked(spec.profile(find_profile))
             made = link.job(find_profile, job.request.arch)

@@ -19,8 +19,8 @@ from kcache.model.reasons import Miss, Origin
 from kcache.model.request import Compiler, Job
 from kcache.settings import Settings
 from kcache.tools import variables
+from kcache.tools.base import Features, Precompile
 from kcache.tools.pch_folder import PchFolder
-from kcache.tools.tool import Features, Precompile
 from kcache.util.errors import InternalError, NoCompilerError
 from kcache.util.logs import Warnings
 from kcache.util.serialization import decode, encode

@@ -13,7 +13,6 @@ import time
 from _socket import (
     AF_UNIX,
     SHUT_RDWR,
-    SO_PEERCRED,
     SO_RCVTIMEO,
     SO_SNDTIMEO,
     SOCK_STREAM,
@@ -25,7 +24,7 @@ from contextlib import suppress
 from kcache.ipc import address, protocol, spawn
 from kcache.ipc.messages import MessageType
 from kcache.ipc.protocol import Head
-from kcache.util import caller
+from kcache.util import caller, processes
 from kcache.util.errors import Cancelled, InternalError, KcacheError
 
 log = logging.getLogger("kcache")
@@ -167,18 +166,13 @@ class Connection:
             channel.settimeout(None)  # whatever default the program has set
             _limit_waits(channel, SILENCE_SECONDS)
             channel.connect(f"\0{name}")
-            if peer_user(channel) != os.geteuid():
+            if not processes.is_own_user(channel):
                 self._renamed(os.urandom(8).hex())
                 raise PermissionError("its socket is another user's")
         except BaseException:
             channel.close()
             raise
         return channel
-
-
-def peer_user(channel: socket) -> int:
-    _, user, _ = struct.unpack("iII", channel.getsockopt(SOL_SOCKET, SO_PEERCRED, 12))
-    return int(user)
 
 
 def _limit_waits(channel: socket, seconds: float) -> None:

@@ -12,7 +12,7 @@ from contextvars import ContextVar
 from typing import Protocol
 
 from kcache.ipc import protocol
-from kcache.ipc.connection import SILENCE_SECONDS, peer_user
+from kcache.ipc.connection import SILENCE_SECONDS
 from kcache.ipc.messages import MessageType
 from kcache.ipc.protocol import Head
 from kcache.util import processes
@@ -119,7 +119,7 @@ class Server:
     def _accept(self) -> None:
         with suppress(OSError):
             channel = socket(fileno=self._listener._accept()[0])  # type: ignore[attr-defined]
-            if peer_user(channel) != os.geteuid():
+            if not processes.is_own_user(channel):
                 channel.close()
                 return
             try:

@@ -13,7 +13,7 @@ from kcache.model.entry import Entry
 from kcache.model.request import Compiler, Job
 from kcache.service.pool import Check, Pool
 from kcache.service.slots import Slots
-from kcache.tools.tool import Precompile
+from kcache.tools.base import Precompile
 from kcache.util.errors import (
     CompileError,
     InternalError,

@@ -20,13 +20,13 @@ from _socket import SCM_RIGHTS, SOL_SOCKET, socket, socketpair
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 
+from kcache import tools
 from kcache.ipc import protocol
 from kcache.ipc.messages import CompileOptions, Priority
 from kcache.model import entryfile
 from kcache.model.entry import Entry, Includes, Inputs, Provenance
 from kcache.model.request import Compiler, Job
-from kcache.tools import tool
-from kcache.tools.tool import Runner, ToolOutput
+from kcache.tools.base import Runner, ToolOutput
 from kcache.util.serialization import decode, encode
 
 _PR_SET_PDEATHSIG = 1
@@ -41,7 +41,7 @@ def main(channel: socket, argument: str) -> None:
     with suppress(ConnectionError), _scratch_folder() as folder:
         protocol.send(channel, {"scratch": folder})
         try:
-            runner = tool.named(compiler.tool).start(compiler, folder)
+            runner = tools.named(compiler.tool).start(compiler, folder)
         except Exception as error:
             return protocol.send(channel, protocol.describe(error))
         signal.siginterrupt(signal.SIGTERM, True)  # NVRTC puts the handler back without this

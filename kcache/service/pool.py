@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
+from kcache import tools
 from kcache.ipc import protocol, run_state, spawn
 from kcache.ipc.messages import CompileOptions, Priority
 from kcache.ipc.protocol import Head
@@ -18,8 +19,7 @@ from kcache.ipc.server import TICK_SECONDS, is_readable
 from kcache.model import entryfile, targets
 from kcache.model.entry import Entry
 from kcache.model.request import Compiler, Job
-from kcache.tools import tool
-from kcache.tools.tool import Features, Precompile
+from kcache.tools.base import Features, Precompile
 from kcache.util import libraries
 from kcache.util.errors import InternalError, NoCompilerError, Starved, UnknownTargetError
 from kcache.util.processes import StarvationMonitor
@@ -66,7 +66,7 @@ class _Host:
                 spawn.Role.HOST,
                 json.dumps(compiler),
                 channel=theirs.fileno(),
-                environment={**tool.named(compiler.tool).environment, "LD_PRELOAD": preloaded},
+                environment={**tools.named(compiler.tool).environment, "LD_PRELOAD": preloaded},
             )
 
     def wait_until_loaded(self, check: Check) -> Features:

@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from kcache import tools
 from kcache.ipc.messages import Cluster, CompileOptions
 from kcache.ipc.server import Peer
 from kcache.model.client import FindProfile
@@ -12,9 +13,8 @@ from kcache.model.request import Compiler, Job
 from kcache.service import capacity
 from kcache.service.pool import Check, Pool
 from kcache.service.slots import Slots
-from kcache.tools import tool
+from kcache.tools.base import Precompile
 from kcache.tools.pch_folder import PchFolder
-from kcache.tools.tool import Precompile
 
 if TYPE_CHECKING:
     from kcache.service.cluster import DaskWorkers
@@ -61,7 +61,7 @@ class Workers:
 
     def _precompile(self, job: Job, pch_folder: PchFolder | None) -> Precompile:
         """Headers are shared if they are likely to come again, or else once they have."""
-        cost = tool.of(job).cost(job)
+        cost = tools.of(job).cost(job)
         is_repeated = cost.group in self._groups_seen
         self._groups_seen.add(cost.group)
         if cost.group and (cost.has_siblings or is_repeated):

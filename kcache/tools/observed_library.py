@@ -5,8 +5,9 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from kcache import tools
 from kcache.model.request import Compiler
-from kcache.tools import tool, variables
+from kcache.tools import variables
 from kcache.util import filesystem, text
 from kcache.util.errors import CompilerReplacedError, NoCompilerError
 
@@ -19,7 +20,7 @@ class ObservedLibrary:
     def __init__(self, compiler: Compiler, scratch: str) -> None:
         """Empties this process's environment first, since that is some other program's."""
         self._log = f"/proc/self/fd/{filesystem.memory_file('variables')}"
-        its_tool = tool.named(compiler.tool)
+        its_tool = tools.named(compiler.tool)
         own = {**its_tool.environment, "TMPDIR": scratch, variables.LOG: self._log}
         os.environ.clear()
         os.environ.update(own | variables.as_mapping(compiler.variables))

@@ -13,9 +13,9 @@ import re
 import shlex
 from collections.abc import Container, Mapping, Sequence
 
+from kcache import tools
 from kcache.model.entry import Entry
 from kcache.model.request import Compiler
-from kcache.tools import tool
 from kcache.util import caller
 from kcache.util.errors import Cause, Uncacheable
 
@@ -77,7 +77,7 @@ def with_values(compiler: Compiler, values: str) -> Compiler:
 
 def check(entry: Entry) -> None:
     """Raise Uncacheable if the caller has set a variable that the entry was built without."""
-    names, followed = entry.unset_variables, tool.named(entry.tool).followed_variables
+    names, followed = entry.unset_variables, tools.named(entry.tool).followed_variables
     for environment in caller.environments():
         for name in _READ_FOR_LEGACY_ENTRIES.get(entry.tool, ()) if names is None else names:
             if name in environment and name not in followed:

@@ -1,8 +1,10 @@
 """Other processes: whether one is running or starved, and which Python can start one."""
 
 import os
+import struct
 import sys
 import time
+from _socket import SO_PEERCRED, SOL_SOCKET, socket
 from contextlib import suppress
 
 from kcache.util.errors import NoCompilerError
@@ -21,6 +23,12 @@ def is_running(pid: int) -> bool:
     except OSError as error:
         return not isinstance(error, ProcessLookupError)
     return True
+
+
+def is_own_user(channel: socket) -> bool:
+    """Return whether the process at the other end of a Unix socket runs as this user."""
+    _, user, _ = struct.unpack("iII", channel.getsockopt(SOL_SOCKET, SO_PEERCRED, 12))
+    return bool(user == os.geteuid())
 
 
 class StarvationMonitor:

@@ -1,4 +1,4 @@
-"""A new tool is a new folder, and nothing else has to change."""
+"""A new tool is a new folder and a row in `TOOLS`. Nothing else has to change."""
 
 import shutil
 import sys
@@ -14,22 +14,17 @@ PACKER = """
 import bz2, subprocess, zlib
 from kcache.model.entry import Includes
 from kcache.model.request import Compiler, Job, Request
-from kcache.tools.includes.replay import Replay
-from kcache.tools.tool import Cost, Features, Parsed, ToolOutput
+from kcache.tools.base import Cost, Features, Parsed, Tool, ToolOutput
 
-class Packer:
-    environment, followed_variables, features = {}, (), Features([90], True, False)
+class Packer(Tool):
+    features = Features([90], True, False)
     def identify(self, path): return Compiler("packer", path, "zlib " + zlib.ZLIB_RUNTIME_VERSION)
     def job(self, call):
         request = Request("", (), call.arch, call.emit, binaries=tuple(call.binaries.items()))
         return Job(request, call.context, call.name, call.compiler)
     def parse(self, options): return Parsed((), (), ())
     def is_recordable(self, option): return False
-    def needs_linking(self, request): return False
-    def replay(self, compiler, site, read, read_once): return Replay(site, read)
     def cost(self, job): return Cost(0.1)
-    def legacy_fault(self, entry, job): return ""
-    def companions(self, entry): return ()
     def start(self, compiler, scratch): return self
     def run(self, job, run_options):
         if job.name == "stuck":
@@ -43,11 +38,13 @@ CLIENT = """
 import bz2, sys, zlib
 from kcache.clients.components import Components
 from kcache import settings
-from kcache.tools import tool
+from kcache import tools
+from kcache.model.request import IncludeContext
+from kcache.tools.base import Call
 
-packer, components = tool.named("packer"), Components(settings.load())
+packer, components = tools.named("packer"), Components(settings.load())
 data = bytes(range(256)) * int(sys.argv[1])
-call = tool.Call(packer.identify(""), "packed", "", (), "sm_90", "zlib", binaries={"in": data})
+call = Call(packer.identify(""), "packed", "", (), "sm_90", "zlib", binaries={"in": data})
 entry, origin, *_ = components.resolver.get(packer.job(call))
 assert zlib.decompress(entry.binary) == bz2.decompress(entry.other_outputs["bz2"]) == data
 assert entry.inputs.request.binaries == (("in", data),)
@@ -60,6 +57,8 @@ print(origin)
 def a_kcache_with_one_more_folder(project):
     shutil.copytree(Path(kcache.__file__).parent, "kcache")
     project.write({"kcache/tools/packer/tool.py": PACKER, "kcache/tools/packer/__init__.py": ""})
+    with open("kcache/tools/__init__.py", "a") as tools:
+        tools.write('TOOLS["packer"] = Description("Packer", False)')
 
 
 def test_a_tool_with_a_binary_input_and_two_outputs(project):
@@ -77,7 +76,7 @@ def test_a_tool_with_a_binary_input_and_two_outputs(project):
 
 def test_a_time_limit_stops_a_tools_child_processes_too(project):
     stuck = CLIENT.replace('"packed"', '"stuck"').replace(
-        '"zlib",', '"zlib", tool.IncludeContext(cwd=sys.argv[2]),'
+        '"zlib",', '"zlib", IncludeContext(cwd=sys.argv[2]),'
     )
     env = {"KCACHE_TIMEOUT": 2}
     result = project.run(

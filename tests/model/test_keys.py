@@ -2,11 +2,11 @@ import random
 
 import pytest
 
+from kcache import tools
 from kcache.model import entryfile, targets
 from kcache.model.request import Compiler, IncludeContext, digest_of
-from kcache.tools import tool
+from kcache.tools.base import Call
 from kcache.tools.nvrtc import options
-from kcache.tools.tool import Call
 from kcache.util import text, units
 from kcache.util.errors import DamagedError, UsageError
 
@@ -15,7 +15,7 @@ BASE = {"source": "int x;\n", "options": ["-DA=1", "-DB=2"], "arch": "sm_90", "e
 
 def digest(**changes):
     call = BASE | {"name": "k", "name_expressions": ["f<1>", "f<2>"]} | changes
-    return tool.named("nvrtc").job(Call(Compiler("nvrtc", "", ""), **call)).request.digest
+    return tools.named("nvrtc").job(Call(Compiler("nvrtc", "", ""), **call)).request.digest
 
 
 @pytest.mark.parametrize(

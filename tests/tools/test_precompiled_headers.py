@@ -17,8 +17,8 @@ from kcache.ipc.messages import CompileOptions
 from kcache.model.reasons import Miss, Reason
 from kcache.service.pool import Pool
 from kcache.tools import binaries as binary
+from kcache.tools.base import Precompile
 from kcache.tools.nvrtc.pch import leading_includes
-from kcache.tools.tool import Precompile
 
 CUPY_HEAD = "#include <cupy/complex.cuh>\n#include <cupy/carray.cuh>\n"
 

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from contextlib import suppress
 
+from kcache import tools
 from kcache.model.entry import Entry
 from kcache.model.reasons import Change, Reason
 from kcache.model.request import Job, Request, short_name
-from kcache.tools import tool
 from kcache.tools.includes.checker import Checker
 from kcache.tools.includes.replay import Difference, Mismatch, Replay
 from kcache.util import caller, text
@@ -44,7 +44,7 @@ def changes(entry: Entry, job: Job, checker: Checker, diffs: bool = False) -> li
         change = _header_change(entry, mismatch, replay, diffs)
         headers.setdefault(change.input, change)
     found += headers.values()
-    if not found and (fault := tool.of(job).legacy_fault(entry, job)):
+    if not found and (fault := tools.of(job).legacy_fault(entry, job)):
         found.append(
             Change(Reason.COMPILER, "run by an earlier kcache", f"may have got {fault} wrong")
         )

@@ -8,14 +8,14 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import NamedTuple
 
+from kcache import tools
 from kcache.clients import nvrtc_calls
 from kcache.clients.cupy import installation
 from kcache.clients.nvrtc_calls import NvrtcCall
 from kcache.model import targets
 from kcache.model.client import Profile
 from kcache.model.request import NO_FOLDER, UNNAMED, IncludeContext, Job, Part
-from kcache.tools import tool
-from kcache.tools.tool import Call
+from kcache.tools.base import Call
 from kcache.util import text
 from kcache.util.errors import Cause, Uncacheable
 
@@ -60,7 +60,7 @@ def nvcc_job(call: NvccCall, profile: Profile, name: str) -> Job:
     """Raises UsageError to leave it to nvcc."""
     from kcache.tools.nvcc.options import SEPARATE
 
-    nvcc = tool.named(profile.compiler.tool)
+    nvcc = tools.named(profile.compiler.tool)
     given, folders, other_targets = nvcc.parse(call.options)
     if other_targets or call.is_separate != (SEPARATE in given) or call.emit == "ltoir":
         raise Uncacheable(Cause.OUTPUT, "its options ask for another output than CuPy does")
@@ -80,7 +80,7 @@ def nvcc_job(call: NvccCall, profile: Profile, name: str) -> Job:
 def link_job(compiled: CupyResult, source: str, profile: Profile) -> Job:
     job, context = compiled.job, profile.with_default_folders(IncludeContext(), is_a_file=False)
     call = Call(profile.compiler, job.name, source, (), job.request.arch, "cubin", context)
-    made = tool.named(profile.compiler.tool).job(call._replace(binaries={"0": compiled.binary}))
+    made = tools.named(profile.compiler.tool).job(call._replace(binaries={"0": compiled.binary}))
     return made._replace(parts=(Part("0", job),))
 
 

@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
+from kcache import tools
 from kcache.clients import callers, nvrtc_calls
 from kcache.clients.callers import CallingModule
 from kcache.clients.components import Components
@@ -22,7 +23,7 @@ from kcache.model.client import Profile
 from kcache.model.entry import Entry
 from kcache.model.reasons import Bypass, BypassReason
 from kcache.model.request import NO_FOLDER, UNNAMED, Job, first_kernel
-from kcache.tools import tool, variables
+from kcache.tools import variables
 from kcache.tools.nvrtc import options as nvrtc_options
 from kcache.tools.source_paths import relocated
 from kcache.util import text
@@ -37,7 +38,7 @@ class DropIn:
         self._resolver = components.resolver
         self._client = components.clients[CupyClient.name]
         self._fallback = Fallback(components, "CuPy")
-        followed = tool.named(NVRTC).followed_variables
+        followed = tools.named(NVRTC).followed_variables
         self._variables_at_start: str | None = variables.values_of(followed, [os.environ])
 
     def bypass_for(
@@ -48,7 +49,7 @@ class DropIn:
         if backend not in (NVRTC, NVCC):
             return Bypass(BypassReason.OPTIONS, cause=Cause.COMPILER)
         try:
-            parsed = tool.named(backend).parse(options).options
+            parsed = tools.named(backend).parse(options).options
         except UsageError as error:
             return Bypass.of(error)
         is_wrong_output = nvrtc_options.LTO in parsed and not lto
@@ -96,7 +97,7 @@ class DropIn:
 
     def _check_variables(self, profile: Profile) -> None:
         """Raise Uncacheable once a variable has changed, since NVRTC may have read either value."""
-        followed = tool.named(NVRTC).followed_variables
+        followed = tools.named(NVRTC).followed_variables
         seen = {self._variables_at_start, profile.compiler.variables}
         if len(seen | {variables.values_of(followed, [os.environ])}) > 1:
             self._variables_at_start = None
@@ -136,7 +137,7 @@ class DropIn:
 
 
 def _check_nvcc_entry(entry: Entry, job: Job) -> None:
-    if entry.failed and not all(map(tool.of(job).is_recordable, job.request.options)):
+    if entry.failed and not all(map(tools.of(job).is_recordable, job.request.options)):
         raise Uncacheable(Cause.REJECTED_OPTION, "an option that kcache does not know may be wrong")
 
 

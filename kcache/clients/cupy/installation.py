@@ -10,8 +10,9 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from kcache import tools
 from kcache.model.request import Compiler
-from kcache.tools import library_identity, tool
+from kcache.tools import library_identity
 from kcache.util import libraries, packages, processes
 from kcache.util.errors import INSTALL_HINT, CompilerReplacedError, NoCompilerError
 
@@ -228,7 +229,7 @@ def linker(nvrtc: Compiler) -> Compiler:
     beside = [f"{os.path.dirname(nvrtc.path)}/{name}"] if nvrtc.path else []
     for path in filter(os.path.exists, [*packages.files(f"nvidia/*/lib/{name}"), *beside]):
         with suppress(NoCompilerError):
-            found = tool.named("nvjitlink").identify(path)
+            found = tools.named("nvjitlink").identify(path)
             if library_identity.release(found.identity) >= needed:
                 return found
     raise NoCompilerError(f"no nvJitLink as new as NVRTC is installed; {INSTALL_HINT}")

@@ -1,10 +1,11 @@
 """For `verify --load`: load an entry on a GPU that it fits, and look up its kernels."""
 
+from kcache import tools
 from kcache.clients.library import device as devices
 from kcache.clients.library.module import SharedModule
 from kcache.model import targets
 from kcache.model.entry import Entry
-from kcache.tools import binaries, tool
+from kcache.tools import binaries
 from kcache.util import driver
 from kcache.util.errors import CannotCheck, LoadError
 
@@ -14,7 +15,7 @@ def load(entry: Entry, gpus: list[driver.Gpu]) -> None:
         raise CannotCheck("it is a refusal")
     if not gpus:
         raise CannotCheck("there is no GPU here")
-    if tool.named(entry.tool).needs_linking(entry.inputs.request):
+    if tools.named(entry.tool).needs_linking(entry.inputs.request):
         raise CannotCheck("it has to be linked first")
     fitting = [n for n, gpu in enumerate(gpus) if targets.runs_on(entry.arch, gpu.capability)]
     if not fitting:

@@ -9,6 +9,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
+from kcache import tools
 from kcache.clients import callers
 from kcache.clients.components import Components
 from kcache.clients.library import cupy_modules
@@ -17,7 +18,6 @@ from kcache.clients.library.module import Module, SharedModule
 from kcache.inputs import kernel as kernels
 from kcache.inputs.kernel import Kernel, KernelSpec
 from kcache.model.request import IncludeContext, Job
-from kcache.tools import tool
 from kcache.tools.includes.replay import Freshness
 from kcache.tools.source_paths import relocated
 from kcache.util import signals, text
@@ -95,7 +95,7 @@ class Loader:
                     job.name, relocated(entry.log, entry.built.context, job.context)
                 )
             shared = SharedModule(entry.binary, entry.lowered_names, device, entry.key)
-            shared.is_relocatable = tool.of(job).needs_linking(job.request)
+            shared.is_relocatable = tools.of(job).needs_linking(job.request)
             if shared.is_relocatable and entry.emit == "cubin":
                 shared.linked = signals.shielded(partial(self._linked, spec, job, entry.binary))
         with self._modules_lock:

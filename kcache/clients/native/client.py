@@ -5,11 +5,11 @@ import re
 import sys
 from collections.abc import Iterable, Iterator
 
+from kcache import tools
 from kcache.inputs.recording import portable
 from kcache.model.client import Client, Profile
 from kcache.model.request import Compiler
 from kcache.tools import library_identity, variables
-from kcache.tools import tool as tools
 from kcache.util import caller, libraries, packages
 from kcache.util.errors import NoCompilerError
 

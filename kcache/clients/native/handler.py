@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
 
+from kcache import tools
 from kcache.clients.components import Components
 from kcache.clients.fallback import Fallback
 from kcache.clients.native import compiles, links, process
@@ -20,7 +21,6 @@ from kcache.model.entry import Entry
 from kcache.model.reasons import Bypass, BypassReason
 from kcache.model.request import NO_FOLDER, IncludeContext, Job, content_digest
 from kcache.tools import library_identity, variables
-from kcache.tools import tool as tools
 from kcache.tools.nvjitlink import chain
 from kcache.util import caller, text
 from kcache.util.errors import Cause, FrozenMissError, Uncacheable

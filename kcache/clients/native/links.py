@@ -14,9 +14,9 @@ from kcache.model.client import Profile
 from kcache.model.entry import Entry
 from kcache.model.request import IncludeContext, Job, Part, content_digest
 from kcache.tools import library_identity
+from kcache.tools.base import Call
 from kcache.tools.nvjitlink import chain, inputs
 from kcache.tools.nvjitlink.tool import TOOL as LINKER
-from kcache.tools.tool import Call
 from kcache.util import text
 from kcache.util.errors import Cause, Uncacheable
 

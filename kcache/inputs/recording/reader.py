@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache
 
+from kcache import tools
 from kcache.inputs import source_versions
 from kcache.inputs.kernel import KernelSpec
 from kcache.inputs.recording import jsonl, portable
@@ -22,7 +23,6 @@ from kcache.model.request import (
     IncludeContext,
     SourceVersion,
 )
-from kcache.tools import tool
 from kcache.util import text, units
 from kcache.util.errors import UsageError
 from kcache.util.logs import DeploymentWarnings
@@ -161,7 +161,7 @@ def _with_spellings(context: IncludeContext, spellings: list[tuple[str, str]]) -
 
 
 def _options(record: Record) -> tuple[str, ...]:
-    its_tool = tool.named(record.get("tool", DEFAULT_TOOL))
+    its_tool = tools.named(record.get("tool", DEFAULT_TOOL))
     parsed = its_tool.parse(record.get("options", []))
     for option in parsed.options:
         if not its_tool.is_recordable(option):

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import IO
 
+from kcache import tools
 from kcache.inputs import source_versions
 from kcache.inputs.recording import jsonl, portable
 from kcache.inputs.recording.jsonl import NOTES, Record
@@ -14,14 +15,13 @@ from kcache.model import targets
 from kcache.model.client import FindProfile, Profile, Registry
 from kcache.model.reasons import Verdict
 from kcache.model.request import DEFAULT_TOOL, NO_FOLDER, IncludeContext, Job
-from kcache.tools import tool
 from kcache.util.errors import Cause, Uncacheable
 from kcache.util.logs import Warnings
 
 
 def obstacle(job: Job) -> str:
     """Why no recording can hold the job. Empty if one can."""
-    if risky := [o for o in job.request.options if not tool.of(job).is_recordable(o)]:
+    if risky := [o for o in job.request.options if not tools.of(job).is_recordable(o)]:
         return f"a recording may not pass {risky[0]}"
     return next(filter(None, (obstacle(part.job) for part in job.parts)), "")
 
@@ -90,7 +90,7 @@ class RecordWriter:
         """The name that its caller gave a string, where that can make a difference."""
         name = job.context.name
         if name.startswith(f"{NO_FOLDER}/"):
-            matters = job.request.paths or tool.of(job).needs_linking(job.request)
+            matters = job.request.paths or tools.of(job).needs_linking(job.request)
             return os.path.basename(name) if matters else ""
         place = name and self._portable(name, bool(job.request.paths), is_wanted=False)
         return place or os.path.basename(name) * job.context.is_native

@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from contextvars import Context
 from functools import partial
 
+from kcache import tools
 from kcache.cache import schedule
 from kcache.cache.lookup import Stores
 from kcache.ipc.messages import CompileOptions, Goal, Priority
@@ -17,8 +18,7 @@ from kcache.model import targets
 from kcache.model.request import Job
 from kcache.service.speculation.compile_queue import CompileQueue, SpeculativeCompile
 from kcache.store import speculative
-from kcache.tools import tool
-from kcache.tools.tool import Precompile
+from kcache.tools.base import Precompile
 from kcache.util import caller
 
 _MOST_UNPREDICTED_MISSES = (
@@ -142,7 +142,7 @@ class Planner:
             missing = list(filter(self._is_missing, missing))
         links = [job for job in missing if job.parts]
         missing = [job for job in missing if not job.parts]
-        costs = [tool.of(job).cost(job) for job in missing]
+        costs = [tools.of(job).cost(job) for job in missing]
         if options.precompile is Precompile.NEVER:
             costs = [cost._replace(group="") for cost in costs]
         options = options._replace(priority=Priority.SPECULATIVE, stores_errors=False, remote="")

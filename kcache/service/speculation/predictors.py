@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 
+from kcache import tools
 from kcache.cache.lookup import Stores
 from kcache.inputs import manifest
 from kcache.inputs.recording import jsonl, reader
@@ -13,7 +14,6 @@ from kcache.model.entry import Entry
 from kcache.model.request import IncludeContext, Job, Request
 from kcache.store.files import Store
 from kcache.store.index import Index, Row, equal
-from kcache.tools import tool
 from kcache.util.errors import DamagedError, KcacheError
 from kcache.util.logs import DeploymentWarnings
 
@@ -92,7 +92,7 @@ def _adapted(
     ) or entry.failed:
         return None
     is_for_another_gpu = request.binaries and earlier.arch != missed.request.arch
-    if is_for_another_gpu or not all(map(tool.of(missed).is_recordable, request.options)):
+    if is_for_another_gpu or not all(map(tools.of(missed).is_recordable, request.options)):
         return None
     if (request.arch, request.emit) == (earlier.arch, earlier.emit):
         request = _retargeted(request, missed.request)
@@ -123,7 +123,7 @@ def follow_ups(missed: Job) -> Iterator[Job]:
             given = (next_option if each == option else each for each in request.options)
             source = request.source.replace(word, next_word)
             follow_up = replace(
-                request, source=source, options=tool.of(missed).parse(given).options
+                request, source=source, options=tools.of(missed).parse(given).options
             )
             yield missed._replace(request=follow_up, name=missed.name.replace(word, next_word))
 
@@ -132,6 +132,6 @@ def pch_seeds(missed: Job, modules: tuple[str, ...]) -> Iterator[Job]:
     """Sources that hold nothing but slow headers, which its client is likely to include."""
     for module, source, options in missed.hints.pch_seeds:
         if module in modules:
-            parsed = tool.of(missed).parse([*missed.request.options, *options])
+            parsed = tools.of(missed).parse([*missed.request.options, *options])
             request = replace(missed.request, source=source, options=parsed.options)
             yield missed._replace(request=replace(request, name_expressions=()), name="headers")

@@ -4,9 +4,9 @@ import os
 from collections.abc import Mapping
 from functools import cache
 
+from kcache import tools
 from kcache.model.entry import Entry, Lookup
 from kcache.model.request import DEFAULT_TOOL, Compiler, IncludeContext, Job
-from kcache.tools import tool
 from kcache.tools.includes import conditions
 from kcache.tools.includes.replay import Freshness, HeaderFile, Replay, folder_of, read_header
 
@@ -44,7 +44,7 @@ class Checker:
                 return self.read_once(path)
             return read_header(path if substitutes is None else substitutes.get(path, ""))
 
-        return tool.named(compiler.tool).replay(compiler, context, read, self.read_once)
+        return tools.named(compiler.tool).replay(compiler, context, read, self.read_once)
 
     def check(self, entry: Entry, job: Job) -> Freshness | None:
         """A watch on the match, or None if there is no match."""

@@ -8,9 +8,9 @@ from kcache.model.entry import ABSENT, SOURCE, Copy, Header, Includes, Lookup
 from kcache.model.request import Request
 from kcache.tools.includes.derivation import LookupRecorder
 from kcache.tools.includes.replay import Read, folder_of
-from kcache.tools.nvcc import options
 from kcache.tools.nvcc.replay import GccReplay, portable
 from kcache.tools.nvcc.tracer import GccTracer
+from kcache.tools.option_syntax import values_of
 from kcache.util import text
 
 _ALWAYS_PRE_INCLUDED = "cuda_runtime.h"
@@ -25,7 +25,7 @@ def derive(
     replay = GccReplay(context, trace.snapshot, read, root)
     named_by_the_user = replay.leave_out(system_folders)
     recorder = LookupRecorder(trace, request, replay)
-    for spelling in [_ALWAYS_PRE_INCLUDED, *options.values(request.options, "--pre-include")]:
+    for spelling in [_ALWAYS_PRE_INCLUDED, *values_of(request.options, "--pre-include")]:
         recorder.ask("absolute" if spelling[0] == "/" else "first", SOURCE, text.to_path(spelling))
     for spelling in sorted(trace.searched):
         recorder.ask("search", SOURCE, spelling)

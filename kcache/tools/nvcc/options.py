@@ -9,7 +9,8 @@ from collections.abc import Iterable, Iterator
 from functools import lru_cache
 
 from kcache.tools import ptxas
-from kcache.tools.tool import Parsed
+from kcache.tools.base import Parsed
+from kcache.tools.option_syntax import spellings
 from kcache.util.errors import UsageError
 
 # Each row is the spelling that is kept, then the others.
@@ -71,12 +72,7 @@ SEPARATE = "--device-c"
 SOURCE_NAME = "__kernel__.cu"  # to nvcc, so that the real name is no input; no header has this one
 
 
-def _spellings(table: str) -> dict[str, str]:
-    rows = [row.split() for row in table.split("|")]
-    return {spelling: row[0] for row in rows for spelling in row}
-
-
-_VALUED, _UNVALUED = _spellings(_WITH_VALUE), _spellings(_FLAGS)
+_VALUED, _UNVALUED = spellings(_WITH_VALUE), spellings(_FLAGS)
 
 
 def parse(arguments: Iterable[str]) -> Parsed:
@@ -135,14 +131,6 @@ def as_arguments(options: Iterable[str]) -> Iterator[str]:
 def check_folder(folder: str) -> None:
     if not re.fullmatch(_VALUES["-I"], folder):
         raise UsageError(f"nvcc would misread the name of the folder {folder!r}")
-
-
-def values(options: Iterable[str], flag: str) -> list[str]:
-    return [option[len(flag) + 1 :] for option in options if option.startswith(f"{flag}=")]
-
-
-def embeds_paths(options: Iterable[str]) -> bool:
-    return not {"--device-debug", "--generate-line-info"}.isdisjoint(options)
 
 
 def is_recordable(option: str) -> bool:

@@ -11,6 +11,7 @@ from functools import lru_cache
 
 from kcache.model.request import NO_FOLDER, Compiler, IncludeContext, Job
 from kcache.tools import ptxas, variables
+from kcache.tools.base import Features, RunOptions, ToolOutput
 from kcache.tools.includes import conditions
 from kcache.tools.includes.replay import HeaderFile, read_header
 from kcache.tools.includes.trace import Trace
@@ -18,8 +19,8 @@ from kcache.tools.nvcc import options, toolchain
 from kcache.tools.nvcc.lookups import derive
 from kcache.tools.nvcc.options import SOURCE_NAME
 from kcache.tools.nvcc.tracer import GccTracer, write_source
+from kcache.tools.option_syntax import embeds_paths
 from kcache.tools.source_paths import line_directive
-from kcache.tools.tool import Features, RunOptions, ToolOutput
 from kcache.util.errors import (
     CompilerReplacedError,
     InternalError,
@@ -124,7 +125,7 @@ class NvccRunner:
             tracer.trace.read.update(path for path, file in tracer.trace.files.items() if file)
         folders = list(dict.fromkeys(self._system_folders.values()))
         includes, copies = derive(tracer, request, self._toolchain.root, folders, _read_system)
-        if options.embeds_paths(options.parse(shlex.split(self._toolchain.flags)).options):
+        if embeds_paths(options.parse(shlex.split(self._toolchain.flags)).options):
             includes = conditions.added(includes, ("site", "called"), context)
         texts = (request.source, *request.options, *(copy.text for copy in copies.values()))
         if any("__FILE__" in each or "__BASE_FILE__" in each for each in texts):

@@ -1,26 +1,26 @@
 """nvcc behind the seam for tools."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable
 
 from kcache.model.entry import Entry
 from kcache.model.request import NO_FOLDER, Compiler, IncludeContext, Job, Request
+from kcache.tools.base import Call, Cost, Parsed, Runner, Tool
 from kcache.tools.includes.replay import Read, Replay
 from kcache.tools.nvcc import options, toolchain, variables
 from kcache.tools.nvcc.replay import GccReplay
+from kcache.tools.option_syntax import check_c_strings, embeds_paths, values_of
 from kcache.tools.source_paths import without_line_path
-from kcache.tools.tool import Call, Cost, Parsed, Runner, Tool
 from kcache.util import text
 from kcache.util.errors import Cause, NoCompilerError, Uncacheable, UsageError
 
 _SECONDS = 0.7  # for a small kernel, and twice that with separate compilation
 
 
-class NvccTool:
+class NvccTool(Tool):
     """See `Tool`."""
 
-    environment: Mapping[str, str] = {}
-    followed_variables: Sequence[str] = (*toolchain.INPUT_VARIABLES, *toolchain.FINDING_VARIABLES)
+    followed_variables = (*toolchain.INPUT_VARIABLES, *toolchain.FINDING_VARIABLES)
 
     def identify(self, path: str) -> Compiler:
         return toolchain.identify(path)
@@ -39,23 +39,16 @@ class NvccTool:
         source, line = without_line_path(call.source if "\r\r\n" in call.source else canonical)
         compiler = _with_its_host(call.compiler, given)
         relative = () if compiler.missing else _checked_relative_paths(compiler.path, call.context)
-        cwd = call.context.cwd if relative or options.values(given, "--pre-include") else ""
+        cwd = call.context.cwd if relative or values_of(given, "--pre-include") else ""
         context = call.context._replace(
             line=line or call.context.line, cwd=cwd, tool=toolchain.NAME
         )
         context = context._replace(
             name="" if context.file else f"{NO_FOLDER}/{options.SOURCE_NAME}"
         )
-        paths = (
-            (context.file, context.line, cwd, *context.search)
-            if options.embeds_paths(given)
-            else ()
-        )
+        paths = (context.file, context.line, cwd, *context.search) if embeds_paths(given) else ()
         request = Request(source, given, call.arch, call.emit, paths=paths)
         return Job(request, context, call.name, compiler, call.hints)
-
-    def needs_linking(self, request: Request) -> bool:
-        return False
 
     def replay(
         self, compiler: Compiler, context: IncludeContext, read: Read, read_once: Read
@@ -76,9 +69,6 @@ class NvccTool:
         paths = (os.path.join(job.context.cwd, each, name) for each in folders for name in searched)
         return "a relative folder in a variable" if any(map(os.path.isfile, paths)) else ""
 
-    def companions(self, entry: Entry) -> Sequence[Entry]:
-        return ()
-
     def start(self, compiler: Compiler, scratch: str) -> Runner:
         from kcache.tools.nvcc.runner import NvccRunner
 
@@ -92,9 +82,7 @@ def _check(call: Call, given: tuple[str, ...]) -> None:
         raise UsageError("nvcc takes no headers in memory; put them in files")
     if call.emit != "cubin" and (call.emit != "ptx" or options.SEPARATE in given):
         raise UsageError(f"nvcc makes a cubin here, or PTX without -dc, but no {call.emit}")
-    for word in (*given, call.context.origin):
-        if b"\0" in text.checked(word, repr(word)):
-            raise UsageError(f"{word!r} holds a NUL character")
+    check_c_strings(*given, call.context.origin)
     for folder in call.context.search:
         options.check_folder(folder)
 
@@ -112,7 +100,7 @@ def _checked_relative_paths(compiler_path: str, context: IncludeContext) -> tupl
 
 def _with_its_host(compiler: Compiler, given: tuple[str, ...]) -> Compiler:
     """A call may name a host compiler of its own."""
-    if compiler.missing or not (hosts := options.values(given, "--compiler-bindir")):
+    if compiler.missing or not (hosts := values_of(given, "--compiler-bindir")):
         return compiler
     try:
         return toolchain.identify(toolchain.with_host(compiler.path, hosts[-1]))
@@ -120,4 +108,4 @@ def _with_its_host(compiler: Compiler, given: tuple[str, ...]) -> Compiler:
         return Compiler.absent(compiler.tool, str(error))
 
 
-TOOL: Tool = NvccTool()
+TOOL = NvccTool()

@@ -8,7 +8,6 @@ import os
 import re
 import select
 import socket
-import struct
 import subprocess
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
@@ -18,7 +17,7 @@ from kcache.tools.includes.replay import HeaderFile
 from kcache.tools.includes.trace import Trace
 from kcache.tools.nvcc.options import SOURCE_NAME
 from kcache.tools.variables import LOG
-from kcache.util import libraries, text
+from kcache.util import libraries, processes, text
 
 # The letters of its notes, and of the answers.
 _PROGRAM, _SOURCE, _FOLDER, _OPEN, _END, _READ, _FOUND, _NOT_FOUND = "psfoer+-"
@@ -93,7 +92,10 @@ class GccTracer:
                             return said
                         said += more
                     elif fd == listener.fileno():
-                        if channel := _accept_our_own(listener):
+                        channel, _ = listener.accept()
+                        if not processes.is_own_user(channel):
+                            channel.close()
+                        else:
                             channels[channel.fileno()] = channel
                             waiter.register(channel, select.POLLIN)
                     elif message := channels[fd].recv(1 << 16):
@@ -166,15 +168,6 @@ class GccTracer:
                 copy.write(file.content if b"\0" in file.raw else file.raw)  # gcc knows no UTF-16
             os.utime(self._copies[path], (0, file.modified))  # which `#pragma once` goes by
         return self._copies[path]
-
-
-def _accept_our_own(listener: socket.socket) -> socket.socket | None:
-    channel, _ = listener.accept()
-    _, user, _ = struct.unpack("iII", channel.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
-    if user == os.geteuid():
-        return channel
-    channel.close()
-    return None
 
 
 def write_source(folder: str, source: str) -> None:

@@ -6,6 +6,7 @@ from functools import lru_cache
 
 from kcache.tools import ptxas
 from kcache.tools.nvcc import options, toolchain
+from kcache.tools.option_syntax import values_of
 from kcache.util.errors import Cause, Uncacheable, UsageError
 
 _PATH = r"""[^\s"'$`\\]+"""
@@ -36,7 +37,7 @@ def relative_paths(compiler_path: str) -> tuple[str, ...]:
     except (UsageError, ValueError) as error:
         problem = f"in NVCC, NVCC_PREPEND_FLAGS or NVCC_APPEND_FLAGS: {error}"
         raise Uncacheable(Cause.VARIABLE, problem) from None
-    paths = [*parsed.folders, *options.values(parsed.options, "--pre-include")]
+    paths = [*parsed.folders, *values_of(parsed.options, "--pre-include")]
     for name, value in found.variables.items():
         is_followed = True
         if name in _WORDS:

@@ -5,11 +5,10 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from kcache.model import targets
 from kcache.model.entry import Entry
-from kcache.model.request import Compiler, IncludeContext, Job, Request
+from kcache.model.request import Compiler, Job, Request
 from kcache.tools import library_identity, ptxas
-from kcache.tools.includes.replay import Read, Replay
+from kcache.tools.base import KEEP_MEMORY_MAPPED, Call, Cost, Parsed, Runner, Tool
 from kcache.tools.nvjitlink import chain, inputs
-from kcache.tools.tool import KEEP_MEMORY_MAPPED, Call, Cost, Parsed, Runner, Tool
 from kcache.util.errors import UsageError
 
 NAME = "nvjitlink"
@@ -23,7 +22,7 @@ _KNOWN = (
 )
 
 
-class LinkTool:
+class LinkTool(Tool):
     """See `Tool`. Options keep their spelling and their order."""
 
     # Its own cache is off, as that of NVRTC is by --no-cache, and so it needs no GPU either.
@@ -32,7 +31,7 @@ class LinkTool:
         "CUDA_VISIBLE_DEVICES": "",
         **KEEP_MEMORY_MAPPED,
     }
-    followed_variables: Sequence[str] = (
+    followed_variables = (
         "NV_NVVM_VERSION",
         "LIBNVVM_NVVM_VERSION",
         "NVVM_IR_VER_CHK",
@@ -66,16 +65,8 @@ class LinkTool:
     def needs_linking(self, request: Request) -> bool:
         return "-r" in request.options or request.emit == targets.ADDED
 
-    def replay(
-        self, compiler: Compiler, context: IncludeContext, read: Read, read_once: Read
-    ) -> Replay:
-        return Replay(context, read, on_trust=bool(compiler.missing))
-
     def cost(self, job: Job) -> Cost:
         return Cost(0.3 if "-lto" in job.request.options else 0.02)
-
-    def legacy_fault(self, entry: Entry, job: Job) -> str:
-        return ""
 
     def companions(self, entry: Entry) -> Sequence[Entry]:
         return chain.step_entries(entry)
@@ -86,4 +77,4 @@ class LinkTool:
         return LinkRunner(compiler, scratch)
 
 
-TOOL: Tool = LinkTool()
+TOOL = LinkTool()

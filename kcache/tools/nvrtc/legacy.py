@@ -12,6 +12,7 @@ from typing import NamedTuple
 from kcache.model.entry import SOURCE, Entry, Includes, Inputs
 from kcache.model.request import Job, Request
 from kcache.tools.nvrtc import options
+from kcache.tools.option_syntax import values_of
 from kcache.tools.source_paths import relocated
 
 _QUOTED_INCLUDE = re.compile(r"include\w*+[\s(]*+[^<]")
@@ -66,7 +67,7 @@ def _fault(facts: _Facts, request: Request, binary: bytes, compiler: str, pch: b
         return "a header that is included twice"
     if facts.has_linked_headers and pch:
         return "a linked header that was precompiled"
-    if in_memory.keys() & options.values(request.options, "--pre-include"):
+    if in_memory.keys() & values_of(request.options, "--pre-include"):
         return "a pre-included header in memory"
     if any(map(_QUOTED_INCLUDE.search, in_memory.values())):
         return "the includes of a header in memory"

@@ -12,13 +12,14 @@ from kcache.tools.includes.derivation import LookupRecorder
 from kcache.tools.includes.replay import HeaderFile, Replay
 from kcache.tools.includes.trace import Trace
 from kcache.tools.nvrtc import options
+from kcache.tools.option_syntax import values_of
 from kcache.util import text
 
 
 def derive(trace: Trace, request: Request) -> tuple[Includes, dict[int, Copy]]:
     """The includes of a compile, and copies of the user's headers among them."""
     recorder = LookupRecorder(trace, request, Replay(trace.context, trace.snapshot))
-    for spelling in map(text.to_path, options.values(request.options, "--pre-include")):
+    for spelling in map(text.to_path, values_of(request.options, "--pre-include")):
         recorder.ask("absolute" if spelling.startswith("/") else "first", SOURCE, spelling)
         recorder.explained.add(os.path.join(os.getcwd(), spelling))  # NVRTC tries this path too
     named = recorder.absolute_names()

@@ -12,7 +12,8 @@ from collections.abc import Iterable, Iterator
 from functools import lru_cache
 
 from kcache.tools import ptxas
-from kcache.tools.tool import Parsed
+from kcache.tools.base import Parsed
+from kcache.tools.option_syntax import spellings, values_of
 from kcache.util.errors import Cause, Uncacheable, UsageError
 
 # These are respelled and sorted. Each row is the spelling that is kept, then the others.
@@ -71,13 +72,8 @@ _ADDING_UP = ("--pre-include", "--ptxas-options", "-Xcudafe", "--diag-suppress")
 _SPACE = " \t\n\r\f\v"
 
 
-def _spellings(table: str) -> dict[str, str]:
-    rows = [row.split() for row in table.split("|")]
-    return {spelling: row[0] for row in rows for spelling in row}
-
-
-_VALUED = _spellings(_WITH_VALUE)
-_KNOWN = _VALUED | _spellings(_FLAGS)
+_VALUED = spellings(_WITH_VALUE)
+_KNOWN = _VALUED | spellings(_FLAGS)
 
 
 def parse(arguments: Iterable[str]) -> Parsed:
@@ -167,17 +163,9 @@ def repeats_any(arguments: tuple[str, ...]) -> bool:
     return len(set(flags)) < len(flags)
 
 
-def values(options: Iterable[str], flag: str) -> list[str]:
-    return [option[len(flag) + 1 :] for option in options if option.startswith(f"{flag}=")]
-
-
 def may_use_cwd(options: tuple[str, ...]) -> bool:
     """A pre-include is looked for in the working directory, and an unknown option might be."""
-    return bool(values(options, "--pre-include")) or not all(map(is_recordable, options))
-
-
-def embeds_paths(options: Iterable[str]) -> bool:
-    return not {"--device-debug", "--generate-line-info"}.isdisjoint(options)
+    return bool(values_of(options, "--pre-include")) or not all(map(is_recordable, options))
 
 
 def is_relocatable(options: Iterable[str], emit: str) -> bool:

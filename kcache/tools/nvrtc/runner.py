@@ -4,6 +4,7 @@ import re
 
 from kcache.model.entry import Inputs
 from kcache.model.request import Compiler, Job
+from kcache.tools.base import Features, RunOptions, ToolOutput
 from kcache.tools.includes import conditions
 from kcache.tools.includes.replay import HeaderFile
 from kcache.tools.includes.trace import Trace
@@ -16,7 +17,6 @@ from kcache.tools.nvrtc.self_test import tracking_works
 from kcache.tools.nvrtc.session import CompileResult, TracedNvrtc
 from kcache.tools.observed_library import ObservedLibrary
 from kcache.tools.source_paths import line_directive
-from kcache.tools.tool import Features, RunOptions, ToolOutput
 from kcache.util.errors import (
     InternalError,
     NoCompilerError,

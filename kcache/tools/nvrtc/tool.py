@@ -1,22 +1,22 @@
 """NVRTC behind the seam for tools."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from functools import lru_cache
 
 from kcache.model.entry import Entry
 from kcache.model.request import NO_FOLDER, Compiler, IncludeContext, Job, Request, digest_of
 from kcache.tools import library_identity
-from kcache.tools.includes.replay import Read, Replay
+from kcache.tools.base import KEEP_MEMORY_MAPPED, Call, Cost, Parsed, Runner, Tool
 from kcache.tools.nvrtc import legacy, options
+from kcache.tools.option_syntax import check_c_strings, embeds_paths
 from kcache.tools.source_paths import without_line_path
-from kcache.tools.tool import KEEP_MEMORY_MAPPED, Call, Cost, Parsed, Runner, Tool
 from kcache.util import text
 from kcache.util.errors import Cause, Uncacheable, UsageError
 
 NAME = "nvrtc"
 
 
-class NvrtcTool:
+class NvrtcTool(Tool):
     """See `Tool`. What only a miss needs is imported then, so that a hit does not pay for it."""
 
     environment: Mapping[str, str] = {
@@ -24,7 +24,7 @@ class NvrtcTool:
         **KEEP_MEMORY_MAPPED,
     }  # for __DATE__ and __TIME__
 
-    followed_variables: Sequence[str] = ("NV_NVVM_VERSION", "NVVM_IR_VER_CHK")
+    followed_variables = ("NV_NVVM_VERSION", "NVVM_IR_VER_CHK")
 
     def identify(self, path: str) -> Compiler:
         return Compiler(NAME, path, library_identity.of(path, "NVRTC"))
@@ -41,11 +41,6 @@ class NvrtcTool:
     def needs_linking(self, request: Request) -> bool:
         return options.is_relocatable(request.options, request.emit)
 
-    def replay(
-        self, compiler: Compiler, context: IncludeContext, read: Read, read_once: Read
-    ) -> Replay:
-        return Replay(context, read, on_trust=bool(compiler.missing))
-
     def cost(self, job: Job) -> Cost:
         from kcache.tools.nvrtc.pch import leading_includes
 
@@ -54,16 +49,13 @@ class NvrtcTool:
     def legacy_fault(self, entry: Entry, job: Job) -> str:
         return legacy.known_fault(entry, job)
 
-    def companions(self, entry: Entry) -> Sequence[Entry]:
-        return ()
-
     def start(self, compiler: Compiler, scratch: str) -> Runner:
         from kcache.tools.nvrtc.runner import NvrtcRunner
 
         return NvrtcRunner(compiler, scratch)
 
 
-TOOL: Tool = NvrtcTool()
+TOOL = NvrtcTool()
 
 
 def _canonical_job(call: Call) -> Job:
@@ -76,7 +68,7 @@ def _canonical_job(call: Call) -> Job:
     if call.binaries:
         raise UsageError("NVRTC takes no binary input")
     expressions = tuple(sorted(set(call.name_expressions)))
-    _check_text(*expressions, *call.headers)
+    check_c_strings(*expressions, *call.headers)
     canonical, context = _options_and_context(
         tuple(call.options), call.emit, call.context, bool(in_memory)
     )
@@ -85,7 +77,7 @@ def _canonical_job(call: Call) -> Job:
         # Modules that are linked together need names of their own.
         unique = digest_of(("name", part) for part in (source, *canonical))[:16]
         context = context._replace(name=f"{NO_FOLDER}/{unique}.cu")
-    debug = options.embeds_paths(canonical)
+    debug = embeds_paths(canonical)
     paths = (
         (context.file or context.name, context.line, context.cwd, *context.search) if debug else ()
     )
@@ -98,18 +90,12 @@ def _options_and_context(
     given: tuple[str, ...], emit: str, context: IncludeContext, has_headers_in_memory: bool
 ) -> tuple[tuple[str, ...], IncludeContext]:
     canonical = options.parse(given).options
-    _check_text(*canonical, context.origin, context.cwd, context.line, *context.search)
+    check_c_strings(*canonical, context.origin, context.cwd, context.line, *context.search)
     if emit == "ltoir":  # which implies this option
         canonical = tuple(option for option in canonical if option != options.LTO)
     is_named_below_cwd = context.name.startswith(f"{context.cwd}/")
     uses_cwd = has_headers_in_memory or is_named_below_cwd or options.may_use_cwd(canonical)
     return canonical, context if uses_cwd else context._replace(cwd="")
-
-
-def _check_text(*words: str) -> None:
-    for word in words:
-        if b"\0" in text.checked(word, repr(word)):
-            raise UsageError(f"{word!r} holds a NUL character")
 
 
 @lru_cache(2)  # so that the cells of a matrix share one copy of their source

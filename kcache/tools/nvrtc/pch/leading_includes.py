@@ -5,9 +5,9 @@ import re
 from typing import NamedTuple
 
 from kcache.model.request import Hints, IncludeContext, Job, Request, digest_of
+from kcache.tools.base import Cost
 from kcache.tools.includes.replay import folder_of
 from kcache.tools.source_paths import line_directive
-from kcache.tools.tool import Cost
 
 # A backslash or its trigraph may join a line to the next, so comments with either are not skipped.
 # The repeats are possessive because the others take memory for each character.

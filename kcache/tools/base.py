@@ -1,13 +1,8 @@
-"""The seam for tools: the compilers that kcache stands in for.
+"""The interface that every tool implements, and the values that pass through it."""
 
-A tool is a folder here with a `tool.py`, whose `TOOL` is a `Tool`. Nothing else has to list it.
-"""
-
-import os
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from enum import IntEnum
-from functools import cache
-from importlib import import_module
 from typing import NamedTuple, Protocol
 
 from kcache.model.entry import Copy, Entry, Includes
@@ -115,53 +110,50 @@ class Runner(Protocol):
         """A refusal is a product too, if it would come again. Any other no is an InternalError."""
 
 
-class Tool(Protocol):
-    """All but `start` run in users' programs too, so they load no compiler."""
+class Tool(ABC):
+    """A compiler. Every method but `start` runs in users' programs too, so it loads no compiler."""
 
-    environment: Mapping[str, str]  # variables for the process in which it is started
-    followed_variables: Sequence[str]  # see `variables.py`
+    environment: Mapping[str, str] = {}  # variables for the host process that loads it
+    followed_variables: Sequence[str] = ()  # those whose values are inputs; see variables.py
 
+    @abstractmethod
     def identify(self, path: str) -> Compiler:
-        """The exact build that is installed there. Raises NoCompilerError."""
+        """Return the exact build that is installed at `path`, or raise NoCompilerError."""
 
+    @abstractmethod
     def parse(self, options: Iterable[str], /) -> Parsed:
-        """Raises UsageError for an option whose product can't be cached."""
+        """Put options in canonical form. Raises UsageError for one whose result can't be cached."""
 
+    @abstractmethod
     def is_recordable(self, option: str) -> bool:
-        """Whether a canonical option is known to write no file and to run no program."""
+        """Return whether a canonical option is known to write no file and to run no program."""
 
+    @abstractmethod
     def job(self, call: Call) -> Job:
-        """The call in canonical form. Raises UsageError, with the reason, to decline it."""
+        """Return the call in canonical form, or raise UsageError with why it can't be cached."""
+
+    @abstractmethod
+    def cost(self, job: Job) -> Cost:
+        """Estimate how long the job takes to compile, for scheduling."""
+
+    @abstractmethod
+    def start(self, compiler: Compiler, scratch: str) -> Runner:
+        """Load that exact build, or raise NoCompilerError. It may write only in `scratch`."""
 
     def needs_linking(self, request: Request) -> bool:
-        """Whether its output can't be loaded as it is."""
+        """Return whether the request's output has to be linked before it can be loaded."""
+        return False
 
     def replay(
         self, compiler: Compiler, context: IncludeContext, read: Read, read_once: Read
     ) -> Replay:
-        """Its rules for finding files. `read_once` is for those that come with the compiler."""
-
-    def cost(self, job: Job) -> Cost: ...
+        """Return its rules for finding headers. `read_once` reads the compiler's own headers."""
+        return Replay(context, read, on_trust=bool(compiler.missing))
 
     def legacy_fault(self, entry: Entry, job: Job) -> str:
-        """What an earlier release of kcache may have got wrong in the entry. Empty if nothing."""
+        """Return what an earlier release of kcache may have got wrong in the entry, if anything."""
+        return ""
 
     def companions(self, entry: Entry) -> Sequence[Entry]:
-        """The entries that follow from this one with no compile, and are stored along with it."""
-
-    def start(self, compiler: Compiler, scratch: str) -> Runner:
-        """Load that very build, or raise NoCompilerError. It may write only in `scratch`."""
-
-
-@cache
-def named(name: str) -> Tool:
-    found: Tool = import_module(f"kcache.tools.{name}.tool").TOOL
-    return found
-
-
-def exists(name: str) -> bool:
-    return name.isidentifier() and os.path.exists(f"{os.path.dirname(__file__)}/{name}/tool.py")
-
-
-def of(job: Job) -> Tool:
-    return named(job.compiler.tool)
+        """Return the entries that follow from this one with no compile, and are stored with it."""
+        return ()
