@@ -10,8 +10,8 @@ from typing import NamedTuple
 from kcache.cache.lookup import Stores
 from kcache.inputs.recording import journal, jsonl
 from kcache.inputs.recording.journal import Journal
-from kcache.inputs.recording.jsonl import Record
 from kcache.inputs.recording.reader import RecordReader
+from kcache.inputs.recording.schema import Record
 from kcache.inputs.sources import resolved
 from kcache.model.client import Registry
 from kcache.model.reasons import Miss, State, Status

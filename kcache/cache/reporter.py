@@ -20,7 +20,7 @@ from kcache.util.errors import KcacheError, Uncacheable
 from kcache.util.logs import Warnings
 
 if TYPE_CHECKING:
-    from kcache.inputs.recording.jsonl import Record
+    from kcache.inputs.recording.schema import Record
     from kcache.inputs.recording.writer import Recorder
 
 _AUDIT = "`kcache run --audit -- COMMAND`"

@@ -3,7 +3,7 @@
 import os
 import shlex
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from kcache.ipc import run_state
 from kcache.run import environment
@@ -13,6 +13,7 @@ from kcache.util.errors import KcacheError, UsageError
 
 if TYPE_CHECKING:
     from kcache.inputs.recording.journal import Journal
+    from kcache.inputs.recording.schema import Record
 
 T = TypeVar("T")
 
@@ -41,7 +42,7 @@ class Report(NamedTuple):
 
     status: int  # negative if a signal ended it
     recorded: int | None  # how many kernels the recording now holds
-    misses: Sequence[dict[str, Any]] = ()  # the journal's lines, after an audit
+    misses: Sequence["Record"] = ()  # the journal's lines, after an audit
     failure: str = ""  # why the run fails, although the command succeeded
     warning: str = ""
 

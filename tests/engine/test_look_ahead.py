@@ -12,7 +12,7 @@ from cupy_programs import PRELUDE, elementwise
 from freshness_cases import IS_A, IS_B
 from support import ENDLESS, KERNEL, counts, cpu_ticks, wait_until
 
-from kcache.inputs.recording import jsonl
+from kcache.inputs.recording import jsonl, schema
 from kcache.model import entryfile
 from kcache.service import capacity
 from kcache.util.processes import StarvationMonitor
@@ -65,7 +65,7 @@ def wait_for_entries(project, number):
 def write_recording(sources):
     options = ["--device-as-default-execution-space"]
     lines = [{"options": options, "include": ["./inc"], "source": source} for source in sources]
-    Path("r.jsonl").write_bytes(b"".join(map(jsonl.encoded, [jsonl.HEADER, *lines])))
+    Path("r.jsonl").write_bytes(b"".join(map(jsonl.encoded, [schema.HEADER, *lines])))
 
 
 def accounts(project, store):

@@ -6,7 +6,6 @@ import sys
 from collections.abc import Iterable, Iterator
 
 from kcache import tools
-from kcache.inputs.recording import portable
 from kcache.model.client import Client, Profile
 from kcache.model.request import Compiler
 from kcache.tools import library_identity, variables
@@ -43,6 +42,8 @@ def profile_of_loaded(tool: str, path: str, builtins: Iterable[str]) -> Profile:
 
 def _recorded_name(path: str) -> str:
     """Return `package:nvidia/cu13/lib/libnvrtc.so.13` if a package has it, or `libnvrtc.so.13`."""
+    from kcache.inputs.recording import portable  # only now, so that CuPy's hits do without it
+
     folder, file = os.path.split(path)
     if packages.is_installed(folder) and (name := portable.in_a_package(path)):
         return name
@@ -65,6 +66,8 @@ def _profile(tool: str, name: str, path: str) -> Profile:
 
 def _places(name: str) -> Iterator[str]:
     """A recording is only data, so it can't have a library loaded from a place of its choosing."""
+    from kcache.inputs.recording import portable
+
     if not (soname := re.match(_SONAME, os.path.basename(name))):
         return
     if "/" in name:

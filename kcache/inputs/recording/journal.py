@@ -8,9 +8,10 @@ import os
 import time
 from collections.abc import Iterator
 from contextlib import suppress
+from datetime import UTC, datetime
 
-from kcache.inputs.recording import jsonl, portable
-from kcache.inputs.recording.jsonl import Record
+from kcache.inputs.recording import jsonl, portable, schema
+from kcache.inputs.recording.schema import Record
 from kcache.model.reasons import Change, Miss, Reason
 from kcache.model.request import content_digest
 from kcache.store.files import Store
@@ -85,8 +86,8 @@ def of_a_miss(miss: Miss, target: str, run: str) -> Record:
         "nearest": miss.nearest,
         "changes": changes,
     }
-    record = {"time": _timestamp(time.time()), "target": target, "count": 1, "run": run}
-    return {key: value for key, value in record.items() if value} | {"why": said}
+    now = _timestamp(time.time())
+    return schema.without_empty_fields(time=now, target=target, count=1, run=run, why=said)
 
 
 def why(record: Record) -> Miss:
@@ -102,10 +103,14 @@ def merged(records: list[Record]) -> list[Record]:
     """Oldest first, with the counts of each kernel and target added up."""
     unique: dict[object, Record] = {}
     for record in sorted((x for x in records if "time" in x), key=lambda record: record["time"]):
-        key = jsonl.identity(record), record.get("target"), "source" in record or record.get("name")
+        key = (
+            schema.identity(record),
+            record.get("target"),
+            "source" in record or record.get("name"),
+        )
         if earlier := unique.pop(key, None):
             count = earlier.get("count", 1) + record.get("count", 1)
-            record = jsonl.merged(earlier, record) | {"count": count}
+            record = schema.merged(earlier, record) | {"count": count}
         unique[key] = record
     return list(unique.values())
 
@@ -117,9 +122,8 @@ def _recent(records: list[Record], max_age: float = MAX_AGE_SECONDS) -> list[Rec
 
 def _timestamp(seconds: float) -> str:
     """ISO 8601 in UTC, which sorts as text."""
-    return (
-        f"{time.strftime('%Y-%m-%dT%H:%M:%S', time.gmtime(seconds))}.{int(seconds % 1 * 1000):03}Z"
-    )
+    moment = datetime.fromtimestamp(seconds, UTC)
+    return moment.isoformat(timespec="milliseconds").replace("+00:00", "Z")
 
 
 def _path_in(place: Store) -> str:
@@ -133,7 +137,7 @@ def _append(place: Store, data: bytes) -> int:
         if end and os.pread(file.fileno(), 1, end - 1) != b"\n":  # its writer was killed
             file.seek(0)
             end = file.truncate(file.readall().rfind(b"\n") + 1)
-        data = data if end else jsonl.encoded(jsonl.HEADER) + data
+        data = data if end else jsonl.encoded(schema.HEADER) + data
         if file.write(data) < len(data):
             file.truncate(end)
             raise OSError("the disk is full")
@@ -148,7 +152,7 @@ def _read(place: Store) -> list[Record]:
             b"\n"
         ):
             with suppress(ValueError, RecursionError, UsageError):
-                records.append(jsonl.checked(json.loads(row)))
+                records.append(schema.checked(json.loads(row)))
     return [record for record in records if "format" not in record]
 
 
@@ -161,4 +165,4 @@ def _rewrite(place: Store, records: list[Record]) -> None:
         room -= len(row := jsonl.encoded(record))
         if room > 0:
             rows.append(row)
-    return place.write(_path_in(place), jsonl.encoded(jsonl.HEADER) + b"".join(rows[::-1]))
+    return place.write(_path_in(place), jsonl.encoded(schema.HEADER) + b"".join(rows[::-1]))

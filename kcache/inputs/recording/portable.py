@@ -5,8 +5,8 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
 
+from kcache.inputs.recording.schema import Record
 from kcache.store.files import BUCKET
 from kcache.util import caller, text
 
@@ -72,14 +72,19 @@ def _imported_packages() -> Iterator[tuple[str, str]]:
                 yield name, folder
 
 
-def relative_paths(record: dict[str, Any]) -> list[str]:
+def relative_paths(record: Record) -> list[str]:
     """Those in a recording's line that start at its home, and that have to exist."""
-    paths = [*record.get("include", ()), *(record.get(key, "") for key in ("file", "line", "cwd"))]
+    paths = [
+        *record.get("include", ()),
+        record.get("file", ""),
+        record.get("line", ""),
+        record.get("cwd", ""),
+    ]
     paths += (path for part in record.get("parts", {}).values() for path in relative_paths(part))
     return [path for path in (*paths, *record.get("hashes", ())) if path.startswith(".")]
 
 
-def home(record: dict[str, Any], file: str) -> str:
+def home(record: Record, file: str) -> str:
     """Where the line's relative paths start. A journal's copy is about the project it is in."""
     beside = os.path.dirname(file)
     if "home" not in record:

@@ -12,8 +12,8 @@ from functools import cache
 from kcache import tools
 from kcache.inputs import source_versions
 from kcache.inputs.kernel import KernelSpec
-from kcache.inputs.recording import jsonl, portable
-from kcache.inputs.recording.jsonl import Record
+from kcache.inputs.recording import portable, schema
+from kcache.inputs.recording.schema import Record
 from kcache.model.client import FindProfile, Profile
 from kcache.model.reasons import Verdict
 from kcache.model.request import (
@@ -98,8 +98,9 @@ class RecordReader:
             for key, part in record.get("parts", {}).items()
         )
         search = tuple(map(place, record.get("include", [])))
-        file, cwd, line_path = (place(record.get(key, "")) for key in ("file", "cwd", "line"))
-        program, verdict = record.get("program", ""), jsonl.verdict(record)
+        file, cwd = place(record.get("file", "")), place(record.get("cwd", ""))
+        line_path = place(record.get("line", ""))
+        program, verdict = record.get("program", ""), schema.verdict(record)
         if verdict is Verdict.COMPILED and self._path.endswith(portable.JOURNAL_ENDING):
             verdict = Verdict.UNTRIED  # its headers may have moved on, and nobody chose to list it
         if verdict is Verdict.UNTRIED and not all(map(os.path.isdir, search)):
@@ -188,7 +189,7 @@ class _Versions:
         )
         self._recorded: dict[str, set[str]] = defaultdict(set)
         for record in records:
-            if not jsonl.is_from_a_journal(record):
+            if not schema.is_from_a_journal(record):
                 for subject, version in self._versions(record).items():
                     self._recorded[subject].add(version)
 

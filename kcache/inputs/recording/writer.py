@@ -9,8 +9,8 @@ from typing import IO
 
 from kcache import tools
 from kcache.inputs import source_versions
-from kcache.inputs.recording import jsonl, portable
-from kcache.inputs.recording.jsonl import NOTES, Record
+from kcache.inputs.recording import jsonl, portable, schema
+from kcache.inputs.recording.schema import NOTES, Record
 from kcache.model import targets
 from kcache.model.client import FindProfile, Profile, Registry
 from kcache.model.reasons import Verdict
@@ -47,38 +47,38 @@ class RecordWriter:
         )
         parts = {name: self._part(part, output) for name, part, output in job.parts}
         binaries = ((name, data) for name, data in request.binaries if name not in parts)
-        record = {
-            "name": job.name,
-            "tool": job.compiler.tool != DEFAULT_TOOL and job.compiler.tool,
-            "client": context.is_native and context.client,
-            "library": context.library,
-            "options": list(request.options),
-            "emit": request.emit if request.emit != "cubin" else "",
-            "arch": targets.own(request.arch),
-            "name_expressions": list(request.name_expressions),
-            "cupy_headers": has_defaults,
-            "include": [*filter(None, (f if profile.is_cudas(f) else place(f) for f in folders))],
-            "file": context.file and place(context.file),
-            "program": self._program(job),
-            "cwd": context.cwd and place(context.cwd, is_wanted=False),
-            "spelled_from": request.paths and context.spelled_from and place(context.spelled_from),
-            "line": is_place and place(context.line),
-            "line_name": not is_place and context.line,
-            "spelled": self._spelled(job),
-            "headers": dict(request.headers),
-            "parts": parts,
-            "binaries": {k: binascii.b2a_base64(v, newline=False).decode() for k, v in binaries},
-            "release": bool(context.library) and "/" not in context.library and job.compiler.name,
-            "verdict": verdict is not Verdict.COMPILED and verdict,
-            "packages": {s.name: s.version for s in askers if s.kind == "package"},
-            "hashes": self._hashes(job),
-        }
-        return {key: value for key, value in record.items() if value} | {"source": request.source}
+        record = schema.without_empty_fields(
+            name=job.name,
+            tool=job.compiler.tool != DEFAULT_TOOL and job.compiler.tool,
+            client=context.is_native and context.client,
+            library=context.library,
+            options=list(request.options),
+            emit=request.emit if request.emit != "cubin" else "",
+            arch=targets.own(request.arch),
+            name_expressions=list(request.name_expressions),
+            cupy_headers=has_defaults,
+            include=[*filter(None, (f if profile.is_cudas(f) else place(f) for f in folders))],
+            file=context.file and place(context.file),
+            program=self._program(job),
+            cwd=context.cwd and place(context.cwd, is_wanted=False),
+            spelled_from=request.paths and context.spelled_from and place(context.spelled_from),
+            line=is_place and place(context.line),
+            line_name=not is_place and context.line,
+            spelled=self._spelled(job),
+            headers=dict(request.headers),
+            parts=parts,
+            binaries={k: binascii.b2a_base64(v, newline=False).decode() for k, v in binaries},
+            release=bool(context.library) and "/" not in context.library and job.compiler.name,
+            verdict=verdict is not Verdict.COMPILED and verdict,
+            packages={s.name: s.version for s in askers if s.kind == "package"},
+            hashes=self._hashes(job),
+        )
+        return record | {"source": request.source}
 
     def _part(self, job: Job, output: str) -> Record:
         """Whole, so that the link's line can be built by itself, as in a journal."""
-        record = self.record(job, Verdict.COMPILED) | ({"output": output} if output else {})
-        return {key: value for key, value in record.items() if key not in ("name", *NOTES)}
+        record = schema.without(self.record(job, Verdict.COMPILED), "name", *NOTES)
+        return record | schema.without_empty_fields(output=output)
 
     def _spelled(self, job: Job) -> dict[str, str]:
         """Return the relative paths that the program wrote, by the places that they meant."""
@@ -179,9 +179,9 @@ class Recorder:
                 self._recorded.add(_news(json.loads(row)))
             self._last_read = (offset, row)
         if not file.seek(0, os.SEEK_END):
-            file.write(jsonl.encoded(jsonl.HEADER))
+            file.write(jsonl.encoded(schema.HEADER))
 
 
 def _news(record: Record) -> str:
     """Equal for lines that say the same of the same kernel."""
-    return jsonl.identity(record) + repr([record.get(key) for key in jsonl.NOTES])
+    return schema.identity(record) + repr([record.get(key) for key in schema.NOTES])

@@ -1,0 +1,154 @@
+"""A record, which is one line of a recording or a journal: its fields, and how they are checked."""
+
+import json
+import re
+from typing import Any, Final, TypedDict, cast, get_origin, get_type_hints
+
+from kcache.model import targets
+from kcache.model.reasons import Verdict
+from kcache.model.request import digest_of
+from kcache.tools import TOOLS
+from kcache.util import text
+from kcache.util.errors import UsageError
+
+
+class Record(TypedDict, total=False):
+    """Empty fields are left out. docs/formats.md says what each one means."""
+
+    # The header, and the line that names a CuPy which has recorded into the file.
+    format: str
+    version: int
+    cupy: str
+
+    # The request.
+    name: str
+    tool: str
+    client: str
+    library: str
+    options: list[str]
+    emit: str
+    arch: str
+    name_expressions: list[str]
+    headers: dict[str, str]
+    parts: dict[str, "Record"]
+    output: str
+    binaries: dict[str, str]
+    source: str
+
+    # Its include context.
+    cupy_headers: bool
+    include: list[str]
+    file: str
+    program: str
+    cwd: str
+    line: str
+    line_name: str
+    spelled: dict[str, str]
+    spelled_from: str
+    home: str
+
+    # NOTES: what is known of the kernel. They are no part of its identity.
+    release: str
+    verdict: str
+    packages: dict[str, str]
+    hashes: dict[str, str]
+    missed: bool
+
+    # OF_A_MISS: what the journal adds.
+    time: str
+    target: str
+    count: int
+    run: str
+    why: dict[str, Any]
+
+
+VERSION = 2  # written only where a record needs it, so that release 0.1.0 can read other files
+HEADER = Record(format="kcache-recording", version=1)
+_PATTERNS = {
+    "emit": "|".join([*targets.EMITS, re.escape(targets.BOTH), targets.ADDED]),
+    "arch": rf"(sm_[0-9]{{2,3}}[af]|{targets.DEFAULT})?",
+    "target": r"((sm|compute)_[0-9]{2,3}[af]?)?",
+    "verdict": "|".join(Verdict),
+    "client": r"[\w.+-]*",
+    "tool": "|".join(TOOLS),
+}
+NOTES = ("release", "verdict", "packages", "hashes", "missed")  # what a line says of its kernel
+OF_A_MISS = ("time", "target", "count", "run", "why")  # what a journal adds
+
+_BY_NAME: Final = ("packages", "hashes")  # the notes that two records of a kernel pool
+_FIELDS = {
+    name: get_origin(kind) or kind
+    for name, kind in get_type_hints(Record).items()
+    if name not in (*HEADER, "parts", "why")  # which have checks of their own
+}
+
+
+def without(record: Record, *keys: str) -> Record:
+    return cast(Record, {key: value for key, value in record.items() if key not in keys})
+
+
+def without_empty_fields(**fields: object) -> Record:
+    return cast(Record, {key: value for key, value in fields.items() if value})
+
+
+def checked(record: Any, is_first: bool = False) -> Record:
+    """A header may come again, where one recording was appended to another."""
+    if is_first or (isinstance(record, dict) and "format" in record):
+        if not isinstance(record, dict) or record.get("format") != HEADER["format"]:
+            raise UsageError("not a kcache recording")
+        if record.get("version") not in range(1, VERSION + 1):
+            raise UsageError(
+                f"this kcache reads versions 1 and 2, not {record.get('version')!r}; upgrade it"
+            )
+    elif not isinstance(record, dict) or not isinstance(
+        record.get("source", record.get("cupy")), str
+    ):
+        raise UsageError("not a kernel's record")
+    for key, value in record.items():
+        if key in _FIELDS and not _is_well_formed(key, value):
+            raise UsageError(f"{key!r} is malformed")
+    if not isinstance(parts := record.get("parts", {}), dict):
+        raise UsageError("'parts' is malformed")
+    if not all("source" in checked(part) for part in parts.values()):
+        raise UsageError("'parts' is malformed")
+    return cast(Record, record)
+
+
+def _is_well_formed(key: str, value: Any) -> bool:
+    if type(value) is not _FIELDS[key]:
+        return False
+    items = [*value, *value.values()] if isinstance(value, dict) else value
+    if not isinstance(items, list | str):
+        return True
+    if isinstance(items, list) and not all(isinstance(item, str) for item in items):
+        return False
+    text.checked(items if isinstance(items, str) else "".join(items), repr(key))
+    return key not in _PATTERNS or bool(re.fullmatch(_PATTERNS[key], str(value)))
+
+
+def verdict(record: Record) -> Verdict:
+    return Verdict(record.get("verdict", Verdict.COMPILED))
+
+
+def is_from_a_journal(record: Record) -> bool:
+    return "time" in record or "missed" in record
+
+
+def identity(record: Record) -> str:
+    """Equal for the lines of one kernel, whatever they call it or say of it."""
+    said = ("name", *NOTES, *OF_A_MISS, "cupy") if "source" in record else ("name", *OF_A_MISS)
+    return digest_of([("line", json.dumps(without(record, *said), sort_keys=True))])
+
+
+def merged(earlier: Record, later: Record) -> Record:
+    """One line for two of the same kernel: what the later says, where it says anything."""
+    record = earlier | later
+    record["verdict"] = verdict(earlier if verdict(later) is Verdict.UNTRIED else later)
+    if record["verdict"] is Verdict.COMPILED:
+        del record["verdict"]
+    if "missed" not in later:
+        record.pop("missed", None)
+    for key in _BY_NAME:
+        if key in record:
+            record[key] = dict(sorted((earlier.get(key, {}) | later.get(key, {})).items()))
+    return record
