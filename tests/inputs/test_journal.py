@@ -215,7 +215,7 @@ from kcache.store.files import Store
 own = Journal(Store({str(project.store)!r}))
 for n in range(200):
     own.add(json.loads({json.dumps(line(0))!r}) | {{"source": str(n % 5)}})
-    n % 20 or own.tend(None, dry_run=False)
+    n % 20 or own.prune(None, dry_run=False)
 """
     for process in [project.start("-c", body, program=[sys.executable]) for _ in range(4)]:
         finish(process)
