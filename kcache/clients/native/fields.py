@@ -16,7 +16,7 @@ _HEAD = struct.Struct("<cI")
 
 
 class CallTag(StrEnum):
-    """The fields of a call. native/client/tags.h has the same names."""
+    """The fields of a call. A build writes these tags and an answer's to native/client/tags.h."""
 
     FUNCTION = "f"  # its name
     ADDRESSES = "a"  # of the function, and of its caller
@@ -50,6 +50,7 @@ class AnswerTag(StrEnum):
     LOWERED_NAME = "E"  # a name expression, a NUL, and its lowered name
     NEXT_CHAIN = "X"  # the input may be held back, and this is the chain with it
     SEND_ALL = "A"  # ask again, with every input of the link
+    NEVER_ANSWERED = "-"  # for a getter whose output kcache does not store
     CUBIN = "C"
     PTX = "P"
     LTO_IR = "I"
