@@ -3,26 +3,21 @@
 import sys
 from contextlib import suppress
 
-from kcache.run import environment  # noqa: F401 - it takes the launcher's variable away
+from kcache import settings
+from kcache.run import command
+from kcache.util.errors import KcacheError
 
 
 def main() -> None:
     arguments = sys.argv[1:]
     if arguments[:2] == ["run", "--"] and arguments[2:]:
-        _try_to_exec(arguments[2:])
-    from kcache.cli.app import main
+        # The commonest call skips typer, so that the program starts sooner. If this returns or
+        # fails, the long way below calls the same function again, and reports what it has to.
+        with suppress(KcacheError, OSError, ValueError):
+            command.exec_unless_supervised(settings.load(), arguments[2:], command.Checks())
+    from kcache.cli import app
 
-    sys.exit(main(arguments))
-
-
-def _try_to_exec(program: list[str]) -> None:
-    """The commonest call of all skips the parser, and returns if it has anything to report."""
-    from kcache import settings
-    from kcache.run import command
-    from kcache.util.errors import KcacheError
-
-    with suppress(KcacheError, OSError, ValueError):  # the long way gives the failure its message
-        command.exec_unless_supervised(settings.load(), program, command.Checks())
+    sys.exit(app.main(arguments))
 
 
 if __name__ == "__main__":

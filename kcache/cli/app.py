@@ -1,56 +1,81 @@
-"""From a command line to a command's exit status."""
+"""Parse a command line with typer, run the command, and return its exit status."""
 
 from importlib import import_module
+from itertools import takewhile
+from typing import Annotated
 
-from kcache.cli import parameters
-from kcache.cli.output import Output, reported
-from kcache.cli.parameters import Command
+import typer
 
-# In the order of the help.
+import kcache
+from kcache.cli import shared
+from kcache.cli.output import INTERRUPTED, Output, reported
+from kcache.util.errors import UsageError
+
+# In the order of the help. Each has a module here with a function named `command`.
 COMMANDS = (
     "build", "warm", "list", "inspect", "prune", "verify", "stats", "doctor", "run",
     "export", "import", "push",
 )  # fmt: skip
 
 
-def load(name: str) -> tuple[Command, bool]:
-    """A command, and whether its options may follow its arguments."""
-    module = f"{name}_" if name in ("list", "import") else name
-    return import_module(f"kcache.cli.{module}").command, name != "run"
-
-
 def main(arguments: list[str]) -> int:
-    arguments = _command_first(arguments)
-    return reported(Output(as_json="--json" in _own(arguments)), lambda: _call(arguments))
+    # A command line that can't be parsed should still get its error as JSON, if it asks for that.
+    errors = Output(as_json="--json" in takewhile(lambda word: word != "--", arguments))
+    return reported(errors, lambda: _call(arguments, errors))
 
 
-def _own(arguments: list[str]) -> list[str]:
-    """Return kcache's own arguments. Those of `run` end where its command starts."""
-    for number, word in enumerate(arguments):
-        is_value = arguments[number - 1] in ("--record", "--warm", "--cache-dir")
-        is_command = arguments[0] == "run" and number and not word.startswith("-") and not is_value
-        if word == "--" or is_command:
-            return arguments[:number]
-    return arguments
+def _call(arguments: list[str], errors: Output) -> int:
+    # Importing and registering a command takes time, so only the one that is named gets that.
+    app = _app(tuple(name for name in COMMANDS if name in arguments[:1]) or COMMANDS)
+    try:
+        status = app(arguments or ["--help"], prog_name="kcache", standalone_mode=False, obj=errors)
+    except typer.Abort:
+        raise KeyboardInterrupt from None
+    except Exception as error:
+        if not hasattr(error, "format_message"):  # typer does not export the class of usage errors
+            raise
+        path = getattr(getattr(error, "ctx", None), "command_path", "kcache")
+        raise UsageError(f"{error.format_message()}\nSee `{path} --help`.") from None
+    if status == INTERRUPTED:  # typer turns Ctrl-C into this status
+        raise KeyboardInterrupt
+    return int(status or 0)
 
 
-def _call(arguments: list[str]) -> int:
-    names = [name for name in COMMANDS if name in arguments[:1]]
-    for command, interspersed in map(load, names):
-        if (given := parameters.read_plain(command, arguments[1:], interspersed)) is not None:
-            return command(**given) or 0
+def _app(names: tuple[str, ...]) -> typer.Typer:
+    app = typer.Typer(
+        name="kcache",
+        help="Build CUDA kernels once, and never run a stale one.",
+        callback=_before_the_command,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    for name in names:
+        module = import_module(
+            f"kcache.cli.{name}_" if name in ("list", "import") else f"kcache.cli.{name}"
+        )
+        # The options of `run` end where its program starts.
+        app.command(name, context_settings={"allow_interspersed_args": name != "run"})(
+            module.command
+        )
+    return app
 
-    from kcache.cli import with_typer
 
-    # Typer takes time for each command that it is given, so it gets only the one that is called.
-    return with_typer.call({name: load(name) for name in names or COMMANDS}, arguments)
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"kcache {kcache.__version__}")
+        raise typer.Exit
 
 
-def _command_first(arguments: list[str]) -> list[str]:
-    """The options that every command takes may also come before it."""
-    start = 0
-    while start < len(arguments) and arguments[start].startswith(
-        ("--cache-dir", "--json", "--quiet", "-q")
-    ):
-        start += 2 if arguments[start] == "--cache-dir" else 1
-    return arguments[start : start + 1] + arguments[:start] + arguments[start + 1 :]
+def _before_the_command(
+    ctx: typer.Context,
+    cache_dir: shared.CacheDir = None,
+    as_json: shared.Json = False,
+    quiet: shared.Quiet = False,
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Pass on the options that every command takes, which may also come before its name."""
+    given = {"cache_dir": cache_dir, "as_json": as_json, "quiet": quiet}
+    ctx.default_map = {str(ctx.invoked_subcommand): given}

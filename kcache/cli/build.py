@@ -1,12 +1,13 @@
 from pathlib import Path
 from typing import Annotated
 
+from typer import Argument, Option
+
 from kcache.api import Cache
 from kcache.cache.batch import Outcome, Progress
 from kcache.cli import shared
 from kcache.cli.outcomes import exit_status, shown
 from kcache.cli.output import Output
-from kcache.cli.parameters import Argument, Option
 from kcache.inputs.kernel import Kernel, define_option
 from kcache.model import targets
 from kcache.tools import BACKENDS

@@ -2,10 +2,11 @@ import os
 import sys
 from typing import Annotated
 
+from typer import Argument, Option
+
 from kcache.admin import queries
 from kcache.cli import shared
 from kcache.cli.output import Output
-from kcache.cli.parameters import Argument, Option
 from kcache.util import filesystem, units
 from kcache.util.errors import UsageError
 

@@ -1,9 +1,10 @@
 import sys
 from typing import Annotated
 
+from typer import Argument
+
 from kcache.cli import shared
 from kcache.cli.output import Output
-from kcache.cli.parameters import Argument
 from kcache.util import units
 from kcache.util.errors import UsageError
 

@@ -4,6 +4,8 @@ from itertools import groupby
 from pathlib import Path
 from typing import Annotated
 
+from typer import Argument, Option
+
 from kcache.admin import misses as missed
 from kcache.admin.inspection import Inspector, only_entry
 from kcache.admin.missing_builds import MissingBuilds
@@ -11,7 +13,6 @@ from kcache.cli import entries, shared
 from kcache.cli import misses as shown_misses
 from kcache.cli.build import define_options
 from kcache.cli.output import Output, one_line, tool_tag
-from kcache.cli.parameters import Argument, Option
 from kcache.clients.components import Components
 from kcache.inputs.kernel import Kernel
 from kcache.inputs.recording import jsonl

@@ -5,11 +5,12 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Annotated, Any
 
+from typer import Option
+
 from kcache.admin import queries
 from kcache.admin.inspection import Inspector
 from kcache.cli import shared
 from kcache.cli.output import Output, one_line, timestamp, tool_tag, width
-from kcache.cli.parameters import Option
 from kcache.model.reasons import State
 from kcache.model.request import IncludeContext
 from kcache.store.index import ORDERS, Row

@@ -11,6 +11,8 @@ from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from typing import TextIO
 
+import typer
+
 from kcache.model.request import DEFAULT_TOOL
 from kcache.util.errors import KcacheError, UsageError
 from kcache.util.text import printable
@@ -227,6 +229,4 @@ def _coloured(text: str, colour: str | None, stream: TextIO) -> str:
     wanted = colour and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
     if not (wanted and stream.isatty()):
         return text
-    import typer
-
     return typer.style(text, fg=colour)

@@ -1,11 +1,12 @@
 from dataclasses import asdict
 from typing import Annotated
 
+from typer import Option
+
 from kcache.admin import client_cache, prune
 from kcache.admin.inspection import Inspector
 from kcache.cli import shared
 from kcache.cli.output import Output, one_line
-from kcache.cli.parameters import Option
 from kcache.model.request import DEFAULT_CLIENT
 from kcache.store.index import Row
 from kcache.util import units

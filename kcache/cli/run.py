@@ -1,15 +1,17 @@
 from typing import Annotated
 
+from typer import Argument, Context, Option
+
 from kcache import settings
 from kcache.cli import shared
 from kcache.cli.output import Output
-from kcache.cli.parameters import Argument, Option
 from kcache.run import command as launch
 from kcache.util import units
 from kcache.util.errors import UsageError
 
 
 def command(
+    ctx: Context,
     program: Annotated[list[str], Argument(metavar="COMMAND", hidden=True)],
     record: Annotated[
         str | None,
@@ -41,6 +43,7 @@ def command(
     For example: kcache run --frozen -- python app.py
     """
     output = Output(as_json, quiet)
+    ctx.obj.as_json = as_json  # for errors: a --json among the program's arguments is not ours
     if audit and frozen:
         raise UsageError("--audit compiles what is missing, so it can't be --frozen")
     chosen = settings.load(dir=cache_dir, frozen=False if audit else frozen or None)

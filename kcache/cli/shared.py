@@ -4,8 +4,9 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated, Any
 
+from typer import Argument, Option
+
 from kcache import settings
-from kcache.cli.parameters import Argument, Option
 from kcache.util.errors import KcacheError
 
 if TYPE_CHECKING:

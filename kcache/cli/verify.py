@@ -3,10 +3,11 @@ from contextlib import closing
 from functools import partial
 from typing import Annotated
 
+from typer import Option
+
 from kcache.admin.verify import Verifier
 from kcache.cli import shared
 from kcache.cli.output import Output, one_line
-from kcache.cli.parameters import Option
 from kcache.clients.library import load_check
 from kcache.store.integrity import Fault
 from kcache.util import driver, units

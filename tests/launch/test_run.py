@@ -26,17 +26,6 @@ def test_run_keeps_sitecustomize_and_imports_nothing_early(project):
     )
 
 
-@pytest.mark.parametrize(
-    "flags", [(), ("--frozen", "-q"), ("--record", "r.jsonl", "--cache-dir=s")]
-)
-def test_run_starts_a_program_without_typer(project, flags):
-    traced = [sys.executable, "-X", "importtime", "-m", "kcache"]
-    env = {"KCACHE_LAYERS": "layer"}
-    result = project.run("run", *flags, "sh", "-c", "exit 7", program=traced, env=env, status=7)
-    assert "kcache.settings" in result.stderr
-    assert "typer" not in result.stderr
-
-
 def test_a_python_with_no_kcache_is_told_so_when_it_imports_cupy(project):
     project.run("-m", "venv", "--without-pip", "bare", program=[sys.executable])
     project.write(dict.fromkeys(["cupy/__init__.py", "cupy/cuda/__init__.py"], ""))

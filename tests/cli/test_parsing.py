@@ -1,0 +1,28 @@
+"""Where options may stand, and the one call that skips typer."""
+
+import json
+import sys
+
+import pytest
+
+pytestmark = pytest.mark.short
+
+
+def test_common_options_may_come_before_the_command(project):
+    project.with_header()
+    assert not project.run("-q", "--cache-dir", "other", "warm").stdout
+    listed = json.loads(project.run("--json", "--cache-dir=other", "list").stdout)
+    assert listed["total_entries"] == 1
+    overridden = project.run("--cache-dir=other", "list", "--cache-dir=empty", "--json").stdout
+    assert json.loads(overridden)["total_entries"] == 0
+
+
+def test_a_usage_error_is_json_only_if_kcache_was_asked_for_that(project):
+    assert "--nonsense" in project.json("list", "--nonsense", status=2)["error"]
+    assert not project.run("run", "--audit", "--frozen", "program", "--json", status=2).stdout
+
+
+def test_only_a_plain_run_skips_typer(project):
+    traced = [sys.executable, "-X", "importtime", "-m", "kcache"]
+    assert "typer" not in project.run("run", "--", "true", program=traced).stderr
+    assert "typer" in project.run("run", "true", program=traced).stderr
