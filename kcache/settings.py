@@ -2,7 +2,10 @@
 
 import os
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
+
+import platformdirs
 
 from kcache.model import targets
 from kcache.util import caller, filesystem, text, units
@@ -31,19 +34,16 @@ class Settings(NamedTuple):
 
 def cache_folder() -> str:
     """Return kcache's folder in the user's cache, or "" for a user with no home folder."""
-    return _in_home("XDG_CACHE_HOME", "~/.cache")
+    with suppress(RuntimeError):  # no HOME and no passwd entry, as in many containers
+        return platformdirs.user_cache_dir("kcache")
+    return ""
 
 
 def config_file() -> str:
-    """Empty for a user with no home folder."""
-    folder = _in_home("XDG_CONFIG_HOME", "~/.config")
-    return folder and os.path.join(folder, "config.toml")
-
-
-def _in_home(variable: str, default: str) -> str:
-    """Empty with no HOME and no passwd entry, as in many containers."""
-    folders = (os.environ.get(variable, "").strip(), os.path.expanduser(default))
-    return next((os.path.join(f, "kcache") for f in folders if os.path.isabs(f)), "")
+    """Return the config file's path, or "" for a user with no home folder."""
+    with suppress(RuntimeError):
+        return f"{platformdirs.user_config_dir('kcache')}/config.toml"
+    return ""
 
 
 def load(**arguments: object) -> Settings:
