@@ -10,8 +10,11 @@ __version__ = "0.2.0"
 TYPE_CHECKING = False  # spares every program under `kcache run` the import of typing
 if TYPE_CHECKING:
     from kcache.api import Cache, install, lease, load
-    from kcache.clients.library.module import Module
+    from kcache.cache.batch import Outcome
+    from kcache.clients.library.leases import Lease
+    from kcache.clients.library.module import Function, Module
     from kcache.inputs.kernel import Kernel
+    from kcache.model.reasons import Origin, Status
     from kcache.util.errors import (
         CompileError,
         FrozenMissError,
@@ -26,12 +29,17 @@ __all__ = [
     "Cache",
     "CompileError",
     "FrozenMissError",
+    "Function",
     "KcacheError",
     "Kernel",
     "KernelNotFoundError",
+    "Lease",
     "LoadError",
     "Module",
     "NoCompilerError",
+    "Origin",
+    "Outcome",
+    "Status",
     "UsageError",
     "install",
     "lease",
@@ -39,12 +47,23 @@ __all__ = [
 ]
 
 
+# Each name is imported on first use, so that `import kcache` costs a program next to nothing.
+_MODULES = {
+    "Function": "clients.library.module",
+    "Kernel": "inputs.kernel",
+    "Lease": "clients.library.leases",
+    "Module": "clients.library.module",
+    "Origin": "model.reasons",
+    "Outcome": "cache.batch",
+    "Status": "model.reasons",
+}
+
+
 def __getattr__(name: str) -> object:
     if name not in __all__:
         raise AttributeError(f"module 'kcache' has no attribute {name!r}")
-    homes = {"Kernel": "inputs.kernel", "Module": "clients.library.module"}
-    home = "util.errors" if name.endswith("Error") else homes.get(name, "api")
-    value = globals()[name] = getattr(import_module(f"kcache.{home}"), name)
+    module = "util.errors" if name.endswith("Error") else _MODULES.get(name, "api")
+    value = globals()[name] = getattr(import_module(f"kcache.{module}"), name)
     return value
 
 
