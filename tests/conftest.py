@@ -57,7 +57,7 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture(autouse=True)
-def isolated_settings(tmp_path, monkeypatch):
+def isolated_settings(request, tmp_path, monkeypatch):
     for name in list(os.environ):
         if name.startswith(("KCACHE_", "AWS_", "CUPY_")):
             monkeypatch.delenv(name)
@@ -68,7 +68,9 @@ def isolated_settings(tmp_path, monkeypatch):
     # With a driver, NVRTC has a cache of its own, which can give an oracle a wrong answer.
     monkeypatch.setenv("CUDA_CACHE_DISABLE", "1")
     monkeypatch.setenv("COLUMNS", "80")
-    monkeypatch.setenv("PYTHONWARNINGS", OWN_DEPRECATIONS)
+    # These touch every command. The variable also gives each command a new interpreter.
+    if request.node.get_closest_marker("short"):
+        monkeypatch.setenv("PYTHONWARNINGS", OWN_DEPRECATIONS)
 
 
 @pytest.fixture

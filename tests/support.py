@@ -13,6 +13,7 @@ import zipfile
 from contextlib import closing, suppress
 from pathlib import Path
 
+import fork_server
 import pytest
 
 import kcache
@@ -100,6 +101,10 @@ def is_running(pid):
         return False
 
 
+def _environment(changes):
+    return {**os.environ, **{name: str(value) for name, value in (changes or {}).items()}}
+
+
 class Project:
     def __init__(self, root, store):
         self.root, self.store = root, store
@@ -128,11 +133,14 @@ class Project:
 
     def start(self, *arguments, env=None, program=KCACHE, **popen):
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-        env = {**os.environ, **{name: str(value) for name, value in (env or {}).items()}}
-        return subprocess.Popen([*program, *map(str, arguments)], env=env, **(pipes | popen))
+        command = [*program, *map(str, arguments)]
+        return subprocess.Popen(command, env=_environment(env), **(pipes | popen))
 
-    def run(self, *arguments, status=0, **keywords):
-        return finish(self.start(*arguments, **keywords), status)
+    def run(self, *arguments, status=0, env=None, **keywords):
+        words = list(map(str, arguments))
+        if not keywords and fork_server.can_run(words, _environment(env)):
+            return _checked(fork_server.run(words, _environment(env)), status)
+        return finish(self.start(*arguments, env=env, **keywords), status)
 
     def json(self, command, *arguments, **keywords):
         return json.loads(self.run(command, "--json", *arguments, **keywords).stdout)
@@ -174,9 +182,15 @@ def finish(process, status=0):
         stdout, stderr = process.communicate(timeout=180)
     finally:
         process.kill()
-    assert "Traceback" not in str(stderr) or status is None, stderr
-    assert status is None or process.returncode == status, f"{stdout}\n{stderr}"
-    return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
+    result = subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
+    return _checked(result, status)
+
+
+def _checked(result, status):
+    if status is not None:
+        assert "Traceback" not in str(result.stderr), result.stderr
+        assert result.returncode == status, f"{result.stdout}\n{result.stderr}"
+    return result
 
 
 def counts(result):
