@@ -114,6 +114,16 @@ def test_the_nearest_manifests_recordings_are_warmed_and_looked_ahead_from(proje
     project.run("run", "--warm=gone.jsonl", "--", "true", status=2)
 
 
+@pytest.fixture
+def two_cores():
+    """Leave one core for speculative compiles, so that they end in the order that they start."""
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, sorted(cores)[:2])
+    yield
+    os.sched_setaffinity(0, cores)
+
+
+@pytest.mark.usefixtures("two_cores")
 @pytest.mark.parametrize("change", ["target", "header", "compiler", "killed"])
 def test_the_store_remembers_the_rest_of_a_program_in_order(project, other_nvrtc, change):
     first = Program(project).ask(*SOURCES)
@@ -132,7 +142,7 @@ def test_the_store_remembers_the_rest_of_a_program_in_order(project, other_nvrtc
     program.ask(*SOURCES[1:]).end()
     speculative = [entry.name[0] for entry in entries(project) if entry.built.speculative]
     assert sorted(speculative) == list("abcd") and len(project.entry_files()) == 11
-    assert speculative == list("cadb") or len(os.sched_getaffinity(0)) > 2
+    assert speculative == list("cadb")
     assert project.json("stats")["guesses_used"] == 4
 
 

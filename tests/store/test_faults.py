@@ -99,10 +99,10 @@ def test_a_killed_builder_frees_its_lock_and_leaves_nothing_running(project, tmp
 
 
 @pytest.mark.parametrize("command", [("warm", "--pin=p"), ("prune", "--all")])
-@pytest.mark.long
-def test_a_kill_at_any_point_leaves_entries_whole_or_absent(project, command):
+@pytest.mark.parametrize("stride", [pytest.param(1, marks=pytest.mark.long), 4])
+def test_a_kill_at_any_point_leaves_entries_whole_or_absent(project, command, stride):
     project.with_header()
-    for call in count(1):
+    for call in count(1 + stride // 2, stride):
         shutil.rmtree(project.store, ignore_errors=True)
         if "prune" in command:
             project.build()

@@ -74,7 +74,7 @@ def test_a_frozen_deployment_keeps_hitting(project, deployed):
 def test_the_entries_that_it_got_wrong_are_set_aside(project, deployed):
     bare = project.run("wrong", program=APP).stdout
     for _ in range(2):
-        assert project.run("run", "--", *APP, "wrong").stdout == bare
+        assert project.run("run", "--", *APP, "wrong", env={"KCACHE_LOOK_AHEAD": 0}).stdout == bare
     assert len(project.keys()) == 15 + 3
     assert not project.json("verify", "--rebuild")["problems"]
 

@@ -38,7 +38,12 @@ def test_recording_and_the_request_that_it_makes(project):
     project.run("warm", FOLDER / "app.kcache.jsonl", "--arch=80,90")
     requests = {path.name for path in FOLDER.glob("store/v1/entries/*/*")}
     assert {path.parent.name for path in project.entry_files()} == requests
-    assert project.keys() == KEYS or nvrtc_identity() != BUILT_BY
+
+
+@needs_their_compiler
+def test_its_recording_builds_entries_with_the_same_keys(project):
+    project.run("warm", FOLDER / "app.kcache.jsonl", "--arch=80,90")
+    assert project.keys() == KEYS
 
 
 @needs_their_compiler

@@ -34,22 +34,22 @@ def build(project):
 
     def build():
         project.write({"k.cu": f"#include <cooperative_groups.h>\n// {next(edits)}{KERNEL}"})
-        before = {path: path.stat().st_ino for path in pch_folder("*.pch")}
+        before = {path: path.stat().st_ino for path in pch_files("*.pch")}
         outcome = project.build(include=["first", "inc"], cupy_defaults=False)
-        is_reused = before == {path: path.stat().st_ino for path in pch_folder("*.pch")} != {}
+        is_reused = before == {path: path.stat().st_ino for path in pch_files("*.pch")} != {}
         (entry,) = project.json("inspect", outcome.key)["entries"]
         return value_in(outcome.binary), is_reused and entry["precompiled_header"]
 
     return build
 
 
-def pch_folder(pattern="*"):
-    return sorted(Path(settings.load().pch_folder.folder).glob(pattern))
+def pch_files(pattern="*"):
+    return sorted(Path(PchFolder.of_user(settings.load()).folder).glob(pattern))
 
 
 @pytest.mark.short
 def test_a_later_run_uses_one_until_its_files_change(project, build):
-    assert [build(), build()] == [(A, False), (A, True)] and len(pch_folder("*.passed")) == 1
+    assert [build(), build()] == [(A, False), (A, True)] and len(pch_files("*.passed")) == 1
     project.write({"inc/v.h": IS_A})  # only its time changes
     assert build() == (A, True)
     project.write({"inc/v.h": IS_B})
@@ -68,13 +68,13 @@ def test_an_installed_packages_headers_are_checked_too(project, tmp_path, monkey
         assert (
             value_in(project.build(source, include=[folder], cupy_defaults=False).binary) == value
         )
-        assert len(pch_folder("*.pch")) == 1
+        assert len(pch_files("*.pch")) == 1
 
 
 @pytest.mark.parametrize("damage", ["a bit", "the trace", "cut short", "empty"])
 def test_a_damaged_one_is_made_again(build, damage):
     build()
-    (path,) = pch_folder("*.pch")
+    (path,) = pch_files("*.pch")
     data = bytearray(path.read_bytes())
     data[-20 if damage == "the trace" else random.Random(1).randrange(len(data) // 2)] ^= 1
     path.write_bytes({"cut short": data[: len(data) // 2], "empty": b""}.get(damage, data))
@@ -84,7 +84,7 @@ def test_a_damaged_one_is_made_again(build, damage):
 @pytest.mark.parametrize("what", ["folder", "file", "owner", "link"])
 def test_none_is_used_that_someone_else_could_have_written(build, what):
     build()
-    (path,) = pch_folder("*.pch")
+    (path,) = pch_files("*.pch")
     if what == "owner" and os.geteuid():
         pytest.skip("only root can give a file away")
     if what == "owner":
@@ -95,20 +95,20 @@ def test_none_is_used_that_someone_else_could_have_written(build, what):
         (path if what == "file" else path.parent).chmod(0o777)
     opened = path.stat().st_atime_ns
     assert build()[0] == A
-    assert not pch_folder("*.passed") and (
+    assert not pch_files("*.passed") and (
         what in ("file", "owner") or path.stat().st_atime_ns == opened
     )
 
 
 def test_an_nvrtc_that_fails_the_self_check_keeps_none(build):
     build()
-    (probe,), (header,) = pch_folder("*.probe"), pch_folder("*.pch")
+    (probe,), (header,) = pch_files("*.probe"), pch_files("*.pch")
     with open(probe, "r+b") as file:
         file.seek(probe.stat().st_size // 8)
         file.write(b"\xff" * (probe.stat().st_size // 2))
-    assert build()[0] == A and len(pch_folder("*.failed")) == 1
+    assert build()[0] == A and len(pch_files("*.failed")) == 1
     header.unlink()
-    assert build() == (A, False) and not pch_folder("*.pch")
+    assert build() == (A, False) and not pch_files("*.pch")
 
 
 def test_a_failed_write_is_not_held_against_a_header(project, build):
@@ -116,7 +116,7 @@ def test_a_failed_write_is_not_held_against_a_header(project, build):
         resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20,) * 2)
 
     assert [build(), build()] == [(A, False), (A, True)]
-    pch_folder("*.pch")[0].unlink()
+    pch_files("*.pch")[0].unlink()
     project.write({"k.cu": Path("k.cu").read_text() + "// more"})
     flags = ["--arch=90", "-Ifirst", "-Iinc", "--no-cupy-defaults"]
     project.run("build", "k.cu", *flags, preexec_fn=limited)
@@ -150,21 +150,21 @@ def test_they_are_bounded_shown_and_pruned(project, monkeypatch):
         return project.json("stats")["header_cache"]
 
     project.write({HEADER: ""})
-    size = build(0)["size"] and pch_folder("*.pch")[0].stat().st_size
+    size = build(0)["size"] and pch_files("*.pch")[0].stat().st_size
     monkeypatch.setenv("KCACHE_HEADER_CACHE_SIZE", f"{size * 7 // 2}B")  # one is the probe's
     assert [build(n)["headers"] for n in (1, 2, 3)] == [2, 2, 2]
     assert "2 precompiled" in project.run("stats").stdout
     assert not list(project.store.rglob("*.pch"))
 
-    old = pch_folder("*.pch")[0]
+    old = pch_files("*.pch")[0]
     os.utime(old, (time.time() - 40 * 86400, time.time()))
     (old.parent / f"{'0' * 32}.new").touch()
     (old.parent / "mine.pch").touch()
-    assert project.json("prune")["headers"] == 0 and not pch_folder("*.new")
+    assert project.json("prune")["headers"] == 0 and not pch_files("*.new")
     assert project.json("prune", "--older-than=30d", "--dry-run")["headers"] == 1 and old.exists()
     assert project.json("prune", "--older-than=30d")["header_bytes"] > 0 and not old.exists()
     project.run("prune", "--all")
-    assert [path.name for path in pch_folder()] == ["CACHEDIR.TAG", "mine.pch"]
+    assert [path.name for path in pch_files()] == ["CACHEDIR.TAG", "mine.pch"]
 
 
 @pytest.mark.parametrize("limit", ["0", "1k"])
@@ -175,7 +175,7 @@ def test_a_batch_still_shares_one_that_cannot_be_kept(project, monkeypatch, limi
     with kcache.Cache() as cache:
         cache.build(*kernels, arch="90", jobs=1)
     assert all(entry["precompiled_header"] for entry in project.json("inspect", "k")["entries"])
-    assert sum(path.stat().st_size for path in pch_folder()) <= 1024
+    assert sum(path.stat().st_size for path in pch_files()) <= 1024
 
 
 def test_without_flock_a_header_that_is_being_written_is_spared(tmp_path, monkeypatch):

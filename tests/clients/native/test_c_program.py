@@ -4,10 +4,11 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
-from support import REPOSITORY, counts, nvrtc_library, unwrapped, wait_until
+from support import REPOSITORY, counts, finish, nvrtc_library, unwrapped, wait_until
 
 from kcache.clients import registry
 from kcache.tools import binaries
@@ -129,6 +130,21 @@ def test_threads_and_forks_under_the_sanitizer(project, sanitized):
     stats = project.json("stats")
     assert (stats["misses"], stats["hits"], stats["bypassed"]) == (10, 245, {})
     assert not project.run("run", "--", *sanitized, "ptx").stderr
+
+
+def test_the_tests_can_see_each_kind_of_background_process(project):
+    """Otherwise every check that none is left would pass on nothing."""
+    script = "import ctypes, sys; nvrtc, p = ctypes.CDLL(sys.argv[1]), ctypes.c_void_p();"
+    script += "nvrtc.nvrtcCreateProgram(ctypes.byref(p), b'', None, 0, None, None);"
+    script += "nvrtc.nvrtcCompileProgram(p, 0, None); print(flush=True); input()"
+    command = ("run", "--", sys.executable, "-c", script, nvrtc_library())
+    program = project.start(*command, stdin=subprocess.PIPE)
+    program.stdout.readline()
+    kinds = (project.proxies, project.services, project.hosts, project.workers)
+    assert [len(find()) for find in kinds] == [1, 1, 1, 1]
+    program.stdin.write("\n")
+    finish(program)
+    wait_until(lambda: not any(find() for find in kinds))
 
 
 def test_damaged_answers_under_the_sanitizer(project, sanitized):

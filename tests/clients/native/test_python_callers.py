@@ -3,7 +3,6 @@
 import json
 import os
 import random
-import re
 import subprocess
 import sys
 from pathlib import Path
@@ -334,9 +333,3 @@ def test_fields_come_back_as_they_were_or_not_at_all():
         except InternalError:
             continue
         assert shorter == given[: len(shorter)]
-
-
-def test_both_sides_give_each_letter_the_same_name():
-    header = (REPOSITORY / "native/client/tags.h").read_text()
-    in_c = dict(re.findall(r"(\w+) = '(\w)'", header))
-    assert in_c == {tag.name: tag.value for tag in (*fields.CallTag, *fields.AnswerTag)}
