@@ -18,13 +18,7 @@ from kcache.store.index import Index
 from kcache.tools.base import Call
 from kcache.tools.pch_folder import PchFolder
 from kcache.util import driver, filesystem, units
-from kcache.util.errors import (
-    INSTALL_HINT,
-    InternalError,
-    KcacheError,
-    NoCompilerError,
-    UsageError,
-)
+from kcache.util.errors import INSTALL_HINT, InternalError, KcacheError, NoCompilerError, UsageError
 
 OK, NOTE, FAULT = Health
 

@@ -17,11 +17,7 @@ from kcache.util.errors import DamagedError, KcacheError
 
 
 def rows(
-    stores: Stores,
-    pattern: str | None,
-    arch: Sequence[str],
-    order: str,
-    limit: int | None = None,
+    stores: Stores, pattern: str | None, arch: Sequence[str], order: str, limit: int | None = None
 ) -> Iterator[Row]:
     """Names ascend; in the other orders the latest or largest comes first."""
     wanted = [target for word in targets.parse(arch) for target in resolved(word)]

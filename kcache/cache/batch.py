@@ -8,12 +8,12 @@ from typing import Any
 
 from kcache import tools
 from kcache.cache import schedule
-from kcache.cache.lookup import Answer, Stores
+from kcache.cache.lookup import Stores
 from kcache.cache.resolver import Resolver
 from kcache.inputs.sources import Item
 from kcache.ipc.client import ServiceClient
 from kcache.ipc.connection import Cancel
-from kcache.ipc.messages import Cluster, Priority
+from kcache.ipc.messages import Answer, Cluster, Priority
 from kcache.model.entry import Entry
 from kcache.model.reasons import Miss, Origin, Reason, Status, Verdict
 from kcache.model.request import Compiler, Job

@@ -1,33 +1,20 @@
 """The store and its layers, and the freshness check that every entry passes."""
 
-import logging
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from typing import NamedTuple
 
 from kcache import tools
+from kcache.ipc.messages import Answer
 from kcache.model.entry import Entry
-from kcache.model.reasons import Miss, Origin
+from kcache.model.reasons import Origin
 from kcache.model.request import Job
 from kcache.store.files import Address, Store
 from kcache.store.usage import UsageLog
 from kcache.tools.includes.checker import Checker
 from kcache.tools.includes.replay import Freshness
 from kcache.util.errors import DamagedError
-from kcache.util.logs import Warnings
-
-log = logging.getLogger("kcache")
-
-
-class Answer(NamedTuple):
-    """An entry for a job, and how it was come by."""
-
-    entry: Entry
-    origin: Origin
-    freshness: Freshness | None = None  # None if it is out of date already
-    miss: Miss | None = None  # why it was compiled
-    unstored: str | None = None  # why it is in no store
+from kcache.util.logs import Warnings, log
 
 
 class Stores:

@@ -8,8 +8,9 @@ import shlex
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from kcache.cache.lookup import Answer, Stores
+from kcache.cache.lookup import Stores
 from kcache.ipc import run_state
+from kcache.ipc.messages import Answer
 from kcache.model import targets
 from kcache.model.client import Registry
 from kcache.model.reasons import Bypass, Miss, Reason, Verdict

@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from contextlib import suppress
 
-from kcache.cache.lookup import Answer, Stores
+from kcache.cache.lookup import Stores
 from kcache.cache.reporter import Reporter
 from kcache.inputs import source_versions
-from kcache.ipc.client import Reply, ServiceClient
+from kcache.ipc.client import ServiceClient
 from kcache.ipc.connection import Cancel
-from kcache.ipc.messages import CompileOptions, Goal, Priority, SpeculationContext
+from kcache.ipc.messages import Answer, CompileOptions, Goal, Priority, SpeculationContext
 from kcache.model.entry import Entry
 from kcache.model.reasons import Origin, Verdict
 from kcache.model.request import Job
@@ -100,10 +100,10 @@ class Resolver:
         options = options._replace(goal=Goal.REBUILD, precompile=Precompile.NEVER)
         return self._checked(job, self._service.build(job, options, cancel), by_a_program)
 
-    def _checked(self, job: Job, reply: Reply, by_a_program: bool) -> Answer:
+    def _checked(self, job: Job, reply: Answer, by_a_program: bool) -> Answer:
         """Check the service's entry against the headers here, and count its use if it is fresh."""
         freshness = self._stores.match(reply.entry, job)
-        answer = Answer(reply.entry, reply.origin, freshness, reply.miss, reply.unstored)
+        answer = reply._replace(freshness=freshness)
         return self._reporter.used(job, answer, by_a_program) if freshness else answer
 
     def _resolve_miss(self, job: Job, cancel: Cancel | None, session: str) -> Answer:

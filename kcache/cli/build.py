@@ -28,9 +28,7 @@ def command(
     backend: Annotated[
         str,
         Option(
-            metavar="NAME",
-            help="nvrtc or nvcc.",
-            autocompletion=shared.complete_from(*BACKENDS),
+            metavar="NAME", help="nvrtc or nvcc.", autocompletion=shared.complete_from(*BACKENDS)
         ),
     ] = BACKENDS[0],
     name_expression: Annotated[
@@ -46,12 +44,10 @@ def command(
         ),
     ] = None,
     no_cupy_defaults: Annotated[
-        bool,
-        Option("--no-cupy-defaults", help="Add none of RawModule's options and headers."),
+        bool, Option("--no-cupy-defaults", help="Add none of RawModule's options and headers.")
     ] = False,
     destination: Annotated[
-        str | None,
-        Option("-o", "--output", metavar="FILE", help="Also write the binary here."),
+        str | None, Option("-o", "--output", metavar="FILE", help="Also write the binary here.")
     ] = None,
     jobs: shared.Jobs = None,
     timeout: shared.Timeout = None,

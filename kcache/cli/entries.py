@@ -85,7 +85,7 @@ def print_one(output: Output, inspection: Inspection) -> None:
         "  built", f"{_when(built.time)} on {built.host}, in {units.format_duration(built.seconds)}"
     )
     output.field("  used", f"{units.count(row.hits, 'hit')}, last {_when(row.last_used)}")
-    stored = "the compiler's refusal" if entry.failed else entry.emit
+    stored = "a compile error" if entry.failed else entry.emit
     output.field("  stored", f"{stored}, {units.format_size(row.size)}, in {row.store}")
     output.field("  compiler", entry.compiler)
     output.field("  options", " ".join(request.options) or "none")

@@ -131,7 +131,7 @@ def _show_recording(
         for kernel in group:
             outcome = kernel.outcome
             why = f": {outcome.cause or outcome.reason}" if outcome.reason else ""
-            why += " (the compiler's refusal)" * outcome.refused
+            why += " (cached compile error)" if outcome.refused else ""
             line = f"  {kernel.state:<7} {outcome.key or '':<12.12} {outcome.arch:<6}"
             output.line(
                 f"{line} {one_line(outcome.name)}{tool_tag(outcome.tool)}{why}", kernel.state

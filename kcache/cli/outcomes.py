@@ -3,6 +3,7 @@
 import time
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import fields
 
 from kcache.cache.batch import Outcome, Progress
 from kcache.cli.output import Output, one_line, tool_tag
@@ -10,22 +11,9 @@ from kcache.model.reasons import Origin, Reason, Status
 from kcache.tools import binaries
 from kcache.util import units
 
-_JSON_FIELDS = (
-    "name",
-    "key",
-    "arch",
-    "status",
-    "reason",
-    "error",
-    "origin",
-    "stored",
-    "seconds",
-    "defines",
-    "log",
-    "cause",
-    "refused",
-    "tool",
-)
+_JSON_FIELDS = [
+    field.name for field in fields(Outcome) if field.name not in ("binary", "generated")
+]
 
 
 def shown(
@@ -95,7 +83,7 @@ def _label(outcome: Outcome) -> str:
 def _line(outcome: Outcome) -> str:
     why = f": {outcome.reason}" if outcome.reason and outcome.status is not Status.FAILED else ""
     why += f" ({outcome.cause})" if outcome.cause and why == f": {Reason.NEW}" else ""
-    why += " (the compiler's refusal)" if outcome.refused and outcome.stored else ""
+    why += " (cached compile error)" if outcome.refused and outcome.stored else ""
     return (
         f"{outcome.status:<7} {outcome.key or '':<12.12} {outcome.arch:<6} {_label(outcome)}{why}"
     )

@@ -16,9 +16,7 @@ _COMMON_TARGETS = (70, 75, 80, 86, 87, 89, 90, "90a", 100, 103, 110, 120, 121)
 
 
 def assemble(directory: str | None) -> "Components":
-    from kcache.clients.components import (
-        Components,
-    )  # not at the top, since `run` can do without it
+    from kcache.clients.components import Components  # only now, since `run` does without it
 
     return Components(settings.load(dir=directory))
 
@@ -80,8 +78,7 @@ Arch = Annotated[
     ),
 ]
 Include = Annotated[
-    list[str] | None,
-    Option("-I", "--include", metavar="DIR", help="Search here for headers."),
+    list[str] | None, Option("-I", "--include", metavar="DIR", help="Search here for headers.")
 ]
 Define = Annotated[
     list[str] | None, Option("-D", "--define", metavar="NAME[=VALUE]", help="Define a macro.")
@@ -104,6 +101,5 @@ Timeout = Annotated[
     Option("--timeout", metavar="TIME", help="The limit for one compile. Default: 10min."),
 ]
 Pattern = Annotated[
-    str | None,
-    Argument(metavar="PATTERN", hidden=True, autocompletion=complete_name),
+    str | None, Argument(metavar="PATTERN", hidden=True, autocompletion=complete_name)
 ]

@@ -36,9 +36,7 @@ def command(
             listed = ", ".join(f"{kind}: {count:,}" for kind, count in counts.items())
             output.field("" if number else "clients", f"{client} ({listed})")
     if found.guesses_built:
-        output.field(
-            "guesses", f"{found.guesses_used:,} used of {found.guesses_built:,} built ahead"
-        )
+        output.field("ahead", f"{found.guesses_used:,} used of {found.guesses_built:,} built ahead")
     output.field("saved", f"{units.format_duration(found.seconds_saved)} of compiling")
     pch_folder = PchFolder.of_user(settings)
     usage = pch_folder.usage()

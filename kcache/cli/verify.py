@@ -17,15 +17,13 @@ _PROBLEM_FIELDS = ("key", "name", "problem", "repaired")
 
 def command(
     repair: Annotated[
-        bool,
-        Option("--repair", help="Remove damaged entries, and mend the index."),
+        bool, Option("--repair", help="Remove damaged entries, and mend the index.")
     ] = False,
     rebuild: Annotated[
         bool, Option("--rebuild", help="Compile each entry again, and compare the code.")
     ] = False,
     load: Annotated[
-        bool,
-        Option("--load", help="Load each entry that fits a GPU here, and find its kernels."),
+        bool, Option("--load", help="Load each entry that fits a GPU here, and find its kernels.")
     ] = False,
     cache_dir: shared.CacheDir = None,
     as_json: shared.Json = False,

@@ -12,8 +12,7 @@ from kcache.util.errors import UsageError
 
 def command(
     sources: Annotated[
-        list[str] | None,
-        Argument(metavar="MANIFEST | RECORDING | PATTERN", hidden=True),
+        list[str] | None, Argument(metavar="MANIFEST | RECORDING | PATTERN", hidden=True)
     ] = None,
     arch: shared.Arch = None,
     include: shared.Include = None,

@@ -1,6 +1,5 @@
 """Fall back to the program's own compiler whenever kcache can't answer a call."""
 
-import logging
 from collections.abc import Callable
 from functools import partial
 from typing import TypeVar
@@ -9,8 +8,7 @@ from kcache.clients.components import Components
 from kcache.model.reasons import Bypass, BypassReason
 from kcache.util import signals
 from kcache.util.errors import Cancelled, FrozenMissError, KcacheError, SourceError, UsageError
-
-log = logging.getLogger("kcache")
+from kcache.util.logs import log
 
 T = TypeVar("T")
 

@@ -1,6 +1,5 @@
 """A kernel as its user describes it, and the job that it means for one target."""
 
-import logging
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -15,9 +14,7 @@ from kcache.tools import BACKENDS
 from kcache.tools.base import Call
 from kcache.util import text
 from kcache.util.errors import UsageError, suggestion
-
-log = logging.getLogger("kcache")
-
+from kcache.util.logs import log
 
 Define = str | int | float | bool | None
 PathLike = str | os.PathLike[str]

@@ -1,11 +1,11 @@
 """Typed calls to the compile service, from a program or a command."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
 from kcache.ipc import run_state
 from kcache.ipc.connection import Cancel, Connection, StuckError
 from kcache.ipc.messages import (
+    Answer,
     Cluster,
     CompileOptions,
     Goal,
@@ -28,15 +28,6 @@ from kcache.util.serialization import decode, encode
 _CLUSTER_PATIENCE_SECONDS = 60
 
 
-class Reply(NamedTuple):
-    """The entry that the service found or compiled for a job."""
-
-    entry: Entry
-    origin: Origin
-    miss: Miss | None  # why it was compiled, if it was
-    unstored: str | None  # why it could not be stored, if it could not
-
-
 class ServiceClient:
     """One process's calls to the service, which is started on demand. Safe under threads and forks.
 
@@ -57,14 +48,14 @@ class ServiceClient:
             pch_folder=pch_folder if pch_folder.folder and pch_folder.limit else None,
         )
 
-    def build(self, job: Job, options: CompileOptions, cancel: Cancel | None = None) -> Reply:
+    def build(self, job: Job, options: CompileOptions, cancel: Cancel | None = None) -> Answer:
         """Have the service find or compile the job's entry."""
         _require(job.compiler)
         reply = self._get(job, options, cancel)
         assert reply is not None  # only a fetch can come back empty
         return reply
 
-    def fetch(self, job: Job, cancel: Cancel | None = None) -> Reply | None:
+    def fetch(self, job: Job, cancel: Cancel | None = None) -> Answer | None:
         """Have the service look for the job in the remote. A failure is a warning and a miss."""
         if not self.options.remote:
             return None
@@ -89,7 +80,7 @@ class ServiceClient:
         options = self.options._replace(goal=Goal.COMPILE_ONLY, session=session)
         return self.build(job, options, cancel).entry
 
-    def _get(self, job: Job, options: CompileOptions, cancel: Cancel | None) -> Reply | None:
+    def _get(self, job: Job, options: CompileOptions, cancel: Cancel | None) -> Answer | None:
         """Send a job. After the remote has failed once, later jobs leave it out."""
         patience = 4 * options.remote_timeout if options.remote else 0
         head = {"job": encode(job), "options": encode(options)}
@@ -105,7 +96,7 @@ class ServiceClient:
             return None
         variables.check(entry := entryfile.decode(payload))
         miss = reply["miss"] and decode(Miss, reply["miss"])
-        return Reply(entry, Origin(reply["origin"]), miss, reply["unstored"])
+        return Answer(entry, Origin(reply["origin"]), miss=miss, unstored=reply["unstored"])
 
     def expect(self, speculation: SpeculationContext | None, target: str) -> None:
         """Have the service start on a program's recordings before the program requests a kernel."""

@@ -4,21 +4,12 @@ It keeps nothing open and runs no thread: each message has a socket of its own. 
 fork, or close every descriptor, and the service may end at any time and be started again.
 """
 
-import logging
 import math
 import os
 import posix
 import struct
 import time
-from _socket import (
-    AF_UNIX,
-    SHUT_RDWR,
-    SO_RCVTIMEO,
-    SO_SNDTIMEO,
-    SOCK_STREAM,
-    SOL_SOCKET,
-    socket,
-)
+from _socket import AF_UNIX, SHUT_RDWR, SO_RCVTIMEO, SO_SNDTIMEO, SOCK_STREAM, SOL_SOCKET, socket
 from contextlib import suppress
 
 from kcache.ipc import address, protocol, spawn
@@ -26,8 +17,7 @@ from kcache.ipc.messages import MessageType
 from kcache.ipc.protocol import Head
 from kcache.util import caller, processes
 from kcache.util.errors import Cancelled, InternalError, KcacheError
-
-log = logging.getLogger("kcache")
+from kcache.util.logs import log
 
 SILENCE_SECONDS = 30  # after which a service that sends no heartbeat is taken for stuck
 

@@ -5,9 +5,11 @@ from enum import IntEnum, StrEnum
 from typing import NamedTuple
 
 from kcache.model.client import Profile
-from kcache.model.reasons import Miss
+from kcache.model.entry import Entry
+from kcache.model.reasons import Miss, Origin
 from kcache.model.request import Compiler
 from kcache.tools.base import Precompile, RunOptions
+from kcache.tools.includes.replay import Freshness
 from kcache.tools.pch_folder import PchFolder
 
 
@@ -58,6 +60,16 @@ class SpeculationContext(NamedTuple):
     def profile(self, tool: str, library: str) -> Profile:
         fitting = (p for p in self.profiles if (p.compiler.tool, p.library) == (tool, library))
         return next(fitting, Profile("", Compiler.absent(tool, "the program has not used it")))
+
+
+class Answer(NamedTuple):
+    """An entry for a job, and how it was come by."""
+
+    entry: Entry
+    origin: Origin
+    freshness: Freshness | None = None  # None if it is out of date already
+    miss: Miss | None = None  # why it was compiled
+    unstored: str | None = None  # why it is in no store
 
 
 class CompileOptions(NamedTuple):

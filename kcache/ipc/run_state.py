@@ -5,10 +5,9 @@ Every start of a program passes through here, so this imports next to nothing.
 
 import os
 import time
+from collections.abc import Mapping
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Mapping
+from kcache.util import filesystem
 
 LAUNCHER = "KCACHE_RUN_LAUNCHER"  # the process that started `kcache run`, and perhaps more ranks
 RECORDING = "KCACHE_RUN_RECORDING"
@@ -43,7 +42,7 @@ def _is_ours(path: str) -> bool:
     return "/kcache/lib/" in path and path.endswith("/hook.so")
 
 
-def _preloaded(environment: "Mapping[str, str]") -> list[str]:
+def _preloaded(environment: Mapping[str, str]) -> list[str]:
     return environment.get("LD_PRELOAD", "").replace(":", " ").split()
 
 
@@ -52,7 +51,7 @@ def hook_library() -> str:
     return os.environ.get(HOOK, "") if os.path.exists(os.environ.get(HOOK, "")) else ""
 
 
-def without_the_library(environment: "Mapping[str, str]") -> dict[str, str]:
+def without_the_library(environment: Mapping[str, str]) -> dict[str, str]:
     rest = {name: value for name, value in environment.items() if name not in (PROXY, HOOK)}
     if any(map(_is_ours, paths := _preloaded(rest))):
         del rest["LD_PRELOAD"]
@@ -79,8 +78,6 @@ class RunFlags:
     """The other end of `leave_mark`. Being in memory, it leaves nothing behind after a kill."""
 
     def __init__(self) -> None:
-        from kcache.util import filesystem
-
         name = f"kcache-{os.urandom(8).hex()}"
         self._fd = filesystem.memory_file(name)
         self.address = f"/proc/{os.getpid()}/fd/{self._fd} {name}"

@@ -17,6 +17,7 @@ from kcache.ipc.messages import MessageType
 from kcache.ipc.protocol import Head
 from kcache.util import processes
 from kcache.util.errors import Cancelled
+from kcache.util.logs import log
 
 IDLE_SECONDS = 45  # after which a worker ends, and so does a service with no work
 TICK_SECONDS = 0.05  # how often every wait looks up from what it is waiting for
@@ -86,9 +87,8 @@ class Server:
         self._threads = 0
         self._accepted: queue.SimpleQueue[socket] = queue.SimpleQueue()
         self._last_work = time.monotonic()
-        logger = logging.getLogger("kcache")
-        logger.addHandler(_ToPeer())
-        logger.setLevel(logging.INFO)
+        log.addHandler(_ToPeer())
+        log.setLevel(logging.INFO)
 
     def serve(self) -> None:
         threading.Thread(target=self._clean_up, daemon=True).start()

@@ -1,6 +1,5 @@
 """Workers on a Dask cluster. Entries come back to the service, which checks and stores them."""
 
-import logging
 import threading
 import time
 from collections.abc import Callable
@@ -14,15 +13,8 @@ from kcache.model.request import Compiler, Job
 from kcache.service.pool import Check, Pool
 from kcache.service.slots import Slots
 from kcache.tools.base import Precompile
-from kcache.util.errors import (
-    CompileError,
-    InternalError,
-    KcacheError,
-    NoCompilerError,
-    UsageError,
-)
-
-log = logging.getLogger("kcache")
+from kcache.util.errors import CompileError, InternalError, KcacheError, NoCompilerError, UsageError
+from kcache.util.logs import log
 
 CONNECT_SECONDS = 10
 

@@ -1,7 +1,6 @@
 """The engine's other half, which runs in the service: fetch, or else lock, compile and publish."""
 
 import itertools
-import logging
 import math
 import threading
 import time
@@ -13,8 +12,8 @@ from contextvars import copy_context
 from typing import TYPE_CHECKING
 
 from kcache.cache.explain import comparison
-from kcache.cache.lookup import Answer, Stores
-from kcache.ipc.messages import Cluster, CompileOptions, Goal, MessageType, Priority
+from kcache.cache.lookup import Stores
+from kcache.ipc.messages import Answer, Cluster, CompileOptions, Goal, MessageType, Priority
 from kcache.ipc.protocol import Head
 from kcache.ipc.server import TICK_SECONDS, Peer, Server
 from kcache.model.client import FindProfile
@@ -28,12 +27,12 @@ from kcache.service.workers import Workers
 from kcache.store import speculative
 from kcache.util.caller import CallerContext, current
 from kcache.util.locks import Hold
+from kcache.util.logs import log
 from kcache.util.serialization import decode, encode
 
 if TYPE_CHECKING:
     from kcache.store.remote import Remote
 
-log = logging.getLogger("kcache")
 
 _LOCK_GRACE_SECONDS = 5  # beyond the time limit of a compile, for its holder to publish
 # Ranks that get a kernel at the same moment all go to the GPU at once, and spin while they wait for

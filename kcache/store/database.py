@@ -38,7 +38,7 @@ MIGRATIONS = [
         """CREATE TRIGGER removed AFTER DELETE ON entries BEGIN
             UPDATE totals SET entries = entries - 1, size = size - old.size WHERE arch = old.arch;
         END""",
-    ],
+    ]
 ]
 
 

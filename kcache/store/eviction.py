@@ -1,6 +1,5 @@
 """Keep a store small, beside running jobs and other prunes."""
 
-import logging
 import os
 import re
 from collections.abc import Callable, Iterable
@@ -11,8 +10,7 @@ from kcache.store import pins, speculative
 from kcache.store.files import DIGEST, SHARDS, Address, Store
 from kcache.store.index import Filter, Index, Row
 from kcache.util import locks
-
-log = logging.getLogger("kcache")
+from kcache.util.logs import log
 
 _LOCK = re.compile(r"[0-9a-f]{64}|pins")
 

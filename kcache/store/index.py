@@ -1,7 +1,6 @@
 """Questions about a whole store. They are answered whatever state its SQLite file is in."""
 
 import json
-import logging
 import os
 import shutil
 import sqlite3
@@ -15,8 +14,7 @@ from kcache.model.request import IncludeContext
 from kcache.store import database, usage
 from kcache.store.files import DIGEST, SHARDS, Address, Store
 from kcache.util.errors import DamagedError, KcacheError
-
-log = logging.getLogger("kcache")
+from kcache.util.logs import log
 
 PAGE = 1000
 ORDERS = {"used": "last_used", "size": "size", "name": "name", "built": "built"}

@@ -1,6 +1,5 @@
 """Entries in an object store, as `PREFIX/v1/REQUEST/KEY`."""
 
-import logging
 import os
 import re
 import threading
@@ -15,11 +14,11 @@ from kcache.model import entryfile
 from kcache.model.entry import Entry
 from kcache.store.files import BUCKET, DIGEST, SHARDS, Address, Store
 from kcache.util.errors import DamagedError, KcacheError
+from kcache.util.logs import log
 
 if TYPE_CHECKING:
     from obstore.store import ObjectStore
 
-log = logging.getLogger("kcache")
 
 _UPLOADS_AT_ONCE = 16
 _PUSH_PATIENCE = 6  # an upload may take so many times as long as a fetch

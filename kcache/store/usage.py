@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import atexit
 import json
-import logging
 import os
 import re
 import threading
@@ -25,11 +24,11 @@ from kcache.model.request import DEFAULT_CLIENT, IncludeContext, content_digest
 from kcache.store.files import Address, Store
 from kcache.util import caller
 from kcache.util.errors import Cause, KcacheError
+from kcache.util.logs import log
 
 if TYPE_CHECKING:  # a hit does not import SQLite
     import sqlite3
 
-log = logging.getLogger("kcache")
 
 HITS = "hits"
 SECONDS_SAVED = "seconds saved"

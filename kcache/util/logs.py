@@ -1,4 +1,4 @@
-"""kcache's warnings and traces go through the `kcache` logger."""
+"""kcache's warnings and traces go through the `kcache` log."""
 
 import logging
 import sys
@@ -7,6 +7,8 @@ from contextvars import ContextVar
 
 from kcache.util.errors import KcacheError
 from kcache.util.text import printable
+
+log = logging.getLogger("kcache")
 
 
 def line(record: logging.LogRecord) -> str:
@@ -17,7 +19,7 @@ class _UnlessConfigured(logging.Handler):
     """Prints to stderr, but leaves that to a program that has set up logging of its own."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        if not logging.getLogger().handlers and len(logging.getLogger("kcache").handlers) == 1:
+        if not logging.getLogger().handlers and len(log.handlers) == 1:
             with suppress(OSError, ValueError, AttributeError):  # stderr is full, closed or absent
                 sys.stderr.write(line(record))
 
@@ -34,12 +36,11 @@ def _filter(record: logging.LogRecord) -> bool:
 
 
 def set_up(level: str | None) -> None:
-    logger = logging.getLogger("kcache")
-    logger.addFilter(_filter)
-    if not logger.handlers:
-        logger.addHandler(_UnlessConfigured())
+    log.addFilter(_filter)
+    if not log.handlers:
+        log.addHandler(_UnlessConfigured())
     if level:
-        logger.setLevel(level.upper())
+        log.setLevel(level.upper())
 
 
 class Warnings:
@@ -51,7 +52,7 @@ class Warnings:
     def once(self, message: str, topic: str = "") -> None:
         if (topic or message) not in self._topics:
             self._topics.add(topic or message)
-            logging.getLogger("kcache").warning("%s", message)
+            log.warning("%s", message)
 
 
 class DeploymentWarnings:
@@ -63,7 +64,7 @@ class DeploymentWarnings:
 
     def warn(self, message: str) -> None:
         self.messages.append(message)
-        logging.getLogger("kcache").warning("%s", message)
+        log.warning("%s", message)
 
     def raise_if_strict(self) -> None:
         if self._is_strict and self.messages:

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from kcache.util import logs
+from kcache.util.logs import log
 
 T = TypeVar("T")
 
@@ -43,7 +44,7 @@ def shielded(work: Callable[[], T]) -> T:
         if os.getpid() != pid:  # a handler has forked, and the thread did not come along
             return work()
     for record in records:
-        logging.getLogger("kcache").handle(record)
+        log.handle(record)
     if errors:
         raise errors.pop()
     return results[0]

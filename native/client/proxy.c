@@ -1,5 +1,5 @@
 // Nothing stays open between two calls, so the program may fork or close every descriptor.
-// docs/service.md has the protocol.
+// docs/formats.md has the protocol.
 
 #define _GNU_SOURCE
 #include "proxy.h"

@@ -1,7 +1,6 @@
 """The calls that CuPy makes to its compilers and its linker, as jobs."""
 
 import hashlib
-import logging
 import os
 import re
 from collections.abc import Mapping
@@ -18,6 +17,7 @@ from kcache.model.request import NO_FOLDER, UNNAMED, IncludeContext, Job, Part
 from kcache.tools.base import Call
 from kcache.util import text
 from kcache.util.errors import Cause, Uncacheable
+from kcache.util.logs import log
 
 
 class NvccCall(NamedTuple):
@@ -112,5 +112,5 @@ def _saved_source(source: str) -> str:
             with filesystem.replacing(path) as file:
                 file.write(content)
     except OSError as error:
-        logging.getLogger("kcache").warning("can't save %s: %s", path, error.strerror)
+        log.warning("can't save %s: %s", path, error.strerror)
     return "" if re.search(r'["\\\n]', path) else path  # a #line can't hold these

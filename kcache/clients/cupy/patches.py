@@ -7,7 +7,6 @@ CuPy's disk cache, and takes over its calls to NVRTC, nvcc and the linker.
 import functools
 import importlib
 import inspect
-import logging
 import os
 import sys
 import threading
@@ -24,6 +23,7 @@ from kcache.ipc import run_state
 from kcache.model.reasons import Bypass, BypassReason
 from kcache.model.request import UNNAMED
 from kcache.util.errors import Cause, KcacheError, LoadError, SourceError
+from kcache.util.logs import log
 
 
 class _Route(threading.local):
@@ -121,7 +121,7 @@ def install(components: Components) -> None:
     problem = "kcache does not recognise this CuPy (it knows 13.6 to 14.3)"
     if components.settings.frozen:
         raise KcacheError(f"{problem}, so it can't keep it from compiling")
-    logging.getLogger("kcache").warning("%s; CuPy will compile and cache by itself", problem)
+    log.warning("%s; CuPy will compile and cache by itself", problem)
     bypass = Bypass(BypassReason.UNKNOWN_RELEASE)
     count_unrecognised(functools.partial(components.reporter.bypassed, CupyClient.name, bypass))
 

@@ -12,7 +12,7 @@ from kcache.util.errors import CannotCheck, LoadError
 
 def load(entry: Entry, gpus: list[driver.Gpu]) -> None:
     if entry.failed:
-        raise CannotCheck("it is a refusal")
+        raise CannotCheck("it is a cached compile error")
     if not gpus:
         raise CannotCheck("there is no GPU here")
     if tools.named(entry.tool).needs_linking(entry.inputs.request):

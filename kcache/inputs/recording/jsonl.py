@@ -9,7 +9,6 @@
 
 import io
 import json
-import logging
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -19,8 +18,7 @@ from kcache.inputs.recording import portable, schema
 from kcache.inputs.recording.schema import HEADER, NOTES, OF_A_MISS, VERSION, Record, without
 from kcache.util import filesystem, lockfile, text
 from kcache.util.errors import KcacheError, UsageError
-
-log = logging.getLogger("kcache")
+from kcache.util.logs import log
 
 _MAX_BYTES = 1 << 30
 

@@ -142,11 +142,7 @@ class NvccRunner:
         searched = (folder for folder in job.context.search if not folder.startswith(NO_FOLDER))
         common = [f"-gencode=arch=compute_{number},code=sm_{number}"]
         common += options.as_arguments(o for o in request.options if o != options.SEPARATE)
-        compiling = [
-            *common,
-            *(f"-I{folder}" for folder in (sentinel, *searched)),
-            ptxas.VERBOSE,
-        ]
+        compiling = [*common, *(f"-I{folder}" for folder in (sentinel, *searched)), ptxas.VERBOSE]
         if options.SEPARATE in request.options:
             yield [*compiling, options.SEPARATE, SOURCE_NAME, "-o", "kernel.o"]
             yield [*common, "--cubin", "--device-link", "kernel.o", "-o", "out"]

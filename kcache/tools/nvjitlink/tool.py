@@ -31,11 +31,7 @@ class LinkTool(Tool):
         "CUDA_VISIBLE_DEVICES": "",
         **KEEP_MEMORY_MAPPED,
     }
-    followed_variables = (
-        "NV_NVVM_VERSION",
-        "LIBNVVM_NVVM_VERSION",
-        "NVVM_IR_VER_CHK",
-    )
+    followed_variables = ("NV_NVVM_VERSION", "LIBNVVM_NVVM_VERSION", "NVVM_IR_VER_CHK")
 
     def identify(self, path: str) -> Compiler:
         return Compiler(NAME, path, library_identity.of(path, "nvJitLink"))

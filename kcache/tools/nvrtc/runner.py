@@ -17,11 +17,7 @@ from kcache.tools.nvrtc.self_test import tracking_works
 from kcache.tools.nvrtc.session import CompileResult, TracedNvrtc
 from kcache.tools.observed_library import ObservedLibrary
 from kcache.tools.source_paths import line_directive
-from kcache.util.errors import (
-    InternalError,
-    NoCompilerError,
-    UnknownTargetError,
-)
+from kcache.util.errors import InternalError, NoCompilerError, UnknownTargetError
 
 # What NVRTC says of a suffix that the GPU does not have, as in sm_80a.
 _REFUSED_TARGET = re.compile("invalid value for --gpu-architecture|with --nv_arch flag")
