@@ -1,1 +1,1 @@
-"""Looking after a store: what `list`, `inspect`, `prune`, `verify` and `doctor` decide."""
+"""The logic of the commands that query and maintain a store. `cli/` prints the results."""

@@ -1,4 +1,4 @@
-"""The cache that a client keeps by itself, which grows without bound."""
+"""Measure and prune a client's own kernel cache, such as CuPy's, which grows without bound."""
 
 import os
 import re
@@ -15,7 +15,7 @@ from kcache.util.errors import UsageError
 
 
 class CachedFile(NamedTuple):
-    """One of the client's files. It keeps no record of use, so the file's own times stand in."""
+    """A file in the client's cache. Uses are not recorded, so `last_used` is its atime or mtime."""
 
     last_used: float
     size: int
@@ -23,7 +23,7 @@ class CachedFile(NamedTuple):
 
 
 def files(cache: OwnCache) -> list[CachedFile]:
-    """Only regular files that are named as the client names them, least recently used first."""
+    """Return the regular files that have the client's kind of name, least recently used first."""
     found = []
     with suppress(FileNotFoundError, NotADirectoryError), os.scandir(cache.folder) as listing:
         for child in listing:
@@ -36,7 +36,7 @@ def files(cache: OwnCache) -> list[CachedFile]:
 
 
 def totals(cache: OwnCache) -> tuple[int, int]:
-    """Files and bytes. A folder that can't be read has none."""
+    """Return the number of files and their size in bytes, or zeros if the folder can't be read."""
     with suppress(OSError):
         found = files(cache)
         return len(found), sum(file.size for file in found)
@@ -50,6 +50,7 @@ def prune(
     dry_run: bool,
     report: Callable[[CachedFile], None],
 ) -> Pruned:
+    """Remove the files that `criteria` select, and call `report` with each of them."""
     if criteria.stale or criteria.unpin:
         raise UsageError("--stale and --unpin are about the store, so not for --cupy-cache")
     found, size = files(cache), criteria.size_limit(settings.max_size)

@@ -1,4 +1,4 @@
-"""What `doctor` checks: the store, sharing, the compiler, the client and the GPUs."""
+"""The checks of `kcache doctor`: the store, layers, remote, compilers, clients and GPUs."""
 
 import os
 import re
@@ -134,7 +134,10 @@ def _compilers(stores: Stores, service: ServiceClient, clients: Registry) -> Ite
 
 
 def _compiler(service: ServiceClient, compiler: Compiler, title: str) -> Iterator[Finding]:
-    """A program may well do without any but NVRTC, so their troubles are only notes."""
+    """Load one compiler in the service, and report its features.
+
+    Only a problem with NVRTC is a fault, since a program may well not need the other tools.
+    """
     trouble = FAULT if compiler.tool == DEFAULT_TOOL else NOTE
     try:
         tools.named(compiler.tool).job(Call(compiler, "doctor", "", (), "sm_90", "cubin"))
@@ -147,7 +150,8 @@ def _compiler(service: ServiceClient, compiler: Compiler, title: str) -> Iterato
         facts.append(f"sm_{numbers[0]} to sm_{numbers[-1]}")
     if compiler.tool == DEFAULT_TOOL:
         facts += ["no " * (not features.has_pch) + "precompiled headers", f"{slots} at once"]
-    place = re.sub(r"^([A-Z_]+=\S* |'[A-Z_]+=[^']*' )*", "", compiler.path)  # less its variables
+    # Drop any NAME=value assignments in front of the path.
+    place = re.sub(r"^([A-Z_]+=\S* |'[A-Z_]+=[^']*' )*", "", compiler.path)
     yield Finding(title, OK, f"{', '.join(facts)}: {place}")
     if not features.tracks_includes:
         detail = f"can't follow this {title}'s includes, so nothing that it compiles is stored"

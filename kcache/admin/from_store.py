@@ -1,4 +1,4 @@
-"""For `warm --from-store`: the store's own requests, as recipes for other targets and compilers."""
+"""For `warm --from-store`: turn entries into kernel specs for other targets and compilers."""
 
 import os
 import time
@@ -27,7 +27,10 @@ def specs(
     used_within: float | str | None,
     deployment: DeploymentWarnings,
 ) -> list[KernelSpec]:
-    """Each is for the place where its entry was last used."""
+    """Return a spec for each matching entry, with the include context of the entry's last use.
+
+    Entries that can't be built again here are left out, with a deployment warning.
+    """
     where = matching(pattern)
     if used_within is not None:
         age = units.parse_duration(used_within) if isinstance(used_within, str) else used_within
@@ -36,7 +39,8 @@ def specs(
     for row in queries.select(stores, where, "used", None):
         try:
             entry = stores.by_root[row.store].read(row.address)
-            if entry and entry.emit != targets.ADDED:  # a link's steps come with the link
+            # Skip the entries of a link's add-input steps, which are built along with the link.
+            if entry and entry.emit != targets.ADDED:
                 found.append(_spec(entry, row.context or entry.built.context, stores, find_profile))
         except _Skipped as reason:
             skipped[str(reason)] += 1
@@ -50,7 +54,7 @@ def specs(
 
 
 class _Skipped(Exception):
-    """An entry can't be built again here."""
+    """An entry can't be built again here. The message says why."""
 
 
 def _spec(
@@ -78,7 +82,7 @@ def _spec(
         request.name_expressions,
         dict(request.headers),
         None if request.emit == "cubin" else request.emit,
-        default_options=False,  # they are among the rest
+        default_options=False,  # the request's options already include the defaults
         default_folders=False,
         own_target=targets.own(request.arch),
         tool=entry.tool,
@@ -90,7 +94,10 @@ def _spec(
 
 
 def _invisible_path(entry: Entry, context: IncludeContext) -> str:
-    """A folder of the user's that is gone, along with a header that the entry has read."""
+    """Return a source or include folder of the user's that does not exist here, or "".
+
+    A missing folder counts only if a header that the entry read is missing too.
+    """
     folders = [*context.own_folders, *[os.path.dirname(context.file)] * bool(context.file)]
     gone = [folder for folder in folders if not os.path.isdir(folder)]
     were_read = [copy.path for copy in entry.inputs.copies.values()]

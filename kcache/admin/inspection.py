@@ -1,4 +1,4 @@
-"""Whether stored entries are still fresh, judged where each was last used."""
+"""Find stored entries, and judge whether each is still fresh where it was last used."""
 
 import os
 import re
@@ -34,15 +34,16 @@ class Inspection(NamedTuple):
     """One entry, and how it compares with today's inputs."""
 
     row: Row
-    entry: Entry | None  # None if it is damaged
+    entry: Entry | None  # None if the entry is damaged
     state: State
     changes: list[Change]
     note: str = ""  # why the state is unknown, or what was not checked
-    would_hit: bool = False  # even if it is stale, should its program still ask for it
+    # Whether the same request would still hit. A stale entry can, as after a package upgrade.
+    would_hit: bool = False
 
 
 class Inspector:
-    """Finds the entries that a word stands for, and judges them. It needs no compiler."""
+    """Finds entries by file, name or key, and judges their freshness without compiling."""
 
     def __init__(self, stores: Stores, clients: Registry) -> None:
         self._stores = stores
@@ -51,13 +52,13 @@ class Inspector:
         self._compiler = cache(partial(_compiler, clients))
 
     def inspect(self, subject: str, targets: Sequence[str] = ()) -> list[Inspection]:
-        """The entries that a source file, a name, the start of a key or a pattern stands for.
+        """Judge the entries that match a source file, a name, a key prefix or a pattern.
 
-        If any of them are for these targets, then only those.
+        Fresh entries come first. If any entry is for one of `targets`, the others are left out.
         """
         file = text.absolute(subject, os.getcwd())
         source = None
-        with suppress(UsageError):  # then it is no source, and may be a name or a key
+        with suppress(UsageError):  # not a source file, so perhaps a name or a key
             source = _source_in(file)
         naming = self._rows_that_name(file) if source is not None else []
         if rows := [
@@ -75,7 +76,10 @@ class Inspector:
         return sorted(found, key=lambda inspection: inspection.state is not State.FRESH)
 
     def _nearest_builds(self, rows: list[Row], file: str, source: str | None) -> list[Inspection]:
-        """The builds of today's text, or else the latest for each target and set of options."""
+        """Judge the builds of the file's current text.
+
+        If there are none, judge the last used build for each target and set of options.
+        """
         digest = source is not None and _digest(source)
         if current := [row for row in rows if row.source == digest]:
             return [self.judge(row, file, diffs=True) for row in current]
@@ -86,6 +90,7 @@ class Inspector:
         return list(latest.values())
 
     def _rows_of_file(self, file: str, source: str | None, may_match_by_name: bool) -> list[Row]:
+        """Return the rows that have this file's path or text, most recently used first."""
         paths = {file, os.path.normpath(file), os.path.realpath(file)}
         filters = [equal("file", path) for path in paths]
         if source is not None:
@@ -99,11 +104,12 @@ class Inspector:
         return sorted(rows.values(), key=lambda row: -row.last_used)
 
     def _rows_that_include(self, file: str) -> list[Row]:
-        """Return the rows of the kernels that are named after a header, and have read it."""
+        """Return the rows of the kernels that are named after this header and include it."""
         stem = os.path.splitext(os.path.basename(file))[0]
         return [row for row in self._rows(named(stem)) if self._includes(row, file)]
 
     def _includes(self, row: Row, file: str) -> bool:
+        """Return whether the entry read one of the user's headers with this file's base name."""
         with suppress(DamagedError, OSError):
             if entry := self._stores.by_root[row.store].read(row.address):
                 names = (os.path.basename(copy.path) for copy in entry.inputs.copies.values())
@@ -111,7 +117,7 @@ class Inspector:
         return False
 
     def _rows_that_name(self, file: str) -> list[Row]:
-        """Those of strings whose leading `#line` names the file."""
+        """Return the rows of the source strings whose leading `#line` names this file."""
         real = os.path.realpath(file)
 
         def names_it(line: str) -> bool:
@@ -137,7 +143,10 @@ class Inspector:
         return list(queries.select(self._stores, where, "used", _MOST_SHOWN))
 
     def judge(self, row: Row, file: str = "", diffs: bool = False) -> Inspection:
-        """`file` is the source to compare with, if not the one that it was last used for."""
+        """Compare an entry with the current sources, headers and compiler.
+
+        `file` is the source to compare with. By default, it is the file of the entry's last use.
+        """
         try:
             entry = self._stores.by_root[row.store].read(row.address)
             if entry is None:
@@ -202,7 +211,10 @@ def _compiler(clients: Registry, tool: str, library: str) -> Compiler:
 
 
 def _on_trust(row: Row, entry: Entry, changes: list[Change], can_be_used: bool) -> Inspection:
-    """This may as well be a machine that only looks after the store, so it never says stale."""
+    """Judge an entry whose compiler is not installed, as fresh or unknown.
+
+    It is never called stale, since this machine may only maintain the store for others.
+    """
     note = f"no {os.path.basename(entry.built.context.library) or entry.compiler.split()[0]} here"
     if changes or not can_be_used:
         return Inspection(row, entry, State.UNKNOWN, changes, note)
@@ -211,9 +223,12 @@ def _on_trust(row: Row, entry: Entry, changes: list[Change], can_be_used: bool) 
 
 
 def _outdated(entry: Entry, context: IncludeContext, diffs: bool) -> Iterator[Change]:
-    """Why its program may ask for another source now: a package or the `#line` file has changed."""
+    """Yield the changes after which the entry's program may ask for a different source.
+
+    These are an upgraded package, and an edit to the file that the leading `#line` names.
+    """
     yield from source_versions.upgrades(context.versions)
-    # A hit reads no source file, so the file's stamp may be known only from the build.
+    # A hit reads no source file, so the file's version may be known only from the build.
     known = [
         dependency
         for dependency in (*context.versions, *entry.built.context.versions)
@@ -224,14 +239,17 @@ def _outdated(entry: Entry, context: IncludeContext, diffs: bool) -> Iterator[Ch
     path = context.line if context.line.startswith("/") else known[0].path
     if (now := source_versions.of_file(path)) and now.version != known[0].version:
         source, content = _LINE_NUMBER.sub("", entry.inputs.request.source), text.read(path)
-        if source.strip() not in content:  # or the edit was to another part of the file
+        if source.strip() not in content:  # ignore edits to other parts of the file
             name = comparison.shown(path)
             diff = unified(name, source, content) if diffs else ""
             yield Change(Reason.SOURCE, name, "changed", diff)
 
 
 def only_entry(found: list[Inspection], subject: str) -> Entry:
-    """The one entry that is meant, where a fresh one outranks the others."""
+    """Return the single entry for `-o` to write, preferring a fresh one.
+
+    Raise if there are several, or if the entry is damaged or a cached compile error.
+    """
     best = [i for i in found if i.state is State.FRESH] or found
     if len({i.row.key for i in best}) > 1:
         listed = "".join(
@@ -246,7 +264,10 @@ def only_entry(found: list[Inspection], subject: str) -> Entry:
 
 
 def _invisible_path(entry: Entry, context: IncludeContext) -> str:
-    """A folder or header that the entry may rest on, and that is hidden or gone."""
+    """Return an unreadable header or an inaccessible include folder of the entry, or "".
+
+    A folder of the user's is ignored if the build read no header from it.
+    """
     paths = [copy.path for copy in entry.inputs.copies.values()]
     for path in paths:
         if os.path.exists(path) and not os.access(path, os.R_OK):
@@ -269,12 +290,13 @@ def _digest(source: str) -> str:
 
 
 def _variant(inspection: Inspection) -> object:
+    """Return what tells the builds of one file apart: the target, output kind and options."""
     options = inspection.entry.inputs.request.options if inspection.entry else inspection.row.key
     return inspection.row.arch, inspection.row.emit, options
 
 
 def header_tree(entry: Entry) -> Iterator[tuple[int, str]]:
-    """The user's headers as depth and path, each under the first file that names it."""
+    """Yield the depth and path of each user header, under the first file that includes it."""
     request, includes, copies = entry.inputs
     left = {number for number in copies if includes.headers[number].digest}
 
@@ -296,5 +318,5 @@ def header_tree(entry: Entry) -> Iterator[tuple[int, str]]:
         yield from below(number, copies[number].text, depth + 1)
 
     yield from below(SOURCE, request.source, 0)
-    while left:  # named by a macro or an option
+    while left:  # headers that were included through a macro or an option
         yield from visit(min(left), 0)

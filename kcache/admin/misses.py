@@ -1,4 +1,4 @@
-"""The misses in a journal, and whether each has been built since."""
+"""Read the misses in a journal, and check whether each kernel has been built since."""
 
 import fnmatch
 import os
@@ -19,25 +19,31 @@ from kcache.util.errors import NoCompilerError, UsageError
 
 
 class Missed(NamedTuple):
-    """A build that a program missed, or that one would miss."""
+    """A build that a program has missed, or would miss."""
 
     name: str
     arch: str
     miss: Miss
-    times: int = 0  # that a program has missed it
-    last: str | None = None  # when
-    state: Status | State = Status.MISSING  # or built, or unknown where `warm` can't build it
+    times: int = 0  # how often programs have missed it
+    last: str | None = None  # the time of the latest miss
+    # Missing, built since, or unknown if `warm` can't build it here.
+    state: Status | State = Status.MISSING
     defines: tuple[str, ...] = ()
 
 
 def as_kept(records: Iterable[Record]) -> list[Missed]:
+    """Return the misses as the records have them, without checking for later builds."""
     return [_missed(record) for record in records]
 
 
 def find(
     stores: Stores, clients: Registry, subject: str | None, arch: Sequence[str]
 ) -> list[Missed]:
-    """Those of a pattern for names, of a source file, or in a copy of a journal. Or else all."""
+    """Return the journal's misses, each with its current state.
+
+    `subject` is a name pattern or a source file to filter by, a copy of a journal to read in place
+    of the store's own, or None for all misses.
+    """
     if subject and _is_a_copy(subject):
         path = os.path.abspath(subject)
         records = journal.merged(jsonl.read(path))
@@ -52,18 +58,22 @@ def find(
 
 
 def journals(stores: Stores, subject: str | None) -> list[str]:
-    """The files that `find` reads."""
+    """Return the paths of the journal files that `find` reads."""
     return [subject] if subject and _is_a_copy(subject) else Journal(stores.own).paths()
 
 
 def _is_a_copy(subject: str) -> bool:
-    """A mistyped name must not look like a journal with no misses."""
+    """Return whether `subject` names a journal file.
+
+    Any .jsonl name counts, even a missing one: a mistyped path must be an error, not "No misses".
+    """
     return subject.endswith(".jsonl") or jsonl.is_recording(subject)
 
 
 def _judged(
     records: Iterable[Record], path: str, stores: Stores, clients: Registry
 ) -> list[Missed]:
+    """Look up each record in the stores, and return its miss with the resulting state."""
     reader, find_profile = RecordReader(path), cache(clients.profile)
 
     def state(record: Record) -> Status | State:
@@ -89,7 +99,10 @@ def _missed(record: Record) -> Missed:
 
 
 def _named(pattern: str) -> Callable[[Record], bool]:
-    """As a pattern chooses entries: a part of a name, or a glob."""
+    """Return a test for records whose name contains `pattern`, or matches it as a glob.
+
+    These are the rules by which a pattern selects entries by name.
+    """
 
     def matches(record: Record) -> bool:
         name = record.get("name", "")
@@ -107,7 +120,10 @@ def _from_file(file: str, journal_path: str) -> Callable[[Record], bool]:
 
 
 def by_cause(misses: Iterable[Missed]) -> dict[str, list[Missed]]:
-    """The commonest cause first, and within it those that are still missing."""
+    """Group misses by cause: the commonest first, and those without a cause last.
+
+    Within a group, the kernels that are not built yet come first.
+    """
     groups: dict[str, list[Missed]] = {}
     for missed in sorted(misses, key=lambda missed: (missed.state is Status.BUILT, missed.name)):
         cause = missed.miss.cause or (

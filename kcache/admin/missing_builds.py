@@ -1,4 +1,4 @@
-"""Builds of a file that someone wants and the store lacks, and why it lacks them."""
+"""For `inspect FILE`: find the builds of a source file that the store lacks, and say why."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -22,7 +22,7 @@ from kcache.util.errors import KcacheError, UsageError
 
 
 class MissingBuilds:
-    """Works out which builds of a file are wanted, and looks them up."""
+    """Works out which builds of a file the user is likely to need, and looks them up."""
 
     def __init__(self, settings: Settings, stores: Stores, clients: Registry) -> None:
         self._settings = settings
@@ -30,7 +30,11 @@ class MissingBuilds:
         self._clients = clients
 
     def find(self, changes: Kernel, latest: Entry | None) -> list[Missed]:
-        """The latest build as `changes` alter it. With none, the nearest manifest's builds."""
+        """Return the builds of the file `changes.source` that would miss.
+
+        If `changes` gives targets, options or include folders, apply them to the `latest` build.
+        Otherwise, check the builds of the file that the nearest manifest lists.
+        """
         if not os.path.isfile(changes.source):
             if changes.options or changes.include:
                 raise UsageError("-D, -I and --option describe a build of a file; name one")
@@ -42,9 +46,9 @@ class MissingBuilds:
         ):
             kernel = self._changed(latest, changes)
             return list(self._misses(self._jobs(kernel, kernel.arch), ignored=()))
-        with suppress(KcacheError):  # a manifest is only a help here
+        with suppress(KcacheError):  # a missing or broken manifest must not fail `inspect`
             jobs = [j for j in self._jobs(".") if _is_file(j, changes.source)]
-            # Edits are left out, since the entries' own states show those.
+            # Leave out misses due to edits, which `inspect` already shows as stale entries.
             return list(self._misses(jobs, ignored=(Reason.SOURCE, Reason.HEADER)))
         return []
 
@@ -54,6 +58,7 @@ class MissingBuilds:
         ]
 
     def _changed(self, entry: Entry, changes: Kernel) -> Kernel:
+        """Return the kernel that `entry` was built from, with `changes` applied."""
         request, context, profile = (
             entry.inputs.request,
             entry.built.context,
@@ -62,7 +67,7 @@ class MissingBuilds:
         kept = list(request.options)
         if has_defaults := set(profile.added_to(request.options)) <= set(kept):
             for default in profile.options:
-                kept.remove(default)  # it is added again
+                kept.remove(default)  # `cupy_defaults` adds it back
         asked = tools.named(entry.tool).parse(changes.options).options
         replaced = {option.partition("=")[0] for option in asked}
         added = [text.absolute(os.fspath(folder), os.getcwd()) for folder in changes.include]
@@ -87,5 +92,5 @@ class MissingBuilds:
 
 
 def _is_file(job: Job, path: PathLike) -> bool:
-    """A recording's kernels mostly have none."""
+    """Return whether the job's source file is `path`. Most recorded kernels have no file."""
     return os.path.exists(job.context.file) and os.path.samefile(job.context.file, path)

@@ -1,4 +1,4 @@
-"""Which entries `prune` removes, and in which order. `store/prune.py` does the removing."""
+"""Which entries `prune` removes, and in which order. `store/eviction.py` does the removing."""
 
 import time
 from collections.abc import Callable, Iterable
@@ -17,7 +17,7 @@ from kcache.tools.pch_folder import PchFolder
 
 
 class Criteria(NamedTuple):
-    """They add up. With none of the first three, the store is kept to its configured size."""
+    """What to remove. An entry is removed if any one criterion selects it."""
 
     max_size: int | None = None
     older_than: float | None = None
@@ -26,6 +26,10 @@ class Criteria(NamedTuple):
     unpin: Iterable[str] = ()
 
     def size_limit(self, configured: int) -> int | None:
+        """Return the size to prune down to, or None for no limit.
+
+        The configured size applies only without `max_size`, `older_than` and `stale`.
+        """
         is_plain = self.max_size is None and self.older_than is None and not self.stale
         return configured if is_plain else self.max_size
 
@@ -38,12 +42,16 @@ def prune(
     dry_run: bool,
     report: Callable[[Row], None],
 ) -> Pruned:
-    """`report` is told of each entry that goes."""
+    """Prune the entries, the journal and the PCH folder. Call `report` for each removed entry."""
     _, age, stale, everything, unpin = criteria
     size = criteria.size_limit(settings.max_size)
 
     def is_of_no_use(row: Row) -> bool:
-        """After an upgrade, a package may well go on asking for most of its kernels."""
+        """Return whether an entry is stale and can no longer hit.
+
+        An entry that is stale only because its package was upgraded still hits, and the new
+        version may well ask for most of the same kernels.
+        """
         inspection = inspector.judge(row)
         return inspection.state is State.STALE and not inspection.would_hit
 
@@ -58,7 +66,7 @@ def prune(
             pruner.remove(where=Filter("last_used < ?", (time.time() - age,)))
         if stale:
             pruner.remove(test=is_of_no_use)
-        if size is not None:  # last, since the others may have made room enough
+        if size is not None:  # last, since the other criteria may have freed enough
             pruner.remove(down_to=size)
         pruned = pruner.finish()
     limits = [settings.header_cache_size, 0 if everything else criteria.max_size]

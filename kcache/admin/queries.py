@@ -1,4 +1,4 @@
-"""Read-only questions about the store and its layers, for `list`, `stats` and `export`."""
+"""Read-only queries over the store and its layers, for `list`, `stats`, `export` and others."""
 
 import heapq
 from collections.abc import Iterator, Sequence
@@ -19,12 +19,16 @@ from kcache.util.errors import DamagedError, KcacheError
 def rows(
     stores: Stores, pattern: str | None, arch: Sequence[str], order: str, limit: int | None = None
 ) -> Iterator[Row]:
-    """Names ascend; in the other orders the latest or largest comes first."""
+    """Return the rows that match a pattern and targets, sorted and limited as by `select`."""
     wanted = [target for word in targets.parse(arch) for target in resolved(word)]
     return select(stores, matching(pattern, wanted), order, limit)
 
 
 def select(stores: Stores, where: Filter, order: str, limit: int | None) -> Iterator[Row]:
+    """Merge the matching rows of all stores, taking at most `limit` from each.
+
+    Names ascend. In the other orders, the latest or largest comes first.
+    """
     descending = order != "name"
 
     def rows_of(store: Store) -> Iterator[Row]:
@@ -36,7 +40,10 @@ def select(stores: Stores, where: Filter, order: str, limit: int | None) -> Iter
 
 
 def is_compile_error(row: Row) -> bool:
-    """The index does not say, since earlier releases write to it too. So this asks the file."""
+    """Return whether the entry is a cached compile error, by reading the start of its file.
+
+    The index has no column for this, since earlier releases write to the index too.
+    """
     with suppress(OSError):
         path = Store(row.store).path(row.address)
         return entryfile.is_compile_error(text.read_regular(path, 1024, start_only=True)[0])
@@ -44,7 +51,7 @@ def is_compile_error(row: Row) -> bool:
 
 
 def totals(stores: Stores) -> tuple[int, int]:
-    """Entries and bytes."""
+    """Return the number of entries in the store and its layers, and their size in bytes."""
     sums = [both for _, both in _totals_by_target(stores)]
     return sum(entries for entries, _ in sums), sum(size for _, size in sums)
 
@@ -60,19 +67,19 @@ def _totals_by_target(stores: Stores) -> Iterator[tuple[str, tuple[int, int]]]:
 
 
 class Statistics(NamedTuple):
-    """Of one store, since its index was made."""
+    """One store's totals, and its counts since the index was created. The names appear in JSON."""
 
     size: int
     entries_by_target: dict[str, int]
-    pins: dict[str, int]  # the entries in each
+    pins: dict[str, int]  # the number of entries in each pin
     hits: int
     misses_by_reason: dict[str, int]
     bypassed: dict[str, int]  # by reason
-    uncacheable: dict[str, int]  # the bypasses for `options`, by cause
+    uncacheable: dict[str, int]  # the bypasses whose reason is `options`, by cause
     seconds_saved: float
-    guesses_built: int
-    guesses_used: int
-    clients: dict[str, dict[str, int]]  # the hits, misses and bypassed of each
+    guesses_built: int  # speculative compiles
+    guesses_used: int  # speculative compiles that a program then asked for
+    clients: dict[str, dict[str, int]]  # each client's hits, misses and bypasses
 
 
 def statistics(store: Store) -> Statistics:
@@ -98,7 +105,10 @@ def statistics(store: Store) -> Statistics:
 def rows_to_export(
     stores: Stores, pattern: str | None, arch: Sequence[str], pin: str | None
 ) -> list[Row]:
-    """In order of key. An empty bundle, or one short of its pin, is an error."""
+    """Return the rows for a bundle, sorted by key.
+
+    Raise if nothing matches, or if a whole pin was asked for and some of its entries are gone.
+    """
     pinned = None if pin is None else pins.read(stores.own, pin).keys
     matches = rows(stores, pattern, arch, "name")
     chosen = {row.key: row for row in matches if pinned is None or row.key in pinned}
@@ -112,6 +122,7 @@ def rows_to_export(
 
 
 def entry_files(stores: Stores, rows: list[Row]) -> Iterator[tuple[str, bytes]]:
+    """Yield each entry's key and the bytes of its file. Raise if an entry is damaged or gone."""
     for row in rows:
         with suppress(DamagedError):
             if entry := stores.by_root[row.store].read(row.address):

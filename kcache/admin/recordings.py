@@ -1,4 +1,4 @@
-"""The state of each kernel in a recording. It is what `warm --check` goes by."""
+"""For `inspect RECORDING`: the state of each recorded kernel, as `warm --check` finds it."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -18,9 +18,9 @@ from kcache.util.logs import DeploymentWarnings
 
 
 class Recorded(NamedTuple):
-    """One kernel for one target."""
+    """One recorded kernel for one target."""
 
-    package: str  # that asked for it
+    package: str  # the package that asked for the kernel
     outcome: Outcome
 
     @property
@@ -38,7 +38,10 @@ def kernels(
     arch: Sequence[str],
     deployment: DeploymentWarnings,
 ) -> list[Recorded]:
-    """With no target given and no GPU, for those that the store has."""
+    """Check each kernel of the recording at `path`, and return them sorted by package.
+
+    With no target given and no GPU, check for the targets that the stores have entries for.
+    """
     if not (arch or settings.arch or driver.gpus()):
         numbers = {targets.number(target) for target in queries.targets_in(stores)} - {0}
         settings = settings._replace(arch=tuple(f"sm_{number}" for number in sorted(numbers)))

@@ -1,4 +1,4 @@
-"""`verify`: the store's own checks, and on request a second compile or a load of each entry."""
+"""For `verify`: check the store's integrity, and on request recompile or load each entry."""
 
 import os
 import tempfile
@@ -31,7 +31,7 @@ from kcache.util.errors import (
     Uncacheable,
 )
 
-_REBUILDS_WAITING = 256  # each holds two entries in memory
+_REBUILDS_WAITING = 256  # each pending rebuild holds two entries in memory
 
 
 @dataclass
@@ -42,8 +42,8 @@ class Verified:
     rebuilt: int = 0
     loaded: int = 0
     problems: list[Problem] = field(default_factory=list)
-    unchecked: Counter[str] = field(default_factory=Counter)  # entries, by reason
-    short_pins: dict[str, int] = field(default_factory=dict)  # entries that each lacks
+    unchecked: Counter[str] = field(default_factory=Counter)  # numbers of entries, by reason
+    short_pins: dict[str, int] = field(default_factory=dict)  # how many entries each pin lacks
 
     @property
     def repaired(self) -> int:
@@ -51,7 +51,7 @@ class Verified:
 
 
 class Verifier:
-    """One pass over the store. Layers are left out, since they are not ours to repair."""
+    """Makes one pass over the store. Layers are left out, since they are not ours to repair."""
 
     def __init__(
         self, stores: Stores, service: ServiceClient, clients: Registry, repair: bool
@@ -67,7 +67,7 @@ class Verifier:
     def run(self, rebuild: bool, load: Callable[[Entry], None] | None) -> Verified:
         """Check the store. `load`, if given, is called to load each entry on a GPU."""
         result = self._result
-        threads = ThreadPoolExecutor(64)  # the service limits the compiles
+        threads = ThreadPoolExecutor(64)  # the service limits how many compiles run at once
 
         def visit(entry: Entry) -> None:
             result.checked += 1
@@ -101,7 +101,11 @@ class Verifier:
         return result
 
     def _rebuild(self, entry: Entry, profile: Profile) -> Entry:
-        """A plain compile of the stored texts, with this environment's toolkit headers."""
+        """Compile an entry again from its stored texts, with this environment's toolkit headers.
+
+        The compile is a plain one, and is not stored. Raise `CannotCheck` if its result can't be
+        compared with the entry.
+        """
         if entry.compiler != profile.compiler.identity:
             raise CannotCheck(f"built by {short_name(entry.compiler)}, another compiler")
         request, includes, copies = entry.inputs
@@ -116,7 +120,7 @@ class Verifier:
                 substitutes[copy.path] = f"{folder}/{includes.headers[number].same_file:d}"
                 with open(substitutes[copy.path], "wb") as file:
                     file.write(text.encode(copy.text))
-                # gcc takes equal files of the same age for one.
+                # gcc treats files with the same content and mtime as one file, so vary the mtime.
                 os.utime(substitutes[copy.path], (0, includes.headers[number].same_file))
             if any(
                 self._stores.checker.replay(job.compiler, job.context, substitutes).mismatches(
@@ -134,6 +138,7 @@ class Verifier:
         return again
 
     def _collect(self, leave: int) -> None:
+        """Wait for the oldest rebuilds and record their results, until only `leave` are pending."""
         while len(self._rebuilds) > leave:
             entry, future = self._rebuilds.pop(0)
             try:
@@ -157,10 +162,11 @@ class Verifier:
         except CannotCheck as reason:
             self._result.unchecked[f"not loaded: {reason}"] += 1
         except (LoadError, KernelNotFoundError) as error:
-            # Not removed by a repair: the fault may as well be this machine's driver.
+            # A repair keeps the entry, since this machine's driver may be at fault instead.
             self._found(entry, str(error), repaired=False)
 
     def _replace(self, entry: Entry, again: Entry) -> bool:
+        """Replace a wrong entry with its rebuild, and return whether that succeeded."""
         return self._stores.own.remove(Address.of(entry)) and not self._stores.publish(again)
 
     def _found(self, entry: Entry, problem: str, repaired: bool) -> None:
@@ -169,5 +175,8 @@ class Verifier:
 
 
 def _as_0_2_0_compiled_it(context: IncludeContext) -> IncludeContext:
-    """Earlier releases told NVRTC the source's absolute path, and gave it its name by a `#line`."""
+    """Return the context as releases up to 0.2.0 passed it to NVRTC.
+
+    They gave NVRTC the source's absolute path, and set the source's name with a `#line`.
+    """
     return context._replace(line=context.called, spellings=((context.origin, context.origin),))

@@ -1,1 +1,1 @@
-"""One file for each command: parse, call, render."""
+"""The command line. Each command has a module that parses, calls the library and prints."""

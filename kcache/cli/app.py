@@ -11,7 +11,7 @@ from kcache.cli import shared
 from kcache.cli.output import INTERRUPTED, Output, reported
 from kcache.util.errors import UsageError
 
-# In the order of the help. Each has a module here with a function named `command`.
+# In the order that --help lists them. Each has a module here with a function named `command`.
 COMMANDS = (
     "build", "warm", "list", "inspect", "prune", "verify", "stats", "doctor", "run",
     "export", "import", "push",
@@ -25,7 +25,7 @@ def main(arguments: list[str]) -> int:
 
 
 def _call(arguments: list[str], errors: Output) -> int:
-    # Importing and registering a command takes time, so only the one that is named gets that.
+    # Importing and registering commands is slow, so load only the one that is named, if any.
     app = _app(tuple(name for name in COMMANDS if name in arguments[:1]) or COMMANDS)
     try:
         status = app(arguments or ["--help"], prog_name="kcache", standalone_mode=False, obj=errors)

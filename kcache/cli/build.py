@@ -15,6 +15,7 @@ from kcache.util.errors import UsageError
 
 
 def define_options(defines: list[str] | None) -> list[str]:
+    """Turn the NAME or NAME=VALUE arguments of -D into compiler options."""
     parts = (define.partition("=") for define in defines or ())
     return [define_option(name, value if equals else None) for name, equals, value in parts]
 

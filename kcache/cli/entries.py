@@ -1,4 +1,4 @@
-"""How `inspect` shows an entry."""
+"""Show entries for `inspect`, as text or as JSON fields."""
 
 import sys
 from typing import Any
@@ -14,11 +14,12 @@ from kcache.util import text, units
 
 
 def print_texts(output: Output, found: list[Inspection], source: bool, log: bool) -> None:
+    """Print the entries' sources, logs or both. Equal texts are printed once."""
     texts: dict[str, str] = {}
     for inspection in found:
         entry = inspection.entry or only_entry([inspection], inspection.row.key[:12])
         content = (entry.inputs.request.source if source else "") + (entry.log if log else "")
-        if log or sys.stdout.isatty():  # only a source in a pipe is given byte for byte
+        if log or sys.stdout.isatty():  # only a piped source is written byte for byte
             content = text.printable(content)
         texts.setdefault(content, entry.key)
     if not any(texts):
@@ -29,8 +30,9 @@ def print_texts(output: Output, found: list[Inspection], source: bool, log: bool
 
 
 def _resources(entry: Entry) -> list[binaries.Resources]:
+    """Return each kernel's resource usage, under its name expression if it has one."""
     spelled = {lowered: name for name, lowered in entry.lowered_names.items()}
-    # A link brings in dozens from libcudadevrt.a.
+    # Leave out the dozens of kernels that a link brings in from libcudadevrt.a.
     own = [name for name in binaries.kernels(entry.binary) if "_cuda_device_runtime_" not in name]
     kernels = own or list(spelled)
     return [

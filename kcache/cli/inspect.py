@@ -71,7 +71,7 @@ def command(
     changes = Kernel(Path(subject), arch=chosen_targets, include=include or (), options=options)
     found = Inspector(components.stores, components.clients).inspect(subject, chosen_targets)
     kept = missed.find(components.stores, components.clients, subject, chosen_targets)
-    # One that was merely new, and is built by now, has nothing to add to its entry.
+    # Drop the misses that have no cause and are built by now: they add nothing to their entries.
     kept = [each for each in kept if each.miss.cause or each.state is not Status.BUILT]
     if not found and (needs_entry or not kept):
         what = "was built from" if os.path.isfile(subject) else "has the key, name or file"

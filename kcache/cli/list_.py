@@ -69,8 +69,8 @@ def fields(row: Row) -> dict[str, Any]:
 
 
 def _print_json(output: Output, rows: Iterator[Row], entries: int, size: int) -> None:
-    """A piece at a time, since a store can hold more than is wise to keep in memory."""
-    first = list(islice(rows, 500))  # so that an early failure still prints one object
+    """Print the JSON object in pieces, since a store may have too many rows to keep in memory."""
+    first = list(islice(rows, 500))  # read first, so an early failure prints only the error object
     output.write(f'{{"total_entries": {entries}, "total_bytes": {size}, "entries": [')
     output.write(", ".join(json.dumps(fields(row)) for row in first))
     while some := list(islice(rows, 500)):

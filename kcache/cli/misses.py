@@ -1,4 +1,4 @@
-"""How `inspect` and `run --audit` show misses."""
+"""Show misses for `inspect` and `run --audit`, as text or as JSON fields."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ from kcache.cli.output import Output, one_line
 from kcache.model.reasons import Reason
 from kcache.util import diffs, units
 
-_LINES_OF_A_DIFF = 4  # of each sign, in a list of misses
+_LINES_OF_A_DIFF = 4  # added lines, and as many removed ones, when several misses are listed
 
 
 def fields(missed: Missed) -> dict[str, Any]:

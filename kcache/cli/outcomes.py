@@ -1,4 +1,4 @@
-"""What `build` and `warm` print."""
+"""Show the progress and results of `build` and `warm`."""
 
 import time
 from collections import Counter
@@ -19,8 +19,9 @@ _JSON_FIELDS = [
 def shown(
     output: Output, work: Callable[[Progress], list[Outcome]], store: str, lists_hits: bool
 ) -> list[Outcome]:
+    """Run `work`, print each outcome as it arrives and then a summary, and return the outcomes."""
     started = time.monotonic()
-    # A matrix or a second target mostly repeats the first one's words.
+    # A kernel's variants and targets mostly give the same message, so print each only once.
     said: set[tuple[str, str]] = set()
 
     def say(
@@ -68,6 +69,7 @@ def shown(
 
 
 def _warnings(outcome: Outcome) -> str:
+    """Return the text that follows a warning's heading, or "" if there is nothing to warn of."""
     if outcome.status is not Status.BUILT or outcome.refused:
         return ""
     if outcome.log.strip():

@@ -1,4 +1,4 @@
-"""Results go to stdout and everything else to stderr. Colour appears only on a terminal."""
+"""Print results to stdout and everything else to stderr, with colour only on a terminal."""
 
 import json
 import os
@@ -27,7 +27,7 @@ _COLOURS = {
 
 
 def one_line(text: str, width: int = 200) -> str:
-    """Shortened in the middle, where generated names differ least."""
+    """Escape `text` to fit on one line. Shorten its middle, where generated names differ least."""
     text = printable(text).replace("\n", "\\n").replace("\t", "\\t")
     if len(text) <= width:
         return text
@@ -35,7 +35,7 @@ def one_line(text: str, width: int = 200) -> str:
 
 
 def tool_tag(tool: str) -> str:
-    """Return what tells a link, or a build by nvcc, from the NVRTC kernel of the same name."""
+    """Return a tag that tells a link or an nvcc build from the NVRTC kernel of the same name."""
     return "" if tool == DEFAULT_TOOL else f" [{tool}]"
 
 
@@ -48,10 +48,10 @@ def width() -> int:
 
 
 class Output:
-    """What one command prints, as --json and --quiet have it."""
+    """Prints one command's output, according to --json and --quiet."""
 
     def __init__(self, as_json: bool = False, quiet: bool = False, to_stderr: bool = False) -> None:
-        """`to_stderr` is for a result when stdout is a program's."""
+        """Set `to_stderr` to print results there, when stdout belongs to the user's program."""
         self._stream_name = "stderr" if to_stderr else "stdout"
         self.as_json = as_json
         self.quiet = quiet
@@ -65,16 +65,16 @@ class Output:
         return stream
 
     def line(self, text: str = "", status: str = "") -> None:
-        """A line of the result. The word `status` in it is coloured."""
+        """Print a line of the text result, with the word `status` in it coloured."""
         if self.shows_text:
             self.write(_styled(text, status, self._stream) + "\n")
 
     def field(self, label: str, text: str, indent: int = 11, status: str = "") -> None:
-        """A label with wrapped text beside it."""
+        """Print a label with wrapped text beside it."""
         self.line(_wrapped(text, label.ljust(indent - 1) + " ", " " * indent), status)
 
     def diff(self, text: str) -> None:
-        """Each diff is shown once, however many entries it spoils."""
+        """Print a diff in colour, but only the first time, since many entries may share it."""
         lines = ["(the diff is above)"] if text in self._diffs else text.split("\n")
         self._diffs.add(text)
         for line in lines if self.shows_text else ():
@@ -82,11 +82,12 @@ class Output:
             self.write(f"    {_coloured(printable(line), colour, self._stream)}\n")
 
     def note(self, text: str, status: str = "") -> None:
+        """Print a remark to stderr, unless --quiet was given."""
         if not self.quiet:
             _to_stderr(_styled(text, status, sys.stderr))
 
     def problem(self, text: str, status: str = "") -> None:
-        """A finding, which even --quiet shows."""
+        """Print a result line that reports a problem, even with --quiet."""
         if not self.as_json:
             self.write(_styled(text, status, sys.stdout) + "\n")
 
@@ -97,12 +98,14 @@ class Output:
         _to_stderr(_styled(first + newline + rest, "error", sys.stderr))
 
     def failure(self, message: str, status: int) -> int:
+        """Print an error, also as JSON if that was asked for, and return the exit status given."""
         self.error(message)
         with suppress(KcacheError):
             self.result(error=message)
         return status
 
     def result(self, **fields: object) -> None:
+        """Print the command's JSON object, if --json was given."""
         if self.as_json:
             self.write(json.dumps(fields) + "\n")
 
@@ -127,7 +130,10 @@ class Output:
                 file.write(data)
 
     def will_write(self, path: str | None, source: str = "") -> None:
-        """For a command that is about to write a file, where `-` is stdout."""
+        """Check an output path before any work is done.
+
+        The path `-` means stdout, so it also turns the text result off.
+        """
         if path and os.path.isfile(source) and os.path.realpath(path) == os.path.realpath(source):
             raise UsageError(f"-o {path} would overwrite the source")
         if path == "-":
@@ -139,7 +145,10 @@ class Output:
 
     @contextmanager
     def progress(self, label: str) -> Iterator[Callable[[int], None]]:
-        """Yields a function to call after each item, with the number of all items."""
+        """Show a progress bar on a terminal. Yield a function to call after each item.
+
+        That function takes the total number of items.
+        """
         if self.quiet or not sys.stderr.isatty():
             yield lambda total: None
             return
@@ -160,7 +169,7 @@ class Output:
 
 
 def reported(output: Output, command: Callable[[], int]) -> int:
-    """A command's exit status, with every error turned into a message."""
+    """Run a command and return its exit status, printing expected errors as messages."""
     _mend_streams()
     try:
         return command()
@@ -185,7 +194,10 @@ def reported(output: Output, command: Callable[[], int]) -> int:
 
 
 def _mend_streams() -> None:
-    """Stand in for closed streams, or the next file that is opened would get their number."""
+    """Open /dev/null for closed standard streams, and make output escape what it can't encode.
+
+    Otherwise the next file to be opened would get a closed stream's descriptor.
+    """
     for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
         if getattr(sys, name) is None:
             setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115
@@ -202,12 +214,12 @@ def _to_stderr(line: str) -> None:
 
 
 def _silence(stream: TextIO) -> None:
-    """Python would try the stream again as it exits, and complain."""
+    """Point a broken stream at /dev/null, or Python would flush it again at exit and complain."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def _wrapped(text: str, first: str, rest: str) -> str:
-    """Paths and options stay whole."""
+    """Wrap text to the terminal's width, without breaking paths or options."""
     return textwrap.fill(
         text,
         width(),

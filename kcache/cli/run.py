@@ -43,7 +43,8 @@ def command(
     For example: kcache run --frozen -- python app.py
     """
     output = Output(as_json, quiet)
-    ctx.obj.as_json = as_json  # for errors: a --json among the program's arguments is not ours
+    # `app.main` prints errors as JSON if it saw --json, but that may have been the program's.
+    ctx.obj.as_json = as_json
     if audit and frozen:
         raise UsageError("--audit compiles what is missing, so it can't be --frozen")
     chosen = settings.load(dir=cache_dir, frozen=False if audit else frozen or None)
@@ -71,7 +72,7 @@ def command(
 
 
 def _print_audit(output: Output, report: launch.Report) -> None:
-    """Print the misses to stderr, as text or as JSON, since stdout is the command's."""
+    """Print the misses to stderr, as text or as JSON, since stdout is the program's."""
     from kcache.admin.misses import as_kept
     from kcache.cli import misses
 

@@ -1,4 +1,4 @@
-"""The options that several commands take, and how Tab completes them."""
+"""The options that several commands take, and their shell completion."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
@@ -16,12 +16,14 @@ _COMMON_TARGETS = (70, 75, 80, 86, 87, 89, 90, "90a", 100, 103, 110, 120, 121)
 
 
 def assemble(directory: str | None) -> "Components":
-    from kcache.clients.components import Components  # only now, since `run` does without it
+    """Load the settings and return the components. `directory` is the value of --cache-dir."""
+    from kcache.clients.components import Components  # lazy, since `run` does not need it
 
     return Components(settings.load(dir=directory))
 
 
 def _indexed(ctx: Any, column: str, prefix: str) -> Iterator[str]:
+    """Yield the values of an index column that start with `prefix`, without updating any index."""
     from kcache.store.index import Index
 
     with suppress(KcacheError):
@@ -35,7 +37,10 @@ def complete_name(ctx: Any, incomplete: str) -> list[str]:
 
 
 def _plain(names: Iterable[str]) -> list[str]:
-    """Names come from users, and a shell or a terminal would act on some of what they may hold."""
+    """Keep only names with no special characters, which a shell or a terminal might act on.
+
+    Names come from users, and may hold anything.
+    """
     return [name for name in names if all(c.isalnum() or c in "_-.@+" for c in name)]
 
 
