@@ -11,8 +11,8 @@ from kcache.util.errors import KcacheError
 def main() -> None:
     arguments = sys.argv[1:]
     if arguments[:2] == ["run", "--"] and arguments[2:]:
-        # The commonest call skips typer, so that the program starts sooner. If this returns or
-        # fails, the long way below calls the same function again, and reports what it has to.
+        # A plain `kcache run -- COMMAND` skips typer, so that the program starts sooner. If this
+        # call returns or fails, the full command line below repeats it and reports any error.
         with suppress(KcacheError, OSError, ValueError):
             command.exec_unless_supervised(settings.load(), arguments[2:], command.Checks())
     from kcache.cli import app

@@ -1,4 +1,4 @@
-"""`Cache`, and the functions that use the default one."""
+"""The public Python interface: `Cache`, and the functions that use the default cache."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from kcache.util import logs
 from kcache.util.cached import cached
 from kcache.util.errors import UsageError
 
-if TYPE_CHECKING:  # imported where they are used, so that a program pays only for those
+if TYPE_CHECKING:  # imported on demand, so that a program loads only the modules it uses
     from concurrent.futures import Future
 
     from kcache.cache.batch import Batch, Outcome, Progress
@@ -61,7 +61,7 @@ class Cache:
         jobs: int | None = None,
         progress: Progress | None = None,
     ) -> list[Outcome]:
-        """Compile kernels or source files. A store that can't keep them is only a warning."""
+        """Compile kernels or source files. A failure to store one is only a warning."""
         described = [k if isinstance(k, kcache.Kernel) else kcache.Kernel(k) for k in kernels]
         return self._batch(described, arch, (), None, progress).run(_checked(jobs))
 
@@ -80,9 +80,12 @@ class Cache:
         used_within: float | str | None = None,
         strict: bool = False,
     ) -> list[Outcome]:
-        """Store the kernels of manifests and recordings. One that is not stored has failed."""
+        """Build and store the kernels of manifests and recordings.
+
+        Unlike in `build`, a kernel that can't be stored counts as failed.
+        """
         if not check and self._components.stores.are_empty():
-            self._components.service.start()  # so that it starts while the files are read
+            self._components.service.start()  # the service starts while the files are read
         from kcache.inputs.recording.journal import Journal
         from kcache.store import pins
 
@@ -141,7 +144,7 @@ class Cache:
         device: Any = None,
         backend: str = "nvrtc",
     ) -> Module:
-        """A module for a file, CUDA text or PTX, on `device` or the current one."""
+        """Load a file, CUDA source text or PTX as a module, on `device` or the current device."""
         kernel = kcache.Kernel(
             source,
             name=name,
@@ -156,10 +159,11 @@ class Cache:
         return self._loader.load(kernel, device, os.getcwd())
 
     def submit(self, source: PathLike, *, device: Any = None, **arguments: Any) -> Future[Module]:
-        """Start a `load` in the background. It takes the same arguments."""
+        """Start a `load` in the background, with the same arguments, and return its future."""
         given = {name: value for name, value in arguments.items() if value is not None}
         future = self._loader.submit(kcache.Kernel(source, **given), device, os.getcwd())
-        future.add_done_callback(lambda _: self)  # keeps the cache, and so the service, until then
+        # The callback keeps this cache, and so the service, alive until the load is done.
+        future.add_done_callback(lambda _: self)
         return future
 
     @cached
@@ -169,7 +173,7 @@ class Cache:
         return Loader(self._components)
 
     def install(self, record: PathLike | None = None) -> None:
-        """From here on, CuPy compiles through this cache, and its kernels are added to `record`."""
+        """Send CuPy's later compiles through this cache, and add them to the recording `record`."""
         from kcache.clients.cupy import patches
 
         if record is not None:
@@ -182,7 +186,7 @@ class Cache:
         _kept["installed"] = self
 
     def close(self) -> None:
-        """Leave the compile service and write the use counts. This also happens at exit."""
+        """Disconnect from the compile service and write the use counts, as happens at exit."""
         self._components.close()
 
     def __enter__(self) -> Self:
@@ -195,7 +199,8 @@ class Cache:
         return f"kcache.Cache({self.directory!r})"
 
 
-_kept: dict[str, Cache] = {}  # the default one and the one that CuPy uses, which must stay alive
+# Keeps the default cache, and the cache that is installed in CuPy, from being garbage-collected.
+_kept: dict[str, Cache] = {}
 
 
 def _default_cache() -> Cache:
@@ -209,19 +214,22 @@ def _checked(jobs: int | None) -> int | None:
 
 
 def load(source: PathLike, **arguments: Any) -> Module:
-    """`Cache.load` on the default cache."""
+    """Call `Cache.load` on the default cache."""
     return _default_cache().load(source, **arguments)
 
 
 def install(record: PathLike | None = None) -> None:
-    """`Cache.install` on the default cache."""
+    """Call `Cache.install` on the default cache."""
     _default_cache().install(record)
 
 
 def lease(
     device: Any = None, *, exclusive: bool = False, limit: int | None = None, timeout: float = 600
 ) -> AbstractContextManager[Lease]:
-    """Make a device and a pooled stream current, once fewer than `limit` leases are out on it."""
+    """Wait until a device has fewer than `limit` leases, then make it and a stream current.
+
+    The stream comes from the device's pool, and is synchronized when the lease ends.
+    """
     from kcache.clients.library import leases
     from kcache.clients.library.device import number
 

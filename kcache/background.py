@@ -2,8 +2,9 @@
 
     background.py ROLE ADDRESS ARGUMENT PATH...
 
-With an address, it binds that socket and then forks. So whoever started it waits only a moment, and
-is left with no child. If several start at once, the one that binds the socket goes on.
+Given an address, the script binds that socket and then forks, so its parent waits only a moment and
+is left with no child. If several copies start at once, only the one that binds the socket runs on.
+With an empty address, the script serves the socket that it was given as standard input.
 """
 
 import gc
@@ -15,7 +16,7 @@ from functools import partial
 
 
 def main(role: str, address: str, argument: str, *paths: str) -> None:
-    # A pipe that stayed open here would keep its reader waiting after the program has ended.
+    # Close inherited files. An open pipe would keep its reader waiting after the program has ended.
     os.closerange(3, max(map(int, os.listdir("/proc/self/fd"))) + 1)
     os.chdir("/")
     channel = socket(AF_UNIX, SOCK_STREAM) if address else socket(fileno=0)
@@ -27,10 +28,10 @@ def main(role: str, address: str, argument: str, *paths: str) -> None:
         channel.listen(4096)
         if os.fork():
             return
-        os.setsid()  # so that the end of a terminal does not stop it from cleaning up
-    # Last, so that a module of the user's can't pose as a standard one.
+        os.setsid()  # so that closing the terminal does not kill this process before it cleans up
+    # These paths go last, so that a user's module can't shadow a standard one.
     sys.path += [path for path in paths if path not in sys.path]
-    gc.disable()  # imports make no garbage, and looking for it takes a tenth of their time
+    gc.disable()  # imports leave no garbage, and the collector takes a tenth of their time
     serve = _entry_point(role)
     gc.freeze()
     gc.enable()
@@ -38,7 +39,7 @@ def main(role: str, address: str, argument: str, *paths: str) -> None:
 
 
 def _entry_point(role: str) -> Callable[[socket, str], None]:
-    """Import only the code that this role runs."""
+    """Return the role's main function, importing only the code that this role runs."""
     from kcache.ipc.spawn import Role
 
     if role == Role.SERVICE:

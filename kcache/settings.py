@@ -13,7 +13,7 @@ from kcache.util.errors import UsageError, suggestion
 
 
 class Settings(NamedTuple):
-    """All settings, checked. docs/commands.md says what each means."""
+    """All settings, parsed and validated. docs/commands.md says what each means."""
 
     dir: str
     arch: tuple[str, ...]
@@ -29,7 +29,7 @@ class Settings(NamedTuple):
     clients: str
     max_leases: int
     log: str
-    origins: Mapping[str, str]  # by setting: "argument", a variable, the file or "default"
+    origins: Mapping[str, str]  # each value's source: "argument", a variable, a path or "default"
 
 
 def cache_folder() -> str:
@@ -47,7 +47,7 @@ def config_file() -> str:
 
 
 def load(**arguments: object) -> Settings:
-    """`arguments` that are None count as not given, and so do empty variables."""
+    """Read and validate all settings. None arguments and empty variables count as not given."""
     path = config_file()
     file = text.read_toml(path) if os.path.exists(path) else {}
     for key in file.keys() - _SETTINGS.keys():
@@ -75,7 +75,7 @@ def load(**arguments: object) -> Settings:
         values["dir"] = (
             cache_folder()
             or filesystem.private_folder(filesystem.temporary_parent())
-            or "/dev/null/kcache-store"  # where nothing can be kept
+            or "/dev/null/kcache-store"  # can't exist, so nothing is stored
         )
     return Settings(**values, origins=origins)
 
@@ -139,6 +139,8 @@ def _one_of(what: str, *choices: str) -> Callable[[Any, str], str]:
     return parse
 
 
+# Each setting's parser and default. A parser takes the value and the folder that relative paths
+# start in: the config file's folder, or "" for the working directory.
 _SETTINGS: dict[str, tuple[Callable[[Any, str], Any], object]] = {
     "dir": (_folder, "/"),  # the real default depends on the user, and is filled in last
     "arch": (_targets, ()),

@@ -1,1 +1,4 @@
-"""Those who ask for kernels. Each turns its own calls into jobs."""
+"""The clients that request kernels: CuPy, any other program, and `kcache.load`.
+
+Each turns its own calls into jobs.
+"""

@@ -1,4 +1,4 @@
-"""Who asked for a kernel: the nearest module on the stack that is no go-between."""
+"""Find the Python module that requested a kernel, by walking up the stack."""
 
 import os
 import sys
@@ -11,17 +11,20 @@ _GO_BETWEENS = ("kcache", "cupy", "cupyx", "cupy_backends", "contextlib", "funct
 
 
 class CallingModule(NamedTuple):
-    name: str  # for people
-    imported_as: str | None  # a script has no such name
+    """The module whose code requested a kernel."""
+
+    name: str  # for display
+    imported_as: str | None  # None for a script
     file: str
 
     @property
     def versions(self) -> tuple[SourceVersion, ...]:
-        """The stamp of its package, if that is an installed one. This reads files."""
+        """The source version of the module's package, if that is installed. This reads files."""
         return source_versions.of_module(self.imported_as, self.file) if self.imported_as else ()
 
 
 def nearest() -> CallingModule:
+    """Return the nearest module on the stack that is not kcache, CuPy or a standard wrapper."""
     frame = sys._getframe()
     while frame.f_back and str(frame.f_globals.get("__name__")).partition(".")[0] in _GO_BETWEENS:
         frame = frame.f_back

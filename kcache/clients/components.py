@@ -16,10 +16,10 @@ from kcache.util import logs
 
 
 class Components:
-    """What stands behind a `Cache`, a command, or one of the proxy's calling processes."""
+    """The objects behind a `Cache`, a command, or one process that the proxy serves."""
 
     def __init__(self, settings: Settings, on_behalf_of: int = 0) -> None:
-        """The service lives as long as the process `on_behalf_of`, or by default this one."""
+        """Create the objects. The service lives as long as process `on_behalf_of`, or this one."""
         logs.set_up(None if settings.origins["log"] == "default" else settings.log)
         warnings = logs.Warnings()
         self.settings = settings
@@ -34,7 +34,7 @@ class Components:
             self.reporter.record_into(path)
 
     def speculation(self) -> SpeculationContext | None:
-        """Describe this program to the service, so that it can compile ahead of it."""
+        """Describe this program so that the service can look ahead. Return None if that is off."""
         if not self.settings.look_ahead:
             return None
         known = tuple(each for client in self.clients for each in list(client.profiles.values()))
@@ -51,6 +51,6 @@ class Components:
         return self.clients.profile(tool, library)
 
     def close(self) -> None:
-        """Leave the service, and move this process's counts into the index."""
+        """Disconnect from the service, and move this process's counts into the index."""
         self.service.leave()
         self.stores.usage_log.flush()

@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 
 class Fallback:
-    """Keeps kcache's own failures from a client's program, and accounts for each bypass."""
+    """Keeps kcache's own failures from reaching a client's program, and reports each bypass."""
 
     def __init__(self, components: Components, client_name: str) -> None:
         self._reporter = components.reporter
@@ -23,7 +23,10 @@ class Fallback:
         self._reporter.client_started()
 
     def attempt(self, work: Callable[[], T]) -> T | Bypass:
-        """Run `work`. Raise a compile error or frozen miss, and return any other as a Bypass."""
+        """Return the result of `work`, or a Bypass if it fails.
+
+        A compile error, a frozen miss and a cancellation are raised instead.
+        """
         return signals.shielded(partial(self._attempt, work))
 
     def _attempt(self, work: Callable[[], T]) -> T | Bypass:

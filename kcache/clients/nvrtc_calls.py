@@ -1,4 +1,7 @@
-"""A program's own call to NVRTC as a job, and the job's log as that caller would get it."""
+"""Turn a program's NVRTC call into a job, and a stored log into the log that NVRTC would give.
+
+The CuPy drop-in and the proxy share this code.
+"""
 
 import os
 import re
@@ -19,8 +22,10 @@ from kcache.tools.source_paths import relocated
 from kcache.util import caller, text
 from kcache.util.errors import Cause, Uncacheable, UsageError
 
-STOP = "--kcache-stop"  # after other options, it stops NVRTC before it compiles anything
+# An invalid option. Given last, it makes NVRTC check the other options and stop without compiling.
+STOP = "--kcache-stop"
 
+# The kinds of `Lookup` that search for a relative name.
 _BY_A_RELATIVE_NAME = ("beside", "search", "first", "cwd", "next", "restart")
 _REMARKS = re.compile(r"(?:nvrtc: warning: .*\n)*")
 
@@ -37,13 +42,14 @@ class NvrtcCall(NamedTuple):
 
 
 def job(call: NvrtcCall, profile: Profile, name: str, known: IncludeContext) -> Job:
-    """Return the call as a job. Raises UsageError to leave it to NVRTC.
+    """Return the call as a job. Raise UsageError to leave the call to NVRTC.
 
-    `known` has the caller's working directory, and whatever else its client knows of the site.
+    `known` is as much of the include context as the client knows, with at least the caller's
+    working directory.
     """
     if any(each.startswith("\ufeff") for each in (call.source, *call.headers.values())):
         raise Uncacheable(Cause.TEXT, "NVRTC takes no byte-order mark")
-    given_name = "" if call.name == UNNAMED else call.name or "default_program"  # as NVRTC has it
+    given_name = "" if call.name == UNNAMED else call.name or "default_program"  # NVRTC's default
     if given_name in call.headers:
         raise Uncacheable(Cause.HEADER_NAME, "one of its headers has its own name")
     parsed = options.parse(call.options)
@@ -55,7 +61,7 @@ def job(call: NvrtcCall, profile: Profile, name: str, known: IncludeContext) -> 
 
 
 def _as_the_shell_names_it(cwd: str) -> str:
-    """Debug information holds PWD, if that leads to the working directory through a link."""
+    """Return PWD if it leads to `cwd`, perhaps through a symlink, as debug information has it."""
     named = caller.environments()[-1].get("PWD", "")
     with suppress(OSError):
         return named if named.startswith("/") and os.path.samefile(named, cwd) else cwd
@@ -66,6 +72,7 @@ def _as_the_shell_names_it(cwd: str) -> str:
 def _target_and_context(
     parsed: Parsed, emit: str, context: IncludeContext, profile: Profile, given_name: str
 ) -> tuple[str, IncludeContext]:
+    """Return the call's target, and the context completed with its folders and source name."""
     try:
         target = targets.combined(parsed.targets) if parsed.targets else targets.DEFAULT
     except UsageError as error:
@@ -79,10 +86,10 @@ def _target_and_context(
     if given_name and not context.name:
         written.append(given_name)
         context = context._replace(name=text.absolute(given_name, context.cwd))
-    if context.is_native:  # recordings and `inspect` know the source by this
+    if context.is_native:  # recordings and `inspect` identify the source by this name
         context = context._replace(line=given_name)
     context = context._replace(search=search).with_spellings(written, context.cwd)
-    if given_name and embeds_paths(parsed.options):  # which hold the working directory
+    if given_name and embeds_paths(parsed.options):  # debug information holds the cwd
         context = context._replace(spelled_from=context.cwd)
     return targets.with_output(target, emit)[0], profile.marked(context)
 
@@ -91,7 +98,8 @@ def check_entry(entry: Entry, job: Job) -> None:
     """Raise Uncacheable if the entry may not be what NVRTC itself would give this caller."""
     if entry.failed and not all(map(options.is_recordable, job.request.options)):
         raise Uncacheable(Cause.REJECTED_OPTION, "an option that kcache does not know may be wrong")
-    # NVRTC finds a source under its own name, so it may answer what another source looked for.
+    # NVRTC resolves an include of the source's own name to the source itself. So an entry that was
+    # built under another name is suspect if one of its includes matches this caller's name.
     name = job.context.spelled(job.context.origin)
     if not name.startswith("/") and name != entry.built.context.spelled(entry.built.context.origin):
         for kind, _, spelling, _ in entry.inputs.includes.lookups:
@@ -101,13 +109,17 @@ def check_entry(entry: Entry, job: Job) -> None:
 
 
 def remarks_in(log: str) -> str | None:
-    """What NVRTC said of the options before `STOP`. None if it refused one of them."""
+    """Return NVRTC's warnings on the options before `STOP`, or None if it rejected an option."""
     *remarks, last = log.splitlines(keepends=True) or [""]
     return "".join(remarks) if STOP in last else None
 
 
 def log(stored: str, built: IncludeContext, here: IncludeContext, remarks: str) -> str:
-    """`remarks` are NVRTC's on the options as the caller gave them, overridden ones and all."""
+    """Return the stored log as this caller would get it, with its paths and option warnings.
+
+    `remarks` are NVRTC's warnings on the options as the caller gave them, including overridden
+    options, which the stored compile never saw.
+    """
     if not stored:
         return remarks
     on_canonical_options = _REMARKS.match(stored)

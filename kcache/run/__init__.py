@@ -1,1 +1,1 @@
-"""`kcache run`: what a command's processes inherit, and how they are watched over."""
+"""`kcache run`: set up a command's environment, start the command, and supervise it."""

@@ -1,4 +1,4 @@
-"""Run a command under kcache: become it, or stay as its parent if there is something to report."""
+"""Run a command under kcache: exec it, or stay as its parent if there is something to report."""
 
 import os
 import shlex
@@ -17,12 +17,12 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-# These would hide a compile from a recording or an audit.
+# Turns off PyTorch's and OpenMM's caches, which would hide a compile from a recording or an audit.
 _NO_OTHER_CACHES = {"USE_PYTORCH_KERNEL_CACHE": "0", "OPENMM_CACHE_DIR": os.devnull}
 
 
 class CannotStart(KcacheError):
-    """The command was not found, or can't be run. `status` is the one that a shell gives then."""
+    """The command was not found, or can't be run. `status` is the exit status a shell gives."""
 
     def __init__(self, program: str, cause: OSError) -> None:
         super().__init__(f"can't run {program}: {cause.strerror}")
@@ -30,7 +30,7 @@ class CannotStart(KcacheError):
 
 
 class Checks(NamedTuple):
-    """What a run is to find out, apart from being frozen."""
+    """The flags --record, --audit and --strict. The other check, --frozen, is a setting."""
 
     record: str | None = None
     audit: bool = False
@@ -42,13 +42,13 @@ class Report(NamedTuple):
 
     status: int  # negative if a signal ended it
     recorded: int | None  # how many kernels the recording now holds
-    misses: Sequence["Record"] = ()  # the journal's lines, after an audit
+    misses: Sequence["Record"] = ()  # this run's journal records, after an audit
     failure: str = ""  # why the run fails, although the command succeeded
     warning: str = ""
 
 
 def exec_unless_supervised(settings: Settings, command: list[str], checks: Checks) -> None:
-    """Replace this process by the command, unless there will be something to report."""
+    """Exec the command, unless this process has to stay as its parent. Return only then."""
     if not command[0]:
         raise UsageError("the command is empty")
     if not _is_checked(settings, checks) and environment.may_exec():
@@ -56,11 +56,15 @@ def exec_unless_supervised(settings: Settings, command: list[str], checks: Check
 
 
 def _is_checked(settings: Settings, checks: Checks) -> bool:
+    """Return whether the run is recorded, audited or frozen, and so needs a report."""
     return checks.record is not None or checks.audit or settings.frozen
 
 
 def run(settings: Settings, command: list[str], checks: Checks) -> Report:
-    """Does not return if there is nothing to report: this process has become the command."""
+    """Run the command as a child, and report how it ended.
+
+    If the command needs no supervision, exec it instead, and never return.
+    """
     exec_unless_supervised(settings, command, checks)
     env, record = _environment(settings), checks.record
 
@@ -88,6 +92,7 @@ def run(settings: Settings, command: list[str], checks: Checks) -> Report:
 def _judged(
     report: Report, flags: run_state.RunFlags, checks: Checks, settings: Settings
 ) -> Report:
+    """Return the report with the failure or warning that the run flags call for, if any."""
     store = f"--cache-dir {shlex.quote(settings.dir)}"
     failure = warning = ""
     if checks.audit and (report.misses or flags.has(run_state.MISSED)):
@@ -139,7 +144,7 @@ def _journal(settings: Settings) -> "Journal":
 
 
 def _environment(settings: Settings) -> dict[str, str]:
-    """With absolute paths, since the command may change its working directory."""
+    """Return the command's environment. Paths are absolute, since it may change directory."""
     variables = {
         "KCACHE_DIR": settings.dir,
         "KCACHE_LAYERS": os.pathsep.join(settings.layers),
@@ -158,6 +163,7 @@ def _compact(path: str) -> int:
 def _starting(
     start: Callable[[list[str], dict[str, str]], T], command: list[str], env: dict[str, str]
 ) -> T:
+    """Call `start(command, env)`, and raise CannotStart in place of an OSError."""
     try:
         return start(command, env)
     except OSError as error:

@@ -1,6 +1,6 @@
 """The environment that makes a command's processes load the drop-in and the C library.
 
-Every start of a program passes through here, so this imports next to nothing.
+Every `kcache run` imports this module before the program starts, so it imports very little.
 """
 
 import errno
@@ -14,13 +14,14 @@ from kcache.ipc import run_state, spawn
 from kcache.util import libraries
 
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
-# AddressSanitizer stops a program unless the path of its first library has "libasan.so" in it. Its
-# concern is a library that replaces functions, and the hook replaces none.
+# AddressSanitizer stops a program unless the path of its first library has "libasan.so" in it, so
+# LD_PRELOAD reaches the hook through this folder. That is safe: the check guards against libraries
+# that replace functions, and the hook replaces none.
 _ASAN_DETOUR = "/lib/libasan.so.detour/../"
 
 
 def for_command(clients: str) -> dict[str, str]:
-    """`clients` is that setting."""
+    """Return the environment for a command. `clients` is the setting: "all" or "cupy"."""
     env = run_state.without_the_library(_inherited_variables())
     boot, python_path = f"{_PACKAGE}/run/site", env.get("PYTHONPATH")
     env["PYTHONPATH"] = f"{boot}{os.pathsep}{python_path}" if python_path else boot
@@ -32,7 +33,8 @@ def for_command(clients: str) -> dict[str, str]:
         if can_preload():
             detour = _PACKAGE + hook.removeprefix(_PACKAGE).replace("/lib/", _ASAN_DETOUR)
             env["LD_PRELOAD"] = ":".join(filter(None, [env.get("LD_PRELOAD"), detour]))
-        # The program may have set up another Python by then, so this names all that ours needs.
+        # The program may have set up another Python by the time that it starts the proxy, so the
+        # proxy's command names this interpreter and its whole module path.
         paths = [
             os.path.dirname(_PACKAGE),
             *(p for p in sys.path if p[:1] == "/" and "\n" not in p),
@@ -43,17 +45,23 @@ def for_command(clients: str) -> dict[str, str]:
 
 
 def can_preload() -> bool:
-    """LD_PRELOAD can't hold some paths. Python programs then load the hook by themselves."""
+    """Return whether LD_PRELOAD can hold kcache's path.
+
+    If not, Python programs load the hook themselves, in site/sitecustomize.py.
+    """
     return not any(mark in _PACKAGE for mark in " :$")
 
 
 def may_exec() -> bool:
-    """A container's first process adopts all orphans, so the service would become its child."""
+    """Return whether this process may exec the command, which PID 1 may not.
+
+    A container's first process adopts all orphans, so the service would become the command's child.
+    """
     return os.getpid() != 1
 
 
 def exec_command(command: list[str], env: dict[str, str]) -> None:
-    """Replace this process by the command, as a shell would start it. Returns only by raising."""
+    """Replace this process by the command, as a shell would start it. Raise OSError on failure."""
     ours = {
         number: signal.signal(number, to) for number, to in _inherited_signal_handlers().items()
     }
@@ -64,14 +72,15 @@ def exec_command(command: list[str], env: dict[str, str]) -> None:
             raise
         import shutil
 
-        script = shutil.which(command[0]) or command[0]  # which has no #! line
+        script = shutil.which(command[0]) or command[0]  # a script with no #! line
         os.execve("/bin/sh", ["/bin/sh", script, *command[1:]], env)
     finally:
         for number, handler in ours.items():
             signal.signal(number, handler)
 
 
-# native/launcher sets it. Under `python -m kcache`, neither signal is taken to have been ignored.
+# native/launcher lists here which of SIGPIPE and SIGXFSZ were ignored before Python started.
+# `python -m kcache` has no launcher, so both are then assumed to have had their default action.
 _IGNORED_AT_START = os.environ.pop("_KCACHE_IGNORED_SIGNALS", "").split()
 
 

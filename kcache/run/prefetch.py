@@ -12,7 +12,11 @@ from kcache.util.errors import UsageError
 
 
 def give(settings: Settings, recordings: Sequence[str]) -> None:
-    """Call it in the process that will become the program, or be its parent."""
+    """Validate the recordings, and have the service start building them in the background.
+
+    Call this in the process that will exec the program or be its parent, since the program learns
+    of the recordings from this process's environment.
+    """
     paths = [os.path.abspath(path) for path in recordings]
     for path in paths:
         if "\n" in path:
@@ -25,7 +29,7 @@ def give(settings: Settings, recordings: Sequence[str]) -> None:
     program = os.getpid()
     try:
         child = os.fork()
-    except OSError:  # at a process limit; the program's first miss then starts the same
+    except OSError:  # at a process limit; the program's first miss will start the builds instead
         return
     if not child:
         try:
@@ -38,7 +42,7 @@ def give(settings: Settings, recordings: Sequence[str]) -> None:
 
 
 def _detach() -> None:
-    """A pipe that stayed open here would keep its reader waiting."""
+    """Start a new session and close inherited files. An open pipe would keep its reader waiting."""
     os.setsid()
     for fd in (0, 1, 2):
         os.dup2(os.open(os.devnull, os.O_RDWR), fd)
@@ -46,7 +50,7 @@ def _detach() -> None:
 
 
 def _tell_the_service(settings: Settings, program: int) -> None:
-    # The driver takes long to answer, and the service to start, so both do it at once.
+    # Querying the driver and starting the service are both slow, so they run in parallel.
     gpus = ThreadPoolExecutor(1).submit(driver.gpus)
 
     from kcache.clients.components import Components

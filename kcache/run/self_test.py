@@ -1,4 +1,4 @@
-"""For `doctor`: have a process call NVRTC as any program would, and see that kcache answers it."""
+"""For `doctor`: have a process call NVRTC as any program would, and check that kcache answers."""
 
 import os
 import subprocess
@@ -22,7 +22,7 @@ sys.exit(failed or size.value < 2)
 
 
 def finding(clients: str, nvrtc: str) -> Finding:
-    """`nvrtc` is the path of a library to try it with."""
+    """Return `doctor`'s finding on the C library, tested with the NVRTC at the path `nvrtc`."""
     interception_suspended = "only CuPy's compiles are seen"
     if clients != "all":
         return Finding(_SUBJECT, Health.OK, f"{interception_suspended}, as the setting says")
@@ -46,6 +46,7 @@ def finding(clients: str, nvrtc: str) -> Finding:
 
 
 def _problem(nvrtc: str) -> str:
+    """Compile a kernel through the C library into a new store. Return what went wrong, or ""."""
     try:
         with tempfile.TemporaryDirectory(
             prefix="kcache-doctor-", ignore_cleanup_errors=True

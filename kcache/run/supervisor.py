@@ -1,4 +1,4 @@
-"""Be a command's parent without its noticing: signals and the exit status pass through."""
+"""Run a command as a child process, and pass signals and the exit status through unchanged."""
 
 import ctypes
 import os
@@ -18,26 +18,27 @@ _PR_SET_PDEATHSIG = 1
 
 
 def supervise(command: list[str], env: dict[str, str]) -> int:
-    """Returns the command's status, which is negative if a signal ended it."""
+    """Run the command and return its exit status, which is negative if a signal ended it."""
     waited = {*_FORWARDED, signal.SIGCHLD}
     on_child = signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     pid = _start(command, env, signal.pthread_sigmask(signal.SIG_BLOCK, waited), on_child)
     while True:
         received = signal.sigwaitinfo(waited)
         if received.si_signo == signal.SIGCHLD:
-            while (ended := os.waitpid(-1, os.WNOHANG))[0]:  # in a container, orphans too
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:  # as PID 1, reap orphans too
                 if ended[0] == pid:
                     return os.waitstatus_to_exitcode(ended[1])
         elif received.si_pid == pid:
-            pass  # it has signalled its whole process group, and so itself too
+            pass  # the command signalled its whole process group, so it has the signal already
         elif received.si_code != _FROM_THE_TERMINAL or received.si_signo == signal.SIGHUP:
-            os.kill(pid, received.si_signo)  # Ctrl-C goes to the command by itself
+            os.kill(pid, received.si_signo)  # the terminal sends Ctrl-C to the command directly
 
 
 def _start(command: list[str], env: dict[str, str], mask: Iterable[int], on_child: Any) -> int:
-    """The command dies with this process, as a `kill -9` meant for it would have it.
+    """Fork and exec the command, and return its process id. Raise OSError if the exec fails.
 
-    It gets the signal mask and the handling of SIGCHLD that this process was started with.
+    The command dies with this process, so that a `kill -9` meant for the command works. It gets the
+    signal mask and the SIGCHLD handler that this process was started with.
     """
     parent, (reading, writing) = os.getpid(), os.pipe()
     if not (pid := os.fork()):
@@ -59,7 +60,7 @@ def _start(command: list[str], env: dict[str, str], mask: Iterable[int], on_chil
 
 
 def pass_on(status: int) -> int:
-    """The status to exit with. If a signal ended the command, it now ends this process too."""
+    """Return the status to exit with. If a signal ended the command, die of the same signal."""
     if status < 0:
         with suppress(OSError):
             signal.signal(-status, signal.SIG_DFL)

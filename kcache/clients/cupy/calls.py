@@ -1,4 +1,4 @@
-"""The calls that CuPy makes to its compilers and its linker, as jobs."""
+"""Turn CuPy's calls to NVRTC, nvcc and the linker into jobs."""
 
 import hashlib
 import os
@@ -21,7 +21,7 @@ from kcache.util.logs import log
 
 
 class NvccCall(NamedTuple):
-    """What CuPy would run nvcc for."""
+    """The arguments of one of CuPy's nvcc compiles."""
 
     source: str
     options: tuple[str, ...]
@@ -31,7 +31,7 @@ class NvccCall(NamedTuple):
 
 
 class CupyResult(NamedTuple):
-    """What the compiler would hand back."""
+    """A compile's output as CuPy expects it, and the job that it answers."""
 
     binary: bytes
     lowered_names: Mapping[str, str]
@@ -40,11 +40,11 @@ class CupyResult(NamedTuple):
 
 
 class NotStored(Exception):
-    """A module can't be made without a compile, and this was only a look."""
+    """The module needs a compile, but this attempt may only look in the caches."""
 
 
 def nvrtc_job(call: NvrtcCall, profile: Profile, name: str) -> Job:
-    """See `nvrtc_calls.job`."""
+    """Return CuPy's NVRTC call as a job. Raise UsageError to leave the call to NVRTC."""
     try:
         context = IncludeContext(cwd=os.getcwd())
     except OSError:
@@ -57,7 +57,7 @@ def nvrtc_job(call: NvrtcCall, profile: Profile, name: str) -> Job:
 
 
 def nvcc_job(call: NvccCall, profile: Profile, name: str) -> Job:
-    """Raises UsageError to leave it to nvcc."""
+    """Return CuPy's nvcc call as a job. Raise UsageError to leave the call to nvcc."""
     from kcache.tools.nvcc.options import SEPARATE
 
     nvcc = tools.named(profile.compiler.tool)
@@ -78,6 +78,7 @@ def nvcc_job(call: NvccCall, profile: Profile, name: str) -> Job:
 
 
 def link_job(compiled: CupyResult, source: str, profile: Profile) -> Job:
+    """Return the job that links compiled code. `source` lists the link's inputs."""
     job, context = compiled.job, profile.with_default_folders(IncludeContext(), is_a_file=False)
     call = Call(profile.compiler, job.name, source, (), job.request.arch, "cubin", context)
     made = tools.named(profile.compiler.tool).job(call._replace(binaries={"0": compiled.binary}))
@@ -85,7 +86,7 @@ def link_job(compiled: CupyResult, source: str, profile: Profile) -> Job:
 
 
 def _is_alone_in_a_temporary_folder(path: str) -> bool:
-    """As CuPy leaves a source that it has been given a name for."""
+    """Return whether the path looks like the temporary file in which CuPy puts a named source."""
     import tempfile
 
     folder, file = os.path.split(path)
@@ -97,7 +98,7 @@ def _is_alone_in_a_temporary_folder(path: str) -> bool:
 
 
 def _saved_source(source: str) -> str:
-    """Where the source now is, if CuPy was asked to keep it for profilers."""
+    """Save the source for profilers if CUPY_CACHE_SAVE_CUDA_SOURCE is on. Return its path or ""."""
     if os.environ.get("CUPY_CACHE_SAVE_CUDA_SOURCE", "") in ("", "0"):
         return ""
     from kcache.util import filesystem
@@ -113,4 +114,4 @@ def _saved_source(source: str) -> str:
                 file.write(content)
     except OSError as error:
         log.warning("can't save %s: %s", path, error.strerror)
-    return "" if re.search(r'["\\\n]', path) else path  # a #line can't hold these
+    return "" if re.search(r'["\\\n]', path) else path  # characters that #line can't hold

@@ -1,4 +1,4 @@
-"""CuPy as a client: what `RawModule` adds to a call, and what its kernels are like."""
+"""CuPy's profiles: its compilers, what `RawModule` adds to a call, and hints on its kernels."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -15,7 +15,8 @@ from kcache.util.errors import INSTALL_HINT, CompilerReplacedError, NoCompilerEr
 NVRTC, NVCC, LINKER = "nvrtc", "nvcc", "nvjitlink"
 
 _SUPPORTED = ("13.6.", "14.0.", "14.1.", "14.2.", "14.3.")
-# A SHA-1, or in older releases an MD5, and beside it perhaps the source.
+# The files in CuPy's own cache: binaries, and perhaps their sources. Each is named by a SHA-1, or
+# in older releases an MD5.
 _CACHED_NAMES = r"([0-9a-f]{40}|[0-9a-f]{32}(_2)?)\.(cubin|ltoir|hsaco)(\.cu|\.cpp)?"
 _UNKNOWN = "if the drop-in does not recognise it, `kcache run` serves it through the C library"
 _LINK = 'data cubin "cupy.ptx"\nfile library "libcudadevrt.a"\n'
@@ -49,7 +50,8 @@ _HINTS = Hints(
         (r"CArray<[\w:<> ]+, (\d+), [01], [01]>", "", "another rank"),
         (r"CArray<[\w:<> ]+, \d+, ([01]), [01]>", "", "another layout"),
     ),
-    # The passes of a CUB reduction differ in more than this, unless the first loads directly too.
+    # A CUB reduction's second pass is predictable only if the first also uses BlockLoad. Otherwise
+    # the two sources differ in more than the macro and the name.
     follow_ups=(("cub::BlockLoad<", "-DFIRST_PASS=1", "-DSECOND_PASS=1", "_pass1", "_pass2"),),
     pch_seeds=(
         (
@@ -67,7 +69,7 @@ _HINTS = Hints(
 
 
 def _for_nvrtc(afresh: bool) -> Profile:
-    """With `afresh`, as a new process would find it, whatever this one has loaded."""
+    """Return CuPy's NVRTC profile. With `afresh`, ignore the NVRTC that this process loaded."""
     package, version = installation.cupy()
     compiler = _or_absent(
         NVRTC, lambda: tools.named(NVRTC).identify(installation.nvrtc(package, version, afresh))
@@ -85,7 +87,7 @@ def _for_nvrtc(afresh: bool) -> Profile:
 
 
 def _or_absent(tool: str, find: Callable[[], Compiler]) -> Compiler:
-    """Return the library with this process's variables, or a stand-in if it is not installed."""
+    """Return the compiler from `find`, or an absent compiler, with this process's variables."""
     try:
         compiler = find()
     except CompilerReplacedError:
@@ -113,13 +115,14 @@ class CupyClient(Client):
         return installation.cupy()[1]
 
     def profile(self, tool: str, library: str = "", /) -> Profile:
-        if tool == NVCC:  # its variables count as they are at each call
+        if tool == NVCC:  # never reused, since nvcc's variables may change between calls
             self.profiles[tool, ""] = self._for_nvcc(self.profile(NVRTC))
         elif (tool, "") not in self.profiles:
             self._adopt(_for_nvrtc(afresh=False) if tool == NVRTC else self._for_another(tool))
         return self.profiles[tool, ""]
 
     def _adopt(self, profile: Profile) -> None:
+        """Store the profile, and its compiler's file signature for `notice_upgrade`."""
         self.profiles[profile.compiler.tool, ""] = profile
         self._signatures[profile.compiler.path] = library_identity.signature(profile.compiler.path)
 
@@ -181,6 +184,7 @@ class CupyClient(Client):
 
 
 def _verdict(profile: Profile) -> tuple[Health, str, str | None]:
+    """Return the health, detail and remedy of `doctor`'s finding on CuPy."""
     if not (version := profile.version):
         return Health.NOTE, "not installed", INSTALL_HINT
     if profile.compiler.missing:

@@ -1,4 +1,7 @@
-"""Send an unmodified program's compiles through the engine, and never let kcache fail it."""
+"""Serve an unmodified CuPy program's compiles from kcache. patches.py calls this module.
+
+A failure of kcache's own never fails the program: CuPy then compiles by itself.
+"""
 
 import ctypes
 import functools
@@ -31,7 +34,7 @@ from kcache.util.errors import Cause, Uncacheable, UsageError
 
 
 class DropIn:
-    """The `Handler` behind the patched CuPy. What it can't answer is left to CuPy."""
+    """Answers the patched CuPy's compiles and links, and leaves to CuPy those it can't answer."""
 
     def __init__(self, components: Components) -> None:
         self._components = components
@@ -44,6 +47,7 @@ class DropIn:
     def bypass_for(
         self, backend: str, jitify: bool, options: Sequence[str], lto: bool
     ) -> Bypass | None:
+        """Return why a module with these arguments must be left to CuPy, or None."""
         if jitify or "-DCUPY_USE_JITIFY" in options:
             return Bypass(BypassReason.JITIFY)
         if backend not in (NVRTC, NVCC):
@@ -56,6 +60,7 @@ class DropIn:
         return Bypass(BypassReason.OPTIONS, cause=Cause.OUTPUT) if is_wrong_output else None
 
     def compile(self, call: NvrtcCall | NvccCall, only_if_known: bool) -> CupyResult | Bypass:
+        """Answer a call. With `only_if_known`, raise NotStored if its request has no entry."""
         work = partial(self._compile, call, callers.nearest(), only_if_known)
         if (result := self._fallback.attempt(work)) is None:
             raise NotStored
@@ -70,7 +75,7 @@ class DropIn:
         else:
             job = calls.nvrtc_job(call, profile := self._client.profile(NVRTC), name)
             self._check_variables(profile)
-            # The job lacks what was overridden or dropped, and NVRTC may have a remark on that.
+            # The job omits overridden and dropped options, but NVRTC may warn about them.
             is_verbatim = nvrtc_options.is_verbatim(call.options)
             if (remarks := "" if is_verbatim else _remarks_on(call.options)) is None:
                 raise Uncacheable(Cause.REJECTED_OPTION, "NVRTC refuses its options")
@@ -82,7 +87,7 @@ class DropIn:
             said = relocated(entry.log, entry.built.context, job.context)
         else:
             entry = self._resolver.get(job, check=partial(nvrtc_calls.check_entry, job=job)).entry
-            # CuPy may have named the source by a temporary path, which the job has only the end of.
+            # If CuPy named the source by a temporary path, the job has only its base name.
             named = job.context.name.startswith(NO_FOLDER) and call.name != UNNAMED
             here = job.context._replace(file=call.name) if named else job.context
             said = nvrtc_calls.log(entry.log, entry.built.context, here, remarks or "")
@@ -105,11 +110,16 @@ class DropIn:
             raise Uncacheable(Cause.VARIABLE, problem)
 
     def _is_known(self, job: Job) -> bool:
-        """A stale entry counts, since CuPy's own copy would be just as stale."""
+        """Return whether a store has any entry for the request, or the remote has a fresh one.
+
+        A stale entry counts, since the copy in CuPy's own cache would be just as stale.
+        """
         is_here = any(store.candidates(job.request.digest) for store in self._components.stores)
         return is_here or bool(self._resolver.fetch(job))
 
     def link(self, compiled: CupyResult) -> bytes | None:
+        """Link compiled code with the device runtime. Return None to leave that to the driver."""
+
         def work() -> bytes | None:
             linker, source = self._client.profile(NVRTC).link
             job = calls.link_job(compiled, source, self._client.profile(linker))
@@ -117,14 +127,16 @@ class DropIn:
             entry = self._resolver.get_link(job) if has_inputs else None
             return entry.binary if entry else None
 
-        # PTX is for a GPU that the compilers may not know.
+        # The driver links PTX, since that is for a GPU which the compilers may not know.
         linked = self._fallback.attempt(work) if compiled.job.request.emit == "cubin" else None
         return linked if isinstance(linked, bytes) else None
 
     def may_use_own_cache(self) -> bool:
+        """Return whether kcache is frozen and CuPy has a disk cache to fall back on."""
         return self._components.settings.frozen and os.path.isdir(self._client.own_cache().folder)
 
     def may_do_without_nvrtc(self) -> bool:
+        """Return whether a store or a remote might supply kernels on a machine with no NVRTC."""
         return (
             bool(self._components.service.options.remote) or not self._components.stores.are_empty()
         )
@@ -161,7 +173,7 @@ def has_nvrtc() -> bool:
 
 @functools.lru_cache(256)
 def _remarks_on(options: tuple[str, ...]) -> str | None:
-    """The warnings of CuPy's own NVRTC about these options, or None if it refuses them."""
+    """Return the warnings of CuPy's NVRTC about these options, or None if it rejects them."""
     if not has_nvrtc():
         return ""
     nvrtc = cupy_compiler().nvrtc
@@ -176,7 +188,7 @@ def _remarks_on(options: tuple[str, ...]) -> str | None:
 
 @contextmanager
 def interception_suspended() -> Iterator[None]:
-    """It holds for this thread alone."""
+    """Have the C library pass this thread's calls straight to the real compiler."""
     if not (hook := run_state.hook_library()):
         yield
         return

@@ -1,4 +1,4 @@
-"""The compilers, headers and libraries that this environment's CuPy uses, found without loading."""
+"""Find the compilers, headers and libraries that CuPy uses here, without importing CuPy."""
 
 import importlib.util
 import json
@@ -34,7 +34,7 @@ _ASK_CUPY = (
 
 
 def nvrtc(package: str, version: str, afresh: bool) -> str:
-    """The library's path. With `afresh`, what a new process would load."""
+    """Return the path of CuPy's NVRTC. With `afresh`, ignore any that this process has loaded."""
     library = (not afresh and _loaded_library(package, version)) or _library_to_load(
         package, version
     )
@@ -46,7 +46,7 @@ def nvrtc(package: str, version: str, afresh: bool) -> str:
 
 
 def nvrtc_that_cupy_loads() -> str:
-    """By trying it in a new process. Empty if it can't load any."""
+    """Have CuPy load NVRTC in a new process. Return the library's path, or "" if that fails."""
     return _ask_python(_ASK_CUPY, *sys.path)
 
 
@@ -56,7 +56,7 @@ def cache_folder() -> str:
 
 
 def cupy() -> tuple[str, str]:
-    """CuPy's folder and version."""
+    """Return CuPy's folder and version, or two empty strings if it is not installed."""
     with suppress(OSError, ValueError):
         spec = importlib.util.find_spec("cupy")
         if spec and spec.origin:
@@ -80,12 +80,12 @@ def _loaded_library(package: str, version: str) -> str:
 
 
 def _soname(package: str) -> str:
-    """What CuPy 13 asks the system's loader for."""
+    """Return the name under which CuPy 13 asks the dynamic loader for NVRTC."""
     return f"libnvrtc.so.{_build_settings(package).get('cuda', '12').partition('.')[0]}"
 
 
 def _build_settings(package: str) -> dict[str, Any]:
-    """What CuPy 13 says of itself: its CUDA, and whether pip or conda packaged it."""
+    """Return CuPy 13's build metadata: its CUDA version, and whether pip or conda packaged it."""
     with suppress(OSError, ValueError), open(f"{package}/.data/_wheel.json", "rb") as file:
         return dict(json.load(file))
     return {}
@@ -102,6 +102,7 @@ def _library_to_load(package: str, version: str) -> str:
 
 
 def _ask_python(code: str, *arguments: str) -> str:
+    """Run `code` in a new Python process. Return what it prints, or "" if it fails."""
     import subprocess
 
     with suppress(OSError, subprocess.SubprocessError):
@@ -112,7 +113,10 @@ def _ask_python(code: str, *arguments: str) -> str:
 
 
 class Folders(NamedTuple):
-    """Those that RawModule searches before the user's, and after. Files get some more."""
+    """The include folders that RawModule searches before and after the user's.
+
+    `for_files` are searched last, and only for kernels that are not CuPy's own calls.
+    """
 
     before: tuple[str, ...]
     after: tuple[str, ...]
@@ -143,13 +147,14 @@ def folders(package: str, version: str, compiler: str) -> Folders:
 
 
 def with_runtime_headers(among: Iterable[str]) -> str:
+    """Return the first of the folders that has the CUDA runtime's headers, or ""."""
     return next((folder for folder in among if os.path.exists(f"{folder}/vector_types.h")), "")
 
 
 def _headers_that_cupy_13_adds(package: str, cuda: tuple[int, ...]) -> list[str]:
     if cuda < (12, 2):
         return []
-    if _build_settings(package).get("packaging") == "conda":  # whether or not it is activated
+    if _build_settings(package).get("packaging") == "conda":  # activated or not
         machine = os.uname().machine.replace("aarch64", "sbsa")
         return [f"{sys.prefix}/targets/{machine}-linux/include", f"{sys.prefix}/include"]
     wheel, folder = ("_cu12", "cuda_runtime") if cuda[0] == 12 else ("", f"cu{cuda[0]}")
@@ -182,7 +187,7 @@ DEVICE_RUNTIME = "libcudadevrt.a"
 
 
 def nvcc_command(version: str, nvrtc: Compiler) -> list[str]:
-    """Empty if there is none."""
+    """Return the words of the command with which CuPy runs nvcc, or [""] if there is no nvcc."""
     if (named := os.environ.get("NVCC")) is not None:
         return named.split()
     paths = (f"{root}/bin/nvcc" for root in _roots_for_nvcc(version, nvrtc))
@@ -190,7 +195,11 @@ def nvcc_command(version: str, nvrtc: Compiler) -> list[str]:
 
 
 def _roots_for_nvcc(version: str, nvrtc: Compiler) -> Iterator[str]:
-    """CuPy 14 asks cuda-pathfinder first, which would start a process for the last of these."""
+    """Yield the CUDA folders in which CuPy looks for nvcc, in order.
+
+    CuPy 14 asks cuda-pathfinder first. Its search is repeated here, since pathfinder would start a
+    process to find the CUDA runtime, its last resort.
+    """
     if not version.startswith("13."):
         for name in ("cu13", "cuda_nvcc"):
             yield from packages.files(f"nvidia/{name}")
@@ -205,25 +214,29 @@ def _roots_for_nvcc(version: str, nvrtc: Compiler) -> Iterator[str]:
 
 
 def _cuda_path(version: str, nvrtc: Compiler) -> tuple[str, ...]:
-    """Where CuPy takes CUDA to be."""
+    """Return the folder that CuPy takes for the CUDA installation, if there is one."""
     if version.startswith("13."):
         return cuda_path_of_cupy_13()
     return (libraries.cuda_root(nvrtc.path) if nvrtc.path else "/usr/local/cuda",)
 
 
 def device_runtime_folders(version: str, nvrtc: Compiler) -> tuple[str, ...]:
-    """The one that has it. CUDA 12's wheels have it in a place where CuPy does not look."""
+    """Return the first folder that has libcudadevrt.a, or an empty tuple.
+
+    Wheels are searched too, since CUDA 12's have the file in a place where CuPy does not look.
+    """
     roots, machine = _cuda_path(version, nvrtc), os.uname().machine.replace("aarch64", "sbsa")
     folders = [
         f"{r}/{lib}" for r in roots for lib in ("lib64", "lib", f"targets/{machine}-linux/lib")
     ]
     wheels = [*packages.files("nvidia/cu*/lib")]
-    folders = folders + wheels if nvrtc.path else wheels + folders  # or the root is only a guess
+    # With no NVRTC to go by, the root may be the wrong one, so the wheels come first.
+    folders = folders + wheels if nvrtc.path else wheels + folders
     return tuple(f for f in folders if os.path.isfile(f"{f}/{DEVICE_RUNTIME}"))[:1]
 
 
 def linker(nvrtc: Compiler) -> Compiler:
-    """Raises NoCompilerError unless there is one that can link what this NVRTC makes."""
+    """Return an nvJitLink that can link this NVRTC's output, or raise NoCompilerError."""
     needed = library_identity.release(nvrtc.identity)
     name = f"libnvJitLink.so.{needed[0] if needed else '1[23]'}"
     beside = [f"{os.path.dirname(nvrtc.path)}/{name}"] if nvrtc.path else []

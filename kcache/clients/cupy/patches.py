@@ -27,19 +27,20 @@ from kcache.util.logs import log
 
 
 class _Route(threading.local):
-    """Which way the module that this thread is making has gone."""
+    """Per-thread state that the patches share while CuPy makes one module."""
 
-    ours = False
+    ours = False  # the module goes through kcache, with CuPy's disk cache turned off
     is_unnamed = False  # stock CuPy would name the source by a hash, in a new, empty folder
-    bypass: Bypass | None = None
-    only_looks = False  # in the store or in CuPy's cache, with no compile and no miss
+    bypass: Bypass | None = None  # why the whole module is left to CuPy
+    only_looks = False  # look in the store or in CuPy's cache, with no compile and no miss
     probing = False  # CuPy compiles an empty source, to learn the compiler's version
-    has_jitified = False
-    is_creating = False  # a program, which needs no NVRTC if kcache answers for it
+    has_jitified = False  # Jitify has prepared the source of the next NVRTC program
+    is_creating = False  # CuPy is creating an NVRTC program, which kcache can do without
     compiled: CupyResult | None = None  # for the link that may follow
 
     @contextmanager
     def set(self, **values: object) -> Iterator[None]:
+        """Set these attributes for the duration of a `with` block."""
         before = {name: getattr(self, name) for name in values}
         vars(self).update(values)
         try:
@@ -52,7 +53,11 @@ route = _Route()
 
 
 def wrap(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
-    """Replace a function, or an earlier replacement, by one that is handed the original."""
+    """Return a decorator that replaces `owner.name` by a wrapper.
+
+    The wrapper gets the original function as its first argument. Patching again replaces the
+    earlier wrapper, so wrappers never nest.
+    """
 
     def install(wrapper: Callable[..., Any]) -> None:
         original = getattr(owner, name)
@@ -75,12 +80,13 @@ def _parameters(function: Callable[..., Any]) -> tuple[list[str], dict[str, Any]
 
 
 def by_name(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Return a call's arguments by parameter name, with the defaults filled in."""
     names, defaults = _parameters(function)
     return defaults | dict(zip(names, args, strict=False)) | kwargs
 
 
 def answer(dropin: DropIn, source: str, call: NvrtcCall | NvccCall | Bypass) -> CupyResult | None:
-    """None once CuPy may go ahead and compile it by itself."""
+    """Return kcache's result for a call, or report a bypass and return None to let CuPy compile."""
     call = route.bypass or call
     result = call if isinstance(call, Bypass) else dropin.compile(call, route.only_looks)
     if isinstance(result, CupyResult):
@@ -93,6 +99,7 @@ def answer(dropin: DropIn, source: str, call: NvrtcCall | NvccCall | Bypass) -> 
     return None
 
 
+# The names in cupy.cuda.compiler that the patches rely on, and the parameters that each must have.
 _EXPECTED = {
     "_compile_with_cache_cuda": {"source", "options", "backend", "jitify", "cache_in_memory"},
     "_preprocess": {"source", "options", "arch", "backend"},
@@ -106,6 +113,7 @@ _EXPECTED = {
 
 
 def install(components: Components) -> None:
+    """Patch CuPy, or leave a release that is not recognised to the C library or to itself."""
     try:
         if "cupy.cuda.compiler" not in sys.modules:
             importlib.import_module("cupy.cuda.compiler")
@@ -115,7 +123,8 @@ def install(components: Components) -> None:
         components.clients[CupyClient.name].keeps_compiler = True
         patch(DropIn(components))
         return
-    if run_state.hook_library():  # which will see its compiles, unless its own cache has them
+    if run_state.hook_library():
+        # The C library will see CuPy's compiles, but only if CuPy's disk cache is off.
         os.environ["CUPY_CACHE_IN_MEMORY"] = "1"
         return
     problem = "kcache does not recognise this CuPy (it knows 13.6 to 14.3)"
@@ -158,7 +167,8 @@ def _patch_modules(dropin: DropIn) -> None:
     def by_itself(original: Any, given: dict[str, Any], bypass: Bypass) -> Any:
         probes = getattr(compiler, "_empty_file_preprocess_cache", {})
         for key in [key for key, said in list(probes.items()) if not said]:
-            probes.pop(key, None)  # it was skipped, and CuPy's own keys rest on it
+            # `preprocess` below skipped this probe, but CuPy's own cache keys need its result.
+            probes.pop(key, None)
         with route.set(ours=False, is_unnamed=False, bypass=bypass):
             return original(**given)
 
@@ -222,7 +232,7 @@ def _patch_nvcc(dropin: DropIn) -> None:
 
 
 def count_unrecognised(bypassed: Callable[[], None]) -> None:
-    """Count what an unknown CuPy compiles, if it still has the function that all others have."""
+    """Count an unknown CuPy's compiles, if it has the function that all known releases have."""
     if hasattr(cupy_compiler(), "_compile_module_with_cache"):
 
         @wrap(cupy_compiler(), "_compile_module_with_cache")
@@ -250,7 +260,8 @@ def _patch_nvrtc(dropin: DropIn) -> None:
 
     @wrap(compiler, "_jitify_prep")
     def jitify(original: Any, source: str, *args: Any, **kwargs: Any) -> Any:
-        answer(dropin, source, Bypass(BypassReason.JITIFY))  # now, since its search takes a minute
+        # Report the bypass first, since Jitify's search for headers takes a minute.
+        answer(dropin, source, Bypass(BypassReason.JITIFY))
         with interception_suspended():
             prepared = original(source, *args, **kwargs)
         route.has_jitified = True
@@ -258,7 +269,8 @@ def _patch_nvrtc(dropin: DropIn) -> None:
 
     @wrap(compiler._NVRTCProgram, "__init__")
     def create(original: Any, program: Any, *args: Any, **kwargs: Any) -> None:
-        if route.is_unnamed and args[1:2] == ("",):  # or NVRTC would search the working directory
+        # Give the source a name, or NVRTC would search the working directory for its includes.
+        if route.is_unnamed and args[1:2] == ("",):
             args = (args[0], UNNAMED, *args[2:])
         program.kcache_is_jitified, route.has_jitified = route.has_jitified, False
         with route.set(is_creating=True):
@@ -295,7 +307,7 @@ def _patch_linker(dropin: DropIn) -> None:
     compiler, functions = cupy_compiler(), sys.modules["cupy.cuda.function"]
 
     class Functions:
-        """That module as the compiler's sees it. To all others it stays as it is."""
+        """Replaces cupy.cuda.function for cupy.cuda.compiler alone, to intercept `LinkState`."""
 
         def __getattr__(self, name: str) -> Any:
             if name == "LinkState" and route.compiled:
@@ -310,7 +322,7 @@ def _patch_linker(dropin: DropIn) -> None:
 
 
 class _LinkState:
-    """Takes the place of the driver's linker, for code that kcache has just answered with."""
+    """Replaces the driver's linker, for code that kcache has just returned to CuPy."""
 
     def __init__(self, dropin: DropIn, by_the_driver: Any) -> None:
         self._dropin = dropin

@@ -1,1 +1,1 @@
-"""Binaries on a device: modules, kernels and leases."""
+"""The GPU side of `kcache.load` and `kcache.lease`: modules, kernels and device leases."""

@@ -1,4 +1,4 @@
-"""The private names of CuPy that it takes to load a binary and launch its kernels."""
+"""Wrap the private CuPy functions that are needed to load a binary and launch its kernels."""
 
 import sys
 from collections.abc import Mapping
@@ -7,7 +7,7 @@ from typing import Any
 
 
 def current_target() -> tuple[str, str]:
-    """The target and the kind of output that CuPy picks for the current device."""
+    """Return the target and the kind of output that CuPy picks for the current device."""
     option, emit = sys.modules["cupy.cuda.compiler"]._get_arch_for_options_for_nvrtc(None)
     return option.removeprefix("-arch="), emit
 
@@ -20,7 +20,10 @@ def load_module(binary: bytes, lowered_names: Mapping[str, str]) -> Any:
 
 
 def linked_by_the_driver(binary: bytes) -> bytes:
-    """As CuPy does it. Empty if that fails, since code that calls nothing loads unlinked."""
+    """Link the binary with the device runtime, using the driver's linker as CuPy does.
+
+    Return b"" if that fails, since code that calls nothing external still loads unlinked.
+    """
     with suppress(RuntimeError):
         state = sys.modules["cupy.cuda.function"].LinkState()
         state.add_ptr_data(binary, "cupy.ptx")
@@ -30,7 +33,7 @@ def linked_by_the_driver(binary: bytes) -> bytes:
 
 
 def module_inside(module: Any) -> Any:
-    """The loaded module of a RawModule, or `module` if it is one already. Otherwise None."""
+    """Return a RawModule's loaded module, or `module` if it is a loaded module, or else None."""
     module = getattr(module, "module", module)
     return module if isinstance(module, sys.modules["cupy.cuda.function"].Module) else None
 

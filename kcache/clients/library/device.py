@@ -1,4 +1,4 @@
-"""CuPy's view of the devices, with its failures turned into ours."""
+"""Select devices through CuPy, and turn CuPy's errors into LoadError."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,7 +18,7 @@ def cupy() -> Any:
 
 
 def number(device: Any = None) -> int:
-    """Of a number or a `cupy.cuda.Device`, or else of this thread's current device."""
+    """Return the number of `device`, an int or a `cupy.cuda.Device`, or of the current device."""
     if device is not None:
         return int(device)
     try:
@@ -41,6 +41,7 @@ def current(device: int) -> Iterator[None]:
 
 @contextmanager
 def translated(what: str) -> Iterator[None]:
+    """Raise CuPy's driver and runtime errors as a LoadError whose message starts with `what`."""
     try:
         yield
     except RuntimeError as error:  # the base of CuPy's driver and runtime errors

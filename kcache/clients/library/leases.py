@@ -40,7 +40,7 @@ class DeviceLeases:
             def is_free() -> bool:
                 if exclusive:
                     return not self._holders.total()
-                # Newcomers wait behind an exclusive lease, which would starve otherwise.
+                # A thread with no lease queues behind exclusive requests, or those would starve.
                 blocked = self._exclusive or (self._exclusive_waiting and not own)
                 return self._holders.total() < limit and not blocked
 

@@ -1,4 +1,4 @@
-"""`kcache.load`: from a kernel's description to a module, by way of what is loaded already."""
+"""`kcache.load`: turn a kernel's description into a module, reusing modules already loaded."""
 
 import copy
 import re
@@ -28,7 +28,7 @@ _PTX = re.compile(r"(?:\s|//.*\n|/\*(?s:.*?)\*/)*+\.version\s")
 
 
 class _Loaded(NamedTuple):
-    """The result of one call, and what has to stay the same for it to hold."""
+    """The result of one `load` call, and the inputs that must be unchanged to reuse it."""
 
     file: str
     source: str
@@ -42,7 +42,7 @@ class _Loaded(NamedTuple):
 
 
 class Loader:
-    """Remembers each call, and gives equal binaries on one device one link."""
+    """Remembers the result of each call. Equal binaries on one device share a loaded module."""
 
     def __init__(self, components: Components) -> None:
         self._resolver, self._reporter = components.resolver, components.reporter
@@ -56,7 +56,7 @@ class Loader:
         self._threads = ThreadPoolExecutor(64, "kcache")  # the service limits the compiles
 
     def submit(self, kernel: Kernel, device: Any, cwd: str) -> Future[Module]:
-        # Taken now, since the caller may change its device or arguments before the thread runs.
+        # Capture the arguments and device now, since they may change before the thread runs.
         return self._threads.submit(self.load, copy.deepcopy(kernel), devices.number(device), cwd)
 
     def load(self, kernel: Kernel, device: Any, cwd: str) -> Module:
@@ -103,7 +103,7 @@ class Loader:
         return _Loaded(spec.context.file, spec.source, freshness, shared)
 
     def _linked(self, spec: KernelSpec, job: Job, binary: bytes) -> bytes:
-        """Empty if it is left to the driver."""
+        """Link relocatable code with nvJitLink. Return b"" to leave the link to the driver."""
         shared = spec.linked(spec.profile(self._profile)).job(self._profile, job.request.arch)
         with suppress(InternalError, NoCompilerError):
             if entry := self._resolver.get_link(shared.with_inputs({"0": binary})):

@@ -27,7 +27,7 @@ class SharedModule:
     ) -> None:
         self.binary, self.lowered_names, self.device, self.key = binary, lowered_names, device, key
         self.is_relocatable = False
-        self.linked = b""  # what is loaded in place of relocatable code, unless the driver links it
+        self.linked = b""  # relocatable code after linking; if empty, `module` has it linked
         self.lock = threading.RLock()
         self.handles: weakref.WeakSet[Module] = weakref.WeakSet()
         self.loaded: Any = None
@@ -44,7 +44,7 @@ class SharedModule:
             return self.loaded
 
     def lowered(self, name: str) -> str:
-        """A name expression is recognised however it is spaced."""
+        """Return a name expression's lowered name, ignoring spaces. Return other names as given."""
         squeezed = {"".join(key.split()): value for key, value in self.lowered_names.items()}
         return self.lowered_names.get(name) or squeezed.get("".join(name.split()), name)
 
@@ -63,7 +63,7 @@ class SharedModule:
         return found
 
     def spelled(self, symbols: list[str]) -> list[str]:
-        """Symbols as a caller would ask for them."""
+        """Return the symbols, sorted, with each lowered name replaced by its name expression."""
         expressions = {lowered: name for name, lowered in self.lowered_names.items()}
         return sorted(expressions.get(symbol, symbol) for symbol in symbols or expressions)
 
@@ -99,7 +99,7 @@ class Module:
 
     @property
     def key(self) -> str | None:
-        """Its entry's key. None for ready PTX and for a wrapped module."""
+        """The key of the module's entry. None if it was loaded from PTX text or made by `wrap`."""
         return self._shared.key
 
     @property
@@ -107,14 +107,14 @@ class Module:
         return self._closed
 
     def get_function(self, name: str) -> "Function":
-        """The kernel with this `extern "C"` name or name expression."""
+        """Return the kernel with this `extern "C"` name or name expression."""
         self._usable().function(name)
         return Function(self, name)
 
     def get_global(
         self, name: str, dtype: Any = "uint8", shape: int | Sequence[int] | None = None
     ) -> Any:
-        """A `__device__` or `__constant__` variable, as a CuPy array that views it."""
+        """Return a `__device__` or `__constant__` variable, as a CuPy array that views it."""
         shared, cupy = self._usable(), devices.cupy()
         with devices.current(shared.device):
             found = driver.variable(shared.module().ptr, shared.lowered(name))
@@ -136,7 +136,10 @@ class Module:
         return module
 
     def close(self) -> None:
-        """Unload, unless another handle is open. If this fails the module stays open."""
+        """Close this handle, and unload the binary unless another handle is open.
+
+        If unloading fails, the module stays open.
+        """
         shared = self._shared
         with shared.lock:
             if not self._closed and len(shared.handles) == 1:

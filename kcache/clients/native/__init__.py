@@ -1,1 +1,1 @@
-"""Any program that calls NVRTC or nvJitLink, by way of the C library in native/."""
+"""Serve any program's NVRTC and nvJitLink calls, which the C library in native/ intercepts."""

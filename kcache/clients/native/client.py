@@ -1,4 +1,4 @@
-"""The compilers that programs load by themselves: their names in recordings, and their profiles."""
+"""Find the compiler libraries that programs load themselves, and name them for recordings."""
 
 import os
 import re
@@ -65,7 +65,11 @@ def _profile(tool: str, name: str, path: str) -> Profile:
 
 
 def _places(name: str) -> Iterator[str]:
-    """A recording is only data, so it can't have a library loaded from a place of its choosing."""
+    """Yield the paths at which the library that a recording names may be installed.
+
+    Only installed packages and the usual library folders count. A recording is untrusted data, so
+    it must not be able to have a library loaded from an arbitrary path.
+    """
     from kcache.inputs.recording import portable
 
     if not (soname := re.match(_SONAME, os.path.basename(name))):

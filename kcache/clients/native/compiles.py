@@ -1,4 +1,4 @@
-"""A call to nvrtcCompileProgram as a job, and the job's entry as the getters would give it."""
+"""Turn an nvrtcCompileProgram call into a job, and its entry into what NVRTC's getters return."""
 
 import os
 import re
@@ -23,12 +23,13 @@ from kcache.util.errors import Cause, Uncacheable, UnknownTargetError
 _COMPILATION_ERROR = b"\x06"
 _GETTERS = {"ltoir": AnswerTag.LTO_IR, "ptx": AnswerTag.PTX}
 
-# Outputs that have no getter here, and a blank option.
+# Matches options for outputs whose getters kcache does not serve, and a blank option.
 _NOT_UNDERSTOOD = r"\s*--?(?![DUI])([\w-]*tile|gen-opt-lto)|\s*$"
 _PCH_FOLDER = re.compile(r"--?pch-dir=(.+)")
 
 
 def kernel_name(fields: list[Field]) -> str:
+    """Return a name for display: from a name expression, or else the source's first kernel."""
     for expression in texts(fields, CallTag.EXPRESSION):
         if (name := re.sub(r".*::|^&", "", expression.partition("<")[0])).isidentifier():
             return name
@@ -36,12 +37,15 @@ def kernel_name(fields: list[Field]) -> str:
 
 
 class CompileCall:
-    """Raises UsageError for a call that is best left to the real library."""
+    """One call to nvrtcCompileProgram, and the job for it."""
 
     def __init__(
         self, fields: list[Field], profile: Profile, name: str, context: IncludeContext
     ) -> None:
-        """`site` has the caller's folder, and says which client it is."""
+        """Parse the call. Raise UsageError to leave it to the real library.
+
+        `context` has the caller's working directory and the client's name.
+        """
         given = tuple(_without_speed_hints(texts(fields, CallTag.OPTION), profile, context.cwd))
         parsed, names = options.parse(given), texts(fields, CallTag.HEADER_NAME)
         if odd := [option for option in given if re.match(_NOT_UNDERSTOOD, option)]:
@@ -58,12 +62,15 @@ class CompileCall:
         self._options, self._remarks = given, ""
 
     def check_options(self, service: ServiceClient) -> None:
-        """The job lacks what was repeated, and NVRTC may have a remark on that."""
+        """Ask NVRTC about repeated options, which the job omits but NVRTC may warn of or reject."""
         if options.repeats_any(self._options):
             self._remarks = _remarks_on(service, self.job.compiler, self._options)
 
     def check_entry(self, entry: Entry) -> None:
-        """Raise Uncacheable for a failure that comes with a status or an output of its own."""
+        """Raise Uncacheable if the entry may differ from what NVRTC would give this caller.
+
+        That includes option and ptxas errors, which come with their own status or output.
+        """
         nvrtc_calls.check_entry(entry, self.job)
         if entry.failed and re.search(r"(?m)^nvrtc: error:", entry.log):
             raise Uncacheable(Cause.REJECTED_OPTION, "NVRTC refuses its options")
@@ -99,8 +106,9 @@ def _without_speed_hints(given: list[str], profile: Profile, cwd: str) -> Iterat
 
 @lru_cache(256)
 def _remarks_on(service: ServiceClient, compiler: Compiler, given: tuple[str, ...]) -> str:
+    """Return NVRTC's warnings about these options. Raise Uncacheable if it rejects them."""
     request = Request("", (*given, STOP), targets.DEFAULT, "ptx")
-    with suppress(UnknownTargetError):  # which would name this trial's target, not the caller's
+    with suppress(UnknownTargetError):  # it would name this check's target, not the caller's
         log = service.compile_only(
             Job(request, IncludeContext(), "options", compiler), {}, Cancel()
         ).log

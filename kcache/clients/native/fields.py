@@ -1,4 +1,4 @@
-"""What the C library and the desk say to each other: a list of fields, each with a letter."""
+"""The messages between the C library and the proxy: lists of fields, each with a one-byte tag."""
 
 import struct
 import zlib
@@ -18,12 +18,13 @@ _HEAD = struct.Struct("<cI")
 class CallTag(StrEnum):
     """The fields of a call. A build writes these tags and an answer's to native/client/tags.h."""
 
-    FUNCTION = "f"  # its name
+    FUNCTION = "f"  # the name of the function that the program called
     ADDRESSES = "a"  # of the function, and of its caller
     FOLDER = "c"  # the working directory
-    PROCESS = "p"  # tells the process from an earlier one with the same id
-    ENVIRONMENT = "v"  # at the start of a link, at the compiler's loading, and last the present one
-    NOT_UNDERSTOOD = "y"  # a function's name, or nothing for a private one
+    PROCESS = "p"  # distinguishes the process from an earlier one with the same id
+    # Repeated: the environment when a link began, when the compiler was loaded, and now.
+    ENVIRONMENT = "v"
+    NOT_UNDERSTOOD = "y"  # the name of a function that kcache can't follow; empty if it is private
     SECONDS_LOST = "z"  # the SECONDS_SAVED of a hit that the real library has compiled after all
     OPTION = "o"
     SOURCE = "s"
@@ -31,24 +32,24 @@ class CallTag(StrEnum):
     HEADER = "h"
     HEADER_NAME = "i"
     EXPRESSION = "e"  # a name expression
-    LINK = "l"  # its handle
-    CHAIN = "x"  # of the inputs that this call leaves out; only a call that adds an input has one
+    LINK = "l"  # the link's handle
+    CHAIN = "x"  # digest of the earlier inputs, which are not resent; only when adding an input
     IS_LIVE = "g"  # the real library has compiled the link's PTX
-    KIND = "k"  # this starts a link's input, which has one of the next two
+    KIND = "k"  # starts a link's input, which also has a DATA or a FILE_DATA field
     DATA = "d"
-    FILE_DATA = "t"  # what its file held when it was added
+    FILE_DATA = "t"  # the contents of an input file when it was added
 
 
 class AnswerTag(StrEnum):
-    """The fields of an answer. From CUBIN on, each is what `output` returns."""
+    """The fields of an answer. From CUBIN on, each holds a getter's result, packed by `output`."""
 
-    STATUS = "S"  # with none, the real library compiles
+    STATUS = "S"  # if this field is absent, the real library compiles
     WARNINGS = "W"  # kcache's own, for stderr
     STDOUT = "O"  # what the compiler wrote there
     STDERR = "D"
     SECONDS_SAVED = "Z"  # as text
     LOWERED_NAME = "E"  # a name expression, a NUL, and its lowered name
-    NEXT_CHAIN = "X"  # the input may be held back, and this is the chain with it
+    NEXT_CHAIN = "X"  # the new CHAIN; the input may be held back from the real library
     SEND_ALL = "A"  # ask again, with every input of the link
     NEVER_ANSWERED = "-"  # for a getter whose output kcache does not store
     CUBIN = "C"
@@ -59,7 +60,7 @@ class AnswerTag(StrEnum):
 
 
 def output(written: bytes, size: int | None = None, status: bytes = SUCCESS) -> bytes:
-    """Return a getter's status, the size that it reports, and the bytes that it writes."""
+    """Pack a getter's status, the size that it reports, and the bytes that it writes."""
     return status + struct.pack("<Q", len(written) if size is None else size) + written
 
 
@@ -84,6 +85,6 @@ def encode(fields: Iterable[Field]) -> bytes:
 
 
 def as_answer(fields: Iterable[Field]) -> bytes:
-    """With a checksum, since the program will run what it holds."""
+    """Encode the fields and append a checksum, since the program will run the code in them."""
     data = encode(fields)
     return data + struct.pack("<I", zlib.adler32(data))

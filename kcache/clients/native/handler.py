@@ -1,4 +1,4 @@
-"""What becomes of one call from the C library: an answer, or a reason to leave it alone."""
+"""Answer one call from the C library, or report why it is left to the real compiler."""
 
 import os
 import struct
@@ -29,15 +29,15 @@ _MOST_PRODUCERS = 4096
 
 
 class Producers(dict[str, tuple[Job, str]]):
-    """The job that made each recent output, and its kind, by the output's digest.
+    """The job that made each recent output, and the output's kind, by the output's digest.
 
-    With it, a recording can say how to make a link's inputs, in place of holding them.
+    This lets a recording say how to rebuild a link's inputs, instead of holding their bytes.
     """
 
     def remember(self, job: Job, entry: Entry) -> None:
         for kind in ("", *entry.other_outputs) if not entry.failed else ():
             self[content_digest(entry.output(kind))] = job, kind
-        with suppress(KeyError, RuntimeError):  # another thread is at it too
+        with suppress(KeyError, RuntimeError):  # another thread may be evicting too
             while len(self) > _MOST_PRODUCERS:
                 del self[next(iter(self))]
 
@@ -50,11 +50,11 @@ class CallHandler:
         self._components = components
         self._producers = producers
         self._known_profiles: dict[object, Profile] = {}
-        self._link_files: dict[bytes, process.Files] = {}  # by handle, from one input to the next
+        self._link_files: dict[bytes, process.Files] = {}  # by handle, for the link's next input
         self._tried_links: set[bytes] = set()  # the handles whose PTX a worker has compiled
 
     def answer(self, call: list[Field], cancel: Cancel) -> list[Field]:
-        """Empty if the real library is to compile it."""
+        """Return the answer's fields, or an empty list if the real library is to compile."""
         last, files = dict(call), self._files(call)
         client = process.client_name(files.caller)
         fallback = Fallback(self._components, client)
@@ -68,7 +68,7 @@ class CallHandler:
         else:
             if not isinstance(result, Bypass):
                 return result
-            if links.adds_an_input(call):  # its link is counted, when that is complete
+            if links.adds_an_input(call):  # the bypass is counted once, when the link completes
                 return []
             fallback.count(result)
             try:
@@ -80,7 +80,11 @@ class CallHandler:
         return []
 
     def _files(self, call: list[Field]) -> process.Files:
-        """Reading a process's mappings takes longer than all else that a link's input needs."""
+        """Return the files of the call's compiler and caller.
+
+        A link's inputs share the result, since reading the process's memory map takes longer than
+        all the other work for an input.
+        """
         last = dict(call)
         handle = last.get(CallTag.LINK, b"")
         known = self._link_files.pop(handle, None) if last.get(CallTag.CHAIN) else None
@@ -122,6 +126,7 @@ class CallHandler:
         return self._known_profiles[key]
 
     def _link(self, call: list[Field], link: LinkCall, cancel: Cancel) -> list[Field]:
+        """Answer a call that adds an input to a link, or that completes the link."""
         last = dict(call)
         handle, components = last[CallTag.LINK], self._components
         session = f"{self._pid} {handle.hex()}"
@@ -143,7 +148,8 @@ class CallHandler:
         was_compiled = was_tried or CallTag.IS_LIVE in last
         if was_compiled and not answer.miss:
             components.reporter.compiled_again(answer.entry.built.seconds)
-        if was_tried and not answer.miss:  # its steps were pruned, or were not shipped with it
+        if was_tried and not answer.miss:
+            # The link's step entries were pruned, or not shipped with it, so store them again.
             components.stores.publish(answer.entry)
         is_saving = not (answer.miss or was_compiled)
         return [*links.answer(answer.entry), *_common_fields(answer.entry, is_saving)]
@@ -157,6 +163,7 @@ def _common_fields(entry: Entry, saves_time: bool) -> Iterator[Field]:
 
 
 def _not_understood(call: list[Field]) -> Bypass | None:
+    """Return a Bypass if the call uses a function that kcache can't follow, or else None."""
     if dict(call)[CallTag.FUNCTION].startswith(b"nvvm"):
         return Bypass(BypassReason.NVVM)
     for function in texts(call, CallTag.NOT_UNDERSTOOD):

@@ -1,4 +1,4 @@
-"""A call to nvJitLink as a job, and the job's entry as the getters would give it."""
+"""Turn an nvJitLink call into a job, and its entry into what nvJitLink's getters return."""
 
 import os
 import struct
@@ -40,12 +40,18 @@ class _Added(NamedTuple):
 
 
 def adds_an_input(fields: list[Field]) -> bool:
-    """Then the question is only whether nvJitLink would take the last one in silence."""
+    """Return whether the call adds an input to a link, as opposed to completing the link.
+
+    Such a call asks only whether nvJitLink would accept the input with no error or message.
+    """
     return any(tag == CallTag.CHAIN for tag, _ in fields)
 
 
 class LinkCall:
-    """The inputs and the options of one call. Raises UsageError to leave it to the real library."""
+    """The inputs and the options of one nvJitLink call.
+
+    Its methods raise UsageError to leave the call to the real library.
+    """
 
     def __init__(self, fields: list[Field], profile: Profile, context: IncludeContext) -> None:
         self._parsed = LINKER.parse(texts(fields, CallTag.OPTION))
@@ -53,7 +59,7 @@ class LinkCall:
             raise Uncacheable(Cause.OPTION, "its options name no single GPU")
         self._added = list(_added(fields))
         self._profile, self._site = profile, context
-        self._files: dict[str, bytes] = {}  # those that a job names by their paths
+        self._files: dict[str, bytes] = {}  # the contents of inputs that the job names by path
 
     def job(self, producers: Producers) -> Job:
         emit = "ptx" if "-ptx" in self._parsed.options else "cubin"
@@ -62,7 +68,11 @@ class LinkCall:
     def _job(
         self, added: list[_Added], emit: str, producers: Producers, may_name_files: bool
     ) -> Job:
-        """A file that is still as it was added is named, so that a recording need not hold it."""
+        """Return the job that links these inputs.
+
+        With `may_name_files`, the job refers to an unchanged input file by name, so that a
+        recording need not hold the file's bytes.
+        """
         cwd, listed, binaries, spelled = self._site.cwd, [], {}, []
         for number, (kind, name, data, is_file) in enumerate(added):
             path = text.absolute(name or "", cwd)
@@ -84,14 +94,17 @@ class LinkCall:
         return LINKER.job(call)._replace(parts=parts)
 
     def _can_name(self, path: str, data: bytes) -> bool:
-        """A job finds a file by its last name in a list of folders, which must lead to this."""
+        """Return whether a job would find this file by its base name, and it still holds `data`.
+
+        A job searches a list of folders, where an earlier file of that name would shadow this one.
+        """
         folders = _folders([*self._files, path])
         earlier = folders[: folders.index(os.path.dirname(path))]
         is_hidden = any(os.path.exists(f"{each}/{os.path.basename(path)}") for each in earlier)
         return not is_hidden and _holds(path, data)
 
     def check_entry(self, entry: Entry) -> None:
-        if entry.failed:  # with a status of its own
+        if entry.failed:  # a failed link has a status code that the entry does not hold
             raise Uncacheable(Cause.FAILED_LINK, "nvJitLink refuses it")
         for path, data in self._files.items():
             if not _holds(path, data):
@@ -100,9 +113,10 @@ class LinkCall:
     def step(
         self, earlier: str, session: str, components: Components, cancel: Cancel
     ) -> tuple[bytes, bool]:
-        """Return what is to become of the last input, and whether a worker had to compile it.
+        """Return the verdict on the last input, and whether a worker had to compile it.
 
-        `earlier` is the chain of the inputs that this call leaves out.
+        The verdicts are in tools/nvjitlink/chain.py. `earlier` is the chain digest of the inputs
+        that this call leaves out.
         """
         job = self._job(self._added, targets.ADDED, {}, may_name_files=False)
         known = job._replace(request=chain.step_request(job.request, self.chain(earlier)))
@@ -118,7 +132,10 @@ class LinkCall:
         return chain.extended(earlier, (each[:3] for each in self._added))
 
     def _is_known_to_0_2_0(self, components: Components) -> bool:
-        """That release stored that an input is taken, whatever came before it."""
+        """Return whether release 0.2.0 stored an entry that says the last input is accepted.
+
+        That release stored one for each input, whatever inputs came before.
+        """
         job = self._job(self._added[-1:], targets.ADDED, {}, may_name_files=True)
         found = components.stores.find(job)
         is_taken = found and found.entry.is_legacy and not found.entry.failed
@@ -137,7 +154,10 @@ def answer(entry: Entry) -> Iterator[Field]:
 
 
 def _written(entry: Entry, kind: str, size: int) -> int:
-    """Return how many bytes the getter writes. 0.2.0 did not note that, but the release tells."""
+    """Return how many bytes the getter writes.
+
+    Entries from release 0.2.0 do not record that, so it is inferred from nvJitLink's version.
+    """
     if noted := entry.other_outputs.get(f"{kind} written"):
         return int(struct.unpack("<Q", noted)[0])
     if entry.is_legacy and kind.endswith("log"):

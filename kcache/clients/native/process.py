@@ -1,4 +1,4 @@
-"""Which files two addresses in a program belong to: the compiler, and the library that called."""
+"""Tell from a program's memory map which compiler library was called, and by which client."""
 
 import os
 import re
@@ -9,7 +9,7 @@ from typing import NamedTuple
 from kcache.util.errors import CompilerReplacedError, InternalError
 
 _DELETED = " (deleted)"
-# Those whose file does not say what people call them.
+# Path patterns and names, for clients whose usual name is not that of their file.
 _KNOWN = (
     (r"/libffi[^/]*$|/_ctypes[^/]*$", "ctypes"),
     (r"/cupy_backends/cuda/", "cupy"),
@@ -20,11 +20,11 @@ _KNOWN = (
 
 
 class Files(NamedTuple):
-    """Either is empty if it can't be told."""
+    """The paths of the compiler library and of its caller. A path is empty if it is unknown."""
 
     library: str
     caller: str
-    builtins: tuple[str, ...] = ()  # the companions of NVRTC that the program has loaded
+    builtins: tuple[str, ...] = ()  # the libnvrtc-builtins files that the program has loaded
 
     def checked_library(self) -> str:
         if not self.library:
@@ -35,6 +35,7 @@ class Files(NamedTuple):
 
 
 def files_at(pid: int, library_address: int, caller_address: int) -> Files:
+    """Return the files that are mapped at these two addresses in process `pid`."""
     found, builtins = dict.fromkeys((library_address, caller_address), ""), []
     with suppress(OSError), open(f"/proc/{pid}/maps", errors="surrogateescape") as maps:
         for line in (line for line in maps if " r-xp " in line or " rwxp " in line):
@@ -47,7 +48,7 @@ def files_at(pid: int, library_address: int, caller_address: int) -> Files:
 
 @lru_cache(64)
 def client_name(path: str) -> str:
-    """A package's name, or else that of the library or the program."""
+    """Return the client's name for a calling file: its package's, or else the file's own."""
     for pattern, name in _KNOWN:
         if match := re.search(pattern, path):
             return match.expand(name).lower()

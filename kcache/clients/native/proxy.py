@@ -1,8 +1,8 @@
-"""The desk: the process that answers the C library, for the programs under one `kcache run`.
+"""The proxy: the process that answers the C library, for the programs under one `kcache run`.
 
-It is to them what the drop-in is to CuPy. It serves their hits, and asks the service for the rest.
-Each calling process gets a cache of its own here, as it would have with the drop-in. So it reads
-the settings, and the headers of installed packages, as they are when that process first compiles.
+The proxy does for those programs what the drop-in does for CuPy: it serves hits, and sends misses
+to the service. Each calling process gets its own `Components`, as it would with the drop-in. So the
+settings, and the headers of installed packages, are read when that process first compiles.
 """
 
 import logging
@@ -35,15 +35,15 @@ def main(listener: socket, first_client: str) -> None:
 
 
 class _CallerState(NamedTuple):
-    """What the desk keeps for one calling process."""
+    """What the proxy keeps for one calling process."""
 
-    instance: bytes  # tells it from an earlier process with the same id
+    instance: bytes  # distinguishes the process from an earlier one with the same id
     components: Components
     handler: CallHandler
 
 
 class Proxy:
-    """The `Handler` of its server."""
+    """The server's `Handler`: passes each call to the `CallHandler` of the calling process."""
 
     def __init__(self) -> None:
         self._served: dict[int, _CallerState] = {}  # by process id
@@ -67,7 +67,7 @@ class Proxy:
         try:
             return {}, Context().run(self._answer, peer.pid, payload, cancel)
         finally:
-            with self._checking:  # so that no heartbeat runs into the answer
+            with self._checking:  # so that no heartbeat is sent in the middle of the answer
                 del self._open_calls[peer]
 
     def _answer(self, pid: int, payload: bytes, cancel: Cancel) -> bytes:
@@ -89,6 +89,7 @@ class Proxy:
         return fields.as_answer([*answer, (AnswerTag.WARNINGS, text.encode(said))])
 
     def _process(self, pid: int, instance: bytes) -> _CallerState:
+        """Return the state for a calling process, and create it at the process's first call."""
         with self._lock:
             if not (served := self._served.get(pid)) or served.instance != instance:
                 if context := current.get():
@@ -99,7 +100,7 @@ class Proxy:
             return served
 
     def clean_up(self, idle_seconds: float) -> None:
-        """Send heartbeats, call off what nobody waits for, and forget the killed processes."""
+        """Send heartbeats, cancel calls that nobody waits for, and forget killed processes."""
         with self._checking:
             for peer, cancel in list(self._open_calls.items()):
                 try:
@@ -111,21 +112,21 @@ class Proxy:
                 served.components.stores.usage_log.abandon()
 
     def is_busy(self) -> bool:
-        """While recording, it stays, since a later link may need what it remembers."""
+        """Return True while recording, so that the `Producers` survive for a later link."""
         return run_state.RECORDING in os.environ
 
     def close(self) -> None:
-        """Write nothing, since `kcache run` may have returned and the store may be on its way."""
+        """Do nothing: `kcache run` may have returned, and the user may be moving the store."""
 
 
-@lru_cache(8)  # a process mostly sends the same ones each time
+@lru_cache(8)  # a process mostly sends the same environments with each call
 def _variables(environment: bytes) -> dict[str, str]:
     pairs = (each.partition("=") for each in reversed(os.fsdecode(environment).split("\0")))
-    return {name: value for name, _, value in pairs}  # the first of a name counts, as for getenv
+    return {name: value for name, _, value in pairs}  # of duplicates the first wins, as in getenv
 
 
 def _command_of(pid: int) -> list[str]:
-    """The store remembers what each program asks for, and knows a program by its command."""
+    """Return a process's command line, by which the store remembers what a program requests."""
     with suppress(OSError), open(f"/proc/{pid}/cmdline", "rb") as command:
         return os.fsdecode(command.read()).split("\0")
     return []

@@ -1,4 +1,4 @@
-"""`kcache run` puts this folder on PYTHONPATH, so every Python under it starts here.
+"""`kcache run` puts this folder on PYTHONPATH, so every Python under it runs this file first.
 
 That may be any Python from 2.7 on, with or without kcache, so this file has no newer syntax. It
 prints nothing and imports nothing of kcache's until the program imports CuPy.
@@ -32,6 +32,7 @@ class _AfterCupyCompiler:
 
 def _find(name, path):
     # type: (str, Any) -> Any
+    """Return the module spec that the other import finders give, or None."""
     finders = [f for f in sys.meta_path if type(f).__name__ != _AfterCupyCompiler.__name__]
     specs = (finder.find_spec(name, path) for finder in finders if hasattr(finder, "find_spec"))
     return next(filter(None, specs), None)
@@ -42,7 +43,7 @@ def _install():
     import gc
 
     was_enabled = gc.isenabled()
-    gc.disable()  # imports make no garbage, and looking for it takes a tenth of their time
+    gc.disable()  # imports leave no garbage, and the collector takes a tenth of their time
     try:
         import kcache
 
@@ -60,7 +61,7 @@ def _install():
 
 def _load_hook():
     # type: () -> None
-    """Load the C library if LD_PRELOAD has not, as when a script has set that for jemalloc."""
+    """Load the C library if LD_PRELOAD lacks it, as when a script overwrote that for jemalloc."""
     hook = os.environ.get("KCACHE_RUN_HOOK")
     if hook and "/hook.so" not in os.environ.get("LD_PRELOAD", ""):
         try:
@@ -73,7 +74,7 @@ def _load_hook():
 
 def _run_next_sitecustomize():
     # type: () -> None
-    """Run the one that this file hides, and let it have its place among the modules."""
+    """Import the sitecustomize that this file shadows, if any, and leave that in sys.modules."""
     ours = sys.modules.pop("sitecustomize")
     try:
         __import__("sitecustomize")
