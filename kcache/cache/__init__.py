@@ -1,1 +1,1 @@
-"""The one way from a job to an entry, and why a lookup missed."""
+"""Resolve jobs to entries, singly or in batches, and explain why a lookup missed."""

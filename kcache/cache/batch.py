@@ -1,4 +1,4 @@
-"""Many jobs at once: look all of them up, then have the rest compiled in parallel."""
+"""Build many jobs at once: look them all up, then compile the missing ones in parallel."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -29,7 +29,7 @@ from kcache.util.threads import in_threads
 
 @dataclass(frozen=True)
 class Outcome:
-    """What became of one kernel for one target. Its status and origin compare equal to text."""
+    """The result for one kernel and one target. `status` and `origin` compare equal to strings."""
 
     name: str
     arch: str
@@ -44,12 +44,12 @@ class Outcome:
     log: str = ""
     binary: bytes = field(default=b"", repr=False)
     cause: str | None = None  # the reason in plain words
-    refused: bool = False  # the compiler said no; a recorded program may expect that
+    refused: bool = False  # a compile error, which a recorded program may expect
     generated: bool = field(default=False, repr=False)  # a client wrote its source, not a person
     tool: str = ""  # the compiler or linker that makes it
 
 
-Progress = Callable[[Outcome, int], None]  # each outcome as it is known, and how many there are
+Progress = Callable[[Outcome, int], None]  # called with each new outcome, and the expected total
 
 
 _FETCHES_AT_ONCE = 16
@@ -57,7 +57,10 @@ _WITHOUT_A_PART = Miss(Reason.NEW, "a part of it is not built")
 
 
 class Batch:
-    """One `build` or `warm`. Only `warm` has `gaps`, and fails a kernel that is in no store."""
+    """The jobs of one `build` or `warm`, each identified by its position in `items`.
+
+    `build` passes no `deployment`. With one, a kernel that compiles but can't be stored fails.
+    """
 
     def __init__(
         self,
@@ -78,12 +81,13 @@ class Batch:
         self._progress = progress
         self._cancel = Cancel()
         self.outcomes: dict[int, Outcome] = {}  # by the number of the item
-        self._left_out: dict[int, str] = {}  # those that need not fail it, with the reason
+        self._left_out: dict[int, str] = {}  # jobs that get no outcome, with the reason
         self._has_compiled = False
         self._keys: set[str] = set()
         self._in_store: list[Entry] = []
 
     def check(self) -> list[Outcome]:
+        """Report which jobs are cached, stale or missing, without compiling any."""
         looked_up = set()
         for wave in self._waves():
             looked_up.update(wave)
@@ -103,7 +107,11 @@ class Batch:
     def run(
         self, slots: int | None, cluster: Cluster | None = None, pin: str | None = None
     ) -> list[Outcome]:
-        """`slots` is how many to compile at once, if not as many as suit the machine."""
+        """Look up every job, compile the missing ones, and pin the entries if all were stored.
+
+        `slots` is how many to compile at once. By default, the service picks what suits the
+        machine.
+        """
         try:
             for wave in self._waves():
                 self._look_up(wave)
@@ -126,8 +134,8 @@ class Batch:
         return self._in_order()
 
     def _waves(self) -> Iterator[list[int]]:
-        """First the compiles, and then each link once its parts are in a store."""
-        # Another client brings its own compiler, so no other build's entry would serve it.
+        """Yield groups of job numbers: the compiles, then the links whose parts are now stored."""
+        # A native job's program has its own compiler, so no other build's entry would serve it.
         self._leave_out_what_has_no_compiler(
             [n for n, x in enumerate(self._jobs) if x.context.is_native]
         )
@@ -138,29 +146,35 @@ class Batch:
             yield wave
 
     def _complete(self, number: int) -> bool:
+        """Fill in a link's inputs if all of its parts are stored, and return whether they are."""
         whole = self._stores.completed(self._jobs[number])
         self._jobs[number] = whole or self._jobs[number]
         return whole is not None
 
     def _look_up(self, wave: list[int]) -> None:
+        """Finish the jobs that are in the store, in a layer or in the remote."""
         for number in wave:
             self._answered(number, self._resolver.find(self._jobs[number]))
         if self._service.options.remote and (missing := self._missing(wave)):
             fetch = partial(self._resolver.fetch, cancel=self._cancel)
-            # The first goes alone, or every thread would start a service and read the headers.
+            # Fetch one job first, or every thread would start a service and read the headers.
             self._answered(missing[0], fetch(self._jobs[missing[0]]))
             fetches = {n: partial(fetch, self._jobs[n]) for n in missing[1:]}
             in_threads(fetches, _FETCHES_AT_ONCE, self._answered)
 
     def _leave_out_what_has_no_compiler(self, numbers: list[int]) -> None:
-        """The driver can do CuPy's links, and another client can compile for itself."""
+        """Leave out links and native jobs whose compiler is not installed here.
+
+        They need not fail the batch: the driver can do CuPy's links, and a program that calls the
+        compiler directly can compile for itself.
+        """
         for number in numbers:
             job = self._jobs[number]
             if job.compiler.missing and (job.parts or job.context.is_native):
                 self._left_out[number] = job.compiler.missing
 
     def _explained(self, job: Job) -> Miss:
-        from kcache.cache.explain import nearest  # only now, while the service is starting
+        from kcache.cache.explain import nearest  # late, to overlap with the service's start
 
         return nearest.explain_miss(self._stores, job)
 
@@ -187,6 +201,7 @@ class Batch:
         self._deployment.raise_if_strict()
 
     def _missing(self, among: Iterable[int] | None = None) -> list[int]:
+        """Return the numbers of the jobs that are neither finished nor left out."""
         numbers = range(len(self._jobs)) if among is None else among
         return [n for n in numbers if n not in self.outcomes and n not in self._left_out]
 
@@ -197,7 +212,7 @@ class Batch:
             by_compiler[self._jobs[number].compiler].append(number)
         for compiler in by_compiler:
             self._service.preload(compiler)
-        # Explained before anything is built, or a job would be compared with its own batch.
+        # Explain the misses first, or a job would be compared with entries from its own batch.
         misses = {number: self._explained(self._jobs[number]) for number in missing}
 
         def build(
@@ -205,7 +220,7 @@ class Batch:
         ) -> Answer | tuple[Miss, KcacheError]:
             options = self._service.options._replace(
                 priority=Priority.BATCH,
-                remote="",  # which has been searched already
+                remote="",  # `_look_up` has searched it already
                 precompile=precompile,
                 stores_errors=self._may_fail(number),
                 slots=slots or 0,
@@ -241,7 +256,11 @@ class Batch:
         )
 
     def _prepare(self, compiler: Compiler, numbers: list[int], cluster: Cluster | None) -> int:
-        """Returns how many may compile at once, or 0 if they are all left out."""
+        """Load the compiler, and return how many compiles may run at once.
+
+        Return 0 on an error if all of the jobs are native or extra, since those can't fail the
+        batch.
+        """
         jobs = [self._jobs[number] for number in numbers]
         targets = sorted({job.request.arch for job in jobs})
         try:
@@ -254,9 +273,11 @@ class Batch:
             return 0
 
     def _may_fail(self, number: int) -> bool:
+        """Return whether a compile error is an acceptable result, to be cached like a binary."""
         return self._specs[number].verdict is not Verdict.COMPILED
 
     def _answered(self, number: int, answer: Answer | None) -> None:
+        """Finish the job with this answer, if there is one."""
         if answer is None:
             return
         entry, job, built = answer.entry, self._jobs[number], answer.origin is Origin.COMPILER
@@ -289,6 +310,7 @@ class Batch:
         )
 
     def _finish(self, number: int, status: Status, miss: Miss | None, **details: Any) -> None:
+        """Record the job's outcome and report progress. Extras and failed native jobs get none."""
         job = self._jobs[number]
         self._keys.update(filter(None, [details.get("key")]))
         if self._specs[number].is_extra or (status is Status.FAILED and job.context.is_native):
@@ -314,7 +336,7 @@ class Batch:
                 pins.write(store, name, self._keys)
         except OSError as error:
             raise KcacheError(f"can't write the pin to {store.root}: {error.strerror}") from None
-        for entry in self._in_store:  # a prune may have taken it before the pin was there
+        for entry in self._in_store:  # a prune may have removed it before the pin was written
             files = (entry, *tools.named(entry.tool).companions(entry))
             is_whole = all(store.size(Address.of(each)) is not None for each in files)
             if not is_whole and (problem := self._stores.publish(entry)):
@@ -322,4 +344,5 @@ class Batch:
 
 
 def _for(job: Job, cluster: Cluster | None) -> Cluster | None:
+    """Return the cluster with the job's compiler library, which Dask workers have to find."""
     return cluster and cluster._replace(library=job.context.library)

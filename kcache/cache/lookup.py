@@ -1,4 +1,4 @@
-"""The store and its layers, and the freshness check that every entry passes."""
+"""Look jobs up in the store and its layers, and check that the entries found are fresh."""
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
@@ -18,7 +18,7 @@ from kcache.util.logs import Warnings, log
 
 
 class Stores:
-    """Looks entries up in the calling process. It needs no compiler, no index and no lock."""
+    """The writable store and its read-only layers. A lookup needs no compiler, index or lock."""
 
     def __init__(self, directory: str, layers: Sequence[str], warnings: Warnings | None) -> None:
         self.own = Store(directory)
@@ -35,6 +35,7 @@ class Stores:
         return not any(os.path.isdir(f"{store.base}/entries") for store in self)
 
     def find(self, job: Job) -> Answer | None:
+        """Return the first fresh entry for the job, trying the store before its layers."""
         candidates: Iterable[tuple[Store, Entry]]
         candidates = ((store, entry) for store in self for entry in self.entries(store, job))
         if job.compiler.missing:
@@ -49,7 +50,7 @@ class Stores:
     def _preferred_first(
         self, candidates: Iterable[tuple[Store, Entry]]
     ) -> list[tuple[Store, Entry]]:
-        """Where any build of the compiler will do: the pinned, and then the newest."""
+        """Sort entries from different compiler builds: pinned ones first, then the newest."""
         found = sorted(candidates, key=lambda candidate: -candidate[1].built.time)
         if len({entry.compiler for _, entry in found}) < 2:
             return found
@@ -62,7 +63,7 @@ class Stores:
         return sorted(found, key=lambda candidate: candidate[1].key not in pinned)
 
     def completed(self, job: Job) -> Job | None:
-        """A link with its inputs, if its parts are all here."""
+        """Return the job with its link inputs filled in, or None if a part is missing or failed."""
         made = {}
         for name, part, output in job.parts:
             if not (answer := self.find(part)) or answer.entry.failed:
@@ -71,7 +72,11 @@ class Stores:
         return job.with_inputs(made) if made else job
 
     def match(self, entry: Entry, job: Job) -> Freshness | None:
-        """Whether an entry of the job's request is still its answer, wherever it comes from."""
+        """Check an entry of the job's request against the job's compiler and headers.
+
+        Return None unless the entry is fresh. Entries from the service and the remote get this
+        check too.
+        """
         with suppress(DamagedError):
             is_comparable = entry.includes_digest and job.compiler.made(entry.tool, entry.compiler)
             if is_comparable and not tools.of(job).legacy_fault(entry, job):
@@ -81,7 +86,7 @@ class Stores:
     def entries(
         self, store: Store, job: Job, damaged: list[Address] | None = None
     ) -> Iterator[Entry]:
-        """Those of the job's request, fresh or not. The unreadable are added to `damaged`."""
+        """Yield the entries of the job's request, fresh or not. Add bad ones to `damaged`."""
         for address in store.candidates(job.request.digest):
             try:
                 if entry := store.read(address):
@@ -95,7 +100,7 @@ class Stores:
                     damaged.append(address)
 
     def publish(self, entry: Entry) -> str | None:
-        """Returns what went wrong, if anything did."""
+        """Write the entry and its companions to the store. Return a message if that fails."""
         for each in (*tools.named(entry.tool).companions(entry), entry):
             try:
                 self.own.publish(Address.of(each), each.file)

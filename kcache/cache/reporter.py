@@ -47,7 +47,7 @@ class Reporter:
         self._recorders = {path: Recorder(path, self._clients)} | self._recorders
 
     def client_started(self) -> None:
-        """Tell `kcache run` that this process's compiles are being watched."""
+        """Tell `kcache run` that this process's compiles go through kcache."""
         run_state.set_flag(run_state.USED_KCACHE)
 
     def used(self, job: Job, answer: Answer, by_a_program: bool) -> Answer:
@@ -114,7 +114,8 @@ class Reporter:
     def missed(self, job: Job, miss: Miss, verdict: Verdict) -> str:
         """Add a miss to the journal, and return advice on how to build it.
 
-        The service counts the misses that it compiles, so that ranks who share one count it once.
+        The service counts the misses that it compiles, so that a miss that several ranks share is
+        counted once.
         """
         run_state.set_flag(run_state.MISSED)
         with suppress(Exception):

@@ -18,7 +18,7 @@ from kcache.util.errors import FrozenMissError, NoCompilerError
 
 
 class Resolver:
-    """The one way from a job to an entry, for every client. Safe under threads and forks."""
+    """Turns jobs into entries for every client. Safe under threads and forks."""
 
     def __init__(
         self,
@@ -45,14 +45,14 @@ class Resolver:
     ) -> Answer:
         """Return the entry that a running program waits for, even if the store can't keep it.
 
-        `check` raises Uncacheable if the program can't be given the entry, so no hit is counted.
+        `check` runs before a hit is counted, and raises Uncacheable if the entry is unusable.
         Raises FrozenMissError for a miss while frozen.
         """
         if answer := self._stores.find(job):
             check(answer.entry)
             variables.check(answer.entry)
             answer = self._reporter.used(job, answer, by_a_program=True)
-        # Only a miss pays for reading the file that the source names.
+        # Reading the file that the source names takes time, so do it only for a miss.
         versioned = job if answer and not answer.miss else source_versions.with_named_file(job)
         if not answer:
             answer = self._resolve_miss(versioned, cancel, session)
@@ -69,7 +69,7 @@ class Resolver:
     def get_link(self, job: Job) -> Entry | None:
         """Like `get`, but return None to leave the link to the driver, even while frozen."""
         if job.compiler.missing and not (self._stores.find(job) or self.fetch(job)):
-            self._reporter.requested(job, Verdict.COMPILED)  # `warm` may have a linker
+            self._reporter.requested(job, Verdict.COMPILED)  # `warm` may run where a linker exists
             return None
         with suppress(FrozenMissError):
             if not (entry := self.get(job).entry).failed:
@@ -96,7 +96,8 @@ class Resolver:
         is_plain_compile = answer.origin is Origin.COMPILER and not answer.entry.built.pch
         if answer.freshness or is_plain_compile:
             return answer
-        # The service reads a toolkit's headers only once, and they may have been upgraded since.
+        # The entry is stale here. The service reads a toolkit's headers only once, and they may
+        # have been upgraded since, so compile again without a PCH.
         options = options._replace(goal=Goal.REBUILD, precompile=Precompile.NEVER)
         return self._checked(job, self._service.build(job, options, cancel), by_a_program)
 

@@ -1,4 +1,4 @@
-"""In which order a batch is compiled, and which of it gets precompiled headers."""
+"""Decide the order of compiles, and which of them use a precompiled header (PCH)."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -11,22 +11,22 @@ from kcache.model.request import Job
 from kcache.tools.base import Cost, Precompile
 
 _SLOW_SECONDS = 1
-_MOST_FOR_LATER_RUNS = 4  # headers that a batch makes only for later runs, since each is large
-_MAKING, _USING = 1.3, 0.2  # what a precompiled header costs, where parsing its text costs 1
+_MOST_FOR_LATER_RUNS = 4  # PCHs that a batch builds only for later runs; each is large
+_MAKING, _USING = 1.3, 0.2  # the time to build and to use a PCH, relative to parsing its text
 
 
 class Step(NamedTuple):
     """One compile of a plan."""
 
-    number: int  # the job's
+    number: int  # the job's position in the list of costs
     precompile: Precompile
 
 
 class _Group(NamedTuple):
     """Jobs that could share a precompiled header."""
 
-    members: list[int]  # its header's maker first
-    parse: float  # the seconds of each that go into the headers that they share
+    members: list[int]  # job numbers; the first one builds the PCH
+    parse: float  # the seconds that each member spends parsing the shared headers
 
     @property
     def saving(self) -> float:
@@ -34,7 +34,7 @@ class _Group(NamedTuple):
 
 
 def costs(jobs: Sequence[Job], misses: Sequence[Miss], may_precompile: bool) -> list[Cost]:
-    """The tools' guesses, raised to what earlier builds of the same source took."""
+    """Return each tool's estimate, raised to what earlier builds of the same source took."""
     estimates = (tools.of(job).cost(job) for job in jobs)
     return [
         cost._replace(
@@ -45,7 +45,10 @@ def costs(jobs: Sequence[Job], misses: Sequence[Miss], may_precompile: bool) -> 
 
 
 def plan(costs: Sequence[Cost], slots: int, keeps_headers: bool = False) -> list[Step]:
-    """For a batch: longest first."""
+    """Schedule a batch, longest compile first.
+
+    With `keeps_headers`, PCHs outlive the service, so a few slow groups build one for later runs.
+    """
     seconds = [cost.seconds for cost in costs]
     order = sorted(range(len(costs)), key=lambda number: -seconds[number])
     groups = _groups(costs, order)
@@ -56,7 +59,7 @@ def plan(costs: Sequence[Cost], slots: int, keeps_headers: bool = False) -> list
         ways[number] = max(ways[number], Precompile.INLINE)
     stage: dict[int, int] = {}
     for members, parse in shared:
-        # The first member makes the header. The others go to the back, so that no worker sits
+        # The first member builds the PCH. The others go to the back, so that no worker sits
         # waiting for it. A long compile keeps its place, since the wait adds little to its time.
         short = [number for number in members[1:] if seconds[number] < 3 * parse]
         stage |= dict.fromkeys(short, 2 if parse > _SLOW_SECONDS else 1)
@@ -65,9 +68,12 @@ def plan(costs: Sequence[Cost], slots: int, keeps_headers: bool = False) -> list
 
 
 def ahead(costs: Sequence[Cost], slots: int) -> list[Step]:
-    """For guesses: in their own order, but each so much earlier as it takes longer."""
+    """Schedule speculative compiles, given in the order in which the program should need them.
+
+    Each one moves forward by its own duration, so that a slow compile is ready in time.
+    """
     seconds = [cost.seconds for cost in costs]
-    # The cores would be idle, so only the time counts that the program has to wait.
+    # The cores would otherwise be idle, so only wall time counts.
     shared = _worth_a_header(_groups(costs, range(len(costs))), seconds, slots, cpu_weight=0)
     for members, parse in shared:
         for number in members:
@@ -79,6 +85,7 @@ def ahead(costs: Sequence[Cost], slots: int) -> list[Step]:
 
 
 def _groups(costs: Sequence[Cost], order: Iterable[int]) -> list[_Group]:
+    """Group the jobs that could share a PCH, with each group's members in `order`."""
     alike = defaultdict(list)
     for number in order:
         alike[costs[number].group].append(number)
@@ -86,6 +93,7 @@ def _groups(costs: Sequence[Cost], order: Iterable[int]) -> list[_Group]:
 
 
 def _ways(costs: Sequence[Cost], shared: list[_Group]) -> list[Precompile]:
+    """Return each job's PCH mode, given the groups that are to share one."""
     sharing = {number for group in shared for number in group.members}
     unshared = (Precompile.IF_CACHED if cost.group else Precompile.NEVER for cost in costs)
     return [Precompile.SHARED if n in sharing else way for n, way in enumerate(unshared)]
@@ -94,10 +102,11 @@ def _ways(costs: Sequence[Cost], shared: list[_Group]) -> list[Precompile]:
 def _worth_a_header(
     groups: list[_Group], seconds: list[float], slots: int, cpu_weight: int
 ) -> list[_Group]:
-    """A header saves CPU time, but its group ends later than if it were compiled side by side.
+    """Return the groups that should share a PCH.
 
-    So the groups that would end last may go without one. Of those choices, this takes the one
-    with the least product of wall time and CPU time, or with the least wall time.
+    A PCH saves CPU time, but its group ends later than if all members compiled side by side. So the
+    groups that would end last may go without. The cut-off minimises the product of wall time and
+    CPU time, or wall time alone if `cpu_weight` is 0.
     """
 
     def end(group: _Group) -> float:
@@ -105,7 +114,7 @@ def _worth_a_header(
 
     groups = sorted((group for group in groups if len(group.members) > 1), key=end)
     longest = max(seconds, default=0)
-    # For the first n groups with a header, from none to all.
+    # Item n of each sequence below is for giving a PCH to the first n groups.
     cpu_times = accumulate((-group.saving for group in groups), initial=sum(seconds))
     ends = [0, *map(end, groups)]
     walls = [(max(cpu / slots, longest, ends[n]), cpu) for n, cpu in enumerate(cpu_times)]

@@ -1,7 +1,8 @@
 """The name of the service's socket, which decides who shares a service.
 
-The ranks of a job do, if they are alike in all that a service inherits from the first of them.
-The name is in Linux's abstract namespace, so it goes with its process and leaves no file.
+The ranks of a job share one if they agree on everything that the service inherits from the rank
+that starts it. The name is in Linux's abstract namespace, so it disappears with the service and
+leaves no file.
 """
 
 import os
@@ -14,16 +15,18 @@ from kcache.ipc.protocol import VERSION
 from kcache.model.request import digest_of
 
 _VARIABLES = ("AWS_", "DASK_", "LD_", "TMPDIR", "SSL_CERT", "LC_", "LANG", "PYTHONHOME")
-_OFTEN_RAISED = r"Max (open files|stack size).*"  # by libraries, after `kcache run` has started
+# These limits are ignored, since libraries often raise them after `kcache run` has started.
+_OFTEN_RAISED = r"Max (open files|stack size).*"
 _RIGHTS = r"(?m)^(?:Umask|Uid|Gid|Groups|CapEff|NoNewPrivs|Seccomp):.*"
 
 
 def of(launcher: str, store: str) -> str:
+    """Return the socket name for this process, given its launcher and its store."""
     facts = [
         launcher,
         store,
         __file__,
-        os.path.realpath(sys.executable or "/"),  # `python` and `python3` are mostly one
+        os.path.realpath(sys.executable or "/"),  # `python` and `python3` are usually one file
         sys.prefix,
         str(sys.flags.utf8_mode),
         re.sub(_OFTEN_RAISED, "", _read("limits")),

@@ -1,7 +1,7 @@
-"""A process's end of the compile service.
+"""A client process's connection to the compile service.
 
-It keeps nothing open and runs no thread: each message has a socket of its own. So the program may
-fork, or close every descriptor, and the service may end at any time and be started again.
+The connection keeps nothing open and runs no thread: each message has its own socket. So the
+program may fork or close every descriptor, and the service may end at any time and be restarted.
 """
 
 import math
@@ -19,10 +19,11 @@ from kcache.util import caller, processes
 from kcache.util.errors import Cancelled, InternalError, KcacheError
 from kcache.util.logs import log
 
-SILENCE_SECONDS = 30  # after which a service that sends no heartbeat is taken for stuck
+SILENCE_SECONDS = 30  # a service that sends no heartbeat for this long counts as stuck
 
-_PAUSES = (0, 0, 0.05, 0.2)  # before each try
-_REST_SECONDS = 5  # after all tries have failed, so that each kernel does not wait in turn
+_PAUSES = (0, 0, 0.05, 0.2)  # in seconds, before each try
+# After all tries have failed, fail at once for this long, so that kernels don't each wait in turn.
+_REST_SECONDS = 5
 
 
 class StuckError(InternalError):
@@ -30,7 +31,7 @@ class StuckError(InternalError):
 
 
 class Cancel:
-    """Calls off the messages that are sent with it. The service stops work when a socket closes."""
+    """Cancels the messages sent with it by shutting their sockets, so the service stops work."""
 
     def __init__(self) -> None:
         self.is_set = False
@@ -47,7 +48,7 @@ class Connection:
     """Reaches the service that `launcher`'s ranks share, and starts it if there is none."""
 
     def __init__(self, launcher: str, store: str, pid: int = 0) -> None:
-        """With a `pid`, it speaks for that process."""
+        """With a `pid`, send messages on behalf of that process."""
         self._pid = pid
         self._launcher = launcher
         self._store = store
@@ -62,7 +63,10 @@ class Connection:
         cancel: Cancel | None = None,
         patience: float = 0,
     ) -> tuple[Head, bytes]:
-        """`patience` is how long the work may keep the service from sending a heartbeat."""
+        """Send a message and return the reply, or raise the error in it. Retry a failed connection.
+
+        `patience` is how many more seconds than usual the service may go without a heartbeat.
+        """
         cancel, (failed_at, problem) = cancel or Cancel(), self._last_failure
         for pause in _PAUSES if time.monotonic() - failed_at > _REST_SECONDS else ():
             if pause:
@@ -72,7 +76,7 @@ class Connection:
                     self._reach(), message_type, head, cancel, SILENCE_SECONDS + patience
                 )
             except BlockingIOError:
-                self._renamed(os.urandom(8).hex())  # so that the next message gets a new one
+                self._renamed(os.urandom(8).hex())  # so the next message starts a new service
                 raise StuckError("the compile service stopped answering") from None
             except OSError as error:
                 if cancel.is_set:
@@ -85,7 +89,7 @@ class Connection:
         raise InternalError(f"can't reach the compile service: {problem}")
 
     def tell(self, message_type: MessageType, head: Head) -> None:
-        """Send a message, and wait for no answer. A failure is met again by the next `ask`."""
+        """Send a message and wait for no reply. Ignore failures: the next `ask` reports them."""
         with suppress(OSError, InternalError):
             channel = self._reach()
             try:
@@ -94,12 +98,15 @@ class Connection:
                 channel.close()
 
     def start(self) -> None:
-        """Have the service get ready, while this process does."""
+        """Start the service if there is none, so that it loads while this process does."""
         with suppress(OSError, KcacheError):
             self._reach().close()
 
     def leave(self) -> None:
-        """If nobody else uses the service, its workers are gone when this returns."""
+        """Tell the service that this client is done.
+
+        If nobody else uses the service, its workers have ended when this returns.
+        """
         if self._address:
             with suppress(OSError):
                 self._exchange(self._connect(self._address), MessageType.LEAVE, {}, Cancel(), 10)
@@ -114,6 +121,7 @@ class Connection:
     def _exchange(
         self, channel: socket, message_type: MessageType, head: Head, cancel: Cancel, silence: float
     ) -> tuple[Head, bytes]:
+        """Send a message and return the reply. Log any relayed log records, and skip heartbeats."""
         cancel.sockets.add(channel)
         try:
             if cancel.is_set:
@@ -129,23 +137,25 @@ class Connection:
         finally:
             cancel.sockets.discard(channel)
             with suppress(OSError):
-                channel.shutdown(SHUT_RDWR)  # a fork may hold a copy, which a close would leave
+                channel.shutdown(SHUT_RDWR)  # a close alone would leave a fork's copy open
             channel.close()
 
     def _reach(self) -> socket:
+        """Connect to the service, and start it first if nothing is listening."""
         with suppress(ConnectionRefusedError):
             return self._connect(self._address or self._renamed(self._launcher))
-        self._renamed(self._launcher)  # the process may have changed since it last started one
+        self._renamed(self._launcher)  # what the address is derived from may have changed
         try:
             first_client = f"{self._pid or os.getpid()} {self._token}"
             pid = spawn.start(spawn.Role.SERVICE, first_client, self._address)
         except OSError as error:
             raise InternalError(f"can't start the compile service: {error.strerror}") from None
-        with suppress(ChildProcessError):  # the program has waited for it, or ignores its children
+        with suppress(ChildProcessError):  # the program has reaped it, or ignores SIGCHLD
             posix.waitpid(pid, 0)
         return self._connect(self._address)
 
     def _renamed(self, launcher: str) -> str:
+        """Switch to the service address for `launcher`, and return that address."""
         self._launcher, self._address = launcher, address.of(launcher, self._store)
         return self._address
 
@@ -153,7 +163,7 @@ class Connection:
         # From `_socket`, which gevent leaves alone: a compile blocks, as it does without kcache.
         channel = socket(AF_UNIX, SOCK_STREAM)
         try:
-            channel.settimeout(None)  # whatever default the program has set
+            channel.settimeout(None)  # override any default that the program has set
             _limit_waits(channel, SILENCE_SECONDS)
             channel.connect(f"\0{name}")
             if not processes.is_own_user(channel):
@@ -166,6 +176,6 @@ class Connection:
 
 
 def _limit_waits(channel: socket, seconds: float) -> None:
-    """A wait that runs out then raises BlockingIOError."""
+    """Set the socket's timeouts. A send or receive that times out raises BlockingIOError."""
     for option in (SO_RCVTIMEO, SO_SNDTIMEO):
         channel.setsockopt(SOL_SOCKET, option, struct.pack("ll", int(seconds), 0))

@@ -1,4 +1,4 @@
-"""What a process asks of the compile service."""
+"""The types of message that the compile service takes, and the values that they carry."""
 
 from collections.abc import Mapping
 from enum import IntEnum, StrEnum
@@ -14,13 +14,13 @@ from kcache.tools.pch_folder import PchFolder
 
 
 class MessageType(StrEnum):
-    """The first word of a message to the service."""
+    """What a message asks for. It is sent as the `type` field of the head."""
 
     GET = "get"  # an entry for a job
     EXPECT = "expect"  # a program is about to start, and its recordings can be built
     PREPARE = "prepare"  # load a compiler, and say what it can do
     RELEASE = "release"  # a batch is done with its cluster
-    CALL = "call"  # to the desk alone: a call that the C library has caught
+    CALL = "call"  # for the proxy only: a call that the C library has caught
     LEAVE = "leave"  # this client is done with the service
 
 
@@ -28,9 +28,9 @@ class Goal(StrEnum):
     """How far the service goes for a job."""
 
     FETCH = "fetch"  # look in the stores and the remote
-    BUILD = "build"  # and compile and store it if it is not there
-    REBUILD = "rebuild"  # compile and store it, whatever is there
-    COMPILE_ONLY = "trial"  # compile it, and store nothing
+    BUILD = "build"  # fetch, or else compile and store
+    REBUILD = "rebuild"  # compile and store, even if there is an entry
+    COMPILE_ONLY = "trial"  # compile, and store nothing
 
 
 class Priority(IntEnum):
@@ -38,7 +38,7 @@ class Priority(IntEnum):
 
     PROGRAM = 0  # a program is waiting for this very kernel
     BATCH = 1
-    SPECULATIVE = 2  # nobody has asked for it, so it gets only what would be idle
+    SPECULATIVE = 2  # nobody has asked for it, so it gets only idle slots
 
 
 class Cluster(NamedTuple):
@@ -46,34 +46,35 @@ class Cluster(NamedTuple):
 
     scheduler: str
     session: str  # tells batches apart
-    library: str = ""  # as in the sites of the jobs
+    library: str = ""  # the jobs' `IncludeContext.library`
 
 
 class SpeculationContext(NamedTuple):
     """What the service needs to look ahead for a program."""
 
-    program: str  # as its ledger names it
+    program: str  # its id in the usage log
     profiles: tuple[Profile, ...]  # of the compilers that it is known to use
     recordings: tuple[str, ...] = ()
-    modules: tuple[str, ...] = ()  # of those that their hints name, the imported ones
+    modules: tuple[str, ...] = ()  # the modules in the hints' `pch_seeds` that it has imported
 
     def profile(self, tool: str, library: str) -> Profile:
+        """Return the program's profile for a tool and library, or one with no compiler."""
         fitting = (p for p in self.profiles if (p.compiler.tool, p.library) == (tool, library))
         return next(fitting, Profile("", Compiler.absent(tool, "the program has not used it")))
 
 
 class Answer(NamedTuple):
-    """An entry for a job, and how it was come by."""
+    """An entry for a job, and where it came from."""
 
     entry: Entry
     origin: Origin
-    freshness: Freshness | None = None  # None if it is out of date already
+    freshness: Freshness | None = None  # None if the entry is already stale, or not yet checked
     miss: Miss | None = None  # why it was compiled
     unstored: str | None = None  # why it is in no store
 
 
 class CompileOptions(NamedTuple):
-    """All that comes with a job. The service has no settings, since its clients' may differ."""
+    """The settings sent with each job. The service has none, since its clients' may differ."""
 
     directory: str  # of the store
     goal: Goal = Goal.BUILD
@@ -84,13 +85,13 @@ class CompileOptions(NamedTuple):
     timeout: float = 600
     precompile: Precompile | None = None  # None leaves it to the service
     pch_folder: PchFolder | None = None
-    stores_errors: bool = True  # not for a kernel that someone is still writing
-    slots: int = 0  # so many may compile at once, even if that is more than the machine suits
+    stores_errors: bool = True  # cache compile errors; off for a kernel still being written
+    slots: int = 0  # allow this many compiles at once, even if that is more than suits the machine
     cluster: Cluster | None = None  # compile there, not here
-    speculation: SpeculationContext | None = None  # with none, nothing is guessed
+    speculation: SpeculationContext | None = None  # None turns look-ahead off
     miss: Miss | None = None  # if the client has explained it already
     substitutes: Mapping[str, str] | None = None  # files to read in place of the user's headers
-    session: str = ""  # as in `Terms`
+    session: str = ""  # as in `RunOptions`
 
     @property
     def run_options(self) -> RunOptions:

@@ -15,7 +15,7 @@ from typing import Any
 from kcache.util import errors
 
 VERSION = 3
-HEARTBEAT_SECONDS = 2  # a busy service says so this often
+HEARTBEAT_SECONDS = 2  # how often a busy service sends a heartbeat
 
 Head = dict[str, Any]
 
@@ -35,7 +35,7 @@ _ERRORS: dict[str, type[errors.KcacheError]] = {
 
 
 class ProtocolError(ConnectionError):
-    """The other side speaks another version, or no protocol of ours."""
+    """The other side uses another version of the protocol, or sent a malformed message."""
 
 
 def send(channel: socket, head: Head, payload: bytes = b"") -> None:
@@ -45,7 +45,7 @@ def send(channel: socket, head: Head, payload: bytes = b"") -> None:
 
 
 def receive(channel: socket) -> tuple[Head, bytes]:
-    """Raises ConnectionError once the other side is gone."""
+    """Read one message. Raise ConnectionError if the other side has gone."""
     magic, version, head_size, payload_size = _START.unpack(_exactly(channel, _START.size))
     if (magic, version) != (_MAGIC, VERSION) or head_size + payload_size > _MAX_BYTES:
         raise ProtocolError(f"this is version {VERSION} of kcache's protocol, and that was not")
@@ -69,7 +69,7 @@ def _exactly(channel: socket, size: int) -> bytes:
 
 
 def describe(error: Exception) -> Head:
-    """An error as a message. One that kcache did not expect becomes an InternalError."""
+    """Return the head that reports an error. An unexpected error becomes an InternalError."""
     for name, kind in _ERRORS.items():
         if isinstance(error, kind):
             return {"error": name, "details": error.args}
@@ -77,5 +77,6 @@ def describe(error: Exception) -> Head:
 
 
 def raise_any(head: Head) -> None:
+    """Raise the error that a head from `describe` reports. Do nothing for any other head."""
     if "error" in head:
         raise _ERRORS.get(head["error"], errors.InternalError)(*head["details"])

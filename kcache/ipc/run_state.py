@@ -1,6 +1,6 @@
-"""What `kcache run` tells the processes under it, and what they tell it in return.
+"""The variables that `kcache run` sets for its processes, and the run flags that they set for it.
 
-Every start of a program passes through here, so this imports next to nothing.
+Every program imports this module as it starts, so it imports almost nothing itself.
 """
 
 import os
@@ -11,25 +11,28 @@ from kcache.util import filesystem
 
 LAUNCHER = "KCACHE_RUN_LAUNCHER"  # the process that started `kcache run`, and perhaps more ranks
 RECORDING = "KCACHE_RUN_RECORDING"
-AUDIT = "KCACHE_RUN_AUDIT"  # a word that tells this run's misses from the others in the journal
+AUDIT = "KCACHE_RUN_AUDIT"  # a token that identifies this run's misses in the journal
 STARTED = "KCACHE_RUN_STARTED"  # in whole milliseconds
 WARM = "KCACHE_RUN_WARM"  # the recordings to look ahead from, a line each
-FLAGS = "KCACHE_RUN_FLAGS"  # the path and the name of a file in the memory of `kcache run`
+FLAGS = "KCACHE_RUN_FLAGS"  # the path and the name of the in-memory file of run flags
 HOOK = "KCACHE_RUN_HOOK"  # the path of the C library
-PROXY = "KCACHE_RUN_PROXY"  # the command with which the C library starts its desk, a word a line
+PROXY = "KCACHE_RUN_PROXY"  # the C library's command to start the proxy, one argument a line
 
-# A mark is one byte, at a place of its own in that file.
+# The run flags. Each value is the offset of one byte in the file that FLAGS names.
 USED_KCACHE, MISSED, MISSED_WHILE_FROZEN, LOST_A_RECORD, LEFT_OUT_A_RECORD, LOST_A_CALL = range(6)
 
 
 def launcher() -> str:
-    """Equal for the ranks of one job. Those that init started have nothing else in common."""
+    """Return an id that the ranks of one job share: by default, their parent's process id.
+
+    A process that init started gets an id of its own, since init's children are unrelated.
+    """
     parent = os.getppid()
     return os.environ.get(LAUNCHER) or str(parent if parent > 1 else f"alone-{os.getpid()}")
 
 
 def started() -> float:
-    """When this run began. Without `kcache run`, that is now."""
+    """Return the time at which `kcache run` started, or the current time outside it."""
     given = os.environ.get(STARTED, "")
     return int(given) / 1000 if given.isdecimal() else time.time()
 
@@ -47,11 +50,12 @@ def _preloaded(environment: Mapping[str, str]) -> list[str]:
 
 
 def hook_library() -> str:
-    """Return the path of the C library that is in front of this process's compilers, if any."""
+    """Return the path of the C library that intercepts this process's compiles, if any."""
     return os.environ.get(HOOK, "") if os.path.exists(os.environ.get(HOOK, "")) else ""
 
 
 def without_the_library(environment: Mapping[str, str]) -> dict[str, str]:
+    """Return a copy of the environment in which kcache's C library is not preloaded or named."""
     rest = {name: value for name, value in environment.items() if name not in (PROXY, HOOK)}
     if any(map(_is_ours, paths := _preloaded(rest))):
         del rest["LD_PRELOAD"]
@@ -61,9 +65,10 @@ def without_the_library(environment: Mapping[str, str]) -> dict[str, str]:
 
 
 def set_flag(flag: int) -> None:
+    """Set a run flag for the enclosing `kcache run`. Do nothing if its file can't be reached."""
     path, _, name = os.environ.get(FLAGS, "").partition(" ")
     try:
-        # On another machine the same path may be a stranger's file.
+        # On another machine the same path may be an unrelated process's file.
         if name and name in os.readlink(path):
             fd = os.open(path, os.O_WRONLY)
             try:
@@ -75,7 +80,7 @@ def set_flag(flag: int) -> None:
 
 
 class RunFlags:
-    """The other end of `leave_mark`. Being in memory, it leaves nothing behind after a kill."""
+    """The file that `set_flag` writes to. It is in memory, so a kill leaves nothing behind."""
 
     def __init__(self) -> None:
         name = f"kcache-{os.urandom(8).hex()}"
@@ -86,6 +91,6 @@ class RunFlags:
         return os.pread(self._fd, 1, flag) == b"\1"
 
     def pass_on(self) -> None:
-        """To the `kcache run` that this one may be running under."""
+        """Copy the flags to the outer `kcache run`, if this one runs under another."""
         for flag in filter(self.has, range(os.fstat(self._fd).st_size)):
             set_flag(flag)

@@ -1,4 +1,4 @@
-"""The service's socket and its lifetime. What it does with a message is up to its `Handler`."""
+"""The socket loop and lifetime of the service and the proxy. A `Handler` does their work."""
 
 import logging
 import os
@@ -19,8 +19,8 @@ from kcache.util import processes
 from kcache.util.errors import Cancelled
 from kcache.util.logs import log
 
-IDLE_SECONDS = 45  # after which a worker ends, and so does a service with no work
-TICK_SECONDS = 0.05  # how often every wait looks up from what it is waiting for
+IDLE_SECONDS = 45  # a worker or a server ends after this long without work
+TICK_SECONDS = 0.05  # the polling interval: how often a wait checks for cancellation
 
 _CANCEL_SECONDS = 6 * TICK_SECONDS
 
@@ -29,14 +29,17 @@ class Peer:
     """The process behind one message."""
 
     def __init__(self, channel: socket, pid: int, cpus: list[int]) -> None:
-        self.cpus = cpus  # on which it may run
+        self.cpus = cpus  # the CPUs that it may run on
         self._channel = channel
         self.pid = pid
         self._sending = threading.Lock()
         self._last_heartbeat = time.monotonic()
 
     def check(self) -> None:
-        """Every wait calls this now and then. Raises Cancelled once nobody wants the answer."""
+        """Raise Cancelled if the peer has hung up or ended, and send a heartbeat if one is due.
+
+        Everything that waits on a peer's behalf calls this regularly.
+        """
         if is_readable(self._channel, 0) or not processes.is_running(self.pid):
             raise Cancelled
         if time.monotonic() - self._last_heartbeat > protocol.HEARTBEAT_SECONDS:
@@ -54,13 +57,13 @@ class Handler(Protocol):
     def handle(
         self, message_type: MessageType, head: Head, payload: bytes, peer: Peer
     ) -> tuple[Head, bytes]:
-        """Called on several threads at once, one for each message."""
+        """Return the reply to a message. Runs on several threads at once, one for each message."""
 
     def clean_up(self, idle_seconds: float) -> None:
-        """Called each second, on a thread of its own, to stop workers that are idle for so long."""
+        """Stop workers that have been idle for that long. Runs each second, on its own thread."""
 
     def is_busy(self) -> bool:
-        """Whether it is at work with no message open."""
+        """Return whether background work is going on, so that the server is not idle."""
 
     def close(self) -> None: ...
 
@@ -76,7 +79,7 @@ class _ToPeer(logging.Handler):
 
 
 class Server:
-    """Answers its own user only, and ends when its clients have, or when it has been idle."""
+    """Answers only its own user. Ends when all of its clients have, or after IDLE_SECONDS idle."""
 
     def __init__(self, listener: socket, handler: Handler, first_client: tuple[int, str]) -> None:
         self._listener = listener
@@ -106,7 +109,7 @@ class Server:
     def _clean_up(self) -> None:
         while True:
             time.sleep(1)
-            with suppress(Exception):  # nobody is there to tell, and it is tried again
+            with suppress(Exception):  # there is no peer to report to, and the next round retries
                 self._handler.clean_up(IDLE_SECONDS)
 
     def _has_clients(self) -> bool:
@@ -164,9 +167,10 @@ class Server:
         return reply
 
     def _leave(self, client: tuple[int, str], peer: Peer) -> None:
+        """Forget a client. If it was the last one and no work is open, stop, reply and exit."""
         with self._lock:
             self._clients.discard(client)
-            # Work that the client has just called off takes a moment to end.
+            # Work that the client has just cancelled takes a moment to end.
             self._lock.wait_for(lambda: self._open == 1 or self._has_clients(), _CANCEL_SECONDS)
             if self._open == 1 and not self._has_clients():
                 self._stop()
@@ -180,7 +184,7 @@ class Server:
 
 
 def is_readable(channel: socket, seconds: float) -> bool:
-    """Also true if the other side has gone."""
+    """Wait up to `seconds`, and return whether the socket has data or has been closed."""
     waiter = select.poll()
     waiter.register(channel, select.POLLIN)
     return bool(waiter.poll(seconds * 1000))

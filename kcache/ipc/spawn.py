@@ -11,7 +11,7 @@ from kcache.util import processes
 
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 SCRIPT = f"{_PACKAGE}/background.py"
-_SIGTERM, _SIGCHLD = 15, 17  # which the program may be ignoring
+_SIGTERM, _SIGCHLD = 15, 17  # reset in the child, since the program may be ignoring them
 
 
 class Role(StrEnum):
@@ -29,7 +29,7 @@ def start(
     channel: int | None = None,
     environment: Mapping[str, str] | None = None,
 ) -> int:
-    """Start a process with a socket: a listener at `address`, or else `channel`."""
+    """Start a process and return its id. It listens at `address`, or else talks on `channel`."""
     python = processes.find_python()
     paths = [os.path.dirname(_PACKAGE), *filter(os.path.isabs, map(str, sys.path))]
     # -S skips the environment's start-up hooks, which take time and are the program's business.

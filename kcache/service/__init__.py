@@ -1,1 +1,1 @@
-"""The compile service: the process that owns the workers, and how others talk to it."""
+"""The compile service: the background process that runs the workers and stores their results."""

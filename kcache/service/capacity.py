@@ -8,7 +8,7 @@ _BYTES_PER_WORKER = 600 << 20
 
 
 def workers(cpus: int, root: Path = Path("/")) -> int:
-    """The least that so many cores, free memory and every enclosing cgroup allow."""
+    """Return how many workers fit in `cpus` cores, free memory and every enclosing cgroup."""
     limits: list[float] = [cpus]
     if available := _field(root / "proc/meminfo", "MemAvailable:"):
         limits.append(available * 1024 // _BYTES_PER_WORKER)
@@ -17,7 +17,7 @@ def workers(cpus: int, root: Path = Path("/")) -> int:
         if len(cpu) == 2:
             limits.append(math.ceil(cpu[0] / cpu[1]))
         if memory := _numbers(group, "memory.max", "memory.limit_in_bytes"):
-            # Version 1's plain "rss" leaves out the groups below, where a job's steps run.
+            # In cgroup v1, plain "rss" leaves out the child groups, where a job's steps run.
             used = max(_field(group / "memory.stat", name) for name in ("anon", "total_rss", "rss"))
             limits.append((memory[0] - used) // _BYTES_PER_WORKER)
     return max(1, int(min(limits)))
@@ -32,7 +32,7 @@ def _cgroups(root: Path) -> Iterator[Path]:
 
 
 def _numbers(group: Path, *names: str) -> list[int]:
-    """Those in version 2's file or version 1's. "max" and -1 mean no limit, and are left out."""
+    """Return the numbers in these cgroup files, of version 1 or 2. Skip "max" and -1 (no limit)."""
     return [int(word) for name in names for word in _read(group / name).split() if word.isdigit()]
 
 

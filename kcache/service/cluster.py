@@ -22,7 +22,11 @@ _MOST_SLOTS = 512
 
 
 class DaskWorkers:
-    """One batch's use of a cluster. A worker whose answers differ from ours is refused by name."""
+    """One batch's use of a cluster.
+
+    A worker whose compiler or inputs differ from this machine's is excluded, and named in a
+    warning.
+    """
 
     def __init__(
         self, cluster: Cluster, compiler: Compiler, local: Pool, find_profile: FindProfile
@@ -43,7 +47,7 @@ class DaskWorkers:
         self._cluster = cluster
         self._local = local
         self._find_profile = find_profile
-        self._refused: dict[str, str] = {}  # why, by address
+        self._refused: dict[str, str] = {}  # the reason, by worker address
         self._lock = threading.Lock()
         self._vet_scheduler()
         with suppress(TimeoutError):
@@ -52,7 +56,7 @@ class DaskWorkers:
         self.slots = Slots(max(1, min(sum(self._client.nthreads().values()), _MOST_SLOTS)))
 
     def _vet_scheduler(self) -> None:
-        """Dask unpacks each task on the scheduler too, which therefore has to import kcache."""
+        """Raise unless the scheduler can import kcache, since Dask unpacks each task there too."""
         try:
             self._client.run_on_scheduler(lambda: bool(__import__("kcache.service.cluster")))
         except Exception as error:
@@ -63,6 +67,7 @@ class DaskWorkers:
             ) from None
 
     def _vet_workers(self, compiler: Compiler) -> None:
+        """Exclude the workers that can't import kcache, or that have another compiler build."""
         find_profile, library = self._find_profile, self._cluster.library
 
         def identity() -> str:
@@ -81,12 +86,15 @@ class DaskWorkers:
     def compile(
         self, job: Job, options: CompileOptions, check: Check, differences: Callable[[Entry], str]
     ) -> Entry:
-        """`differences` says how an entry's inputs differ from those here, if they do."""
+        """Compile the job on a worker, or locally if it fails there.
+
+        `differences` describes how an entry's inputs differ from this machine's, if they do.
+        """
         suspects: set[str] = set()
         while True:
             address, data = self._on_some_worker(job, options, check)
             if data is None:
-                # If the kernel is at fault, the log has to be about the files that are here.
+                # Compile locally: if the kernel is at fault, the log must be about the local files.
                 entry = self._local.compile(
                     job, options._replace(precompile=Precompile.NEVER), check
                 )
@@ -102,6 +110,10 @@ class DaskWorkers:
     def _on_some_worker(
         self, job: Job, options: CompileOptions, check: Check
     ) -> tuple[str, bytes | None]:
+        """Run the job on any usable worker, and return that worker's address and the entry file.
+
+        The file is None if the compile failed. The address is empty too if the job killed workers.
+        """
         limit = 3 * options.timeout
         deadline = time.monotonic() + limit
         try:

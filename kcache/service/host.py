@@ -1,8 +1,8 @@
-"""The process that loads one compiler, and the workers that it forks.
+"""The host process, which loads one compiler, and the workers that it forks.
 
-NVRTC gains nothing from threads, so each compile that runs at once has a process. Being forks of
-one host, they start in a moment and can share precompiled headers. When the host's channel closes,
-however the service ended, it stops its workers and deletes its scratch folder.
+NVRTC gains nothing from threads, so each concurrent compile has its own process. As forks of one
+host, workers start quickly and can share precompiled headers. When the host's channel closes,
+however the service ended, the host stops its workers and deletes its scratch folder.
 """
 
 import array
@@ -30,7 +30,7 @@ from kcache.tools.base import Runner, ToolOutput
 from kcache.util.serialization import decode, encode
 
 _PR_SET_PDEATHSIG = 1
-# Not the lowest, since even a worker that is killed needs a share of a core to let go of its locks.
+# Not the lowest priority, since even a killed worker needs some CPU time to release its locks.
 _SPECULATIVE_NICENESS = 10
 
 
@@ -44,7 +44,7 @@ def main(channel: socket, argument: str) -> None:
             runner = tools.named(compiler.tool).start(compiler, folder)
         except Exception as error:
             return protocol.send(channel, protocol.describe(error))
-        signal.siginterrupt(signal.SIGTERM, True)  # NVRTC puts the handler back without this
+        signal.siginterrupt(signal.SIGTERM, True)  # NVRTC reinstalls the handler without this
         try:
             protocol.send(channel, encode(runner.features))
             _supervise(channel, runner, workers)
@@ -57,7 +57,7 @@ def main(channel: socket, argument: str) -> None:
 
 
 def _supervise(channel: socket, runner: Runner, workers: set[int]) -> None:
-    """Stop a worker and say how it ended, or else fork one and pass on its channel."""
+    """Serve the pool: stop a worker and report its status, or fork one and send back its socket."""
     dying: set[int] = set()
     while True:
         head, _ = protocol.receive(channel)
@@ -86,7 +86,7 @@ def _supervise(channel: socket, runner: Runner, workers: set[int]) -> None:
 
 
 def _kill(worker: int) -> None:
-    """With its process group, since a tool may run programs."""
+    """Kill a worker's whole process group, since a tool may run programs."""
     with suppress(ProcessLookupError):
         os.killpg(worker, signal.SIGKILL)
 
@@ -97,6 +97,7 @@ def _cpu_seconds() -> float:
 
 
 def _work(channel: socket, runner: Runner) -> None:
+    """Compile the jobs that arrive on the channel, one at a time. This is a worker's main loop."""
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     while True:
@@ -161,7 +162,7 @@ def _scratch_folder() -> Iterator[str]:
     try:
         with suppress(OSError):  # only precompiled headers need it
             os.mkdir(path, 0o700)
-            fcntl.flock(os.open(path, os.O_RDONLY), fcntl.LOCK_SH)  # until the last fork ends
+            fcntl.flock(os.open(path, os.O_RDONLY), fcntl.LOCK_SH)  # held until all forks end
         yield path
     finally:
         shutil.rmtree(path, ignore_errors=True)

@@ -1,4 +1,4 @@
-"""The engine's other half, which runs in the service: fetch, or else lock, compile and publish."""
+"""The service's message handler: fetch a job's entry, or else lock, compile and publish it."""
 
 import itertools
 import math
@@ -34,9 +34,10 @@ if TYPE_CHECKING:
     from kcache.store.remote import Remote
 
 
-_LOCK_GRACE_SECONDS = 5  # beyond the time limit of a compile, for its holder to publish
+_LOCK_GRACE_SECONDS = 5  # added to a compile's timeout, so that a lock's holder can publish
 # Ranks that get a kernel at the same moment all go to the GPU at once, and spin while they wait for
-# it. So they get it in turn, and the first has the next kernel compiling before the last is done.
+# the GPU. So their replies are staggered by this step, up to this limit. The first rank then has
+# the next kernel compiling before the last rank is done.
 _TURN_SECONDS, _LAST_TURN_SECONDS = 0.004, 0.06
 
 
@@ -52,7 +53,7 @@ class _Claim:
         self.is_speculative = is_speculative
         self.is_over = threading.Event()
         self.answer: Answer | None = None
-        self.turns = itertools.count(0 if is_speculative else 1)  # of those who wait
+        self.turns = itertools.count(0 if is_speculative else 1)  # staggers the waiters' replies
 
 
 class Service:
@@ -106,7 +107,7 @@ class Service:
         for planner in list(self._planners.values()):
             planner.close()
         self._workers.close()
-        self._flushing.acquire(timeout=5)  # for good, since the process is about to end
+        self._flushing.acquire(timeout=5)  # never released, since the process is about to end
 
     def _flush(self) -> None:
         with self._flushing:
@@ -145,10 +146,11 @@ class Service:
         return found
 
     def fetch(self, job: Job, options: CompileOptions, check: Check) -> Answer | None:
+        """Look for a fresh entry in the remote, and copy it into the store."""
         stores, remote = self._stores_of(options), self._remote(options)
         if remote and options.goal in (Goal.FETCH, Goal.BUILD):
             found: Iterable[Entry] = remote.entries(job.request.digest)
-            if job.compiler.missing:  # any build of it will do, and the newest is the best
+            if job.compiler.missing:  # any compiler build will do, so prefer the newest entry
                 found = sorted(found, key=lambda entry: -entry.built.time)
             for entry in found:
                 if stores.match(entry, job):
@@ -157,7 +159,10 @@ class Service:
         return None
 
     def speculate(self, job: Job, options: CompileOptions, check: Check) -> bool:
-        """See `Guesser`. One that somebody else is building is left to them."""
+        """Build a job speculatively, unless another thread or process is already building it.
+
+        Return False if the entry could not be stored, which makes further speculation pointless.
+        """
         stores = self._stores_of(options)
         if options.goal is Goal.COMPILE_ONLY:
             self._compile(stores, job, options, check)
@@ -168,6 +173,7 @@ class Service:
     def _speculate(
         self, stores: Stores, job: Job, options: CompileOptions, check: Check
     ) -> _Claim | None:
+        """Build a link's parts and then the job. Return its claim, or None if a part is missing."""
         for _, part, _ in job.parts:
             if (claim := self._speculate(stores, part, options, check)) and not claim.answer:
                 _wait_for_rival(stores, part, claim, time.monotonic() + options.timeout, check)
@@ -187,7 +193,11 @@ class Service:
         return self._remotes.setdefault(key, Remote(*key))
 
     def _build(self, stores: Stores, job: Job, options: CompileOptions, peer: Peer) -> Answer:
-        """A worker comes first and the lock second, so no lock is held while waiting for one."""
+        """Compile the job, or wait for the thread or process that is already compiling it.
+
+        The slot is taken before the request's lock, so that no lock is held while waiting for a
+        slot.
+        """
         slots = self._workers.slots(job.compiler, options.cluster, peer)
         deadline = time.monotonic() + options.timeout + _LOCK_GRACE_SECONDS
         if options.goal is Goal.COMPILE_ONLY:
@@ -212,7 +222,10 @@ class Service:
     def _claim(
         self, stores: Stores, job: Job, deadline: float, is_speculative: bool = False
     ) -> Iterator[tuple[_Claim, bool]]:
-        """Never waits. Past the deadline, whoever holds the request is taken for stuck."""
+        """Try to claim the request, without waiting. Yield a claim and whether to compile under it.
+
+        Past the deadline, the request's current holder counts as stuck and is ignored.
+        """
         key, ours = (stores.own.root, job.request.digest), _Claim(is_speculative)
         is_overdue = time.monotonic() > deadline
         if (claim := self._claims.setdefault(key, ours)) is not ours:
@@ -228,6 +241,7 @@ class Service:
     def _build_locked(
         self, stores: Stores, job: Job, options: CompileOptions, check: Check
     ) -> Answer:
+        """Compile and publish a claimed job, unless its entry has been stored in the meantime."""
         if options.goal is Goal.BUILD and (answer := stores.find(job)):
             return answer
         # The explanation reads earlier entries, so it is worked out while the compiler runs.
@@ -259,10 +273,11 @@ class Service:
 
 
 def _count_miss(stores: Stores, job: Job, options: CompileOptions) -> Miss:
-    from kcache.cache.explain import nearest  # only now, so that the compiler can load sooner
+    """Explain and log a miss, and count it unless this is a rebuild or a speculative compile."""
+    from kcache.cache.explain import nearest  # late, so that the compiler can load sooner
 
     if not options.miss and options.priority is Priority.PROGRAM:
-        stores.usage_log.flush_now_and_then()  # so that what was built can explain this miss
+        stores.usage_log.flush_now_and_then()  # index recent builds, to compare with them
     miss = options.miss or nearest.explain_miss(stores, job, diffs=True)
     log.info("%s: compiling for %s: %s", job.name, job.request.arch, miss.explanation)
     if options.goal is Goal.BUILD and options.priority is not Priority.SPECULATIVE:
@@ -273,10 +288,10 @@ def _count_miss(stores: Stores, job: Job, options: CompileOptions) -> Miss:
 def _wait_for_rival(
     stores: Stores, job: Job, claim: _Claim, deadline: float, check: Check
 ) -> Answer | None:
-    """Wait until another thread or process is done with the request, and take what it made."""
+    """Wait until another thread or process is done with the request, and return any entry."""
     while not claim.is_over.wait(5 * TICK_SECONDS) and time.monotonic() < deadline:
         check()
-    made = claim.answer  # which may be in no store
+    made = claim.answer  # use this if possible, since storing it may have failed
     if made and not made.entry.failed and stores.match(made.entry, job):
         time.sleep(min(next(claim.turns) * _TURN_SECONDS, _LAST_TURN_SECONDS))
         origin = Origin.STORE if made.origin is Origin.COMPILER else made.origin

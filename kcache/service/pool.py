@@ -25,15 +25,15 @@ from kcache.util.errors import InternalError, NoCompilerError, Starved, UnknownT
 from kcache.util.processes import StarvationMonitor
 from kcache.util.serialization import encode
 
-_ANSWER_SECONDS = 25  # for a host; a little less than a client waits for a heartbeat
+_ANSWER_SECONDS = 25  # for a host to reply; a little less than a client waits for a heartbeat
 _START_SECONDS = 120
 _TRIES = 3
 
-Check = Callable[[], None]  # called while waiting, and raises to call the wait off
+Check = Callable[[], None]  # called while waiting, and raises to cancel the wait
 
 
 class _Worker(NamedTuple):
-    """Our end of a worker."""
+    """The service's handle on a worker process."""
 
     pid: int
     channel: socket.socket
@@ -49,10 +49,10 @@ class _Ended(Exception):
 
 
 class _Host:
-    """Our end of the process in tool_host.py. Its pool's lock guards it."""
+    """The service's handle on a host process (host.py). Use it only with its pool's lock held."""
 
     def __init__(self, compiler: Compiler) -> None:
-        self.idle: list[tuple[_Worker, float]] = []  # each with the time since when
+        self.idle: list[tuple[_Worker, float]] = []  # each with the time when it became idle
         self.features: Features | None = None
         self._scratch = ""
         self._channel, theirs = socket.socketpair()
@@ -84,14 +84,14 @@ class _Host:
         return self.features is not None and is_readable(self._channel, 0)
 
     def worker(self, is_speculative: bool, session: str) -> _Worker:
-        """Return the idle worker that last served the session, or else the latest, or a new one."""
+        """Return an idle worker (the session's own, or else the last used), or fork a new one."""
         fitting = [each for each in self.idle if each[0].is_speculative == is_speculative]
         for idle in sorted(fitting, key=lambda each: (each[0].session != session, -each[1])):
             self.idle.remove(idle)
             if not is_readable(idle[0].channel, 0):
                 return idle[0]
             self.stop(idle[0])  # it died while idle, which is no kernel's fault
-        if len(self.idle) > 1:  # one of the other kind makes room in memory
+        if len(self.idle) > 1:  # free memory by stopping a worker of the other priority
             self.stop(self.idle.pop(0)[0])
         protocol.send(self._channel, {"is_speculative": is_speculative})
         pid, fds, _, _ = socket.recv_fds(self._channel, 32, 1, socket.MSG_CMSG_CLOEXEC)
@@ -100,7 +100,7 @@ class _Host:
         return _Worker(int(pid), socket.socket(fileno=fds[0]), is_speculative)
 
     def stop(self, worker: _Worker) -> signal.Signals:
-        """Returns the signal that ended it. One with a low priority is not waited for."""
+        """Stop a worker, and return the signal that ended it. Don't wait for a speculative one."""
         worker.channel.close()
         with suppress(OSError, ValueError):
             protocol.send(self._channel, {"stop": worker.pid, "wait": not worker.is_speculative})
@@ -120,12 +120,12 @@ class _Host:
         with suppress(OSError):
             os.kill(self._pid, signal.SIGKILL)
             os.waitpid(self._pid, 0)
-        if self._scratch:  # which is still there if the host was killed
+        if self._scratch:  # a killed host leaves its scratch folder behind
             shutil.rmtree(self._scratch, ignore_errors=True)
 
 
 class Pool:
-    """Starts as many workers as there are compiles at once; limiting those is the caller's job."""
+    """Starts one worker for each concurrent compile. The caller limits how many there are."""
 
     def __init__(self, compiler: Compiler) -> None:
         self._compiler = compiler
@@ -135,7 +135,10 @@ class Pool:
         self._last_work = time.monotonic()
 
     def features(self, check: Check, wanted: Sequence[str] = ()) -> Features:
-        """Raises UnknownTargetError unless it has every wanted target."""
+        """Wait until the compiler is loaded, and return its features.
+
+        Raise UnknownTargetError if it lacks one of the `wanted` targets.
+        """
         for tries_left in reversed(range(_TRIES)):
             while not self._lock.acquire(timeout=TICK_SECONDS):
                 check()
@@ -169,7 +172,10 @@ class Pool:
         cpus: Sequence[int] = (),
         is_in_demand: Callable[[], bool] = lambda: False,
     ) -> Entry:
-        """A guess raises Starved if it gets too little of a core while `is_in_demand`."""
+        """Compile the job on a worker. If the worker dies, retry where that may help.
+
+        A speculative compile raises Starved if it gets too little CPU time while `is_in_demand()`.
+        """
         options = options._replace(miss=None, speculation=None)
         for _ in range(_TRIES):
             check()
@@ -184,7 +190,7 @@ class Pool:
                 ) from None
             except _Ended as ended:
                 ending = ended.signal
-                # A kill comes from outside, and a crash may be the precompiled header's doing.
+                # Retry after a kill, which comes from outside, or a crash that a PCH may explain.
                 if ending not in (signal.SIGKILL, signal.SIGTERM) and not options.precompile:
                     break
                 options = options._replace(precompile=Precompile.NEVER)
@@ -196,6 +202,8 @@ class Pool:
     def _ask(
         self, head: Head, options: CompileOptions, check: Check, is_in_demand: Callable[[], bool]
     ) -> tuple[Head, bytes]:
+        """Send a job to a worker and return its reply. Raise `_Ended` if it or the host is gone."""
+
         def watch() -> None:
             check()
             if worker.is_speculative and monitor.is_starved(is_in_demand()):
@@ -228,6 +236,7 @@ class Pool:
         return reply
 
     def _running(self) -> _Host:
+        """Return the host, after starting one if none is running."""
         if self._host and self._host.has_ended:
             self._drop_host()
         self._last_work = time.monotonic()
@@ -240,7 +249,7 @@ class Pool:
             host.close()
 
     def stop_idle(self, seconds: float) -> None:
-        """Stop the workers that have been idle for so long, and the host if all have."""
+        """Stop workers that have been idle for `seconds`, and the host if the whole pool has."""
         if not self._lock.acquire(blocking=False):
             return
         try:

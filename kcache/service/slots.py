@@ -1,4 +1,4 @@
-"""Who may compile next."""
+"""Limit how many compiles run at once, and decide which one goes next."""
 
 import itertools
 import threading
@@ -10,9 +10,9 @@ from kcache.ipc.server import TICK_SECONDS
 
 
 class Slots:
-    """Lets so many compile at once: by priority, and then in order of arrival.
+    """Lets `count` compiles run at once: by priority, and then in order of arrival.
 
-    Guesses only borrow the slots that are idle, so nobody waits for one of theirs.
+    Speculative compiles only borrow idle slots, so they never make another compile wait for one.
     """
 
     def __init__(self, count: int) -> None:
@@ -28,7 +28,10 @@ class Slots:
     def take(
         self, priority: Priority, check: Callable[[], None], at_least: int = 0
     ) -> Iterator[None]:
-        """`check` is called while waiting, and may raise. `at_least` raises the count."""
+        """Wait for a slot, and hold it for the duration of the block.
+
+        `check` is called while waiting, and may raise. `at_least` raises `count` for this call.
+        """
         with self._changed:
             self._waiting.add(ticket := (priority, next(self._numbers)))
         try:
@@ -55,12 +58,12 @@ class Slots:
 
     @property
     def is_in_demand(self) -> bool:
-        """Whether somebody may be waiting for a guess, or for the header that one is making."""
+        """Whether anyone may be waiting for a speculative compile, or for the PCH it builds."""
         return bool(self._taken or self._awaiting)
 
     @contextmanager
     def lend(self, check: Callable[[], None]) -> Iterator[Callable[[], bool]]:
-        """Yields a function that tells when the slot is needed back."""
+        """Wait for an idle slot and borrow it. Yield a function that says if it is needed back."""
         with self._changed:
             while not self._changed.wait_for(self._has_one_idle, TICK_SECONDS):
                 check()
@@ -73,12 +76,12 @@ class Slots:
                 self._changed.notify_all()
 
     def _has_one_idle(self) -> bool:
-        """One core is left to the program, unless that is waiting."""
+        """Return whether a slot can be lent. One is left for the program, unless it is waiting."""
         return len(self._lent) + max(self._taken, not self._awaiting) < self.count
 
     @contextmanager
     def awaiting_speculation(self) -> Iterator[None]:
-        """For a program's wait for a guess."""
+        """Mark a program as waiting for a speculative compile, so that its core can be lent too."""
         with self._changed:
             self._awaiting += 1
             self._changed.notify_all()

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 class Workers:
-    """The pools share one set of slots, since they share this machine's cores."""
+    """Sends each job to a pool or a cluster. All pools share this machine's set of slots."""
 
     def __init__(self, find_profile: FindProfile) -> None:
         """A Dask worker calls `find_profile` on its own machine, to find its own compiler."""
@@ -50,7 +50,10 @@ class Workers:
     def compile(
         self, job: Job, options: CompileOptions, check: Check, differences: Callable[[Entry], str]
     ) -> Entry:
-        """Call it with a slot. `differences` is for checking what a cluster sends back."""
+        """Compile the job locally or on its cluster. The caller must hold a slot.
+
+        `differences` checks the entries that a cluster sends back; see `DaskWorkers.compile`.
+        """
         if options.precompile is None:
             options = options._replace(precompile=self._precompile(job, options.pch_folder))
         if options.cluster:
@@ -60,14 +63,14 @@ class Workers:
         return pool.compile(job, options, check, sorted(self._cpus), lambda: slots.is_in_demand)
 
     def _precompile(self, job: Job, pch_folder: PchFolder | None) -> Precompile:
-        """Headers are shared if they are likely to come again, or else once they have."""
+        """Choose a PCH mode. Share a PCH if the job's group has recurred, or is likely to."""
         cost = tools.of(job).cost(job)
         is_repeated = cost.group in self._groups_seen
         self._groups_seen.add(cost.group)
         if cost.group and (cost.has_siblings or is_repeated):
             return Precompile.SHARED
         is_for_later = cost.is_worth_keeping and pch_folder and pch_folder.fits_a_large_pch
-        # It costs a fifth of a compile, which only pays where people edit their kernels.
+        # Building a PCH inline adds a fifth to a compile, which pays only if kernels get edited.
         return (
             Precompile.INLINE
             if is_for_later and not job.context.is_native

@@ -1,4 +1,4 @@
-"""What the differences between two requests come down to, in plain words."""
+"""Sum up the differences between two requests as a cause in plain words."""
 
 import re
 from collections import Counter
@@ -27,7 +27,10 @@ _WORDS = {
 def classify(
     job: Job, old: str, old_versions: Sequence[SourceVersion], changes: list[Change]
 ) -> Miss:
-    """Tells a new variant of a kernel from an edit, and both from an upgrade."""
+    """Explain a miss as a new variant of a kernel, an edit or a package upgrade.
+
+    `old` and `old_versions` are the nearest entry's source and source versions.
+    """
     new = job.request.source
     is_filled_in = old != new and not (job.context.file or job.context.line)
     found = _by_traits(old, new, job.hints) if is_filled_in else []
@@ -46,6 +49,7 @@ def classify(
 
 
 def upgrades(then: Sequence[SourceVersion], now: Sequence[SourceVersion]) -> list[Change]:
+    """Return a change for each package that is in both lists, with different versions."""
     versions = {
         dependency.name: dependency.version for dependency in now if dependency.kind == "package"
     }
@@ -69,7 +73,7 @@ def _miss(changes: list[Change], found: list[str]) -> Miss:
 
 
 def describe(miss: Miss) -> str:
-    """For a log, which is often all that is left: the reason, the cause and the differing part."""
+    """Format a miss's reason, cause and differing lines for a log, often the only evidence left."""
     lines = [f"{miss.explanation}."]
     if miss.cause:
         lines.append(f"The cause: {miss.cause}.")
@@ -80,7 +84,7 @@ def describe(miss: Miss) -> str:
 
 
 def _by_traits(old: str, new: str, hints: Hints) -> list[str]:
-    """What the client knows its generated sources to differ in."""
+    """Return the causes that the client's hints give for a difference in generated source."""
     found = []
     for pattern, value, cause in hints.traits:
         before, after = re.findall(pattern, old), re.findall(pattern, new)
@@ -94,7 +98,7 @@ def _by_traits(old: str, new: str, hints: Hints) -> list[str]:
 
 
 def _of_variant(old: str, new: str) -> list[str]:
-    """For a source that a program fills in. Empty unless it differs in macros and types alone."""
+    """Return the causes if the two sources differ only in macro values and types, or else none."""
     before, after = (dict(_DEFINITION.findall(source)) for source in (old, new))
     rests = [_DEFINITION.sub("", source) for source in (old, new)]
     if before.keys() != after.keys() or not _differ_in_types_at_most(*rests):
@@ -104,7 +108,7 @@ def _of_variant(old: str, new: str) -> list[str]:
 
 
 def _of_changes(changes: Iterable[Change]) -> list[str]:
-    """For all but a change of the source."""
+    """Return the causes for all changes other than those to the source."""
     found, macros = [], []
     expressions: dict[str, str] = {"added": "", "removed": ""}
     for kind, subject, change, _ in changes:
@@ -130,7 +134,7 @@ def of_upgrades(upgrades: list[Change]) -> str:
 
 
 def differing_words(old: str, new: str) -> Counter[str]:
-    """Those that one text has more often than the other."""
+    """Count the tokens that one text has more often than the other, ignoring shared lines."""
     lines = [set(text.split("\n")) for text in (old, new)]
     before, after = (
         Counter(re.findall(r"\w+|\S", "\n".join(own - other)))

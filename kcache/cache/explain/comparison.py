@@ -1,4 +1,4 @@
-"""How an entry's inputs differ from a job's."""
+"""List the ways in which an entry's inputs differ from a job's."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -15,7 +15,7 @@ from kcache.util.errors import UsageError
 
 
 def shown(path: str) -> str:
-    """A path as short as it can be from the working directory of whoever will read it."""
+    """Return a path for display: relative to the caller's working directory, if it is below it."""
     with suppress(OSError):
         return path.removeprefix(f"{caller.cwd()}/")
     return path
@@ -27,6 +27,7 @@ def summary(found: list[Change]) -> str:
 
 
 def changes(entry: Entry, job: Job, checker: Checker, diffs: bool = False) -> list[Change]:
+    """Return the differences in request, compiler and headers, with text diffs if `diffs`."""
     found = list(request_changes(entry.inputs.request, job, diffs))
     if not job.compiler.made(entry.tool, entry.compiler):
         found.append(
@@ -35,7 +36,7 @@ def changes(entry: Entry, job: Job, checker: Checker, diffs: bool = False) -> li
                 job.compiler.tool * bool(job.compiler.missing) + job.compiler.identity,
             )
         )
-    if entry.tool != job.compiler.tool:  # its options and lookups follow other rules
+    if entry.tool != job.compiler.tool:  # options and lookups can't be compared across tools
         return [change for change in found if change.kind is not Reason.OPTION]
     includes, replay = entry.inputs.includes, checker.replay(job.compiler, job.context)
     still_hold = checker.check(entry, job)
@@ -79,7 +80,7 @@ def request_changes(old: Request, job: Job, diffs: bool = False) -> Iterator[Cha
             diff = unified(name, before.get(name, ""), after.get(name, "")) if diffs else ""
             yield Change(Reason.HEADER, name, "changed", diff)
     for name in sorted({name for name, _ in {*old.binaries} ^ {*new.binaries}}):
-        if old.arch == new.arch:  # or it goes without saying
+        if old.arch == new.arch:  # for another target, a link's inputs always differ
             yield Change(Reason.SOURCE, f"of input {name}", "changed")
     if old.paths and new.paths and old.paths != new.paths:
         yield Change(

@@ -1,4 +1,4 @@
-"""Why a job is in no store: how it differs from the nearest entry that is."""
+"""Explain a miss by finding the nearest stored entry and comparing the job with it."""
 
 import re
 from collections import Counter
@@ -25,11 +25,12 @@ class _Relative(NamedTuple):
     store: Store
     address: Address
     request: Request
-    seconds: float  # that it took to compile
+    seconds: float  # its compile time
     versions: tuple[SourceVersion, ...]  # as of its last use, where that is known
 
 
 def explain_miss(stores: Stores, job: Job, diffs: bool = False) -> Miss:
+    """Return why the job is in no store, with text diffs if `diffs`."""
     damaged: list[Address] = []
     own = [
         _Relative(store, Address.of(e), job.request, e.built.seconds, e.built.context.versions)
@@ -70,7 +71,7 @@ def _relatives(store: Store, job: Job) -> Iterator[_Relative]:
 
 
 def _related_rows(index: Index, job: Job) -> list[Row]:
-    """Earlier builds of the same text, and of the same file or else a kernel of the same name."""
+    """Return earlier builds of the same source, and of the same file (or else kernel name)."""
     rows = [*index.rows(equal("source", job.request.source_digest), "built", True, _RELATIVES)]
     if rows and job.is_generated:
         return rows
@@ -93,11 +94,12 @@ def _summary(store: Store, address: Address) -> tuple[Request, float]:
     return entry.inputs.request, entry.built.seconds
 
 
-@lru_cache(64)  # as it was before this process built any
+@lru_cache(64)  # keeps the answer from before this process built any of the package's kernels
 def _known_versions(store: Store, package: str) -> list[SourceVersion]:
-    """The one with which the package last used most of its entries, and that of its last build.
+    """Return the package's version in most of its recently used entries, and in its last build.
 
-    Each alone is soon the new one after an upgrade: by its hits, or by its first miss.
+    Either alone would soon show the new version after an upgrade: the first through hits, the
+    second through the first miss.
     """
     with Index(store, as_is=True) as index:
         rows = list(index.rows(context_with_name(f"/{package}"), "used", True, _RELATIVES))
@@ -118,7 +120,10 @@ def _known_versions(store: Store, package: str) -> list[SourceVersion]:
 def _nearest(
     stores: Stores, relatives: list[_Relative], job: Job, diffs: bool
 ) -> tuple[_Relative, list[Change]] | None:
-    """The one with the nearest request, and of those the fewest changes. The first wins a tie."""
+    """Return the relative with the nearest request and then the fewest changes, and its changes.
+
+    The earlier relative wins a tie.
+    """
     distances = [_distance(relative.request, job) for relative in relatives]
     least = min(distances, default=None)
     found = []
@@ -133,8 +138,10 @@ def _nearest(
 
 
 def _distance(old: Request, job: Job) -> tuple[int, ...]:
+    """Return a sort key for how far an earlier request is from the job's."""
     kinds = [change.kind for change in comparison.request_changes(old, job)]
     other_target = Reason.TARGET in kinds
     words = causes.differing_words(old.source, job.request.source).total()
-    # A file has one text at a time, but a string that is built for another GPU is still in use.
+    # A file has one text at a time, so the same target matters most. For a string it matters
+    # least, since a source that was built for another GPU is still in use.
     return bool(job.context.file) and other_target, len(kinds) - other_target, words, other_target

@@ -1,4 +1,4 @@
-"""Build guesses in the slots that are idle, for as long as their programs run."""
+"""Run speculative compiles in idle slots, for as long as their programs are running."""
 
 import math
 import threading
@@ -20,12 +20,12 @@ _LONGEST_PAUSE_SECONDS = 16
 
 
 class Speculator(Protocol):
-    """How the service comes by a guess."""
+    """The part of the service that fetches or builds a predicted job."""
 
     def fetch(self, job: Job, options: CompileOptions, check: Check) -> object: ...
 
     def speculate(self, job: Job, options: CompileOptions, check: Check) -> bool:
-        """Returns whether there is any point in more."""
+        """Build the job, and return whether further speculative compiles are worthwhile."""
 
 
 class SpeculativeCompile(NamedTuple):
@@ -33,24 +33,24 @@ class SpeculativeCompile(NamedTuple):
 
     job: Job
     options: CompileOptions
-    group: str = ""  # whose precompiled header it would wait for
-    is_certain: bool = False  # it does not rest on a list that may prove wrong
+    group: str = ""  # the group whose PCH it builds or waits for
+    is_certain: bool = False  # a follow-up or a PCH seed, built even while predictions fail
 
 
 class CompileQueue:
-    """It is over once the last of its programs has ended."""
+    """The speculative compiles for some programs. It ends for good when the last program does."""
 
     def __init__(self, slots: Slots, speculator: Speculator, pid: int) -> None:
         self.slots = slots
         self.speculator = speculator
-        self.pending: set[str] = set()  # the requests that wait, or are being built
+        self.pending: set[str] = set()  # digests of the requests that are queued or being built
         self._changed = threading.Condition()
         self._programs = {pid}
         self._is_over = False
         self._waiting: list[SpeculativeCompile] = []
         self._trusts_predictions = True
         self._threads = 0
-        self._making: set[str] = set()  # the groups whose first guess is at work
+        self._making: set[str] = set()  # the groups whose first compile is building their PCH
         self._made: set[str] = set()
         self._pause, self._resume_at = 1.0, -math.inf
 
@@ -59,7 +59,7 @@ class CompileQueue:
         return self._threads > 0
 
     def enter(self, pid: int) -> bool:
-        """False if it is over, and the program needs another."""
+        """Add a program. Return False if this queue has ended, so that a new one is needed."""
         with suppress(Cancelled):
             if pid not in self._programs:
                 self.check()
@@ -70,12 +70,13 @@ class CompileQueue:
         self._programs.discard(pid)
 
     def check(self) -> None:
+        """Raise Cancelled if this queue has ended, or none of its programs is running."""
         if self._is_over or not any(map(processes.is_running, list(self._programs))):
             self._is_over = True
             raise Cancelled
 
     def close(self) -> None:
-        """Returns once the guesses have let go of their locks."""
+        """End the queue, and wait briefly for the running compiles to release their locks."""
         with self._changed:
             self._is_over = True
             self._changed.wait_for(lambda: not self._threads, 10 * TICK_SECONDS)
@@ -87,7 +88,7 @@ class CompileQueue:
             self._start_threads()
 
     def trust_predictions(self, trusts: bool) -> None:
-        """Without that, only the sure guesses are built, and the others wait."""
+        """Pause or resume the predicted compiles. Those marked `is_certain` are always built."""
         with self._changed:
             self._trusts_predictions = trusts
             self._start_threads()
@@ -101,7 +102,7 @@ class CompileQueue:
 
     def _start_threads(self) -> None:
         wanted = min(self.slots.count, self._threads + len(self._eligible()))
-        with suppress(RuntimeError):  # at a process limit, fewer must do
+        with suppress(RuntimeError):  # at a process limit, make do with fewer threads
             while self._threads < wanted and self.slots.count > 1:
                 threading.Thread(target=copy_context().run, args=[self._work], daemon=True).start()
                 self._threads += 1
@@ -121,7 +122,7 @@ class CompileQueue:
                 self._changed.wait(TICK_SECONDS)
 
     def _next(self) -> SpeculativeCompile | None:
-        """Not one that would only hold a core while it waits for its header."""
+        """Take the next compile, skipping any that would hold a core just to wait for its PCH."""
         with self._changed:
             for item in self._eligible() if time.monotonic() > self._resume_at else ():
                 if item.group not in self._making:
@@ -144,7 +145,7 @@ class CompileQueue:
         except Cancelled as reason:
             cancelled = reason
         except Exception:
-            pass  # the program will meet that itself, if it asks
+            pass  # the program will get this error itself, if it requests the kernel
         with self._changed:
             self._making.discard(item.group)
             if cancelled:
@@ -153,6 +154,6 @@ class CompileQueue:
                 self._made.add(item.group)
                 self.pending.discard(item.job.request.digest)
             if isinstance(cancelled, Starved) and (now := time.monotonic()) > self._resume_at:
-                self._resume_at = now + self._pause  # no core is idle after all
+                self._resume_at = now + self._pause  # no core is idle after all, so back off
                 self._pause = min(2 * self._pause, _LONGEST_PAUSE_SECONDS)
             self._changed.notify_all()

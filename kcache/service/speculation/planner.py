@@ -1,4 +1,4 @@
-"""Decide at each miss what else to guess, and whether the guesses so far are proving right."""
+"""Decide at each miss what to compile speculatively, and track whether the predictions hold."""
 
 import math
 import os
@@ -21,24 +21,23 @@ from kcache.store import speculative
 from kcache.tools.base import Precompile
 from kcache.util import caller
 
-_MOST_UNPREDICTED_MISSES = (
-    3  # misses in a row that were not foreseen, after which the lists are put aside
-)
+# Look-ahead pauses after this many unpredicted misses in a row, and resumes at a predicted one.
+_MOST_UNPREDICTED_MISSES = 3
 _MISSES_OF_A_COLD_START = 3
 _SLOTS_FOR_PCH_SEEDS = 4
 _FETCHES_AT_ONCE = 16
 
 
 class Planner:
-    """For the programs that use one store. It thinks on a thread of its own, so nobody waits."""
+    """Plans for the programs that use one store, on its own thread so that no request waits."""
 
     def __init__(self, stores: Stores, queue: CompileQueue) -> None:
         self.queue = queue
         self._stores = stores
         self._executor = ThreadPoolExecutor(1)
         self._asked: dict[str, object] = {}  # the requests that a program is waiting for
-        self._predicted: dict[str, float] = {}  # when each request was last on a list
-        self._unused: set[str] = set()  # those that were queued, until they are known to be used
+        self._predicted: dict[str, float] = {}  # when each request was last predicted
+        self._unused: set[str] = set()  # queued requests that are not yet known to be used
         self._recordings_read: set[object] = set()
         self._has_seeded = False
         self._misses = self._unpredicted_misses = 0
@@ -48,17 +47,17 @@ class Planner:
         self._executor.shutdown(wait=False, cancel_futures=True)
 
     def expect(self, options: CompileOptions, target: str) -> None:
-        """A program is about to start."""
+        """Queue the recorded kernels of a program that is about to start."""
         self._submit(partial(self._read_recordings, options, target))
 
     @contextmanager
     def during(self, job: Job, options: CompileOptions) -> Iterator[None]:
-        """Wraps the work for a program's miss. Of the ranks that share it, the first one counts."""
+        """Plan from a miss while the block builds it. A miss that ranks share counts once."""
         request, token = job.request.digest, object()
         if self._asked.setdefault(request, token) is not token:
             yield
             return
-        # If it was on a list and is not pending, its headers have changed since, so look again.
+        # A predicted request that misses and is not pending has changed headers, so predict again.
         since = -math.inf if request in self.queue.pending else time.monotonic()
         self._submit(partial(self._after_miss, job, options, since))
         try:
@@ -73,9 +72,9 @@ class Planner:
             self._executor.submit(context.run, task).add_done_callback(_show_any_fault)
 
     def _read_recordings(self, options: CompileOptions, target: str) -> None:
-        from kcache.service.speculation import (
-            predictors,  # on this thread, where no request waits for it
-        )
+        """Queue the recorded kernels for a target, unless that has been done already."""
+        # Imported on the planner's thread, where no request waits for the import.
+        from kcache.service.speculation import predictors
 
         assert options.speculation
         cwd = context.cwd if (context := caller.current.get()) else ""
@@ -109,7 +108,10 @@ class Planner:
         self.queue.trust_predictions(self._unpredicted_misses < _MOST_UNPREDICTED_MISSES)
 
     def _were_any_used(self) -> bool:
-        """Since this was last asked. A program takes a guess's note when it uses it."""
+        """Return whether a program has used a speculative entry since the last call.
+
+        A program deletes an entry's note (store/speculative.py) when it first uses the entry.
+        """
         built = self._unused - self.queue.pending
         used = {
             request for request in built if not speculative.is_waiting(self._stores.own, request)
@@ -118,7 +120,7 @@ class Planner:
         return bool(used)
 
     def _is_cold_start(self, job: Job, options: CompileOptions) -> bool:
-        """Whether a program seems to have all its kernels still to compile."""
+        """Return whether PCH seeds are due, since the program seems to have no cached kernels."""
         is_cold = self._misses >= _MISSES_OF_A_COLD_START
         is_cold = is_cold or not os.path.isdir(f"{self._stores.own.base}/entries")
         is_ordinary = job.is_generated and not job.request.defines and not job.request.paths
@@ -126,7 +128,7 @@ class Planner:
         return is_cold and is_ordinary and has_room and not self._has_seeded
 
     def _add_pch_seeds(self, jobs: Iterable[Job], options: CompileOptions) -> None:
-        """They are compiled only for the precompiled headers that they leave."""
+        """Queue jobs that are compiled only for the PCHs that they leave behind."""
         self._has_seeded = True
         options = options._replace(
             goal=Goal.COMPILE_ONLY, priority=Priority.SPECULATIVE, precompile=Precompile.SHARED
@@ -134,6 +136,7 @@ class Planner:
         self.queue.add([SpeculativeCompile(job, options, is_certain=True) for job in jobs])
 
     def _add(self, jobs: Iterable[Job], options: CompileOptions, is_certain: bool = False) -> None:
+        """Note the jobs as predicted, and queue those that are in no store or remote."""
         by_request = {job.request.digest: job for job in jobs}
         missing = list(filter(self._is_missing, by_request.values()))
         if missing and options.remote:
@@ -148,18 +151,16 @@ class Planner:
         options = options._replace(priority=Priority.SPECULATIVE, stores_errors=False, remote="")
         planned = []
         for number, way in schedule.ahead(costs, max(1, self.queue.slots.count - 1)):
-            way = (
-                Precompile.SHARED if is_certain and way else way
-            )  # its forerunner makes the header
+            # A follow-up shares the PCH that the kernel before it is building.
+            way = Precompile.SHARED if is_certain and way else way
             group = costs[number].group if way is Precompile.SHARED else ""
             planned.append(
                 SpeculativeCompile(
                     missing[number], options._replace(precompile=way), group, is_certain
                 )
             )
-        planned += (
-            SpeculativeCompile(job, options) for job in links
-        )  # last, since they wait for their parts
+        # Links go last, since they wait for their parts.
+        planned += (SpeculativeCompile(job, options) for job in links)
         self._unused.update(job.request.digest for job in missing)
         self.queue.add(planned)
         self._predicted |= dict.fromkeys(by_request, time.monotonic())
@@ -174,6 +175,9 @@ class Planner:
 
 
 def _show_any_fault(task: Future[None]) -> None:
-    """A fault costs only guesses. With KCACHE_LOG=debug, the service's stderr is the program's."""
+    """Print a planning task's exception, which costs only speculative compiles.
+
+    With KCACHE_LOG=debug, the service's stderr is the program's, so the traceback is seen there.
+    """
     if not task.cancelled() and (fault := task.exception()):
         traceback.print_exception(fault)

@@ -1,4 +1,4 @@
-"""What a program will soon ask for, going by what it has just missed."""
+"""Predict the jobs that a program will request soon, from its recordings and its last miss."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -19,16 +19,16 @@ from kcache.util.logs import DeploymentWarnings
 
 _SAME_RUN_SECONDS = 3600
 _MOST_REMEMBERED = 2000
-_MOST_EARLIER_BUILDS = 16  # the entries of one source that are tried
+_MOST_EARLIER_BUILDS = 16  # how many entries with the same source are tried
 
 
 def from_recordings(speculation: SpeculationContext, cwd: str, target: str) -> Iterator[Job]:
-    """From the recordings that were named, or else those of the nearest manifest."""
+    """Yield the jobs in the recordings that were named, or else in the nearest manifest's."""
     paths = speculation.recordings
     with suppress(KcacheError):
         paths = paths or (manifest.recordings(manifest.find(cwd)) if cwd else ())
     for path in paths:
-        with suppress(KcacheError):  # `warm` is the one to say what is wrong with it
+        with suppress(KcacheError):  # reporting a bad recording is left to `warm`
             lines = jsonl.read(path)
             for spec in reader.specs(lines, path, speculation.profile, DeploymentWarnings()):
                 if fitting := spec.target_for(f"sm_{targets.number(target)}"):
@@ -40,7 +40,10 @@ def _can_be_built(job: Job) -> bool:
 
 
 def from_history(stores: Stores, missed: Job, program: str) -> list[Job]:
-    """If the same kernel was built before, in other circumstances, the rest of its program's."""
+    """Return the jobs that were requested along with an earlier build of the missed kernel.
+
+    That build may have had another target, compiler or headers, so the jobs are adapted to match.
+    """
     for store in stores:
         with Index(store, as_is=True) as index:
             same_source = equal("source", missed.request.source_digest)
@@ -60,7 +63,7 @@ def from_history(stores: Stores, missed: Job, program: str) -> list[Job]:
 
 
 def _is_earlier_build(stores: Stores, entry: Entry, missed: Job) -> bool:
-    """It is the same kernel, but not the entry that has been built for the miss meanwhile."""
+    """Return whether the entry is the missed kernel, other than one just built for this miss."""
     if entry.request_digest == missed.request.digest:
         return not stores.match(entry, missed)
     return _retargeted(entry.inputs.request, missed.request) == missed.request
@@ -84,7 +87,11 @@ def _adapted(
     earlier_context: IncludeContext,
     missed: Job,
 ) -> Job | None:
-    """The entry's job, changed as its twin has changed into the one that was missed."""
+    """Rebuild an entry's job with the target, compiler and include folders of the missed job.
+
+    `earlier` and `earlier_context` are from the missed kernel's earlier build, and show what has
+    changed since. Return None if the entry's job can't be adapted.
+    """
     request, context = entry.inputs.request, context or entry.built.context
     if (entry.tool, context.library) != (
         missed.compiler.tool,
@@ -116,7 +123,7 @@ def _adapted(
 
 
 def follow_ups(missed: Job) -> Iterator[Job]:
-    """What its client always asks for next, such as the second pass of a reduction."""
+    """Yield the jobs that the client always requests next, such as a reduction's second pass."""
     request = missed.request
     for mark, option, next_option, word, next_word in missed.hints.follow_ups:
         if missed.is_generated and option in request.options and mark in request.source:
@@ -129,7 +136,7 @@ def follow_ups(missed: Job) -> Iterator[Job]:
 
 
 def pch_seeds(missed: Job, modules: tuple[str, ...]) -> Iterator[Job]:
-    """Sources that hold nothing but slow headers, which its client is likely to include."""
+    """Yield jobs whose sources only include slow headers that the client is likely to need."""
     for module, source, options in missed.hints.pch_seeds:
         if module in modules:
             parsed = tools.of(missed).parse([*missed.request.options, *options])
