@@ -1,1 +1,1 @@
-"""What users write: settings, kernels as arguments, manifests and recordings."""
+"""Descriptions of kernels to build: `Kernel` arguments, manifests, recordings and the journal."""

@@ -1,4 +1,4 @@
-"""A kernel as its user describes it, and the job that it means for one target."""
+"""A kernel as the user describes it, and its conversion to a job for one target."""
 
 import os
 import re
@@ -24,7 +24,10 @@ _MACRO = re.compile(r"[A-Za-z_$][\w$]*(\([\w\s,.]*\))?")
 
 @dataclass(frozen=True)
 class Kernel:
-    """`source` is a path or CUDA text. Relative paths start at the working directory."""
+    """A kernel to build.
+
+    `source` is a path or CUDA text. Relative paths start at the working directory.
+    """
 
     source: PathLike
     _: KW_ONLY
@@ -45,31 +48,34 @@ class KernelSpec:
     """A kernel that has been read and checked. It lacks only a client's profile and a target."""
 
     source: str
-    context: IncludeContext  # with the user's folders alone
+    context: IncludeContext  # with only the user's folders
     name: str
     options: tuple[str, ...]
     name_expressions: tuple[str, ...] = ()
     headers: Mapping[str, str] = field(default_factory=dict)
     emit: str | None = None
     arch: tuple[str, ...] = ()
-    default_options: bool = True  # those of the client's profile
+    default_options: bool = True  # whether to add the options of the client's profile
     default_folders: bool = True
-    own_target: str = ""  # one with a suffix, such as sm_90a, that a recorded program asked for
-    tool: str = DEFAULT_TOOL  # whose options these are, and which decides the profile
-    verdict: Verdict = Verdict.COMPILED  # with any other, a refusal is no failure
-    asked_for: str = ""  # the target for which a journal or a store has it
-    package: str = ""  # that asked for it
-    outdated: str = ""  # why a program may no longer ask for it
-    binaries: Mapping[str, bytes] = field(default_factory=dict)  # those of a link's inputs
-    parts: tuple[tuple[str, "KernelSpec", str], ...] = ()  # and the others, as in a job
-    is_extra: bool = False  # nobody listed it, so it is built in silence if it can be
+    own_target: str = ""  # a recorded program's fixed target, such as sm_90a: see `targets.own`
+    tool: str = DEFAULT_TOOL  # the tool that takes `options`; it also selects the profile
+    verdict: Verdict = Verdict.COMPILED  # with any other verdict, a compile error is tolerated
+    asked_for: str = ""  # the target that it has in the journal or store that it came from
+    package: str = ""  # the package that requested the kernel
+    outdated: str = ""  # why a program may no longer request the kernel
+    binaries: Mapping[str, bytes] = field(default_factory=dict)  # a link's ready-made inputs
+    parts: tuple[tuple[str, "KernelSpec", str], ...] = ()  # a link's inputs to build, as in `Job`
+    is_extra: bool = False  # not listed by the user: built if possible, and not reported
 
     def with_defines(self, defines: Mapping[str, Define]) -> "KernelSpec":
         added = [define_option(name, value) for name, value in defines.items()]
         return replace(self, options=tools.named(self.tool).parse([*self.options, *added]).options)
 
     def target_for(self, wanted: str) -> str | None:
-        """None if its program would not ask for this kernel on such a GPU."""
+        """Return the target to build for the GPU `wanted`.
+
+        Return None if the recorded program would not request this kernel on such a GPU.
+        """
         if self.own_target in ("", targets.DEFAULT):
             return self.own_target or wanted
         if not targets.runs_on(self.own_target, targets.number(wanted)):
@@ -80,7 +86,7 @@ class KernelSpec:
         return find(self.tool, self.context.library)
 
     def linked(self, profile: Profile) -> "KernelSpec":
-        """The link by which its client would make it loadable."""
+        """Return the link with which the client would make this relocatable kernel loadable."""
         tool, source = profile.link
         parts = (("0", self, ""),)
         return KernelSpec(
@@ -88,7 +94,10 @@ class KernelSpec:
         )
 
     def job(self, find: FindProfile, target: str, more_folders: Sequence[str] = ()) -> Job:
-        """Until a link's parts are built, the digests of their requests stand in for them."""
+        """Return the job that builds this kernel for `target`.
+
+        Until a link's parts are built, the digests of their requests are placeholders for them.
+        """
         profile, real = self.profile(find), f"sm_{target.partition('_')[2]}"
         parts = tuple(
             Part(name, part.job(find, part.target_for(real) or real, more_folders), output)
@@ -113,13 +122,14 @@ class KernelSpec:
 
 
 def is_text(source: PathLike) -> bool:
+    """Return whether `source` is CUDA text rather than a path."""
     if not isinstance(source, str):
         return False
     return "\n" in source or (any(mark in source for mark in "{;") and not os.path.exists(source))
 
 
 def read(kernel: Kernel, base: str) -> KernelSpec:
-    """`base` is where relative paths start."""
+    """Check a kernel's arguments and read its source. Relative paths start at `base`."""
     if not isinstance(kernel.source, str | os.PathLike):
         raise UsageError(f"a source is a path or text, not {type(kernel.source).__name__}")
     for name in ("include", "options", "name_expressions"):

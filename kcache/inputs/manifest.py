@@ -1,4 +1,4 @@
-"""`kcache.toml`, or `[tool.kcache]` in `pyproject.toml`."""
+"""Read a manifest: `kcache.toml`, or `[tool.kcache]` in `pyproject.toml`."""
 
 import glob
 import itertools
@@ -31,7 +31,7 @@ _SCALARS = (str, int, float, bool)
 
 
 def find(folder: str) -> str:
-    """The nearest manifest in `folder` or above it."""
+    """Return the path of the nearest manifest in `folder` or above it."""
     for parent in (Path(folder), *Path(folder).parents):
         if (own := parent / "kcache.toml").exists():
             return str(own)
@@ -61,12 +61,12 @@ def recordings(path: str) -> tuple[str, ...]:
 
 
 def default_targets(path: str) -> tuple[str, ...]:
-    """Call it after `read`, which checks them."""
+    """Return the targets in `[defaults]`. Call `read` first, which validates them."""
     return targets.parse(_document(path).get("defaults", {}).get("arch", ()))
 
 
 def read(path: str) -> list[KernelSpec]:
-    """Its own kernels, without those of its recordings."""
+    """Return the kernels that the manifest lists, without those in its recordings."""
     document, where = _document(path), "[defaults]: "
     try:
         defaults = _checked(document.get("defaults", {}), _SHARED)
@@ -96,7 +96,7 @@ def _check(table: object, schema: dict[str, Any]) -> None:
 
 
 def _checked(table: Any, schema: dict[str, Any]) -> dict[str, Any]:
-    if isinstance(table, dict):  # one item may stand for a list of it
+    if isinstance(table, dict):  # a single value is accepted in place of a list
         table = {k: [v] if k in _LISTS and isinstance(v, _SCALARS) else v for k, v in table.items()}
     _check(table, schema)
     for key in _LISTS:
@@ -133,6 +133,7 @@ def _merged(defaults: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
 
 
 def _expanded(table: dict[str, Any], base: str, room: int) -> Iterator[KernelSpec]:
+    """Yield a spec for each source file and matrix combination. Raise if they exceed `room`."""
     if not table.get("source"):
         raise UsageError("'source' is missing")
     files, matrix = _files(table.pop("source"), base), table.pop("matrix")
@@ -146,7 +147,7 @@ def _expanded(table: dict[str, Any], base: str, room: int) -> Iterator[KernelSpe
 
 
 def _files(source: str, base: str) -> list[str]:
-    """A name that exists is taken as it is, brackets and all."""
+    """Expand a `source` glob. The name of an existing file is taken literally, even with `[`."""
     if not any(mark in source for mark in "*?[") or os.path.lexists(os.path.join(base, source)):
         return [source]
     for pattern in (source, source.replace("[", "[[]")):

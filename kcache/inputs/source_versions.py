@@ -1,6 +1,7 @@
-"""Stamps: the versions of the packages and files that a program took a source from.
+"""Source versions: the versions of the packages and files that a program took a source from.
 
-They are no inputs of a compile. They tell when a program may have come to ask for other kernels.
+They are not inputs of a compile. A change in one shows that the program may now request different
+kernels.
 """
 
 import os
@@ -17,7 +18,10 @@ from kcache.util.errors import UsageError
 
 @lru_cache(256)
 def of_module(name: str, file: str) -> tuple[SourceVersion, ...]:
-    """Empty unless an installed package has it. One in editable mode is the user's own."""
+    """Return the version of the installed package that provides a module, or () if none does.
+
+    A package in editable mode counts as the user's own code, and gives ().
+    """
     depth = name.count(".") + 1 + file.endswith("/__init__.py")
     folder, *inner = file.rsplit("/", depth)
     release = packages.release_providing(folder, "/".join(inner)) if len(inner) == depth else None
@@ -28,7 +32,7 @@ def of_module(name: str, file: str) -> tuple[SourceVersion, ...]:
 
 @lru_cache(256)
 def of_library(path: str) -> tuple[SourceVersion, ...]:
-    """The same for a shared library."""
+    """Return the version of the installed package that provides a shared library, or ()."""
     start, marker, inner = path.partition("-packages/")
     folder = start + marker[:-1]
     release = packages.release_providing(folder, inner) if inner else None
@@ -51,10 +55,10 @@ def of_file(path: str) -> SourceVersion | None:
 
 
 def with_named_file(job: Job) -> Job:
-    """Adds the stamp of the source's file, or of the one that its leading `#line` names."""
+    """Return the job with the version of its source file, or of the file that its `#line` names."""
     context = job.context
     with suppress(OSError, UsageError):
-        # Another client may give any name to a source, so that file has to hold it.
+        # A native client may give a source any name, so check that the file contains the source.
         if context.is_native and job.request.source.strip() not in text.read(context.name):
             return job
         path = context.name if context.is_native else context.file or context.line
@@ -68,7 +72,7 @@ def _cwd(path: str) -> str:
 
 
 def upgrades(versions: Iterable[SourceVersion]) -> Iterator[Change]:
-    """Of the packages among them, each in the folder that it was in then."""
+    """Yield a change for each package that now has a different version in the same folder."""
     for dependency in versions:
         if dependency.kind == "package":
             now = packages.release_providing(

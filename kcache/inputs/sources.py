@@ -1,4 +1,4 @@
-"""From what `warm` is given to its jobs."""
+"""Turn the arguments of `warm` (kernels, manifests, recordings and the journal) into jobs."""
 
 import os
 from collections import Counter
@@ -23,7 +23,7 @@ from kcache.util.logs import DeploymentWarnings, Warnings
 
 
 class Item(NamedTuple):
-    """One build that is wanted, and what its source said of it."""
+    """One job to build, and the kernel spec that it came from."""
 
     job: Job
     spec: KernelSpec
@@ -40,7 +40,10 @@ def items(
     include: Iterable[PathLike] = (),
     deployment: DeploymentWarnings | None = None,
 ) -> list[Item]:
-    """Profiles are looked for last, so that a wrong input is named even with no compiler."""
+    """Return an item for each distinct kernel and target in `sources`.
+
+    Profiles are looked up last, so that a wrong input is reported even with no compiler installed.
+    """
     cwd, deployment, find_profile = (
         os.getcwd(),
         deployment or DeploymentWarnings(),
@@ -71,9 +74,10 @@ def items(
 
 
 def with_extras(listed: Sequence[Item], find_profile: FindProfile) -> list[Item]:
-    """Add what else a program would ask for: their links, and any part of a link that is missing.
+    """Return the items, plus the other jobs that a program would request.
 
-    Where files get more folders than CuPy gives a program, each is also built without those.
+    Those are the links of relocatable kernels, and any unlisted part of a link. If files get more
+    include folders than CuPy gives a program, each file is also built without the extra folders.
     """
     found, requests = list(listed), {job.request.digest for job, _ in listed}
     for job, spec in listed:
@@ -85,7 +89,7 @@ def with_extras(listed: Sequence[Item], find_profile: FindProfile) -> list[Item]
             link = spec.linked(spec.profile(find_profile))
             made = link.job(find_profile, job.request.arch)
             found.append(Item(made._replace(parts=(made.parts[0]._replace(job=job),)), link))
-    for job, spec in found:  # which grows as it goes
+    for job, spec in found:  # also visits the items that this loop appends
         for (_, part, _), (_, part_spec, _) in zip(job.parts, spec.parts, strict=True):
             if part.request.digest not in requests:
                 requests.add(part.request.digest)
@@ -142,6 +146,7 @@ def _recorded(
 
 
 def resolved(target: str) -> Iterator[str]:
+    """Yield the target, or for `native` the target of each visible GPU."""
     if target != targets.NATIVE:
         yield target
         return

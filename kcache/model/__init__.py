@@ -1,1 +1,1 @@
-"""Frozen values: what is asked for, what was built, and the words for what happened."""
+"""Immutable values: requests, entries, targets, client profiles and the outcomes of lookups."""

@@ -1,7 +1,7 @@
-"""The seam for clients: those who ask for kernels.
+"""The interface for clients: the libraries and programs that request kernels.
 
-A client turns its own calls into `Call`s for a tool. All that the layers below may know of it is
-its profile.
+A client turns its own calls into `Call`s for a tool. The layers below know a client only through
+its `Profile`.
 """
 
 import os
@@ -18,7 +18,7 @@ from kcache.util.errors import NoCompilerError
 
 
 class Profile(NamedTuple):
-    """A client's use of one tool here: which compiler, and what it adds to each call."""
+    """How a client uses one tool on this machine: the compiler, and what it adds to each call."""
 
     version: str  # empty if the client's own package is absent
     compiler: Compiler
@@ -27,20 +27,18 @@ class Profile(NamedTuple):
     before: tuple[str, ...] = ()  # the toolkit's folders that are searched before the user's
     after: tuple[str, ...] = ()
     hints: Hints = Hints()
-    versions: tuple[
-        SourceVersion, ...
-    ] = ()  # of the client's own package, for the sources that it writes
-    for_files: tuple[str, ...] = ()  # searched last for a kernel that is not the client's own call
-    link: tuple[str, ...] = ()  # the tool and the source with which it links relocatable code
-    library: str = ""  # as in a site
-    root: str = ""  # of the CUDA Toolkit that its compiler is a part of
+    versions: tuple[SourceVersion, ...] = ()  # of the client's package, for its generated sources
+    for_files: tuple[str, ...] = ()  # folders searched last, except in the client's own calls
+    link: tuple[str, ...] = ()  # the tool and the source that link the client's relocatable code
+    library: str = ""  # as in `IncludeContext`
+    root: str = ""  # the folder of the CUDA Toolkit that the compiler belongs to
 
     @property
     def folders(self) -> tuple[str, ...]:
         return self.before + self.after + self.for_files
 
     def added_to(self, given: tuple[str, ...]) -> tuple[str, ...]:
-        """The options that the client adds to these, which are in canonical form."""
+        """Return the options that the client adds to `given`, which must be in canonical form."""
         named = {option.partition("=")[0] for option in given}
         fallbacks = (o for o in self.fallback_options if o.partition("=")[0] not in named)
         return (*self.options, *fallbacks)
@@ -50,7 +48,7 @@ class Profile(NamedTuple):
         return self.marked(context._replace(search=search))
 
     def marked(self, context: IncludeContext) -> IncludeContext:
-        """The site, saying which of its folders are this toolkit's or another package's."""
+        """Return the context with its toolkit folders and package folders identified."""
         others = (folder for folder in context.search if folder not in self.folders)
         return context._replace(
             toolkit=tuple(folder for folder in self.folders if folder in context.search),
@@ -58,11 +56,12 @@ class Profile(NamedTuple):
         )
 
     def is_cudas(self, folder: str) -> bool:
+        """Return whether a folder is in the CUDA Toolkit, and that has a root of its own."""
         is_cudas_alone = os.path.basename(self.root).startswith("cuda")  # unlike a conda prefix
         return is_cudas_alone and os.path.realpath(folder).startswith(f"{self.root}/")
 
     def moved_here(self, context: IncludeContext) -> IncludeContext:
-        """A site from another environment, with this one's toolkit in place of its own."""
+        """Return a context from another environment with its toolkit folders replaced by ours."""
         if set(context.toolkit) <= set(self.folders):
             return context
         moved = self.with_default_folders(
@@ -71,14 +70,14 @@ class Profile(NamedTuple):
         return moved._replace(packages=context.packages)
 
 
-FindProfile = Callable[[str, str], Profile]  # as `Registry.profile`
+FindProfile = Callable[[str, str], Profile]  # the signature of `Registry.profile`
 
 
 class OwnCache(NamedTuple):
-    """Where a client keeps kernels by itself."""
+    """Where a client keeps its own kernel cache."""
 
     folder: str
-    names: str  # a pattern for those of its files
+    names: str  # a pattern for the names of the cache's files
 
 
 class Client(ABC):
@@ -87,15 +86,14 @@ class Client(ABC):
     name: str
 
     def __init__(self) -> None:
-        self.profiles: dict[
-            tuple[str, str], Profile
-        ] = {}  # those found so far, by tool and library
+        # The profiles found so far, by tool and library.
+        self.profiles: dict[tuple[str, str], Profile] = {}
         # True once the program has loaded its compiler, so that an upgrade on disk must be ignored.
         self.keeps_compiler = False
 
     @abstractmethod
     def serves(self, library: str) -> bool:
-        """Return whether a context with this `library` is one of this client's."""
+        """Return whether an include context with this `library` belongs to this client."""
 
     @abstractmethod
     def profile(self, tool: str, library: str = "", /) -> Profile:
@@ -111,7 +109,7 @@ class Client(ABC):
         return False
 
     def own_cache(self) -> OwnCache:
-        """Return where the client caches kernels by itself. This needs nothing to be installed."""
+        """Return where the client keeps its own cache. The client need not be installed."""
         return OwnCache("", "")
 
     def findings(self) -> Iterable[Finding]:
@@ -120,7 +118,7 @@ class Client(ABC):
 
 
 class Registry:
-    """The clients of one process, by name. Each looks for a compiler only when it is asked to."""
+    """The clients of one process, by name. Each looks for its compiler only on demand."""
 
     def __init__(self, *clients: Client) -> None:
         self._clients = {client.name: client for client in clients}

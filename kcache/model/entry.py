@@ -1,4 +1,4 @@
-"""A built kernel, with everything that the compiler saw."""
+"""A cache entry: a compiler's output, with the request and the includes that produced it."""
 
 import json
 from collections.abc import Callable, Mapping
@@ -13,27 +13,30 @@ from kcache.util.errors import SourceError
 SOURCE = -1  # in place of a header's number: the source itself
 ABSENT = -1  # in place of a header's number: nothing was found
 
-# A refusal is filed under another compiler's name, so release 0.1.0 never takes it for a binary.
+# A compile error is stored with this suffix on the compiler's identity, so that release 0.1.0 never
+# takes it for a binary.
 COMPILE_ERROR_SUFFIX = " refuses"
 
 
 class Lookup(NamedTuple):
-    """One question that the preprocessor asked, free of any path, and its answer.
+    """One include search by the preprocessor, and its result, in a form that survives a move.
+
+    `kind` says where the preprocessor looked for `spelling`:
 
     search    along the search path, as for <name>
     beside    in the folder of header `origin`, then along the search path, as for "name"
     next      along the search path, after the place where `origin` was found: #include_next
-    restart   the same where `origin` was not searched for, which NVRTC takes as a plain "name"
+    restart   #include_next where `origin` was not found by a search; NVRTC treats it as "name"
     first     in the working directory, then along the search path, as for --pre-include
-    cwd       in the working directory alone, where an in-memory header has its neighbours
-    absolute  at that very path
+    cwd       in the working directory only, which stands for an in-memory header's folder
+    absolute  at exactly that path
     system    the same, in a folder that comes with nvcc or its host compiler
 
-    The other kinds ask nothing. Those in `tools/conditions.py` state a fact about the caller's
-    site, whose value must be `spelling`. There are two more:
+    The other kinds are not searches. Those in `tools/includes/conditions.py` name a fact about the
+    caller's include context, whose value must equal `spelling`. There are two more:
 
-    system folder   `spelling` is one, so gcc takes no notice of it in the search path
-    checked   the entry is not among those that an earlier release may have got wrong
+    system folder   `spelling` is a system folder, so gcc ignores it in the search path
+    checked         the entry is not one of the legacy entries that may be wrong
     """
 
     kind: str
@@ -45,11 +48,11 @@ class Lookup(NamedTuple):
 class Header(NamedTuple):
     """A file that a lookup found. Headers are numbered in order of first appearance.
 
-    One that uses #include_next has a number for each way in which it was found.
+    A header that uses #include_next gets a number for each way in which it was found.
     """
 
     name: str
-    digest: str  # empty if only its existence was asked about
+    digest: str  # empty if the preprocessor only tested that the file exists
     own: bool  # the user's, not the toolkit's
     same_folder: int  # the first header in the same folder
     same_file: int  # the first header that is the same file, which `#pragma once` cares about
@@ -57,7 +60,7 @@ class Header(NamedTuple):
 
 @dataclass(frozen=True)
 class Includes:
-    """All that a compile learned from the file system."""
+    """Everything that a compile learned from the file system."""
 
     headers: tuple[Header, ...] = ()
     lookups: tuple[Lookup, ...] = ()
@@ -70,6 +73,7 @@ class Includes:
         return Includes(self.headers, (*self.lookups, Lookup(kind, SOURCE, spelling, ABSENT)))
 
     def condition(self, kind: str) -> str | None:
+        """Return the value of the condition of this kind, or None if there is no such condition."""
         return next((lookup.spelling for lookup in self.lookups if lookup.kind == kind), None)
 
     def to_json(self) -> dict[str, Any]:
@@ -83,7 +87,7 @@ class Includes:
 
 
 class Copy(NamedTuple):
-    """One of the user's headers as it was read."""
+    """One of the user's headers, as the compiler read it."""
 
     path: str
     text: str
@@ -103,21 +107,21 @@ class Provenance(NamedTuple):
     context: IncludeContext
     host: str
     time: float
-    seconds: float  # of CPU, so that waiting is left out
+    # CPU time, which leaves out waiting.
+    seconds: float
     pch: bool
-    speculative: bool = False  # nobody had asked for it yet
-    parts: tuple[
-        tuple[str, str, str], ...
-    ] = ()  # as a job's, with the request in place of each job
+    speculative: bool = False  # compiled before any program requested it
+    # Like `Job.parts`, with the digest of a request in place of each job.
+    parts: tuple[tuple[str, str, str], ...] = ()
 
 
 @dataclass(frozen=True)
 class Entry:
-    """A compiler's answer to a request, and what that rests on. It never changes."""
+    """A compiler's result for a request, and the inputs that it depends on. Immutable."""
 
     request_digest: str
-    compiler: str  # its identity
-    includes_digest: str  # empty if the includes could not be followed; never stored then
+    compiler: str  # the compiler's identity
+    includes_digest: str  # empty if the includes could not be traced; the entry is then not stored
     source_digest: str
     name: str
     defines: str  # to tell the variants of a matrix apart
@@ -125,22 +129,22 @@ class Entry:
     emit: str
     lowered_names: Mapping[str, str]
     log: str = field(repr=False)
-    report: str = field(repr=False)  # ptxas's, on each kernel's resources; or a refusal's hint
+    report: str = field(repr=False)  # ptxas's resource report, or the hint for a compile error
     built: Provenance = field(repr=False)
     binary: bytes = field(repr=False)  # the output that was asked for, of the kind `emit`
     load_inputs: Callable[[], Inputs] = field(repr=False, compare=False)
-    file: bytes = field(default=b"", repr=False, compare=False)  # what it was decoded from
-    tool: str = "nvrtc"  # the only one of release 0.1.0, whose entries do not say
+    file: bytes = field(default=b"", repr=False, compare=False)  # the encoded entry file
+    tool: str = "nvrtc"  # release 0.1.0 had only NVRTC, and its entries name no tool
     other_outputs: Mapping[str, bytes] = field(default_factory=dict, repr=False)  # by kind
-    failed: bool = False  # the answer is no, and there is no binary
-    stdout: str = field(default="", repr=False)  # what the compiler wrote there, beside its log
+    failed: bool = False  # a cached compile error, which has no binary
+    stdout: str = field(default="", repr=False)  # what the compiler printed, apart from its log
     stderr: str = field(default="", repr=False)
-    # The variables that the compiler read and found unset. Releases up to 0.2.0 did not watch.
+    # The variables that the compiler read and found unset. None in releases up to 0.2.0.
     unset_variables: tuple[str, ...] | None = field(default=None, repr=False)
 
     @property
     def is_legacy(self) -> bool:
-        """Whether release 0.1.0 or 0.2.0 built it."""
+        """Whether release 0.1.0 or 0.2.0 built this entry."""
         return self.unset_variables is None
 
     @property
@@ -149,6 +153,7 @@ class Entry:
 
     @property
     def filed_compiler(self) -> str:
+        """The compiler's identity as it is stored and hashed into the key."""
         return self.compiler + COMPILE_ERROR_SUFFIX * self.failed
 
     @cached
@@ -163,13 +168,13 @@ class Entry:
 
     @cached
     def inputs(self) -> Inputs:
-        """Unpacked on demand: most hits know the include set already, by its digest."""
+        """The inputs, unpacked on demand, since most hits already know the includes by digest."""
         return self.load_inputs()
 
     def output(self, kind: str = "") -> bytes:
-        """With no kind, the one that was asked for."""
+        """Return the output of this kind, or the main output if `kind` is empty."""
         return self.other_outputs.get(kind, b"") if kind else self.binary
 
     def compile_error(self, name: str, log: str) -> SourceError:
-        """The error for a caller who knows the kernel by `name`, and would have got `log`."""
+        """Return the exception for this failed compile, with the caller's kernel name and log."""
         return SourceError(f"{name} failed to compile", log, self.report)

@@ -1,4 +1,4 @@
-"""An entry as bytes: the same in a store, a bundle, a remote, and on its way from a worker.
+"""The entry file format, which stores, bundles, remotes and workers' replies all use.
 
 9 bytes   "kcache 1\\n"
 32 bytes  SHA-256 of all that follows
@@ -42,7 +42,7 @@ def encode(entry: Entry) -> bytes:
     inputs = zlib.compress(
         _json({"request": request.to_json(), "includes": includes.to_json(), "copies": copies})
     )
-    inputs += b"".join(entry.other_outputs.values())  # release 0.1.0 stops before them
+    inputs += b"".join(entry.other_outputs.values())  # release 0.1.0 ignores these extra bytes
     body = _LENGTHS.pack(len(head), len(inputs)) + head + inputs + entry.binary
     return _MAGIC + hashlib.sha256(body).digest() + body
 
@@ -91,12 +91,12 @@ def decode(data: bytes) -> Entry:
 
 
 def is_compile_error(start: bytes) -> bool:
-    """Tell from the first kilobyte of an entry's file whether it holds a compile error."""
+    """Return whether an entry holds a compile error, given the first kilobyte of its file."""
     return f'{COMPILE_ERROR_SUFFIX}","includes_digest"'.encode() in start
 
 
 def decode_foreign(data: bytes, key: str) -> Entry:
-    """Decode an entry from elsewhere, whose key must follow from the inputs that it holds."""
+    """Decode an entry from elsewhere, and check that `key` follows from the inputs in it."""
     entry = decode(data)
     request, includes, _ = entry.inputs
     try:
@@ -115,6 +115,7 @@ def _provenance(built: Provenance) -> dict[str, object]:
 
 
 def _outputs(data: bytes, end: int, sizes: dict[str, int]) -> dict[str, bytes]:
+    """Return the other outputs by kind. They lie back to back in `data`, up to offset `end`."""
     outputs, start = {}, end - sum(sizes.values())
     for kind, size in sizes.items():
         outputs[kind], start = data[start : start + size], start + size

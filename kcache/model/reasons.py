@@ -1,4 +1,4 @@
-"""The words for what happened. Their values appear in JSON and in the index, so they stay."""
+"""Outcomes of lookups and compiles. The values appear in JSON and the index: don't rename them."""
 
 from enum import StrEnum
 from typing import NamedTuple
@@ -16,7 +16,7 @@ class Origin(StrEnum):
 
 
 class Status(StrEnum):
-    """What became of a kernel in a batch. A check alone gives the last two."""
+    """The outcome for a kernel in a batch. MISSING and STALE come only from a check-only run."""
 
     BUILT = "built"
     CACHED = "cached"
@@ -26,7 +26,7 @@ class Status(StrEnum):
 
 
 class State(StrEnum):
-    """Whether a lookup would hit an entry, at the place where it was last used."""
+    """Whether a lookup would hit an entry, in the include context where it was last used."""
 
     FRESH = "fresh"
     STALE = "stale"
@@ -34,7 +34,7 @@ class State(StrEnum):
 
 
 class Verdict(StrEnum):
-    """What the compiler said when a program asked it for a kernel."""
+    """The result of the compile when a program requested a kernel."""
 
     FAILED = "refused"
     COMPILED = "compiled"
@@ -52,15 +52,15 @@ class Reason(StrEnum):
     OUTPUT = "output"
     NAME_EXPRESSION = "name expression"
     COMPILER = "compiler"
-    PACKAGE = "package"  # the one that asks for the kernel is at another version
+    PACKAGE = "package"  # the package that requests the kernel has a different version
     PATH = "path"
     DAMAGED = "damaged"
     FROZEN = "frozen"
-    BYPASS = "bypass"  # it was left to the program's own compiler
+    BYPASS = "bypass"  # the compile was left to the program's own compiler
 
     @property
     def is_staleness(self) -> bool:
-        """Whether the kernel was built once, and what it was built from has changed."""
+        """Whether the kernel was built before, and one of its inputs has changed since."""
         return self in (Reason.SOURCE, Reason.HEADER, Reason.COMPILER, Reason.PACKAGE)
 
 
@@ -80,7 +80,7 @@ class BypassReason(StrEnum):
 
 
 class Bypass(NamedTuple):
-    """A compile that kcache does not answer."""
+    """A compile that kcache leaves to the program's own compiler."""
 
     reason: BypassReason
     detail: str = ""
@@ -93,7 +93,7 @@ class Bypass(NamedTuple):
 
 
 class Change(NamedTuple):
-    """One way in which today's inputs differ from an entry's."""
+    """One difference between the current inputs and an entry's."""
 
     kind: Reason
     input: str
@@ -109,8 +109,8 @@ class Miss(NamedTuple):
 
     kind: Reason
     explanation: str
-    seconds: float = 0  # what the same source or file took to compile before, if it ever was
-    cause: str = ""  # in plain words, if there are any
+    seconds: float = 0  # the earlier compile time of the same source or file, if there is one
+    cause: str = ""  # the likely cause in plain words, if one is known
     changes: tuple[Change, ...] = ()  # since the nearest entry
     nearest: str = ""  # that entry's key
 

@@ -1,4 +1,4 @@
-"""What is asked for (`Request`), from where (`Site`) and of whom (`Compiler`): a `Job`."""
+"""A `Job` and its parts: the `Request`, its `IncludeContext` and the `Compiler` to use."""
 
 import binascii
 import hashlib
@@ -22,7 +22,7 @@ DEFAULT_CLIENT, DEFAULT_TOOL = "cupy", "nvrtc"
 
 
 def digest_of(fields: Iterable[tuple[str, str]]) -> str:
-    """SHA-256 over labelled, length-prefixed fields, so that no two lists run together."""
+    """Return the SHA-256 of labelled fields. Length prefixes keep the encoding unambiguous."""
     labelled = [
         f"{label} {len(value if value.isascii() else text.encode(value))}\n{value}"
         for label, value in fields
@@ -36,15 +36,15 @@ def content_digest(data: bytes) -> str:
 
 @dataclass(frozen=True)
 class Request:
-    """Everything that decides a binary, except the compiler and the files that it reads."""
+    """Everything that determines a binary, except the compiler and the files that it reads."""
 
     source: str
     options: tuple[str, ...]
     arch: str
     emit: str
     name_expressions: tuple[str, ...] = ()
-    headers: tuple[tuple[str, str], ...] = ()  # in memory: name and text
-    paths: tuple[str, ...] = ()  # the site's, where debug information holds them
+    headers: tuple[tuple[str, str], ...] = ()  # in-memory headers: name and text
+    paths: tuple[str, ...] = ()  # the include context's paths, if debug information embeds them
     binaries: tuple[tuple[str, bytes], ...] = ()  # inputs that are not text: name and content
 
     @cached
@@ -70,9 +70,10 @@ class Request:
         return tuple(option[2:] for option in self.options if option.startswith("-D"))
 
     def _in_memory(self) -> tuple[tuple[str, str], ...]:
-        """Binaries are hashed and stored as headers, so that release 0.1.0 finds no damage.
+        """Return the in-memory headers, followed by the binary inputs encoded as headers.
 
-        They are in Base64, under names that start with a slash, which no real header's does.
+        Binaries are hashed and stored in this form so that release 0.1.0 doesn't take the entry for
+        damaged. They are in Base64, and their names start with a slash, unlike any real header's.
         """
         encoded = ((f"/{k}", binascii.b2a_base64(v).decode()) for k, v in self.binaries)
         return (*self.headers, *encoded)
@@ -97,10 +98,10 @@ class Request:
 
 
 class SourceVersion(NamedTuple):
-    """The version of a package that asked for a kernel, or the digest of a file that it names."""
+    """The version of a package that requested a kernel, or the digest of a kernel's source file."""
 
     kind: Literal["package", "file"]
-    path: str  # for a package, the folder that it is installed in and then its name
+    path: str  # for a package, INSTALL_FOLDER/NAME
     version: str
 
     @property
@@ -116,30 +117,31 @@ class IncludeContext(NamedTuple):
 
     file: str = ""  # empty for a string
     search: tuple[str, ...] = ()  # the -I folders, in order
-    toolkit: tuple[str, ...] = ()  # those of them that the client adds: its own headers, and CUDA's
+    toolkit: tuple[str, ...] = ()  # the folders in `search` with the client's and CUDA's headers
     cwd: str = ""  # set only if the compiler may look there
     line: str = ""  # the path in a leading #line
-    name: str = ""  # the path that its caller gave a string, which need not exist
+    name: str = ""  # the path that the caller gave a string source; it need not exist
     packages: tuple[str, ...] = ()  # the other -I folders that belong to installed packages
     versions: tuple[SourceVersion, ...] = ()
     tool: str = DEFAULT_TOOL
-    client: str = DEFAULT_CLIENT  # or the library that called the compiler by itself, such as torch
-    library: str = ""  # the compiler library that such a client had loaded, as a recording names it
-    # The source's name, the folders and a link's files as a program wrote them, each after its
-    # absolute path. The compiler is given these, since `__FILE__` and its log repeat them.
+    client: str = DEFAULT_CLIENT  # or the library that called the compiler, such as torch
+    library: str = ""  # the compiler library that a native client loaded, as a recording names it
+    # Pairs of an absolute path and the program's spelling of it, for the source, the folders and a
+    # link's files. The compiler gets the spellings, since `__FILE__` and its log repeat them.
     spellings: tuple[tuple[str, str], ...] = ()
-    spelled_from: str = ""  # the working directory, if any of them is relative
+    spelled_from: str = ""  # the working directory, if any spelling is relative
 
     @property
     def is_native(self) -> bool:
-        """Whether a program called the compiler by itself, and the C library caught that call."""
+        """Whether the C library intercepted a program's direct call to the compiler."""
         return bool(self.library)
 
     def spelled(self, path: str) -> str:
+        """Return an absolute path as the caller wrote it."""
         return next((given for absolute, given in self.spellings if absolute == path), path)
 
     def with_spellings(self, given: Iterable[str], cwd: str) -> "IncludeContext":
-        """Return the site with the ways in which its caller wrote these paths."""
+        """Return a copy that records how the caller wrote the paths in `given`."""
         first = {text.absolute(path, cwd): path for path in reversed(list(given))}
         pairs = tuple(sorted(x for x in first.items() if x[0] != x[1] or x[0] == self.name))
         spelled_from = cwd if any(not path.startswith("/") for _, path in pairs) else ""
@@ -147,24 +149,24 @@ class IncludeContext(NamedTuple):
 
     @property
     def origin(self) -> str:
-        """What the compiler is told that the source is called. Quoted includes start beside it."""
+        """The source's absolute path, real or made up. Quoted includes are searched beside it."""
         return self.file or self.name or UNNAMED
 
     @property
     def shown_origin(self) -> str:
-        """The origin as `__FILE__` and the log give it."""
+        """`origin` as it appears in `__FILE__` and in the log, unless a `#line` overrides it."""
         if self.file or self.origin in dict(self.spellings):
             return self.spelled(self.origin)
         return self.origin.removeprefix(f"{NO_FOLDER}/").removeprefix(f"{self.cwd or NO_FOLDER}/")
 
     @property
     def called(self) -> str:
-        """What `__FILE__` is in the source."""
+        """The value of `__FILE__` in the source."""
         return self.line or self.shown_origin
 
     @property
     def is_renamed(self) -> bool:
-        """Whether a `#line` gives the source another name than the one it is compiled under."""
+        """Whether a `#line` gives the source a different name than it is compiled under."""
         return self.called != self.shown_origin
 
     @property
@@ -173,7 +175,10 @@ class IncludeContext(NamedTuple):
 
     @property
     def toolkit_prefixes(self) -> tuple[str, ...]:
-        """Headers here are read once in a process, and entries keep no copies of them."""
+        """The path prefixes of toolkit and package headers.
+
+        A process reads such headers only once, and entries keep no copies of them.
+        """
         return _as_prefixes(self.toolkit + self.packages)
 
     def with_folders(self, moves: Mapping[str, str]) -> "IncludeContext":
@@ -183,16 +188,19 @@ class IncludeContext(NamedTuple):
         )
         return self._replace(search=search, toolkit=toolkit, packages=packages)
 
-    @lru_cache(64)  # noqa: B019 - a program's kernels mostly have the same site
+    @lru_cache(64)  # noqa: B019 - a program's kernels mostly share one context
     def as_row(self) -> str:
-        """As JSON, for the index. Release 0.1.0 reads it unless it needs more than five fields."""
+        """Return the context as a JSON array, for the index.
+
+        Trailing empty fields are dropped, because release 0.1.0 can read only five fields.
+        """
         values = list(self.to_json().values())
         while len(values) > 5 and not values[-1]:
             values.pop()
         return json.dumps(values)
 
     def to_json(self) -> dict[str, Any]:
-        """Return the fields by the names that entry files have for them."""
+        """Return the fields under the names that entry files use."""
         fields = dict(zip(_STORED_NAMES, self, strict=True))
         fields["tool"] = "" if self.tool == DEFAULT_TOOL else self.tool
         fields["client"] = self.client if self.is_native else ""
@@ -224,12 +232,12 @@ class IncludeContext(NamedTuple):
 _STORED_NAMES = ["stamps" if name == "versions" else name for name in IncludeContext._fields]
 
 
-@lru_cache(64)  # a program's entries mostly have the same ones
+@lru_cache(64)  # a program's entries mostly have the same versions
 def _source_versions(*rows: tuple[str, ...]) -> tuple[SourceVersion, ...]:
     return tuple(SourceVersion._make(map(str, row)) for row in rows)
 
 
-@lru_cache(64)  # it is asked for each of a kernel's hundreds of headers
+@lru_cache(64)  # called for each of a kernel's hundreds of headers
 def _as_prefixes(folders: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(f"{folder}/" for folder in folders)
 
@@ -237,16 +245,19 @@ def _as_prefixes(folders: tuple[str, ...]) -> tuple[str, ...]:
 class Compiler(NamedTuple):
     """One exact build of a tool, and where it is installed."""
 
-    tool: str  # its folder in `tools/`
+    tool: str  # the name of its folder in `tools/`
     path: str
-    identity: str  # which is part of a key, such as "NVRTC 12.9.86 (build 1f0c...)"
-    missing: str = ""  # if it is not installed, what to do; `identity` is then at most a part
-    variables: str = ""  # that a library is loaded with, written as for a shell
+    identity: str  # part of each key, such as "NVRTC 12.9.86 (build 1f0c...)"
+    missing: str = ""  # the remedy, if it is not installed; `identity` is then empty or partial
+    variables: str = ""  # the environment variables that a library is loaded with, in shell syntax
     builtins: str = ""  # the path of NVRTC's companion library, if a program has chosen it
 
     @classmethod
     def absent(cls, tool: str, remedy: str) -> "Compiler":
-        """It can't compile, but the entries of any build of it are its answers."""
+        """Return a placeholder for a compiler that is not installed.
+
+        The placeholder can't compile, but entries from any build of the tool match it.
+        """
         return cls(tool, "", "", remedy)
 
     @property
@@ -254,14 +265,14 @@ class Compiler(NamedTuple):
         return short_name(self.identity)
 
     def made(self, tool: str, identity: str) -> bool:
-        """Whether an entry with these counts as its own."""
+        """Return whether an entry with this tool and identity counts as built by this compiler."""
         if self.missing:
             return tool == self.tool and self.identity in identity
         return identity == self.identity
 
 
 def short_name(identity: str) -> str:
-    """A compiler's identity without its build id."""
+    """Return a compiler's identity without the build id."""
     return identity.partition(" (")[0]
 
 
@@ -270,16 +281,19 @@ class Hints(NamedTuple):
 
     toolkit_headers: str = ""  # a pattern for the names of headers that no typedef affects
     declared_types: tuple[tuple[str, str], ...] = ()  # a header, and a type that it declares
-    late_macros: tuple[str, ...] = ()  # set by -D, and meant for the source's own text alone
-    slow_headers: str = ""  # a pattern for the names of those that take about a second
-    family_header: str = ""  # kernels that include it come in numbers
-    generated_start: str = ""  # how the sources start that the client writes itself
-    variant_suffix: str = "$"  # a pattern for what their names gain from types and shapes
-    # What they differ in: a pattern for a value, the value that matters (or any), and the cause.
+    late_macros: tuple[str, ...] = ()  # -D macros that are meant for the source, not its headers
+    slow_headers: str = ""  # a pattern for the names of headers that take about a second to parse
+    family_header: str = ""  # a header whose use suggests that many similar kernels will follow
+    generated_start: str = ""  # the text at the start of every source that the client generates
+    variant_suffix: str = "$"  # a pattern for the type and shape suffix of a generated name
+    # How generated kernels differ, to explain misses. Each row is a pattern that captures a value,
+    # the new value that matters (empty for any), and the cause to report.
     traits: tuple[tuple[str, str, str], ...] = ()
-    # A source with a mark and an option is followed by one with another option, and another word.
+    # Rows of (marker, option, next option, word, next word). A generated source with the marker and
+    # the option is followed by the same source with the option and the word replaced.
     follow_ups: tuple[tuple[str, str, str, str, str], ...] = ()
-    # Whoever has imported a module is likely to need some slow includes, with some options.
+    # Rows of (module, source, options). A program that has imported the module is likely to need
+    # the source's slow includes, compiled with these options.
     pch_seeds: tuple[tuple[str, str, tuple[str, ...]], ...] = ()
 
 
@@ -288,18 +302,18 @@ class Part(NamedTuple):
 
     input: str  # its name among the request's binaries
     job: "Job"
-    output: str = ""  # its kind, unless it is the one that the job asks for
+    output: str = ""  # the kind of output to link; empty for the job's main output
 
 
 class Job(NamedTuple):
-    """All that it takes to look a kernel up, or to compile it in another process."""
+    """Everything needed to look a kernel up, or to compile it in another process."""
 
     request: Request
     context: IncludeContext
-    name: str  # for people; no input
+    name: str  # for display only; not part of the key
     compiler: Compiler
     hints: Hints = Hints()
-    parts: tuple[Part, ...] = ()  # so that a link can be made again for another target
+    parts: tuple[Part, ...] = ()  # the jobs behind a link's inputs, to relink for another target
 
     @property
     def is_generated(self) -> bool:
@@ -310,7 +324,7 @@ class Job(NamedTuple):
         return self._replace(context=self.context._replace(versions=versions)) if versions else self
 
     def with_inputs(self, made: Mapping[str, bytes]) -> "Job":
-        """A link whose parts have been built. Until then, their places are empty."""
+        """Return this link job with its parts' binaries, `made`, in place of the placeholders."""
         binaries = tuple((name, made.get(name, data)) for name, data in self.request.binaries)
         return self._replace(request=replace(self.request, binaries=binaries))
 
@@ -319,5 +333,6 @@ _KERNEL_NAME = re.compile(r"__global__\s+(?:\w+\s+|__\w+\s*\([^)]*\)\s*){0,16}?(
 
 
 def first_kernel(source: str) -> str:
+    """Return the name of the first `__global__` function, or "kernel" if none is found."""
     match = _KERNEL_NAME.search(source)
     return match[1] if match else "kernel"

@@ -7,8 +7,10 @@ from kcache.util.errors import UsageError, suggestion
 
 NATIVE = "native"
 EMITS = ("cubin", "ptx", "ltoir")
-BOTH = "cubin+ptx"  # for a caller who says only afterwards which it wants
-ADDED = "added"  # only that a linker takes these inputs, which for PTX is most of its work
+BOTH = "cubin+ptx"  # an output kind for a caller that chooses between the two after compiling
+# The output kind of a link step, which records only that the linker accepted the inputs. For PTX,
+# adding the input is most of the linker's work.
+ADDED = "added"
 DEFAULT = "compute_00"  # for a call that names no target, and so gets the compiler's own choice
 
 _TARGET = re.compile(r"(sm|compute)?[_-]?(?:(\d{2,3})|(\d{1,2})\.(\d))([af]?)(\+ptx)?", re.ASCII)
@@ -16,7 +18,7 @@ _AS_NVRTC_WRITES_IT = re.compile(r"(sm|compute)_(\d{2,3})([af]?)", re.ASCII)
 
 
 def parse(spellings: str | float | Iterable[str]) -> tuple[str, ...]:
-    """The canonical targets in `90`, `8.0;9.0+PTX`, `sm_90a,native` and their like."""
+    """Return the canonical targets in a list such as `90`, `8.0;9.0+PTX` or `sm_90a,native`."""
     targets = []
     joined = (
         str(spellings)
@@ -38,7 +40,10 @@ def parse(spellings: str | float | Iterable[str]) -> tuple[str, ...]:
 
 
 def combined(given: Iterable[str]) -> str:
-    """What NVRTC makes of several `-arch`: the last number, and the most specific of the rest."""
+    """Return the target that NVRTC derives from several `-arch` options.
+
+    NVRTC takes the last number, with the most specific prefix and suffix among all the options.
+    """
     matches = [_AS_NVRTC_WRITES_IT.fullmatch(target) for target in given]
     parts = [match.groups() for match in matches if match]
     if not parts or len(parts) < len(matches):
@@ -49,19 +54,22 @@ def combined(given: Iterable[str]) -> str:
 
 
 def suffix(target: str) -> str:
-    """The a of sm_90a or the f of sm_100f, which tie code to one GPU or to one family."""
+    """Return the a of sm_90a or the f of sm_100f, which ties code to one GPU or one family."""
     return target[len(target.rstrip("af")) :]
 
 
 def own(target: str) -> str:
-    """As a recording keeps a target that does not follow the GPU. Empty for all others."""
+    """Return the target to record for a kernel that can't simply be built for any GPU.
+
+    That is DEFAULT, or a target with a suffix. Return "" for all other targets.
+    """
     if target == DEFAULT:
         return target
     return f"sm_{target.partition('_')[2]}" if suffix(target) else ""
 
 
 def with_output(target: str, emit: str | None) -> tuple[str, str]:
-    """The target and the kind of output, each settled by the other."""
+    """Return the target and the output kind, made consistent with each other."""
     kind, version = target.split("_")
     emit = emit or ("ptx" if kind == "compute" else "cubin")
     if emit in (BOTH, ADDED):
@@ -74,12 +82,12 @@ def with_output(target: str, emit: str | None) -> tuple[str, str]:
 
 
 def number(target: str) -> int:
-    """90 for sm_90, sm_90a and compute_90."""
+    """Return the compute capability: 90 for sm_90, sm_90a and compute_90."""
     return int(target.split("_")[1].rstrip("af"))
 
 
 def runs_on(target: str, capability: int) -> bool:
-    """Whether a GPU of this compute capability can load code for `target`."""
+    """Return whether a GPU of this compute capability can load code for `target`."""
     built = number(target)
     if target.endswith("a"):
         return built == capability
@@ -89,7 +97,10 @@ def runs_on(target: str, capability: int) -> bool:
 
 
 def moved(target: str, to: str) -> str | None:
-    """A target of the same kind, for the GPU of another. None if its suffix ties it to others."""
+    """Return `target` with the compute capability of `to`, keeping its prefix and suffix.
+
+    Return None if the suffix ties `target` to other GPUs, or if only `to` is DEFAULT.
+    """
     if DEFAULT in (target, to):
         return DEFAULT if target == DEFAULT else None
     if suffix(target) and not runs_on(target, number(to)):

@@ -1,1 +1,1 @@
-"""Entry files, their index, and what keeps both in order."""
+"""The store: entry files, their index, usage logs, pins, eviction, bundles and remotes."""

@@ -1,10 +1,10 @@
-"""Entries in one file: a gzipped ustar archive with nothing in it that varies.
+"""Bundles: many entries in one reproducible, gzipped ustar archive.
 
     kcache-bundle.json   {"format": "kcache-bundle", "version": 1}
     entries/KEY          entry files, in order of key
     SHA256               the checksum of all the members above, so that none can go missing
 
-The archive is read by hand, 512 bytes at a time, and never unpacked: no name in it is a path.
+The archive is parsed block by block and never extracted, so no name in it is used as a path.
 """
 
 import gzip
@@ -30,26 +30,27 @@ MAX_BYTES = 64 << 30
 
 _FIRST, _LAST = "kcache-bundle.json", "SHA256"
 _ENTRY = re.compile(r"entries/([0-9a-f]{64})")
-# gzip's checksum does not cover its header, so that is compared with this.
+# gzip's checksum does not cover its header, so the header is compared with this constant.
 _GZIP_HEADER = b"\x1f\x8b\x08\x00\x00\x00\x00\x00\x00\xff"
 _BLOCK = tarfile.BLOCKSIZE
 
 
 class Imported(NamedTuple):
-    """What an import did, in entries."""
+    """The numbers of entries that an import added and skipped."""
 
     imported: int
-    present: int  # were in the store already
+    present: int  # already in the store
 
 
 def may_replace(path: str) -> bool:
+    """Return whether an export may overwrite `path`: it is a bundle, empty or not readable."""
     with suppress(OSError):
         return _GZIP_HEADER.startswith(text.read_regular(path, 9, start_only=True)[0])
     return True
 
 
 def write(stream: IO[bytes], entries: Iterable[tuple[str, bytes]]) -> None:
-    """`entries` are keys and files, in order of key."""
+    """Write a bundle. `entries` are pairs of a key and an entry file, sorted by key."""
     sha = hashlib.sha256()
     with gzip.GzipFile("", "wb", compresslevel=6, fileobj=stream, mtime=0) as archive:
 
@@ -67,7 +68,10 @@ def write(stream: IO[bytes], entries: Iterable[tuple[str, bytes]]) -> None:
 
 
 def read(stream: IO[bytes], store: Store) -> Imported:
-    """Check the whole bundle, holding it in a nameless file, and only then publish."""
+    """Import a bundle into the store.
+
+    The entries are held in a temporary file, and published only after the whole bundle is checked.
+    """
     usage_log = UsageLog(store)
     imported = present = 0
     try:
@@ -161,7 +165,7 @@ def _members(stream: IO[bytes]) -> Iterator[tuple[str, bytes]]:
 
 
 class _Rejoined(io.RawIOBase):
-    """A pipe whose start has been read already."""
+    """A stream that puts back the bytes already read from the start of a pipe."""
 
     def __init__(self, start: bytes, rest: IO[bytes]) -> None:
         self._start, self._rest = io.BytesIO(start), rest

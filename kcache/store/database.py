@@ -1,4 +1,4 @@
-"""The index's SQLite file: its schema, and how it is opened, written and thrown away."""
+"""The index's SQLite file: its schema, and how it is opened, updated and discarded."""
 
 import os
 import sqlite3
@@ -13,7 +13,7 @@ from kcache.util.errors import DamagedError
 
 FAILURES = (sqlite3.Error, OSError, DamagedError, UnicodeError, MemoryError)
 
-# MIGRATIONS[n] takes schema version n to n + 1. Released ones never change.
+# MIGRATIONS[n] takes schema version n to n + 1. Never change a released migration.
 MIGRATIONS = [
     [
         """CREATE TABLE entries (
@@ -43,7 +43,7 @@ MIGRATIONS = [
 
 
 class NewerSchemaError(sqlite3.OperationalError):
-    """A later release wrote the index, so this one must leave it alone."""
+    """A later release wrote the index, so this release must not change it."""
 
 
 def path_in(store: Store) -> str:
@@ -91,7 +91,7 @@ def transaction(db: sqlite3.Connection) -> Iterator[None]:
 
 
 def shrink(db: sqlite3.Connection) -> None:
-    """Give the file's free pages back to the disk, if they are most of it."""
+    """Vacuum the database if most of its pages are free."""
     free, total = (
         db.execute(f"PRAGMA {n}").fetchone()[0] for n in ("freelist_count", "page_count")
     )
@@ -101,7 +101,10 @@ def shrink(db: sqlite3.Connection) -> None:
 
 
 def is_corrupt(error: Exception) -> bool:
-    """As against merely out of reach: locked, read-only, on a full disk, or newer."""
+    """Return whether an error means that the index is corrupt.
+
+    An index that is locked, read-only, on a full disk or from a newer release is not corrupt.
+    """
     if not isinstance(error, sqlite3.OperationalError):
         return not isinstance(error, OSError)
     code = getattr(error, "sqlite_errorcode", sqlite3.SQLITE_ERROR)
@@ -115,12 +118,12 @@ def discard(store: Store) -> None:
 
 
 def storable(value: str) -> str:
-    """SQLite takes only valid Unicode, and file names need not be."""
+    """Escape invalid Unicode, which file names may contain and SQLite rejects."""
     return value.encode(errors="backslashreplace").decode()
 
 
 def refresh(db: sqlite3.Connection, store: Store, address: Address) -> bool:
-    """Make an entry's row say what its file says. False if the file is damaged."""
+    """Update an entry's row from its file. Return False if the file is damaged."""
     try:
         entry, size = store.read(address), store.size(address)
     except DamagedError:

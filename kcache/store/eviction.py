@@ -1,4 +1,4 @@
-"""Keep a store small, beside running jobs and other prunes."""
+"""Remove entries and leftover files from a store, safely beside running jobs and other prunes."""
 
 import os
 import re
@@ -23,12 +23,12 @@ class Pruned:
     freed_bytes: int = 0
     remaining: int = 0
     remaining_bytes: int = 0
-    debris: int = 0  # files that were not entries, or no longer
-    pinned: int = 0  # entries that would have gone but for a pin
-    undeletable: dict[str, str] = field(default_factory=dict)  # why, by path
+    debris: int = 0  # damaged entries, and abandoned temporary and lock files
+    pinned: int = 0  # entries that only a pin saved from removal
+    undeletable: dict[str, str] = field(default_factory=dict)  # the error, by path
     unpinned: tuple[str, ...] = ()
-    misses: int = 0  # that were dropped from the journal
-    headers: int = 0  # precompiled ones, which are the user's and not the store's
+    misses: int = 0  # records dropped from the journal
+    headers: int = 0  # precompiled headers, which belong to the user and not to the store
     header_bytes: int = 0
 
 
@@ -77,7 +77,7 @@ class Pruner:
         kept = [
             pin for name, pin in pins.read_all(self._store).items() if name not in result.unpinned
         ]
-        # Another prune may have been here since the page was read.
+        # Another prune may have removed entries since the page was read.
         absent = {row.address for row in rows if self._store.size(row.address) is None}
         self._index.refresh(list(absent))
         remaining, removed = self._remaining_bytes(), []

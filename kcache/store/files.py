@@ -1,13 +1,13 @@
-"""The files of a store, which are the truth.
+"""The files of a store. They are the source of truth, and the index is derived from them.
 
 CACHEDIR.TAG
 v1/entries/ab/abcd.../KEY   an entry, in the folder of its request
-v1/pending/REQUEST-KEY      empty: the index may not know this entry's latest fate
+v1/pending/REQUEST-KEY      empty marker: the index may not know that this entry came or went
 v1/pins/NAME.pin            keys that prune spares
-v1/guessed/REQUEST          why it was missing: it was built as a guess, and not asked for yet
+v1/guessed/REQUEST          the miss reason of a speculative entry that no program has used yet
 v1/misses.jsonl             the journal
-v1/uses/NAME                hits and counts that the index has yet to take in
-v1/locks/, v1/tmp/          held while in use, debris otherwise
+v1/uses/NAME                a usage log: hits and counts that are not in the index yet
+v1/locks/, v1/tmp/          files that are locked while in use; prune deletes the others
 v1/index.sqlite
 """
 
@@ -37,7 +37,7 @@ T = TypeVar("T")
 
 
 class Address(NamedTuple):
-    """Where an entry is filed: the digest of its request, and its key."""
+    """Where an entry is stored: the digest of its request, and its key."""
 
     request: str
     key: str
@@ -48,7 +48,10 @@ class Address(NamedTuple):
 
 
 def _retried(action: Callable[[], T]) -> T:
-    """For the errors of a network file system, and of a prune that takes a folder away."""
+    """Call `action`, retrying on transient errors.
+
+    Those come from network file systems, and from a concurrent prune that removes a folder.
+    """
     for pause in (0, 0.01, 0.05, 0.2):
         try:
             return action()
@@ -60,7 +63,7 @@ def _retried(action: Callable[[], T]) -> T:
 
 
 class Store:
-    """One folder of entries. Any number of processes may use it at once, and be killed."""
+    """One folder of entries. Safe for concurrent processes, and if any of them is killed."""
 
     def __init__(self, root: str, is_layer: bool = False) -> None:
         self.root = root
@@ -74,7 +77,7 @@ class Store:
         return f"{self.folder(address.request)}/{address.key}"
 
     def candidates(self, request: str) -> list[Address]:
-        """The entries of a request, newest first."""
+        """Return the addresses of a request's entries, newest first."""
         with suppress(OSError):
             keys = list(filter(DIGEST.fullmatch, os.listdir(folder := self.folder(request))))
             if len(keys) > 1:
@@ -84,7 +87,7 @@ class Store:
         return []
 
     def read_bytes(self, address: Address) -> bytes | None:
-        """None if it is gone. Raises OSError if it is there but can't be read."""
+        """Return an entry's file, or None if it is gone. Raise OSError if it is unreadable."""
 
         def attempt() -> bytes | None:
             try:
@@ -107,7 +110,10 @@ class Store:
         return entry
 
     def owns(self, address: Address) -> bool:
-        """False if a link stands on the way to an entry, which is then not kcache's to delete."""
+        """Return whether an entry's path has no symbolic link in it below the store's base.
+
+        kcache must not delete a file that lies behind a link.
+        """
         path = self.path(address)
         while path != self.base:
             if os.path.islink(path):
@@ -128,12 +134,12 @@ class Store:
             try:
                 self.write(self.path(address), data)
             except OSError as error:
-                # A rename over NFS may be reported as failed although it, or a rival's, worked.
+                # NFS may report a failed rename although ours, or another writer's, succeeded.
                 if error.errno not in _PASSING or self.size(address) is None:
                     raise
 
     def remove(self, address: Address) -> bool:
-        """Whether this call is the one that removed it."""
+        """Remove an entry. Return False if it was already gone, or lies behind a link."""
         if not self.owns(address):
             return False
         with self._changing(address):
@@ -150,7 +156,10 @@ class Store:
                         yield Address(folder.name, file.name)
 
     def children(self, relative: str, pattern: re.Pattern[str]) -> list[os.DirEntry[str]]:
-        """What has one of kcache's names in one of its folders. Nothing lies behind a link."""
+        """List the items in the folder `relative` whose names match `pattern`.
+
+        A folder behind a symbolic link counts as empty.
+        """
         path = self.base
         if os.path.islink(path):
             raise KcacheError(f"{path} is a link; name the real store with --cache-dir")
@@ -160,12 +169,14 @@ class Store:
         return _listed(path, pattern)
 
     def pending(self) -> list[Address]:
+        """Return the entries whose addition or removal may not be in the index yet."""
         return [Address(*file.name.split("-")) for file in self.children("pending", _PENDING)]
 
     def is_pending(self, address: Address) -> bool:
         return os.path.exists(self._marker(address))
 
     def settle(self, address: Address) -> None:
+        """Clear an entry's pending marker, once the index is up to date."""
         with suppress(OSError):
             os.unlink(self._marker(address))
 
@@ -174,6 +185,8 @@ class Store:
 
     @contextmanager
     def _changing(self, address: Address) -> Iterator[None]:
+        """Mark an entry as pending around a change, so that a kill can't hide it from the index."""
+
         def mark() -> None:
             with suppress(OSError):  # on a full disk the mark fails, and a removal must still work
                 os.close(self.create(self._marker(address)))
@@ -193,7 +206,7 @@ class Store:
                         os.unlink(path)
 
     def write(self, path: str, data: bytes, durable: bool = False) -> None:
-        """Replace `path` in one step."""
+        """Write `data` to `path` atomically. With `durable`, sync it to disk before the rename."""
 
         def attempt() -> None:
             temporary = f"{self.base}/tmp/{os.urandom(32).hex()}"
@@ -216,7 +229,7 @@ class Store:
         _retried(attempt)
 
     def create(self, path: str, flags: int = 0) -> int:
-        """Open for writing, making the file and its folders if need be."""
+        """Open a file for reading and writing, creating it and its folders if needed."""
         flags |= os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW
         try:
             fd = os.open(path, flags, 0o666)
@@ -249,7 +262,7 @@ class Store:
             f.write(filesystem.CACHEDIR_TAG)
 
     def _share(self, target: int | str, bits: int) -> None:
-        """Keep a group-writable store so, whatever the umask."""
+        """In a group-writable store, give a new file or folder to the group, despite the umask."""
         with suppress(OSError):
             root = os.stat(self.root)
             if root.st_mode & stat.S_IWGRP and not root.st_mode & stat.S_ISVTX:

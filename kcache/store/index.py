@@ -1,4 +1,4 @@
-"""Questions about a whole store. They are answered whatever state its SQLite file is in."""
+"""Queries over a whole store. They work even if its SQLite file is missing, locked or corrupt."""
 
 import json
 import os
@@ -34,7 +34,7 @@ class Row(NamedTuple):
     defines: str
     arch: str
     emit: str
-    source: str  # the digest of its text
+    source: str  # the digest of the source text
     size: int
     built: float
     last_used: float
@@ -53,7 +53,7 @@ class Row(NamedTuple):
 
     @property
     def context(self) -> IncludeContext | None:
-        """Where it was last used. None if that part of the index is damaged."""
+        """The include context of the last use. None if that part of the index is damaged."""
         with suppress(ValueError, TypeError, KeyError):
             return IncludeContext.from_row(json.loads(self.context_json))
         return None
@@ -87,17 +87,17 @@ def starting(column: str, prefix: str) -> Filter:
 
 
 def named(name: str) -> Filter:
-    """A kernel that came through the drop-in is `name@caller`."""
+    """Select the kernels with this name, including the drop-in's `name@caller`."""
     return equal("name", name) | starting("name", f"{name}@")
 
 
 def context_with_name(name: str) -> Filter:
-    """Those whose site has a path that ends so."""
+    """Select the entries whose include context has a path that ends with `name`."""
     return Filter("instr(site, ?)", (json.dumps(name)[1:],))
 
 
 def matching(pattern: str | None, targets: Sequence[str] = ()) -> Filter:
-    """A glob over whole names, or else a part of a name or the start of a key."""
+    """Select by a glob over whole names, a part of a name or a key prefix, and by target."""
     found = Filter()
     if pattern:
         pattern = database.storable(pattern)
@@ -111,9 +111,12 @@ def matching(pattern: str | None, targets: Sequence[str] = ()) -> Filter:
 
 
 class Index:
-    """Uses the store's own file if it can, then a private copy of it, then only the entries.
+    """A store's index.
 
-    With `as_is`, nothing is ever brought up to date, and a failure gives no rows.
+    It uses the store's SQLite file if it can, or else a private copy of that file, or else a
+    private database built from the entry files.
+
+    With `as_is`, the index is never updated, and a failure gives no rows.
     """
 
     def __init__(self, store: Store, as_is: bool = False) -> None:
@@ -144,7 +147,7 @@ class Index:
         descending: bool = False,
         limit: int | None = None,
     ) -> Iterator[Row]:
-        """In pages, so that neither memory nor a lock is held for the length of the store."""
+        """Yield the matching rows. They are read in pages, to bound memory use and lock times."""
         after = None
         while limit is None or limit > 0:
             size = min(PAGE, limit or PAGE)
@@ -167,11 +170,12 @@ class Index:
         return {row.address: row for row in self._select(starting("request", shard))}
 
     def asked_with(self, key: str, program: str, slack: float, most: int) -> list[Row]:
-        """See `history.requested_with`."""
+        """Return the rows of the entries that `usage.requested_with` finds."""
         keys = self._run(lambda db: usage.requested_with(db, key, program, slack, most)) or []
         return [row for each in keys for row in self._select(equal("key", each))]
 
     def forget_the_removed(self) -> None:
+        """Drop the request history of removed entries, and shrink the file."""
         self._run(usage.forget_removed_entries)
         self._run(database.shrink)
 
@@ -192,7 +196,7 @@ class Index:
         return row
 
     def totals(self) -> dict[str, tuple[int, int]]:
-        """Entries and bytes, by target."""
+        """Return the number of entries and their size in bytes, by target."""
         rows = self._fetch(
             "SELECT * FROM totals WHERE entries > 0 ORDER BY length(arch), arch", numbers=2
         )
@@ -207,7 +211,7 @@ class Index:
         return [value for (value,) in self._fetch(sql, where.values)]
 
     def _fetch(self, sql: str, values: Sequence[object] = (), numbers: int = 0) -> list[Any]:
-        """Rows of a name and then so many numbers."""
+        """Run a query, and check that each row is a name followed by `numbers` numbers."""
 
         def fetch(db: sqlite3.Connection) -> list[Any]:
             rows = db.execute(sql, values).fetchall()
@@ -233,14 +237,15 @@ class Index:
         self.counters()
 
     def refresh(self, addresses: Sequence[Address]) -> None:
-        """Make these entries' rows say what their files say."""
+        """Update these entries' rows from their files."""
         self._run(lambda db: self._refresh(db, addresses))
 
     def synchronise(self) -> list[Address]:
-        """Compare with every file. Returns those that can't be indexed, being damaged."""
+        """Update the index from all entry files. Return the entries too damaged to index."""
         return self._run(self._synchronise) or []
 
     def _run(self, action: Callable[[sqlite3.Connection], T]) -> T | None:
+        """Call `action` with the database. After a failure, rebuild it or use the next fallback."""
         while self._ways:
             try:
                 if self._db is None:
@@ -268,7 +273,10 @@ class Index:
         return database.open_shared(self.store, 3)
 
     def _open_copy(self) -> sqlite3.Connection:
-        """Read past any lock. A torn copy fails like a corrupt index, or is put right."""
+        """Open a private copy of the index, ignoring any lock.
+
+        A copy taken during a write either fails like a corrupt index, or is corrected afterwards.
+        """
         with tempfile.NamedTemporaryFile() as copy:
             shutil.copyfile(database.path_in(self.store), copy.name)
             db = self._open_new()

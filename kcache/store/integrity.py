@@ -13,11 +13,11 @@ from kcache.util.errors import DamagedError
 
 
 class Fault(Enum):
-    """What kind of thing is wrong."""
+    """The kind of a problem."""
 
     DAMAGED_ENTRY = auto()
     UNREADABLE_ENTRY = auto()
-    WRONG_ENTRY = auto()  # whole, but it does not compile again or load as it should
+    WRONG_ENTRY = auto()  # intact, but it does not recompile or load as it should
     INDEX = auto()
     PIN = auto()
 
@@ -33,7 +33,7 @@ class Problem(NamedTuple):
 
 
 def check(index: Index, repair: bool, visit: Callable[[Entry], None]) -> Iterator[Problem]:
-    """`visit` is given every entry that is whole."""
+    """Yield the problems in a store's entries, index and pins. `visit` gets each intact entry."""
     index.check()
     for shard in SHARDS:
         rows = index.in_shard(shard)
@@ -46,7 +46,7 @@ def check(index: Index, repair: bool, visit: Callable[[Entry], None]) -> Iterato
         )
     for name, pin in pins.read_all(index.store).items():
         if not pin.intact:
-            # No repair can bring back the keys that it has lost.
+            # No repair can restore the keys that a damaged pin has lost.
             yield Problem(Fault.PIN, None, name, "damaged pin; make it again with `warm --pin`")
 
 
@@ -71,8 +71,8 @@ def _check_entry(
         visit(entry)
     if not _disagreement(entry, size, row):
         return None
-    # A writer marks the entry, changes the file, updates the index and unmarks it. Looking again
-    # in that order tells work in progress from a fault.
+    # A writer marks the entry, changes the file, updates the index and unmarks it. Checking
+    # again in that order distinguishes a write in progress from a fault.
     if store.is_pending(address):
         return None
     row = next(index.rows(equal("key", address.key)), None)
@@ -85,6 +85,7 @@ def _check_entry(
 
 
 def _disagreement(entry: Entry | None, size: int, row: Row | None) -> str:
+    """Return how an entry's file and its row in the index differ, or "" if they agree."""
     if not entry or not row:
         return "missing: indexed, but its file is gone" if row else "not indexed" if entry else ""
     filed = (database.storable(entry.name), entry.arch, entry.emit, entry.source_digest, size)

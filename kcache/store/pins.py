@@ -1,4 +1,4 @@
-"""Named sets of keys that `prune` spares. A pin is a file: a key a line, then their checksum."""
+"""Pins: named sets of keys that `prune` spares. A pin file has a key per line, then a checksum."""
 
 import hashlib
 import os
@@ -20,12 +20,12 @@ _FILE = re.compile(r"[\w.~%-]+\.pin", re.ASCII)
 class Pin(NamedTuple):
     """A pin as it was read from its file."""
 
-    keys: frozenset[str]  # of a damaged pin, those that can still be read
+    keys: frozenset[str]  # for a damaged pin, the keys that are still readable
     intact: bool
 
 
 def lock(store: Store) -> AbstractContextManager[Hold]:
-    """Held to change a pin, and to remove entries in the light of the pins."""
+    """Return the lock to hold while changing a pin, or while removing unpinned entries."""
     return store.lock("pins", 10)
 
 

@@ -1,4 +1,4 @@
-"""Entries in an object store, as `PREFIX/v1/REQUEST/KEY`."""
+"""Fetch entries from and push them to an object store, at `PREFIX/v1/REQUEST/KEY`."""
 
 import os
 import re
@@ -21,34 +21,40 @@ if TYPE_CHECKING:
 
 
 _UPLOADS_AT_ONCE = 16
-_PUSH_PATIENCE = 6  # an upload may take so many times as long as a fetch
-_CANDIDATES = 64  # of one request, newest first
+_PUSH_PATIENCE = 6  # an upload's timeout, as a multiple of a fetch's
+_CANDIDATES = 64  # the most entries to fetch for one request, newest first
 
 
 class Pushed(NamedTuple):
-    """What a push did, in entries."""
+    """The counts of a push."""
 
     pushed: int
     present: int
     pushed_bytes: int
-    damaged: int  # entries of the store that were left out for that
+    damaged: int  # local entries that were skipped because they are damaged
 
 
 class Remote:
-    """An S3 bucket or a folder. obstore does not survive a fork, so no user's program holds one."""
+    """An S3 bucket or a folder of entries.
+
+    obstore does not survive a fork, so a user's program must never hold a `Remote`.
+    """
 
     def __init__(self, url: str, timeout: float) -> None:
         self.url = url
         self._timeout = timeout
         self._lock = threading.Lock()
         self._client: ObjectStore | None = None
-        self.failure = ""  # once there is one, the remote is given up
+        self.failure = ""  # the first error; after it, nothing more is fetched
         self._warned_of_damage = False
         self._slow_seconds = 0.0
         self._slow_until = 0.0
 
     def entries(self, request: str) -> Iterator[Entry]:
-        """The checked entries of a request. Never raises, and never waits long."""
+        """Yield a request's validated entries, newest first.
+
+        An error or a timeout sets `failure` instead of raising, so a lookup never waits long.
+        """
         if self.failure:
             return
         try:
@@ -81,7 +87,10 @@ class Remote:
 
     @contextmanager
     def _patiently(self) -> Iterator[None]:
-        """Slow answers use up one time limit between them, or each kernel could wait in turn."""
+        """Time a call, and raise TimeoutError if earlier slow calls have used up the timeout.
+
+        Slow calls share one time limit, or a slow remote could delay every kernel in turn.
+        """
         if self._slow_seconds > self._timeout:
             raise TimeoutError("it is too slow")
         started = time.monotonic()
@@ -92,13 +101,15 @@ class Remote:
                 self._slow_until = now
 
     def check(self) -> None:
-        """Raise unless the remote answers."""
+        """Raise KcacheError unless the remote answers."""
         with self._loudly():
             self._connect().list(f"{BUCKET}/{'0' * 64}/").collect()
 
     def push(self, store: Store) -> Pushed:
+        """Upload the store's entries that the remote lacks."""
+
         def upload(address: Address) -> int:
-            """The bytes sent: none if the entry has gone, and -1 if it is damaged."""
+            """Upload an entry. Return its size, or 0 if it is gone, or -1 if it is damaged."""
             with suppress(DamagedError):
                 if entry := store.read(address):
                     client.put(_path(address), entry.file)
@@ -140,7 +151,7 @@ class Remote:
             return self._client
 
     def _described(self, error: Exception) -> str:
-        """One line. Servers repeat keys and signatures in their answers, so those are cut."""
+        """Return an error as one line, without the keys and signatures that servers echo."""
         if isinstance(error, ImportError):
             return f"{self.url} needs the remote extra, as in: pip install '.[remote]'"
         message = str(error)

@@ -1,6 +1,7 @@
-"""Notes on the entries that were built as guesses, and that nobody has asked for yet.
+"""Notes on the entries that were compiled speculatively, and that no program has requested yet.
 
-Whoever first asks for one takes its note, and counts the miss that it would have been.
+A note holds the reason why the request would have missed. The first process to request the entry
+takes the note, and counts that miss.
 """
 
 import json
@@ -23,7 +24,7 @@ def is_waiting(store: Store, request: str) -> bool:
 
 
 def take(store: Store, request: str) -> Miss | None:
-    """Of several who try at once, one gets it."""
+    """Remove and return a request's note, if any. Of concurrent callers, only one gets it."""
     with suppress(OSError, ValueError, TypeError, LookupError):
         note = text.read_regular(path := _path(store, request))[0]
         os.unlink(path)
@@ -32,6 +33,7 @@ def take(store: Store, request: str) -> Miss | None:
 
 
 def forget_the_removed(store: Store) -> None:
+    """Delete the notes of requests that no longer have an entry."""
     for note in store.children("guessed", DIGEST):
         if not store.candidates(note.name):
             with suppress(OSError):

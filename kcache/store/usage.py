@@ -32,20 +32,23 @@ if TYPE_CHECKING:  # a hit does not import SQLite
 
 HITS = "hits"
 SECONDS_SAVED = "seconds saved"
-SECONDS_LOST = "seconds lost"  # the part of those that was compiled again after all
-MISS = "miss: "  # a counter's name is this and the reason
+SECONDS_LOST = "seconds lost"  # the part of the saved time that was spent compiling after all
+MISS = "miss: "  # a prefix, followed by the reason
 BYPASS = "bypass: "
-CAUSE = "uncacheable: "  # and then why; these add up to the bypasses for `options`
-CLIENT = "client: "  # and then its name and what is counted; the rest is CuPy's
+CAUSE = "uncacheable: "  # followed by the cause; these add up to the bypasses for `options`
+CLIENT = "client: "  # followed by the client's name and what is counted; CuPy has none
 SPECULATIVE_BUILT, SPECULATIVE_USED = "guesses built", "guesses used"
 
 _LOCK_SECONDS = 2.0
 _FLUSH_SECONDS = 1
-_BACKLOG_BYTES = 4 << 20  # a process that has written this much tells the index before it ends
+_BACKLOG_BYTES = 4 << 20  # a process flushes its log each time it has written this much
 
 
 class UsageLog:
-    """Safe under threads and forks, and never raises for a store that can't be written."""
+    """One process's usage log.
+
+    It is safe under threads and forks, and never raises for a store that can't be written.
+    """
 
     def __init__(self, store: Store) -> None:
         self._store = store
@@ -75,7 +78,7 @@ class UsageLog:
         self._append(counts | _client_counter(client, "bypassed"))
 
     def compiled_again(self, seconds: float) -> None:
-        """Take back the time that a hit seemed to save."""
+        """Record a compile that was needed despite a hit, which cancels the time saved."""
         self._append({SECONDS_LOST: seconds})
 
     def _append(
@@ -86,7 +89,7 @@ class UsageLog:
         line = f'[{time.time()}, {{{added}}}, "{key}", {place}]\n'.encode()
         with suppress(OSError):
             status = self._write(line)
-            if not status.st_nlink:  # the index took the file at that very moment
+            if not status.st_nlink:  # another process absorbed and unlinked the file just now
                 self._write(line)
             self._flush_at_exit()
             if status.st_size % _BACKLOG_BYTES < len(line) < status.st_size:
@@ -114,18 +117,24 @@ class UsageLog:
             atexit.register(self.flush)
 
     def abandon(self) -> None:
-        """Leave what has been written for the next process to move into the index."""
+        """Skip the flush at exit, and leave the log for the next process to absorb."""
         atexit.unregister(self.flush)
 
     def flush_now_and_then(self) -> None:
-        """For the service, while a program waits for it. It takes other processes' files too."""
+        """Flush all processes' logs, at most once a second.
+
+        The service calls this while a program is waiting for it.
+        """
         with self._flushing:
             if time.monotonic() > self._next_flush:
                 self.flush(even_if_idle=True)
                 self._next_flush = time.monotonic() + _FLUSH_SECONDS
 
     def flush(self, even_if_idle: bool = False) -> None:
-        """If the index is out of reach, all stays on disk for the next process."""
+        """Move the published entries and all usage logs into the index.
+
+        If the index is unavailable, everything stays on disk for the next process.
+        """
         if not (self._has_news or even_if_idle):
             return
         from kcache.store import database  # SQLite is not needed for a hit
@@ -145,7 +154,7 @@ class UsageLog:
                 if not database.is_corrupt(error):
                     return
                 database.discard(store)
-            except KcacheError:  # the store lies behind a link, so nobody will ever read the file
+            except KcacheError:  # the store is behind a link, so no process will read the log
                 with suppress(OSError):
                     os.unlink(self._path())
                 return
@@ -168,8 +177,8 @@ def counts_starting(counters: Mapping[str, float], prefix: str) -> dict[str, int
 def counts_by_client(counters: Mapping[str, float]) -> dict[str, dict[str, int]]:
     """Return each client's hits, misses and bypasses.
 
-    Earlier releases may share the store, and they count CuPy's only in the totals. So whatever no
-    other client has is CuPy's.
+    Earlier releases may share the store, and they count CuPy's only in the totals. So CuPy's
+    counts are the totals minus those of the other clients.
     """
     prefixes = {"hits": HITS, "misses": MISS, "bypassed": BYPASS}
     rest = {kind: sum(counts_starting(counters, x).values()) for kind, x in prefixes.items()}
@@ -183,7 +192,7 @@ def counts_by_client(counters: Mapping[str, float]) -> dict[str, dict[str, int]]
 
 
 def _program() -> str:
-    """16 digits that stand for the command line, without its folders and its numbers."""
+    """Return 16 hex digits that identify the command line, ignoring folders and digits in it."""
     words = " ".join(word.rpartition("/")[2] for word in caller.command())
     return content_digest(re.sub("[0-9]", "", words).encode(errors="replace"))[:16]
 
@@ -194,7 +203,7 @@ _CLOCK_SLACK_SECONDS = 60
 
 
 class _Line(NamedTuple):
-    """One line of a ledger: counts to add, and the entry that was used, if any."""
+    """One line of a usage log: counts to add, and the entry that was used, if any."""
 
     time: float
     counts: dict[str, float]
@@ -203,7 +212,7 @@ class _Line(NamedTuple):
 
 
 def are_waiting(db: sqlite3.Connection, store: Store) -> bool:
-    """Whether `absorb` has anything to do."""
+    """Return whether `absorb` has anything to do."""
     now = time.time()
     has_ahead = db.execute("SELECT 1 FROM sqlite_master WHERE name = 'ahead'").fetchone()
     return bool(
@@ -214,7 +223,10 @@ def are_waiting(db: sqlite3.Connection, store: Store) -> bool:
 
 
 def absorb(db: sqlite3.Connection, store: Store, remove: bool) -> None:
-    """Call inside a transaction, which keeps two processes from counting one file."""
+    """Add all usage logs to the index, and with `remove` delete them.
+
+    Call this inside a transaction, which keeps two processes from counting the same log.
+    """
     from kcache.store import database
 
     counters: dict[str, float] = defaultdict(int)
@@ -239,7 +251,7 @@ def absorb(db: sqlite3.Connection, store: Store, remove: bool) -> None:
 def _lines(path: str, remove: bool) -> list[_Line]:
     try:
         with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW), "rb") as file:
-            if remove:  # first, so that its writer can tell if a line came too late
+            if remove:  # before reading, so that the writer can tell if a line came too late
                 os.unlink(path)
             written = os.fstat(file.fileno())
             lines = list(_parsed(file.read(min(written.st_size, _MAX_LOG_BYTES)) or b""))
@@ -270,9 +282,9 @@ def _beyond(now: float) -> float:
 
 
 def _set_the_future_aside(db: sqlite3.Connection, now: float) -> None:
-    """A use that has not happened yet counts as one of now, or it would never grow old.
+    """Clamp future times of last use to now, so that a wrong clock can't prevent eviction.
 
-    The wrong clock may be ours, though. So each such time is kept, and put back once it has come.
+    The wrong clock may be ours, so each such time is saved, and restored once it has passed.
     """
     # Outside the versioned schema, so that release 0.1.0 can go on using the same index.
     db.execute("CREATE TABLE IF NOT EXISTS ahead (key TEXT PRIMARY KEY, time REAL NOT NULL)")
@@ -291,7 +303,10 @@ _MOST_PROGRAMS = 128
 
 
 def note_requests(db: sqlite3.Connection, program: str, times: Mapping[str, float]) -> None:
-    """`times` says when it first asked for each key."""
+    """Record when a program first requested each key in `times`.
+
+    The history is kept for only the most recent programs.
+    """
     # Outside the versioned schema, so that release 0.1.0 can go on using the same index.
     db.execute(
         "CREATE TABLE IF NOT EXISTS asked (program TEXT, key TEXT, time REAL NOT NULL,"
@@ -315,9 +330,11 @@ def forget_removed_entries(db: sqlite3.Connection) -> None:
 def requested_with(
     db: sqlite3.Connection, key: str, program: str, slack: float, most: int
 ) -> list[str]:
-    """What was asked for along with an entry: by this program, or else by the last one that did.
+    """Return up to `most` keys that a program requested along with `key`.
 
-    What came after it is first. What was last asked for over `slack` seconds before it is left out.
+    The history is `program`'s if it has requested `key`, or else that of the last program that did.
+    Keys requested after `key` come first. Keys last requested more than `slack` seconds before
+    `key` are left out.
     """
     askers = "SELECT program, time FROM asked WHERE key = ? ORDER BY program = ? DESC, time DESC"
     if not _has_history(db) or not (found := db.execute(askers, [key, program]).fetchone()):

@@ -1,1 +1,1 @@
-"""Errors, locks, text, units and processes. Nothing here knows of kernels."""
+"""General helpers for errors, locks, text, units and processes. None depends on kernels."""

@@ -1,4 +1,4 @@
-"""An attribute that is worked out on first use."""
+"""A property that is computed on first use."""
 
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
@@ -9,7 +9,7 @@ T = TypeVar("T")
 class cached(Generic[T]):
     """`functools.cached_property` without its lock, which a fork can inherit while it is held.
 
-    Two threads may both work the value out, and then both get the first one's.
+    Two threads may both compute the value. Both then get the value that was stored first.
     """
 
     def __init__(self, compute: Callable[[Any], T]) -> None:

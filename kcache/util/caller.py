@@ -1,7 +1,7 @@
 """The process on whose behalf this code runs.
 
-That is this process itself, except in the desk and the service. They work for several programs at
-once, and set `current` for each message.
+That is this process itself, except in the proxy and the service. They work for several programs
+at once, and set `current` for each message.
 """
 
 import os
@@ -12,18 +12,18 @@ from typing import NamedTuple
 
 
 class CallerContext(NamedTuple):
-    """What a call means depends on these facts about the process that made it."""
+    """The state of the calling process that affects what a call means."""
 
     cwd: str  # empty if that folder has been deleted
-    command: Sequence[str] = ()  # its arguments, without that of a Python interpreter
-    environments: Sequence[Mapping[str, str]] = ()  # at each time when the compiler would read it
+    command: Sequence[str] = ()  # the command line
+    environments: Sequence[Mapping[str, str]] = ()  # one for each time the compiler would read it
 
 
 current: ContextVar[CallerContext | None] = ContextVar("caller", default=None)
 
 
 def cwd() -> str:
-    """Return the caller's working directory. Raises FileNotFoundError if it has been deleted."""
+    """Return the caller's working directory. Raise FileNotFoundError if it has been deleted."""
     if (context := current.get()) is None:
         return os.getcwd()
     if not context.cwd:
@@ -32,9 +32,10 @@ def cwd() -> str:
 
 
 def command() -> Sequence[str]:
+    """Return the caller's command line. For this process, the interpreter is left out."""
     return context.command if (context := current.get()) else sys.orig_argv[1:]
 
 
 def environments() -> Sequence[Mapping[str, str]]:
-    """Return the caller's variables: any earlier ones that still count, and then today's."""
+    """Return the caller's environments: earlier ones that still matter, then the current one."""
     return context.environments if (context := current.get()) else (os.environ,)

@@ -7,12 +7,13 @@ from itertools import groupby, zip_longest
 
 _CONTEXT = 3  # lines
 _MOST_COMPARED = 2000  # lines; comparing takes quadratic time at worst
-_WIDTH = 100  # a longer line is cut down
+_WIDTH = 100  # a longer line is shortened to the part that differs
 _MARGIN = 24  # characters that are kept on each side of a difference
 _HUNK = re.compile(r"([-+])(\d+)")
 
 
 def unified(name: str, old: str, new: str) -> str:
+    """Return a unified diff, with long lines shortened. A diff that is cut off ends in "..."."""
     before, after = (text.removesuffix("\n").split("\n") for text in (old, new))
     start = max(0, _common_length(before, after) - _CONTEXT)
     end = _common_length(before[start:][::-1], after[start:][::-1])
@@ -29,7 +30,7 @@ def unified(name: str, old: str, new: str) -> str:
 
 
 def changed_lines(diff: str, most: int) -> list[str]:
-    """Only the removed and the added lines, and of each kind only the first `most`."""
+    """Return the first `most` removed lines and the first `most` added lines of a diff."""
     body = diff.split("\n")[2:]
     removed, added = ([line for line in body if line[:1] == sign] for sign in "-+")
     is_whole = max(len(removed), len(added)) <= most
@@ -47,7 +48,7 @@ def _common_length(one: Sequence[str], other: Sequence[str]) -> int:
 
 
 def _cut_down(lines: list[str]) -> Iterator[str]:
-    """Each removed line is set against the added one that took its place."""
+    """Shorten a diff's long lines, comparing each removed line with the line that replaced it."""
     for is_changed, group in groupby(lines, lambda line: line[0] in "-+"):
         if not is_changed:
             yield from (line[0] + _differing_part(line[1:], "") for line in group)

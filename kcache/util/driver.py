@@ -1,4 +1,4 @@
-"""The few questions that kcache puts to the CUDA driver."""
+"""Query the CUDA driver through ctypes."""
 
 import ctypes
 from typing import NamedTuple
@@ -18,7 +18,7 @@ def _library() -> ctypes.CDLL:
 
 
 def version() -> str:
-    """The newest CUDA that the driver runs; empty if there is no driver."""
+    """Return the newest CUDA version that the driver supports, or "" if there is no driver."""
     number = ctypes.c_int()
     try:
         _library().cuDriverGetVersion(ctypes.byref(number))
@@ -45,7 +45,7 @@ def _gpu(cuda: ctypes.CDLL, number: int) -> Gpu:
 
 
 def variable(module: int, name: str) -> tuple[int, int] | None:
-    """The address and size of a variable in a loaded module."""
+    """Return the address and size of a variable in a loaded module, or None on failure."""
     address, size = ctypes.c_uint64(), ctypes.c_size_t()
     status = _library().cuModuleGetGlobal_v2(
         ctypes.byref(address), ctypes.byref(size), ctypes.c_void_p(module), name.encode()

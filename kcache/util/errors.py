@@ -1,4 +1,4 @@
-"""What can go wrong. Each message names the cause and, where there is one, the remedy."""
+"""kcache's exceptions. Each message names the cause and, where there is one, the remedy."""
 
 from collections.abc import Iterable
 from enum import StrEnum
@@ -43,7 +43,7 @@ class Uncacheable(UsageError):
 
 
 class UnknownTargetError(UsageError):
-    """The compiler can't build for such a GPU."""
+    """The compiler does not support the requested target."""
 
     @classmethod
     def of(cls, compiler: str, target: str, capabilities: Iterable[int]) -> "UnknownTargetError":
@@ -74,7 +74,7 @@ class CompileError(KcacheError):
 
 
 class SourceError(CompileError):
-    """The compiler ran to its end and refused the kernel. `hint` is kcache's own advice."""
+    """The compiler ran to completion and rejected the kernel. `hint` is kcache's own advice."""
 
     def __init__(self, message: str, log: str = "", hint: str = "") -> None:
         super().__init__(message, log)
@@ -89,11 +89,11 @@ class InternalError(CompileError):
 
 
 class Cancelled(KcacheError):
-    """Whoever asked for the work no longer wants it."""
+    """The requester cancelled the work."""
 
 
 class Starved(Cancelled):
-    """A guess got too little of a core, while a program might have been waiting for it."""
+    """A speculative compile got too little CPU time while a program may have been waiting."""
 
 
 class FrozenMissError(KcacheError):
@@ -121,11 +121,11 @@ class DamagedError(KcacheError):
 
 
 class CannotCheck(KcacheError):
-    """`verify` lacks something that a check needs. This is no fault of the entry."""
+    """`verify` lacks something that a check needs. The entry itself may be fine."""
 
 
 def suggestion(word: str, valid: Iterable[str]) -> str:
-    """The end of a message about a word that is not among the valid ones."""
+    """Return the hint for an unknown word: the closest valid word, or else the list of them."""
     import difflib
 
     choices = sorted(valid)

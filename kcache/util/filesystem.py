@@ -16,7 +16,10 @@ def temporary_parent() -> str:
 
 
 def private_folder(parent: str, make: bool = True) -> str:
-    """The user's folder in a place that all can write to. Empty if someone else has its name."""
+    """Return this user's private folder in a shared folder such as /tmp.
+
+    Return "" if the folder is missing or is not private, as when another user has taken its name.
+    """
     path = os.path.join(parent, f"kcache-{os.geteuid()}")
     if make:
         with suppress(OSError):
@@ -41,7 +44,8 @@ def is_private_file(fd: int) -> bool:
 
 @contextmanager
 def replacing(path: str) -> Iterator[IO[bytes]]:
-    import shutil  # only now, since a hit imports this module too
+    """Yield a temporary file that atomically replaces `path` if the block succeeds."""
+    import shutil  # imported late, since a hit imports this module too
 
     target = os.path.realpath(path)
     temporary = f"{os.path.dirname(target)}/.kcache-{os.urandom(6).hex()}"
@@ -62,7 +66,10 @@ _CLOSE_ON_EXEC = 1
 
 
 def memory_file(name: str) -> int:
-    """Return the descriptor of a new one. conda's Python has no `os.memfd_create`."""
+    """Create an in-memory file, and return its descriptor.
+
+    This calls libc, because conda's Python has no `os.memfd_create`.
+    """
     import ctypes
 
     fd: int = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), _CLOSE_ON_EXEC)

@@ -9,15 +9,18 @@ FOLDER = f"{os.path.dirname(os.path.dirname(os.path.abspath(__file__)))}/lib"
 
 
 def path(name: str) -> str:
-    """Empty on another kind of machine, and in a source tree that was never installed."""
+    """Return the path of one of kcache's own libraries.
+
+    Return "" on an unsupported architecture, and in a source tree that was never installed.
+    """
     library = f"{FOLDER}/{os.uname().machine}/{name}.so"
     return library if os.path.exists(library) else ""
 
 
 def for_preloading(name: str) -> str:
-    """Return a path that holds while this process lives, and has no space or colon in it.
+    """Return a path for LD_PRELOAD to one of kcache's libraries, valid while this process lives.
 
-    LD_PRELOAD takes either for a separator.
+    The path goes through /proc, because LD_PRELOAD treats spaces and colons as separators.
     """
     return path(name) and f"/proc/{os.getpid()}/fd/{_opened(path(name))}"
 
@@ -28,7 +31,7 @@ def _opened(library: str) -> int:
 
 
 def find_installed(name: str) -> str:
-    """Empty if it would find none."""
+    """Return a library's path from LD_LIBRARY_PATH or the loader's cache, or "" if not found."""
     folders = filter(None, os.environ.get("LD_LIBRARY_PATH", "").split(":"))
     paths = [os.path.abspath(f"{folder}/{name}") for folder in folders]
     with suppress(OSError), open("/etc/ld.so.cache", "rb") as file:
@@ -38,5 +41,5 @@ def find_installed(name: str) -> str:
 
 
 def cuda_root(library: str) -> str:
-    """The folder of the CUDA installation that it belongs to."""
+    """Return the root folder of the CUDA installation that a library belongs to."""
     return re.sub(r"(/targets/[^/]+)?/[^/]+/[^/]+$", "", os.path.realpath(library))

@@ -1,6 +1,7 @@
 """A lock that needs no `flock`, which shared file systems may lack or keep to one node.
 
-The lock is a file that names its holder. It suits work that takes a moment.
+The lock is a file that names its holder. Use it only for brief work: waiters break it if it is
+held for too long.
 """
 
 import os
@@ -10,8 +11,8 @@ from contextlib import contextmanager, suppress
 
 from kcache.util import processes
 
-_ABANDONED_SECONDS = 30  # for a holder on another machine, whose death can't be seen
-_UNSIGNED_SECONDS = 3  # for one that was killed before it wrote its name
+_ABANDONED_SECONDS = 30  # the wait for a holder whose death can't be seen, as on another machine
+_UNSIGNED_SECONDS = 3  # the wait for a holder that was killed before it wrote its name
 
 
 @contextmanager
@@ -59,7 +60,7 @@ def _release(path: str, holder: str) -> None:
 
 
 def _machine() -> str:
-    """Equal for processes that can see each other's ids."""
+    """Return an id that is equal for processes on the same host and in the same PID namespace."""
     with suppress(OSError):
         return f"{os.uname().nodename}:{os.readlink('/proc/self/ns/pid')}"
     return os.uname().nodename

@@ -13,7 +13,7 @@ _held: set[int] = set()
 
 
 def _drop_inherited() -> None:
-    """A fork shares its parent's locks, and would keep them held after the parent's death."""
+    """Close the locks that a fork inherits, or they would stay held after the parent dies."""
     while _held:
         os.close(_held.pop())
 
@@ -26,10 +26,10 @@ def _create(path: str) -> int:
 
 
 class Hold(Enum):
-    """What came of asking for a lock. It is true only if the lock is held."""
+    """The result of trying to take a lock. It is true only if the lock is held."""
 
     HELD = "held"
-    BUSY = "busy"  # someone else kept it for all of the time limit
+    BUSY = "busy"  # another holder kept the lock until the timeout
     UNAVAILABLE = "unavailable"  # the file can't be made or locked here
 
     def __bool__(self) -> bool:
@@ -38,7 +38,7 @@ class Hold(Enum):
 
 @contextmanager
 def locked(path: str, timeout: float, opener: Callable[[str], int] = _create) -> Iterator[Hold]:
-    """Hold `path` against other threads and processes. The holder may delete or replace it."""
+    """Lock `path` against other threads and processes. The holder may delete or replace it."""
     fd = _acquire(path, time.monotonic() + timeout, opener)
     try:
         yield fd if isinstance(fd, Hold) else Hold.HELD
@@ -48,7 +48,7 @@ def locked(path: str, timeout: float, opener: Callable[[str], int] = _create) ->
 
 
 def is_in_use(fd: int) -> bool:
-    """If it is not, this descriptor holds the lock until it is closed."""
+    """Return whether another holder has the file locked. If not, `fd` locks it until closed."""
     try:
         fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
@@ -76,7 +76,7 @@ def _acquire(path: str, deadline: float, opener: Callable[[str], int]) -> int | 
             if os.path.samestat(os.fstat(fd), os.stat(path)):
                 return fd
         except (FileNotFoundError, BlockingIOError):
-            pass  # if the last holder deleted the file, its successor is locked next
+            pass  # if the last holder deleted the file, the next pass locks a new one
         except OSError:
             outcome, deadline = Hold.UNAVAILABLE, 0
         _release(fd)

@@ -1,4 +1,4 @@
-"""kcache's warnings and traces go through the `kcache` log."""
+"""The `kcache` logger, which carries all of kcache's warnings and traces."""
 
 import logging
 import sys
@@ -16,7 +16,7 @@ def line(record: logging.LogRecord) -> str:
 
 
 class _UnlessConfigured(logging.Handler):
-    """Prints to stderr, but leaves that to a program that has set up logging of its own."""
+    """Prints to stderr, unless the program has set up logging of its own."""
 
     def emit(self, record: logging.LogRecord) -> None:
         if not logging.getLogger().handlers and len(log.handlers) == 1:
@@ -24,7 +24,7 @@ class _UnlessConfigured(logging.Handler):
                 sys.stderr.write(line(record))
 
 
-# A thread that sets this has its records put there, for another thread to hand on.
+# If a thread sets this, its records are collected in the list for another thread to emit.
 held_back: ContextVar[list[logging.LogRecord]] = ContextVar("held_back")
 
 
@@ -44,7 +44,7 @@ def set_up(level: str | None) -> None:
 
 
 class Warnings:
-    """Gives each topic's warning once, however many kernels meet it."""
+    """Logs one warning for each topic, however many kernels trigger it."""
 
     def __init__(self) -> None:
         self._topics: set[str] = set()

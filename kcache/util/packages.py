@@ -15,14 +15,17 @@ from typing import NamedTuple
 
 
 def files(pattern: str, among: list[str] | None = None) -> list[str]:
-    """Those that match it in any folder of installed packages."""
+    """Return the paths that match a glob in the folders `among`, or else in any site-packages."""
     sites = among or [folder for folder in sys.path if folder.endswith("-packages")]
     return [path for each in sites for path in glob.glob(f"{glob.escape(each)}/{pattern}")]
 
 
 @lru_cache(256)
 def is_installed(folder: str) -> bool:
-    """A package that was installed in editable mode, or as a link, is the user's own."""
+    """Return whether a folder belongs to an installed package or to conda's headers.
+
+    A package that was installed in editable mode, or as a link, counts as the user's own code.
+    """
     prefix = os.path.realpath(sys.prefix)
     if "-packages/" not in folder and not folder.startswith((sys.prefix, prefix)):
         return False
@@ -36,7 +39,10 @@ def is_installed(folder: str) -> bool:
 
 @cache
 def _editable(site: str) -> set[str]:
-    """The names in `site` of editable packages. Some build systems keep copies there."""
+    """Return the names in `site` that belong to editable packages.
+
+    Some build systems keep copies of an editable package's files there.
+    """
     names: set[str] = set()
     for origin in glob.glob(f"{glob.escape(site)}/*.dist-info/direct_url.json"):
         with suppress(OSError, ValueError, LookupError, TypeError), open(origin, "rb") as file:
@@ -54,7 +60,7 @@ class Release(NamedTuple):
 
     name: str
     version: str
-    metadata: str  # the folder in which its installer describes it
+    metadata: str  # the path of its .dist-info or .egg-info
 
 
 def release_named(folder: str, name: str) -> Release | None:
@@ -62,7 +68,7 @@ def release_named(folder: str, name: str) -> Release | None:
 
 
 def release_providing(folder: str, file: str) -> Release | None:
-    """The release that installed `file`, whose path starts at `folder`."""
+    """Return the release that installed `file`, a path relative to `folder`."""
     module = _normalised(file.partition("/")[0].removesuffix(".py"))
     releases = _installed(folder)
     if module in releases or not releases:
@@ -72,7 +78,10 @@ def release_providing(folder: str, file: str) -> Release | None:
 
 @lru_cache(256)
 def _with_record_of(folder: str, file: str, as_of: int) -> Release | None:
-    """For a package that has another name than its module. Both were written at the same time."""
+    """Return the release whose RECORD lists `file`, for a package not named after its module.
+
+    An installer writes a file and its metadata together, so the closest in time is tried first.
+    """
     releases, written = _listed(folder, as_of), _modified(f"{folder}/{file}")
     for release in sorted(releases.values(), key=lambda r: abs(_modified(r.metadata) - written)):
         with suppress(OSError), open(f"{release.metadata}/RECORD", "rb") as record:
@@ -87,6 +96,7 @@ def _installed(folder: str) -> dict[str, Release]:
 
 @lru_cache(64)
 def _listed(folder: str, _as_of: int) -> dict[str, Release]:
+    """Return the releases in a folder, by name. `_as_of` invalidates the cache after a change."""
     found: dict[str, Release] = {}
     with suppress(OSError, ValueError):
         for match in filter(None, map(_METADATA.fullmatch, os.listdir(folder))):

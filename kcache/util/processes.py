@@ -1,4 +1,4 @@
-"""Other processes: whether one is running or starved, and which Python can start one."""
+"""Check on other processes, and find the Python interpreter for starting new ones."""
 
 import os
 import struct
@@ -14,7 +14,7 @@ _STRETCH_SECONDS, _FAIR_SHARE = 0.14, 0.4
 
 
 def is_running(pid: int) -> bool:
-    """False too for one that has ended and is waiting for its parent to notice."""
+    """Return whether a process is running. A zombie is not."""
     if len(fields := _status(pid)) > 17:
         state, threads = fields[0], int(fields[17])
         return state != b"Z" or threads > 1
@@ -32,14 +32,18 @@ def is_own_user(channel: socket) -> bool:
 
 
 class StarvationMonitor:
-    """Tells whether a process that could run is being kept from it."""
+    """Detects that a runnable process is getting too little CPU time."""
 
     def __init__(self, pid: int) -> None:
         self._pid = pid
-        self._since: tuple[float, float] | None = None  # a time, and its CPU time by then
+        self._since: tuple[float, float] | None = None  # wall and CPU time at the interval's start
 
     def is_starved(self, matters: bool) -> bool:
-        """Call it now and then. It judges only a stretch of time throughout which it `matters`."""
+        """Return whether the process got too little CPU time in the last interval.
+
+        Call this periodically. An interval counts only if `matters` was true and the process was
+        runnable at every call during it.
+        """
         fields = _status(self._pid) if matters else []
         if fields[:1] != [b"R"]:
             self._since = None
@@ -53,14 +57,17 @@ class StarvationMonitor:
 
 
 def _status(pid: int) -> list[bytes]:
-    """The fields after its name. Empty if they can't be read."""
+    """Return the fields of /proc/PID/stat after the name, or [] if they can't be read."""
     with suppress(OSError), open(f"/proc/{pid}/stat", "rb") as status:
         return status.read().rpartition(b")")[2].split()
     return []
 
 
 def find_python() -> str:
-    """In a packaged app or an embedded Python, `sys.executable` is the app or is missing."""
+    """Return the path of a Python interpreter of this version.
+
+    In a packaged app or an embedded Python, `sys.executable` is the app or is missing.
+    """
     own = sys.executable or ""
     is_python = os.path.basename(own).startswith("python") and not getattr(sys, "frozen", False)
     version = f"{sys.version_info.major}.{sys.version_info.minor}"

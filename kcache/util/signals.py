@@ -18,7 +18,10 @@ T = TypeVar("T")
 
 
 def shielded(work: Callable[[], T]) -> T:
-    """Do `work` on another thread if the program has handlers. What they raise passes through."""
+    """Call `work`, on another thread if the program has signal handlers.
+
+    An exception from a handler then reaches the caller without passing through `work`.
+    """
     if not _has_handlers() or _thread.get_native_id() != (pid := os.getpid()):
         return work()
     results: list[T] = []
@@ -51,6 +54,9 @@ def shielded(work: Callable[[], T]) -> T:
 
 
 def _has_handlers() -> bool:
-    """Python's own for Ctrl-C does not count, since kcache never catches what that raises."""
+    """Return whether the program has set any Python signal handler.
+
+    The default Ctrl-C handler does not count, since kcache never catches KeyboardInterrupt.
+    """
     handlers = list(filter(callable, map(_signal.getsignal, range(1, _signal.NSIG))))
     return handlers not in ([], [_signal.default_int_handler])

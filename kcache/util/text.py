@@ -1,4 +1,4 @@
-"""Text files as editors save them, turned into the one form that is hashed and compiled."""
+"""Read text files, and convert text to the canonical form that is hashed and compiled."""
 
 import codecs
 import errno
@@ -17,7 +17,7 @@ _LINE_END = r"(?<!\r)\r++\n"
 _RAW_STRING = rb'R"[^\s()\\]{0,16}\('
 _CONTROL = r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]"
 _WIDE_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),  # before UTF-16, whose mark it starts with
+    (codecs.BOM_UTF32_LE, "utf-32"),  # before UTF-16, whose byte-order mark is a prefix of this one
     (codecs.BOM_UTF32_BE, "utf-32"),
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
@@ -29,12 +29,12 @@ def encode(text: str) -> bytes:
 
 
 def decode(data: bytes) -> str:
-    """Lossless: bytes that are not UTF-8, as in a Latin-1 comment, come back from `encode`."""
+    """Decode UTF-8 losslessly: `encode` restores invalid bytes, as in a Latin-1 comment."""
     return data.decode("utf-8", "surrogateescape")
 
 
 def to_path(spelling: str) -> str:
-    """A name in a source, as Python spells that file. They differ where the locale is not UTF-8."""
+    """Convert a file name in a source to a Python path. They differ if the locale is not UTF-8."""
     return spelling if spelling.isascii() else os.fsdecode(encode(spelling))
 
 
@@ -43,7 +43,7 @@ def from_path(path: str) -> str:
 
 
 def printable(text: str) -> str:
-    """Users' text with nothing left in it that a terminal would obey, or that is no character."""
+    """Escape control characters and surrogates, so that text is safe to print to a terminal."""
     return re.sub(_CONTROL, lambda match: _escaped(ord(match[0])), text)
 
 
@@ -52,7 +52,7 @@ def _escaped(code: int) -> str:
 
 
 def canonical(data: bytes, name: str) -> bytes:
-    """A file with no byte-order mark and LF line ends, and as UTF-8 if it was UTF-16 or -32."""
+    """Return a file's bytes with LF line ends, no byte-order mark, and UTF-16 or -32 as UTF-8."""
     if b"\0" in data:
         data = _narrowed(data, name)
     while data.startswith(codecs.BOM_UTF8):
@@ -65,7 +65,7 @@ def canonical(data: bytes, name: str) -> bytes:
 
 
 def canonical_string(content: str, name: str) -> str:
-    """The same for text that a program hands over. If it is canonical already it is not copied."""
+    """Return the canonical form of a program's string. A canonical string is not copied."""
     if len(content if content.isascii() else checked(content, name)) > MAX_BYTES:
         raise UsageError(f"{name} is larger than the limit of {MAX_BYTES >> 20} MiB")
     if "\0" in content:
@@ -75,7 +75,7 @@ def canonical_string(content: str, name: str) -> str:
 
 
 def checked(content: str, name: str) -> bytes:
-    """`encode`, for text that may come from anywhere."""
+    """Encode text from any origin. Raise UsageError if it is not valid Unicode."""
     try:
         return encode(content)
     except UnicodeError as error:
@@ -83,6 +83,7 @@ def checked(content: str, name: str) -> bytes:
 
 
 def _narrowed(data: bytes, name: str) -> bytes:
+    """Convert UTF-16 or UTF-32 to UTF-8. Raise UsageError if the data is not text."""
     encoding = next((codec for mark, codec in _WIDE_MARKS if data.startswith(mark)), None)
     if encoding is None:  # unmarked UTF-16 starts with ASCII, so every other byte is zero
         start = data[:16]
@@ -101,9 +102,10 @@ def _narrowed(data: bytes, name: str) -> bytes:
 def read_regular(
     path: str, limit: int = MAX_BYTES, start_only: bool = False
 ) -> tuple[bytes, tuple[int, int], int]:
-    """A regular file's bytes, its identity and its time in whole seconds.
+    """Return a regular file's bytes, its (device, inode) and its mtime in whole seconds.
 
-    It never waits on a FIFO. A file over the limit is refused unread, unless `start_only`.
+    This never blocks on a FIFO. A file over `limit` raises OSError without being read, unless
+    `start_only` asks for its first `limit` bytes.
     """
     fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
     try:
@@ -123,7 +125,7 @@ def read_regular(
 
 
 def read(path: str) -> str:
-    """The canonical text of a file that the user named."""
+    """Return the canonical text of a file that the user named."""
     try:
         return decode(canonical(read_regular(path)[0], path))
     except OSError as error:
@@ -148,6 +150,9 @@ def read_toml(path: str) -> dict[str, Any]:
 
 @lru_cache(256)
 def absolute(path: str, base: str) -> str:
-    """`path` seen from `base`. `..` stays, since past a link it is not the parent that it seems."""
+    """Return `path` as an absolute path, starting at `base` if it is relative.
+
+    `..` is kept, since after a symbolic link it does not cancel the previous component.
+    """
     parts = os.path.join(base, path).split("/")
     return "/" + "/".join(part for part in parts if part not in ("", "."))

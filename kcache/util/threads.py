@@ -12,7 +12,7 @@ T = TypeVar("T")
 def in_threads(
     tasks: Mapping[int, Callable[[], T]], threads: int, finish: Callable[[int, T], None]
 ) -> None:
-    """Run `tasks` in order, and `finish` each on this thread.
+    """Start `tasks` in order on up to `threads` threads, and call `finish` on this thread for each.
 
     The threads are daemons, unlike an executor's, so that Ctrl-C waits for none of them.
     """
@@ -32,7 +32,7 @@ def in_threads(
 
     try:
         started = 0
-        with suppress(RuntimeError):  # at a process limit, fewer must do
+        with suppress(RuntimeError):  # at a process limit, continue with fewer threads
             while started < min(threads, len(tasks)):
                 threading.Thread(target=work, daemon=True).start()
                 started += 1

@@ -1,4 +1,4 @@
-"""Sizes and lengths of time, as people write and read them."""
+"""Parse and format sizes, durations and counts."""
 
 import re
 
@@ -22,7 +22,7 @@ _SECONDS = {
 
 
 def parse_size(text: str) -> int:
-    """Bytes. As with `du` and `dd`, G and GiB count in 1024s and GB in 1000s."""
+    """Return a size in bytes. As with `du` and `dd`, G and GiB count in 1024s and GB in 1000s."""
     if match := _QUANTITY.fullmatch(text):
         number, unit = float(match[1]), match[2]
         if unit.lower() in ("b", "byte", "bytes") or (number == 0 and not unit):
@@ -36,7 +36,7 @@ def parse_size(text: str) -> int:
 
 
 def parse_duration(text: str) -> float:
-    """Seconds."""
+    """Return a duration in seconds."""
     if match := _QUANTITY.fullmatch(text):
         number, unit = match[1], match[2].lower()
         if unit in _SECONDS or (float(number) == 0 and not unit):
@@ -64,5 +64,6 @@ def format_duration(seconds: float) -> str:
 
 
 def count(number: int, noun: str) -> str:
+    """Return a number with its noun, as in "1 entry" or "2 entries"."""
     plural = noun[:-1] + "ies" if noun.endswith("y") else noun + "e" * noun.endswith("s") + "s"
     return f"{number:,} {noun if number == 1 else plural}"

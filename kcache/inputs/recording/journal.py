@@ -1,6 +1,7 @@
 """The journal: a recording of the kernels that programs missed, with when, where and why.
 
-It is a file in the store. Whoever can't write there keeps one in a temporary folder of their own.
+It is a file in the store. A user who can't write there gets a journal in a private temporary
+folder.
 """
 
 import json
@@ -21,20 +22,21 @@ from kcache.util.serialization import decode
 
 MAX_BYTES = 64 << 20
 MAX_AGE_SECONDS = 30 * 86400
-MAX_SOURCE_BYTES = MAX_BYTES // 16  # a longer source is left out of its line
+MAX_SOURCE_BYTES = MAX_BYTES // 16  # a longer source is left out of its record
 
 _LOCK_SECONDS = 2
 _MOST_CHANGES, _MOST_DIFF_LINES = 8, 40
 
 
 class Journal:
-    """That of one store. Any number of processes may add to it at once, and be killed."""
+    """The journal of one store. Safe for concurrent writers, and if a writer is killed."""
 
     def __init__(self, store: Store) -> None:
         self.path = _path_in(store)
         self._store = store
 
     def _places(self, make: bool = False) -> Iterator[Store]:
+        """Yield the store, and then the private temporary folders that serve as fallbacks."""
         yield self._store
         name = f"misses-{content_digest(os.fsencode(os.path.realpath(self._store.root)))[:12]}"
         for parent in dict.fromkeys([filesystem.temporary_parent(), "/dev/shm"]):
@@ -45,7 +47,7 @@ class Journal:
         return [path for path in map(_path_in, self._places()) if os.path.exists(path)]
 
     def add(self, record: Record) -> str:
-        """Returns the file that it went to. Empty if none could be written."""
+        """Append a record. Return the path of the file, or "" if no file could be written."""
         for place in self._places(make=True):
             with suppress(OSError), locks.locked(_path_in(place), _LOCK_SECONDS, place.create):
                 if _append(place, jsonl.encoded(record)) > MAX_BYTES:
@@ -54,12 +56,12 @@ class Journal:
         return ""
 
     def records(self, run: str = "") -> list[Record]:
-        """One for each kernel and target. With `run`, only those of that audit."""
+        """Return one record for each kernel and target. `run` selects those of one audit run."""
         found = (record for place in self._places() for record in _read(place))
         return _recent([record for record in found if not run or record.get("run") == run])
 
     def prune(self, max_age: float | None, dry_run: bool) -> int:
-        """Merge what repeats, and drop what is too old. Returns how many misses went."""
+        """Merge duplicate records and drop old ones. Return the number dropped for their age."""
         dropped = 0
         for place in self._places():
             if os.path.isfile(path := _path_in(place)) and os.access(path, os.W_OK):
@@ -74,7 +76,7 @@ class Journal:
 
 
 def of_a_miss(miss: Miss, target: str, run: str) -> Record:
-    """What a journal adds to a kernel's line."""
+    """Return the fields that the journal adds to a kernel's record."""
     changes = [
         change._replace(diff=diffs.shortened(change.diff, _MOST_DIFF_LINES))._asdict()
         for change in miss.changes[:_MOST_CHANGES]
@@ -91,6 +93,7 @@ def of_a_miss(miss: Miss, target: str, run: str) -> Record:
 
 
 def why(record: Record) -> Miss:
+    """Return the miss that a record describes, or a NEW miss if that is absent or malformed."""
     with suppress(LookupError, TypeError, ValueError):
         said = record["why"]
         changes = ([str(change[key]) for key in Change._fields] for change in said["changes"])
@@ -100,7 +103,7 @@ def why(record: Record) -> Miss:
 
 
 def merged(records: list[Record]) -> list[Record]:
-    """Oldest first, with the counts of each kernel and target added up."""
+    """Return one record for each kernel and target, oldest first, with the counts added up."""
     unique: dict[object, Record] = {}
     for record in sorted((x for x in records if "time" in x), key=lambda record: record["time"]):
         key = (
@@ -121,7 +124,7 @@ def _recent(records: list[Record], max_age: float = MAX_AGE_SECONDS) -> list[Rec
 
 
 def _timestamp(seconds: float) -> str:
-    """ISO 8601 in UTC, which sorts as text."""
+    """Return the time as ISO 8601 in UTC, which sorts correctly as text."""
     moment = datetime.fromtimestamp(seconds, UTC)
     return moment.isoformat(timespec="milliseconds").replace("+00:00", "Z")
 
@@ -131,10 +134,11 @@ def _path_in(place: Store) -> str:
 
 
 def _append(place: Store, data: bytes) -> int:
-    """Returns the file's new size."""
+    """Append data to the journal, and return the file's new size."""
     with open(place.create(_path_in(place), os.O_APPEND), "r+b", buffering=0) as file:
         end = file.seek(0, os.SEEK_END)
-        if end and os.pread(file.fileno(), 1, end - 1) != b"\n":  # its writer was killed
+        # A killed writer left a partial line.
+        if end and os.pread(file.fileno(), 1, end - 1) != b"\n":
             file.seek(0)
             end = file.truncate(file.readall().rfind(b"\n") + 1)
         data = data if end else jsonl.encoded(schema.HEADER) + data
@@ -145,7 +149,7 @@ def _append(place: Store, data: bytes) -> int:
 
 
 def _read(place: Store) -> list[Record]:
-    """A damaged line is skipped, since nobody could be asked to mend it."""
+    """Return the journal's records. Damaged lines are skipped, since no user edits this file."""
     records = []
     with suppress(OSError):
         for row in text.read_regular(_path_in(place), 2 * MAX_BYTES, start_only=True)[0].split(
@@ -157,7 +161,7 @@ def _read(place: Store) -> list[Record]:
 
 
 def _rewrite(place: Store, records: list[Record]) -> None:
-    """Keeps the latest, and leaves room for more."""
+    """Replace the journal with the newest records that fit in three quarters of `MAX_BYTES`."""
     if not records:
         return os.unlink(_path_in(place))
     rows, room = [], MAX_BYTES * 3 // 4

@@ -1,10 +1,10 @@
-"""A recording: the requests that a program made, as JSON lines.
+"""Read, lock and compact a recording: the requests that a program made, as JSON lines.
 
     {"format": "kcache-recording", "version": 1}
     {"cupy": "14.2.0"}                      one for each CuPy that recorded into it
     {"name": ..., "source": ..., ...}       one for each request; empty fields are left out
 
-`recorder.py` appends whole lines under a lock, and `tidy` sorts them afterwards.
+`writer.py` appends whole lines under a lock, and `compact` sorts them afterwards.
 """
 
 import io
@@ -34,7 +34,7 @@ def is_recording(path: str) -> bool:
 
 
 def read(path: str, warn: Callable[[str], None] = log.warning) -> list[Record]:
-    """Its lines, checked and without the header."""
+    """Return a recording's validated records, without the header."""
     try:
         data = text.read_regular(path, _MAX_BYTES)[0]
     except OSError as error:
@@ -62,6 +62,7 @@ def encoded(record: Record) -> bytes:
 
 @contextmanager
 def exclusive(path: str) -> Iterator[IO[bytes]]:
+    """Lock a recording, and open it for reading and appending."""
     folder, name = os.path.split(os.path.realpath(path))
     try:
         with lockfile.exclusive(f"{folder}/.{name[:200]}.lock"), open(path, "ab+") as file:
@@ -71,7 +72,7 @@ def exclusive(path: str) -> Iterator[IO[bytes]]:
 
 
 def compact(path: str) -> int:
-    """Create the file, or sort it and drop what repeats. Returns the number of kernels."""
+    """Sort a recording and merge its duplicates, or create it. Return the number of kernels."""
     if os.path.exists(path) and not os.path.isfile(path):
         raise UsageError(f"{path} is not a file")
     with exclusive(path):
@@ -95,14 +96,17 @@ def compact(path: str) -> int:
 
 
 def compact_if_possible(path: str) -> None:
-    """For the end of a program. The file is whole either way, if it is still there."""
+    """Compact a recording at program exit, if it still exists.
+
+    Errors are ignored, since the file is valid without compaction.
+    """
     with suppress(KcacheError, OSError):
         if os.path.exists(path):
             compact(path)
 
 
 def _folded(record: Record, path: str) -> Record:
-    """What remains of a journal's line once it is a part of a recording."""
+    """Return a record without the journal's fields, marked as `missed` if it had any."""
     if "time" not in record:
         return record
     folded = without(record, *OF_A_MISS, "cupy")
@@ -112,7 +116,7 @@ def _folded(record: Record, path: str) -> Record:
 
 
 def _in_order(record: Record) -> Record:
-    """The source is long, so it comes last."""
+    """Return the record with its notes at the end, followed by the source, which is long."""
     values = dict(record)
     last = {key: values.pop(key) for key in (*NOTES, "source") if key in values}
     return cast(Record, values | last)

@@ -1,4 +1,4 @@
-"""Paths that hold on another machine: `./from/the/recording` or `package:name/inside/it`."""
+"""Paths that stay valid on another machine: `./from/the/recording` or `package:name/inside/it`."""
 
 import importlib.util
 import os
@@ -10,13 +10,13 @@ from kcache.inputs.recording.schema import Record
 from kcache.store.files import BUCKET
 from kcache.util import caller, text
 
-JOURNAL_ENDING = f"/{BUCKET}/misses.jsonl"  # of its path in a store
+JOURNAL_ENDING = f"/{BUCKET}/misses.jsonl"  # the journal's path below a store's root
 
 _PACKAGE = "package:"
 
 
 def encode(path: str, home: str) -> str | None:
-    """`home` is the recording's folder. None if the path has no portable form."""
+    """Return a path's portable form, or None if it has none. `home` is the recording's folder."""
     if packaged := in_a_package(path):
         return packaged
     if (inner := _inside(path, home)) is not None:
@@ -36,14 +36,17 @@ def encode(path: str, home: str) -> str | None:
 
 
 def in_a_package(path: str) -> str:
-    """Empty unless an installed one has it."""
+    """Return the `package:` form of a path, or "" if it is not in an installed package."""
     inners = (_inside(path, site) for site in sys.path if site.endswith("-packages"))
     return next((_PACKAGE + inner for inner in inners if inner), "")
 
 
 def decode(portable: str, home: str) -> str | None:
-    """None if it names a package that is not installed. Nothing is imported to find out."""
-    if portable.partition("/")[0] == "..":  # which `encode` took from the real paths
+    """Return the local path for a portable one, or None if its package is not installed.
+
+    The package is located without being imported.
+    """
+    if portable.partition("/")[0] == "..":  # `encode` derived this from the real paths
         return os.path.normpath(os.path.join(os.path.realpath(home), portable))
     if not portable.startswith(_PACKAGE):
         return text.absolute(portable, home)
@@ -58,6 +61,7 @@ def decode(portable: str, home: str) -> str | None:
 
 
 def _inside(path: str, folder: str) -> str | None:
+    """Return `path` relative to `folder`, or None if it lies outside."""
     for resolve in (os.path.normpath, os.path.realpath):
         inner = os.path.relpath(resolve(path), resolve(folder))
         if inner.split("/")[0] != "..":
@@ -73,7 +77,7 @@ def _imported_packages() -> Iterator[tuple[str, str]]:
 
 
 def relative_paths(record: Record) -> list[str]:
-    """Those in a recording's line that start at its home, and that have to exist."""
+    """Return the record's paths that are relative to its home folder and have to exist."""
     paths = [
         *record.get("include", ()),
         record.get("file", ""),
@@ -85,7 +89,11 @@ def relative_paths(record: Record) -> list[str]:
 
 
 def home(record: Record, file: str) -> str:
-    """Where the line's relative paths start. A journal's copy is about the project it is in."""
+    """Return the folder at which the relative paths of a record in `file` start.
+
+    A journal's record names that folder itself. For a copy of a journal, the copy's folder and then
+    the working directory are preferred, if all of the paths exist there.
+    """
     beside = os.path.dirname(file)
     if "home" not in record:
         return beside

@@ -1,4 +1,4 @@
-"""A recording's lines as recipes for this machine, and whether they are out of date here."""
+"""Turn records into kernel specs for this machine, and detect the ones that are out of date."""
 
 import binascii
 import os
@@ -34,6 +34,10 @@ _NOT_INSTALLED = "that is not installed here; install it, or warm where it is"
 def specs(
     records: list[Record], path: str, find_profile: FindProfile, deployment: DeploymentWarnings
 ) -> list[KernelSpec]:
+    """Return the kernel specs for the records of the file at `path`.
+
+    Missing packages, a different compiler and outdated records give deployment warnings.
+    """
     reader, is_own_journal = RecordReader(path), path.endswith(portable.JOURNAL_ENDING)
     made = [(record, reader.spec(record)) for record in records if "source" in record]
     for name in sorted(reader.missing_packages):
@@ -58,7 +62,7 @@ def specs(
             )
     versions = _Versions(reader, records, find_profile(DEFAULT_TOOL, ""))
     versioned = [versions.with_versions(record, spec) for record, spec in made]
-    if is_own_journal:  # where no program will ask for what an older version missed
+    if is_own_journal:  # no program here will request what an older version missed
         return [spec for spec in versioned if not spec.outdated]
     again = (
         f"; record it again, with `kcache run --record {shlex.quote(path)} -- COMMAND`."
@@ -72,7 +76,7 @@ def specs(
 
 
 class RecordReader:
-    """Reads the lines of the file at `path`."""
+    """Converts the records of the file at `path` to kernel specs with local paths."""
 
     def __init__(self, path: str) -> None:
         self.missing_packages: set[str] = set()
@@ -102,9 +106,12 @@ class RecordReader:
         line_path = place(record.get("line", ""))
         program, verdict = record.get("program", ""), schema.verdict(record)
         if verdict is Verdict.COMPILED and self._path.endswith(portable.JOURNAL_ENDING):
-            verdict = Verdict.UNTRIED  # its headers may have moved on, and nobody chose to list it
+            # Tolerate a compile error: the headers may have changed since the miss, and no user
+            # chose to list this kernel.
+            verdict = Verdict.UNTRIED
         if verdict is Verdict.UNTRIED and not all(map(os.path.isdir, search)):
-            verdict = Verdict.COMPILED  # a refusal would be this machine's doing
+            # A compile error would be due to a folder that this machine lacks, so it must count.
+            verdict = Verdict.COMPILED
         context = IncludeContext(
             file,
             tuple(filter(None, search)),
@@ -125,7 +132,7 @@ class RecordReader:
             tuple(record.get("name_expressions", [])),
             record.get("headers", {}),
             record.get("emit"),
-            default_options=False,  # they were recorded with the rest
+            default_options=False,  # the recorded options already include them
             default_folders=record.get("cupy_headers", False),
             own_target=record.get("arch", ""),
             tool=record.get("tool", DEFAULT_TOOL),
@@ -139,19 +146,19 @@ class RecordReader:
         )
 
     def files(self, record: Record) -> Iterator[tuple[str, str]]:
-        """The path here and the recorded hash of each source file that it names."""
+        """Yield the local path and the recorded hash of each source file that a record names."""
         for recorded, digest in record.get("hashes", {}).items():
             if path := self._decoded(recorded, portable.home(record, self._path)):
                 yield path, digest
 
 
 def _with_spellings(context: IncludeContext, spellings: list[tuple[str, str]]) -> IncludeContext:
-    """Return the site with its relative paths as the program wrote them, and its name as given."""
+    """Return the context with its relative paths and source name as the program wrote them."""
     inner = (pair for pair in spellings if ".." not in pair[1])
     starts = (path.removesuffix(text.absolute(given, "/").rstrip("/")) for path, given in inner)
     spelled_from = context.spelled_from or next(starts, context.cwd if spellings else "")
     if context.is_native and context.name and context.name not in dict(spellings):
-        # Release 0.2.0 recorded only `line_name`, and a name outside the project has no place.
+        # Release 0.2.0 recorded only `line_name`. A name outside the project has no portable path.
         is_its_name = os.path.basename(context.line) == os.path.basename(context.name)
         is_relative = is_its_name and not context.line.startswith("/")
         context = (
@@ -174,13 +181,14 @@ def _options(record: Record) -> tuple[str, ...]:
 
 
 class _Versions:
-    """A package or a file is up to date if a program was recorded with it as it is here.
+    """Compares the package and file versions in a recording with those on this machine.
 
-    A journal's line speaks only for itself, since the program may have ended at that miss.
+    A package or file is up to date if some program was recorded with its local version. A record
+    from a journal vouches only for itself, since the program may have ended at that miss.
     """
 
     def __init__(self, reader: RecordReader, records: list[Record], profile: Profile) -> None:
-        self.problems: Counter[str] = Counter()  # how many kernels have each
+        self.problems: Counter[str] = Counter()  # the number of kernels with each problem
         self._reader = reader
         self._profile = profile
         self._package, self._file = (
@@ -198,6 +206,7 @@ class _Versions:
         return {**client, **record.get("packages", {}), **dict(self._reader.files(record))}
 
     def with_versions(self, record: Record, spec: KernelSpec) -> KernelSpec:
+        """Return the spec with its source versions, marked as outdated if one differs here."""
         found, outdated, own = [], "", self._versions(record)
         is_generated = spec.source.startswith(self._profile.hints.generated_start)
         for subject, here in self._subjects(record):
@@ -214,12 +223,12 @@ class _Versions:
         )
 
     def _subjects(self, record: Record) -> Iterator[tuple[str, SourceVersion | None]]:
-        """What its source came from, each with its stamp here."""
+        """Yield each package and file that the record's source came from, and its local version."""
         yield from ((name, self._package(name)) for name in record.get("packages", ()))
         if "client" not in record:
             yield _CLIENT, next(iter(self._profile.versions), None)
         for path, _ in self._reader.files(record):
-            if here := self._file(path):  # an image may well be built without the sources
+            if here := self._file(path):  # a container image may be built without the sources
                 yield path, here
 
 

@@ -13,9 +13,9 @@ from kcache.util.errors import UsageError
 
 
 class Record(TypedDict, total=False):
-    """Empty fields are left out. docs/formats.md says what each one means."""
+    """A record's fields. Empty ones are left out. docs/formats.md says what each one means."""
 
-    # The header, and the line that names a CuPy which has recorded into the file.
+    # The header, and the record that names a CuPy version that has recorded into the file.
     format: str
     version: int
     cupy: str
@@ -47,7 +47,7 @@ class Record(TypedDict, total=False):
     spelled_from: str
     home: str
 
-    # NOTES: what is known of the kernel. They are no part of its identity.
+    # NOTES: facts about the kernel that are not part of its identity.
     release: str
     verdict: str
     packages: dict[str, str]
@@ -72,14 +72,14 @@ _PATTERNS = {
     "client": r"[\w.+-]*",
     "tool": "|".join(TOOLS),
 }
-NOTES = ("release", "verdict", "packages", "hashes", "missed")  # what a line says of its kernel
+NOTES = ("release", "verdict", "packages", "hashes", "missed")  # not part of a kernel's identity
 OF_A_MISS = ("time", "target", "count", "run", "why")  # what a journal adds
 
-_BY_NAME: Final = ("packages", "hashes")  # the notes that two records of a kernel pool
+_BY_NAME: Final = ("packages", "hashes")  # the notes that are combined when two records merge
 _FIELDS = {
     name: get_origin(kind) or kind
     for name, kind in get_type_hints(Record).items()
-    if name not in (*HEADER, "parts", "why")  # which have checks of their own
+    if name not in (*HEADER, "parts", "why")  # `checked` and `journal.why` validate these
 }
 
 
@@ -92,7 +92,10 @@ def without_empty_fields(**fields: object) -> Record:
 
 
 def checked(record: Any, is_first: bool = False) -> Record:
-    """A header may come again, where one recording was appended to another."""
+    """Validate a parsed line, and return it as a record. Raise UsageError if it is malformed.
+
+    A header may also appear after the first line, where one recording was appended to another.
+    """
     if is_first or (isinstance(record, dict) and "format" in record):
         if not isinstance(record, dict) or record.get("format") != HEADER["format"]:
             raise UsageError("not a kcache recording")
@@ -135,13 +138,13 @@ def is_from_a_journal(record: Record) -> bool:
 
 
 def identity(record: Record) -> str:
-    """Equal for the lines of one kernel, whatever they call it or say of it."""
+    """Return a digest that is equal for all records of a kernel, whatever their names and notes."""
     said = ("name", *NOTES, *OF_A_MISS, "cupy") if "source" in record else ("name", *OF_A_MISS)
     return digest_of([("line", json.dumps(without(record, *said), sort_keys=True))])
 
 
 def merged(earlier: Record, later: Record) -> Record:
-    """One line for two of the same kernel: what the later says, where it says anything."""
+    """Merge two records of the same kernel. The later record's fields win, where it has them."""
     record = earlier | later
     record["verdict"] = verdict(earlier if verdict(later) is Verdict.UNTRIED else later)
     if record["verdict"] is Verdict.COMPILED:

@@ -20,14 +20,17 @@ from kcache.util.logs import Warnings
 
 
 def obstacle(job: Job) -> str:
-    """Why no recording can hold the job. Empty if one can."""
+    """Return why the job can't be recorded, or "" if it can."""
     if risky := [o for o in job.request.options if not tools.of(job).is_recordable(o)]:
         return f"a recording may not pass {risky[0]}"
     return next(filter(None, (obstacle(part.job) for part in job.parts)), "")
 
 
 class RecordWriter:
-    """Paths start at `home`. One that can't is left out with a warning, or else kept as it is."""
+    """Converts jobs to records, with paths relative to `home` or to a package.
+
+    A path with no portable form is left out with a warning, or kept as it is if `warn` is None.
+    """
 
     def __init__(self, find: FindProfile, home: str, warn: Callable[[str], None] | None) -> None:
         self._find = find
@@ -41,7 +44,8 @@ class RecordWriter:
             _warn_of_places(job, self._warn)
         has_defaults, folders = _folders(job, profile)
         place = partial(self._portable, is_input=bool(request.paths), defaults=profile.folders)
-        is_place = context.line.startswith("/") and not context.is_native  # to them, it is an input
+        # For a native client, the path in a `#line` is an input, so it is recorded unchanged.
+        is_place = context.line.startswith("/") and not context.is_native
         askers = (
             dependency for dependency in context.versions if dependency not in profile.versions
         )
@@ -76,18 +80,21 @@ class RecordWriter:
         return record | {"source": request.source}
 
     def _part(self, job: Job, output: str) -> Record:
-        """Whole, so that the link's line can be built by itself, as in a journal."""
+        """Return a link input's full record, so that the link's record can be built by itself.
+
+        A journal may hold the link's record and no record of its inputs.
+        """
         record = schema.without(self.record(job, Verdict.COMPILED), "name", *NOTES)
         return record | schema.without_empty_fields(output=output)
 
     def _spelled(self, job: Job) -> dict[str, str]:
-        """Return the relative paths that the program wrote, by the places that they meant."""
+        """Map each relative path that the program wrote to the portable path that it meant."""
         relative = (pair for pair in job.context.spellings if not pair[1].startswith("/"))
         places = {given: self._portable(path, False, is_wanted=False) for path, given in relative}
         return {given: place for given, place in places.items() if place}
 
     def _program(self, job: Job) -> str | None:
-        """The name that its caller gave a string, where that can make a difference."""
+        """Return the name that the caller gave a string source, if it can affect the result."""
         name = job.context.name
         if name.startswith(f"{NO_FOLDER}/"):
             matters = job.request.paths or tools.of(job).needs_linking(job.request)
@@ -98,7 +105,12 @@ class RecordWriter:
     def _portable(
         self, path: str, is_input: bool, is_wanted: bool = True, defaults: tuple[str, ...] = ()
     ) -> str | None:
-        """A path that is an input must come back as the same text, if only in the same place."""
+        """Return a path as it should be recorded, or None to leave it out.
+
+        A path that is an input of the compile stays absolute unless its portable form decodes to
+        the same text here. Leaving a path out gives a warning if it `is_wanted` and not among
+        `defaults`.
+        """
         encoded = portable.encode(path, self._home)
         if is_input and not (encoded and portable.decode(encoded, self._home) == path):
             return path
@@ -118,7 +130,7 @@ class RecordWriter:
 
 
 def _folders(job: Job, profile: Profile) -> tuple[bool, tuple[str, ...]]:
-    """Whether the client's default folders surround the others, and those others."""
+    """Return whether the job uses the client's default folders, and the folders to record."""
     context = job.context
     inner = context.search[len(profile.before) : len(context.search) - len(profile.after)]
     if context.toolkit and context.search == (*profile.before, *inner, *profile.after):
@@ -137,7 +149,7 @@ def _warn_of_places(job: Job, warn: Callable[[str], None]) -> None:
 
 
 class Recorder:
-    """Appends to a file that `tidy` has prepared."""
+    """Appends a program's requests to a recording that `jsonl.compact` has prepared."""
 
     def __init__(self, path: str, clients: Registry) -> None:
         self._path = path
@@ -145,10 +157,10 @@ class Recorder:
         self._jobs: set[tuple[str, IncludeContext, Verdict]] = set()
         self._warnings = Warnings()
         self._recorded: set[str] = set()
-        self._last_read = (0, b"")  # where the last line that we saw starts, and that line
+        self._last_read = (0, b"")  # the offset and the text of the last line read
 
     def add(self, job: Job, verdict: Verdict) -> None:
-        """Append the job if it is new. Raises Uncacheable if it can't be recorded."""
+        """Append the job if it is new. Raise Uncacheable if it can't be recorded."""
         if (job.request.digest, job.context, verdict) in self._jobs:
             return
         if why := obstacle(job):
@@ -160,19 +172,20 @@ class Recorder:
         if not job.context.is_native:
             records.append({"cupy": self._clients[job.context.client].version})
         records.append(writer.record(source_versions.with_named_file(job), verdict))
-        with jsonl.exclusive(self._path) as file:  # this also keeps our threads apart
+        with jsonl.exclusive(self._path) as file:  # this also excludes our other threads
             self._catch_up(file)
             file.writelines(jsonl.encoded(x) for x in records if _news(x) not in self._recorded)
         self._jobs.add((job.request.digest, job.context, verdict))
 
     def _catch_up(self, file: IO[bytes]) -> None:
+        """Read the records added since the last call, and prepare the file for appending."""
         offset, row = self._last_read
         file.seek(offset)
-        if file.read(len(row)) != row:  # the file was tidied meanwhile, so read it all again
+        if file.read(len(row)) != row:  # the file was compacted meanwhile, so read it all again
             file.seek(0)
         while row := file.readline():
             offset = file.tell() - len(row)
-            if not row.endswith(b"\n"):  # its writer was killed
+            if not row.endswith(b"\n"):  # a killed writer left a partial line
                 file.truncate(offset)
                 break
             if row.strip():
@@ -183,5 +196,5 @@ class Recorder:
 
 
 def _news(record: Record) -> str:
-    """Equal for lines that say the same of the same kernel."""
+    """Return a key that is equal for records with the same kernel and the same notes."""
     return schema.identity(record) + repr([record.get(key) for key in schema.NOTES])
