@@ -63,7 +63,7 @@ class Cache:
     ) -> list[Outcome]:
         """Compile kernels or source files. A failure to store one is only a warning."""
         described = [k if isinstance(k, kcache.Kernel) else kcache.Kernel(k) for k in kernels]
-        return self._batch(described, arch, (), None, progress).run(_checked(jobs))
+        return self._batch(described, arch, (), None, progress).run(_checked_jobs(jobs))
 
     def warm(
         self,
@@ -84,8 +84,9 @@ class Cache:
 
         Unlike in `build`, a kernel that can't be stored counts as failed.
         """
-        if not check and self._components.stores.are_empty():
-            self._components.service.start()  # the service starts while the files are read
+        components, stores = self._components, self._components.stores
+        if not check and stores.are_empty():
+            components.service.start()  # the service starts while the files are read
         from kcache.inputs.recording.journal import Journal
         from kcache.store import pins
 
@@ -93,22 +94,21 @@ class Cache:
             pins.check_name(pin)
             if check:
                 raise UsageError("a check changes nothing, so it can't pin")
-        wanted: list[Source] = [*sources, *[Journal(self._components.stores.own)] * misses]
-        deployment, components = logs.DeploymentWarnings(strict), self._components
+        all_sources: list[Source] = [*sources, Journal(stores.own)] if misses else [*sources]
+        deployment = logs.DeploymentWarnings(strict)
         if from_store is not False:
             from kcache.admin.from_store import specs
 
             pattern = None if from_store is True else from_store
-            wanted += specs(
-                components.stores, components.current_profile, pattern, used_within, deployment
-            )
+            find_profile = components.current_profile
+            all_sources += specs(stores, find_profile, pattern, used_within, deployment)
         elif used_within is not None:
             raise UsageError("--used-within chooses among the store's entries; add --from-store")
-        batch = self._batch(wanted or ["."], arch, include, deployment, progress)
+        batch = self._batch(all_sources or ["."], arch, include, deployment, progress)
         if check:
             return batch.check()
         cluster = Cluster(scheduler, os.urandom(8).hex()) if scheduler else None
-        return batch.run(_checked(jobs), cluster, pin)
+        return batch.run(_checked_jobs(jobs), cluster, pin)
 
     def _batch(
         self,
@@ -121,11 +121,9 @@ class Cache:
         from kcache.cache.batch import Batch
         from kcache.inputs.sources import items, with_extras
 
-        components = self._components
-        found = items(
-            components.settings, components.current_profile, sources, arch, include, deployment
-        )
-        found = with_extras(found, components.current_profile) if deployment else found
+        components, find_profile = self._components, self._components.current_profile
+        found = items(components.settings, find_profile, sources, arch, include, deployment)
+        found = with_extras(found, find_profile) if deployment else found
         return Batch(
             components.stores, components.resolver, components.service, found, deployment, progress
         )
@@ -183,7 +181,7 @@ class Cache:
             atexit.register(jsonl.compact_if_possible, path)
             self._components.reporter.record_into(path)
         patches.install(self._components)
-        _kept["installed"] = self
+        _live_caches["installed"] = self
 
     def close(self) -> None:
         """Disconnect from the compile service and write the use counts, as happens at exit."""
@@ -200,14 +198,14 @@ class Cache:
 
 
 # Keeps the default cache, and the cache that is installed in CuPy, from being garbage-collected.
-_kept: dict[str, Cache] = {}
+_live_caches: dict[str, Cache] = {}
 
 
 def _default_cache() -> Cache:
-    return _kept.get("default") or _kept.setdefault("default", Cache())
+    return _live_caches.get("default") or _live_caches.setdefault("default", Cache())
 
 
-def _checked(jobs: int | None) -> int | None:
+def _checked_jobs(jobs: int | None) -> int | None:
     if jobs is not None and jobs < 1:
         raise UsageError(f"jobs must be at least 1, not {jobs}")
     return jobs

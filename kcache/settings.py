@@ -55,16 +55,13 @@ def load(**arguments: object) -> Settings:
     values, origins = {}, {}
     for name, (parse, default) in _SETTINGS.items():
         variable = f"KCACHE_{name.upper()}"
-        origin, value = next(
-            (origin, value)
-            for origin, value in [
-                ("argument", arguments.get(name)),
-                (variable, os.environ.get(variable) or None),
-                (path, file.get(name)),
-                ("default", default),
-            ]
-            if value is not None
-        )
+        candidates = [
+            ("argument", arguments.get(name)),
+            (variable, os.environ.get(variable) or None),
+            (path, file.get(name)),
+            ("default", default),
+        ]
+        origin, value = next((origin, value) for origin, value in candidates if value is not None)
         try:
             values[name] = parse(value, os.path.dirname(path) if origin == path else "")
         except UsageError as error:
@@ -72,11 +69,8 @@ def load(**arguments: object) -> Settings:
             raise UsageError(f"{where}: {error}") from None
         origins[name] = origin
     if origins["dir"] == "default":
-        values["dir"] = (
-            cache_folder()
-            or filesystem.private_folder(filesystem.temporary_parent())
-            or "/dev/null/kcache-store"  # can't exist, so nothing is stored
-        )
+        folder = cache_folder() or filesystem.private_folder(filesystem.temporary_parent())
+        values["dir"] = folder or "/dev/null/kcache-store"  # can't exist, so nothing is stored
     return Settings(**values, origins=origins)
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from kcache.inputs import source_versions
 from kcache.model.request import SourceVersion
 
-_GO_BETWEENS = ("kcache", "cupy", "cupyx", "cupy_backends", "contextlib", "functools")
+_WRAPPERS = ("kcache", "cupy", "cupyx", "cupy_backends", "contextlib", "functools")
 
 
 class CallingModule(NamedTuple):
@@ -26,7 +26,7 @@ class CallingModule(NamedTuple):
 def nearest() -> CallingModule:
     """Return the nearest module on the stack that is not kcache, CuPy or a standard wrapper."""
     frame = sys._getframe()
-    while frame.f_back and str(frame.f_globals.get("__name__")).partition(".")[0] in _GO_BETWEENS:
+    while frame.f_back and str(frame.f_globals.get("__name__")).partition(".")[0] in _WRAPPERS:
         frame = frame.f_back
     name, file = str(frame.f_globals.get("__name__")), str(frame.f_globals.get("__file__") or "")
     imported_as = getattr(frame.f_globals.get("__spec__"), "name", None)

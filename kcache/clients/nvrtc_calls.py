@@ -54,13 +54,13 @@ def job(call: NvrtcCall, profile: Profile, name: str, known: IncludeContext) -> 
         raise Uncacheable(Cause.HEADER_NAME, "one of its headers has its own name")
     parsed = options.parse(call.options)
     if embeds_paths(parsed.options):
-        known = known._replace(cwd=_as_the_shell_names_it(known.cwd))
+        known = known._replace(cwd=_logical_cwd(known.cwd))
     arch, context = _target_and_context(parsed, call.emit, known, profile, given_name)
     arguments = (call.source, parsed.options, arch, call.emit, context, call.name_expressions)
     return NVRTC.job(Call(profile.compiler, name, *arguments, call.headers, hints=profile.hints))
 
 
-def _as_the_shell_names_it(cwd: str) -> str:
+def _logical_cwd(cwd: str) -> str:
     """Return PWD if it leads to `cwd`, perhaps through a symlink, as debug information has it."""
     named = caller.environments()[-1].get("PWD", "")
     with suppress(OSError):

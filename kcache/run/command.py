@@ -82,16 +82,12 @@ def run(settings: Settings, command: list[str], checks: Checks) -> Report:
     flags.pass_on()
     misses = _journal(settings).records(env[run_state.AUDIT]) if checks.audit else []
     report = Report(status, None if record is None else _compact(record), misses)
-    return (
-        report
-        if status or not _is_checked(settings, checks)
-        else _judged(report, flags, checks, settings)
-    )
+    if status or not _is_checked(settings, checks):
+        return report
+    return _judge(report, flags, checks, settings)
 
 
-def _judged(
-    report: Report, flags: run_state.RunFlags, checks: Checks, settings: Settings
-) -> Report:
+def _judge(report: Report, flags: run_state.RunFlags, checks: Checks, settings: Settings) -> Report:
     """Return the report with the failure or warning that the run flags call for, if any."""
     store = f"--cache-dir {shlex.quote(settings.dir)}"
     failure = warning = ""
@@ -130,10 +126,10 @@ def _audit_failure(report: Report, settings: Settings, store: str) -> str:
     if not report.misses:
         return f"kernels were missing, but are not in the journal of {settings.dir}"
     failure = f"{units.count(len(report.misses), 'kernel')} missed, and had to be compiled."
-    if not any("source" in line for line in report.misses):
+    if not any("source" in record for record in report.misses):
         return failure
-    kept = " ".join(map(shlex.quote, _journal(settings).paths()))
-    return f"{failure} To build the journal in this store or another: `kcache warm {kept} {store}`"
+    paths = " ".join(map(shlex.quote, _journal(settings).paths()))
+    return f"{failure} To build the journal in this store or another: `kcache warm {paths} {store}`"
 
 
 def _journal(settings: Settings) -> "Journal":
@@ -145,13 +141,12 @@ def _journal(settings: Settings) -> "Journal":
 
 def _environment(settings: Settings) -> dict[str, str]:
     """Return the command's environment. Paths are absolute, since it may change directory."""
-    variables = {
-        "KCACHE_DIR": settings.dir,
-        "KCACHE_LAYERS": os.pathsep.join(settings.layers),
-        "KCACHE_FROZEN": "1" if settings.frozen else "",
-    }
-    given = {name: value for name, value in variables.items() if value}
-    return environment.for_command(settings.clients) | given
+    env = environment.for_command(settings.clients) | {"KCACHE_DIR": settings.dir}
+    if settings.layers:
+        env["KCACHE_LAYERS"] = os.pathsep.join(settings.layers)
+    if settings.frozen:
+        env["KCACHE_FROZEN"] = "1"
+    return env
 
 
 def _compact(path: str) -> int:

@@ -35,12 +35,9 @@ def for_command(clients: str) -> dict[str, str]:
             env["LD_PRELOAD"] = ":".join(filter(None, [env.get("LD_PRELOAD"), detour]))
         # The program may have set up another Python by the time that it starts the proxy, so the
         # proxy's command names this interpreter and its whole module path.
-        paths = [
-            os.path.dirname(_PACKAGE),
-            *(p for p in sys.path if p[:1] == "/" and "\n" not in p),
-        ]
+        paths = [path for path in sys.path if path[:1] == "/" and "\n" not in path]
         start = [sys.executable, "-E", "-P", spawn.SCRIPT, spawn.Role.PROXY]
-        env[run_state.PROXY] = "\n".join([*start, "", "", *paths])
+        env[run_state.PROXY] = "\n".join([*start, "", "", os.path.dirname(_PACKAGE), *paths])
     return env
 
 
@@ -49,7 +46,7 @@ def can_preload() -> bool:
 
     If not, Python programs load the hook themselves, in site/sitecustomize.py.
     """
-    return not any(mark in _PACKAGE for mark in " :$")
+    return not any(character in _PACKAGE for character in " :$")
 
 
 def may_exec() -> bool:
@@ -62,9 +59,8 @@ def may_exec() -> bool:
 
 def exec_command(command: list[str], env: dict[str, str]) -> None:
     """Replace this process by the command, as a shell would start it. Raise OSError on failure."""
-    ours = {
-        number: signal.signal(number, to) for number, to in _inherited_signal_handlers().items()
-    }
+    inherited = _inherited_signal_handlers()
+    ours = {number: signal.signal(number, handler) for number, handler in inherited.items()}
     try:
         os.execvpe(command[0], command, env)
     except OSError as error:

@@ -23,17 +23,12 @@ sys.exit(failed or size.value < 2)
 
 def finding(clients: str, nvrtc: str) -> Finding:
     """Return `doctor`'s finding on the C library, tested with the NVRTC at the path `nvrtc`."""
-    interception_suspended = "only CuPy's compiles are seen"
+    only_cupy = "only CuPy's compiles are seen"
     if clients != "all":
-        return Finding(_SUBJECT, Health.OK, f"{interception_suspended}, as the setting says")
+        return Finding(_SUBJECT, Health.OK, f"{only_cupy}, as the setting says")
     if not libraries.path("hook"):
         remedy = "install kcache with pip, on x86-64 or AArch64"
-        return Finding(
-            _SUBJECT,
-            Health.NOTE,
-            f"the C library is not built, so {interception_suspended}",
-            remedy,
-        )
+        return Finding(_SUBJECT, Health.NOTE, f"the C library is not built, so {only_cupy}", remedy)
     if not environment.can_preload():
         detail = "LD_PRELOAD can't hold kcache's path, so only Python programs' compiles are seen"
         return Finding(_SUBJECT, Health.NOTE, detail, "install it in a path with no space or colon")
@@ -48,9 +43,8 @@ def finding(clients: str, nvrtc: str) -> Finding:
 def _problem(nvrtc: str) -> str:
     """Compile a kernel through the C library into a new store. Return what went wrong, or ""."""
     try:
-        with tempfile.TemporaryDirectory(
-            prefix="kcache-doctor-", ignore_cleanup_errors=True
-        ) as store:
+        folder = tempfile.TemporaryDirectory(prefix="kcache-doctor-", ignore_cleanup_errors=True)
+        with folder as store:
             own = {"KCACHE_DIR": store, "KCACHE_FROZEN": "0", "KCACHE_LOOK_AHEAD": "0"}
             env = environment.for_command("all") | own
             command = [sys.executable, "-S", "-c", _PROGRAM, nvrtc]
@@ -58,5 +52,6 @@ def _problem(nvrtc: str) -> str:
             is_stored = any(files for path, _, files in os.walk(store) if "/entries/" in path)
     except (OSError, subprocess.TimeoutExpired) as error:
         return str(error)
-    said = done.stderr.decode(errors="replace").strip()
-    return "" if is_stored and not done.returncode else said or "nothing was stored"
+    if is_stored and not done.returncode:
+        return ""
+    return done.stderr.decode(errors="replace").strip() or "nothing was stored"

@@ -67,14 +67,11 @@ def nvcc_job(call: NvccCall, profile: Profile, name: str) -> Job:
     # CuPy runs nvcc in a new, empty folder, where a relative path leads nowhere unless it goes up.
     if any(".." in folder for folder in folders if not folder.startswith("/")):
         raise Uncacheable(Cause.OPTION, "a relative -I folder starts in CuPy's temporary folder")
-    context = IncludeContext(
-        search=tuple(text.absolute(f, "/") for f in folders if f.startswith("/"))
-    )
-    context = profile.marked(context._replace(line=_saved_source(call.source)))
+    search = tuple(text.absolute(folder, "/") for folder in folders if folder.startswith("/"))
+    context = profile.marked(IncludeContext(search=search, line=_saved_source(call.source)))
     arch, emit = targets.with_output(targets.combined([f"sm_{call.capability}"]), call.emit)
-    return nvcc.job(
-        Call(profile.compiler, name, call.source, given, arch, emit, context, hints=profile.hints)
-    )
+    compiler, hints = profile.compiler, profile.hints
+    return nvcc.job(Call(compiler, name, call.source, given, arch, emit, context, hints=hints))
 
 
 def link_job(compiled: CupyResult, source: str, profile: Profile) -> Job:

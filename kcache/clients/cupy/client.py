@@ -18,7 +18,9 @@ _SUPPORTED = ("13.6.", "14.0.", "14.1.", "14.2.", "14.3.")
 # The files in CuPy's own cache: binaries, and perhaps their sources. Each is named by a SHA-1, or
 # in older releases an MD5.
 _CACHED_NAMES = r"([0-9a-f]{40}|[0-9a-f]{32}(_2)?)\.(cubin|ltoir|hsaco)(\.cu|\.cpp)?"
-_UNKNOWN = "if the drop-in does not recognise it, `kcache run` serves it through the C library"
+_FALLBACK_NOTE = (
+    "if the drop-in does not recognise it, `kcache run` serves it through the C library"
+)
 _LINK = 'data cubin "cupy.ptx"\nfile library "libcudadevrt.a"\n'
 _INDEX_IS_32_BIT = r"(?:CArray<[\w:<> ]+, \d+, [01]|CIndexer<\d+), ([01])>"
 _START = "".join(f"#include <cupy/{name}.cuh>\n" for name in ("complex", "carray", "atomics"))
@@ -71,9 +73,8 @@ _HINTS = Hints(
 def _for_nvrtc(afresh: bool) -> Profile:
     """Return CuPy's NVRTC profile. With `afresh`, ignore the NVRTC that this process loaded."""
     package, version = installation.cupy()
-    compiler = _or_absent(
-        NVRTC, lambda: tools.named(NVRTC).identify(installation.nvrtc(package, version, afresh))
-    )
+    identify = tools.named(NVRTC).identify
+    compiler = _or_absent(NVRTC, lambda: identify(installation.nvrtc(package, version, afresh)))
     return Profile(
         version,
         compiler,
@@ -118,7 +119,7 @@ class CupyClient(Client):
         if tool == NVCC:  # never reused, since nvcc's variables may change between calls
             self.profiles[tool, ""] = self._for_nvcc(self.profile(NVRTC))
         elif (tool, "") not in self.profiles:
-            self._adopt(_for_nvrtc(afresh=False) if tool == NVRTC else self._for_another(tool))
+            self._adopt(_for_nvrtc(afresh=False) if tool == NVRTC else self._for_linker(tool))
         return self.profiles[tool, ""]
 
     def _adopt(self, profile: Profile) -> None:
@@ -128,8 +129,6 @@ class CupyClient(Client):
 
     @cached
     def _nvcc_command(self) -> list[str]:
-        from kcache.clients.cupy import installation
-
         nvrtc = self.profile(NVRTC)
         return list(filter(None, installation.nvcc_command(nvrtc.version, nvrtc.compiler)))
 
@@ -142,13 +141,10 @@ class CupyClient(Client):
         except NoCompilerError as error:
             compiler, root = toolchain.absent(path, str(error)), ""
         hints = Hints(generated_start=_START, variant_suffix=_HINTS.variant_suffix)
-        return nvrtc._replace(
-            compiler=compiler, options=("--ftz=true",), hints=hints, link=(), root=root
-        )
+        options = ("--ftz=true",)
+        return nvrtc._replace(compiler=compiler, options=options, hints=hints, link=(), root=root)
 
-    def _for_another(self, tool: str) -> Profile:
-        from kcache.clients.cupy import installation
-
+    def _for_linker(self, tool: str) -> Profile:
         if tool != LINKER:
             raise NoCompilerError(f"kcache does not know how CuPy would use {tool}")
         version, nvrtc, *_ = self.profile(NVRTC)
@@ -157,9 +153,8 @@ class CupyClient(Client):
         return Profile(version, linker, before=folders)
 
     def notice_upgrade(self) -> bool:
-        is_same = all(
-            library_identity.signature(path) == s for path, s in [*self._signatures.items()]
-        )
+        known = list(self._signatures.items())
+        is_same = all(library_identity.signature(path) == signature for path, signature in known)
         if self.keeps_compiler or is_same:
             return False
         self.profiles, self._signatures = {}, {}
@@ -192,11 +187,9 @@ def _verdict(profile: Profile) -> tuple[Health, str, str | None]:
     remedy = f"put {os.path.dirname(profile.compiler.path)} on LD_LIBRARY_PATH, or upgrade CuPy"
     if not (library := installation.nvrtc_that_cupy_loads()):
         return Health.FAULT, f"{version} can't load NVRTC", remedy
-    if (
-        _or_absent(NVRTC, lambda: tools.named(NVRTC).identify(library)).identity
-        != profile.compiler.identity
-    ):
+    loaded = _or_absent(NVRTC, lambda: tools.named(NVRTC).identify(library))
+    if loaded.identity != profile.compiler.identity:
         return Health.FAULT, f"{version} loads another NVRTC: {library}", remedy
     if not version.startswith(_SUPPORTED):
-        return Health.NOTE, f"{version} is not among 13.6 to 14.3", _UNKNOWN
+        return Health.NOTE, f"{version} is not among 13.6 to 14.3", _FALLBACK_NOTE
     return Health.OK, version, None

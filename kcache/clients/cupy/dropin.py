@@ -41,8 +41,8 @@ class DropIn:
         self._resolver = components.resolver
         self._client = components.clients[CupyClient.name]
         self._fallback = Fallback(components, "CuPy")
-        followed = tools.named(NVRTC).followed_variables
-        self._variables_at_start: str | None = variables.values_of(followed, [os.environ])
+        self._followed = tools.named(NVRTC).followed_variables
+        self._variables_at_start: str | None = variables.values_of(self._followed, [os.environ])
 
     def bypass_for(
         self, backend: str, jitify: bool, options: Sequence[str], lto: bool
@@ -70,43 +70,43 @@ class DropIn:
         self, call: NvrtcCall | NvccCall, caller: CallingModule, only_if_known: bool
     ) -> CupyResult | None:
         name, remarks = _name(call.source, caller), None
+        profile = self._client.profile(NVCC if isinstance(call, NvccCall) else NVRTC)
         if isinstance(call, NvccCall):
-            job = calls.nvcc_job(call, profile := self._client.profile(NVCC), name)
+            job = calls.nvcc_job(call, profile, name)
         else:
-            job = calls.nvrtc_job(call, profile := self._client.profile(NVRTC), name)
+            job = calls.nvrtc_job(call, profile, name)
             self._check_variables(profile)
             # The job omits overridden and dropped options, but NVRTC may warn about them.
-            is_verbatim = nvrtc_options.is_verbatim(call.options)
-            if (remarks := "" if is_verbatim else _remarks_on(call.options)) is None:
+            remarks = "" if nvrtc_options.is_verbatim(call.options) else _remarks_on(call.options)
+            if remarks is None:
                 raise Uncacheable(Cause.REJECTED_OPTION, "NVRTC refuses its options")
         job = job.with_versions(*caller.versions, *(profile.versions if job.is_generated else ()))
         if only_if_known and not self._is_known(job):
             return None
         if isinstance(call, NvccCall):
             entry = self._resolver.get(job, check=partial(_check_nvcc_entry, job=job)).entry
-            said = relocated(entry.log, entry.built.context, job.context)
+            log = relocated(entry.log, entry.built.context, job.context)
         else:
             entry = self._resolver.get(job, check=partial(nvrtc_calls.check_entry, job=job)).entry
             # If CuPy named the source by a temporary path, the job has only its base name.
             named = job.context.name.startswith(NO_FOLDER) and call.name != UNNAMED
             here = job.context._replace(file=call.name) if named else job.context
-            said = nvrtc_calls.log(entry.log, entry.built.context, here, remarks or "")
+            log = nvrtc_calls.log(entry.log, entry.built.context, here, remarks or "")
         for fd, written in ((1, entry.stdout), (2, entry.stderr)):
             if written:
                 with suppress(OSError):
                     os.write(fd, text.encode(written))
-        said = text.encode(said).decode(errors="replace")
+        log = text.encode(log).decode(errors="replace")
         if entry.failed:
-            raise entry.compile_error(job.name, said)
-        return CupyResult(entry.binary, entry.lowered_names, said, job)
+            raise entry.compile_error(job.name, log)
+        return CupyResult(entry.binary, entry.lowered_names, log, job)
 
     def _check_variables(self, profile: Profile) -> None:
         """Raise Uncacheable once a variable has changed, since NVRTC may have read either value."""
-        followed = tools.named(NVRTC).followed_variables
         seen = {self._variables_at_start, profile.compiler.variables}
-        if len(seen | {variables.values_of(followed, [os.environ])}) > 1:
+        if len(seen | {variables.values_of(self._followed, [os.environ])}) > 1:
             self._variables_at_start = None
-            problem = f"{' or '.join(followed)} has changed since CuPy was imported"
+            problem = f"{' or '.join(self._followed)} has changed since CuPy was imported"
             raise Uncacheable(Cause.VARIABLE, problem)
 
     def _is_known(self, job: Job) -> bool:
@@ -137,9 +137,8 @@ class DropIn:
 
     def may_do_without_nvrtc(self) -> bool:
         """Return whether a store or a remote might supply kernels on a machine with no NVRTC."""
-        return (
-            bool(self._components.service.options.remote) or not self._components.stores.are_empty()
-        )
+        has_remote = bool(self._components.service.options.remote)
+        return has_remote or not self._components.stores.are_empty()
 
     def bypassed(self, bypass: Bypass) -> None:
         self._fallback.count(bypass)

@@ -19,25 +19,22 @@ from kcache.util.errors import INSTALL_HINT, CompilerReplacedError, NoCompilerEr
 _WHEEL_LIBRARIES = "nvidia/cu*/lib/libnvrtc.so.[0-9][0-9]"
 _WHEEL_HEADER = "nvidia/cu*/include/cuda_runtime.h"
 _DELETED = " (deleted)"  # how /proc marks a loaded file that was removed or replaced
+_SET_PATH = "import sys; sys.path[:] = sys.argv[1:]"
 _ASK_PATHFINDER = (
-    "import sys; sys.path[:] = sys.argv[1:]; from cuda import pathfinder; "
+    f"{_SET_PATH}; from cuda import pathfinder; "
     "print(pathfinder.load_nvidia_dynamic_lib('nvrtc').abs_path)"
 )
 _PRINT_LOADED = (
     "print(next(l[l.index('/'):-1] for l in open('/proc/self/maps') if '/libnvrtc.so' in l))"
 )
 _ASK_LOADER = f"import ctypes, sys; ctypes.CDLL(sys.argv[1]); {_PRINT_LOADED}"
-_ASK_CUPY = (
-    "import sys; sys.path[:] = sys.argv[1:]; from cupy.cuda import nvrtc; nvrtc.getVersion(); "
-    + _PRINT_LOADED
-)
+_ASK_CUPY = f"{_SET_PATH}; from cupy.cuda import nvrtc; nvrtc.getVersion(); {_PRINT_LOADED}"
 
 
 def nvrtc(package: str, version: str, afresh: bool) -> str:
     """Return the path of CuPy's NVRTC. With `afresh`, ignore any that this process has loaded."""
-    library = (not afresh and _loaded_library(package, version)) or _library_to_load(
-        package, version
-    )
+    loaded = "" if afresh else _loaded_library(package, version)
+    library = loaded or _library_to_load(package, version)
     if not library:
         raise NoCompilerError(f"NVRTC is not installed; {INSTALL_HINT}")
     if library.endswith(_DELETED):
@@ -135,10 +132,8 @@ def folders(package: str, version: str, compiler: str) -> Folders:
     has_own_runtime = cuda in ((12, 0), (12, 1)) and release < (14, 1)
     after = [bundled, f"{bundled}/cupy/_cuda/cuda-12"] if has_own_runtime else [bundled]
     if release < (14,):
-        after += [
-            *(f"{root}/include" for root in cuda_path_of_cupy_13()),
-            *_headers_that_cupy_13_adds(package, cuda),
-        ]
+        after += [f"{root}/include" for root in cuda_path_of_cupy_13()]
+        after += _headers_that_cupy_13_adds(package, cuda)
         if with_runtime_headers(after):
             return Folders(cccl, tuple(after))
     if has_own_runtime:
@@ -203,9 +198,8 @@ def _roots_for_nvcc(version: str, nvrtc: Compiler) -> Iterator[str]:
     if not version.startswith("13."):
         for name in ("cu13", "cuda_nvcc"):
             yield from packages.files(f"nvidia/{name}")
-        variables = os.environ.get
-        yield from filter(None, [variables("CONDA_PREFIX")])
-        yield from filter(None, [variables("CUDA_PATH") or variables("CUDA_HOME")])
+        cuda_path = os.environ.get("CUDA_PATH") or os.environ.get("CUDA_HOME")
+        yield from filter(None, [os.environ.get("CONDA_PREFIX"), cuda_path])
         for major in (13, 12):
             if runtime := libraries.find_installed(f"libcudart.so.{major}"):
                 yield libraries.cuda_root(runtime)
@@ -226,9 +220,8 @@ def device_runtime_folders(version: str, nvrtc: Compiler) -> tuple[str, ...]:
     Wheels are searched too, since CUDA 12's have the file in a place where CuPy does not look.
     """
     roots, machine = _cuda_path(version, nvrtc), os.uname().machine.replace("aarch64", "sbsa")
-    folders = [
-        f"{r}/{lib}" for r in roots for lib in ("lib64", "lib", f"targets/{machine}-linux/lib")
-    ]
+    subfolders = ("lib64", "lib", f"targets/{machine}-linux/lib")
+    folders = [f"{root}/{subfolder}" for root in roots for subfolder in subfolders]
     wheels = [*packages.files("nvidia/cu*/lib")]
     # With no NVRTC to go by, the root may be the wrong one, so the wheels come first.
     folders = folders + wheels if nvrtc.path else wheels + folders

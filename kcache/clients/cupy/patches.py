@@ -32,7 +32,7 @@ class _Route(threading.local):
     ours = False  # the module goes through kcache, with CuPy's disk cache turned off
     is_unnamed = False  # stock CuPy would name the source by a hash, in a new, empty folder
     bypass: Bypass | None = None  # why the whole module is left to CuPy
-    only_looks = False  # look in the store or in CuPy's cache, with no compile and no miss
+    lookup_only = False  # look in the store or in CuPy's cache, with no compile and no miss
     probing = False  # CuPy compiles an empty source, to learn the compiler's version
     has_jitified = False  # Jitify has prepared the source of the next NVRTC program
     is_creating = False  # CuPy is creating an NVRTC program, which kcache can do without
@@ -88,10 +88,10 @@ def by_name(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[
 def answer(dropin: DropIn, source: str, call: NvrtcCall | NvccCall | Bypass) -> CupyResult | None:
     """Return kcache's result for a call, or report a bypass and return None to let CuPy compile."""
     call = route.bypass or call
-    result = call if isinstance(call, Bypass) else dropin.compile(call, route.only_looks)
+    result = call if isinstance(call, Bypass) else dropin.compile(call, route.lookup_only)
     if isinstance(result, CupyResult):
         return result
-    if route.only_looks:
+    if route.lookup_only:
         raise NotStored
     if not route.bypass:
         dropin.bypassed(result)
@@ -164,9 +164,9 @@ def _patch_modules(dropin: DropIn) -> None:
         with route.set(ours=True, is_unnamed=is_unnamed, bypass=None, compiled=None):
             return original(**given | changed)
 
-    def by_itself(original: Any, given: dict[str, Any], bypass: Bypass) -> Any:
+    def through_cupy(original: Any, given: dict[str, Any], bypass: Bypass) -> Any:
         probes = getattr(compiler, "_empty_file_preprocess_cache", {})
-        for key in [key for key, said in list(probes.items()) if not said]:
+        for key in [key for key, output in list(probes.items()) if not output]:
             # `preprocess` below skipped this probe, but CuPy's own cache keys need its result.
             probes.pop(key, None)
         with route.set(ours=False, is_unnamed=False, bypass=bypass):
@@ -178,17 +178,16 @@ def _patch_modules(dropin: DropIn) -> None:
         backend, options, lto = given["backend"], given["options"], given.get("to_ltoir", False)
         if bypass := dropin.bypass_for(backend, given["jitify"], options, lto):
             dropin.bypassed(bypass)
-            return by_itself(original, given, bypass)
-        is_linked = not lto and (
-            compiler._is_cudadevrt_needed(options) or given.get("enable_cooperative_groups")
-        )
+            return through_cupy(original, given, bypass)
+        is_cooperative = given.get("enable_cooperative_groups")
+        is_linked = not lto and (compiler._is_cudadevrt_needed(options) or is_cooperative)
         if (backend != "nvrtc" or is_linked) and dropin.may_use_own_cache():
             reason = BypassReason.DEVICE_LINKING if backend == "nvrtc" else BypassReason.NVCC
-            with route.set(only_looks=True):
+            with route.set(lookup_only=True):
                 with suppress(NotStored):
                     return through_kcache(original, given)
                 with suppress(NotStored):
-                    module = by_itself(original, given, Bypass(reason))
+                    module = through_cupy(original, given, Bypass(reason))
                     dropin.bypassed(Bypass(reason))
                     return module
         return through_kcache(original, given)
@@ -199,7 +198,7 @@ def _patch_modules(dropin: DropIn) -> None:
             with route.set(probing=True):
                 return "" if route.ours else original(*args, **kwargs)
         except Exception:
-            if route.only_looks:  # with no compiler, CuPy can't even look in its own cache
+            if route.lookup_only:  # with no compiler, CuPy can't even look in its own cache
                 raise NotStored from None
             raise
 
@@ -209,13 +208,11 @@ def _patch_nvcc(dropin: DropIn) -> None:
 
     @wrap(compiler, "compile_using_nvcc")
     def run_nvcc(original: Any, *args: Any, **kwargs: Any) -> Any:
-        given, result = by_name(original, args, kwargs), None
+        given = by_name(original, args, kwargs)
         source, options = given["source"], tuple(given["options"])
-        capability, is_separate = (
-            given["arch"] or compiler._get_arch(),
-            given["separate_compilation"],
-        )
-        call = NvccCall(source, options, str(capability), given["code_type"], bool(is_separate))
+        capability = str(given["arch"] or compiler._get_arch())
+        is_separate = bool(given["separate_compilation"])
+        call = NvccCall(source, options, capability, given["code_type"], is_separate)
         try:
             result = None if route.probing else answer(dropin, source, call)
         except SourceError as error:
@@ -324,9 +321,9 @@ def _patch_linker(dropin: DropIn) -> None:
 class _LinkState:
     """Replaces the driver's linker, for code that kcache has just returned to CuPy."""
 
-    def __init__(self, dropin: DropIn, by_the_driver: Any) -> None:
+    def __init__(self, dropin: DropIn, driver_link_state: Any) -> None:
         self._dropin = dropin
-        self._by_the_driver = by_the_driver
+        self._driver_link_state = driver_link_state
 
     def add_ptr_data(self, *arguments: Any) -> None:
         self._code = arguments
@@ -339,7 +336,7 @@ class _LinkState:
         if compiled and (linked := self._dropin.link(compiled)):
             return linked
         self._dropin.bypassed(Bypass(BypassReason.DEVICE_LINKING))
-        state = self._by_the_driver()
+        state = self._driver_link_state()
         state.add_ptr_data(*self._code)
         state.add_ptr_file(cupy_compiler()._get_cudadevrt_path())
         return state.complete()

@@ -25,7 +25,7 @@ class NativeClient(Client):
 
     def profile(self, tool: str, library: str = "", /) -> Profile:
         if (tool, library) not in self.profiles:
-            path = next(filter(os.path.isfile, _places(library)), "")
+            path = next(filter(os.path.isfile, _candidate_paths(library)), "")
             self.profiles[tool, library] = _profile(tool, library, path)
         return self.profiles[tool, library]
 
@@ -53,9 +53,8 @@ def _recorded_name(path: str) -> str:
 def _profile(tool: str, name: str, path: str) -> Profile:
     try:
         if not path:
-            raise NoCompilerError(
-                f"{name} is not installed; install it, or add its folder to LD_LIBRARY_PATH"
-            )
+            remedy = "install it, or add its folder to LD_LIBRARY_PATH"
+            raise NoCompilerError(f"{name} is not installed; {remedy}")
         compiler = tools.named(tool).identify(os.path.realpath(path))
     except NoCompilerError as error:
         return Profile("", Compiler.absent(tool, str(error)), library=name)
@@ -64,7 +63,7 @@ def _profile(tool: str, name: str, path: str) -> Profile:
     return Profile("", compiler, library=name, root=libraries.cuda_root(path))
 
 
-def _places(name: str) -> Iterator[str]:
+def _candidate_paths(name: str) -> Iterator[str]:
     """Yield the paths at which the library that a recording names may be installed.
 
     Only installed packages and the usual library folders count. A recording is untrusted data, so
@@ -80,11 +79,6 @@ def _places(name: str) -> Iterator[str]:
             yield path
         return
     yield libraries.find_installed(soname[0])
-    roots = (
-        os.environ.get("CUDA_PATH"),
-        os.environ.get("CUDA_HOME"),
-        sys.prefix,
-        "/usr/local/cuda",
-    )
+    roots = (os.getenv("CUDA_PATH"), os.getenv("CUDA_HOME"), sys.prefix, "/usr/local/cuda")
     yield from (f"{root}/{lib}/{soname[0]}" for root in roots if root for lib in ("lib64", "lib"))
     yield from packages.files(f"nvidia/*/lib/{soname[0]}")

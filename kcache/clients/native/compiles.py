@@ -86,10 +86,8 @@ class CompileCall:
         for expression, lowered in entry.lowered_names.items():
             yield AnswerTag.LOWERED_NAME, text.encode(f"{expression}\0{lowered}")
         for kind, data in {entry.emit: entry.binary, **entry.other_outputs}.items():
-            yield (
-                _GETTERS.get(kind, AnswerTag.CUBIN),
-                output(data + b"\0" if kind == "ptx" else data),
-            )
+            written = data + b"\0" if kind == "ptx" else data
+            yield _GETTERS.get(kind, AnswerTag.CUBIN), output(written)
 
 
 def _without_speed_hints(given: list[str], profile: Profile, cwd: str) -> Iterator[str]:
@@ -108,10 +106,9 @@ def _without_speed_hints(given: list[str], profile: Profile, cwd: str) -> Iterat
 def _remarks_on(service: ServiceClient, compiler: Compiler, given: tuple[str, ...]) -> str:
     """Return NVRTC's warnings about these options. Raise Uncacheable if it rejects them."""
     request = Request("", (*given, STOP), targets.DEFAULT, "ptx")
+    job = Job(request, IncludeContext(), "options", compiler)
     with suppress(UnknownTargetError):  # it would name this check's target, not the caller's
-        log = service.compile_only(
-            Job(request, IncludeContext(), "options", compiler), {}, Cancel()
-        ).log
+        log = service.compile_only(job, {}, Cancel()).log
         if (remarks := nvrtc_calls.remarks_in(log)) is not None:
             return remarks
     raise Uncacheable(Cause.REJECTED_OPTION, "NVRTC refuses its options")

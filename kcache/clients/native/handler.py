@@ -35,8 +35,9 @@ class Producers(dict[str, tuple[Job, str]]):
     """
 
     def remember(self, job: Job, entry: Entry) -> None:
-        for kind in ("", *entry.other_outputs) if not entry.failed else ():
-            self[content_digest(entry.output(kind))] = job, kind
+        if not entry.failed:
+            for kind in ("", *entry.other_outputs):
+                self[content_digest(entry.output(kind))] = job, kind
         with suppress(KeyError, RuntimeError):  # another thread may be evicting too
             while len(self) > _MOST_PRODUCERS:
                 del self[next(iter(self))]
@@ -51,7 +52,7 @@ class CallHandler:
         self._producers = producers
         self._known_profiles: dict[object, Profile] = {}
         self._link_files: dict[bytes, process.Files] = {}  # by handle, for the link's next input
-        self._tried_links: set[bytes] = set()  # the handles whose PTX a worker has compiled
+        self._compiled_links: set[bytes] = set()  # the handles whose PTX a worker has compiled
 
     def answer(self, call: list[Field], cancel: Cancel) -> list[Field]:
         """Return the answer's fields, or an empty list if the real library is to compile."""
@@ -62,7 +63,7 @@ class CallHandler:
         if CallTag.SECONDS_LOST in last:
             self._components.reporter.compiled_again(float(last[CallTag.SECONDS_LOST]))
         try:
-            result = fallback.attempt(partial(self._served, call, files, name, cancel))
+            result = fallback.attempt(partial(self._serve, call, files, name, cancel))
         except FrozenMissError as error:
             problem = str(error).partition("\n")[0]
         else:
@@ -95,7 +96,7 @@ class CallHandler:
             self._link_files.pop(handle, None)
         return files
 
-    def _served(
+    def _serve(
         self, call: list[Field], files: process.Files, name: str, cancel: Cancel
     ) -> list[Field] | Bypass:
         if bypass := _not_understood(call):
@@ -134,17 +135,16 @@ class CallHandler:
             earlier = last[CallTag.CHAIN].decode()
             verdict, was_tried = link.step(earlier, session, components, cancel)
             if not earlier:
-                self._tried_links.discard(handle)
+                self._compiled_links.discard(handle)
             if was_tried:
-                self._tried_links.add(handle)
+                self._compiled_links.add(handle)
             if verdict == chain.SILENT:
                 return [(AnswerTag.NEXT_CHAIN, link.chain(earlier).encode())]
             return [(AnswerTag.SEND_ALL, b"")] if verdict == chain.NOT_OPEN else []
-        was_tried = handle in self._tried_links
-        self._tried_links.discard(handle)
-        answer = components.resolver.get(
-            link.job(self._producers), cancel, link.check_entry, session
-        )
+        was_tried = handle in self._compiled_links
+        self._compiled_links.discard(handle)
+        job = link.job(self._producers)
+        answer = components.resolver.get(job, cancel, link.check_entry, session)
         was_compiled = was_tried or CallTag.IS_LIVE in last
         if was_compiled and not answer.miss:
             components.reporter.compiled_again(answer.entry.built.seconds)

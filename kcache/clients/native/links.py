@@ -58,7 +58,7 @@ class LinkCall:
         if len(self._parsed.targets) != 1 or not self._parsed.targets[0].startswith("sm_"):
             raise Uncacheable(Cause.OPTION, "its options name no single GPU")
         self._added = list(_added(fields))
-        self._profile, self._site = profile, context
+        self._profile, self._context = profile, context
         self._files: dict[str, bytes] = {}  # the contents of inputs that the job names by path
 
     def job(self, producers: Producers) -> Job:
@@ -73,7 +73,7 @@ class LinkCall:
         With `may_name_files`, the job refers to an unchanged input file by name, so that a
         recording need not hold the file's bytes.
         """
-        cwd, listed, binaries, spelled = self._site.cwd, [], {}, []
+        cwd, listed, binaries, spelled = self._context.cwd, [], {}, []
         for number, (kind, name, data, is_file) in enumerate(added):
             path = text.absolute(name or "", cwd)
             if is_file and may_name_files and self._can_name(path, data):
@@ -83,7 +83,7 @@ class LinkCall:
             else:
                 listed.append(inputs.Input(kind, name))
                 binaries[str(number)] = data.rstrip(b"\0") if kind == "ptx" else data
-        context = self._site._replace(search=_folders(self._files)).with_spellings(spelled, cwd)
+        context = self._context._replace(search=_folders(self._files)).with_spellings(spelled, cwd)
         made = ((name, producers.get(content_digest(data))) for name, data in binaries.items())
         parts = tuple(Part(name, *producer) for name, producer in made if producer)
         kernel = parts[0].job.name.partition("@")[0] if parts else "link"

@@ -42,7 +42,8 @@ def files_at(pid: int, library_address: int, caller_address: int) -> Files:
             span, *_, path = line[:-1].split(maxsplit=5)
             start, end = (int(number, 16) for number in span.split("-"))
             found |= {address: path for address in found if start <= address < end}
-            builtins += [path] if "/libnvrtc-builtins." in path else []
+            if "/libnvrtc-builtins." in path:
+                builtins.append(path)
     return Files(found[library_address], found[caller_address], tuple(builtins))
 
 

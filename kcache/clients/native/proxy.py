@@ -46,11 +46,10 @@ class Proxy:
     """The server's `Handler`: passes each call to the `CallHandler` of the calling process."""
 
     def __init__(self) -> None:
-        self._served: dict[int, _CallerState] = {}  # by process id
+        self._callers: dict[int, _CallerState] = {}  # by process id
         self._lock = threading.Lock()
-        self._producers = (
-            Producers()
-        )  # shared, since one process may link what another has compiled
+        # Shared by all callers, since one process may link what another has compiled.
+        self._producers = Producers()
         self._open_calls: dict[Peer, Cancel] = {}
         self._checking = threading.Lock()
         self._warnings = logs.Warnings()
@@ -60,8 +59,8 @@ class Proxy:
         self, message_type: MessageType, head: Head, payload: bytes, peer: Peer
     ) -> tuple[Head, bytes]:
         if message_type is MessageType.LEAVE:  # the process waits for this, and then ends
-            if served := self._served.pop(peer.pid, None):
-                served.components.close()
+            if state := self._callers.pop(peer.pid, None):
+                state.components.close()
             return {}, b""
         cancel = self._open_calls[peer] = Cancel()
         try:
@@ -78,26 +77,26 @@ class Proxy:
         current.set(CallerContext(cwd, environments=environments))
         answer, level = list[Field](), "warning"
         try:
-            served = self._process(pid, dict(call)[CallTag.PROCESS])
+            state = self._process(pid, dict(call)[CallTag.PROCESS])
         except (UsageError, OSError) as error:
             self._warnings.once(f"{error}; the program will compile by itself")
             run_state.set_flag(run_state.LOST_A_CALL)
         else:
-            answer, level = served.handler.answer(call, cancel), served.components.settings.log
+            answer, level = state.handler.answer(call, cancel), state.components.settings.log
         least = logging.getLevelNamesMapping()[level.upper()]
-        said = "".join(logs.line(record) for record in records if record.levelno >= least)
-        return fields.as_answer([*answer, (AnswerTag.WARNINGS, text.encode(said))])
+        warnings = "".join(logs.line(record) for record in records if record.levelno >= least)
+        return fields.as_answer([*answer, (AnswerTag.WARNINGS, text.encode(warnings))])
 
     def _process(self, pid: int, instance: bytes) -> _CallerState:
         """Return the state for a calling process, and create it at the process's first call."""
         with self._lock:
-            if not (served := self._served.get(pid)) or served.instance != instance:
+            if not (state := self._callers.get(pid)) or state.instance != instance:
                 if context := current.get():
                     current.set(context._replace(command=_command_of(pid)))
                 components = Components(settings.load(), on_behalf_of=pid)
                 handler = CallHandler(pid, components, self._producers)
-                served = self._served[pid] = _CallerState(instance, components, handler)
-            return served
+                state = self._callers[pid] = _CallerState(instance, components, handler)
+            return state
 
     def clean_up(self, idle_seconds: float) -> None:
         """Send heartbeats, cancel calls that nobody waits for, and forget killed processes."""
@@ -107,9 +106,9 @@ class Proxy:
                     peer.check()
                 except Cancelled:
                     cancel.set()
-        for pid in [pid for pid in list(self._served) if not processes.is_running(pid)]:
-            if served := self._served.pop(pid, None):
-                served.components.stores.usage_log.abandon()
+        for pid in [pid for pid in list(self._callers) if not processes.is_running(pid)]:
+            if state := self._callers.pop(pid, None):
+                state.components.stores.usage_log.abandon()
 
     def is_busy(self) -> bool:
         """Return True while recording, so that the `Producers` survive for a later link."""
