@@ -37,4 +37,5 @@ def named(name: str) -> Tool:
 
 
 def of(job: Job) -> Tool:
+    """Return the tool that runs the job."""
     return named(job.compiler.tool)

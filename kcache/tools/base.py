@@ -10,8 +10,9 @@ from kcache.model.request import Compiler, Hints, IncludeContext, Job, Request
 from kcache.tools.includes.replay import Read, Replay
 from kcache.tools.pch_folder import PchFolder
 
-# For a tool's `environment`. The compiler libraries free and take back the same memory for every
-# kernel, and would otherwise take a page fault for each page of it.
+# For a tool's `environment`: stops malloc from returning memory to the system. The compiler
+# libraries free and reallocate the same memory for every kernel, and would otherwise take a page
+# fault for each page of it.
 KEEP_MEMORY_MAPPED = {
     "MALLOC_TRIM_THRESHOLD_": str(512 << 20),
     "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
@@ -21,10 +22,10 @@ KEEP_MEMORY_MAPPED = {
 
 
 class Call(NamedTuple):
-    """A compile as a client puts it, before it is in canonical form."""
+    """A compile as a client asks for it, before it is put in canonical form."""
 
     compiler: Compiler
-    name: str  # for people; no input
+    name: str  # for display only; not part of the key
     source: str
     options: Sequence[str]  # without folders and targets
     arch: str
@@ -37,7 +38,7 @@ class Call(NamedTuple):
 
 
 class Parsed(NamedTuple):
-    """A list of options, taken apart."""
+    """A list of options, with the include folders and the targets split off."""
 
     options: tuple[str, ...]  # in canonical form
     folders: tuple[str, ...]  # to search, as written
@@ -45,58 +46,58 @@ class Parsed(NamedTuple):
 
 
 class Cost(NamedTuple):
-    """A guess at the work in a job, good enough to put compiles in order."""
+    """An estimate of the work in a job, good enough to schedule compiles."""
 
     seconds: float
     group: str = ""  # equal for jobs that can share precompiled work; empty if it can share none
-    shared_seconds: float = 0  # the part of its time that they share
-    has_siblings: bool = False  # more of its group are likely to follow
+    shared_seconds: float = 0  # the part of `seconds` that the group can share
+    has_siblings: bool = False  # more jobs of the same group are likely to follow
 
     @property
     def is_worth_keeping(self) -> bool:
-        """Whether a header pays even if it is used only once, after an edit or in another run."""
+        """Whether a PCH pays off even if reused only once, after an edit or in another run."""
         return bool(self.group) and self.seconds >= 1
 
 
 class Precompile(IntEnum):
-    """What a compile does about a precompiled header for its group."""
+    """Whether a compile uses, or builds, the precompiled header (PCH) of its group."""
 
     NEVER = 0
-    IF_CACHED = 1  # use one if there is one
-    INLINE = 2  # or else make one in passing, unless another compile is at it
-    SHARED = 3  # or else make one first, or wait for whoever is making it
+    IF_CACHED = 1  # use the PCH if it exists
+    INLINE = 2  # use it, or build it along with the kernel unless another compile is doing so
+    SHARED = 3  # use it, or build it first, or wait for the compile that is building it
 
 
 class RunOptions(NamedTuple):
-    """How a job is to be run. None of it changes what the compiler would say."""
+    """How to run a job. None of these options changes the compiler's result."""
 
     timeout: float
     precompile: Precompile = Precompile.NEVER
-    pch_folder: PchFolder | None = None  # where headers outlive the service
+    pch_folder: PchFolder | None = None  # where PCH files outlive the service
     substitutes: Mapping[str, str] | None = None  # files to read in place of the user's headers
-    session: str = ""  # names work that a worker may keep open for the next job with this name
+    session: str = ""  # names work, such as a link, that a worker may keep open for its next job
 
 
 class ToolOutput(NamedTuple):
-    """What one run of a tool gave."""
+    """The result of running a tool on one job."""
 
-    outputs: Mapping[str, bytes]  # by kind, with the job's `emit` among them; none for a refusal
-    includes: Includes | None  # the files that it looked at; None if that could not be followed
+    outputs: Mapping[str, bytes]  # by kind, including the job's `emit`; empty for a compile error
+    includes: Includes | None  # the files that the tool looked for; None if they couldn't be traced
     copies: Mapping[int, Copy] = {}  # of the user's headers among them
     lowered_names: Mapping[str, str] = {}
     log: str = ""
-    report: str = ""  # on each kernel's resources; for a refusal, any advice
+    report: str = ""  # ptxas's report on each kernel's resources; for a compile error, any advice
     precompiled: bool = False
     stdout: str = ""
     stderr: str = ""
     unset_variables: tuple[str, ...] = ()  # see `variables.py`
-    earlier_seconds: float = 0  # of CPU, that earlier jobs of its session spent on it
+    earlier_seconds: float = 0  # CPU time that earlier jobs of the session spent on this result
 
 
 class Features(NamedTuple):
     """What one build of a tool can do."""
 
-    capabilities: list[int]  # of the GPUs that it compiles for, such as 90; empty if it can't say
+    capabilities: list[int]  # compute capabilities that it targets, such as 90; empty if unknown
     tracks_includes: bool
     has_pch: bool
 
@@ -107,14 +108,18 @@ class Runner(Protocol):
     features: Features
 
     def run(self, job: Job, run_options: RunOptions) -> ToolOutput:
-        """A refusal is a product too, if it would come again. Any other no is an InternalError."""
+        """Compile the job.
+
+        Return a repeatable compile error as a `ToolOutput` with no outputs. Raise InternalError for
+        other failures.
+        """
 
 
 class Tool(ABC):
-    """A compiler. Every method but `start` runs in users' programs too, so it loads no compiler."""
+    """A compiler. Only `start` may load it, since the other methods also run in users' programs."""
 
-    environment: Mapping[str, str] = {}  # variables for the host process that loads it
-    followed_variables: Sequence[str] = ()  # those whose values are inputs; see variables.py
+    environment: Mapping[str, str] = {}  # variables for the host process that loads the compiler
+    followed_variables: Sequence[str] = ()  # variables that are part of the key; see variables.py
 
     @abstractmethod
     def identify(self, path: str) -> Compiler:
@@ -122,7 +127,7 @@ class Tool(ABC):
 
     @abstractmethod
     def parse(self, options: Iterable[str], /) -> Parsed:
-        """Put options in canonical form. Raises UsageError for one whose result can't be cached."""
+        """Put options in canonical form. Raise UsageError for one whose result can't be cached."""
 
     @abstractmethod
     def is_recordable(self, option: str) -> bool:
@@ -147,7 +152,10 @@ class Tool(ABC):
     def replay(
         self, compiler: Compiler, context: IncludeContext, read: Read, read_once: Read
     ) -> Replay:
-        """Return its rules for finding headers. `read_once` reads the compiler's own headers."""
+        """Return a `Replay` that finds headers by this tool's rules.
+
+        `read_once` reads the compiler's own headers, and `read` reads all others.
+        """
         return Replay(context, read, on_trust=bool(compiler.missing))
 
     def legacy_fault(self, entry: Entry, job: Job) -> str:
@@ -155,5 +163,5 @@ class Tool(ABC):
         return ""
 
     def companions(self, entry: Entry) -> Sequence[Entry]:
-        """Return the entries that follow from this one with no compile, and are stored with it."""
+        """Return the entries that are derived from this one with no compile, and stored with it."""
         return ()

@@ -1,4 +1,4 @@
-"""What a compiled binary holds: its kernels, its variables and its code."""
+"""Read the kernels, variables, resource usage and code of a cubin or of PTX."""
 
 import re
 import struct
@@ -9,8 +9,9 @@ from kcache.util import text
 
 _OBJECT, _CUDA_OBJECT, _FUNCTION = 1, 13, 2
 _IS_KERNEL = 0x10
-# How NVRTC starts the names of what is static or in an anonymous namespace. The rest of such a
-# name holds that of the source's file, and at times a checksum and the compiler's process id.
+# The prefixes that NVRTC gives to symbols that are static or in an anonymous namespace. The rest of
+# such a symbol holds the source's file name, and sometimes a checksum and the compiler's process
+# id.
 _PRIVATE = rb"_GLOBAL__N_|_INTERNAL_|__nv_static_"
 _PRIVATE_NAME = re.compile(rb"(?<!\w)\w*?(?:%s)\w*" % _PRIVATE)
 _VARYING = re.compile(rb"_[0-9a-f]{8}_|\d+")
@@ -36,7 +37,10 @@ def kernels(binary: bytes) -> list[str]:
 
 
 def resources(kernel: str, report: str, binary: bytes) -> Resources:
-    """`report` is what `ptxas --verbose` said, if it was asked. For PTX, nothing is decided yet."""
+    """Return a kernel's resource usage, from `report` or else from the cubin.
+
+    `report` is the output of `ptxas --verbose`, and may be empty. PTX has no numbers yet.
+    """
     match = re.search(rf"properties for {re.escape(kernel)}\n(.*\n.*)", report)
     if not match:
         return _resources_in(binary, kernel) if binary.startswith(elf.MAGIC) else Resources(kernel)
@@ -46,10 +50,14 @@ def resources(kernel: str, report: str, binary: bytes) -> Resources:
 
 
 def _resources_in(binary: bytes, kernel: str) -> Resources:
-    """Read them from the cubin. That does not count spills, but they need a stack."""
+    """Read a kernel's resource usage from the cubin.
+
+    A cubin does not count spills, but a kernel with no stack can have none.
+    """
     cubin = elf.Elf(binary)
     names = [symbol.name for symbol in cubin.symbols(".symtab")]
-    # Each of these attributes is its tag, its size, a symbol's number and a value.
+    # An attribute is a tag, a size, a symbol's index and a value. The tag 0x2f is for registers,
+    # and 0x11 for the stack.
     found = re.findall(rb"(?s)\x04([\x11\x2f])\x08\x00(.{8})", cubin.content(".nv.info"))
     rows = ((tag, *struct.unpack("<II", data)) for tag, data in found)
     values = {tag: value for tag, symbol, value in rows if names[symbol : symbol + 1] == [kernel]}
@@ -69,18 +77,21 @@ def variables(binary: bytes) -> list[str]:
 
 
 def holds_source_name(binary: bytes, emit: str) -> bool:
-    """Whether the name of the source's file is in a symbol. LTO IR can't be read, so it may be."""
+    """Return whether a symbol may hold the source's file name.
+
+    LTO IR can't be read, so the answer for it is always yes.
+    """
     return emit == "ltoir" or bool(re.search(_PRIVATE, binary))
 
 
 def holds_text(binary: bytes, string: str) -> bool:
-    """PTX spells a string as a list of numbers."""
+    """Return whether the binary holds a string, as bytes or as PTX's list of numbers."""
     data = text.encode(string)
     return data in binary or ", ".join(map(str, data)).encode() in binary
 
 
 def code(binary: bytes) -> dict[str, bytes]:
-    """The parts that run: a cubin's instructions and data, or all of anything else."""
+    """Return a cubin's instruction and data sections by name, or any other binary whole."""
     if not binary.startswith(elf.MAGIC):
         return {"": binary}
     cubin = elf.Elf(binary)
@@ -89,7 +100,7 @@ def code(binary: bytes) -> dict[str, bytes]:
 
 
 def same_code(one: bytes, other: bytes) -> bool:
-    """Whether two compiles agree, but for the names that NVRTC makes up anew in each process."""
+    """Return whether two binaries have the same code, ignoring NVRTC's per-process symbol names."""
 
     def steady(data: bytes) -> bytes:
         return _PRIVATE_NAME.sub(lambda name: _VARYING.sub(b"", name[0]), data)

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 MAGIC = b"\x7fELF"
-CUDA_VERSION = rb"compilation tools, release [\d.]+, V([\d.]+)"  # as each compiler states its own
+CUDA_VERSION = rb"compilation tools, release [\d.]+, V([\d.]+)"  # in each compiler's .rodata
 
 _SECTION = struct.Struct("<IIQQQQIIQQ")
 _SYMBOL = struct.Struct("<IBBHQQ")
@@ -17,7 +17,7 @@ _NO_BITS = 8
 
 
 class Section(NamedTuple):
-    """Where a section lies in the file. `link` is the number of its table of names."""
+    """Where a section lies in the file. `link` is the index of its string table."""
 
     type: int
     offset: int
@@ -55,7 +55,7 @@ class Elf:
         return self._data[section.offset : section.offset + section.size]
 
     def search(self, name: str, pattern: bytes) -> str:
-        """The first group of the first match in a section, which is not copied for it."""
+        """Return the first group of the first match in a section, without copying the section."""
         _, offset, size, _ = self.sections[name]
         match = re.compile(pattern).search(self._data, offset, offset + size)
         return match[1].decode() if match else ""
@@ -67,11 +67,11 @@ class Elf:
         ]
 
     def imports(self) -> Iterator[tuple[str, int]]:
-        """Each imported name, with the address at which the loader stores a pointer to it."""
+        """Yield each imported name, with the address at which the loader stores its pointer."""
         symbols = self.symbols(".dynsym")
         for name in self.sections.keys() & {".rela.plt", ".rela.dyn"}:
             section = self.sections[name]
-            # Those with a symbol come last, after 200,000 without one. So this goes backwards.
+            # Go backwards: the relocations with a symbol come last, after 200,000 without one.
             for start in reversed(range(0, section.size, _RELOCATION.size)):
                 address, _, symbol, _ = _RELOCATION.unpack_from(self._data, section.offset + start)
                 if symbol:

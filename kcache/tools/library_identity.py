@@ -1,4 +1,4 @@
-"""Which build of NVRTC or nvJitLink a file is, told without loading it."""
+"""Identify the build of an NVRTC or nvJitLink library without loading it."""
 
 import hashlib
 import os
@@ -8,11 +8,11 @@ import struct
 from kcache.tools import elf
 from kcache.util.errors import NoCompilerError
 
-_known: dict[tuple[int, ...], str] = {}  # by stamp, since finding the version takes milliseconds
+_known: dict[tuple[int, ...], str] = {}  # by file signature, since reading takes milliseconds
 
 
 def signature(library: str) -> tuple[int, ...]:
-    """Changes when the file is replaced. Empty if it is gone."""
+    """Return a value that changes when the file is replaced, or () if the file is gone."""
     try:
         status = os.stat(library)
     except OSError:
@@ -21,13 +21,14 @@ def signature(library: str) -> tuple[int, ...]:
 
 
 def of(library: str, title: str) -> str:
+    """Return a library's identity, such as "NVRTC 12.9.86 (build 1f0c...)"."""
     if (now := signature(library)) not in _known:
         _known[now] = _read(library)
     return f"{title} {_known[now]}"
 
 
 def release(name: str) -> tuple[int, ...]:
-    """(12, 9) for "NVRTC 12.9.86", with or without its build, and for "12.9.1"."""
+    """Return (major, minor): (12, 9) for "12.9.1", or "NVRTC 12.9.86" with or without a build."""
     return tuple(map(int, re.findall(r"\d+", name.partition(" (")[0])[:2]))
 
 

@@ -1,4 +1,4 @@
-"""A compiler library in a worker, with an eye on the variables it reads and the text it prints."""
+"""Load a compiler library, and observe the variables that it reads and the text that it prints."""
 
 import ctypes
 import os
@@ -15,10 +15,13 @@ _libc = ctypes.CDLL(None)
 
 
 class ObservedLibrary:
-    """Loads NVRTC or nvJitLink into a tool host, which has native/getenv_tracer preloaded."""
+    """NVRTC or nvJitLink, loaded into a host process that has native/getenv_tracer preloaded."""
 
     def __init__(self, compiler: Compiler, scratch: str) -> None:
-        """Empties this process's environment first, since that is some other program's."""
+        """Replace this process's environment, which came from another program, then load.
+
+        Raise CompilerReplacedError unless the file is the expected build both before and after.
+        """
         self._log = f"/proc/self/fd/{filesystem.memory_file('variables')}"
         its_tool = tools.named(compiler.tool)
         own = {**its_tool.environment, "TMPDIR": scratch, variables.LOG: self._log}
@@ -35,7 +38,10 @@ class ObservedLibrary:
         self._addresses = _addresses_of(os.path.realpath(compiler.path))
 
     def unset_variables(self) -> tuple[str, ...]:
-        """Return all that it has looked for in vain, since it may remember any of them."""
+        """Return the variables that the library has read and found unset since it was loaded.
+
+        Those from earlier jobs count too, since the library may remember what it found.
+        """
         return variables.logged(self._log, self._addresses)
 
 
@@ -48,7 +54,7 @@ def _addresses_of(path: str) -> range:
 
 @contextmanager
 def captured(fd: int) -> Iterator[Callable[[], str]]:
-    """Divert stdout or stderr. Yields a function that returns what has been written so far."""
+    """Capture stdout or stderr. Yield a function that returns what has been written so far."""
 
     def written() -> str:
         _libc.fflush(None)

@@ -1,7 +1,7 @@
-"""The folder in which a user's precompiled headers outlive a run.
+"""The folder that keeps a user's precompiled headers (PCH) from one run to the next.
 
-A header is an image of the compiler's memory, so whoever can write one can run code as its user.
-That is why the folder is no part of any store.
+A PCH is an image of the compiler's memory, so whoever can write one can run code as the user who
+loads it. That is why the folder is not part of any store.
 """
 
 import fcntl
@@ -20,31 +20,31 @@ _NAME = re.compile(r"[0-9a-f]{32}\.(pch|new|probe|passed|failed)")
 
 
 class PchUsage(NamedTuple):
-    """Of the folder, or of what a prune took from it."""
+    """The number of PCH files, and the total bytes, in the folder or removed by a trim."""
 
     headers: int = 0
     size: int = 0
 
 
 class PchFolder(NamedTuple):
-    """A folder of headers, and how much it may hold."""
+    """A folder of PCH files, and its size limit in bytes."""
 
     folder: str
     limit: int
 
     @classmethod
     def of_user(cls, settings: Settings) -> "PchFolder":
-        """Return the user's own. Its `folder` is empty for a user with no home folder."""
+        """Return the user's PCH folder. Its `folder` is empty for a user with no home folder."""
         store = cache_folder()
         return cls(store and f"{store}-headers", settings.header_cache_size)
 
     @property
     def fits_a_large_pch(self) -> bool:
-        """If not, making one only for later runs is wasted."""
+        """Whether a large PCH fits the limit. If not, building one just for later runs is waste."""
         return self.limit >= _SLOW_HEADER_BYTES
 
     def prepare(self) -> bool:
-        """Whether it can be used: it is there now, and nobody else can have written to it."""
+        """Create the folder if needed. Return whether it is enabled and private to this user."""
         if not (self.folder and self.limit):
             return False
         with suppress(OSError):
@@ -55,7 +55,10 @@ class PchFolder(NamedTuple):
         return filesystem.is_private(self.folder)
 
     def open(self, name: str) -> int | None:
-        """The file itself is checked too, since the folder could be swapped at any moment."""
+        """Return a descriptor for reading a file, or None if it is missing or not private.
+
+        The open file is checked as well as the folder, which could be swapped at any moment.
+        """
         if not (self.limit and filesystem.is_private(self.folder)):
             return None
         with suppress(OSError):
@@ -66,14 +69,14 @@ class PchFolder(NamedTuple):
         return None
 
     def signature(self, name: str) -> tuple[int, int] | None:
-        """Changes when the file is made again."""
+        """Return a value that changes when the file is rebuilt, or None if it is missing."""
         with suppress(OSError):
             return (status := os.lstat(f"{self.folder}/{name}")).st_ino, status.st_mtime_ns
         return None
 
     @contextmanager
     def new_file(self) -> Iterator[tuple[int, str]]:
-        """Its descriptor and its path. It is deleted unless it has been renamed."""
+        """Yield the descriptor and path of a new file, and then delete it unless it was renamed."""
         path = f"{self.folder}/{os.urandom(16).hex()}.new"
         fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
         try:
@@ -89,11 +92,14 @@ class PchFolder(NamedTuple):
         return _added_up(self._files())
 
     def trim(self, max_age: float | None = None, dry_run: bool = False) -> PchUsage:
-        """Remove debris, what was last used too long ago, and then whatever is over the limit."""
+        """Remove abandoned temporary files, PCH files unused for `max_age`, and any excess.
+
+        The least recently used PCH files go first. Return what was removed.
+        """
         room, gone = self.limit, []
         for path, status in sorted(self._files(), key=_first_to_keep):
             is_old = max_age is not None and status.st_atime < time.time() - max_age
-            is_old &= path.endswith(".pch")  # the others serve for as long as any header does
+            is_old &= path.endswith(".pch")  # self-test files never expire: every PCH needs them
             if path.endswith(".new"):
                 is_wanted = _is_being_written(path)
             elif is_wanted := not is_old and status.st_size <= room and self.limit > 0:
@@ -116,7 +122,7 @@ class PchFolder(NamedTuple):
 
 
 def note_use(fd: int) -> None:
-    """Many file systems do not keep the time of access by themselves."""
+    """Set the file's access time to now, since many file systems do not update it."""
     with suppress(OSError):
         os.utime(fd, ns=(time.time_ns(), os.fstat(fd).st_mtime_ns))
 

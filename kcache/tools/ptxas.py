@@ -1,4 +1,4 @@
-"""What NVRTC and nvcc have in common: the assembler's options, and its report on each kernel."""
+"""The options of ptxas and its report on each kernel, which are the same under every tool."""
 
 import re
 from collections.abc import Iterable
@@ -17,6 +17,6 @@ _ASKS_FOR_IT = r"--resource-usage|--ptxas-options=(.*[\s,])?(-v|--verbose)([\s,]
 
 
 def split_off_report(log: str, options: Iterable[str]) -> tuple[str, str]:
-    """The log as these options alone would give it, and what `VERBOSE` had it say."""
+    """Return the log as `options` alone would give it, and the report that `VERBOSE` added."""
     is_wanted = any(re.fullmatch(_ASKS_FOR_IT, option) for option in options)
     return log if is_wanted else re.sub(_REPORT, "", log), "".join(re.findall(_REPORT, log))

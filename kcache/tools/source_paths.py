@@ -15,7 +15,7 @@ _INCLUDES_ITSELF = re.compile(r"include\w*[\s(]*__FILE__")
 
 
 def without_line_path(source: str) -> tuple[str, str]:
-    """The source less the path in its leading `#line`, and that path."""
+    """Return the source without the path in its leading `#line`, and that path."""
     if not (match := _LEADING_LINE.match(source)) or _includes_itself(source):
         return source, ""
     number, rest = int(match[1]), source[match.end() :]
@@ -23,7 +23,7 @@ def without_line_path(source: str) -> tuple[str, str]:
 
 
 def line_directive(context: IncludeContext) -> str:
-    """Return what to put before a source, to give it back the path that was taken out."""
+    """Return the `#line` that restores the path that `without_line_path` took out, if needed."""
     return f'#line 1 "{context.line}"\n' if context.is_renamed else ""
 
 
@@ -32,7 +32,10 @@ def _includes_itself(source: str) -> bool:
 
 
 def relocated(log: str, built: IncludeContext, here: IncludeContext) -> str:
-    """With `here`'s paths for `built`'s. Each is spelled as its caller wrote it."""
+    """Return the log with the paths of `built` replaced by those of `here`.
+
+    Each path is spelled as its caller wrote it.
+    """
     if not log or _spellings(built) == _spellings(here):
         return log
     folders = [(folder_of(built.origin), _folder_as_shown(here))]
@@ -48,15 +51,20 @@ def relocated(log: str, built: IncludeContext, here: IncludeContext) -> str:
     )
 
     def moved(match: re.Match[str]) -> str:
-        # The closing line names the source as the compiler was told it, whatever a #line says.
+        # The log's last line has the name that the compiler was given, whatever a #line says.
         return match[1] + here.shown_origin if match[1] else moves[match[0]]
 
-    # A path starts a message or follows "of". Anywhere else it is a quoted line of the source.
+    # Replace a path only at the start of a line or after "of". Anywhere else it is part of a source
+    # line that the log quotes.
     return re.sub(f'(?m)(?:(compilation of ")|^|(?<= of )|(?<= of "))(?:{paths})', moved, log)
 
 
 def _spellings(context: IncludeContext) -> tuple[str, ...]:
-    """Empty spellings mean an absolute name, even if the site would now be shown otherwise."""
+    """Return each path of the context that a log may show.
+
+    A context with no spellings was compiled under its absolute name, even if `shown_origin` would
+    now shorten that name.
+    """
     name = context.spelled(context.origin)
     return (name, context.shown_origin, context.called, *map(context.spelled, context.search))
 

@@ -1,11 +1,11 @@
-"""The environment variables that compilers read. Each is of one of three classes.
+"""The environment variables that compilers read. Each is in one of three classes.
 
-followed    a tool hands it to its compiler, and its value is a part of the compiler's identity
-harmless    known not to change an answer
+followed    passed on to the compiler, and its value is part of the compiler's identity
+harmless    known not to change the result
 any other   the compiler runs without it, and the entry records that it was looked for. A caller
-            that has it set gets no answer from that entry, and goes to the real compiler.
+            that has it set can't use that entry, and goes to the real compiler.
 
-native/getenv_tracer does the watching, so a variable that a new release reads is found too.
+native/getenv_tracer logs the reads, so a variable that only a new compiler reads is found too.
 """
 
 import os
@@ -32,8 +32,8 @@ _HARMLESS = re.compile(
     # LLVM reads these only to keep code from being optimised away, or for Darwin's assembler.
     r"|bar|LLVM_IGNORED_ENV_VAR|AS_SECURE_LOG_FILE"
 )
-# What NVRTC and nvJitLink 12.0 to 13.5, and nvcc 12.9 and 13.0, were seen to read. It stands in
-# for the list of an entry that was built before kcache watched.
+# The variables that NVRTC and nvJitLink 12.0 to 13.5, and nvcc 12.9 and 13.0, were seen to read.
+# They are assumed for legacy entries, which do not record what their compiler read.
 _BY_THE_CODE_GENERATORS = (
     *("NV_NVVM_VERSION", "NVVM_IR_VER_CHK", "LLVM_OVERRIDE_PRODUCER", "DUMP_KNOBS_TO_FILE"),
     *("CAN_FINALIZE_DEBUG", "FINALIZER_USE_LEGACY_ELF_BUILDER", "FINALIZER_CUBIE"),
@@ -50,9 +50,10 @@ _READ_FOR_LEGACY_ENTRIES = {
 
 
 def values_of(names: Sequence[str], environments: Sequence[Mapping[str, str]]) -> str:
-    """Return those of the variables that are set, written as for a shell.
+    """Return the named variables that are set in the last environment, as shell assignments.
 
-    A library reads some as it is loaded and others at each call, so they must not have changed.
+    Raise Uncacheable if one differs in an earlier environment, since a library reads some variables
+    as it is loaded and others at each call.
     """
     *earlier, present = environments
     for name in names if earlier else ():
@@ -62,12 +63,12 @@ def values_of(names: Sequence[str], environments: Sequence[Mapping[str, str]]) -
 
 
 def as_mapping(values: str) -> dict[str, str]:
-    """Return what `values_of` has written."""
+    """Parse the assignments that `values_of` returns."""
     return dict(word.split("=", 1) for word in shlex.split(values))
 
 
 def with_values(compiler: Compiler, values: str) -> Compiler:
-    """Return a library as it is when it has been loaded with these variables."""
+    """Return the compiler with these variable assignments added to it and to its identity."""
     if not values:
         return compiler
     name, _, build = compiler.identity.partition(" (")
@@ -87,7 +88,10 @@ def check(entry: Entry) -> None:
 
 
 def logged(path: str, readers: Container[int] | None = None) -> tuple[str, ...]:
-    """Return the variables in a tracer's log, but for the harmless. `readers` are addresses."""
+    """Return the variables in a getenv_tracer log, except the harmless ones.
+
+    If `readers` is given, count only the reads made by code at those addresses.
+    """
     with open(path, "rb") as log:
         lines = (os.fsdecode(line).partition(" ") for line in log.read().splitlines())
     names = {name for address, _, name in lines if readers is None or int(address, 16) in readers}

@@ -1,1 +1,1 @@
-"""Which headers a compile looked for, and whether those lookups give the same answers today."""
+"""Record the headers that a compile looked for, and check later that the answers are the same."""

@@ -1,4 +1,4 @@
-"""Whether an entry's includes still hold, with what was learned kept for the next entry."""
+"""Check that an entry's includes are unchanged, and cache the work for the next entry."""
 
 import os
 from collections.abc import Mapping
@@ -12,7 +12,7 @@ from kcache.tools.includes.replay import Freshness, HeaderFile, Replay, folder_o
 
 
 class Checker:
-    """Decides whether includes still hold. Reads each toolkit header once in its life."""
+    """Checks entries' includes against the disk. Reads each toolkit header once, until `forget`."""
 
     def __init__(self) -> None:
         self._toolkit: dict[str, HeaderFile | None] = {}
@@ -26,7 +26,7 @@ class Checker:
         self._is_folder.cache_clear()
 
     def read_once(self, path: str) -> HeaderFile | None:
-        if path not in self._toolkit:  # most places are in folders that are not even there
+        if path not in self._toolkit:  # most candidate paths are in folders that do not exist
             self._toolkit[path] = read_header(path) if self._is_folder(folder_of(path)) else None
         return self._toolkit[path]
 
@@ -36,7 +36,10 @@ class Checker:
         context: IncludeContext,
         substitutes: Mapping[str, str] | None = None,
     ) -> Replay:
-        """`stand_ins`, if given, are the files to read for all of the user's headers."""
+        """Return a `Replay` for the compiler that shares this checker's toolkit headers.
+
+        `substitutes`, if given, are the files to read in place of all of the user's headers.
+        """
         prefixes = context.toolkit_prefixes
 
         def read(path: str) -> HeaderFile | None:
@@ -47,7 +50,10 @@ class Checker:
         return tools.named(compiler.tool).replay(compiler, context, read, self.read_once)
 
     def check(self, entry: Entry, job: Job) -> Freshness | None:
-        """A watch on the match, or None if there is no match."""
+        """Check the entry's includes in the job's context.
+
+        Return None if they have changed, or else a `Freshness` that can recheck them cheaply.
+        """
         digest, compiler, context = entry.includes_digest, job.compiler, job.context
         if digest not in self._conditions:
             self._conditions[digest] = conditions.of(entry.inputs.includes)

@@ -1,7 +1,7 @@
-"""Conditions: the facts about a caller's site that an entry's answer depends on.
+"""Conditions: the facts about a caller's include context that an entry's result depends on.
 
-Most kernels can't tell how their caller spelled a path, so their entries have none, and hit after
-a move. An entry has a condition, as one of its lookups, where the spelling shows in the answer.
+Most kernels can't tell how their caller spelled a path, so their entries have no conditions, and
+hit after a move. Where a spelling shows in the result, the entry stores it among its lookups.
 """
 
 import os
@@ -11,9 +11,9 @@ from kcache.model.entry import Includes, Lookup
 from kcache.model.request import NO_FOLDER, IncludeContext
 from kcache.util import text
 
-# With this before its kind, a condition is about a path that only messages or private names show.
-# It binds the programs that call a compiler themselves. CuPy, `build` and `load` share entries
-# among files and strings, so they accept the path of the first build there.
+# A prefix for the kind of a condition whose path shows only in messages or private symbols. Such a
+# condition applies only to programs that call a compiler themselves. CuPy, `build` and `load` share
+# entries among files and strings, so they accept the path of the first build.
 SHOWN = "shown "
 
 
@@ -21,6 +21,7 @@ def _spelled(context: IncludeContext, folders: Iterable[str]) -> str:
     return "\n".join(map(context.spelled, folders))
 
 
+# By kind of condition. Entries store these names; "site" stands for all of a context's folders.
 _FACTS: dict[str, Callable[[IncludeContext], str]] = {
     "site": lambda s: "\n".join(((s.file or s.name).rpartition("/")[0], s.cwd, *s.search)),
     "name": lambda s: os.path.basename(s.origin),
@@ -36,24 +37,26 @@ _FACTS: dict[str, Callable[[IncludeContext], str]] = {
 
 
 def fact(kind: str, context: IncludeContext) -> str:
+    """Return the value that a kind of condition has in the context."""
     return _FACTS[kind.removeprefix(SHOWN)](context)
 
 
 def added(includes: Includes, kinds: Iterable[str], context: IncludeContext) -> Includes:
-    """Return the includes, holding only for sites that agree with this one on these facts."""
+    """Return the includes plus a condition of each kind, with its value in `context`."""
     for kind in dict.fromkeys(kinds):
         includes = includes.with_condition(kind, text.from_path(fact(kind, context)))
     return includes
 
 
 def of(includes: Includes) -> tuple[Lookup, ...]:
+    """Return the conditions among the lookups."""
     return tuple(x for x in includes.lookups if x.kind.removeprefix(SHOWN) in _FACTS)
 
 
 def holds(condition: Lookup, context: IncludeContext) -> bool:
     if condition.kind.startswith(SHOWN) and not context.is_native:
         return True
-    # Stock CuPy gives a string a random temporary name, so any name is as right as another.
+    # Stock CuPy gives a string a random temporary name, so any name will do.
     is_nameless = context.origin.startswith(NO_FOLDER) and not context.is_native
     if is_nameless and condition.kind in ("source name", "called" if not context.line else ""):
         return True

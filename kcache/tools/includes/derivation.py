@@ -1,8 +1,8 @@
-"""Turn a trace, which is about paths, into lookups, which hold wherever the project is.
+"""Turn a trace, which has absolute paths, into lookups, which stay valid if the project moves.
 
 A preprocessor remembers each (folder, spelling) that it has tried, and the path of each guarded
-header that it has read, so a repeated question leaves no trace. An answer is therefore recorded
-for everyone who could have asked again unseen.
+header that it has read, so a repeated include leaves no trace. A lookup is therefore recorded for
+every file that could have repeated the include unseen.
 """
 
 import os
@@ -27,7 +27,8 @@ from kcache.util import text
 from kcache.util.cached import cached
 
 _INCLUDE_NEXT = re.compile(rb'include_next[\s(]*[<"]([^>"\n]+)')
-# A macro holds the name or the directive itself, so the text does not say what is asked for.
+# An #include_next whose header name, or the directive itself, is in a macro, so the text does not
+# say what it includes.
 _HIDDEN_INCLUDE_NEXT = re.compile(rb'include_next(?![\s(]*[<"])|(?:define|-D).*include_next')
 _COMPUTED_INCLUDE = re.compile(rb'(?:(?:#|%:)[ \t]*include\w*+|has_include\w*+)[\s(]*+[^<"]')
 _ABSOLUTE_NAME = re.compile(rb'[<"](/[^>"\n]+)')
@@ -41,21 +42,22 @@ def _users_texts(trace: Trace, request: Request) -> Iterator[bytes]:
 
 
 def _spliced(content: bytes) -> bytes:
+    """Join the lines that end in a backslash, as the preprocessor does."""
     return content.replace(b"\\\n", b"")
 
 
 class LookupRecorder:
-    """The lookups of one compile, as they are being worked out."""
+    """Works out the lookups of one compile: call `ask` for each known one, `follow`, `finish`."""
 
     def __init__(self, trace: Trace, request: Request, replay: Replay) -> None:
-        """`replay` has the compiler's rules, and reads the trace's snapshots."""
+        """`replay` has the compiler's search rules, and must read the trace's snapshots."""
         written = _spliced(b"\n".join(_users_texts(trace, request)))
         self.replay = replay
-        self.explained: set[str] = set()  # places that need no lookup
+        self.explained: set[str] = set()  # probed paths that need no lookup
         self._trace = trace
         self._written = written
         self.has_computed_include = bool(_COMPUTED_INCLUDE.search(written))
-        self._numbers: dict[Place, int] = {}  # each header's
+        self._numbers: dict[Place, int] = {}  # the number of each header
         self._lookups: dict[tuple[str, int, str], int] = {}
         self._names: list[str] = []
         self._first_in_folder: dict[str, int] = {}
@@ -65,7 +67,9 @@ class LookupRecorder:
         self._next: dict[str, set[str]] = defaultdict(set)  # spellings by asking file
         for asker, path in trace.direct:
             self._attribute(asker, path)
-        for path in trace.relative:  # its asker may be in memory, where it is never seen
+        # The file that included a relative path may be an in-memory header, which a trace never
+        # shows. So try every split of the path into a folder and a spelling.
+        for path in trace.relative:
             for cut in (0, *(slash.end() for slash in re.finditer("/", path))):
                 self._beside[folder_of(trace.in_cwd(path[:cut]))].add(path[cut:])
         hides_include_next = b"include_next" in written and bool(
@@ -80,6 +84,7 @@ class LookupRecorder:
         return self.replay.as_read(path, file)
 
     def _attribute(self, asker: str, path: str) -> None:
+        """Explain `asker`'s probe of `path` as a quoted include, or else as an #include_next."""
         if path.endswith(".stdh") and (asker, path[:-5]) in self._trace.direct:
             return
         if path.startswith(f"{folder_of(asker)}/"):
@@ -88,11 +93,12 @@ class LookupRecorder:
             self._next[asker].update(self._spellings_of(path))
 
     def _spellings_of(self, path: str) -> Iterator[str]:
-        """What a search may have been for, if it tried `path`."""
+        """Yield each include spelling for which a search would try `path`."""
         homes = (f"{folder}/" for folder in self._trace.context.search)
         return (path.removeprefix(home) for home in homes if path.startswith(home))
 
     def _written_after_include_next(self, path: str, is_hidden: bool) -> set[str]:
+        """Return the spellings that the header at `path` may give to #include_next."""
         trace, file = self._trace, self._trace.files[path]
         is_own = not path.startswith(trace.context.toolkit_prefixes)
         if is_hidden and is_own:
@@ -102,15 +108,19 @@ class LookupRecorder:
         return set(map(os.fsdecode, _INCLUDE_NEXT.findall(_spliced(file.content))))
 
     def mentions(self, pattern: bytes) -> bool:
-        """Whether any text of the user's does."""
+        """Return whether the user's source, options or headers match the pattern."""
         return bool(re.search(pattern, self._written))
 
     def absolute_names(self) -> set[str]:
-        """Absolute includes of files that were reached another way first, and so left no trace."""
+        """Return the traced paths that the user's code spells out in full.
+
+        An absolute include leaves no trace if its file was reached another way first.
+        """
         names, trace = map(os.fsdecode, _ABSOLUTE_NAME.findall(self._written)), self._trace
         return {name for name in names if name != trace.context.origin and name in trace.files}
 
     def ask(self, kind: str, origin: int, spelling: str, asker: Place = NOWHERE) -> None:
+        """Record one lookup and its answer, and queue any newly found header for `follow`."""
         if (kind, origin, spelling) in self._lookups:
             return
         place = self.replay.find(kind, asker, spelling)
@@ -123,7 +133,7 @@ class LookupRecorder:
         self._lookups[kind, origin, spelling] = self._numbers.get(header, ABSENT)
 
     def tie_to_context(self) -> None:
-        """Make the entry hold only where its folders are those of this very site."""
+        """Make the entry valid only for callers with exactly the folders of this context."""
         self.ask("site", SOURCE, conditions.fact("site", self._trace.context))
 
     def _unexplained(self) -> set[str]:
@@ -131,7 +141,7 @@ class LookupRecorder:
         return (probed - self.explained | self._trace.read) - self.replay.seen.keys()
 
     def follow(self) -> None:
-        """Ask what each file found so far may have asked."""
+        """Record the lookups that each file found so far may have made."""
         while self._unvisited:
             place, number = self._unvisited.pop(0)
             if number != SOURCE and place.path not in self._trace.read:
@@ -143,11 +153,14 @@ class LookupRecorder:
                     self.ask("beside", number, spelling, place)
             for spelling in sorted(self._next[place.path]) if number != SOURCE else ():
                 self.ask(onward_kind(place), number, spelling, place)
-                if place.onward is None:  # the same, in case it was written <name>
+                if place.onward is None:  # also search from the start, in case it was <name>
                     self.ask("search", SOURCE, spelling)
 
     def _searched_in(self, folder: str) -> set[str]:
-        """Spellings that a search tried in `folder`, which NVRTC then knows for its files too."""
+        """Return the spellings that a search tried in `folder`.
+
+        NVRTC remembers them, so a quoted include by a file in that folder leaves no trace.
+        """
         trace = self._trace
         if folder not in trace.context.search:
             return set()
@@ -157,7 +170,7 @@ class LookupRecorder:
         }
 
     def _read_below(self, folder: str) -> set[str]:
-        """Spellings by which the user's files in `folder` may have named a header once more."""
+        """Return the spellings by which the user's files in `folder` may re-include a header."""
         if f"{folder}/".startswith(self._trace.context.toolkit_prefixes):
             return set()
         below = (path for path in self._trace.files if path.startswith(f"{folder}/"))
@@ -174,16 +187,17 @@ class LookupRecorder:
         return {word[0] for word in re.finditer(rb"\w+", self._written)}
 
     def _tried(self, spelling: str) -> Iterator[str]:
+        """Yield the paths that a search for `spelling` tries, up to the first that exists."""
         for path, _ in self.replay.places("search", NOWHERE, spelling):
             yield path
             if self.replay.at(path):
                 return
 
     def finish(self) -> tuple[Includes, dict[int, Copy]]:
-        """The includes, and copies of the user's headers among them."""
+        """Return the includes, and copies of the user's headers among them."""
         trace, same_files = self._trace, SameFiles()
-        # The safety net. If the compiler looked somewhere for a reason that we can't name, then
-        # that place has to stay as it is, and the entry holds for this very site alone.
+        # If the compiler probed a path that no lookup explains, play safe: record that path as an
+        # absolute lookup, and make the entry valid only in this include context.
         while unexplained := self._unexplained():
             self.tie_to_context()
             self.ask("absolute", SOURCE, min(unexplained))

@@ -1,4 +1,4 @@
-"""Ask an entry's lookups again, at today's site, without a compiler."""
+"""Repeat an entry's header lookups in the caller's include context, without a compiler."""
 
 import errno
 import os
@@ -23,7 +23,7 @@ class HeaderFile(NamedTuple):
 
     @property
     def content(self) -> bytes:
-        """What the compiler is given."""
+        """The text that the compiler is given: canonical if possible, or else raw."""
         return _compilable(self.raw)
 
 
@@ -33,12 +33,12 @@ TOO_LARGE = HeaderFile(b"#error this file is too large\n", (0, 0), "unreadable")
 def _compilable(raw: bytes) -> bytes:
     try:
         return text.canonical(raw, "")
-    except UsageError:  # not text as far as kcache can tell, so NVRTC has the last word
+    except UsageError:  # not text as far as kcache can tell, so let the compiler judge
         return raw
 
 
 def read_header(path: str) -> HeaderFile | None:
-    """None where the compiler would find nothing."""
+    """Read a header. Return None if the compiler would find no file at that path."""
     try:
         raw, identity, modified = text.read_regular(path)
     except OSError as error:
@@ -51,10 +51,10 @@ def folder_of(path: str) -> str:
 
 
 class Place(NamedTuple):
-    """A path, and how a lookup came to it."""
+    """The path of a header, and the position in the search path where it was found."""
 
     path: str
-    onward: int | None = None  # the search folder at which its #include_next starts, if any
+    onward: int | None = None  # index of the search folder where its #include_next starts, if any
 
 
 NOWHERE = Place("")
@@ -63,19 +63,19 @@ Read = Callable[[str], HeaderFile | None]
 
 
 def onward_kind(place: Place) -> str:
-    """What #include_next means in the header that was found there."""
+    """Return the kind of lookup that #include_next makes in the header found at `place`."""
     return "restart" if place.onward is None else "next"
 
 
 class SameFiles:
-    """Tells which headers are one file. Links within the toolkit are its own business."""
+    """Finds the headers that are the same file. Links between two toolkit headers are ignored."""
 
     def __init__(self) -> None:
         self._first: dict[tuple[int, int], int] = {}
         self._first_own: dict[tuple[int, int], int] = {}
 
     def of(self, number: int, file: HeaderFile, own: bool) -> int:
-        """The first header that is the same file as this one."""
+        """Register a header, and return the number of the first one that is the same file."""
         first = self._first.setdefault(file.identity, number)
         if own:
             self._first_own.setdefault(file.identity, number)
@@ -94,12 +94,12 @@ class Difference(Enum):
 
 
 class Mismatch(NamedTuple):
-    """A lookup that has another answer today."""
+    """A lookup whose answer is no longer the recorded one."""
 
     lookup: Lookup
     problem: Difference
-    path: str  # what the lookup finds today
-    hidden: str = ""  # a later place that still has the expected text
+    path: str  # what the lookup finds now
+    hidden: str = ""  # a path later in the search, now shadowed, that has the expected text
 
 
 def _unmet(condition: Lookup, context: IncludeContext) -> Mismatch:
@@ -111,19 +111,20 @@ def _unmet(condition: Lookup, context: IncludeContext) -> Mismatch:
 
 
 class Replay:
-    """One pass over an include set, by NVRTC's rules. `seen` holds every place that it looked at.
+    """One pass over an entry's lookups, by NVRTC's rules. `seen` holds every path that it tried.
 
-    A pass `on_trust` is for a compiler that is not installed, and whose headers may be gone too.
+    Set `on_trust` if the compiler is not installed. A missing header is then a mismatch only if it
+    is the user's, since the compiler's headers may be gone too.
     """
 
-    implied_endings: tuple[str, ...] = (".stdh",)  # tried for a name that has none
+    implied_endings: tuple[str, ...] = (".stdh",)  # also tried for a name with no extension
 
     def __init__(
         self, context: IncludeContext, read: Read = read_header, on_trust: bool = False
     ) -> None:
         self.seen: dict[str, HeaderFile | None] = {}
         self.context = context
-        self.search = context.search  # those of its folders that the compiler does search
+        self.search = context.search  # the folders that the compiler really searches
         self.on_trust = on_trust
         self._read = read
 
@@ -133,11 +134,11 @@ class Replay:
         return self.seen[path]
 
     def as_read(self, path: str, file: HeaderFile) -> HeaderFile:
-        """With an identity and a digest that tell apart just what the compiler does."""
+        """Return the file with an identity and digest that differ only if the compiler can tell."""
         return file
 
     def places(self, kind: str, asker: Place, spelling: str) -> Iterator[tuple[str, int | None]]:
-        """What the preprocessor tries, in order: the fields of a `Place` each."""
+        """Yield the `(path, onward)` of each `Place` that the preprocessor tries, in order."""
         if kind == "absolute":
             yield spelling, None
         folders: list[tuple[str, int | None]] = []
@@ -170,7 +171,7 @@ class Replay:
         for lookup in includes.lookups:
             kind, origin, spelling, number = lookup
             if origin not in found:
-                continue  # that file is gone, which has been reported
+                continue  # the including file is gone, which is already reported
             if kind == "system":
                 continue  # only nvcc has these, and its replay checks them
             spelling = text.to_path(spelling)
@@ -200,7 +201,7 @@ class Replay:
 
 
 class Freshness:
-    """The user's places that a match rests on, for checking it again cheaply."""
+    """The user's headers and absent paths that a hit depends on, for a cheap recheck."""
 
     def __init__(self, seen: Mapping[str, HeaderFile | None], context: IncludeContext) -> None:
         toolkit = context.toolkit_prefixes
@@ -213,7 +214,7 @@ class Freshness:
         self._absent = {_first_gap(path) for path in empty - self._not_files}
 
     def holds(self) -> bool:
-        # This compares contents, since an edit may keep a timestamp and NFS may show an old one.
+        # Compare contents, since an edit may keep a timestamp and NFS may show an old one.
         try:
             unchanged = all(text.read_regular(path) == known for path, known in self._files)
         except OSError:
@@ -223,7 +224,7 @@ class Freshness:
 
 
 def _first_gap(path: str) -> str:
-    """The highest missing folder on the way to `path`: one check stands for all below it."""
+    """Return the topmost missing folder above `path`, or `path`: one check covers all below it."""
     while (parent := folder_of(path)) and not os.access(parent, os.F_OK):
         path = parent
     return path

@@ -1,4 +1,4 @@
-"""What one compile asked of the file system, and the snapshots that it got in answer."""
+"""The record of one compile's file accesses, with a snapshot of each header that it found."""
 
 import os
 from collections.abc import Mapping
@@ -24,24 +24,24 @@ NOTES = ("read", "searched", "direct", "absolute", "relative")  # the sets among
 
 @dataclass
 class Trace:
-    """What one compile asked of the file system."""
+    """The paths that one compile probed and read, and the content that it was given."""
 
     context: IncludeContext
     substitutes: Mapping[str, str] | None = None  # if given, the only files outside the toolkit
-    may_search_cwd: bool = True  # or a relative path can only come from a relative folder
+    may_search_cwd: bool = True  # if False, only a relative -I folder gives a relative path
     files: dict[str, HeaderFile | None] = field(default_factory=dict)
     read: set[str] = field(default_factory=set)  # not merely probed
     searched: set[str] = field(default_factory=set)  # spellings that went down the search path
-    direct: set[tuple[str, str]] = field(default_factory=set)  # other probes: who asked, and where
-    probed: set[str] = field(default_factory=set)  # any more that need a lookup to explain them
+    direct: set[tuple[str, str]] = field(default_factory=set)  # other probes: (includer, path)
+    probed: set[str] = field(default_factory=set)  # further paths that a lookup has to explain
     absolute: set[str] = field(default_factory=set)
     relative: set[str] = field(default_factory=set)  # paths that start at the working directory
-    failure: str = ""  # why the compile is not the one that the compiler would have done alone
+    failure: str = ""  # why the traced compile differs from what the compiler would do alone
     reliable: bool = True
-    at_header_stop: "Trace | None" = None  # as it was when NVRTC wrote a precompiled header
+    at_header_stop: "Trace | None" = None  # this trace when NVRTC wrote a precompiled header
 
     def continued(self, context: IncludeContext) -> "Trace":
-        """A copy, for a source at `site` that starts with what has been traced."""
+        """Return a copy for a source in `context` that starts with the includes traced so far."""
         origin = self.context.origin
         notes: dict[str, Any] = {name: set(getattr(self, name)) for name in NOTES}
         notes["direct"] = {
@@ -50,13 +50,19 @@ class Trace:
         return replace(self, context=context, files=dict(self.files), **notes)
 
     def problem(self) -> str:
-        """Why the compile can't stand. A file that is too large may still be probed for."""
+        """Return why the compile's result is invalid, or "".
+
+        A file that is too large is a problem only if it was read, not if it was merely probed.
+        """
         if large := [path for path in self.read if self.files[path] == TOO_LARGE]:
             return f"{large[0]} is larger than the limit of {text.MAX_BYTES >> 20} MiB"
         return self.failure
 
     def located(self, name: bytes) -> str:
-        """The absolute form of a path that NVRTC asks for."""
+        """Return the absolute form of a path that the compiler asks for.
+
+        Also note a relative path, and set `failure` for a per-process one such as /dev/stdin.
+        """
         path = os.fsdecode(name)
         if path.startswith(_PER_PROCESS) and not self.context.origin.startswith(_PER_PROCESS):
             self.failure = f"{path} means another file in a worker than in the program"
@@ -74,7 +80,7 @@ class Trace:
 
     @cached
     def _spelled_folders(self) -> list[tuple[str, str]]:
-        """How the compiler spells each of the site's folders, with its path. Longest first."""
+        """The (spelling, absolute path) of each folder where the two differ, longest first."""
         context = self.context
         pairs = {
             context.spelled(each).removesuffix("/") + "/": f"{each}/" for each in context.search
@@ -89,11 +95,13 @@ class Trace:
         return f"{self.context.cwd or NO_FOLDER}/{path}"
 
     def real_path(self, path: str) -> str:
+        """Return the file to read for `path`, which is its substitute if there are substitutes."""
         if self.substitutes is None or path.startswith(self.context.toolkit_prefixes):
             return path
         return self.substitutes.get(path, SENTINEL_FOLDER)
 
     def snapshot(self, path: str) -> HeaderFile | None:
+        """Return the header at `path`. It is read once, so that the compile sees one version."""
         if path not in self.files:
             self.files[path] = read_header(self.real_path(path))
         return self.files[path]

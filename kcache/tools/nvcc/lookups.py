@@ -1,4 +1,4 @@
-"""The lookups of one compile by nvcc, from what its tracer saw."""
+"""Derive the lookups of one nvcc compile from what its tracer saw."""
 
 import os
 import re
@@ -19,7 +19,7 @@ _ALWAYS_PRE_INCLUDED = "cuda_runtime.h"
 def derive(
     tracer: GccTracer, request: Request, root: str, system_folders: Sequence[str], read: Read
 ) -> tuple[Includes, dict[int, Copy]]:
-    """The includes, and copies of the user's headers. `read` is for the system's headers."""
+    """Return the includes, and copies of the user's headers. `read` reads system headers."""
     trace, context = tracer.trace, tracer.trace.context
     trace.direct.update(_questions_beside(tracer))
     replay = GccReplay(context, trace.snapshot, read, root)
@@ -31,7 +31,8 @@ def derive(
         recorder.ask("search", SOURCE, spelling)
     for spelling in sorted(tracer.relative):  # a variable has named a relative folder
         recorder.ask("cwd", SOURCE, spelling)
-    # CPATH and -isystem name folders that are no part of the site, so those places count by path.
+    # CPATH and -isystem name folders outside the include context, so record what was probed there
+    # by absolute path.
     roots = tuple(
         f"{each}/" for each in (folder_of(context.origin), context.cwd, *context.search) if each
     )
@@ -48,7 +49,8 @@ def derive(
         recorder.tie_to_context()
     includes, copies = recorder.finish()
     headers, lookups = [*includes.headers], [*includes.lookups]
-    # The user's own spellings are for a machine with no nvcc, where its root is not known.
+    # Also record the user's spellings of system folders, for a machine that has no nvcc and so
+    # can't expand $CUDA.
     folders = [*(portable(each, root) for each in system_folders), *named_by_the_user]
     lookups += (Lookup("system folder", SOURCE, each, ABSENT) for each in folders)
     for path in tracer.system:
@@ -60,11 +62,15 @@ def derive(
 
 
 def _questions_beside(tracer: GccTracer) -> Iterator[tuple[str, str]]:
-    """The trace does not say who asked, so this pairs each path with all who could have."""
+    """Yield an (includer, path) pair for each probe that a quoted include may have made.
+
+    gcc's trace does not say which file asked, so each path is paired with a file from every folder
+    that could have.
+    """
     trace = tracer.trace
     askers = {folder_of(path): path for path in (*sorted(trace.read), trace.context.origin)}
     for folder, asker in askers.items():
-        # A quoted include that is not beside its asker is searched for next.
+        # A quoted include that is not beside its includer goes on to the search path.
         for path in (f"{folder}/{spelling}" for spelling in trace.searched):
             if trace.files.get(path, True) is None:
                 yield asker, path

@@ -1,7 +1,7 @@
-"""nvcc's options in one spelling and one order, with the folders taken out.
+"""Parse nvcc's options into one spelling and one order, with folders and targets split off.
 
 nvcc has options that run programs or write files, and it hands its arguments to a shell. So it gets
-only those that are listed here, and a recording may hold only the harmless ones among them.
+only the options that are listed here, and a recording may hold only the harmless ones among them.
 """
 
 import re
@@ -13,7 +13,7 @@ from kcache.tools.base import Parsed
 from kcache.tools.option_syntax import spellings
 from kcache.util.errors import UsageError
 
-# Each row is the spelling that is kept, then the others.
+# Each row is an option's canonical spelling, then its other spellings.
 _WITH_VALUE = """
     -D --define-macro | -U --undefine-macro | -I --include-path | --pre-include -include
     | --system-include -isystem | --gpu-architecture -arch | --std -std | --optimize -O
@@ -45,7 +45,7 @@ _FLAGS = """
     | --Wmissing-launch-bounds -Wmissing-launch-bounds
     | --Wdefault-stream-launch -Wdefault-stream-launch
 """
-_PLAIN = r"""[^$`"'\\,\n]"""  # neither nvcc nor the shell makes anything of these
+_PLAIN = r"""[^$`"'\\,\n]"""  # a character that is special to neither nvcc nor the shell
 # A comma starts another macro. gcc takes a word that starts with @ for a file of more options.
 _MACRO_TEXT = r'(?:[^$`"\\\n,]|\\,|,(?=[A-Za-z_]))'
 _FOR_GCC = (
@@ -53,7 +53,7 @@ _FOR_GCC = (
     r"|-f(no-)?(PIC|pic|openmp|permissive|fast-math|exceptions|rtti|strict-aliasing|(un)?signed-char"
     r"|visibility=\w+|stack-protector[\w-]*|omit-frame-pointer|diagnostics-color(=\w+)?))"
 )
-# The values that are understood, where that is more than a list of words.
+# The accepted values of each option. An option that is not listed here takes `_WORDS`.
 _VALUES = {
     "-D": rf'[A-Za-z_]{_MACRO_TEXT}*(?:(?<==)"{_MACRO_TEXT}*")?',
     "-I": f"{_PLAIN}+",
@@ -69,7 +69,9 @@ _NOT_RECORDABLE = ("--compiler-bindir=", "--compiler-options=")
 _LISTS = ("-I", "--pre-include", "--system-include")
 
 SEPARATE = "--device-c"
-SOURCE_NAME = "__kernel__.cu"  # to nvcc, so that the real name is no input; no header has this one
+# The name that nvcc gets for every source, so that the real name is not an input. No header has
+# this name.
+SOURCE_NAME = "__kernel__.cu"
 
 
 _VALUED, _UNVALUED = spellings(_WITH_VALUE), spellings(_FLAGS)
@@ -116,7 +118,7 @@ def _flags_and_values(arguments: tuple[str, ...]) -> Iterator[tuple[str, str]]:
 
 
 def _rank(option: str, has_lists: bool) -> tuple[int, str]:
-    """Options that may affect each other rank equally, and so keep their order."""
+    """Return a sort key. Options that may affect each other tie, and so keep their order."""
     if option[:2] in ("-D", "-U"):
         return 0, "" if has_lists else re.split(r"[=(]", option[2:])[0]
     name = option.partition("=")[0]
@@ -124,7 +126,7 @@ def _rank(option: str, has_lists: bool) -> tuple[int, str]:
 
 
 def as_arguments(options: Iterable[str]) -> Iterator[str]:
-    for option in options:  # nvcc takes this one only as two words
+    for option in options:  # nvcc takes -Xcudafe and its value only as two words
         yield from option.split("=", 1) if option.startswith("-Xcudafe=") else [option]
 
 

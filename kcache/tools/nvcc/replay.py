@@ -1,7 +1,7 @@
-"""How gcc, which is nvcc's preprocessor, finds files, where that is not as NVRTC does.
+"""Replay lookups by the rules of gcc, nvcc's preprocessor, where they differ from NVRTC's.
 
-What it finds in the user's and the client's folders is followed as for NVRTC. Each place that it
-tries in its own folders, or in nvcc's, is a `system` lookup.
+Headers in the user's and the client's folders are tracked as for NVRTC. Each path that gcc tries in
+its own folders, or in nvcc's, is a `system` lookup.
 """
 
 import os
@@ -16,12 +16,13 @@ _ROOT = "$CUDA"  # in place of the folder that nvcc is installed in, which may m
 
 
 def portable(path: str, root: str) -> str:
+    """Return the path with nvcc's installation folder, `root`, replaced by `$CUDA`."""
     inner = path.removeprefix(f"{root}/")
     return text.from_path(path if inner == path else f"{_ROOT}/{inner}")
 
 
 class GccReplay(Replay):
-    """With no `root`, nvcc is not installed, and its headers are taken on trust."""
+    """A `Replay` for gcc. With no `root`, nvcc is not installed, and its headers are trusted."""
 
     implied_endings = ()
 
@@ -31,7 +32,11 @@ class GccReplay(Replay):
         self._root = root
 
     def leave_out(self, system_folders: Iterable[str]) -> list[str]:
-        """gcc searches each folder once, and its own last. Returns those that the user named."""
+        """Drop duplicates and system folders from the search path, as gcc does.
+
+        gcc searches each folder once, and its own last. Return the system folders that the user
+        named with -I.
+        """
         system = set(map(_identity, system_folders))
         first = {_identity(folder): folder for folder in reversed(self.context.search)}
         folders = (folder for identity, folder in first.items() if identity not in system)
@@ -39,7 +44,8 @@ class GccReplay(Replay):
         return [folder for folder in self.context.own_folders if _identity(folder) in system]
 
     def as_read(self, path: str, file: HeaderFile) -> HeaderFile:
-        # To `#pragma once`, equal files of the same age are one. A lone \r ends a line.
+        # gcc's `#pragma once` takes files with the same content and mtime for one file. And gcc
+        # ends a line at a lone \r, so a file with \r\r\n is hashed as it is.
         identity = (file.modified, hash(file.raw)) if b"once" in file.raw else (-1, hash(path))
         digest = content_digest(file.raw) if b"\r\r\n" in file.raw else file.digest
         return file._replace(identity=identity, digest=digest)
@@ -50,12 +56,13 @@ class GccReplay(Replay):
 
     def mismatches(self, includes: Includes) -> Iterator[Mismatch]:
         folders = (x.spelling for x in includes.lookups if x.kind == "system folder")
-        # nvcc's own folder is searched where the user put it. The lookups can't tell whether that
-        # place matters, so only an entry that was built with this very search path will do.
+        # If the user names nvcc's own folder with -I, it is searched at that position. The lookups
+        # can't tell whether the position matters, so only an entry that was built with exactly this
+        # search path matches.
         if self.leave_out(map(self._here, folders)) and includes.condition("site") is None:
             yield Mismatch(Lookup("site", SOURCE, "", ABSENT), Difference.RELINKED, "search path")
         for mismatch in super().mismatches(includes):
-            # A small image may have some of CUDA's headers, in a folder of the client's.
+            # A container with no nvcc may have some of CUDA's headers in a client's folder.
             is_cudas = mismatch.path.startswith(self.context.toolkit_prefixes)
             if not (self.on_trust and is_cudas and mismatch.problem is Difference.APPEARED):
                 yield mismatch
@@ -74,6 +81,7 @@ class GccReplay(Replay):
             yield Mismatch(lookup, Difference.EDITED, path)
 
     def _here(self, spelling: str) -> str:
+        """Return the local path for a spelling that `portable` made."""
         path = text.to_path(spelling)
         return self._root + path[len(_ROOT) :] if self._root and path.startswith(_ROOT) else path
 

@@ -45,7 +45,7 @@ _SIGNALLED = range(128, 160)  # as a shell reports it
 
 
 class NvccRunner:
-    """nvcc with its includes followed. Each job has an empty folder to run in."""
+    """Runs nvcc with its includes traced. Each job runs in an empty folder of its own."""
 
     def __init__(self, compiler: Compiler, scratch: str) -> None:
         if toolchain.identify(compiler.path) != compiler:
@@ -66,18 +66,21 @@ class NvccRunner:
         self.features = Features(sorted(set(map(int, numbers))), tracks, has_pch=False)
 
     def _plain(self) -> dict[str, str]:
-        """Its variables, less those that could add folders of the user's."""
+        """Return nvcc's environment without the variables that could add the user's folders."""
         kept = {k: v for k, v in self._variables.items() if k not in toolchain.INPUT_VARIABLES}
         return kept | {"NVCC_CCBIN": self._toolchain.host}
 
     def _learn_system_folders(self) -> bool:
-        """By having it look for a header that is nowhere. False if the trace is not as expected."""
+        """Find the system include folders, by having nvcc search for a header that doesn't exist.
+
+        This is also the tracer's self-test. Return whether the trace was as expected.
+        """
         with self._folder(_SELF_CHECK) as folder:
             trace = Trace(IncludeContext("/check/check.cu"), {"/check/near.h": f"{folder}/near.h"})
             with open(f"{folder}/near.h", "w"):
                 tracer = GccTracer(_WithTheSystem(trace.context, trace.substitutes), folder, {})
             command = [self._toolchain.command[0], f"-I{tracer.sentinel}", "-E", "-o", "out"]
-            # As C++, which spares it CUDA's headers but not their folders.
+            # Preprocess as C++, which skips CUDA's headers but still searches their folders.
             status, log = tracer.run([*command, "-x", "c++", SOURCE_NAME], self._plain())
         if status and re.search("cc1plus|Failed to preprocess host compiler", log):
             raise NoCompilerError(f"nvcc's host compiler can't compile C++; install g++\n{log}")
@@ -121,7 +124,7 @@ class NvccRunner:
         output = output._replace(report=report if binary else "")
         if not (self.features.tracks_includes and self._saw_it_all(tracer)):
             return output
-        if not self._hears_reads:  # then a header that was only probed for counts as read
+        if not self._hears_reads:  # reads can't be told from probes, so count every file as read
             tracer.trace.read.update(path for path, file in tracer.trace.files.items() if file)
         folders = list(dict.fromkeys(self._system_folders.values()))
         includes, copies = derive(tracer, request, self._toolchain.root, folders, _read_system)
@@ -134,10 +137,12 @@ class NvccRunner:
         return output._replace(includes=includes, copies=copies)
 
     def _system_folders_at(self, context: IncludeContext) -> Mapping[str, str]:
+        """Map each spelling of a system folder, including the context's, to its real path."""
         reals = {folder: os.path.realpath(folder) for folder in context.search}
         return self._system_folders | {k: v for k, v in reals.items() if v in self._system_folders}
 
     def _steps(self, job: Job, sentinel: str) -> Iterator[Sequence[str]]:
+        """Yield the arguments of each nvcc run: a compile, and with -dc a device link."""
         request, number = job.request, job.request.arch.partition("_")[2]
         searched = (folder for folder in job.context.search if not folder.startswith(NO_FOLDER))
         common = [f"-gencode=arch=compute_{number},code=sm_{number}"]
@@ -150,13 +155,14 @@ class NvccRunner:
             yield [*compiling, f"--{request.emit}", SOURCE_NAME, "-o", "out"]
 
     def _saw_it_all(self, tracer: GccTracer) -> bool:
-        """Whether the preprocessor was heard, and the identity covers each program that ran."""
+        """Return whether the trace is complete, and the identity covers each program that ran."""
         ran = {p for p in tracer.programs if os.path.basename(p) in toolchain.DEVICE_PROGRAMS}
         return tracer.passes > 0 and not tracer.unfinished and ran <= set(self._toolchain.files)
 
     def _raise_unless_answered(
         self, job: Job, tracer: GccTracer, status: int, log: str, binary: bytes
     ) -> None:
+        """Raise unless nvcc gave a binary or a repeatable compile error."""
         failed = f"{job.name} failed to compile"
         if toolchain.signature(job.compiler.path) != self._signature:
             raise CompilerReplacedError("nvcc")
@@ -172,20 +178,23 @@ class NvccRunner:
 
 
 def _line_directive(context: IncludeContext) -> str:
-    """gcc is told the source's absolute path, so a string gets its shorter name from a `#line`."""
+    """Return the `#line` to put before the source.
+
+    gcc is told the source's absolute path, so a string needs a `#line` to get its short name.
+    """
     is_string = not (context.file or context.line)
     return f'#line 1 "{SOURCE_NAME}"\n' if is_string else line_directive(context)
 
 
 class _WithTheSystem(Trace):
-    """A trace whose stand-ins add to the disk, where others replace it."""
+    """A trace that reads a path with no substitute from disk, where `Trace` finds nothing."""
 
     def real_path(self, path: str) -> str:
         return (self.substitutes or {}).get(path, path)
 
 
 def _read_system(path: str) -> HeaderFile | None:
-    """A worker reads each of the system's headers again only if it has been replaced."""
+    """Read a system header, from the worker's cache unless the file has changed."""
     try:
         status = os.stat(path)
     except OSError:

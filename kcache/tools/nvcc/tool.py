@@ -1,4 +1,4 @@
-"""nvcc behind the seam for tools."""
+"""The `Tool` for nvcc."""
 
 import os
 from collections.abc import Iterable
@@ -18,7 +18,7 @@ _SECONDS = 0.7  # for a small kernel, and twice that with separate compilation
 
 
 class NvccTool(Tool):
-    """See `Tool`."""
+    """nvcc together with its host compiler. `toolchain.py` describes its path and identity."""
 
     followed_variables = (*toolchain.INPUT_VARIABLES, *toolchain.FINDING_VARIABLES)
 
@@ -34,7 +34,7 @@ class NvccTool(Tool):
     def job(self, call: Call) -> Job:
         given = options.parse(call.options).options
         _check(call, given)
-        # gcc would take the first of \r\r\n for a line end of its own.
+        # gcc takes the first \r of \r\r\n for a line end, so such a source must stay as it is.
         canonical = text.canonical_string(call.source, call.name)
         source, line = without_line_path(call.source if "\r\r\n" in call.source else canonical)
         compiler = _with_its_host(call.compiler, given)
@@ -61,7 +61,7 @@ class NvccTool(Tool):
         return Cost(_SECONDS * (1 + is_separate) + len(job.request.source) / 50_000)
 
     def legacy_fault(self, entry: Entry, job: Job) -> str:
-        """0.2.0 did not look in the relative folders that variables name."""
+        """Report a header in a relative folder that a variable names, where 0.2.0 did not look."""
         if not (entry.is_legacy and job.context.cwd) or job.compiler.missing:
             return ""
         folders = variables.relative_paths(job.compiler.path)
@@ -88,6 +88,10 @@ def _check(call: Call, given: tuple[str, ...]) -> None:
 
 
 def _checked_relative_paths(compiler_path: str, context: IncludeContext) -> tuple[str, ...]:
+    """Return the relative paths that nvcc's variables name.
+
+    Raise Uncacheable if a variable or a wrapper script has an effect that kcache can't follow.
+    """
     if script := toolchain.of(compiler_path).obscure_script:
         problem = f"kcache can't tell what the script {script} does; name the real program"
         raise Uncacheable(Cause.COMPILER, problem)
@@ -99,7 +103,7 @@ def _checked_relative_paths(compiler_path: str, context: IncludeContext) -> tupl
 
 
 def _with_its_host(compiler: Compiler, given: tuple[str, ...]) -> Compiler:
-    """A call may name a host compiler of its own."""
+    """Return the compiler with the host compiler that the options name, if they name one."""
     if compiler.missing or not (hosts := values_of(given, "--compiler-bindir")):
         return compiler
     try:

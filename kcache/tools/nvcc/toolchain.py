@@ -1,6 +1,6 @@
-"""An nvcc with its host compiler and its variables, and its identity, told without running it.
+"""Find and identify an nvcc, with its host compiler and its variables, without running it.
 
-A compiler's `path` holds all of that, written as for a shell: `CPATH=/opt/include nvcc -G`.
+For nvcc, `Compiler.path` is a shell command that holds all of these: `CPATH=/opt/include nvcc -G`.
 """
 
 import glob
@@ -32,33 +32,33 @@ _OTHER_INPUTS = (
 )
 # These are in an identity only when they are set, so that 0.2.0's identities stay as they are.
 _LATER_INPUTS = ("OCG_FLAGS", "NV_NVVM_VERSION", "NVVM_IR_VER_CHK")
-INPUT_VARIABLES = (*_FLAG_VARIABLES, *_OTHER_INPUTS, *_LATER_INPUTS)  # they change what it makes
+INPUT_VARIABLES = (*_FLAG_VARIABLES, *_OTHER_INPUTS, *_LATER_INPUTS)  # these affect the output
 FINDING_VARIABLES = ("NVCC_CCBIN", "PATH", "LD_LIBRARY_PATH", "LIBRARY_PATH")
 _CUDAS_PROGRAMS = ("cudafe++", "cicc", "ptxas", "fatbinary", "nvlink")
-# Those that have a hand in device code, apart from the host compiler's driver.
+# The programs that affect device code, apart from the host compiler's driver.
 DEVICE_PROGRAMS = ("nvcc", "cc1plus", *_CUDAS_PROGRAMS)
 
 _CACHES = ("ccache", "sccache")
 _HOST_OPTION = r"(?:^|\s)(?:-ccbin|--compiler-bindir)[=\s]+(\S+)"
-_HANDS_OVER = r'(?m)^exec +"?(/[^\s"$]+)"? +"\$@"$'  # a script that stands for another program
+_HANDS_OVER = r'(?m)^exec +"?(/[^\s"$]+)"? +"\$@"$'  # a script that execs another program
 _HEEDS_MORE = r"\$(?![@*])|`|(?m:^\s*(\.|source)\s)"  # a script that uses variables or other files
 _WHOLE_BYTES, _SAMPLES, _SAMPLE_BYTES = 2 << 20, 64, 4096
 
 
 class Toolchain(NamedTuple):
-    """What is run, and with which variables."""
+    """The nvcc command, its environment, and the files that it consists of."""
 
     command: tuple[str, ...]
     variables: Mapping[str, str]
-    root: str  # of CUDA
-    host: str  # the compiler's path
-    files: tuple[str, ...]  # that its identity covers, with links followed
-    flags: str  # the options that it adds to each call, but for the host compiler
-    obscure_script: str  # a wrapper whose effect can't be told, if there is one
+    root: str  # CUDA's installation folder
+    host: str  # the host compiler's path
+    files: tuple[str, ...]  # those that the identity covers, with links resolved
+    flags: str  # the options that the command and variables add to each call, except -ccbin
+    obscure_script: str  # a wrapper script whose effect kcache can't tell, if there is one
 
 
 def spelled(command: Sequence[str], environment: Mapping[str, str]) -> str:
-    """As a compiler's path. Another cache in front of nvcc is left out."""
+    """Return the `Compiler.path` for a command, leaving out a leading ccache or sccache."""
     names = (*INPUT_VARIABLES, *FINDING_VARIABLES)
     variables = [f"{name}={environment[name]}" for name in names if environment.get(name)]
     is_wrapped = len(command) > 1 and os.path.basename(command[0]) in _CACHES
@@ -71,6 +71,7 @@ def with_host(path: str, host: str) -> str:
 
 @lru_cache(16)
 def of(path: str) -> Toolchain:
+    """Resolve a `Compiler.path`. Raise NoCompilerError if nvcc or its host compiler is missing."""
     words, variables = _parts(path)
     search = [folder for folder in variables.get("PATH", "").split(":") if folder[:1] == "/"]
     if not (words and (nvcc := _program(words[0], search))):
@@ -92,6 +93,7 @@ def of(path: str) -> Toolchain:
 
 
 def _parts(path: str) -> tuple[list[str], dict[str, str]]:
+    """Split a `Compiler.path` into the command's words and the variables set before it."""
     words, variables = shlex.split(path), {}
     while words and (variable := re.fullmatch(r"(?s)([A-Z_]+)=(.*)", words[0])):
         variables[variable[1]] = variable[2]
@@ -100,6 +102,7 @@ def _parts(path: str) -> tuple[list[str], dict[str, str]]:
 
 
 def _added_words(path: str) -> str:
+    """Return the arguments that the command and the flag variables add to each call."""
     words, variables = _parts(path)
     before, after = (variables.get(name, "") for name in _FLAG_VARIABLES)
     return " ".join([before, *words[1:], after])
@@ -110,7 +113,7 @@ def _flags(path: str) -> str:
 
 
 def _script(program: str) -> str:
-    """Its text, or nothing if it is a binary."""
+    """Return the start of a script's text, or "" if the program is a binary or unreadable."""
     with suppress(OSError):
         if (start := text.read_regular(program, 1 << 16, start_only=True)[0]).startswith(b"#!"):
             return text.decode(start)
@@ -123,7 +126,7 @@ def _program(name: str, search: Sequence[str]) -> str:
 
 
 def _behind(program: str) -> str:
-    """The file that a link or a plain script leads to."""
+    """Return the real program behind a symbolic link or a script that execs it."""
     found = re.search(_HANDS_OVER, _script(program))
     return os.path.realpath(found[1] if found and os.path.exists(found[1]) else program)
 
@@ -137,23 +140,25 @@ def _host(name: str, search: Sequence[str]) -> str:
 
 
 def _data(root: str, variables: Mapping[str, str]) -> Iterator[str]:
+    """Yield the files other than programs that affect nvcc's output."""
     for pattern in ("bin/nvcc.profile", "nvvm/libdevice/*.bc", "lib*/libcudadevrt.a"):
         yield from sorted(glob.glob(f"{glob.escape(root)}/{pattern}"))
     yield from sorted(glob.glob(f"{glob.escape(root)}/targets/*/lib/libcudadevrt.a"))
-    # nvlink also looks there. Many images set the variable, so only what it finds is an input.
+    # nvlink also searches LIBRARY_PATH. Many container images set that variable, so only the
+    # library found there is an input, and not the variable's value.
     for folder in filter(None, variables.get("LIBRARY_PATH", "").split(":")):
         yield from filter(os.path.isfile, [f"{folder}/libcudadevrt.a"])
 
 
 def overridden_variables(root: str) -> set[str]:
-    """Return those that nvcc.profile gives a value of its own, whatever the caller's was."""
+    """Return the variables that nvcc.profile sets, whatever value the caller gave them."""
     with suppress(UsageError):
         return set(re.findall(r"(?m)^(\w+)\s*=(?!\+)", text.read(f"{root}/bin/nvcc.profile")))
     return set()
 
 
 def _preprocessors(host: str) -> list[str]:
-    """The cc1plus that it runs. Where its name does not tell which, all that it might."""
+    """Return the cc1plus that the host compiler runs, or all candidates if its name can't tell."""
     real = _behind(host)
     version = "".join(re.findall(r"-(\d[\d.]*)$", real))
     for prefix in (os.path.dirname(os.path.dirname(real)), "/usr"):
@@ -163,7 +168,7 @@ def _preprocessors(host: str) -> list[str]:
 
 
 def signature(path: str) -> tuple[object, ...]:
-    """Changes when one of its files is replaced."""
+    """Return a value that changes when a file of the toolchain is replaced; () if one is gone."""
     with suppress(OSError, NoCompilerError):
         return tuple((s.st_ino, s.st_size, s.st_ctime_ns) for s in map(os.stat, of(path).files))
     return ()
@@ -184,7 +189,7 @@ def _identity(path: str, _signature: object) -> str:
     given = {"arguments": " ".join(found.command[1:])}
     given |= {name: found.variables.get(name, "") for name in INPUT_VARIABLES}
     given = {name: value for name, value in given.items() if value or name not in _LATER_INPUTS}
-    # The host compiler counts by its files, wherever they are.
+    # Leave -ccbin out: the host compiler is identified by its files, wherever they are.
     facts = [(name, re.sub(_HOST_OPTION, "", value).strip()) for name, value in given.items()]
     facts += [("file", _fingerprint(file)) for file in found.files]
     versions = [os.path.basename(os.path.dirname(f)) for f in found.files if f.endswith("/cc1plus")]
@@ -199,7 +204,7 @@ def _with_flags(path: str) -> str:
 
 
 def absent(path: str, remedy: str) -> Compiler:
-    """If flags are set even so, only a build that had them will do."""
+    """Return an nvcc that is not installed. If flags are set, only builds with them match."""
     return Compiler.absent(NAME, remedy)._replace(identity=_with_flags(path))
 
 
@@ -212,9 +217,10 @@ def _version(found: Toolchain) -> str:
 
 
 def _fingerprint(path: str) -> str:
-    """A large program is known by its size and by samples, since any new build shifts its code.
+    """Hash a small file whole, and identify a large one by its size and evenly spaced samples.
 
-    CUDA's have no build id, and hashing 200 MB would slow the start of every program.
+    Samples are enough, since any new build shifts a program's code. CUDA's programs have no build
+    id, and hashing 200 MB would slow the start of every user's program.
     """
     with open(path, "rb", buffering=0) as file:
         if (size := os.fstat(file.fileno()).st_size) <= _WHOLE_BYTES:

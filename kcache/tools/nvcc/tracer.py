@@ -1,4 +1,4 @@
-"""Run nvcc, and answer its preprocessor's questions about files. native/gcc_tracer asks them.
+"""Run nvcc, and serve the file accesses that native/gcc_tracer forwards from its preprocessor.
 
 `-MD` would name neither the places where nothing was found, nor what `__has_include` asked for.
 The user's headers are served from snapshots, so that what is compiled is what is hashed.
@@ -19,30 +19,32 @@ from kcache.tools.nvcc.options import SOURCE_NAME
 from kcache.tools.variables import LOG
 from kcache.util import libraries, processes, text
 
-# The letters of its notes, and of the answers.
+# The tags of gcc_tracer's notes, and of the answers. They match native/gcc_tracer/tracer.c.
 _PROGRAM, _SOURCE, _FOLDER, _OPEN, _END, _READ, _FOUND, _NOT_FOUND = "psfoer+-"
 _AS_IT_IS, _NOT_THERE, _INSTEAD = b"=", b"!", b">"
 
 
 class GccTracer:
-    """For one job, which has `folder` to itself."""
+    """Traces the nvcc runs of one job, which has `folder` to itself."""
 
     def __init__(self, trace: Trace, folder: str, system_folders: Mapping[str, str]) -> None:
-        """`system_folders` gives the real path for each way of spelling one."""
+        """`system_folders` maps each spelling of a system folder to its real path."""
         self.trace = trace
-        self.sentinel = f"{folder}/beacon"  # see BEACON; gcc refuses a folder below /dev/null
+        # Plays the part of SENTINEL_FOLDER, since gcc refuses a folder below /dev/null.
+        self.sentinel = f"{folder}/beacon"
         self.programs: set[str] = set()
-        self.system: dict[str, None] = {}  # the places in system folders, in order
+        self.system: dict[str, None] = {}  # the paths tried in system folders, in order
         self.unsearched: set[str] = set()  # the headers that were found, but by no search
         self.relative: set[str] = set()  # the paths that start at the working directory
         self.variables_log = f"{folder}/variables"
         self.passes = 0  # of the preprocessor over the source
-        self.unfinished = 0  # those that did not say all that they had to
+        self.unfinished = 0  # passes that ended without sending all of their notes
         self._folder = folder
         self._system_folders = system_folders
         own = [trace.context.origin.rpartition("/")[0], *trace.context.search]
         roots = sorted({*own, *system_folders, self.sentinel}, key=len, reverse=True)
-        self._root = re.compile(f"(?:{'|'.join(map(re.escape, roots))})(?=/)|")  # the nearest one
+        # Matches the longest of these folders that a path is in, or else the empty string.
+        self._root = re.compile(f"(?:{'|'.join(map(re.escape, roots))})(?=/)|")
         fixed = {f"{each}/" for each in (self.sentinel, *system_folders)} | {
             *trace.context.toolkit_prefixes
         }
@@ -50,14 +52,14 @@ class GccTracer:
         self._fixed = [
             f for f in fixed if "\n" not in f and not any(u.startswith(f) for u in users)
         ]
-        self._chain: set[str] = set()  # where the current search may go on to
+        self._chain: set[str] = set()  # the paths that the current search may try next
         self._copies: dict[str, bytes] = {}
         self._is_searching = False
         with open(self.variables_log, "w"):
             pass
 
     def run(self, command: Sequence[str], variables: Mapping[str, str]) -> tuple[int, str]:
-        """Its exit status and all that it printed."""
+        """Run a command under the tracer. Return its exit status and all that it printed."""
         name = f"kcache-tracer-{os.urandom(16).hex()}"
         with ExitStack() as closing:
             listener = closing.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
@@ -81,6 +83,7 @@ class GccTracer:
         return process.returncode, said.decode(errors="replace")
 
     def _serve(self, listener: socket.socket, output: int) -> bytes:
+        """Answer the traced processes until `output` is closed, and return what it carried."""
         said, channels, waiter = b"", {}, select.poll()
         waiter.register(listener, select.POLLIN)
         waiter.register(output, select.POLLIN)
@@ -131,6 +134,7 @@ class GccTracer:
         return path if path.startswith("/") else self.trace.in_cwd(path.removeprefix("./"))
 
     def _open(self, name: str, may_exist: bool) -> bytes:
+        """Record that gcc opens `name`, and return the answer that tells it what to open."""
         trace, path, self._is_searching = self.trace, self._located(name), True
         if name == trace.context.origin:
             return _INSTEAD + os.fsencode(f"{self._folder}/{SOURCE_NAME}")
@@ -152,7 +156,7 @@ class GccTracer:
             trace.files.setdefault(path, None)
         if not (file := trace.snapshot(path)):
             return _NOT_THERE
-        trace.located(os.fsencode(path))  # which notices a file that is this process's own
+        trace.located(os.fsencode(path))  # called to detect a per-process path such as /dev/stdin
         if path not in self._chain:
             self.unsearched.add(path)
         self._chain = set()
@@ -162,11 +166,12 @@ class GccTracer:
         return _INSTEAD + self._copy(path, file)
 
     def _copy(self, path: str, file: HeaderFile) -> bytes:
+        """Write a header's snapshot to the job's folder, once, and return the copy's path."""
         if path not in self._copies:
             self._copies[path] = os.fsencode(f"{self._folder}/header-{len(self._copies)}")
             with open(self._copies[path], "wb") as copy:
                 copy.write(file.content if b"\0" in file.raw else file.raw)  # gcc knows no UTF-16
-            os.utime(self._copies[path], (0, file.modified))  # which `#pragma once` goes by
+            os.utime(self._copies[path], (0, file.modified))  # `#pragma once` compares mtimes
         return self._copies[path]
 
 

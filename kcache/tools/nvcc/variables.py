@@ -12,7 +12,8 @@ from kcache.util.errors import Cause, Uncacheable, UsageError
 _PATH = r"""[^\s"'$`\\]+"""
 _FOR_PTXAS = rf"{ptxas.HARMLESS_OPTION}|-g|--device-debug|-lineinfo|--generate-line-info"
 _FOLDER = rf'"?-(?:I|isystem"?\s*"?)(?P<folder>{_PATH})"?'
-# nvcc pastes these into its commands. Any other word may name a file that kcache would not watch.
+# The words accepted in each variable that nvcc pastes into its commands. Any other word may name a
+# file that kcache would not track.
 _WORDS = {
     "PTXAS_FLAGS": _FOR_PTXAS,
     "OCG_FLAGS": _FOR_PTXAS,
@@ -29,7 +30,7 @@ _SEARCHED_FOR_OTHER_FILES = ("COMPILER_PATH", "GCC_EXEC_PREFIX", "LIBRARY_PATH")
 def relative_paths(compiler_path: str) -> tuple[str, ...]:
     """Return the relative folders and headers that nvcc's variables name.
 
-    Raises Uncacheable for a value whose effect kcache can't follow.
+    Raise Uncacheable for a value whose effect kcache can't follow.
     """
     found = toolchain.of(compiler_path)
     try:

@@ -1,8 +1,8 @@
-"""A link's chain: for each input, a digest of it and of all inputs before it.
+"""A link's chain: for each input, a digest of that input and all inputs before it.
 
 nvJitLink compiles PTX as it is added, so the C library must know at each input whether the real
-library would take it in silence. A stored link leaves a small *step* entry for each input that it
-did, filed under the chain up to there. Looking one up costs the same however long the link is.
+library would accept it and print nothing. A stored link leaves a small *step* entry for each such
+input, keyed by the chain up to there. Looking a step up costs the same however long the link is.
 """
 
 import hashlib
@@ -13,8 +13,9 @@ from kcache.model import entryfile, targets
 from kcache.model.entry import Entry, Includes, Inputs
 from kcache.model.request import Request, digest_of
 
-STEPS = "steps"  # among a link's outputs: the chains of its steps, a line each
-# What a worker answers to a step that it has tried.
+STEPS = "steps"  # the kind of a link's output that lists the chains of its steps, one a line
+# A worker's answer for a step: the input was accepted with nothing printed; it was not; or the link
+# so far is not open in that worker.
 SILENT, NOT_SILENT, NOT_OPEN = b"yes", b"no", b"not open"
 
 
@@ -22,7 +23,7 @@ def extended(chain: str, inputs: Iterable[tuple[str, str | None, bytes]]) -> str
     """Return the chain after these inputs, each a kind, a name and its bytes."""
     for kind, name, data in inputs:
         data = data.rstrip(b"\0") if kind == "ptx" else data
-        # A name's folder shows only in messages, and a step has none.
+        # Leave out the name's folder: it shows only in messages, and a step prints none.
         name = "" if name is None else f"/{name.rpartition('/')[2]}"
         digest = hashlib.sha256(data).hexdigest()
         chain = digest_of([("after", chain), ("kind", kind), ("name", name), ("data", digest)])
@@ -30,7 +31,10 @@ def extended(chain: str, inputs: Iterable[tuple[str, str | None, bytes]]) -> str
 
 
 def step_request(link: Request, chain: str) -> Request:
-    """To release 0.2.0, which may share the store, this is a link with no inputs."""
+    """Return the request that keys the step at `chain`.
+
+    Release 0.2.0, which may share the store, reads it as a link with no inputs.
+    """
     arch = targets.with_output(link.arch, targets.ADDED)[0]
     return Request("", link.options, arch, targets.ADDED, paths=(chain,))
 

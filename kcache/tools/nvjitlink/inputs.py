@@ -1,10 +1,10 @@
-"""What a link has in place of a source: its inputs in order, a line each.
+"""The `source` of a link's request: a list of its inputs in order, one a line.
 
     data cubin "cupy.ptx"
     file library "libcudadevrt.a"
 
 The bytes of a `data` line are among the request's binaries, under the line's number from 0.
-A `file` is looked for in the site's folders, and is followed as a header is.
+A `file` is looked for in the include context's folders, and is tracked like a header.
 """
 
 import json
@@ -29,11 +29,13 @@ class Input(NamedTuple):
 
 
 def listed(inputs: Iterable[Input]) -> str:
+    """Return the source that lists these inputs."""
     forms = {False: "data", True: "file"}
     return "".join(f"{forms[x.is_file]} {x.kind} {json.dumps(x.name)}\n" for x in inputs)
 
 
 def read(source: str) -> list[Input]:
+    """Parse a link's source. Raise UsageError for a malformed line."""
     return [_input(line) for line in source.splitlines()]
 
 

@@ -1,4 +1,4 @@
-"""nvJitLink's C interface, as far as one link goes."""
+"""A ctypes wrapper for the nvJitLink functions that one link needs."""
 
 import ctypes
 import struct
@@ -20,7 +20,7 @@ _GETTERS = {
 
 
 class LinkFailed(Exception):
-    """A call gave a status other than success."""
+    """An nvJitLink function returned a status other than success."""
 
     def __init__(self, function: str, status: int) -> None:
         super().__init__(f"nvJitLink{function} failed with status {status}")
@@ -28,7 +28,7 @@ class LinkFailed(Exception):
 
 
 class LinkHandle:
-    """One handle. Every method but `outputs` and `destroy` may raise LinkFailed."""
+    """One nvJitLink handle. Every method but `outputs` and `destroy` may raise LinkFailed."""
 
     def __init__(self, library: ctypes.CDLL, major_version: int) -> None:
         self._library = library
@@ -37,7 +37,7 @@ class LinkHandle:
         self._given: list[bytes] = []  # nvJitLink keeps pointers into these
 
     def _call(self, name: str, *arguments: Any) -> None:
-        # Every release has the names of the first in its series, and old ones have no others.
+        # Old releases export only versioned names. Every release has those of its X.0.
         function = getattr(self._library, f"nvJitLink{name}", None)
         function = function or self._library[f"__nvJitLink{name}_{self._major_version}_0"]
         if status := function(*arguments):
@@ -57,9 +57,10 @@ class LinkHandle:
         self._call("Complete", self._handle)
 
     def outputs(self) -> dict[str, bytes]:
-        """Return what each getter gives: `KIND`, or `KIND status` if it fails.
+        """Return each getter's output under `KIND`, or its status under `KIND status` if it fails.
 
-        `KIND written` is the number of bytes that it writes, where that is not the size it reports.
+        `KIND written` holds the number of bytes that a getter wrote, if that differs from the size
+        that it reported.
         """
         outputs = {}
         for kind in _GETTERS if self._handle else ():

@@ -1,8 +1,8 @@
 """Link one job with a loaded nvJitLink. Runs in a worker.
 
-A program adds a link's inputs one call at a time. If the store does not know them, each comes here
-as a job of the kind `added`, and the link stays open for the next job of its session. So its PTX is
-compiled once.
+A program adds a link's inputs one call at a time. Each input that the store has no step for comes
+here as a job whose `emit` is `added`. The link stays open for the next job of the same session, so
+that its PTX is compiled only once.
 """
 
 import re
@@ -33,12 +33,12 @@ _Input = tuple[str, str | None, bytes]  # its kind, its name and its bytes
 
 @dataclass
 class _OpenLink:
-    """A link that has had some of its inputs."""
+    """A link in progress, with the inputs that have been added so far."""
 
     link: LinkHandle
     chain: str = ""
-    steps: list[str] = field(default_factory=list)  # from the first PTX on, while all is silent
-    is_silent: bool = True  # whether it has been so since the first PTX
+    steps: list[str] = field(default_factory=list)  # chains from the first PTX on, while silent
+    is_silent: bool = True  # nvJitLink has printed nothing from the first PTX on
     seconds: float = 0
 
     def add(self, given: list[_Input]) -> None:
@@ -53,14 +53,14 @@ class _OpenLink:
 
 
 class LinkRunner:
-    """It gives nvJitLink each file as data, so that what is linked is what is hashed."""
+    """Runs links. nvJitLink gets each file as data, so that what is linked is what is hashed."""
 
     features = Features([], tracks_includes=True, has_pch=False)
 
     def __init__(self, compiler: Compiler, scratch: str) -> None:
         self._library = ObservedLibrary(compiler, scratch)
         self._major_version = library_identity.release(compiler.identity)[0]
-        self._open: dict[str, _OpenLink] = {}  # by session, the latest last
+        self._open: dict[str, _OpenLink] = {}  # by session, least recently used first
 
     def run(self, job: Job, run_options: RunOptions) -> ToolOutput:
         trace = Trace(job.context, run_options.substitutes)
@@ -83,6 +83,7 @@ class LinkRunner:
         return output._replace(includes=includes, copies=copies, unset_variables=unset)
 
     def _resumed(self, session: str, chain_so_far: str) -> _OpenLink | None:
+        """Take the session's open link if it is at this chain. Destroy one that is not."""
         found = self._open.pop(session, None)
         if found and found.chain != chain_so_far:
             found.link.destroy()
@@ -93,7 +94,10 @@ class LinkRunner:
         return _OpenLink(LinkHandle(self._library.functions, self._major_version))
 
     def _try_step(self, request: Request, given: list[_Input], session: str) -> bytes:
-        """Add inputs to the link whose chain so far is the request's only path, if it has one."""
+        """Add inputs to the session's link, and return `SILENT`, `NOT_SILENT` or `NOT_OPEN`.
+
+        The request's only path, if it has one, is the chain of the inputs that were added before.
+        """
         started, chain_so_far = time.process_time(), "".join(request.paths)
         if not (resumed := self._resumed(session, chain_so_far)) and chain_so_far and given:
             return chain.NOT_OPEN
@@ -144,6 +148,7 @@ def _options(request: Request) -> list[str]:
 
 
 def _contents(job: Job, replay: Replay, trace: Trace) -> Iterator[_Input]:
+    """Yield each of the job's inputs with its bytes, reading the files through the trace."""
     binaries = dict(job.request.binaries)
     for number, (kind, name, is_file) in enumerate(inputs.read(job.request.source)):
         if not is_file:

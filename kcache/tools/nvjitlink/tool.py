@@ -1,4 +1,4 @@
-"""nvJitLink behind the seam for tools. `inputs.py` says what its source is."""
+"""The `Tool` for nvJitLink. `inputs.py` describes the source of a link."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -13,7 +13,7 @@ from kcache.util.errors import UsageError
 
 NAME = "nvjitlink"
 
-# These read and write no file, and what they put in the log is the same each time.
+# Options that read and write no file, and that log the same text each time.
 _KNOWN = (
     r"-(lto|ptx|g|r|lineinfo|O\d|optimize-unused-variables|nvvm-latest|no-cache|verbose"
     r"|device-stack-protector(=\w+)?|Ofc=\w+|(kernels|variables)-used=[\w*$.]+"
@@ -23,9 +23,9 @@ _KNOWN = (
 
 
 class LinkTool(Tool):
-    """See `Tool`. Options keep their spelling and their order."""
+    """nvJitLink. Its options keep their spelling and their order."""
 
-    # Its own cache is off, as that of NVRTC is by --no-cache, and so it needs no GPU either.
+    # Turn off nvJitLink's own cache, as --no-cache does for NVRTC. It then needs no GPU either.
     environment: Mapping[str, str] = {
         "CUDA_CACHE_DISABLE": "1",
         "CUDA_VISIBLE_DEVICES": "",

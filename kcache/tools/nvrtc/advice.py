@@ -12,7 +12,8 @@ _HOST_HEADER = re.compile(
     r"|iostream|vector|algorithm|type_traits|utility|memory|array|tuple|numeric|functional"
     r"|(sys/\w+|unistd)\.h"
 )
-# The start of a header's name, then who has it: a wheel for CUDA 12, one for 13, and conda-forge.
+# A pattern for the start of a header's name, then the packages that have the header: the wheel for
+# CUDA 12, the wheel for CUDA 13, and conda-forge's.
 _PACKAGES = (
     ("curand", "nvidia-curand-cu12", "nvidia-curand", "libcurand-dev"),
     ("cublas(_|Lt|Xt|\\.)", "nvidia-cublas-cu12", "nvidia-cublas", "libcublas-dev"),
@@ -32,7 +33,7 @@ _PACKAGES = (
 
 
 def for_compile_error(result: CompileResult, compiler: str) -> str:
-    """Empty if there is nothing to add to the compiler's log."""
+    """Return advice on a badly encoded or missing header, or "" if the log says it all."""
     for path in sorted(result.trace.read):
         try:
             if file := result.trace.files[path]:

@@ -1,8 +1,7 @@
-"""The entries that releases 0.1.0 and 0.2.0 may have got wrong. They miss; all others still hit.
+"""Detect the entries that releases 0.1.0 and 0.2.0 may have got wrong, so that only those miss.
 
-Those releases may go on writing to a shared store, so this is asked at each lookup, not in a
-migration. A later release marks those of its own entries that would come under doubt, which gives
-them keys of their own.
+Those releases may go on writing to a shared store, so the check runs at each lookup, not in a
+migration. A new entry that would look suspect gets a `checked` condition, and so a key of its own.
 """
 
 import os
@@ -22,15 +21,15 @@ _STATED_VERSION = re.compile(rb"Cuda compilation tools, release [\d.]+, V([\d.]+
 
 
 class _Facts(NamedTuple):
-    """What matters here about a set of includes."""
+    """What the checks in this module need to know about an entry's includes."""
 
-    is_cleared: bool
-    has_name: bool
+    is_cleared: bool  # it has the `checked` condition
+    has_name: bool  # it has a condition on the source's file name
     has_include_next: bool
     has_linked_headers: bool
     own_paths: tuple[str, ...]
-    asked_by_source: frozenset[str]  # the spellings of the lookups beside it
-    hides_a_lookup: bool  # a header names one that was read already, and no lookup says so
+    asked_by_source: frozenset[str]  # the spellings that were looked up beside the source
+    hides_a_lookup: bool  # a header includes one that was read already, and no lookup says so
     asks_for_a_path: bool  # one of the user's headers has `__FILE__` or its like
 
 
@@ -39,7 +38,7 @@ def _facts(inputs: Inputs) -> _Facts:
     own_paths = tuple(copy.path for copy in copies.values())
     beside = [lookup for lookup in includes.lookups if lookup.kind == "beside"]
     named = {name for copy in copies.values() for name in _QUOTED_NAME.findall(copy.text)}
-    # Those in their asker's own folder are safe, being its neighbours.
+    # A name with no folder is safe, since that header is beside its includer.
     unasked = {name for name in named if "/" in name} - {lookup.spelling for lookup in beside}
     return _Facts(
         includes.condition("checked") is not None,
@@ -58,6 +57,7 @@ def _names_any(spellings: set[str], paths: tuple[str, ...]) -> bool:
 
 
 def _fault(facts: _Facts, request: Request, binary: bytes, compiler: str, pch: bool) -> str:
+    """Return the feature of this compile that release 0.1.0 may have got wrong, or ""."""
     in_memory = dict(request.headers)
     stated = _STATED_VERSION.match(binary, max(0, binary.find(b"Cuda compilation tools")))
     if facts.has_include_next:
@@ -77,9 +77,9 @@ def _fault(facts: _Facts, request: Request, binary: bytes, compiler: str, pch: b
 
 
 def cleared(inputs: Inputs, binary: bytes, compiler: str) -> Includes:
-    """A new entry's includes, marked if its key could be that of an entry under doubt."""
+    """Return a new entry's includes, marked `checked` if a suspect entry could have its key."""
     is_strict = any(map(_MAKES_177_AN_ERROR.match, inputs.request.options))
-    # As if precompiled, because an entry has the same key either way.
+    # Assume that a PCH was used, because an entry has the same key either way.
     if is_strict or _fault(_facts(inputs), inputs.request, binary, compiler, pch=True):
         return inputs.includes.with_condition("checked")
     return inputs.includes
@@ -95,7 +95,10 @@ def _facts_of(entry: Entry) -> _Facts:
 
 
 def _shows_a_rewrite(entry: Entry, job: Job, facts: _Facts) -> str:
-    """Both releases made paths absolute, added a folder, and named the source with a `#line`."""
+    """Return how the entry may show that an old release rewrote the call, or "".
+
+    Both releases made paths absolute, added an include folder, and named the source with `#line`.
+    """
     built, context = entry.built.context, job.context
     if entry.failed and "open source file" in entry.log and not context.search:
         return "the wording of a missing header"
@@ -117,7 +120,7 @@ def _shows_a_rewrite(entry: Entry, job: Job, facts: _Facts) -> str:
 
 
 def known_fault(entry: Entry, job: Job) -> str:
-    """What may be wrong with an entry of this job's request. Empty if nothing is."""
+    """Return what may be wrong with a legacy entry for this job's request, or ""."""
     if not entry.is_legacy:
         return ""
     facts, request = _facts_of(entry), job.request

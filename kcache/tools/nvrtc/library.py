@@ -1,4 +1,4 @@
-"""NVRTC's C interface. Only workers load it, and by path, so that it is the build in the key."""
+"""A ctypes wrapper for NVRTC. Workers load it by path, so that it is the build in the key."""
 
 import ctypes
 import mmap
@@ -13,7 +13,7 @@ from kcache.util import text
 
 _OUTPUTS = {"cubin": "CUBIN", targets.BOTH: "CUBIN", "ptx": "PTX", "ltoir": "LTOIR"}
 _SOURCE_ERRORS = (5, 6)  # NVRTC_ERROR_INVALID_OPTION and NVRTC_ERROR_COMPILATION
-# Some of NVRTC's phases report their own troubles as errors in the kernel.
+# Some of NVRTC's phases report their own failures as errors in the kernel.
 _TRANSIENT_ERROR = re.compile(
     r"(?im)^\S.*(out of memory|memory allocation fail|bad_alloc|internal (compiler )?error)"
 )
@@ -25,12 +25,12 @@ class NvrtcOutput(NamedTuple):
     binary: bytes | None  # None if it failed
     lowered_names: dict[str, str]
     log: str
-    has_source_error: bool = False  # it failed for what it was given, and not for how things were
+    has_source_error: bool = False  # the source or options are at fault, not a transient error
     ptx: bytes = b""  # if it was asked for beside a cubin
 
 
 class Nvrtc:
-    """One loaded library."""
+    """One loaded NVRTC library."""
 
     def __init__(self, library: ctypes.CDLL, path: str, builtins: str = "") -> None:
         self.path = path
@@ -39,7 +39,7 @@ class Nvrtc:
         major, minor = ctypes.c_int(), ctypes.c_int()
         self.library.nvrtcVersion(ctypes.byref(major), ctypes.byref(minor))
         self.version = (major.value, minor.value)
-        # NVRTC opens its companion by bare name, and some wheels give it no path to look in.
+        # Preload the builtins: NVRTC opens them by bare name, and some wheels give it no path.
         beside = f"{os.path.dirname(path)}/libnvrtc-builtins.so.{major.value}.{minor.value}"
         if os.path.exists(companion := builtins or beside):
             ctypes.CDLL(companion)
@@ -52,7 +52,7 @@ class Nvrtc:
         return list(numbers)
 
     def reserve_pch_heap(self, size: int) -> bool:
-        """False if this NVRTC has no precompiled headers."""
+        """Set the size of the PCH heap. Return False if that fails or this NVRTC has no PCH."""
         reserve = getattr(self.library, "nvrtcSetPCHHeapSize", None)
         return reserve is not None and reserve(ctypes.c_size_t(size)) == 0
 
@@ -76,7 +76,7 @@ class Nvrtc:
             for expression in name_expressions:
                 library.nvrtcAddNameExpression(program, text.encode(expression))
             status = library.nvrtcCompileProgram(program, len(options), _strings(options))
-            # What ptxas says ends with a NUL of its own, which only a caller of NVRTC gets to see.
+            # ptxas's output ends with an extra NUL. Keep it only for programs that call NVRTC.
             log = text.decode(self._output(program, "ProgramLog")).removesuffix("\0")
             log = log if emit == targets.BOTH else log.rstrip("\0")
             if status:
@@ -115,7 +115,10 @@ _RTLD_DI_LINKMAP = 2
 
 
 def interpose(library: ctypes.CDLL, path: str, replacements: Mapping[str, Any]) -> None:
-    """`replacements` are ctypes callbacks by name. The caller keeps them alive."""
+    """Redirect the library's calls of imported functions, by patching its global offset table.
+
+    `replacements` are ctypes callbacks by function name. The caller must keep them alive.
+    """
     link_map = ctypes.POINTER(ctypes.c_size_t)()
     dlinfo = getattr(libc, "dlinfo", None) or ctypes.CDLL("libdl.so.2").dlinfo
     if dlinfo(ctypes.c_void_p(library._handle), _RTLD_DI_LINKMAP, ctypes.byref(link_map)):

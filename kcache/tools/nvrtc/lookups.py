@@ -17,7 +17,7 @@ from kcache.util import text
 
 
 def derive(trace: Trace, request: Request) -> tuple[Includes, dict[int, Copy]]:
-    """The includes of a compile, and copies of the user's headers among them."""
+    """Return the includes of a compile, and copies of the user's headers among them."""
     recorder = LookupRecorder(trace, request, Replay(trace.context, trace.snapshot))
     for spelling in map(text.to_path, values_of(request.options, "--pre-include")):
         recorder.ask("absolute" if spelling.startswith("/") else "first", SOURCE, spelling)
@@ -37,7 +37,8 @@ def derive(trace: Trace, request: Request) -> tuple[Includes, dict[int, Copy]]:
     return recorder.finish()
 
 
-# Code may compute with a path, and then nothing of it is left to see in the binary.
+# Matched against the source text, since code may compute with a path and leave no sign of it in the
+# binary.
 _ASKS_FOR_A_PATH = re.compile(
     r"__(BASE_)?FILE__|__builtin_FILE|source_location|FILE_*\s*##|##\s*FILE"
 )
@@ -50,7 +51,7 @@ _NEVER_USED = re.compile(r"(was declared but never referenced|was set but never 
 def condition_kinds(
     inputs: Inputs, context: IncludeContext, code: bytes, log: str
 ) -> Iterator[str]:
-    """Yield their kinds. `code` is PTX if there is any, and else the binary."""
+    """Yield the kinds of condition that the entry needs. `code` is the PTX, or else the binary."""
     request, _, copies = inputs
     texts = [request.source, *request.options, *dict(request.headers).values()]
     texts += (copy.text for copy in copies.values())
@@ -66,10 +67,10 @@ def condition_kinds(
         yield "name"
     if context.is_renamed or _NEVER_USED.search(log):
         yield "renamed"
-    if "open source file" in log:  # which is worded otherwise if there is no folder to search
+    if "open source file" in log:  # NVRTC words this error differently with no -I folder
         yield "has folders"
     if request.emit == "cubin":
-        return  # no program that calls NVRTC itself asks for this alone
+        return  # the rest is for programs that call NVRTC, which never ask for a cubin alone
     is_opaque = request.emit == "ltoir" or bool(request.paths)
     if is_opaque or holds_text(code, context.called):
         yield "called" if context.is_native else f"{SHOWN}called"
@@ -84,7 +85,7 @@ def condition_kinds(
 def condition_kinds_for_packages(
     headers: Mapping[str, HeaderFile], request: Request, code: bytes
 ) -> Iterator[str]:
-    """Yield the conditions that the headers of installed packages call for. Each is by its name."""
+    """Yield the kinds of condition that installed packages' headers need, given by include name."""
     for name, file in headers.items():
         if _OF_A_TOOLKIT.match(name):
             continue
@@ -97,7 +98,7 @@ def condition_kinds_for_packages(
 
 
 def includes_itself(inputs: Inputs, context: IncludeContext) -> bool:
-    """Whether the source may have found itself in memory under its name, which leaves no trace."""
+    """Return whether the source may include itself. NVRTC does that from memory, with no trace."""
     request, _, copies = inputs
     quoted = re.compile(rf'[<"/]{re.escape(os.path.basename(context.origin))}[>"]')
     texts = [request.source, *request.options, *(copy.text for copy in copies.values())]

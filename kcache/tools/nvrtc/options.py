@@ -1,10 +1,10 @@
-"""NVRTC's options in one spelling and one order, with the places taken out.
+"""Parse NVRTC's options into one spelling and one order, with folders and targets split off.
 
-Each option is of one of three classes:
+Each option is in one of three classes:
 
 recordable      known to write no file, so that a recording may hold it
 cacheable       unknown to kcache: part of the key as it was written, but never recorded
-passed through  what it makes is no binary, or lies outside the store
+passed through  not cached, since its output is not a binary or is a file outside the store
 """
 
 import re
@@ -16,7 +16,7 @@ from kcache.tools.base import Parsed
 from kcache.tools.option_syntax import spellings, values_of
 from kcache.util.errors import Cause, Uncacheable, UsageError
 
-# These are respelled and sorted. Each row is the spelling that is kept, then the others.
+# These options are respelled and sorted. Each row is the canonical spelling, then the others.
 # Adding a row would change the keys of stored entries, so new options go in _AS_WRITTEN.
 _WITH_VALUE = """
     -D --define-macro | -U --undefine-macro | -I --include-path | --pre-include -include
@@ -51,7 +51,7 @@ _PASSED_THROUGH = re.compile(
     r"--?(time|fdevice-time-trace|(create|use)-pch|pch-dir|optix-ir|fdevice-syntax-only"
     r"|use-bundled-headers|tile-only)(=|$)"
 )
-# kcache decides these itself, and so drops them. Each has the first release that takes it.
+# kcache decides these itself, and so drops them. The value is the first NVRTC to accept each.
 SPEED_HINTS = {"--pch": (12, 8), "-pch": (12, 8), "--no-cache": (12, 9), "-no-cache": (12, 9)}
 _RECORDABLE_FOR_A_PHASE = (
     rf"{ptxas.HARMLESS_OPTIONS}"
@@ -106,6 +106,7 @@ def _parse(arguments: tuple[str, ...]) -> Parsed:
 
 
 def _words(arguments: tuple[str, ...]) -> list[str]:
+    """Strip and check the arguments, unify the spellings of -dc and -dw, and drop SPEED_HINTS."""
     words = [word for argument in arguments if (word := argument.strip(_SPACE))]
     for word in words:
         if "\0" in word:
@@ -123,7 +124,10 @@ def _words(arguments: tuple[str, ...]) -> list[str]:
 
 
 def _flags_and_values(words: list[str]) -> Iterator[tuple[str, str | None]]:
-    """A word that kcache can't read comes back whole and with no value."""
+    """Yield each option's canonical flag and value. The value is None if it takes none.
+
+    An unknown word is yielded whole, also with None.
+    """
     rest = iter(words)
     for word in rest:
         name, equals, value = word.partition("=")
@@ -140,7 +144,7 @@ def _flags_and_values(words: list[str]) -> Iterator[tuple[str, str | None]]:
 
 
 def _rank(option: str) -> tuple[int, str]:
-    """Options that may affect each other rank equally, and so keep their order."""
+    """Return a sort key. Options that may affect each other tie, and so keep their order."""
     if option[:2] in ("-D", "-U"):
         return 0, re.split(r"[=(]", option[2:])[0]
     name = option.partition("=")[0]
@@ -150,21 +154,24 @@ def _rank(option: str) -> tuple[int, str]:
 
 
 def is_verbatim(arguments: tuple[str, ...]) -> bool:
-    """Whether the canonical form has a word for each argument, having dropped and merged none."""
+    """Return whether the arguments have one target, and parsing drops or merges none of them."""
     options, folders, targets = _parse(arguments)
     return len(targets) == 1 and len(options) + len(folders) + 1 == len(arguments)
 
 
 def repeats_any(arguments: tuple[str, ...]) -> bool:
-    """Whether an option is given twice. The canonical form may have it once, but NVRTC warns of
-    two values, and its early releases refuse even the same value twice."""
+    """Return whether an option that takes a single value is given twice.
+
+    The canonical form may have it once, but NVRTC warns of two values, and its early releases
+    refuse even the same value twice.
+    """
     pairs = _flags_and_values(_words(arguments))
     flags = [flag for flag, value in pairs if value and flag not in ("-D", "-U", "-I", *_ADDING_UP)]
     return len(set(flags)) < len(flags)
 
 
 def may_use_cwd(options: tuple[str, ...]) -> bool:
-    """A pre-include is looked for in the working directory, and an unknown option might be."""
+    """Return whether a pre-include or an unknown option may use the working directory."""
     return bool(values_of(options, "--pre-include")) or not all(map(is_recordable, options))
 
 
@@ -174,7 +181,7 @@ def is_relocatable(options: Iterable[str], emit: str) -> bool:
 
 @lru_cache(256)
 def is_recordable(option: str) -> bool:
-    """Whether a canonical option is known to write no file."""
+    """Return whether a canonical option is known to write no file."""
     name = option.partition("=")[0]
     if name in ("--ptxas-options", "-Xcudafe"):
         return bool(re.fullmatch(_RECORDABLE_FOR_A_PHASE, option))

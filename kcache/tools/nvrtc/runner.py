@@ -19,12 +19,12 @@ from kcache.tools.observed_library import ObservedLibrary
 from kcache.tools.source_paths import line_directive
 from kcache.util.errors import InternalError, NoCompilerError, UnknownTargetError
 
-# What NVRTC says of a suffix that the GPU does not have, as in sm_80a.
+# NVRTC's errors for a target that it refuses, such as sm_80a, whose suffix that GPU lacks.
 _REFUSED_TARGET = re.compile("invalid value for --gpu-architecture|with --nv_arch flag")
 
 
 class NvrtcRunner:
-    """NVRTC with its includes followed, and with precompiled headers where they are asked for."""
+    """Runs NVRTC with its includes traced, and with precompiled headers if they are asked for."""
 
     def __init__(self, compiler: Compiler, scratch: str) -> None:
         """`scratch` is the one place where NVRTC may write. It need not exist."""
@@ -52,7 +52,8 @@ class NvrtcRunner:
         )
         self._raise_unless_answered(job, result)
         if result.log and result.trace.searched and not job.context.search:
-            # NVRTC words some messages otherwise when it has no folder at all, not even the beacon.
+            # NVRTC words some messages differently when it has no include folder at all, so compile
+            # again without the sentinel folder to get the caller's log.
             trace = Trace(job.context, run_options.substitutes, files=dict(result.trace.files))
             plain = self._session.compile(request, source, trace, has_sentinel=False)
             result = result._replace(log=plain.log)
@@ -85,6 +86,7 @@ class NvrtcRunner:
         return output._replace(includes=includes, copies=copies)
 
     def _raise_unless_answered(self, job: Job, result: CompileResult) -> None:
+        """Raise unless NVRTC gave a binary or a repeatable compile error."""
         failed = f"{job.name} failed to compile"
         if problem := result.trace.problem():
             raise InternalError(failed, problem)
@@ -101,7 +103,7 @@ class NvrtcRunner:
 
 
 def _package_headers(trace: Trace) -> dict[str, HeaderFile]:
-    """Return the headers that were read from installed packages, by their names in those."""
+    """Return the headers read from installed packages, by their path within the include folder."""
     folders = sorted((f"{folder}/" for folder in trace.context.packages), key=len)  # nearest last
     return {
         path.removeprefix(homes[-1]): file

@@ -1,4 +1,4 @@
-"""How NVRTC looks for files is not documented, so each build of it has to show that we know."""
+"""Test that a build of NVRTC looks for files as kcache expects, since that is not documented."""
 
 import os
 
@@ -8,7 +8,7 @@ from kcache.tools.includes.trace import Trace
 from kcache.tools.nvrtc.lookups import derive
 from kcache.tools.nvrtc.session import TracedNvrtc
 
-# These files stand in for the headers, so that a check needs no room on any disk.
+# The self-tests' headers ship with kcache, so that a test needs no free disk space.
 SHIPPED = f"{os.path.dirname(__file__)}/self_test_headers"
 
 _SOURCE = """
@@ -21,7 +21,7 @@ _FILES = ("/check/src/near.h", "/check/inc/far.h", "/check/src/fixed.h")
 _EXPECTED = {
     ("beside", "near.h", "/check/src/near.h"),
     ("search", "far.h", "/check/inc/far.h"),
-    ("beside", "far.h", "/check/inc/far.h"),  # which far.h could have asked for unseen
+    ("beside", "far.h", "/check/inc/far.h"),  # far.h could have included itself with no trace
     ("absolute", "/check/src/fixed.h", "/check/src/fixed.h"),
     ("beside", "no.h", None),
     ("search", "no.h", None),
@@ -29,6 +29,7 @@ _EXPECTED = {
 
 
 def tracking_works(session: TracedNvrtc) -> bool:
+    """Compile a small source, and return whether its trace gives the expected lookups."""
     substitutes = {path: f"{SHIPPED}/{os.path.basename(path)}" for path in _FILES}
     trace = Trace(IncludeContext("/check/src/check.cu", ("/check/inc",)), substitutes)
     request = Request("", (), f"compute_{session.nvrtc.capabilities()[-1]}", "ptx")

@@ -1,4 +1,4 @@
-"""One NVRTC, with a tracer on it, and the one place where a job becomes its arguments."""
+"""NVRTC with a tracer installed. This is the one place that turns a request into its arguments."""
 
 import os
 from contextlib import suppress
@@ -14,12 +14,13 @@ from kcache.tools.nvrtc.tracer import NvrtcTracer
 from kcache.tools.observed_library import captured
 from kcache.util import text
 
-# The second is of each #line, which NVRTC warns of even where it comes after the header.
+# Silence the messages that a PCH causes. 20283 is a warning about each #line, which NVRTC gives
+# even for one that comes after the precompiled part.
 _QUIET = ("--pch-messages=false", "--diag-suppress=20283")
 
 
 class CompileResult(NamedTuple):
-    """One compile, with what it asked of the file system."""
+    """The result of one compile, with the trace of its file accesses."""
 
     binary: bytes | None  # None if it failed
     lowered_names: dict[str, str]
@@ -38,7 +39,7 @@ class TracedNvrtc:
     def __init__(self, nvrtc: Nvrtc, scratch: str) -> None:
         self.nvrtc = nvrtc
         self._tracer: NvrtcTracer | None = None
-        with suppress(OSError):  # the self-check then fails
+        with suppress(OSError):  # the self-test then fails
             self._tracer = NvrtcTracer(self.nvrtc, scratch)
 
     def compile(
@@ -50,7 +51,11 @@ class TracedNvrtc:
         use: int | None = None,
         has_sentinel: bool = True,
     ) -> CompileResult:
-        """`create` and `use` are descriptors of a precompiled header, which nobody can swap."""
+        """Compile `source` with the request's options, and record file accesses in `trace`.
+
+        `create` or `use` is the PCH to write or read. It is a descriptor, so that nobody can swap
+        the file.
+        """
         context, header = trace.context, f"/proc/self/fd/{use if create is None else create}"
         folders = [SENTINEL_FOLDER] if has_sentinel else []
         options = [
@@ -89,7 +94,8 @@ class TracedNvrtc:
             options.append(f"--gpu-architecture={request.arch}")
         if request.emit == "ltoir":
             options.append(nvrtc_options.LTO)
-        # From CUDA 13 on, a cubin's notes repeat this. So the callers of NVRTC itself go without.
+        # From CUDA 13 on, this option shows in a cubin's notes. So it is left out for programs that
+        # call NVRTC themselves, which never ask for a cubin alone.
         if request.emit == "cubin":
             options.append(ptxas.VERBOSE)
         if self.nvrtc.version >= (12, 9):
@@ -98,7 +104,7 @@ class TracedNvrtc:
 
 
 def _enter(folder: str) -> None:
-    """Debug information spells relative paths from the working directory, as PWD names it."""
+    """Change to `folder` and set PWD, which debug information uses for relative paths."""
     try:
         os.chdir(folder or "/")
     except OSError:

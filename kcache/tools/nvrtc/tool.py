@@ -1,4 +1,4 @@
-"""NVRTC behind the seam for tools."""
+"""The `Tool` for NVRTC."""
 
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
@@ -17,7 +17,7 @@ NAME = "nvrtc"
 
 
 class NvrtcTool(Tool):
-    """See `Tool`. What only a miss needs is imported then, so that a hit does not pay for it."""
+    """NVRTC. Modules that only a miss needs are imported lazily, to keep a hit fast."""
 
     environment: Mapping[str, str] = {
         "TZ": "UTC",
@@ -85,10 +85,11 @@ def _canonical_job(call: Call) -> Job:
     return Job(request, context, name, call.compiler, call.hints)
 
 
-@lru_cache(64)  # a program's kernels mostly have the same ones
+@lru_cache(64)  # a program's kernels mostly have the same options and context
 def _options_and_context(
     given: tuple[str, ...], emit: str, context: IncludeContext, has_headers_in_memory: bool
 ) -> tuple[tuple[str, ...], IncludeContext]:
+    """Return the canonical options, and the context without its `cwd` unless NVRTC may use it."""
     canonical = options.parse(given).options
     check_c_strings(*canonical, context.origin, context.cwd, context.line, *context.search)
     if emit == "ltoir":  # which implies this option

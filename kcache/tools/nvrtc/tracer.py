@@ -1,4 +1,4 @@
-"""Stand between NVRTC and the file system, and note every place that it looks.
+"""Intercept NVRTC's file system calls, and record every path that it tries.
 
 NVRTC gets each header from a snapshot in canonical form. So it compiles exactly the text that
 is hashed, even if the file is saved meanwhile, and never meets a byte-order mark or UTF-16.
@@ -51,20 +51,22 @@ class NvrtcTracer:
         interpose(nvrtc.library, nvrtc.path, self._callbacks)
 
     def start(self, trace: Trace, precompiled: bytes = b"") -> None:
-        """`precompiled` is the path of a header that NVRTC is to read or write."""
+        """Record the next compile in `trace`. `precompiled` is the path of its PCH, if any."""
         self._trace = trace
         self._precompiled = precompiled
         self._statuses: dict[bytes, tuple[str, bytes]] = {}  # by name: its path, and libc's answer
         self._streams: dict[int, str] = {}  # open headers, innermost last
         self._buffers: dict[int, bytes] = {}  # kept alive while libc reads from them
-        self._chain: set[str] = set()  # where the current search may go on to
+        self._chain: set[str] = set()  # the paths that the current search may try next
         self._last = self._statted = ""
 
     def finish(self) -> None:
-        """A fatal error stops NVRTC in the middle of the headers that it has open."""
+        """Count the headers that are still open as read, since a fatal error leaves them open."""
         self._trace.read.update(self._streams.values())
 
     def _guarded(self, hook: Callable[..., Any], failure: int | None) -> Callable[..., Any]:
+        """Wrap a hook so that an exception fails the trace, and NVRTC gets `failure`."""
+
         def call(*arguments: Any) -> Any:
             try:
                 return hook(*arguments)
@@ -93,7 +95,7 @@ class NvrtcTracer:
             ctypes.set_errno(errno.ENOENT)
             return -1
         ctypes.memmove(buffer, status, _STATUS_BYTES)
-        # A guarded header that NVRTC knows by its inode is never opened again.
+        # Record the path now: NVRTC never reopens a guarded header whose inode it knows.
         if path != trace.context.origin and trace.snapshot(path):
             self._note(path)
         return 0
@@ -102,11 +104,12 @@ class NvrtcTracer:
         trace = self._trace
         if name == self._precompiled and mode.startswith(b"w"):
             trace.at_header_stop = trace.continued(trace.context)
-            mode = b"r+b"  # ext4 would write a file that was truncated out to disk as it is closed
+            mode = b"r+b"  # don't truncate: ext4 flushes a truncated file to disk when it is closed
         if name == self._precompiled or name.startswith(self._scratch):
             return int(libc.fopen(name, mode) or 0)
         path = self._statuses[name][0] if name in self._statuses else trace.located(name)
-        if path.startswith(("/proc/", "/sys/")) and path != self._statted:  # about the machine
+        # system information, not a header
+        if path.startswith(("/proc/", "/sys/")) and path != self._statted:
             return int(libc.fopen(name, mode) or 0)
         if mode not in (b"r", b"rb"):
             trace.failure = f"its options write {text.decode(name)}, which can't be cached"
@@ -132,7 +135,7 @@ class NvrtcTracer:
         return stream
 
     def _delete(self, real: Callable[[bytes], int], name: bytes) -> int:
-        """NVRTC deletes a precompiled header before it writes one, but ours is open and empty."""
+        """Delete any file but the PCH. NVRTC deletes that first, but ours is open and empty."""
         return 0 if name == self._precompiled else real(name)
 
     def _close(self, stream: int) -> int:
@@ -143,6 +146,7 @@ class NvrtcTracer:
         return int(libc.fclose(c_void_p(stream)))
 
     def _note(self, path: str) -> None:
+        """Record a probe as the start of a search, a later step of one, or a direct probe."""
         trace = self._trace
         if path == self._last:
             return

@@ -1,6 +1,6 @@
-"""Precompiled headers: made once, shared by workers, and kept for later runs where they can be.
+"""The PCH cache: each PCH is built once, shared by workers, and kept for later runs if possible.
 
-The trace of a compile that uses one goes on from the trace of its making.
+A compile that uses a PCH continues the trace that was recorded when the PCH was built.
 """
 
 import os
@@ -25,7 +25,10 @@ _KEPT_OPEN = 32
 
 
 class PchCache:
-    """Create it before the workers are forked. Headers that can't be kept go to `scratch`."""
+    """Builds and reuses PCH files. Create it before the workers are forked.
+
+    A PCH that can't be kept in the user's PCH folder goes to `scratch`.
+    """
 
     def __init__(self, session: TracedNvrtc, compiler: Compiler, scratch: str) -> None:
         self._session = session
@@ -34,10 +37,13 @@ class PchCache:
         self._maker = os.urandom(8).hex()
         self._self_test = PchSelfTest(session, self._name(), scratch)
         self._checker = Checker()
-        self._open: dict[str, Pch] = {}  # by name, the latest last
+        self._open: dict[str, Pch] = {}  # by name, least recently used first
 
     def compile(self, job: Job, run_options: RunOptions) -> CompileResult | None:
-        """None on any doubt, so that a plain compile has the last word."""
+        """Compile the job with a PCH.
+
+        Return None on any failure or doubt, so that the caller falls back to a plain compile.
+        """
         parts = leading_includes.split(job.request, job.hints)
         if not (group := leading_includes.group(job, parts)):
             return None
@@ -46,12 +52,12 @@ class PchCache:
         pch = self._pch(name, job, run_options.pch_folder)
         if not pch and run_options.precompile is not Precompile.IF_CACHED:
             is_inline = run_options.precompile is Precompile.INLINE
-            # One that is made in passing has a lock of its own, since its kernel may take long.
+            # An inline build has a lock of its own, since its kernel may take long to compile.
             lock = f"{self._scratch.folder}/{name}.{run_options.precompile.name}"
             with suppress(OSError), locked(lock, 0 if is_inline else run_options.timeout) as held:
                 if held and files == self._files(name, run_options.pch_folder):
                     pch, result = self._make(name, job, parts, run_options.pch_folder, is_inline)
-            # Another worker has made it. Those who waited load it side by side, without the lock.
+            # Another worker may have built it. Waiters load it in parallel, outside the lock.
             pch = pch or self._pch(name, job, run_options.pch_folder)
         if not (pch and pch.is_usable) or _order_matters(parts, pch):
             return None
@@ -74,7 +80,7 @@ class PchCache:
         return [place.signature(name) for place in filter(None, [self._scratch, pch_folder])]
 
     def _pch(self, name: str, job: Job, pch_folder: PchFolder | None) -> Pch | None:
-        """The one of that name, if there is one that is whole, fresh and trusted."""
+        """Return the PCH of that name, if there is one that is intact, fresh and trusted."""
         if pch := self._open.pop(name, None):
             if pch.holds():
                 return self._remember(name, pch)
@@ -94,7 +100,7 @@ class PchCache:
         return None
 
     def _mark(self, fd: int) -> str:
-        """A file that says that one of the workers has seen this very header whole."""
+        """Return the path of a marker that says that a worker has found this exact file intact."""
         status = os.fstat(fd)
         return f"{self._scratch.folder}/whole-{status.st_ino}-{status.st_size}-{status.st_mtime_ns}"
 
@@ -111,7 +117,10 @@ class PchCache:
     def _make(
         self, name: str, job: Job, parts: Split, pch_folder: PchFolder | None, with_kernel: bool
     ) -> tuple[Pch, CompileResult | None]:
-        """Compiling the kernel in the same go saves time, unless others wait for the header."""
+        """Build a PCH. Return it, and the kernel's result if `with_kernel` is set.
+
+        Compiling the kernel in the same pass saves time, unless other workers wait for the PCH.
+        """
         place = self._scratch
         if pch_folder and pch_folder.prepare() and not self._self_test.has_failed(pch_folder):
             self._self_test.leave_probe(place := pch_folder)
@@ -121,14 +130,15 @@ class PchCache:
         with place.new_file() as (fd, path):
             result = self._session.compile(request, source, Trace(job.context), create=fd)
             made = result.trace.at_header_stop or result.trace
-            # A warning in a header would be lost on those who use it.
+            # A header's warning would be lost to later users of the PCH. If the log may have one,
+            # build the PCH again without the kernel to find out.
             if with_kernel and not _is_about_the_source(result.log, job.context):
                 return self._make(name, job, parts, pch_folder, with_kernel=False)[0], result
             is_futile = _names_the_source(job, made) or (not with_kernel and bool(result.log))
             if is_futile or not made.reliable or made.problem():
                 os.truncate(fd, 0)
             pch = self._remember(name, pch_file.seal(os.dup(fd), made, job, self._maker))
-            # A failure is remembered beyond this run only if it is sure to come again.
+            # Keep a failure beyond this run only if it is sure to happen again.
             is_lasting = pch.is_usable or (is_futile and result.binary)
             is_kept = is_lasting and os.fstat(fd).st_size <= place.limit
             self._mark_as_whole(fd)
@@ -138,23 +148,23 @@ class PchCache:
 
 
 def _names_the_source(job: Job, made: Trace) -> bool:
-    """A header that does would hold the name of the source for which it was made."""
+    """Return whether the PCH may use `__BASE_FILE__`, and so hold the name of this one source."""
     word, request = "__BASE_FILE__", job.request
     in_files = any(word.encode() in file.raw for path in made.read if (file := made.files[path]))
     return in_files or any(word in x for x in (*request.options, *dict(request.headers).values()))
 
 
 def _is_about_the_source(log: str, context: IncludeContext) -> bool:
-    """Whether no message in it can have come from a header."""
+    """Return whether no message in the log can have come from a header."""
     starts = (f"{context.line or context.shown_origin}(", " ", "Remark: ", "ptxas ")
     return all(x.startswith(starts) or " detected in the " in x for x in log.splitlines() if x)
 
 
 def _has_two_names(made: Trace, used: Trace) -> bool:
-    """Whether a precompiled file was also reached through a link.
+    """Return whether a precompiled file was also reached through a link.
 
     `#pragma once` knows a file by its inode, but a precompiled header only by folder and name.
-    A header in memory has the inode of its namesake in the working directory.
+    An in-memory header has the inode of the file of the same name in the working directory.
     """
     precompiled = {file.identity for file in made.files.values() if file}
     first: dict[tuple[int, int], str] = {}
@@ -172,7 +182,7 @@ def _in_real_folder(path: str) -> tuple[str, str]:
 
 
 def _order_matters(parts: Split, pch: Pch) -> bool:
-    """Whether the includes may mean something else where `parts` has moved them."""
+    """Return whether the includes may mean something else where `parts` has moved them."""
     if not parts.hoisted_over and not parts.deferred:
         return False
     toolkit = pch.trace.context.toolkit_prefixes

@@ -1,9 +1,9 @@
-"""The memory that precompiled headers are images of.
+"""NVRTC's PCH heap: the memory that a precompiled header is an image of.
 
-NVRTC maps a header into it in pieces of 64 kB for every compile, and then takes a page fault
-for each page that it touches, which is a fifth of the compile's time. Here the heap stays
-resident, and mapping a piece becomes reading it. It also gets the same address in every process,
-since a header works only at the address where it was made.
+For every compile, NVRTC maps a PCH into the heap in pieces of 64 kB, and then takes a page fault
+for each page that it touches, which is a fifth of the compile's time. This module keeps the heap
+resident, and turns each `mmap` of a piece into a read. It also gives the heap the same address in
+every process, since a PCH works only at the address where it was built.
 """
 
 import ctypes
@@ -22,7 +22,7 @@ _READ = CFUNCTYPE(c_long, c_int, c_void_p, c_size_t, c_long, use_errno=True)
 
 
 class Heap:
-    """Takes over NVRTC's calls of `mmap` within that heap."""
+    """Takes over NVRTC's calls of `mmap` within the PCH heap."""
 
     def __init__(self, nvrtc: Nvrtc) -> None:
         self._nvrtc = nvrtc
@@ -35,7 +35,10 @@ class Heap:
         return self._start == _ADDRESS
 
     def reserve(self) -> bool:
-        """Call before forking, so that all forks have it at one address and can share headers."""
+        """Set the heap up. Return False if this NVRTC has no precompiled headers.
+
+        Call it before forking, so that all workers have the heap at one address and can share PCHs.
+        """
         if not self._nvrtc.reserve_pch_heap(_SIZE):
             return False
         interpose(self._nvrtc.library, self._nvrtc.path, {"mmap": self._callback})
@@ -59,7 +62,7 @@ class Heap:
                 self._start = self._dirty_end = address
                 libc.madvise(c_void_p(address), c_size_t(size), mmap.MADV_HUGEPAGE)
             return address
-        # While it makes a header, NVRTC takes its memory from an empty file of its own.
+        # While it builds a PCH, NVRTC takes its memory from an empty file of its own.
         if flags & mmap.MAP_ANONYMOUS or fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_RDWR:
             # NVRTC wipes the whole heap after a compile; only what was handed out can be dirty.
             ctypes.memset(at, 0, max(0, min(size, self._dirty_end - at)))

@@ -1,4 +1,4 @@
-"""The includes at the top of a source, which can be precompiled, and which jobs share them."""
+"""Split off a source's leading includes for a PCH, and group the jobs that can share one."""
 
 import json
 import re
@@ -10,7 +10,7 @@ from kcache.tools.includes.replay import folder_of
 from kcache.tools.source_paths import line_directive
 
 # A backslash or its trigraph may join a line to the next, so comments with either are not skipped.
-# The repeats are possessive because the others take memory for each character.
+# The repeats are possessive because backtracking ones take memory for each character.
 _BLANK = re.compile(r"[ \t]*(?://(?:[^\\?]++|\?(?!\?/))*+)?")
 _BANNER = re.compile(r"[ \t\n]*/\*(?:[^\\?*]++|\?(?!\?/)|\*(?!/))*+\*/[ \t]*\n")
 _INCLUDE = re.compile(rf'[ \t]*#[ \t]*include[ \t]*(<[^>]+>|"[^"]+"){_BLANK.pattern}')
@@ -22,7 +22,7 @@ _BYTES_PER_SECOND = 200_000
 
 
 class Split(NamedTuple):
-    """A request as its leading includes and the rest, in which every line keeps its number."""
+    """A request split into its leading includes and the rest, whose lines keep their numbers."""
 
     prefix: str
     rest: str
@@ -32,10 +32,11 @@ class Split(NamedTuple):
 
     @property
     def pch_source(self) -> str:
-        """The prefix, and the mark at which a precompiled header ends."""
+        """The prefix, followed by the pragma that ends a precompiled header."""
         return f"{self.prefix}#pragma nv_hdrstop\n"
 
     def joined(self, context: IncludeContext) -> str:
+        """Return the whole source to compile, with the rest's line numbers and name restored."""
         definition = f"#define {self.deferred} 1\n#line 1\n" if self.deferred else ""
         return f"{self.pch_source}#line 1\n{definition}{line_directive(context)}{self.rest}"
 
@@ -73,7 +74,7 @@ def split(request: Request, hints: Hints) -> Split:
 
 
 def _without_late(given: tuple[str, ...], late: tuple[str, ...]) -> tuple[tuple[str, ...], str]:
-    """The options less one macro that can be defined after the includes, and that macro."""
+    """Take out one `-D` that can wait until after the includes. Return the rest, and its macro."""
     for macro in late:
         if [option for option in given if macro in option] == [f"-D{macro}=1"]:
             return tuple(option for option in given if macro not in option), macro
@@ -81,7 +82,7 @@ def _without_late(given: tuple[str, ...], late: tuple[str, ...]) -> tuple[tuple[
 
 
 def group(job: Job, parts: Split) -> str:
-    """Equal for jobs that can use one precompiled header; empty if the job can use none."""
+    """Return an id that is equal for jobs that can share a PCH, or "" if the job can use none."""
     request, context = job.request, job.context
     flags = [option for option in request.options if not option.startswith(("-D", "-U"))]
     interferes = any("pch" in flag or "pre-include" in flag for flag in flags)
@@ -112,7 +113,7 @@ def cost(job: Job) -> Cost:
 
 
 def _parse_seconds(source: str, hints: Hints) -> float:
-    """A guess at the time that a source's headers take."""
+    """Estimate the time that it takes to parse a source's headers."""
     slow = "|".join(filter(None, [_SLOW_HEADERS, hints.slow_headers]))
     for names, seconds in ((_SLOWEST_HEADERS, 1.7), (slow, 1.1)):
         if re.search(rf"#\s*include\s*.(?:{names})", source):

@@ -1,6 +1,6 @@
-"""A precompiled header on disk: what NVRTC wrote, then the trace of its making, then a checksum.
+"""The PCH file: what NVRTC wrote, then the trace of its build as JSON, then a checksum.
 
-NVRTC uses a header whatever has happened to its files, so the trace is checked before each use.
+NVRTC uses a PCH even if its headers have changed, so the trace is checked before each use.
 """
 
 import json
@@ -18,30 +18,31 @@ from kcache.model.request import Job
 from kcache.tools.includes.replay import Freshness, HeaderFile, Replay
 from kcache.tools.includes.trace import NOTES, SENTINEL_FOLDER, Trace
 
-FORMAT = "2"  # a part of each file's name, so releases with other formats never meet them
+FORMAT = "2"  # hashed into each file's name, so releases with other formats never open it
 
 _MOST_FACTS = 64 << 20  # bytes
 _END = struct.Struct("<QI")  # the length of NVRTC's part, and the CRC-32 of all before this
 
 
 class Pch(NamedTuple):
-    """An open file that was whole and fresh when it was loaded."""
+    """An open PCH file that was intact and fresh when it was loaded."""
 
     fd: int
     signature: tuple[int, int]
-    is_usable: bool  # if not, the file only says that making it is not worth another try
-    maker: str  # tells apart the processes that have loaded NVRTC
+    is_usable: bool  # if False, the file only records that building it is not worth another try
+    maker: str  # a random id of the host process whose worker built it
     trace: Trace
     freshness: Freshness
     macros: frozenset[str]  # those that it defines
-    late_macros: frozenset[str]  # those of the job's that it mentions
+    late_macros: frozenset[str]  # the macros in `Hints.late_macros` that its headers mention
 
     def holds(self) -> bool:
+        """Return whether the file, and the user's headers that it was built from, are unchanged."""
         return self.signature == _signature(self.fd) and self.freshness.holds()
 
 
 def seal(fd: int, made: Trace, job: Job, maker: str) -> Pch:
-    """Complete the file that NVRTC has written, or an empty one for a header that is of no use."""
+    """Append the trace and checksum to the file, which is empty for a PCH that is of no use."""
     content = b"\n".join(file.raw for path in made.read if (file := made.files[path]))
     facts = {
         "maker": maker,
@@ -60,7 +61,7 @@ def seal(fd: int, made: Trace, job: Job, maker: str) -> Pch:
 
 
 def load(fd: int, disk: Replay, is_known_whole: bool) -> Pch | None:
-    """None if it is damaged, or if any file that it was made from has changed."""
+    """Load a PCH. Return None if it is damaged, or if a file that it was built from has changed."""
     with suppress(
         OSError, ValueError, LookupError, TypeError, OverflowError, RuntimeError, struct.error
     ):
@@ -71,7 +72,7 @@ def load(fd: int, disk: Replay, is_known_whole: bool) -> Pch | None:
         summing = threading.Thread(
             target=lambda: found.append(checksum if is_known_whole else _checksum(fd, end))
         )
-        summing.start()  # each of the two checks takes as long as a small kernel does
+        summing.start()  # in parallel, since each check takes as long as a small compile
         trace = _trace_if_fresh(facts, disk)
         summing.join()
         if trace and found == [checksum]:
@@ -95,7 +96,10 @@ def _pch(
 
 
 def _trace_if_fresh(facts: Mapping[str, Any], disk: Replay) -> Trace | None:
-    """The toolkit's headers are read too, since they may have been upgraded since."""
+    """Return the stored trace, or None if one of its files has changed.
+
+    The toolkit's headers are read too, since they may have been upgraded.
+    """
     files = {path: disk.at(path) if _is_on_disk(path) else None for path in facts["files"]}
     if _described(files) != facts["files"]:
         return None
@@ -106,7 +110,7 @@ def _trace_if_fresh(facts: Mapping[str, Any], disk: Replay) -> Trace | None:
 
 
 def _described(files: Mapping[str, HeaderFile | None]) -> dict[str, str | None]:
-    """Each file's digest, and which of them are one file, which `#pragma once` cares about."""
+    """Return each file's digest, with a number that paths to one file share, for `#pragma once`."""
     numbers: dict[tuple[int, int], int] = {}
     return {
         path: file and f"{file.digest} {numbers.setdefault(file.identity, len(numbers))}"

@@ -1,7 +1,8 @@
-"""Whether a build of NVRTC can use the precompiled headers of another process.
+"""Test whether a build of NVRTC can use a PCH that another process built.
 
-That is not documented. So the first process to keep a header also leaves a small one as a probe.
-The next one compiles with it, compares the result with a plain compile, and leaves its verdict.
+NVRTC does not document that. So the first process to keep a PCH also leaves a small one as a probe.
+The next process compiles with the probe, compares the result with a plain compile, and leaves a
+`.passed` or `.failed` file.
 """
 
 import os
@@ -15,14 +16,14 @@ from kcache.tools.nvrtc.session import CompileResult, TracedNvrtc
 from kcache.tools.pch_folder import PchFolder
 from kcache.util.locks import locked
 
-_SECONDS = 8  # of CPU time, for a check that takes a tenth of one
+_SECONDS = 8  # of CPU time, for a test that takes a tenth of a second
 _HEADER = "/check/src/kept.h"
 _PREFIX = f'#include "{_HEADER}"\n'
 _SOURCE = _PREFIX + "__global__ void k(float* x) { *x = Sum<3>::of(x) * SCALE + twice(x[4]); }"
 
 
 class PchSelfTest:
-    """For one build of NVRTC, which `name` stands for."""
+    """The self-test for one build of NVRTC. `name` identifies that build in file names."""
 
     def __init__(self, session: TracedNvrtc, name: str, scratch: str) -> None:
         self._session = session
@@ -34,6 +35,7 @@ class PchSelfTest:
         return self._has(pch_folder, "failed")
 
     def leave_probe(self, pch_folder: PchFolder) -> None:
+        """Build a probe for a later process, unless there is one or the test has passed."""
         with locked(self._lock, 0) as held:
             if held and not (self._has(pch_folder, "passed") or self._has(pch_folder, "probe")):
                 with pch_folder.new_file() as (fd, path), open(self._own_probe, "w"):
@@ -41,7 +43,7 @@ class PchSelfTest:
                         os.replace(path, self._path(pch_folder, "probe"))
 
     def has_passed(self, pch_folder: PchFolder) -> bool:
-        """Makes the check if it is due."""
+        """Return whether the test has passed, running it first if another process left a probe."""
         if not self._has(pch_folder, "passed") and not os.path.exists(self._own_probe):
             with locked(self._lock, 2 * _SECONDS), suppress(OSError):
                 if (probe := pch_folder.open(f"{self._name}.probe")) is not None:
@@ -52,7 +54,7 @@ class PchSelfTest:
         return self._has(pch_folder, "passed")
 
     def _verdict(self, probe: int) -> str:
-        """In a fork, since a header that does not work is likely to crash NVRTC, or to hang it."""
+        """Return "passed" or "failed". Use a fork, since a bad PCH may crash or hang NVRTC."""
         if not (pid := os.fork()):
             agrees = False
             try:
