@@ -88,10 +88,8 @@ class KernelSpec:
     def linked(self, profile: Profile) -> "KernelSpec":
         """Return the link with which the client would make this relocatable kernel loadable."""
         tool, source = profile.link
-        parts = (("0", self, ""),)
-        return KernelSpec(
-            source, IncludeContext(), self.name, (), tool=tool, parts=parts, is_extra=True
-        )
+        context, parts = IncludeContext(), (("0", self, ""),)
+        return KernelSpec(source, context, self.name, (), tool=tool, parts=parts, is_extra=True)
 
     def job(self, find: FindProfile, target: str, more_folders: Sequence[str] = ()) -> Job:
         """Return the job that builds this kernel for `target`.

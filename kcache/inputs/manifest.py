@@ -26,7 +26,7 @@ _SHARED = {
     "cupy_defaults": bool,
 }
 _PER_KERNEL = _SHARED | {"source": str, "name": str}
-_WORDS = {list: "a list", dict: "a table", str: "a string", bool: "true or false"}
+_TYPE_NAMES = {list: "a list", dict: "a table", str: "a string", bool: "true or false"}
 _SCALARS = (str, int, float, bool)
 
 
@@ -92,7 +92,7 @@ def _check(table: object, schema: dict[str, Any]) -> None:
             raise UsageError(f"unknown key {key!r}; {suggestion(key, schema)}")
         if not isinstance(value, schema[key]):
             hint = ", written [[kernel]]" if key == "kernel" else ""
-            raise UsageError(f"{key!r} must be {_WORDS[schema[key]]}{hint}")
+            raise UsageError(f"{key!r} must be {_TYPE_NAMES[schema[key]]}{hint}")
 
 
 def _checked(table: Any, schema: dict[str, Any]) -> dict[str, Any]:
@@ -106,16 +106,13 @@ def _checked(table: Any, schema: dict[str, Any]) -> dict[str, Any]:
         if not isinstance(value, _SCALARS):
             raise UsageError(f"'defines.{name}' must be one value; several go in 'matrix'")
     for name, values in table.get("matrix", {}).items():
-        if not (
-            values and isinstance(values, list) and all(isinstance(v, _SCALARS) for v in values)
-        ):
+        is_list = isinstance(values, list) and all(isinstance(v, _SCALARS) for v in values)
+        if not is_list or not values:
             raise UsageError(f"'matrix.{name}' must be a list of one or more values")
         if name in table.get("defines", {}):
             raise UsageError(f"{name!r} is in both 'defines' and 'matrix'")
-    if table.get("emit", "cubin") not in targets.EMITS:
-        raise UsageError(
-            f"'emit' can't be {table['emit']!r}; {suggestion(table['emit'], targets.EMITS)}"
-        )
+    if (emit := table.get("emit", "cubin")) not in targets.EMITS:
+        raise UsageError(f"'emit' can't be {emit!r}; {suggestion(emit, targets.EMITS)}")
     return dict(table)
 
 
@@ -124,10 +121,9 @@ def _merged(defaults: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
     merged["include"] = own.get("include", []) + defaults.get("include", [])
     for key in ("options", "name_expressions"):
         merged[key] = defaults.get(key, []) + own.get(key, [])
-    merged["defines"] = defaults.get("defines", {}) | own.get("defines", {})
-    inherited = {
-        k: v for k, v in defaults.get("matrix", {}).items() if k not in own.get("defines", {})
-    }
+    own_defines = own.get("defines", {})
+    merged["defines"] = defaults.get("defines", {}) | own_defines
+    inherited = {k: v for k, v in defaults.get("matrix", {}).items() if k not in own_defines}
     merged["matrix"] = inherited | own.get("matrix", {})
     return merged
 

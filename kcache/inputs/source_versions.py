@@ -22,12 +22,10 @@ def of_module(name: str, file: str) -> tuple[SourceVersion, ...]:
 
     A package in editable mode counts as the user's own code, and gives ().
     """
-    depth = name.count(".") + 1 + file.endswith("/__init__.py")
+    depth = name.count(".") + (2 if file.endswith("/__init__.py") else 1)
     folder, *inner = file.rsplit("/", depth)
     release = packages.release_providing(folder, "/".join(inner)) if len(inner) == depth else None
-    return (
-        (SourceVersion("package", f"{folder}/{release.name}", release.version),) if release else ()
-    )
+    return (_of_release(folder, release),) if release else ()
 
 
 @lru_cache(256)
@@ -36,16 +34,18 @@ def of_library(path: str) -> tuple[SourceVersion, ...]:
     start, marker, inner = path.partition("-packages/")
     folder = start + marker[:-1]
     release = packages.release_providing(folder, inner) if inner else None
-    return (
-        (SourceVersion("package", f"{folder}/{release.name}", release.version),) if release else ()
-    )
+    return (_of_release(folder, release),) if release else ()
 
 
 def of_installed(package: str) -> SourceVersion | None:
     for folder in map(os.path.abspath, filter(None, sys.path)):
         if release := packages.release_named(folder, package):
-            return SourceVersion("package", f"{folder}/{release.name}", release.version)
+            return _of_release(folder, release)
     return None
+
+
+def _of_release(folder: str, release: packages.Release) -> SourceVersion:
+    return SourceVersion("package", f"{folder}/{release.name}", release.version)
 
 
 def of_file(path: str) -> SourceVersion | None:
@@ -75,9 +75,8 @@ def upgrades(versions: Iterable[SourceVersion]) -> Iterator[Change]:
     """Yield a change for each package that now has a different version in the same folder."""
     for dependency in versions:
         if dependency.kind == "package":
-            now = packages.release_providing(
-                os.path.dirname(dependency.path), f"{dependency.name}/__init__.py"
-            )
+            folder = os.path.dirname(dependency.path)
+            now = packages.release_providing(folder, f"{dependency.name}/__init__.py")
             if now and now.version != dependency.version:
                 yield upgrade(dependency, now.version)
 

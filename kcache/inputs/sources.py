@@ -44,11 +44,9 @@ def items(
 
     Profiles are looked up last, so that a wrong input is reported even with no compiler installed.
     """
-    cwd, deployment, find_profile = (
-        os.getcwd(),
-        deployment or DeploymentWarnings(),
-        cache(find_profile),
-    )
+    cwd = os.getcwd()
+    deployment = deployment or DeploymentWarnings()
+    find_profile = cache(find_profile)
     specs = [spec for s in sources for spec in _specs(s, cwd, find_profile, deployment)]
     folders = [text.absolute(os.fspath(folder), cwd) for folder in include]
     _warn_of_overridden_options(specs, find_profile)

@@ -44,7 +44,8 @@ class Profile(NamedTuple):
         return (*self.options, *fallbacks)
 
     def with_default_folders(self, context: IncludeContext, is_a_file: bool) -> IncludeContext:
-        search = (*self.before, *context.search, *self.after, *self.for_files * is_a_file)
+        last = self.for_files if is_a_file else ()
+        search = (*self.before, *context.search, *self.after, *last)
         return self.marked(context._replace(search=search))
 
     def marked(self, context: IncludeContext) -> IncludeContext:
@@ -56,17 +57,16 @@ class Profile(NamedTuple):
         )
 
     def is_cudas(self, folder: str) -> bool:
-        """Return whether a folder is in the CUDA Toolkit, and that has a root of its own."""
-        is_cudas_alone = os.path.basename(self.root).startswith("cuda")  # unlike a conda prefix
-        return is_cudas_alone and os.path.realpath(folder).startswith(f"{self.root}/")
+        """Return whether a folder is inside the CUDA Toolkit. A shared prefix does not count."""
+        has_own_root = os.path.basename(self.root).startswith("cuda")  # unlike a conda prefix
+        return has_own_root and os.path.realpath(folder).startswith(f"{self.root}/")
 
     def moved_here(self, context: IncludeContext) -> IncludeContext:
         """Return a context from another environment with its toolkit folders replaced by ours."""
         if set(context.toolkit) <= set(self.folders):
             return context
-        moved = self.with_default_folders(
-            context._replace(search=context.own_folders), bool(context.file)
-        )
+        without_toolkit = context._replace(search=context.own_folders)
+        moved = self.with_default_folders(without_toolkit, bool(context.file))
         return moved._replace(packages=context.packages)
 
 

@@ -81,9 +81,8 @@ class Includes:
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> "Includes":
-        return cls(
-            tuple(map(Header._make, fields["headers"])), tuple(map(Lookup._make, fields["lookups"]))
-        )
+        headers = tuple(map(Header._make, fields["headers"]))
+        return cls(headers, tuple(map(Lookup._make, fields["lookups"])))
 
 
 class Copy(NamedTuple):
@@ -107,8 +106,7 @@ class Provenance(NamedTuple):
     context: IncludeContext
     host: str
     time: float
-    # CPU time, which leaves out waiting.
-    seconds: float
+    seconds: float  # CPU time, which leaves out waiting
     pch: bool
     speculative: bool = False  # compiled before any program requested it
     # Like `Job.parts`, with the digest of a request in place of each job.
@@ -154,7 +152,7 @@ class Entry:
     @property
     def filed_compiler(self) -> str:
         """The compiler's identity as it is stored and hashed into the key."""
-        return self.compiler + COMPILE_ERROR_SUFFIX * self.failed
+        return self.compiler + COMPILE_ERROR_SUFFIX if self.failed else self.compiler
 
     @cached
     def key(self) -> str:

@@ -39,9 +39,8 @@ def encode(entry: Entry) -> bytes:
         | {"other_outputs": {kind: len(data) for kind, data in entry.other_outputs.items()}}
         | {"built": _provenance(entry.built)}
     )
-    inputs = zlib.compress(
-        _json({"request": request.to_json(), "includes": includes.to_json(), "copies": copies})
-    )
+    fields = {"request": request.to_json(), "includes": includes.to_json(), "copies": copies}
+    inputs = zlib.compress(_json(fields))
     inputs += b"".join(entry.other_outputs.values())  # release 0.1.0 ignores these extra bytes
     body = _LENGTHS.pack(len(head), len(inputs)) + head + inputs + entry.binary
     return _MAGIC + hashlib.sha256(body).digest() + body
@@ -56,10 +55,8 @@ def decode(data: bytes) -> Entry:
         head_size, inputs_size = _LENGTHS.unpack_from(data, _BODY)
         head_end = _BODY + _LENGTHS.size + head_size
         head = json.loads(data[head_end - head_size : head_end])
-        built = head["built"]
-        if not all(isinstance(head[name], str) for name in _TEXTS) or not (
-            head.get("tool", Entry.tool).isidentifier()
-        ):
+        built, tool = head["built"], head.get("tool", Entry.tool)
+        if not all(isinstance(head[name], str) for name in _TEXTS) or not tool.isidentifier():
             raise TypeError("a field is not text")
         failed = head["compiler"].endswith(COMPILE_ERROR_SUFFIX)
         head["compiler"] = head["compiler"].removesuffix(COMPILE_ERROR_SUFFIX)
@@ -83,7 +80,7 @@ def decode(data: bytes) -> Entry:
             binary=data[head_end + inputs_size :],
             load_inputs=partial(_inputs, data[head_end : head_end + inputs_size]),
             file=data,
-            tool=head.get("tool", Entry.tool),
+            tool=tool,
             other_outputs=_outputs(data, head_end + inputs_size, head.get("other_outputs", {})),
         )
     except _MALFORMED as error:
@@ -118,7 +115,8 @@ def _outputs(data: bytes, end: int, sizes: dict[str, int]) -> dict[str, bytes]:
     """Return the other outputs by kind. They lie back to back in `data`, up to offset `end`."""
     outputs, start = {}, end - sum(sizes.values())
     for kind, size in sizes.items():
-        outputs[kind], start = data[start : start + size], start + size
+        outputs[kind] = data[start : start + size]
+        start += size
     return outputs
 
 

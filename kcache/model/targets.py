@@ -20,12 +20,8 @@ _AS_NVRTC_WRITES_IT = re.compile(r"(sm|compute)_(\d{2,3})([af]?)", re.ASCII)
 def parse(spellings: str | float | Iterable[str]) -> tuple[str, ...]:
     """Return the canonical targets in a list such as `90`, `8.0;9.0+PTX` or `sm_90a,native`."""
     targets = []
-    joined = (
-        str(spellings)
-        if isinstance(spellings, str | int | float)
-        else ",".join(map(str, spellings))
-    )
-    for word in re.findall(r"[^\s,;]+", joined):
+    listed = [spellings] if isinstance(spellings, str | int | float) else spellings
+    for word in re.findall(r"[^\s,;]+", ",".join(map(str, listed))):
         if word.lower() == NATIVE:
             targets.append(NATIVE)
         elif match := _TARGET.fullmatch(word.lower()):

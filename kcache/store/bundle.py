@@ -82,7 +82,7 @@ def read(stream: IO[bytes], store: Store) -> Imported:
             spool.seek(0)
             while size := int.from_bytes(spool.read(8), "little"):
                 entry = entryfile.decode(spool.read(size))
-                if _is_whole(store, address := Address.of(entry)):
+                if _is_intact(store, address := Address.of(entry)):
                     present += 1
                 else:
                     store.publish(address, entry.file)
@@ -98,7 +98,7 @@ def read(stream: IO[bytes], store: Store) -> Imported:
     return Imported(imported, present)
 
 
-def _is_whole(store: Store, address: Address) -> bool:
+def _is_intact(store: Store, address: Address) -> bool:
     try:
         return store.read(address) is not None
     except DamagedError:
@@ -134,13 +134,13 @@ def _check_version(name: str, data: bytes) -> None:
     if not isinstance(version, int):
         raise DamagedError("it is not a kcache bundle")
     if version != VERSION:
-        raise DamagedError(
-            f"it has format {version} and this kcache reads {VERSION}; upgrade kcache"
-        )
+        problem = f"it has format {version} and this kcache reads {VERSION}"
+        raise DamagedError(f"{problem}; upgrade kcache")
 
 
 def _members(stream: IO[bytes]) -> Iterator[tuple[str, bytes]]:
-    buffered = io.BufferedReader(_Rejoined(start := stream.read(len(_GZIP_HEADER)), stream))
+    start = stream.read(len(_GZIP_HEADER))
+    buffered = io.BufferedReader(_PrefixedStream(start, stream))
     if not start.startswith(_GZIP_HEADER[:3]):
         raise DamagedError("it is not a kcache bundle")
     total = 0
@@ -151,10 +151,10 @@ def _members(stream: IO[bytes]) -> Iterator[tuple[str, bytes]]:
                 raise DamagedError(f"its member {member.name!r} is a link, or otherwise not a file")
             total += member.size + _BLOCK
             if not 0 <= member.size <= entryfile.MAX_BYTES or total > MAX_BYTES:
-                limits = (
-                    f"{entryfile.MAX_BYTES >> 20} MiB an entry and {MAX_BYTES >> 30} GiB in all"
+                raise DamagedError(
+                    f"it unpacks beyond the limits of {entryfile.MAX_BYTES >> 20} MiB an entry"
+                    f" and {MAX_BYTES >> 30} GiB in all"
                 )
-                raise DamagedError(f"it unpacks beyond the limits of {limits}")
             yield member.name, archive.read(member.size)
             archive.read(-member.size % _BLOCK)
         # Reading to the very end also makes gzip check its checksum.
@@ -164,7 +164,7 @@ def _members(stream: IO[bytes]) -> Iterator[tuple[str, bytes]]:
         raise DamagedError("it was altered, or packed again")
 
 
-class _Rejoined(io.RawIOBase):
+class _PrefixedStream(io.RawIOBase):
     """A stream that puts back the bytes already read from the start of a pipe."""
 
     def __init__(self, start: bytes, rest: IO[bytes]) -> None:

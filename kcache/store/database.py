@@ -57,10 +57,9 @@ def open_shared(store: Store, timeout: float) -> sqlite3.Connection:
 
 
 def connect(target: str, timeout: float = 0) -> sqlite3.Connection:
+    is_uri = target.startswith("file:")
     # The rollback journal, unlike WAL, works on network and read-only file systems.
-    db = sqlite3.connect(
-        target, timeout=timeout, isolation_level=None, uri=target.startswith("file:")
-    )
+    db = sqlite3.connect(target, timeout=timeout, isolation_level=None, uri=is_uri)
     try:
         db.execute("PRAGMA synchronous = OFF")  # a corrupt index is rebuilt from the files
         db.execute("PRAGMA cache_size = -32768")
@@ -92,9 +91,8 @@ def transaction(db: sqlite3.Connection) -> Iterator[None]:
 
 def shrink(db: sqlite3.Connection) -> None:
     """Vacuum the database if most of its pages are free."""
-    free, total = (
-        db.execute(f"PRAGMA {n}").fetchone()[0] for n in ("freelist_count", "page_count")
-    )
+    free = db.execute("PRAGMA freelist_count").fetchone()[0]
+    total = db.execute("PRAGMA page_count").fetchone()[0]
     if 2 * free > total:
         with suppress(sqlite3.OperationalError):  # it is in use, or the disk is full
             db.execute("VACUUM")

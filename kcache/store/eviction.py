@@ -74,9 +74,8 @@ class Pruner:
 
     def _remove_rows(self, rows: list[Row], down_to: int) -> None:
         result = self._result
-        kept = [
-            pin for name, pin in pins.read_all(self._store).items() if name not in result.unpinned
-        ]
+        all_pins = pins.read_all(self._store)
+        kept = [pin for name, pin in all_pins.items() if name not in result.unpinned]
         # Another prune may have removed entries since the page was read.
         absent = {row.address for row in rows if self._store.size(row.address) is None}
         self._index.refresh(list(absent))

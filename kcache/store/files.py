@@ -31,7 +31,7 @@ DIGEST = re.compile(r"[0-9a-f]{64}")
 SHARDS = tuple(f"{number:02x}" for number in range(256))
 
 _PENDING = re.compile(r"[0-9a-f]{64}-[0-9a-f]{64}")
-_PASSING = (errno.ESTALE, errno.EBUSY, errno.EEXIST, errno.ENOENT, errno.EAGAIN)
+_TRANSIENT_ERRORS = (errno.ESTALE, errno.EBUSY, errno.EEXIST, errno.ENOENT, errno.EAGAIN)
 
 T = TypeVar("T")
 
@@ -56,7 +56,7 @@ def _retried(action: Callable[[], T]) -> T:
         try:
             return action()
         except OSError as error:
-            if error.errno not in _PASSING:
+            if error.errno not in _TRANSIENT_ERRORS:
                 raise
             time.sleep(pause)
     return action()
@@ -135,7 +135,7 @@ class Store:
                 self.write(self.path(address), data)
             except OSError as error:
                 # NFS may report a failed rename although ours, or another writer's, succeeded.
-                if error.errno not in _PASSING or self.size(address) is None:
+                if error.errno not in _TRANSIENT_ERRORS or self.size(address) is None:
                     raise
 
     def remove(self, address: Address) -> bool:
@@ -255,11 +255,9 @@ class Store:
     def _tag(self) -> None:
         # Backups skip a tagged folder, so one that holds other files must not be tagged.
         alone = set(os.listdir(self.root)) <= {BUCKET, "CACHEDIR.TAG", "lost+found"}
-        with (
-            suppress(OSError),
-            open(f"{self.root if alone else self.base}/CACHEDIR.TAG", "xb") as f,
-        ):
-            f.write(filesystem.CACHEDIR_TAG)
+        folder = self.root if alone else self.base
+        with suppress(OSError), open(f"{folder}/CACHEDIR.TAG", "xb") as file:
+            file.write(filesystem.CACHEDIR_TAG)
 
     def _share(self, target: int | str, bits: int) -> None:
         """In a group-writable store, give a new file or folder to the group, despite the umask."""

@@ -125,9 +125,8 @@ class Index:
         self._as_is = as_is
         self._db: sqlite3.Connection | None = None
         self._is_private = False
-        self._ways = (
-            [self._open_own] if as_is else [self._open_own, self._open_copy, self._open_new]
-        )
+        fallbacks = [] if as_is else [self._open_copy, self._open_new]
+        self._openers = [self._open_own, *fallbacks]
 
     def __enter__(self) -> Self:
         return self
@@ -188,19 +187,16 @@ class Index:
 
     def _checked(self, values: tuple[Any, ...]) -> Row:
         row = Row._make((*values, self.store.root))
-        _require(
-            all(type(getattr(row, name)) is kind for name, kind in Row.__annotations__.items())
-        )
+        for name, kind in Row.__annotations__.items():
+            _require(type(getattr(row, name)) is kind)
         _require(bool(DIGEST.fullmatch(row.key) and DIGEST.fullmatch(row.request)))
         _require(0 <= row.built < _FAR_FUTURE and 0 <= row.last_used < _FAR_FUTURE)
         return row
 
     def totals(self) -> dict[str, tuple[int, int]]:
         """Return the number of entries and their size in bytes, by target."""
-        rows = self._fetch(
-            "SELECT * FROM totals WHERE entries > 0 ORDER BY length(arch), arch", numbers=2
-        )
-        return {arch: (entries, size) for arch, entries, size in rows}
+        sql = "SELECT * FROM totals WHERE entries > 0 ORDER BY length(arch), arch"
+        return {arch: (entries, size) for arch, entries, size in self._fetch(sql, numbers=2)}
 
     def counters(self) -> dict[str, float]:
         return dict(self._fetch("SELECT * FROM counters", numbers=1))
@@ -216,8 +212,8 @@ class Index:
         def fetch(db: sqlite3.Connection) -> list[Any]:
             rows = db.execute(sql, values).fetchall()
             for name, *counts in rows:
-                are_counts = [isinstance(n, int | float) and 0 <= n < 2**63 for n in counts]
-                _require(isinstance(name, str) and are_counts == [True] * numbers)
+                _require(isinstance(name, str) and len(counts) == numbers)
+                _require(all(isinstance(n, int | float) and 0 <= n < 2**63 for n in counts))
             return rows
 
         return self._run(fetch) or []
@@ -227,10 +223,8 @@ class Index:
 
         def examine(db: sqlite3.Connection) -> None:
             sums = "SELECT (SELECT total(size) FROM entries) - (SELECT total(size) FROM totals)"
-            if (
-                db.execute("PRAGMA integrity_check(1)").fetchone() != ("ok",)
-                or (db.execute(sums).fetchone()[0])
-            ):
+            is_intact = db.execute("PRAGMA integrity_check(1)").fetchone() == ("ok",)
+            if not is_intact or db.execute(sums).fetchone()[0]:
                 raise DamagedError("the index fails its own check")
 
         self._run(examine)
@@ -246,10 +240,10 @@ class Index:
 
     def _run(self, action: Callable[[sqlite3.Connection], T]) -> T | None:
         """Call `action` with the database. After a failure, rebuild it or use the next fallback."""
-        while self._ways:
+        while self._openers:
             try:
                 if self._db is None:
-                    self._db = self._ways[0]()
+                    self._db = self._openers[0]()
                     if not self._as_is:
                         self._catch_up(self._db)
                 return action(self._db)
@@ -260,8 +254,8 @@ class Index:
                 self.was_corrupt |= first_damage
                 if first_damage and not (self._is_private or self._as_is or self.store.is_layer):
                     database.discard(self.store)
-                elif len(self._ways) > 1 or self._as_is:
-                    del self._ways[0]
+                elif len(self._openers) > 1 or self._as_is:
+                    del self._openers[0]
                 else:
                     raise KcacheError(f"can't read the store {self.store.root}: {error}") from None
         return None
@@ -308,9 +302,8 @@ class Index:
             database.add_to_counter(db, _COMPLETE, 1)
             # Prune goes by the totals, so they are added up again in case they are wrong.
             db.execute("DELETE FROM totals")
-            db.execute(
-                "INSERT INTO totals SELECT arch, count(*), sum(size) FROM entries GROUP BY 1"
-            )
+            sums = "SELECT arch, count(*), sum(size) FROM entries GROUP BY 1"
+            db.execute(f"INSERT INTO totals {sums}")
         return damaged
 
     def _refresh(self, db: sqlite3.Connection, addresses: Sequence[Address]) -> list[Address]:

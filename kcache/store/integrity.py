@@ -41,9 +41,8 @@ def check(index: Index, repair: bool, visit: Callable[[Entry], None]) -> Iterato
             if problem := _check_entry(index, address, rows.get(address), repair, visit):
                 yield problem
     if index.was_corrupt:
-        yield Problem(
-            Fault.INDEX, None, None, "the index was corrupt, and was rebuilt from the files", repair
-        )
+        message = "the index was corrupt, and was rebuilt from the files"
+        yield Problem(Fault.INDEX, None, None, message, repair)
     for name, pin in pins.read_all(index.store).items():
         if not pin.intact:
             # No repair can restore the keys that a damaged pin has lost.
@@ -86,8 +85,10 @@ def _check_entry(
 
 def _disagreement(entry: Entry | None, size: int, row: Row | None) -> str:
     """Return how an entry's file and its row in the index differ, or "" if they agree."""
-    if not entry or not row:
-        return "missing: indexed, but its file is gone" if row else "not indexed" if entry else ""
+    if not entry:
+        return "missing: indexed, but its file is gone" if row else ""
+    if not row:
+        return "not indexed"
     filed = (database.storable(entry.name), entry.arch, entry.emit, entry.source_digest, size)
     indexed = (row.name, row.arch, row.emit, row.source, row.size)
     return "" if filed == indexed else "its row in the index is wrong"

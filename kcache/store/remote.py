@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 _UPLOADS_AT_ONCE = 16
-_PUSH_PATIENCE = 6  # an upload's timeout, as a multiple of a fetch's
+_PUSH_TIMEOUT_FACTOR = 6  # an upload's timeout, as a multiple of a fetch's
 _CANDIDATES = 64  # the most entries to fetch for one request, newest first
 
 
@@ -58,7 +58,7 @@ class Remote:
         if self.failure:
             return
         try:
-            with self._patiently():
+            with self._within_time_limit():
                 listed = self._connect().list(f"{BUCKET}/{request}/").collect()
             for item in sorted(listed, key=lambda item: item["last_modified"])[::-1][:_CANDIDATES]:
                 if entry := self._download(item["path"], item["size"], request):
@@ -71,7 +71,7 @@ class Remote:
         if self.failure or not DIGEST.fullmatch(key) or size > entryfile.MAX_BYTES:
             return None
         try:
-            with self._patiently():
+            with self._within_time_limit():
                 data = bytes(self._connect().get(path).bytes())
             entry = entryfile.decode_foreign(data, key)
             if entry.request_digest != request:
@@ -86,7 +86,7 @@ class Remote:
         return entry
 
     @contextmanager
-    def _patiently(self) -> Iterator[None]:
+    def _within_time_limit(self) -> Iterator[None]:
         """Time a call, and raise TimeoutError if earlier slow calls have used up the timeout.
 
         Slow calls share one time limit, or a slow remote could delay every kernel in turn.
@@ -102,7 +102,7 @@ class Remote:
 
     def check(self) -> None:
         """Raise KcacheError unless the remote answers."""
-        with self._loudly():
+        with self._as_kcache_error():
             self._connect().list(f"{BUCKET}/{'0' * 64}/").collect()
 
     def push(self, store: Store) -> Pushed:
@@ -118,13 +118,13 @@ class Remote:
 
         sent: list[int] = []
         present = 0
-        with self._loudly(), ThreadPoolExecutor(_UPLOADS_AT_ONCE) as threads:
+        with self._as_kcache_error(), ThreadPoolExecutor(_UPLOADS_AT_ONCE) as threads:
             if self.url.startswith("file://"):
                 os.makedirs(self.url.removeprefix("file://"), exist_ok=True)
             pages = self._connect().list(f"{BUCKET}/", chunk_size=1000)
             there = {item["path"] for page in pages for item in page}
             # A failed fetch only costs a compile, but a failed upload is final. It gets more time.
-            client = _client(self.url, _PUSH_PATIENCE * self._timeout, retries=5)
+            client = _client(self.url, _PUSH_TIMEOUT_FACTOR * self._timeout, retries=5)
             missing = []
             for address in (address for shard in SHARDS for address in store.scan(shard)):
                 if _path(address) in there:
@@ -139,7 +139,7 @@ class Remote:
         return Pushed(len(sizes), present, sum(sizes), sent.count(-1))
 
     @contextmanager
-    def _loudly(self) -> Iterator[None]:
+    def _as_kcache_error(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:

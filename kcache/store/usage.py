@@ -55,7 +55,7 @@ class UsageLog:
         self.program = _program()
         self._name = self.program + os.urandom(8).hex()
         self._published: list[Address] = []
-        self._has_news = False
+        self._needs_flush = False
         self._next_flush, self._flushing = 0.0, threading.Lock()
 
     def published(self, address: Address) -> None:
@@ -112,8 +112,8 @@ class UsageLog:
             os.close(fd)
 
     def _flush_at_exit(self) -> None:
-        if not self._has_news:
-            self._has_news = True
+        if not self._needs_flush:
+            self._needs_flush = True
             atexit.register(self.flush)
 
     def abandon(self) -> None:
@@ -135,11 +135,11 @@ class UsageLog:
 
         If the index is unavailable, everything stays on disk for the next process.
         """
-        if not (self._has_news or even_if_idle):
+        if not (self._needs_flush or even_if_idle):
             return
         from kcache.store import database  # SQLite is not needed for a hit
 
-        self._has_news, store = False, self._store
+        self._needs_flush, store = False, self._store
         atexit.unregister(self.flush)
         published, self._published = self._published, []
         for _ in range(2):
@@ -217,7 +217,7 @@ def are_waiting(db: sqlite3.Connection, store: Store) -> bool:
     has_ahead = db.execute("SELECT 1 FROM sqlite_master WHERE name = 'ahead'").fetchone()
     return bool(
         store.children("uses", _FILE)
-        or db.execute("SELECT 1 FROM entries WHERE last_used > ?", [_beyond(now)]).fetchone()
+        or db.execute("SELECT 1 FROM entries WHERE last_used > ?", [_cutoff(now)]).fetchone()
         or (has_ahead and db.execute("SELECT 1 FROM ahead WHERE time <= ?", [now]).fetchone())
     )
 
@@ -245,7 +245,7 @@ def absorb(db: sqlite3.Connection, store: Store, remove: bool) -> None:
             note_requests(db, file.name[:16], first_asked)
     for name, amount in counters.items():
         database.add_to_counter(db, name, amount)
-    _set_the_future_aside(db, time.time())
+    _clamp_future_times(db, time.time())
 
 
 def _lines(path: str, remove: bool) -> list[_Line]:
@@ -272,16 +272,16 @@ def _parsed(data: bytes) -> Iterator[_Line]:
             when, counts, key, context = json.loads(row)
             counts = {storable(name): float(n) for name, n in counts.items()}
             if all(0 <= number < 1e11 for number in (when, *counts.values())):
-                yield _Line(
-                    when, counts, storable(key), context and IncludeContext.from_row(context)
-                )
+                context = context and IncludeContext.from_row(context)
+                yield _Line(when, counts, storable(key), context)
 
 
-def _beyond(now: float) -> float:
+def _cutoff(now: float) -> float:
+    """Return the time after which a use counts as being in the future."""
     return now + _CLOCK_SLACK_SECONDS
 
 
-def _set_the_future_aside(db: sqlite3.Connection, now: float) -> None:
+def _clamp_future_times(db: sqlite3.Connection, now: float) -> None:
     """Clamp future times of last use to now, so that a wrong clock can't prevent eviction.
 
     The wrong clock may be ours, so each such time is saved, and restored once it has passed.
@@ -294,12 +294,12 @@ def _set_the_future_aside(db: sqlite3.Connection, now: float) -> None:
         [now],
     )
     db.execute("DELETE FROM ahead WHERE time <= ?", [now])
-    later = [_beyond(now)]
+    later = [_cutoff(now)]
     db.execute("REPLACE INTO ahead SELECT key, last_used FROM entries WHERE last_used > ?", later)
     db.execute("UPDATE entries SET last_used = ? WHERE last_used > ?", [now, *later])
 
 
-_MOST_PROGRAMS = 128
+_MAX_PROGRAMS = 128
 
 
 def note_requests(db: sqlite3.Connection, program: str, times: Mapping[str, float]) -> None:
@@ -315,11 +315,10 @@ def note_requests(db: sqlite3.Connection, program: str, times: Mapping[str, floa
     if not db.execute("SELECT 1 FROM asked WHERE program = ?", [program]).fetchone():
         db.execute(
             "DELETE FROM asked WHERE program IN (SELECT program FROM asked GROUP BY program"
-            f" ORDER BY max(time) DESC LIMIT -1 OFFSET {_MOST_PROGRAMS - 1})"
+            f" ORDER BY max(time) DESC LIMIT -1 OFFSET {_MAX_PROGRAMS - 1})"
         )
-    db.executemany(
-        "REPLACE INTO asked VALUES (?, ?, ?)", [(program, *row) for row in times.items()]
-    )
+    rows = [(program, key, when) for key, when in times.items()]
+    db.executemany("REPLACE INTO asked VALUES (?, ?, ?)", rows)
 
 
 def forget_removed_entries(db: sqlite3.Connection) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby, zip_longest
 
 _CONTEXT = 3  # lines
-_MOST_COMPARED = 2000  # lines; comparing takes quadratic time at worst
+_MAX_COMPARED = 2000  # lines; comparing takes quadratic time at worst
 _WIDTH = 100  # a longer line is shortened to the part that differs
 _MARGIN = 24  # characters that are kept on each side of a difference
 _HUNK = re.compile(r"([-+])(\d+)")
@@ -19,13 +19,13 @@ def unified(name: str, old: str, new: str) -> str:
     end = _common_length(before[start:][::-1], after[start:][::-1])
     sides = [side[start : len(side) - max(0, end - 2 * _CONTEXT)] for side in (before, after)]
     labels = (f"{name} (built)", f"{name} (now)")
-    first, second = (side[:_MOST_COMPARED] for side in sides)
+    first, second = (side[:_MAX_COMPARED] for side in sides)
     lines = list(difflib.unified_diff(first, second, *labels, n=_CONTEXT, lineterm=""))
     body = [
         _HUNK.sub(lambda m: f"{m[1]}{int(m[2]) + start}", line) if line[0] == "@" else line
-        for line in _cut_down(lines[2:])
+        for line in _shorten_lines(lines[2:])
     ]
-    is_whole = max(map(len, sides)) <= _MOST_COMPARED
+    is_whole = max(map(len, sides)) <= _MAX_COMPARED
     return "\n".join(lines[:2] + body + ([] if is_whole else ["..."]))
 
 
@@ -47,7 +47,7 @@ def _common_length(one: Sequence[str], other: Sequence[str]) -> int:
     return next((n for n, (a, b) in enumerate(pairs) if a != b), min(len(one), len(other)))
 
 
-def _cut_down(lines: list[str]) -> Iterator[str]:
+def _shorten_lines(lines: list[str]) -> Iterator[str]:
     """Shorten a diff's long lines, comparing each removed line with the line that replaced it."""
     for is_changed, group in groupby(lines, lambda line: line[0] in "-+"):
         if not is_changed:
@@ -67,4 +67,6 @@ def _differing_part(line: str, other: str) -> str:
     end = len(line) - _common_length(line[start:][::-1], other[start:][::-1])
     start = max(0, start - _MARGIN)
     end = min(end + _MARGIN, start + _WIDTH)
-    return "..." * (start > 0) + line[start:end] + "..." * (end < len(line))
+    prefix = "..." if start > 0 else ""
+    suffix = "..." if end < len(line) else ""
+    return prefix + line[start:end] + suffix

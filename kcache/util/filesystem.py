@@ -30,10 +30,8 @@ def private_folder(parent: str, make: bool = True) -> str:
 def is_private(path: str) -> bool:
     with suppress(OSError):
         status = os.lstat(path)
-        return (status.st_uid, status.st_mode & ~stat.S_ISGID) == (
-            os.geteuid(),
-            stat.S_IFDIR | 0o700,
-        )
+        mode = status.st_mode & ~stat.S_ISGID
+        return (status.st_uid, mode) == (os.geteuid(), stat.S_IFDIR | 0o700)
     return False
 
 

@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 from kcache.util import processes
 
 _ABANDONED_SECONDS = 30  # the wait for a holder whose death can't be seen, as on another machine
-_UNSIGNED_SECONDS = 3  # the wait for a holder that was killed before it wrote its name
+_EMPTY_LOCK_SECONDS = 3  # the wait for a holder that was killed before it wrote its name
 
 
 @contextmanager
@@ -22,7 +22,7 @@ def exclusive(path: str) -> Iterator[None]:
     while not _take(path, claim):
         if (current := _holder(path)) != holder:
             holder, since = current, time.monotonic()
-        elif _is_dead(holder) or time.monotonic() - since > _patience(holder):
+        elif _is_dead(holder) or time.monotonic() - since > _timeout_for(holder):
             _release(path, holder)
         time.sleep(0.002 + os.urandom(1)[0] / 25_000)  # at random, so that waiters take turns
     try:
@@ -31,8 +31,8 @@ def exclusive(path: str) -> Iterator[None]:
         _release(path, claim)
 
 
-def _patience(holder: str) -> float:
-    return _ABANDONED_SECONDS if holder else _UNSIGNED_SECONDS
+def _timeout_for(holder: str) -> float:
+    return _ABANDONED_SECONDS if holder else _EMPTY_LOCK_SECONDS
 
 
 def _take(path: str, claim: str) -> bool:

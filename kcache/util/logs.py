@@ -68,6 +68,6 @@ class DeploymentWarnings:
 
     def raise_if_strict(self) -> None:
         if self._is_strict and self.messages:
-            more = f" (and {len(self.messages) - 1} more)" * (len(self.messages) > 1)
+            more = f" (and {len(self.messages) - 1} more)" if len(self.messages) > 1 else ""
             first = self.messages[0].partition(":\n")[0]
             raise KcacheError(f"the deployment is incomplete: {first}{more}")

@@ -10,7 +10,7 @@ from contextlib import suppress
 from kcache.util.errors import NoCompilerError
 
 _TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
-_STRETCH_SECONDS, _FAIR_SHARE = 0.14, 0.4
+_INTERVAL_SECONDS, _FAIR_SHARE = 0.14, 0.4
 
 
 def is_running(pid: int) -> bool:
@@ -50,7 +50,7 @@ class StarvationMonitor:
             return False
         now, used = time.monotonic(), (int(fields[11]) + int(fields[12])) / _TICKS_PER_SECOND
         then, used_then = self._since = self._since or (now, used)
-        if now - then < _STRETCH_SECONDS:
+        if now - then < _INTERVAL_SECONDS:
             return False
         self._since = now, used
         return used - used_then < _FAIR_SHARE * (now - then)

@@ -39,8 +39,6 @@ def _decode(kind: Any, value: Any) -> Any:
     if hasattr(kind, "from_json"):
         return kind.from_json(value)
     if hasattr(kind, "_fields"):
-        fields = (
-            value.items() if isinstance(value, dict) else zip(kind._fields, value, strict=False)
-        )
-        return kind(**{name: _decode(_field_types(kind)[name], field) for name, field in fields})
+        fields = value if isinstance(value, dict) else dict(zip(kind._fields, value, strict=False))
+        return kind(**{k: _decode(_field_types(kind)[k], v) for k, v in fields.items()})
     return kind(value) if isinstance(kind, EnumType) else value

@@ -27,7 +27,8 @@ def shielded(work: Callable[[], T]) -> T:
     results: list[T] = []
     records: list[logging.LogRecord] = []
     errors: list[BaseException] = []
-    (done := _thread.allocate_lock()).acquire()
+    done = _thread.allocate_lock()
+    done.acquire()
 
     def run() -> None:
         logs.held_back.set(records)  # the program may be holding the lock of a log handler

@@ -65,5 +65,6 @@ def format_duration(seconds: float) -> str:
 
 def count(number: int, noun: str) -> str:
     """Return a number with its noun, as in "1 entry" or "2 entries"."""
-    plural = noun[:-1] + "ies" if noun.endswith("y") else noun + "e" * noun.endswith("s") + "s"
+    ending = "es" if noun.endswith("s") else "s"
+    plural = noun[:-1] + "ies" if noun.endswith("y") else noun + ending
     return f"{number:,} {noun if number == 1 else plural}"

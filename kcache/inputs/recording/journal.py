@@ -25,7 +25,7 @@ MAX_AGE_SECONDS = 30 * 86400
 MAX_SOURCE_BYTES = MAX_BYTES // 16  # a longer source is left out of its record
 
 _LOCK_SECONDS = 2
-_MOST_CHANGES, _MOST_DIFF_LINES = 8, 40
+_MAX_CHANGES, _MAX_DIFF_LINES = 8, 40
 
 
 class Journal:
@@ -35,7 +35,7 @@ class Journal:
         self.path = _path_in(store)
         self._store = store
 
-    def _places(self, make: bool = False) -> Iterator[Store]:
+    def _locations(self, make: bool = False) -> Iterator[Store]:
         """Yield the store, and then the private temporary folders that serve as fallbacks."""
         yield self._store
         name = f"misses-{content_digest(os.fsencode(os.path.realpath(self._store.root)))[:12]}"
@@ -44,11 +44,11 @@ class Journal:
                 yield Store(f"{folder}/{name}")
 
     def paths(self) -> list[str]:
-        return [path for path in map(_path_in, self._places()) if os.path.exists(path)]
+        return [path for path in map(_path_in, self._locations()) if os.path.exists(path)]
 
     def add(self, record: Record) -> str:
         """Append a record. Return the path of the file, or "" if no file could be written."""
-        for place in self._places(make=True):
+        for place in self._locations(make=True):
             with suppress(OSError), locks.locked(_path_in(place), _LOCK_SECONDS, place.create):
                 if _append(place, jsonl.encoded(record)) > MAX_BYTES:
                     _rewrite(place, _recent(_read(place)))
@@ -57,13 +57,13 @@ class Journal:
 
     def records(self, run: str = "") -> list[Record]:
         """Return one record for each kernel and target. `run` selects those of one audit run."""
-        found = (record for place in self._places() for record in _read(place))
+        found = (record for place in self._locations() for record in _read(place))
         return _recent([record for record in found if not run or record.get("run") == run])
 
     def prune(self, max_age: float | None, dry_run: bool) -> int:
         """Merge duplicate records and drop old ones. Return the number dropped for their age."""
         dropped = 0
-        for place in self._places():
+        for place in self._locations():
             if os.path.isfile(path := _path_in(place)) and os.access(path, os.W_OK):
                 with locks.locked(path, _LOCK_SECONDS, place.create):
                     records = merged(_read(place))
@@ -78,10 +78,10 @@ class Journal:
 def of_a_miss(miss: Miss, target: str, run: str) -> Record:
     """Return the fields that the journal adds to a kernel's record."""
     changes = [
-        change._replace(diff=diffs.shortened(change.diff, _MOST_DIFF_LINES))._asdict()
-        for change in miss.changes[:_MOST_CHANGES]
+        change._replace(diff=diffs.shortened(change.diff, _MAX_DIFF_LINES))._asdict()
+        for change in miss.changes[:_MAX_CHANGES]
     ]
-    said = {
+    details = {
         "kind": miss.kind,
         "reason": miss.explanation,
         "cause": miss.cause,
@@ -89,16 +89,16 @@ def of_a_miss(miss: Miss, target: str, run: str) -> Record:
         "changes": changes,
     }
     now = _timestamp(time.time())
-    return schema.without_empty_fields(time=now, target=target, count=1, run=run, why=said)
+    return schema.without_empty_fields(time=now, target=target, count=1, run=run, why=details)
 
 
 def why(record: Record) -> Miss:
     """Return the miss that a record describes, or a NEW miss if that is absent or malformed."""
     with suppress(LookupError, TypeError, ValueError):
-        said = record["why"]
-        changes = ([str(change[key]) for key in Change._fields] for change in said["changes"])
-        reason, cause, nearest = (str(said[key]) for key in ("reason", "cause", "nearest"))
-        return decode(Miss, [said["kind"], reason, 0, cause, list(changes), nearest])
+        details = record["why"]
+        changes = ([str(change[key]) for key in Change._fields] for change in details["changes"])
+        reason, cause, nearest = (str(details[key]) for key in ("reason", "cause", "nearest"))
+        return decode(Miss, [details["kind"], reason, 0, cause, list(changes), nearest])
     return Miss(Reason.NEW, Reason.NEW.value)
 
 
@@ -106,11 +106,9 @@ def merged(records: list[Record]) -> list[Record]:
     """Return one record for each kernel and target, oldest first, with the counts added up."""
     unique: dict[object, Record] = {}
     for record in sorted((x for x in records if "time" in x), key=lambda record: record["time"]):
-        key = (
-            schema.identity(record),
-            record.get("target"),
-            "source" in record or record.get("name"),
-        )
+        # A record whose source was left out is told apart from others by its name.
+        name = "source" in record or record.get("name")
+        key = (schema.identity(record), record.get("target"), name)
         if earlier := unique.pop(key, None):
             count = earlier.get("count", 1) + record.get("count", 1)
             record = schema.merged(earlier, record) | {"count": count}
@@ -152,9 +150,8 @@ def _read(place: Store) -> list[Record]:
     """Return the journal's records. Damaged lines are skipped, since no user edits this file."""
     records = []
     with suppress(OSError):
-        for row in text.read_regular(_path_in(place), 2 * MAX_BYTES, start_only=True)[0].split(
-            b"\n"
-        ):
+        data = text.read_regular(_path_in(place), 2 * MAX_BYTES, start_only=True)[0]
+        for row in data.split(b"\n"):
             with suppress(ValueError, RecursionError, UsageError):
                 records.append(schema.checked(json.loads(row)))
     return [record for record in records if "format" not in record]

@@ -28,9 +28,8 @@ def is_recording(path: str) -> bool:
         start = text.read_regular(path, 256, start_only=True)[0]
     except (OSError, ValueError):
         return False
-    return (
-        path.endswith(".jsonl") or b"kcache-recording" in start.replace(b"\0", b"").split(b"\n")[0]
-    )
+    first_line = start.replace(b"\0", b"").split(b"\n")[0]
+    return path.endswith(".jsonl") or b"kcache-recording" in first_line
 
 
 def read(path: str, warn: Callable[[str], None] = log.warning) -> list[Record]:
@@ -77,7 +76,8 @@ def compact(path: str) -> int:
         raise UsageError(f"{path} is not a file")
     with exclusive(path):
         unique: dict[str, Record] = {}
-        for record in (_folded(x, path) for x in read(path) if "source" in x or "time" not in x):
+        usable = (record for record in read(path) if "source" in record or "time" not in record)
+        for record in (_without_journal_fields(each, path) for each in usable):
             if earlier := unique.get(key := schema.identity(record)):
                 earlier, record = (record, earlier) if "missed" in record else (earlier, record)
                 names = [each["name"] for each in (earlier, record) if "name" in each]
@@ -85,13 +85,12 @@ def compact(path: str) -> int:
                 if names:
                     record["name"] = min(names)
             unique[key] = record
-        records = sorted(
-            map(_in_order, unique.values()), key=lambda x: (x.get("name", ""), encoded(x))
-        )
+        records = [_in_order(record) for record in unique.values()]
+        records.sort(key=lambda record: (record.get("name", ""), encoded(record)))
         is_plain = not any("tool" in record or "client" in record for record in records)
         header = HEADER if is_plain else HEADER | {"version": VERSION}
-        with filesystem.replacing(path) as tidied:
-            tidied.writelines(map(encoded, [header, *records]))
+        with filesystem.replacing(path) as file:
+            file.writelines(map(encoded, [header, *records]))
     return sum("source" in record for record in records)
 
 
@@ -105,7 +104,7 @@ def compact_if_possible(path: str) -> None:
             compact(path)
 
 
-def _folded(record: Record, path: str) -> Record:
+def _without_journal_fields(record: Record, path: str) -> Record:
     """Return a record without the journal's fields, marked as `missed` if it had any."""
     if "time" not in record:
         return record

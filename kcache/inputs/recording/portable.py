@@ -24,10 +24,8 @@ def encode(path: str, home: str) -> str | None:
     cwd = "/"
     with suppress(FileNotFoundError):
         cwd = caller.cwd()
-    if cwd not in ("/", os.path.expanduser("~")) and None not in (
-        _inside(path, cwd),
-        _inside(home, cwd),
-    ):
+    is_project = cwd not in ("/", os.path.expanduser("~"))
+    if is_project and _inside(path, cwd) is not None and _inside(home, cwd) is not None:
         return os.path.relpath(os.path.realpath(path), os.path.realpath(home))
     for name, folder in _imported_packages():  # an editable install, or one on PYTHONPATH
         if (inner := _inside(path, folder)) is not None:
@@ -52,10 +50,8 @@ def decode(portable: str, home: str) -> str | None:
         return text.absolute(portable, home)
     name, _, inner = portable.removeprefix(_PACKAGE).partition("/")
     spec = importlib.util.find_spec(name) if name.isidentifier() and name != "__main__" else None
-    folders = [
-        *((spec and spec.submodule_search_locations) or ()),
-        *(f"{p}/{name}" for p in sys.path),
-    ]
+    locations = (spec and spec.submodule_search_locations) or ()
+    folders = [*locations, *(f"{entry}/{name}" for entry in sys.path)]
     paths = [text.absolute(inner, os.path.abspath(f)) for f in folders if os.path.exists(f)]
     return next(filter(os.path.exists, paths), paths[0] if paths else None)
 
@@ -78,12 +74,8 @@ def _imported_packages() -> Iterator[tuple[str, str]]:
 
 def relative_paths(record: Record) -> list[str]:
     """Return the record's paths that are relative to its home folder and have to exist."""
-    paths = [
-        *record.get("include", ()),
-        record.get("file", ""),
-        record.get("line", ""),
-        record.get("cwd", ""),
-    ]
+    paths = list(record.get("include", ()))
+    paths += (record.get("file", ""), record.get("line", ""), record.get("cwd", ""))
     paths += (path for part in record.get("parts", {}).values() for path in relative_paths(part))
     return [path for path in (*paths, *record.get("hashes", ())) if path.startswith(".")]
 

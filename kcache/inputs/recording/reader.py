@@ -42,9 +42,8 @@ def specs(
     made = [(record, reader.spec(record)) for record in records if "source" in record]
     for name in sorted(reader.missing_packages):
         deployment.warn(f"{path} needs {name}, which is not installed here; -I can stand in")
-    if left := [
-        record.get("name") for record in records if "why" in record and "source" not in record
-    ]:
+    left = [record.get("name") for record in records if "why" in record and "source" not in record]
+    if left:
         deployment.warn(
             f"{path} has {units.count(len(left), 'kernel')} that `warm` can't build, such as"
             f" {left[0]}; `kcache inspect --misses` says why"
@@ -52,9 +51,8 @@ def specs(
     if not made:
         return []
     # A library that is known only by its file's name may not be the one that the program loads.
-    for release, tool_name, library in sorted(
-        {(x["release"], r.tool, r.context.library) for x, r in made if "release" in x}
-    ):
+    compilers = {(x["release"], s.tool, s.context.library) for x, s in made if "release" in x}
+    for release, tool_name, library in sorted(compilers):
         if (here := find_profile(tool_name, library).compiler).identity and here.name != release:
             deployment.warn(
                 f"{path} was recorded with {release}, but {here.path} is {here.name};"
@@ -86,7 +84,7 @@ class RecordReader:
     def spec(self, record: Record, home: str = "") -> KernelSpec:
         name, home = record.get("name", "kernel"), home or portable.home(record, self._path)
 
-        def place(recorded: str) -> str:
+        def local_path(recorded: str) -> str:
             found = recorded and self._decoded(recorded, home)
             if found is None:
                 self.missing_packages.add(recorded.partition("/")[0])
@@ -101,9 +99,9 @@ class RecordReader:
             (key, self.spec({"name": name} | part, home), part.get("output", ""))
             for key, part in record.get("parts", {}).items()
         )
-        search = tuple(map(place, record.get("include", [])))
-        file, cwd = place(record.get("file", "")), place(record.get("cwd", ""))
-        line_path = place(record.get("line", ""))
+        search = tuple(map(local_path, record.get("include", [])))
+        file, cwd = local_path(record.get("file", "")), local_path(record.get("cwd", ""))
+        line_path = local_path(record.get("line", ""))
         program, verdict = record.get("program", ""), schema.verdict(record)
         if verdict is Verdict.COMPILED and self._path.endswith(portable.JOURNAL_ENDING):
             # Tolerate a compile error: the headers may have changed since the miss, and no user
@@ -118,12 +116,14 @@ class RecordReader:
             (),
             cwd or home,
             re.sub('["\n]', "", line_path or record.get("line_name", "")),
-            place(program) if "/" in program else program and f"{NO_FOLDER}/{program}",
+            local_path(program) if "/" in program else program and f"{NO_FOLDER}/{program}",
             client=record.get("client") or DEFAULT_CLIENT,
             library=record.get("library", ""),
-            spelled_from=place(record.get("spelled_from", "")),
+            spelled_from=local_path(record.get("spelled_from", "")),
         )
-        spellings = [(place(meant), given) for given, meant in record.get("spelled", {}).items()]
+        spelled = record.get("spelled", {})
+        spellings = [(local_path(meant), given) for given, meant in spelled.items()]
+        calling_package = name.partition("@")[2].partition(".")[0]
         return KernelSpec(
             record["source"],
             _with_spellings(context, spellings),
@@ -140,9 +140,7 @@ class RecordReader:
             binaries=binaries,
             parts=parts,
             asked_for=record.get("target", ""),
-            package=next(
-                iter(record.get("packages", ())), name.partition("@")[2].partition(".")[0]
-            ),
+            package=next(iter(record.get("packages", ())), calling_package),
         )
 
     def files(self, record: Record) -> Iterator[tuple[str, str]]:
@@ -161,18 +159,17 @@ def _with_spellings(context: IncludeContext, spellings: list[tuple[str, str]]) -
         # Release 0.2.0 recorded only `line_name`. A name outside the project has no portable path.
         is_its_name = os.path.basename(context.line) == os.path.basename(context.name)
         is_relative = is_its_name and not context.line.startswith("/")
-        context = (
-            context._replace(line=context.name) if is_its_name and not is_relative else context
-        )
+        if is_its_name and not is_relative:
+            context = context._replace(line=context.name)
         spellings = [*spellings, (context.name, context.line if is_relative else context.name)]
     return context._replace(spellings=tuple(sorted(spellings)), spelled_from=spelled_from)
 
 
 def _options(record: Record) -> tuple[str, ...]:
-    its_tool = tools.named(record.get("tool", DEFAULT_TOOL))
-    parsed = its_tool.parse(record.get("options", []))
+    tool = tools.named(record.get("tool", DEFAULT_TOOL))
+    parsed = tool.parse(record.get("options", []))
     for option in parsed.options:
-        if not its_tool.is_recordable(option):
+        if not tool.is_recordable(option):
             problem = "which could write files or run programs"
             raise UsageError(f"a recording may not pass {option}, {problem}")
     if parsed.folders or parsed.targets:
@@ -191,10 +188,8 @@ class _Versions:
         self.problems: Counter[str] = Counter()  # the number of kernels with each problem
         self._reader = reader
         self._profile = profile
-        self._package, self._file = (
-            cache(source_versions.of_installed),
-            cache(source_versions.of_file),
-        )
+        self._package = cache(source_versions.of_installed)
+        self._file = cache(source_versions.of_file)
         self._recorded: dict[str, set[str]] = defaultdict(set)
         for record in records:
             if not schema.is_from_a_journal(record):
@@ -212,15 +207,16 @@ class _Versions:
         for subject, here in self._subjects(record):
             recorded = self._recorded[subject] | ({own[subject]} if subject in own else set())
             if here and (here.version in recorded or not recorded):
-                found += [here] * (subject != _CLIENT or is_generated)
+                if subject != _CLIENT or is_generated:
+                    found.append(here)
             elif recorded:
-                self.problems[problem := _problem(subject, recorded, here)] += 1
+                problem = _problem(subject, recorded, here)
+                self.problems[problem] += 1
                 if here:
                     found.append(here._replace(version=own.get(subject) or max(recorded)))
                     outdated = outdated or problem
-        return replace(
-            spec, context=spec.context._replace(versions=tuple(found)), outdated=outdated
-        )
+        context = spec.context._replace(versions=tuple(found))
+        return replace(spec, context=context, outdated=outdated)
 
     def _subjects(self, record: Record) -> Iterator[tuple[str, SourceVersion | None]]:
         """Yield each package and file that the record's source came from, and its local version."""

@@ -75,7 +75,7 @@ _PATTERNS = {
 NOTES = ("release", "verdict", "packages", "hashes", "missed")  # not part of a kernel's identity
 OF_A_MISS = ("time", "target", "count", "run", "why")  # what a journal adds
 
-_BY_NAME: Final = ("packages", "hashes")  # the notes that are combined when two records merge
+_MERGED_NOTES: Final = ("packages", "hashes")  # the notes that are combined when two records merge
 _FIELDS = {
     name: get_origin(kind) or kind
     for name, kind in get_type_hints(Record).items()
@@ -99,13 +99,9 @@ def checked(record: Any, is_first: bool = False) -> Record:
     if is_first or (isinstance(record, dict) and "format" in record):
         if not isinstance(record, dict) or record.get("format") != HEADER["format"]:
             raise UsageError("not a kcache recording")
-        if record.get("version") not in range(1, VERSION + 1):
-            raise UsageError(
-                f"this kcache reads versions 1 and 2, not {record.get('version')!r}; upgrade it"
-            )
-    elif not isinstance(record, dict) or not isinstance(
-        record.get("source", record.get("cupy")), str
-    ):
+        if (version := record.get("version")) not in range(1, VERSION + 1):
+            raise UsageError(f"this kcache reads versions 1 and 2, not {version!r}; upgrade it")
+    elif not isinstance(record, dict) or not _has_source_or_cupy(record):
         raise UsageError("not a kernel's record")
     for key, value in record.items():
         if key in _FIELDS and not _is_well_formed(key, value):
@@ -115,6 +111,10 @@ def checked(record: Any, is_first: bool = False) -> Record:
     if not all("source" in checked(part) for part in parts.values()):
         raise UsageError("'parts' is malformed")
     return cast(Record, record)
+
+
+def _has_source_or_cupy(record: dict[str, Any]) -> bool:
+    return isinstance(record.get("source", record.get("cupy")), str)
 
 
 def _is_well_formed(key: str, value: Any) -> bool:
@@ -139,8 +139,8 @@ def is_from_a_journal(record: Record) -> bool:
 
 def identity(record: Record) -> str:
     """Return a digest that is equal for all records of a kernel, whatever their names and notes."""
-    said = ("name", *NOTES, *OF_A_MISS, "cupy") if "source" in record else ("name", *OF_A_MISS)
-    return digest_of([("line", json.dumps(without(record, *said), sort_keys=True))])
+    ignored = ("name", *NOTES, *OF_A_MISS, "cupy") if "source" in record else ("name", *OF_A_MISS)
+    return digest_of([("line", json.dumps(without(record, *ignored), sort_keys=True))])
 
 
 def merged(earlier: Record, later: Record) -> Record:
@@ -151,7 +151,7 @@ def merged(earlier: Record, later: Record) -> Record:
         del record["verdict"]
     if "missed" not in later:
         record.pop("missed", None)
-    for key in _BY_NAME:
+    for key in _MERGED_NOTES:
         if key in record:
             record[key] = dict(sorted((earlier.get(key, {}) | later.get(key, {})).items()))
     return record

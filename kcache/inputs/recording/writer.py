@@ -41,14 +41,12 @@ class RecordWriter:
         request, context = job.request, job.context
         profile = self._find(job.compiler.tool, context.library)
         if self._warn:
-            _warn_of_places(job, self._warn)
+            _warn_of_paths(job, self._warn)
         has_defaults, folders = _folders(job, profile)
         place = partial(self._portable, is_input=bool(request.paths), defaults=profile.folders)
         # For a native client, the path in a `#line` is an input, so it is recorded unchanged.
-        is_place = context.line.startswith("/") and not context.is_native
-        askers = (
-            dependency for dependency in context.versions if dependency not in profile.versions
-        )
+        is_line_path = context.line.startswith("/") and not context.is_native
+        versions = (version for version in context.versions if version not in profile.versions)
         parts = {name: self._part(part, output) for name, part, output in job.parts}
         binaries = ((name, data) for name, data in request.binaries if name not in parts)
         record = schema.without_empty_fields(
@@ -66,15 +64,15 @@ class RecordWriter:
             program=self._program(job),
             cwd=context.cwd and place(context.cwd, is_wanted=False),
             spelled_from=request.paths and context.spelled_from and place(context.spelled_from),
-            line=is_place and place(context.line),
-            line_name=not is_place and context.line,
+            line=is_line_path and place(context.line),
+            line_name=not is_line_path and context.line,
             spelled=self._spelled(job),
             headers=dict(request.headers),
             parts=parts,
             binaries={k: binascii.b2a_base64(v, newline=False).decode() for k, v in binaries},
             release=bool(context.library) and "/" not in context.library and job.compiler.name,
             verdict=verdict is not Verdict.COMPILED and verdict,
-            packages={s.name: s.version for s in askers if s.kind == "package"},
+            packages={v.name: v.version for v in versions if v.kind == "package"},
             hashes=self._hashes(job),
         )
         return record | {"source": request.source}
@@ -100,7 +98,7 @@ class RecordWriter:
             matters = job.request.paths or tools.of(job).needs_linking(job.request)
             return os.path.basename(name) if matters else ""
         place = name and self._portable(name, bool(job.request.paths), is_wanted=False)
-        return place or os.path.basename(name) * job.context.is_native
+        return place or (os.path.basename(name) if job.context.is_native else "")
 
     def _portable(
         self, path: str, is_input: bool, is_wanted: bool = True, defaults: tuple[str, ...] = ()
@@ -140,7 +138,7 @@ def _folders(job: Job, profile: Profile) -> tuple[bool, tuple[str, ...]]:
     return bool(context.toolkit), context.own_folders
 
 
-def _warn_of_places(job: Job, warn: Callable[[str], None]) -> None:
+def _warn_of_paths(job: Job, warn: Callable[[str], None]) -> None:
     for option in job.request.options:
         if option.startswith("--pre-include=/"):
             warn(f"the recording holds an absolute path in {option}; use -I and a name")
@@ -165,16 +163,15 @@ class Recorder:
             return
         if why := obstacle(job):
             raise Uncacheable(Cause.OPTION, why)
-        writer = RecordWriter(
-            self._clients.profile, os.path.dirname(self._path), self._warnings.once
-        )
+        home = os.path.dirname(self._path)
+        writer = RecordWriter(self._clients.profile, home, self._warnings.once)
         records: list[Record] = []
         if not job.context.is_native:
             records.append({"cupy": self._clients[job.context.client].version})
         records.append(writer.record(source_versions.with_named_file(job), verdict))
         with jsonl.exclusive(self._path) as file:  # this also excludes our other threads
             self._catch_up(file)
-            file.writelines(jsonl.encoded(x) for x in records if _news(x) not in self._recorded)
+            file.writelines(jsonl.encoded(x) for x in records if _key(x) not in self._recorded)
         self._jobs.add((job.request.digest, job.context, verdict))
 
     def _catch_up(self, file: IO[bytes]) -> None:
@@ -189,12 +186,12 @@ class Recorder:
                 file.truncate(offset)
                 break
             if row.strip():
-                self._recorded.add(_news(json.loads(row)))
+                self._recorded.add(_key(json.loads(row)))
             self._last_read = (offset, row)
         if not file.seek(0, os.SEEK_END):
             file.write(jsonl.encoded(schema.HEADER))
 
 
-def _news(record: Record) -> str:
+def _key(record: Record) -> str:
     """Return a key that is equal for records with the same kernel and the same notes."""
     return schema.identity(record) + repr([record.get(key) for key in schema.NOTES])
