@@ -53,7 +53,7 @@ Progress = Callable[[Outcome, int], None]  # called with each new outcome, and t
 
 
 _FETCHES_AT_ONCE = 16
-_WITHOUT_A_PART = Miss(Reason.NEW, "a part of it is not built")
+_MISSING_PART = Miss(Reason.NEW, "a part of it is not built")
 
 
 class Batch:
@@ -95,10 +95,10 @@ class Batch:
                 if outdated := self._specs[number].outdated:
                     self._finish(number, Status.STALE, Miss(Reason.PACKAGE, outdated))
                 else:
-                    self._answered(number, self._stores.find(self._jobs[number]))
-        self._leave_out_what_has_no_compiler(self._missing())
+                    self._finish_with(number, self._stores.find(self._jobs[number]))
+        self._leave_out_if_no_compiler(self._missing())
         for number in self._missing():
-            miss = self._explained(self._jobs[number]) if number in looked_up else _WITHOUT_A_PART
+            miss = self._explained(self._jobs[number]) if number in looked_up else _MISSING_PART
             status = Status.STALE if miss.kind.is_staleness else Status.MISSING
             self._finish(number, status, miss)
         self._warn_of_incomplete_deployment()
@@ -115,18 +115,17 @@ class Batch:
         try:
             for wave in self._waves():
                 self._look_up(wave)
-                self._leave_out_what_has_no_compiler(self._missing(wave))
+                self._leave_out_if_no_compiler(self._missing(wave))
                 if missing := self._missing(wave):
                     self._compile(missing, slots, cluster)
         finally:
             self._cancel.set()
             if cluster and self._has_compiled:
                 self._service.release(cluster)
-        self._leave_out_what_has_no_compiler(self._missing())
+        self._leave_out_if_no_compiler(self._missing())
         for number in self._missing():
-            error = (
-                f"{self._jobs[number].name} can't be linked, since {_WITHOUT_A_PART.explanation}"
-            )
+            name = self._jobs[number].name
+            error = f"{name} can't be linked, since {_MISSING_PART.explanation}"
             self._finish(number, Status.FAILED, None, error=error)
         self._warn_of_incomplete_deployment()
         if pin is not None and all(outcome.stored for outcome in self.outcomes.values()):
@@ -136,16 +135,15 @@ class Batch:
     def _waves(self) -> Iterator[list[int]]:
         """Yield groups of job numbers: the compiles, then the links whose parts are now stored."""
         # A native job's program has its own compiler, so no other build's entry would serve it.
-        self._leave_out_what_has_no_compiler(
-            [n for n, x in enumerate(self._jobs) if x.context.is_native]
-        )
+        native = [number for number, job in enumerate(self._jobs) if job.context.is_native]
+        self._leave_out_if_no_compiler(native)
         links = {number for number in self._missing() if self._jobs[number].parts}
         yield [number for number in self._missing() if number not in links]
-        while wave := [n for n in sorted(links) if self._complete(n)]:
+        while wave := [n for n in sorted(links) if self._fill_in_inputs(n)]:
             links.difference_update(wave)
             yield wave
 
-    def _complete(self, number: int) -> bool:
+    def _fill_in_inputs(self, number: int) -> bool:
         """Fill in a link's inputs if all of its parts are stored, and return whether they are."""
         whole = self._stores.completed(self._jobs[number])
         self._jobs[number] = whole or self._jobs[number]
@@ -154,15 +152,15 @@ class Batch:
     def _look_up(self, wave: list[int]) -> None:
         """Finish the jobs that are in the store, in a layer or in the remote."""
         for number in wave:
-            self._answered(number, self._resolver.find(self._jobs[number]))
+            self._finish_with(number, self._resolver.find(self._jobs[number]))
         if self._service.options.remote and (missing := self._missing(wave)):
             fetch = partial(self._resolver.fetch, cancel=self._cancel)
             # Fetch one job first, or every thread would start a service and read the headers.
-            self._answered(missing[0], fetch(self._jobs[missing[0]]))
+            self._finish_with(missing[0], fetch(self._jobs[missing[0]]))
             fetches = {n: partial(fetch, self._jobs[n]) for n in missing[1:]}
-            in_threads(fetches, _FETCHES_AT_ONCE, self._answered)
+            in_threads(fetches, _FETCHES_AT_ONCE, self._finish_with)
 
-    def _leave_out_what_has_no_compiler(self, numbers: list[int]) -> None:
+    def _leave_out_if_no_compiler(self, numbers: list[int]) -> None:
         """Leave out links and native jobs whose compiler is not installed here.
 
         They need not fail the batch: the driver can do CuPy's links, and a program that calls the
@@ -215,34 +213,29 @@ class Batch:
         # Explain the misses first, or a job would be compared with entries from its own batch.
         misses = {number: self._explained(self._jobs[number]) for number in missing}
 
-        def build(
-            number: int, miss: Miss, precompile: Precompile
-        ) -> Answer | tuple[Miss, KcacheError]:
+        def build(number: int, precompile: Precompile) -> Answer | KcacheError:
+            job = self._jobs[number]
             options = self._service.options._replace(
                 priority=Priority.BATCH,
                 remote="",  # `_look_up` has searched it already
                 precompile=precompile,
                 stores_errors=self._may_fail(number),
                 slots=slots or 0,
-                cluster=_for(self._jobs[number], cluster),
-                miss=miss,
+                cluster=_cluster_for(job, cluster),
+                miss=misses[number],
             )
             try:
-                return self._resolver.build(self._jobs[number], options, self._cancel)
+                return self._resolver.build(job, options, self._cancel)
             except (CompileError, UnknownTargetError) as error:
-                if (
-                    isinstance(error, UnknownTargetError)
-                    and not self._jobs[number].context.is_native
-                ):
+                if isinstance(error, UnknownTargetError) and not job.context.is_native:
                     raise
-                return miss, error
+                return error
 
-        def finish(number: int, result: Answer | tuple[Miss, KcacheError]) -> None:
+        def finish(number: int, result: Answer | KcacheError) -> None:
             if isinstance(result, Answer):
-                self._answered(number, result)
+                self._finish_with(number, result)
             else:
-                miss, error = result
-                self._finish(number, Status.FAILED, miss, error=str(error))
+                self._finish(number, Status.FAILED, misses[number], error=str(result))
 
         suitable = [self._prepare(*each, cluster) for each in by_compiler.items()]
         slots = slots or min(filter(None, suitable), default=1)
@@ -251,9 +244,8 @@ class Batch:
         costs = schedule.costs(jobs, why, may_precompile=self._service.options.precompile is None)
         pch_folder = self._service.options.pch_folder
         steps = schedule.plan(costs, slots, bool(pch_folder and pch_folder.fits_a_large_pch))
-        in_threads(
-            {missing[n]: partial(build, missing[n], why[n], way) for n, way in steps}, slots, finish
-        )
+        builds = {missing[n]: partial(build, missing[n], precompile) for n, precompile in steps}
+        in_threads(builds, slots, finish)
 
     def _prepare(self, compiler: Compiler, numbers: list[int], cluster: Cluster | None) -> int:
         """Load the compiler, and return how many compiles may run at once.
@@ -264,7 +256,7 @@ class Batch:
         jobs = [self._jobs[number] for number in numbers]
         targets = sorted({job.request.arch for job in jobs})
         try:
-            return self._service.prepare(compiler, targets, _for(jobs[0], cluster))[1]
+            return self._service.prepare(compiler, targets, _cluster_for(jobs[0], cluster))[1]
         except KcacheError as error:
             if not all(self._jobs[n].context.is_native or self._specs[n].is_extra for n in numbers):
                 raise
@@ -276,7 +268,7 @@ class Batch:
         """Return whether a compile error is an acceptable result, to be cached like a binary."""
         return self._specs[number].verdict is not Verdict.COMPILED
 
-    def _answered(self, number: int, answer: Answer | None) -> None:
+    def _finish_with(self, number: int, answer: Answer | None) -> None:
         """Finish the job with this answer, if there is one."""
         if answer is None:
             return
@@ -312,7 +304,8 @@ class Batch:
     def _finish(self, number: int, status: Status, miss: Miss | None, **details: Any) -> None:
         """Record the job's outcome and report progress. Extras and failed native jobs get none."""
         job = self._jobs[number]
-        self._keys.update(filter(None, [details.get("key")]))
+        if key := details.get("key"):
+            self._keys.add(key)
         if self._specs[number].is_extra or (status is Status.FAILED and job.context.is_native):
             self._left_out[number] = details.get("error") or ""
             return
@@ -343,6 +336,6 @@ class Batch:
                 raise KcacheError(problem)
 
 
-def _for(job: Job, cluster: Cluster | None) -> Cluster | None:
+def _cluster_for(job: Job, cluster: Cluster | None) -> Cluster | None:
     """Return the cluster with the job's compiler library, which Dask workers have to find."""
     return cluster and cluster._replace(library=job.context.library)

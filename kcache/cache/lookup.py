@@ -64,12 +64,12 @@ class Stores:
 
     def completed(self, job: Job) -> Job | None:
         """Return the job with its link inputs filled in, or None if a part is missing or failed."""
-        made = {}
+        inputs = {}
         for name, part, output in job.parts:
             if not (answer := self.find(part)) or answer.entry.failed:
                 return None
-            made[name] = answer.entry.output(output)
-        return job.with_inputs(made) if made else job
+            inputs[name] = answer.entry.output(output)
+        return job.with_inputs(inputs) if inputs else job
 
     def match(self, entry: Entry, job: Job) -> Freshness | None:
         """Check an entry of the job's request against the job's compiler and headers.
@@ -93,9 +93,8 @@ class Stores:
                     yield entry
             except (DamagedError, OSError) as error:
                 if self._warnings:
-                    self._warnings.once(
-                        f"ignoring the entry {store.path(address)}: {error}", "damaged"
-                    )
+                    path = store.path(address)
+                    self._warnings.once(f"ignoring the entry {path}: {error}", "damaged")
                 if damaged is not None:
                     damaged.append(address)
 

@@ -57,10 +57,8 @@ class Reporter:
         that statistics match a run with no look-ahead.
         """
         entry, usage_log = answer.entry, self._usage_log
-        miss = (
-            speculative.take(self._store, entry.request_digest) if entry.built.speculative else None
-        )
-        if miss:
+        request = entry.request_digest
+        if entry.built.speculative and (miss := speculative.take(self._store, request)):
             usage_log.speculated(was_used=True)
             if by_a_program and not self._is_frozen and entry.built.time > self._run_started:
                 usage_log.missed(miss.kind, job.context.client)

@@ -61,9 +61,8 @@ class Resolver:
             self._reporter.missed(versioned, answer.miss, answer.entry.verdict)
         self._reporter.requested(job, answer.entry.verdict)
         if answer.unstored:
-            self.warnings.once(
-                f"{answer.unstored}; kernels will be compiled again next time", "unstored"
-            )
+            warning = f"{answer.unstored}; kernels will be compiled again next time"
+            self.warnings.once(warning, "unstored")
         return answer
 
     def get_link(self, job: Job) -> Entry | None:

@@ -12,7 +12,8 @@ from kcache.tools.base import Cost, Precompile
 
 _SLOW_SECONDS = 1
 _MOST_FOR_LATER_RUNS = 4  # PCHs that a batch builds only for later runs; each is large
-_MAKING, _USING = 1.3, 0.2  # the time to build and to use a PCH, relative to parsing its text
+# The time to build a PCH and the time to use one, relative to parsing its headers.
+_BUILD_COST, _USE_COST = 1.3, 0.2
 
 
 class Step(NamedTuple):
@@ -30,18 +31,17 @@ class _Group(NamedTuple):
 
     @property
     def saving(self) -> float:
-        return self.parse * (len(self.members) * (1 - _USING) - _MAKING)
+        return self.parse * (len(self.members) * (1 - _USE_COST) - _BUILD_COST)
 
 
 def costs(jobs: Sequence[Job], misses: Sequence[Miss], may_precompile: bool) -> list[Cost]:
     """Return each tool's estimate, raised to what earlier builds of the same source took."""
-    estimates = (tools.of(job).cost(job) for job in jobs)
-    return [
-        cost._replace(
-            seconds=max(cost.seconds, miss.seconds), group=cost.group if may_precompile else ""
-        )
-        for cost, miss in zip(estimates, misses, strict=True)
-    ]
+    estimates = []
+    for job, miss in zip(jobs, misses, strict=True):
+        cost = tools.of(job).cost(job)
+        group = cost.group if may_precompile else ""
+        estimates.append(cost._replace(seconds=max(cost.seconds, miss.seconds), group=group))
+    return estimates
 
 
 def plan(costs: Sequence[Cost], slots: int, keeps_headers: bool = False) -> list[Step]:
@@ -52,11 +52,12 @@ def plan(costs: Sequence[Cost], slots: int, keeps_headers: bool = False) -> list
     seconds = [cost.seconds for cost in costs]
     order = sorted(range(len(costs)), key=lambda number: -seconds[number])
     groups = _groups(costs, order)
-    shared = _worth_a_header(groups, seconds, slots, cpu_weight=1)
-    ways = _ways(costs, shared)
+    shared = _worth_a_pch(groups, seconds, slots, cpu_weight=1)
+    modes = _pch_modes(costs, shared)
     slow = [members[0] for members, _ in groups if costs[members[0]].is_worth_keeping]
-    for number in slow[:_MOST_FOR_LATER_RUNS] if keeps_headers else ():
-        ways[number] = max(ways[number], Precompile.INLINE)
+    if keeps_headers:
+        for number in slow[:_MOST_FOR_LATER_RUNS]:
+            modes[number] = max(modes[number], Precompile.INLINE)
     stage: dict[int, int] = {}
     for members, parse in shared:
         # The first member builds the PCH. The others go to the back, so that no worker sits
@@ -64,7 +65,7 @@ def plan(costs: Sequence[Cost], slots: int, keeps_headers: bool = False) -> list
         short = [number for number in members[1:] if seconds[number] < 3 * parse]
         stage |= dict.fromkeys(short, 2 if parse > _SLOW_SECONDS else 1)
     order.sort(key=lambda number: stage.get(number, 0))
-    return [Step(number, ways[number]) for number in order]
+    return [Step(number, modes[number]) for number in order]
 
 
 def ahead(costs: Sequence[Cost], slots: int) -> list[Step]:
@@ -74,14 +75,15 @@ def ahead(costs: Sequence[Cost], slots: int) -> list[Step]:
     """
     seconds = [cost.seconds for cost in costs]
     # The cores would otherwise be idle, so only wall time counts.
-    shared = _worth_a_header(_groups(costs, range(len(costs))), seconds, slots, cpu_weight=0)
+    shared = _worth_a_pch(_groups(costs, range(len(costs))), seconds, slots, cpu_weight=0)
     for members, parse in shared:
         for number in members:
-            seconds[number] += parse * ((_MAKING if number == members[0] else 0) + _USING - 1)
+            build_cost = _BUILD_COST if number == members[0] else 0
+            seconds[number] += parse * (build_cost + _USE_COST - 1)
     asked_at = list(accumulate(each / slots for each in seconds))
     order = sorted(range(len(costs)), key=lambda number: asked_at[number] - seconds[number])
-    ways = _ways(costs, shared)
-    return [Step(number, ways[number]) for number in order]
+    modes = _pch_modes(costs, shared)
+    return [Step(number, modes[number]) for number in order]
 
 
 def _groups(costs: Sequence[Cost], order: Iterable[int]) -> list[_Group]:
@@ -92,14 +94,14 @@ def _groups(costs: Sequence[Cost], order: Iterable[int]) -> list[_Group]:
     return [_Group(each, costs[each[0]].shared_seconds) for name, each in alike.items() if name]
 
 
-def _ways(costs: Sequence[Cost], shared: list[_Group]) -> list[Precompile]:
+def _pch_modes(costs: Sequence[Cost], shared: list[_Group]) -> list[Precompile]:
     """Return each job's PCH mode, given the groups that are to share one."""
     sharing = {number for group in shared for number in group.members}
     unshared = (Precompile.IF_CACHED if cost.group else Precompile.NEVER for cost in costs)
-    return [Precompile.SHARED if n in sharing else way for n, way in enumerate(unshared)]
+    return [Precompile.SHARED if n in sharing else mode for n, mode in enumerate(unshared)]
 
 
-def _worth_a_header(
+def _worth_a_pch(
     groups: list[_Group], seconds: list[float], slots: int, cpu_weight: int
 ) -> list[_Group]:
     """Return the groups that should share a PCH.
@@ -110,7 +112,7 @@ def _worth_a_header(
     """
 
     def end(group: _Group) -> float:
-        return seconds[group.members[0]] + group.parse * (_MAKING + _USING - 1)
+        return seconds[group.members[0]] + group.parse * (_BUILD_COST + _USE_COST - 1)
 
     groups = sorted((group for group in groups if len(group.members) > 1), key=end)
     longest = max(seconds, default=0)
@@ -118,5 +120,5 @@ def _worth_a_header(
     cpu_times = accumulate((-group.saving for group in groups), initial=sum(seconds))
     ends = [0, *map(end, groups)]
     walls = [(max(cpu / slots, longest, ends[n]), cpu) for n, cpu in enumerate(cpu_times)]
-    costs = [(wall * cpu**cpu_weight, cpu) for wall, cpu in walls]
-    return groups[: costs.index(min(costs))]
+    scores = [(wall * cpu**cpu_weight, cpu) for wall, cpu in walls]
+    return groups[: scores.index(min(scores))]

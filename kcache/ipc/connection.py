@@ -23,7 +23,7 @@ SILENCE_SECONDS = 30  # a service that sends no heartbeat for this long counts a
 
 _PAUSES = (0, 0, 0.05, 0.2)  # in seconds, before each try
 # After all tries have failed, fail at once for this long, so that kernels don't each wait in turn.
-_REST_SECONDS = 5
+_FAIL_FAST_SECONDS = 5
 
 
 class StuckError(InternalError):
@@ -67,16 +67,15 @@ class Connection:
 
         `patience` is how many more seconds than usual the service may go without a heartbeat.
         """
-        cancel, (failed_at, problem) = cancel or Cancel(), self._last_failure
-        for pause in _PAUSES if time.monotonic() - failed_at > _REST_SECONDS else ():
+        cancel, silence = cancel or Cancel(), SILENCE_SECONDS + patience
+        failed_at, problem = self._last_failure
+        for pause in _PAUSES if time.monotonic() - failed_at > _FAIL_FAST_SECONDS else ():
             if pause:
                 time.sleep(pause)
             try:
-                reply = self._exchange(
-                    self._reach(), message_type, head, cancel, SILENCE_SECONDS + patience
-                )
+                reply = self._exchange(self._reach(), message_type, head, cancel, silence)
             except BlockingIOError:
-                self._renamed(os.urandom(8).hex())  # so the next message starts a new service
+                self._set_launcher(os.urandom(8).hex())  # the next message gets a new service
                 raise StuckError("the compile service stopped answering") from None
             except OSError as error:
                 if cancel.is_set:
@@ -126,7 +125,7 @@ class Connection:
         try:
             if cancel.is_set:
                 raise Cancelled
-            _limit_waits(channel, silence)
+            _set_timeouts(channel, silence)
             protocol.send(channel, head | self._sender(message_type))
             while True:
                 reply, payload = protocol.receive(channel)
@@ -143,8 +142,8 @@ class Connection:
     def _reach(self) -> socket:
         """Connect to the service, and start it first if nothing is listening."""
         with suppress(ConnectionRefusedError):
-            return self._connect(self._address or self._renamed(self._launcher))
-        self._renamed(self._launcher)  # what the address is derived from may have changed
+            return self._connect(self._address or self._set_launcher(self._launcher))
+        self._set_launcher(self._launcher)  # the facts behind the address may have changed
         try:
             first_client = f"{self._pid or os.getpid()} {self._token}"
             pid = spawn.start(spawn.Role.SERVICE, first_client, self._address)
@@ -154,7 +153,7 @@ class Connection:
             posix.waitpid(pid, 0)
         return self._connect(self._address)
 
-    def _renamed(self, launcher: str) -> str:
+    def _set_launcher(self, launcher: str) -> str:
         """Switch to the service address for `launcher`, and return that address."""
         self._launcher, self._address = launcher, address.of(launcher, self._store)
         return self._address
@@ -164,10 +163,10 @@ class Connection:
         channel = socket(AF_UNIX, SOCK_STREAM)
         try:
             channel.settimeout(None)  # override any default that the program has set
-            _limit_waits(channel, SILENCE_SECONDS)
+            _set_timeouts(channel, SILENCE_SECONDS)
             channel.connect(f"\0{name}")
             if not processes.is_own_user(channel):
-                self._renamed(os.urandom(8).hex())
+                self._set_launcher(os.urandom(8).hex())
                 raise PermissionError("its socket is another user's")
         except BaseException:
             channel.close()
@@ -175,7 +174,7 @@ class Connection:
         return channel
 
 
-def _limit_waits(channel: socket, seconds: float) -> None:
+def _set_timeouts(channel: socket, seconds: float) -> None:
     """Set the socket's timeouts. A send or receive that times out raises BlockingIOError."""
     for option in (SO_RCVTIMEO, SO_SNDTIMEO):
         channel.setsockopt(SOL_SOCKET, option, struct.pack("ll", int(seconds), 0))

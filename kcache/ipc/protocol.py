@@ -46,10 +46,10 @@ def send(channel: socket, head: Head, payload: bytes = b"") -> None:
 
 def receive(channel: socket) -> tuple[Head, bytes]:
     """Read one message. Raise ConnectionError if the other side has gone."""
-    magic, version, head_size, payload_size = _START.unpack(_exactly(channel, _START.size))
+    magic, version, head_size, payload_size = _START.unpack(_read_exactly(channel, _START.size))
     if (magic, version) != (_MAGIC, VERSION) or head_size + payload_size > _MAX_BYTES:
         raise ProtocolError(f"this is version {VERSION} of kcache's protocol, and that was not")
-    data, payload = _exactly(channel, head_size), _exactly(channel, payload_size)
+    data, payload = _read_exactly(channel, head_size), _read_exactly(channel, payload_size)
     try:
         head = json.loads(data)
     except (ValueError, RecursionError):
@@ -59,7 +59,7 @@ def receive(channel: socket) -> tuple[Head, bytes]:
     return head, payload
 
 
-def _exactly(channel: socket, size: int) -> bytes:
+def _read_exactly(channel: socket, size: int) -> bytes:
     data = bytearray()
     while len(data) < size:
         if not (part := channel.recv(min(size - len(data), 1 << 20))):

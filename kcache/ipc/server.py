@@ -114,7 +114,8 @@ class Server:
 
     def _has_clients(self) -> bool:
         while self._clients:
-            if processes.is_running((client := min(self._clients))[0]):
+            client = min(self._clients)
+            if processes.is_running(client[0]):
                 return True
             self._clients.remove(client)
         return False

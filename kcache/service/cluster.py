@@ -34,9 +34,8 @@ class DaskWorkers:
         try:
             import distributed
         except ImportError:
-            raise UsageError(
-                "--scheduler needs the cluster extra: pip install '.[cluster]'"
-            ) from None
+            message = "--scheduler needs the cluster extra: pip install '.[cluster]'"
+            raise UsageError(message) from None
         address = cluster.scheduler
         try:
             self._client = distributed.Client(
@@ -95,13 +94,13 @@ class DaskWorkers:
             address, data = self._on_some_worker(job, options, check)
             if data is None:
                 # Compile locally: if the kernel is at fault, the log must be about the local files.
-                entry = self._local.compile(
-                    job, options._replace(precompile=Precompile.NEVER), check
-                )
+                without_pch = options._replace(precompile=Precompile.NEVER)
+                entry = self._local.compile(job, without_pch, check)
                 if address and not entry.failed:
                     self._refuse(address, f"it can't compile {job.name}; does it see the project?")
                 return entry
-            if not (differing := differences(entry := entryfile.decode(data))):
+            entry = entryfile.decode(data)
+            if not (differing := differences(entry)):
                 return entry
             if address in suspects:  # the first time, a header may just have been saved meanwhile
                 self._refuse(address, f"its inputs differ; here, {differing}")
@@ -114,15 +113,13 @@ class DaskWorkers:
 
         The file is None if the compile failed. The address is empty too if the job killed workers.
         """
+        args = (self._find_profile, job, options._replace(miss=None, pch_folder=None))
         limit = 3 * options.timeout
         deadline = time.monotonic() + limit
         try:
             while time.monotonic() < deadline:
                 workers = self._usable_workers()
-                arguments = (job, options._replace(miss=None, pch_folder=None))
-                task = self._client.submit(
-                    _compile_on_worker, self._find_profile, *arguments, workers=workers, pure=False
-                )
+                task = self._client.submit(_compile_on_worker, *args, workers=workers, pure=False)
                 # Dask gives a lost worker's task to another, if one of `workers` is left.
                 while time.monotonic() < deadline:
                     with suppress(TimeoutError):
@@ -141,9 +138,7 @@ class DaskWorkers:
         raise InternalError(f"{job.name} did not come back from the cluster in {limit:g} s")
 
     def _usable_workers(self) -> list[str]:
-        if workers := [
-            address for address in self._client.nthreads() if address not in self._refused
-        ]:
+        if workers := [each for each in self._client.nthreads() if each not in self._refused]:
             return workers
         reasons = "".join(f"\n{reason}" for reason in self._refused.values())
         raise KcacheError(f"the cluster has no {'other ' if reasons else ''}worker{reasons}")
@@ -154,9 +149,8 @@ class DaskWorkers:
                 names = self._client.run(
                     lambda dask_worker: dask_worker.name, workers=[address], on_error="ignore"
                 )
-                self._refused[address] = (
-                    f"refusing worker {names.get(address, '')} ({address}): {reason}"
-                )
+                name = names.get(address, "")
+                self._refused[address] = f"refusing worker {name} ({address}): {reason}"
                 log.warning("%s", self._refused[address])
 
     def close(self) -> None:
@@ -177,11 +171,10 @@ def _compile_on_worker(
     from distributed import get_worker
 
     assert options.cluster is not None
+    key = (options.cluster.session, job.compiler.tool, job.context.library)
     with suppress(CompileError, NoCompilerError, UsageError):
         with _sessions_lock:
-            if (
-                key := (options.cluster.session, job.compiler.tool, job.context.library)
-            ) not in _sessions:
+            if key not in _sessions:
                 profile = find_profile(job.compiler.tool, job.context.library)
                 _sessions[key] = profile, Pool(profile.compiler)
         profile, pool = _sessions[key]

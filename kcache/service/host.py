@@ -67,7 +67,8 @@ def _supervise(channel: socket, runner: Runner, workers: set[int]) -> None:
             status = os.waitpid(pid, 0)[1] if head["wait"] else signal.SIGKILL
             protocol.send(channel, {"status": os.waitstatus_to_exitcode(status)})
             dying = {each for each in dying if not os.waitpid(each, os.WNOHANG)[0]}
-            dying |= set() if head["wait"] else {pid}
+            if not head["wait"]:
+                dying.add(pid)
             continue
         ours, theirs = socketpair()
         with closing(ours), closing(theirs):
@@ -75,7 +76,7 @@ def _supervise(channel: socket, runner: Runner, workers: set[int]) -> None:
                 try:
                     channel.close()
                     theirs.close()
-                    os.nice(_SPECULATIVE_NICENESS * head["is_speculative"])
+                    os.nice(_SPECULATIVE_NICENESS if head["is_speculative"] else 0)
                     _work(ours, runner)
                 finally:
                     os._exit(1)

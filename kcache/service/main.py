@@ -75,9 +75,8 @@ class Service:
     ) -> tuple[Head, bytes]:
         current.set(CallerContext(head.get("cwd", "")))
         if message_type is MessageType.GET:
-            return self._get(
-                decode(Job, head["job"]), decode(CompileOptions, head["options"]), peer
-            )
+            job, options = decode(Job, head["job"]), decode(CompileOptions, head["options"])
+            return self._get(job, options, peer)
         cluster = Cluster(*head["cluster"]) if head.get("cluster") else None
         if message_type is MessageType.EXPECT:
             options = decode(CompileOptions, head["options"])
@@ -116,11 +115,8 @@ class Service:
 
     def _get(self, job: Job, options: CompileOptions, peer: Peer) -> tuple[Head, bytes]:
         stores, remote = self._stores_of(options), self._remote(options)
-        with (
-            self._planner(options, peer).during(job, options)
-            if options.speculation
-            else nullcontext()
-        ):
+        planner = self._planner(options, peer) if options.speculation else None
+        with planner.during(job, options) if planner else nullcontext():
             answer = self.fetch(job, options, peer.check)
             if not answer and options.goal is not Goal.FETCH:
                 answer = self._build(stores, job, options, peer)
@@ -140,10 +136,11 @@ class Service:
     def _planner(self, options: CompileOptions, peer: Peer) -> Planner:
         stores, slots = self._stores_of(options), self._workers.local_slots(peer)
         with self._lock:
-            if not ((found := self._planners.get(stores)) and found.queue.enter(peer.pid)):
+            planner = self._planners.get(stores)
+            if not (planner and planner.queue.enter(peer.pid)):
                 queue = CompileQueue(slots, self, peer.pid)
-                found = self._planners[stores] = Planner(stores, queue)
-        return found
+                planner = self._planners[stores] = Planner(stores, queue)
+        return planner
 
     def fetch(self, job: Job, options: CompileOptions, check: Check) -> Answer | None:
         """Look for a fresh entry in the remote, and copy it into the store."""
@@ -176,7 +173,7 @@ class Service:
         """Build a link's parts and then the job. Return its claim, or None if a part is missing."""
         for _, part, _ in job.parts:
             if (claim := self._speculate(stores, part, options, check)) and not claim.answer:
-                _wait_for_rival(stores, part, claim, time.monotonic() + options.timeout, check)
+                _wait_for_holder(stores, part, claim, time.monotonic() + options.timeout, check)
         if not (whole := stores.completed(job)):
             return None
         with self._claim(stores, whole, math.inf, is_speculative=True) as (claim, is_ours):
@@ -214,7 +211,7 @@ class Service:
                         claim.answer = self._build_locked(stores, job, options, peer.check)
                         return claim.answer
             with slots.awaiting_speculation() if claim.is_speculative else nullcontext():
-                answer = _wait_for_rival(stores, job, claim, deadline, peer.check)
+                answer = _wait_for_holder(stores, job, claim, deadline, peer.check)
             if answer and options.goal is Goal.BUILD:
                 return answer
 
@@ -245,9 +242,8 @@ class Service:
         if options.goal is Goal.BUILD and (answer := stores.find(job)):
             return answer
         # The explanation reads earlier entries, so it is worked out while the compiler runs.
-        threads = (
-            self._speculation_threads if options.priority is Priority.SPECULATIVE else self._threads
-        )
+        is_speculative = options.priority is Priority.SPECULATIVE
+        threads = self._speculation_threads if is_speculative else self._threads
         explaining = threads.submit(copy_context().run, _count_miss, stores, job, options)
         try:
             entry = self._compile(stores, job, options, check)
@@ -285,7 +281,7 @@ def _count_miss(stores: Stores, job: Job, options: CompileOptions) -> Miss:
     return miss
 
 
-def _wait_for_rival(
+def _wait_for_holder(
     stores: Stores, job: Job, claim: _Claim, deadline: float, check: Check
 ) -> Answer | None:
     """Wait until another thread or process is done with the request, and return any entry."""

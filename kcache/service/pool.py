@@ -58,15 +58,11 @@ class _Host:
         self._channel, theirs = socket.socketpair()
         self._channel.settimeout(_ANSWER_SECONDS)
         tracer = libraries.for_preloading("getenv_tracer")
+        inherited = run_state.without_the_library(os.environ).get("LD_PRELOAD", "")
         with theirs:
-            preloaded = (
-                f"{run_state.without_the_library(os.environ).get('LD_PRELOAD', '')} {tracer}"
-            )
+            env = {**tools.named(compiler.tool).environment, "LD_PRELOAD": f"{inherited} {tracer}"}
             self._pid = spawn.start(
-                spawn.Role.HOST,
-                json.dumps(compiler),
-                channel=theirs.fileno(),
-                environment={**tools.named(compiler.tool).environment, "LD_PRELOAD": preloaded},
+                spawn.Role.HOST, json.dumps(compiler), channel=theirs.fileno(), environment=env
             )
 
     def wait_until_loaded(self, check: Check) -> Features:
@@ -184,10 +180,8 @@ class Pool:
             try:
                 reply, payload = self._ask(head, options, check, is_in_demand)
             except TimeoutError:
-                limit = f"{options.timeout:g} s"
-                raise InternalError(
-                    f"{job.name} took over {limit} to compile; raise the timeout"
-                ) from None
+                problem = f"{job.name} took over {options.timeout:g} s to compile"
+                raise InternalError(f"{problem}; raise the timeout") from None
             except _Ended as ended:
                 ending = ended.signal
                 # Retry after a kill, which comes from outside, or a crash that a PCH may explain.
@@ -204,7 +198,7 @@ class Pool:
     ) -> tuple[Head, bytes]:
         """Send a job to a worker and return its reply. Raise `_Ended` if it or the host is gone."""
 
-        def watch() -> None:
+        def check_worker() -> None:
             check()
             if worker.is_speculative and monitor.is_starved(is_in_demand()):
                 raise Starved
@@ -221,7 +215,7 @@ class Pool:
         try:
             worker.channel.settimeout(options.timeout)
             protocol.send(worker.channel, head)
-            reply = _receive(worker.channel, options.timeout, watch)
+            reply = _receive(worker.channel, options.timeout, check_worker)
         except ConnectionError:
             pass
         finally:

@@ -53,7 +53,8 @@ class Slots:
             is_ours = self._changed.wait_for(
                 lambda: self._taken < count and ticket == min(self._waiting), TICK_SECONDS
             )
-            self._taken += is_ours
+            if is_ours:
+                self._taken += 1
             return is_ours
 
     @property
@@ -77,7 +78,8 @@ class Slots:
 
     def _has_one_idle(self) -> bool:
         """Return whether a slot can be lent. One is left for the program, unless it is waiting."""
-        return len(self._lent) + max(self._taken, not self._awaiting) < self.count
+        reserved = 0 if self._awaiting else 1
+        return len(self._lent) + max(self._taken, reserved) < self.count
 
     @contextmanager
     def awaiting_speculation(self) -> Iterator[None]:

@@ -71,20 +71,17 @@ class Workers:
             return Precompile.SHARED
         is_for_later = cost.is_worth_keeping and pch_folder and pch_folder.fits_a_large_pch
         # Building a PCH inline adds a fifth to a compile, which pays only if kernels get edited.
-        return (
-            Precompile.INLINE
-            if is_for_later and not job.context.is_native
-            else Precompile.IF_CACHED
-        )
+        if is_for_later and not job.context.is_native:
+            return Precompile.INLINE
+        return Precompile.IF_CACHED
 
     def _dask(self, compiler: Compiler, cluster: Cluster) -> "DaskWorkers":
         from kcache.service.cluster import DaskWorkers
 
         with self._lock:
             if (key := (cluster, compiler)) not in self._clusters:
-                self._clusters[key] = DaskWorkers(
-                    cluster, compiler, self.pool(compiler), self._find_profile
-                )
+                local = self.pool(compiler)
+                self._clusters[key] = DaskWorkers(cluster, compiler, local, self._find_profile)
             return self._clusters[key]
 
     def release(self, cluster: Cluster) -> None:

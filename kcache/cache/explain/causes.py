@@ -12,11 +12,12 @@ from kcache.util.diffs import changed_lines
 from kcache.util.text import printable
 
 _DEFINITION = re.compile(r"(?m)^[ \t]*#[ \t]*define[ \t]+(\w+)(.*)")
+_TOKEN = re.compile(r"\w+|\S")
 _TYPE_WORD = re.compile(
     r"bool|char|short|int|long|signed|unsigned|float|double|(__)?half|float16|(__nv_)?bfloat16"
     r"|u?int\d+_t|(u?(char|short|int|long)|float|double)[1-4]|size_t|ptrdiff_t|complex|[<>]"
 )
-_WORDS = {
+_CAUSES = {
     Reason.TARGET: "another GPU",
     Reason.COMPILER: "another build of the compiler",
     Reason.OUTPUT: "another kind of output",
@@ -32,14 +33,14 @@ def classify(
     `old` and `old_versions` are the nearest entry's source and source versions.
     """
     new = job.request.source
-    is_filled_in = old != new and not (job.context.file or job.context.line)
-    found = _by_traits(old, new, job.hints) if is_filled_in else []
-    is_elsewhere = all(change.kind in (Reason.TARGET, Reason.COMPILER) for change in changes)
-    upgraded = [] if is_elsewhere else upgrades(old_versions, job.context.versions)
+    is_changed_string = old != new and not (job.context.file or job.context.line)
+    found = _by_traits(old, new, job.hints) if is_changed_string else []
+    is_same_code = all(change.kind in (Reason.TARGET, Reason.COMPILER) for change in changes)
+    upgraded = [] if is_same_code else upgrades(old_versions, job.context.versions)
     if upgraded and not found:
         return _miss([*upgraded, *changes], [of_upgrades(upgraded)])
-    found = found or (_of_variant(old, new) if is_filled_in else [])
-    if found or (is_filled_in and job.is_generated):
+    found = found or (_of_variant(old, new) if is_changed_string else [])
+    if found or (is_changed_string and job.is_generated):
         variant = Change(Reason.NEW, job.name, "is another variant", _source_diff(changes))
         changes = [variant, *(change for change in changes if change.kind is not Reason.SOURCE)]
     elif old != new:
@@ -50,14 +51,11 @@ def classify(
 
 def upgrades(then: Sequence[SourceVersion], now: Sequence[SourceVersion]) -> list[Change]:
     """Return a change for each package that is in both lists, with different versions."""
-    versions = {
-        dependency.name: dependency.version for dependency in now if dependency.kind == "package"
-    }
-    differing = (s for s in then if s.kind == "package" and s.name in versions)
+    current = {each.name: each.version for each in now if each.kind == "package"}
     return [
-        source_versions.upgrade(s, versions[s.name])
-        for s in differing
-        if s.version != versions[s.name]
+        source_versions.upgrade(old, current[old.name])
+        for old in then
+        if old.kind == "package" and old.name in current and old.version != current[old.name]
     ]
 
 
@@ -92,7 +90,7 @@ def _by_traits(old: str, new: str, hints: Hints) -> list[str]:
             changed = {now for then, now in zip(before, after, strict=True) if now != then}
         else:
             changed = set(after) - set(before) if before else set()
-        if value in changed if value else changed:
+        if changed and (not value or value in changed):
             found.append(cause)
     return list(dict.fromkeys(found))
 
@@ -104,7 +102,8 @@ def _of_variant(old: str, new: str) -> list[str]:
     if before.keys() != after.keys() or not _differ_in_types_at_most(*rests):
         return []
     macros = [name for name in after if before[name] != after[name]]
-    return [_another_value(macros)] * bool(macros) + ["another type"] * (rests[0] != rests[1])
+    found = [_another_value(macros)] if macros else []
+    return found if rests[0] == rests[1] else [*found, "another type"]
 
 
 def _of_changes(changes: Iterable[Change]) -> list[str]:
@@ -120,26 +119,26 @@ def _of_changes(changes: Iterable[Change]) -> list[str]:
             expressions[change] += f"{subject}\n"
         elif kind is Reason.HEADER:
             found.append("a changed header")
-        elif kind in _WORDS:
-            found.append(_WORDS[kind])
+        elif kind in _CAUSES:
+            found.append(_CAUSES[kind])
     if any(expressions.values()):
         is_type = all(expressions.values()) and _differ_in_types_at_most(*expressions.values())
         found.append("another type" if is_type else "another instance of a template")
-    return list(dict.fromkeys(found + [_another_value(macros)] * bool(macros)))
+    if macros:
+        found.append(_another_value(macros))
+    return list(dict.fromkeys(found))
 
 
 def of_upgrades(upgrades: list[Change]) -> str:
     listed = "; ".join(dict.fromkeys(f"{each.input}, which {each.change}" for each in upgrades))
-    return listed and f"an upgraded package: {listed}"
+    return f"an upgraded package: {listed}" if listed else ""
 
 
 def differing_words(old: str, new: str) -> Counter[str]:
     """Count the tokens that one text has more often than the other, ignoring shared lines."""
-    lines = [set(text.split("\n")) for text in (old, new)]
-    before, after = (
-        Counter(re.findall(r"\w+|\S", "\n".join(own - other)))
-        for own, other in (lines, lines[::-1])
-    )
+    old_lines, new_lines = set(old.split("\n")), set(new.split("\n"))
+    before = Counter(_TOKEN.findall("\n".join(old_lines - new_lines)))
+    after = Counter(_TOKEN.findall("\n".join(new_lines - old_lines)))
     return (before - after) + (after - before)
 
 
@@ -152,4 +151,5 @@ def _another_value(macros: list[str]) -> str:
     names = sorted(set(macros))
     if len(names) == 1:
         return f"another value of the macro {names[0]}"
-    return f"other values of the macros {', '.join(names[:4])}{', ...' * (len(names) > 4)}"
+    more = ", ..." if len(names) > 4 else ""
+    return f"other values of the macros {', '.join(names[:4])}{more}"

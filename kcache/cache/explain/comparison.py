@@ -6,7 +6,7 @@ from contextlib import suppress
 from kcache import tools
 from kcache.model.entry import Entry
 from kcache.model.reasons import Change, Reason
-from kcache.model.request import Job, Request, short_name
+from kcache.model.request import Compiler, Job, Request, short_name
 from kcache.tools.includes.checker import Checker
 from kcache.tools.includes.replay import Difference, Mismatch, Replay
 from kcache.util import caller, text
@@ -30,29 +30,23 @@ def changes(entry: Entry, job: Job, checker: Checker, diffs: bool = False) -> li
     """Return the differences in request, compiler and headers, with text diffs if `diffs`."""
     found = list(request_changes(entry.inputs.request, job, diffs))
     if not job.compiler.made(entry.tool, entry.compiler):
-        found.append(
-            _compiler_change(
-                entry.compiler,
-                job.compiler.tool * bool(job.compiler.missing) + job.compiler.identity,
-            )
-        )
+        found.append(_compiler_change(entry.compiler, job.compiler))
     if entry.tool != job.compiler.tool:  # options and lookups can't be compared across tools
         return [change for change in found if change.kind is not Reason.OPTION]
     includes, replay = entry.inputs.includes, checker.replay(job.compiler, job.context)
-    still_hold = checker.check(entry, job)
+    mismatches = () if checker.check(entry, job) else replay.mismatches(includes)
     headers: dict[str, Change] = {}
-    for mismatch in () if still_hold else replay.mismatches(includes):
+    for mismatch in mismatches:
         change = _header_change(entry, mismatch, replay, diffs)
         headers.setdefault(change.input, change)
     found += headers.values()
     if not found and (fault := tools.of(job).legacy_fault(entry, job)):
-        found.append(
-            Change(Reason.COMPILER, "run by an earlier kcache", f"may have got {fault} wrong")
-        )
+        return [Change(Reason.COMPILER, "run by an earlier kcache", f"may have got {fault} wrong")]
     return found
 
 
-def _compiler_change(old: str, new: str) -> Change:
+def _compiler_change(old: str, compiler: Compiler) -> Change:
+    new = compiler.tool + compiler.identity if compiler.missing else compiler.identity
     if short_name(old) != short_name(new):
         old, new = short_name(old), short_name(new)
     return Change(Reason.COMPILER, new, f"was {old}")
@@ -66,14 +60,12 @@ def request_changes(old: Request, job: Job, diffs: bool = False) -> Iterator[Cha
         yield Change(Reason.TARGET, new.arch, f"was {old.arch}")
     if old.source != new.source:
         name = shown(job.context.file or job.context.line) or job.name
-        yield Change(
-            Reason.SOURCE, name, "changed", unified(name, old.source, new.source) if diffs else ""
-        )
+        diff = unified(name, old.source, new.source) if diffs else ""
+        yield Change(Reason.SOURCE, name, "changed", diff)
     yield from _option_changes(old.options, new.options)
     for name in sorted({*old.name_expressions} ^ {*new.name_expressions}):
-        yield Change(
-            Reason.NAME_EXPRESSION, name, "added" if name in new.name_expressions else "removed"
-        )
+        change = "added" if name in new.name_expressions else "removed"
+        yield Change(Reason.NAME_EXPRESSION, name, change)
     before, after = dict(old.headers), dict(new.headers)
     for name in sorted(before.keys() | after.keys()):
         if before.get(name) != after.get(name):
@@ -83,9 +75,8 @@ def request_changes(old: Request, job: Job, diffs: bool = False) -> Iterator[Cha
         if old.arch == new.arch:  # for another target, a link's inputs always differ
             yield Change(Reason.SOURCE, f"of input {name}", "changed")
     if old.paths and new.paths and old.paths != new.paths:
-        yield Change(
-            Reason.PATH, shown(job.context.file) or job.name, "moved, and debug builds hold paths"
-        )
+        name = shown(job.context.file) or job.name
+        yield Change(Reason.PATH, name, "moved, and debug builds hold paths")
 
 
 def _option_changes(old: tuple[str, ...], new: tuple[str, ...]) -> Iterator[Change]:
@@ -110,9 +101,8 @@ def _header_change(entry: Entry, mismatch: Mismatch, replay: Replay, diffs: bool
     if problem is Difference.RENAMED:
         return Change(Reason.PATH, name, f"was {lookup.spelling}, and the code holds that name")
     if problem is Difference.RESPELLED:
-        return Change(
-            Reason.PATH, f"of the call ({lookup.kind})", "changed, and the result shows it"
-        )
+        subject = f"of the call ({lookup.kind})"
+        return Change(Reason.PATH, subject, "changed, and the result shows it")
     if problem is Difference.RELINKED:
         return Change(Reason.HEADER, name, "moved, or is linked differently")
     diff = ""

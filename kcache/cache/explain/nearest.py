@@ -45,10 +45,8 @@ def explain_miss(stores: Stores, job: Job, diffs: bool = False) -> Miss:
     same_source = [r for r in relatives if r.request.source == job.request.source]
     seconds = next((r.seconds for r in same_source or (relatives if job.context.file else ())), 0)
     if not (nearest := _nearest(stores, relatives, job, diffs)):
-        packages = (
-            dependency.name for dependency in job.context.versions if dependency.kind == "package"
-        )
-        then = [s for name in packages for store in stores for s in _known_versions(store, name)]
+        packages = (each.name for each in job.context.versions if each.kind == "package")
+        then = [v for name in packages for store in stores for v in _known_versions(store, name)]
         cause = causes.of_upgrades(causes.upgrades(then, job.context.versions))
         return Miss(Reason.NEW, Reason.NEW.value, seconds, cause)
     relative, changes = nearest
@@ -64,10 +62,9 @@ def _relatives(store: Store, job: Job) -> Iterator[_Relative]:
         rows = {row.address: row for row in _related_rows(index, job)}
     for address, row in rows.items():
         with suppress(OSError, DamagedError):
-            request, seconds = _summary(store, address)
-            yield _Relative(
-                store, address, request, seconds, row.context.versions if row.context else ()
-            )
+            request, seconds = _request_and_seconds(store, address)
+            versions = row.context.versions if row.context else ()
+            yield _Relative(store, address, request, seconds, versions)
 
 
 def _related_rows(index: Index, job: Job) -> list[Row]:
@@ -88,7 +85,7 @@ def _related_rows(index: Index, job: Job) -> list[Row]:
 
 
 @lru_cache(256)  # a program's misses have many relatives in common
-def _summary(store: Store, address: Address) -> tuple[Request, float]:
+def _request_and_seconds(store: Store, address: Address) -> tuple[Request, float]:
     if (entry := store.read(address)) is None:
         raise FileNotFoundError
     return entry.inputs.request, entry.built.seconds
@@ -103,17 +100,12 @@ def _known_versions(store: Store, package: str) -> list[SourceVersion]:
     """
     with Index(store, as_is=True) as index:
         rows = list(index.rows(context_with_name(f"/{package}"), "used", True, _RELATIVES))
-    used = Counter(
-        s for row in rows if row.context for s in row.context.versions if s.name == package
-    )
-    known = [dependency for dependency, _ in used.most_common(1)]
+    versions = (each for row in rows if row.context for each in row.context.versions)
+    used = Counter(each for each in versions if each.name == package)
+    known = [version for version, _ in used.most_common(1)]
     with suppress(OSError, DamagedError):
         if rows and (latest := store.read(max(rows, key=lambda row: row.built).address)):
-            known += [
-                dependency
-                for dependency in latest.built.context.versions
-                if dependency.name == package
-            ]
+            known += [each for each in latest.built.context.versions if each.name == package]
     return known
 
 

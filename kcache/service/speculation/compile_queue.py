@@ -94,11 +94,9 @@ class CompileQueue:
             self._start_threads()
 
     def _eligible(self) -> list[SpeculativeCompile]:
-        return (
-            self._waiting
-            if self._trusts_predictions
-            else [g for g in self._waiting if g.is_certain]
-        )
+        if self._trusts_predictions:
+            return self._waiting
+        return [item for item in self._waiting if item.is_certain]
 
     def _start_threads(self) -> None:
         wanted = min(self.slots.count, self._threads + len(self._eligible()))

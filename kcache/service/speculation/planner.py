@@ -69,23 +69,20 @@ class Planner:
         context = Context()  # with the program's folder, but not its log, which may be closed
         context.run(caller.current.set, caller.current.get())
         with suppress(RuntimeError):  # at a process limit, or once it is closed
-            self._executor.submit(context.run, task).add_done_callback(_show_any_fault)
+            self._executor.submit(context.run, task).add_done_callback(_print_any_error)
 
     def _read_recordings(self, options: CompileOptions, target: str) -> None:
         """Queue the recorded kernels for a target, unless that has been done already."""
         # Imported on the planner's thread, where no request waits for the import.
         from kcache.service.speculation import predictors
 
-        assert options.speculation
+        speculation = options.speculation
+        assert speculation
         cwd = context.cwd if (context := caller.current.get()) else ""
-        read = (
-            options.speculation.recordings or cwd,
-            targets.number(target),
-            options.speculation.profiles,
-        )
-        if read not in self._recordings_read and target != targets.DEFAULT:
-            self._recordings_read.add(read)
-            self._add(predictors.from_recordings(options.speculation, cwd, target), options)
+        key = (speculation.recordings or cwd, targets.number(target), speculation.profiles)
+        if key not in self._recordings_read and target != targets.DEFAULT:
+            self._recordings_read.add(key)
+            self._add(predictors.from_recordings(speculation, cwd, target), options)
 
     def _after_miss(self, job: Job, options: CompileOptions, since: float) -> None:
         from kcache.service.speculation import predictors
@@ -96,9 +93,8 @@ class Planner:
         self._read_recordings(options, job.request.arch)
         if self._predicted.get(job.request.digest, -math.inf) <= since:
             self._stores.usage_log.flush_now_and_then()  # the index knows what programs asked for
-            self._add(
-                predictors.from_history(self._stores, job, options.speculation.program), options
-            )
+            predicted = predictors.from_history(self._stores, job, options.speculation.program)
+            self._add(predicted, options)
         if job.request.digest in self._predicted:
             self._unpredicted_misses = 0
         else:
@@ -113,9 +109,7 @@ class Planner:
         A program deletes an entry's note (store/speculative.py) when it first uses the entry.
         """
         built = self._unused - self.queue.pending
-        used = {
-            request for request in built if not speculative.is_waiting(self._stores.own, request)
-        }
+        used = {each for each in built if not speculative.is_waiting(self._stores.own, each)}
         self._unused -= used
         return bool(used)
 
@@ -150,15 +144,12 @@ class Planner:
             costs = [cost._replace(group="") for cost in costs]
         options = options._replace(priority=Priority.SPECULATIVE, stores_errors=False, remote="")
         planned = []
-        for number, way in schedule.ahead(costs, max(1, self.queue.slots.count - 1)):
-            # A follow-up shares the PCH that the kernel before it is building.
-            way = Precompile.SHARED if is_certain and way else way
-            group = costs[number].group if way is Precompile.SHARED else ""
-            planned.append(
-                SpeculativeCompile(
-                    missing[number], options._replace(precompile=way), group, is_certain
-                )
-            )
+        for number, mode in schedule.ahead(costs, max(1, self.queue.slots.count - 1)):
+            if is_certain and mode is not Precompile.NEVER:
+                mode = Precompile.SHARED  # a follow-up shares the missed kernel's PCH
+            group = costs[number].group if mode is Precompile.SHARED else ""
+            job_options = options._replace(precompile=mode)
+            planned.append(SpeculativeCompile(missing[number], job_options, group, is_certain))
         # Links go last, since they wait for their parts.
         planned += (SpeculativeCompile(job, options) for job in links)
         self._unused.update(job.request.digest for job in missing)
@@ -170,14 +161,14 @@ class Planner:
         self.queue.speculator.fetch(job, options, self.queue.check)
 
     def _is_missing(self, job: Job) -> bool:
-        is_in_hand = job.request.digest in self._asked or job.request.digest in self.queue.pending
-        return not is_in_hand and not self._stores.find(self._stores.completed(job) or job)
+        is_under_way = job.request.digest in self._asked or job.request.digest in self.queue.pending
+        return not is_under_way and not self._stores.find(self._stores.completed(job) or job)
 
 
-def _show_any_fault(task: Future[None]) -> None:
+def _print_any_error(task: Future[None]) -> None:
     """Print a planning task's exception, which costs only speculative compiles.
 
     With KCACHE_LOG=debug, the service's stderr is the program's, so the traceback is seen there.
     """
-    if not task.cancelled() and (fault := task.exception()):
-        traceback.print_exception(fault)
+    if not task.cancelled() and (error := task.exception()):
+        traceback.print_exception(error)

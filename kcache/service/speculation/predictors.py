@@ -32,7 +32,9 @@ def from_recordings(speculation: SpeculationContext, cwd: str, target: str) -> I
             lines = jsonl.read(path)
             for spec in reader.specs(lines, path, speculation.profile, DeploymentWarnings()):
                 if fitting := spec.target_for(f"sm_{targets.number(target)}"):
-                    yield from filter(_can_be_built, [spec.job(speculation.profile, fitting)])
+                    job = spec.job(speculation.profile, fitting)
+                    if _can_be_built(job):
+                        yield job
 
 
 def _can_be_built(job: Job) -> bool:
@@ -48,16 +50,13 @@ def from_history(stores: Stores, missed: Job, program: str) -> list[Job]:
         with Index(store, as_is=True) as index:
             same_source = equal("source", missed.request.source_digest)
             for row in list(index.rows(same_source, "used", True, _MOST_EARLIER_BUILDS)):
-                if not (
-                    (earlier := _entry(store, row)) and _is_earlier_build(stores, earlier, missed)
-                ):
+                earlier = _entry(store, row)
+                if not (earlier and _is_earlier_build(stores, earlier, missed)):
                     continue
                 if rows := index.asked_with(row.key, program, _SAME_RUN_SECONDS, _MOST_REMEMBERED):
                     then = (earlier.inputs.request, row.context or earlier.built.context)
                     found = ((_entry(store, each), each.context) for each in rows)
-                    jobs = (
-                        _adapted(entry, context, *then, missed) for entry, context in found if entry
-                    )
+                    jobs = (_adapted(old, context, *then, missed) for old, context in found if old)
                     return list(filter(None, jobs))
     return []
 
@@ -93,10 +92,8 @@ def _adapted(
     changed since. Return None if the entry's job can't be adapted.
     """
     request, context = entry.inputs.request, context or entry.built.context
-    if (entry.tool, context.library) != (
-        missed.compiler.tool,
-        missed.context.library,
-    ) or entry.failed:
+    is_same_tool = entry.tool == missed.compiler.tool and context.library == missed.context.library
+    if entry.failed or not is_same_tool:
         return None
     is_for_another_gpu = request.binaries and earlier.arch != missed.request.arch
     if is_for_another_gpu or not all(map(tools.of(missed).is_recordable, request.options)):
@@ -108,30 +105,23 @@ def _adapted(
     else:
         return None
     if not request.paths and len(earlier_context.search) == len(missed.context.search):
-        context = context.with_folders(
-            dict(zip(earlier_context.search, missed.context.search, strict=True))
-        )
-    versions = {
-        dependency.name: dependency
-        for dependency in missed.context.versions
-        if dependency.kind == "package"
-    }
-    context = context._replace(
-        versions=tuple(versions.get(dependency.name, dependency) for dependency in context.versions)
-    )
+        moves = dict(zip(earlier_context.search, missed.context.search, strict=True))
+        context = context.with_folders(moves)
+    packages = {each.name: each for each in missed.context.versions if each.kind == "package"}
+    versions = tuple(packages.get(each.name, each) for each in context.versions)
+    context = context._replace(versions=versions)
     return Job(request, context, entry.name, missed.compiler, missed.hints)
 
 
 def follow_ups(missed: Job) -> Iterator[Job]:
     """Yield the jobs that the client always requests next, such as a reduction's second pass."""
     request = missed.request
-    for mark, option, next_option, word, next_word in missed.hints.follow_ups:
-        if missed.is_generated and option in request.options and mark in request.source:
+    for marker, option, next_option, word, next_word in missed.hints.follow_ups:
+        if missed.is_generated and option in request.options and marker in request.source:
             given = (next_option if each == option else each for each in request.options)
             source = request.source.replace(word, next_word)
-            follow_up = replace(
-                request, source=source, options=tools.of(missed).parse(given).options
-            )
+            options = tools.of(missed).parse(given).options
+            follow_up = replace(request, source=source, options=options)
             yield missed._replace(request=follow_up, name=missed.name.replace(word, next_word))
 
 
