@@ -102,10 +102,11 @@ def code(binary: bytes) -> dict[str, bytes]:
 def same_code(one: bytes, other: bytes) -> bool:
     """Return whether two binaries have the same code, ignoring NVRTC's per-process symbol names."""
 
-    def steady(data: bytes) -> bytes:
+    def normalized(data: bytes) -> bytes:
         return _PRIVATE_NAME.sub(lambda name: _VARYING.sub(b"", name[0]), data)
 
     def parts(binary: bytes) -> list[tuple[bytes, bytes]]:
-        return sorted((steady(name.encode()), steady(data)) for name, data in code(binary).items())
+        sections = code(binary).items()
+        return sorted((normalized(name.encode()), normalized(data)) for name, data in sections)
 
     return one == other or parts(one) == parts(other)

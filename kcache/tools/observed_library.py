@@ -23,16 +23,16 @@ class ObservedLibrary:
         Raise CompilerReplacedError unless the file is the expected build both before and after.
         """
         self._log = f"/proc/self/fd/{filesystem.memory_file('variables')}"
-        its_tool = tools.named(compiler.tool)
-        own = {**its_tool.environment, "TMPDIR": scratch, variables.LOG: self._log}
+        tool = tools.named(compiler.tool)
+        own = {**tool.environment, "TMPDIR": scratch, variables.LOG: self._log}
         os.environ.clear()
         os.environ.update(own | variables.as_mapping(compiler.variables))
-        before = its_tool.identify(compiler.path)
+        before = tool.identify(compiler.path)
         try:
             self.functions = ctypes.CDLL(compiler.path)
         except OSError as error:
             raise NoCompilerError(f"can't load {compiler.path}: {error}") from None
-        for found in (before, its_tool.identify(compiler.path)):
+        for found in (before, tool.identify(compiler.path)):
             if variables.with_values(found, compiler.variables).identity != compiler.identity:
                 raise CompilerReplacedError(compiler.path)
         self._addresses = _addresses_of(os.path.realpath(compiler.path))

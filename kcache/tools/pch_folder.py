@@ -15,7 +15,7 @@ from typing import NamedTuple
 from kcache.settings import Settings, cache_folder
 from kcache.util import filesystem, locks
 
-_SLOW_HEADER_BYTES = 160 << 20
+_LARGE_PCH_BYTES = 160 << 20
 _NAME = re.compile(r"[0-9a-f]{32}\.(pch|new|probe|passed|failed)")
 
 
@@ -41,7 +41,7 @@ class PchFolder(NamedTuple):
     @property
     def fits_a_large_pch(self) -> bool:
         """Whether a large PCH fits the limit. If not, building one just for later runs is waste."""
-        return self.limit >= _SLOW_HEADER_BYTES
+        return self.limit >= _LARGE_PCH_BYTES
 
     def prepare(self) -> bool:
         """Create the folder if needed. Return whether it is enabled and private to this user."""
@@ -71,7 +71,8 @@ class PchFolder(NamedTuple):
     def signature(self, name: str) -> tuple[int, int] | None:
         """Return a value that changes when the file is rebuilt, or None if it is missing."""
         with suppress(OSError):
-            return (status := os.lstat(f"{self.folder}/{name}")).st_ino, status.st_mtime_ns
+            status = os.lstat(f"{self.folder}/{name}")
+            return status.st_ino, status.st_mtime_ns
         return None
 
     @contextmanager
@@ -89,7 +90,7 @@ class PchFolder(NamedTuple):
                 os.unlink(path)
 
     def usage(self) -> PchUsage:
-        return _added_up(self._files())
+        return _usage_of(self._files())
 
     def trim(self, max_age: float | None = None, dry_run: bool = False) -> PchUsage:
         """Remove abandoned temporary files, PCH files unused for `max_age`, and any excess.
@@ -102,14 +103,15 @@ class PchFolder(NamedTuple):
             is_old &= path.endswith(".pch")  # self-test files never expire: every PCH needs them
             if path.endswith(".new"):
                 is_wanted = _is_being_written(path)
-            elif is_wanted := not is_old and status.st_size <= room and self.limit > 0:
-                room -= status.st_size
+            else:
+                is_wanted = not is_old and status.st_size <= room and self.limit > 0
+                room -= status.st_size if is_wanted else 0
             with suppress(OSError):
                 if not is_wanted:
                     if not dry_run:
                         os.unlink(path)
                     gone.append((path, status))
-        return _added_up(gone)
+        return _usage_of(gone)
 
     def _files(self) -> list[tuple[str, os.stat_result]]:
         found = []
@@ -131,10 +133,9 @@ def _first_to_keep(file: tuple[str, os.stat_result]) -> tuple[bool, float]:
     return file[0].endswith(".pch"), -file[1].st_atime
 
 
-def _added_up(files: list[tuple[str, os.stat_result]]) -> PchUsage:
-    return PchUsage(
-        sum(path.endswith(".pch") for path, _ in files), sum(s.st_size for _, s in files)
-    )
+def _usage_of(files: list[tuple[str, os.stat_result]]) -> PchUsage:
+    headers = sum(path.endswith(".pch") for path, _ in files)
+    return PchUsage(headers, sum(status.st_size for _, status in files))
 
 
 def _is_being_written(path: str) -> bool:

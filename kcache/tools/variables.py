@@ -72,7 +72,7 @@ def with_values(compiler: Compiler, values: str) -> Compiler:
     if not values:
         return compiler
     name, _, build = compiler.identity.partition(" (")
-    identity = f"{name} with {values}{f' ({build}' if build else ''}"
+    identity = f"{name} with {values} ({build}" if build else f"{name} with {values}"
     return compiler._replace(identity=identity, variables=values)
 
 

@@ -60,15 +60,9 @@ class Checker:
         if not all(conditions.holds(condition, context) for condition in self._conditions[digest]):
             return None
         # The path is left out for NVRTC, which has no headers of its own.
-        place = "" if compiler.tool == DEFAULT_TOOL else compiler.path
-        key = (
-            digest,
-            place,
-            compiler.missing,
-            folder_of(context.origin),
-            context.search,
-            context.cwd,
-        )
+        compiler_path = "" if compiler.tool == DEFAULT_TOOL else compiler.path
+        folders = (folder_of(context.origin), context.search, context.cwd)
+        key = (digest, compiler_path, compiler.missing, folders)
         freshness = self._fresh.get(key)
         if freshness is None or not freshness.holds():
             replay = self.replay(compiler, context)

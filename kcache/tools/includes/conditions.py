@@ -23,16 +23,16 @@ def _spelled(context: IncludeContext, folders: Iterable[str]) -> str:
 
 # By kind of condition. Entries store these names; "site" stands for all of a context's folders.
 _FACTS: dict[str, Callable[[IncludeContext], str]] = {
-    "site": lambda s: "\n".join(((s.file or s.name).rpartition("/")[0], s.cwd, *s.search)),
-    "name": lambda s: os.path.basename(s.origin),
-    "called": lambda s: s.called,  # what `__FILE__` is in the source
-    "source name": lambda s: s.shown_origin,  # `__BASE_FILE__`, and how its neighbours are spelled
-    "own folders": lambda s: _spelled(s, (f for f in s.own_folders if f not in s.packages)),
-    "package folders": lambda s: _spelled(s, s.packages),
-    "files": lambda s: "\n".join((*s.search, *dict(s.spellings).values())),  # of a link
-    "working directory": lambda s: s.spelled_from or s.cwd,
-    "renamed": lambda s: str(s.is_renamed),
-    "has folders": lambda s: str(bool(s.search)),
+    "site": lambda c: "\n".join(((c.file or c.name).rpartition("/")[0], c.cwd, *c.search)),
+    "name": lambda c: os.path.basename(c.origin),
+    "called": lambda c: c.called,  # what `__FILE__` is in the source
+    "source name": lambda c: c.shown_origin,  # `__BASE_FILE__`, and how its neighbours are spelled
+    "own folders": lambda c: _spelled(c, (f for f in c.own_folders if f not in c.packages)),
+    "package folders": lambda c: _spelled(c, c.packages),
+    "files": lambda c: "\n".join((*c.search, *dict(c.spellings).values())),  # of a link
+    "working directory": lambda c: c.spelled_from or c.cwd,
+    "renamed": lambda c: str(c.is_renamed),
+    "has folders": lambda c: str(bool(c.search)),
 }
 
 
@@ -58,6 +58,7 @@ def holds(condition: Lookup, context: IncludeContext) -> bool:
         return True
     # Stock CuPy gives a string a random temporary name, so any name will do.
     is_nameless = context.origin.startswith(NO_FOLDER) and not context.is_native
-    if is_nameless and condition.kind in ("source name", "called" if not context.line else ""):
+    name_kinds = ("source name",) if context.line else ("source name", "called")
+    if is_nameless and condition.kind in name_kinds:
         return True
     return text.to_path(condition.spelling) == fact(condition.kind, context)

@@ -13,15 +13,7 @@ from collections.abc import Iterator
 from kcache.model.entry import ABSENT, SOURCE, Copy, Header, Includes, Lookup
 from kcache.model.request import Request
 from kcache.tools.includes import conditions
-from kcache.tools.includes.replay import (
-    NOWHERE,
-    HeaderFile,
-    Place,
-    Replay,
-    SameFiles,
-    folder_of,
-    onward_kind,
-)
+from kcache.tools.includes.replay import NOWHERE, HeaderFile, Place, Replay, SameFiles, folder_of
 from kcache.tools.includes.trace import Trace
 from kcache.util import text
 from kcache.util.cached import cached
@@ -51,12 +43,11 @@ class LookupRecorder:
 
     def __init__(self, trace: Trace, request: Request, replay: Replay) -> None:
         """`replay` has the compiler's search rules, and must read the trace's snapshots."""
-        written = _spliced(b"\n".join(_users_texts(trace, request)))
         self.replay = replay
         self.explained: set[str] = set()  # probed paths that need no lookup
         self._trace = trace
-        self._written = written
-        self.has_computed_include = bool(_COMPUTED_INCLUDE.search(written))
+        self._written = _spliced(b"\n".join(_users_texts(trace, request)))
+        self.has_computed_include = self.mentions(_COMPUTED_INCLUDE)
         self._numbers: dict[Place, int] = {}  # the number of each header
         self._lookups: dict[tuple[str, int, str], int] = {}
         self._names: list[str] = []
@@ -72,11 +63,9 @@ class LookupRecorder:
         for path in trace.relative:
             for cut in (0, *(slash.end() for slash in re.finditer("/", path))):
                 self._beside[folder_of(trace.in_cwd(path[:cut]))].add(path[cut:])
-        hides_include_next = b"include_next" in written and bool(
-            _HIDDEN_INCLUDE_NEXT.search(written)
-        )
+        is_hidden = b"include_next" in self._written and self.mentions(_HIDDEN_INCLUDE_NEXT)
         for path in trace.read:
-            self._next[path] |= self._written_after_include_next(path, hides_include_next)
+            self._next[path] |= self._written_after_include_next(path, is_hidden)
 
     def _file(self, path: str) -> HeaderFile:
         file = self._trace.files[path]
@@ -94,8 +83,8 @@ class LookupRecorder:
 
     def _spellings_of(self, path: str) -> Iterator[str]:
         """Yield each include spelling for which a search would try `path`."""
-        homes = (f"{folder}/" for folder in self._trace.context.search)
-        return (path.removeprefix(home) for home in homes if path.startswith(home))
+        prefixes = (f"{folder}/" for folder in self._trace.context.search)
+        return (path.removeprefix(prefix) for prefix in prefixes if path.startswith(prefix))
 
     def _written_after_include_next(self, path: str, is_hidden: bool) -> set[str]:
         """Return the spellings that the header at `path` may give to #include_next."""
@@ -107,7 +96,7 @@ class LookupRecorder:
             return set()
         return set(map(os.fsdecode, _INCLUDE_NEXT.findall(_spliced(file.content))))
 
-    def mentions(self, pattern: bytes) -> bool:
+    def mentions(self, pattern: bytes | re.Pattern[bytes]) -> bool:
         """Return whether the user's source, options or headers match the pattern."""
         return bool(re.search(pattern, self._written))
 
@@ -152,7 +141,7 @@ class LookupRecorder:
                 for spelling in sorted(self._beside[folder] | untraced):
                     self.ask("beside", number, spelling, place)
             for spelling in sorted(self._next[place.path]) if number != SOURCE else ():
-                self.ask(onward_kind(place), number, spelling, place)
+                self.ask(place.onward_kind, number, spelling, place)
                 if place.onward is None:  # also search from the start, in case it was <name>
                     self.ask("search", SOURCE, spelling)
 
@@ -165,9 +154,8 @@ class LookupRecorder:
         if folder not in trace.context.search:
             return set()
         onward = {spelling for spellings in self._next.values() for spelling in spellings}
-        return {s for s in trace.searched if f"{folder}/{s}" in self._tried(s)} | {
-            s for s in onward if f"{folder}/{s}" in trace.files
-        }
+        searched = {name for name in trace.searched if f"{folder}/{name}" in self._tried(name)}
+        return searched | {name for name in onward if f"{folder}/{name}" in trace.files}
 
     def _read_below(self, folder: str) -> set[str]:
         """Return the spellings by which the user's files in `folder` may re-include a header."""
@@ -209,9 +197,8 @@ class LookupRecorder:
             was_read = file.identity in self._read_files
             same_folder = self._first_in_folder[folder_of(path)] if path in trace.read else number
             same_file = same_files.of(number, file, own)
-            headers.append(
-                Header(name, file.digest if was_read else "", own, same_folder, same_file)
-            )
+            digest = file.digest if was_read else ""
+            headers.append(Header(name, digest, own, same_folder, same_file))
             if own:
                 copies[number] = Copy(path, text.decode(file.content if was_read else b""))
         lookups = tuple(

@@ -56,15 +56,15 @@ class Place(NamedTuple):
     path: str
     onward: int | None = None  # index of the search folder where its #include_next starts, if any
 
+    @property
+    def onward_kind(self) -> str:
+        """The kind of lookup that #include_next makes in the header found here."""
+        return "restart" if self.onward is None else "next"
+
 
 NOWHERE = Place("")
 
 Read = Callable[[str], HeaderFile | None]
-
-
-def onward_kind(place: Place) -> str:
-    """Return the kind of lookup that #include_next makes in the header found at `place`."""
-    return "restart" if place.onward is None else "next"
 
 
 class SameFiles:
@@ -164,7 +164,7 @@ class Replay:
     def mismatches(self, includes: Includes) -> Iterator[Mismatch]:
         context, same_files = self.context, SameFiles()
         found = {SOURCE: Place(context.origin)}
-        going_on = {x.origin: x.kind for x in includes.lookups if x.kind in ("next", "restart")}
+        onward = {x.origin: x.kind for x in includes.lookups if x.kind in ("next", "restart")}
         for condition in conditions.of(includes):
             if not conditions.holds(condition, context):
                 yield _unmet(condition, context)
@@ -195,7 +195,7 @@ class Replay:
                 first.path != place.path
                 or folder_of(found.get(header.same_folder, place).path) != folder_of(place.path)
                 or same_files.of(number, file, header.own) != header.same_file
-                or (number in going_on and (first, going_on[number]) != (place, onward_kind(place)))
+                or (number in onward and (first, onward[number]) != (place, place.onward_kind))
             ):
                 yield Mismatch(lookup, Difference.RELINKED, place.path)
 
@@ -211,7 +211,7 @@ class Freshness:
         ]
         empty = {path for path, file in own.items() if not file}
         self._not_files = {path for path in empty if os.access(path, os.F_OK)}
-        self._absent = {_first_gap(path) for path in empty - self._not_files}
+        self._absent = {_topmost_missing(path) for path in empty - self._not_files}
 
     def holds(self) -> bool:
         # Compare contents, since an edit may keep a timestamp and NFS may show an old one.
@@ -223,7 +223,7 @@ class Freshness:
         return unchanged and not appeared and not any(map(read_header, self._not_files))
 
 
-def _first_gap(path: str) -> str:
+def _topmost_missing(path: str) -> str:
     """Return the topmost missing folder above `path`, or `path`: one check covers all below it."""
     while (parent := folder_of(path)) and not os.access(parent, os.F_OK):
         path = parent

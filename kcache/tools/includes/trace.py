@@ -42,11 +42,9 @@ class Trace:
 
     def continued(self, context: IncludeContext) -> "Trace":
         """Return a copy for a source in `context` that starts with the includes traced so far."""
-        origin = self.context.origin
+        old, new = self.context.origin, context.origin
         notes: dict[str, Any] = {name: set(getattr(self, name)) for name in NOTES}
-        notes["direct"] = {
-            (context.origin if by == origin else by, path) for by, path in self.direct
-        }
+        notes["direct"] = {(new if asker == old else asker, path) for asker, path in self.direct}
         return replace(self, context=context, files=dict(self.files), **notes)
 
     def problem(self) -> str:
@@ -82,9 +80,7 @@ class Trace:
     def _spelled_folders(self) -> list[tuple[str, str]]:
         """The (spelling, absolute path) of each folder where the two differ, longest first."""
         context = self.context
-        pairs = {
-            context.spelled(each).removesuffix("/") + "/": f"{each}/" for each in context.search
-        }
+        pairs = {context.spelled(f).removesuffix("/") + "/": f"{f}/" for f in context.search}
         if not context.origin.startswith(NO_FOLDER):
             name = context.shown_origin
             pairs[name[: name.rfind("/") + 1]] = f"{folder_of(context.origin)}/"

@@ -21,7 +21,7 @@ def derive(
 ) -> tuple[Includes, dict[int, Copy]]:
     """Return the includes, and copies of the user's headers. `read` reads system headers."""
     trace, context = tracer.trace, tracer.trace.context
-    trace.direct.update(_questions_beside(tracer))
+    trace.direct.update(_probes_beside(tracer))
     replay = GccReplay(context, trace.snapshot, read, root)
     named_by_the_user = replay.leave_out(system_folders)
     recorder = LookupRecorder(trace, request, replay)
@@ -33,19 +33,16 @@ def derive(
         recorder.ask("cwd", SOURCE, spelling)
     # CPATH and -isystem name folders outside the include context, so record what was probed there
     # by absolute path.
-    roots = tuple(
-        f"{each}/" for each in (folder_of(context.origin), context.cwd, *context.search) if each
-    )
+    context_folders = (folder_of(context.origin), context.cwd, *context.search)
+    roots = tuple(f"{folder}/" for folder in context_folders if folder)
     elsewhere = {path for path in trace.probed if not path.startswith(roots)}
     for path in sorted(recorder.absolute_names() | elsewhere):
         recorder.ask("absolute", SOURCE, path)
     recorder.follow()
     # A macro may have spelled an absolute path, and the trace can't tell that from a relative one.
     tops = b"|".join({re.escape(os.fsencode(root.split("/")[1])) for root in roots})
-    may_be_absolute = recorder.has_computed_include and recorder.mentions(
-        rb"(?<![\w./])/(%s)\b" % tops
-    )
-    if named_by_the_user or may_be_absolute:
+    absolute_path = rb"(?<![\w./])/(%s)\b" % tops
+    if named_by_the_user or (recorder.has_computed_include and recorder.mentions(absolute_path)):
         recorder.tie_to_context()
     includes, copies = recorder.finish()
     headers, lookups = [*includes.headers], [*includes.lookups]
@@ -61,7 +58,7 @@ def derive(
     return Includes(tuple(headers), tuple(lookups)), copies
 
 
-def _questions_beside(tracer: GccTracer) -> Iterator[tuple[str, str]]:
+def _probes_beside(tracer: GccTracer) -> Iterator[tuple[str, str]]:
     """Yield an (includer, path) pair for each probe that a quoted include may have made.
 
     gcc's trace does not say which file asked, so each path is paired with a file from every folder

@@ -89,9 +89,11 @@ def _parse(arguments: tuple[str, ...]) -> Parsed:
         if flag in places:
             places[flag].append(value)
         elif flag == SEPARATE or (flag, value) == ("--relocatable-device-code", "true"):
-            options += [SEPARATE] * (SEPARATE not in options)
+            if SEPARATE not in options:
+                options.append(SEPARATE)
         elif flag in ("-D", "-U"):
-            options.append(flag + value + "=1" * (flag == "-D" and value.isidentifier()))
+            is_bare = flag == "-D" and value.isidentifier()
+            options.append(flag + value + ("=1" if is_bare else ""))
         else:
             options.append(f"{flag}={value}" if value else flag)
     has_lists = any(option[:2] in ("-D", "-U") and "," in option for option in options)

@@ -59,7 +59,7 @@ class GccReplay(Replay):
         # If the user names nvcc's own folder with -I, it is searched at that position. The lookups
         # can't tell whether the position matters, so only an entry that was built with exactly this
         # search path matches.
-        if self.leave_out(map(self._here, folders)) and includes.condition("site") is None:
+        if self.leave_out(map(self._local_path, folders)) and includes.condition("site") is None:
             yield Mismatch(Lookup("site", SOURCE, "", ABSENT), Difference.RELINKED, "search path")
         for mismatch in super().mismatches(includes):
             # A container with no nvcc may have some of CUDA's headers in a client's folder.
@@ -71,7 +71,7 @@ class GccReplay(Replay):
                 yield from self._system_mismatch(lookup, includes)
 
     def _system_mismatch(self, lookup: Lookup, includes: Includes) -> Iterator[Mismatch]:
-        file = self._read_once(path := self._here(lookup.spelling))
+        file = self._read_once(path := self._local_path(lookup.spelling))
         if lookup.found == ABSENT:
             if file:
                 yield Mismatch(lookup, Difference.APPEARED, path)
@@ -80,7 +80,7 @@ class GccReplay(Replay):
         elif file.digest != includes.headers[lookup.found].digest:
             yield Mismatch(lookup, Difference.EDITED, path)
 
-    def _here(self, spelling: str) -> str:
+    def _local_path(self, spelling: str) -> str:
         """Return the local path for a spelling that `portable` made."""
         path = text.to_path(spelling)
         return self._root + path[len(_ROOT) :] if self._root and path.startswith(_ROOT) else path

@@ -40,7 +40,7 @@ _TRANSIENT_ERROR = re.compile(
 )
 _REFUSED_TARGET = re.compile("^nvcc fatal.*Unsupported gpu architecture")
 _NOWHERE = "kcache-nowhere.h"
-_SELF_CHECK = f'#if __has_include("{_NOWHERE}")\n#endif\n#include "near.h"\n'
+_SELF_TEST = f'#if __has_include("{_NOWHERE}")\n#endif\n#include "near.h"\n'
 _SIGNALLED = range(128, 160)  # as a shell reports it
 
 
@@ -58,14 +58,14 @@ class NvccRunner:
         self._system_folders: dict[str, str] = {}
         try:
             listing = [self._toolchain.command[0], "--list-gpu-arch"]
-            with subprocess.Popen(listing, stdout=subprocess.PIPE, env=self._plain()) as lister:
+            with subprocess.Popen(listing, stdout=subprocess.PIPE, env=self._base_env()) as lister:
                 tracks = self._learn_system_folders()
                 numbers = re.findall(rb"compute_(\d+)", lister.communicate()[0])
         except OSError as error:
             raise NoCompilerError(f"can't run nvcc: {error}") from None
         self.features = Features(sorted(set(map(int, numbers))), tracks, has_pch=False)
 
-    def _plain(self) -> dict[str, str]:
+    def _base_env(self) -> dict[str, str]:
         """Return nvcc's environment without the variables that could add the user's folders."""
         kept = {k: v for k, v in self._variables.items() if k not in toolchain.INPUT_VARIABLES}
         return kept | {"NVCC_CCBIN": self._toolchain.host}
@@ -75,13 +75,14 @@ class NvccRunner:
 
         This is also the tracer's self-test. Return whether the trace was as expected.
         """
-        with self._folder(_SELF_CHECK) as folder:
-            trace = Trace(IncludeContext("/check/check.cu"), {"/check/near.h": f"{folder}/near.h"})
+        with self._folder(_SELF_TEST) as folder:
+            substitutes = {"/check/near.h": f"{folder}/near.h"}
+            trace = _OverlayTrace(IncludeContext("/check/check.cu"), substitutes)
             with open(f"{folder}/near.h", "w"):
-                tracer = GccTracer(_WithTheSystem(trace.context, trace.substitutes), folder, {})
+                tracer = GccTracer(trace, folder, {})
             command = [self._toolchain.command[0], f"-I{tracer.sentinel}", "-E", "-o", "out"]
             # Preprocess as C++, which skips CUDA's headers but still searches their folders.
-            status, log = tracer.run([*command, "-x", "c++", SOURCE_NAME], self._plain())
+            status, log = tracer.run([*command, "-x", "c++", SOURCE_NAME], self._base_env())
         if status and re.search("cc1plus|Failed to preprocess host compiler", log):
             raise NoCompilerError(f"nvcc's host compiler can't compile C++; install g++\n{log}")
         probes = (path for path in tracer.trace.files if path.endswith(f"/{_NOWHERE}"))
@@ -89,7 +90,7 @@ class NvccRunner:
         for each in folders:
             real = os.path.realpath(each)
             self._system_folders |= {each: real, real: real}
-        self._hears_reads = "/check/near.h" in tracer.trace.read
+        self._traces_reads = "/check/near.h" in tracer.trace.read
         return _NOWHERE in tracer.trace.searched and "/check/near.h" in tracer.unsearched
 
     @contextmanager
@@ -104,28 +105,26 @@ class NvccRunner:
     def run(self, job: Job, run_options: RunOptions) -> ToolOutput:
         request, context, binary = job.request, job.context, b""
         with self._folder(_line_directive(context) + request.source) as folder:
-            tracer = GccTracer(
-                Trace(context, run_options.substitutes), folder, self._system_folders_at(context)
-            )
+            trace = Trace(context, run_options.substitutes)
+            tracer = GccTracer(trace, folder, self._system_folders_at(context))
             log, status = "", 0
             for step in self._steps(job, tracer.sentinel):
                 if not status:
-                    status, said = tracer.run([*self._toolchain.command, *step], self._variables)
-                    log += said.replace(f"{folder}/", "").replace(f"{NO_FOLDER}/", "")
+                    status, printed = tracer.run([*self._toolchain.command, *step], self._variables)
+                    log += printed.replace(f"{folder}/", "").replace(f"{NO_FOLDER}/", "")
             with suppress(FileNotFoundError), open(f"{folder}/out", "rb") as file:
                 binary = b"" if status else file.read()
             read = variables.logged(tracer.variables_log)
             unset = tuple(name for name in read if name not in self._overridden)
-        self._raise_unless_answered(job, tracer, status, log, binary)
+        self._raise_unless_repeatable(job, tracer, status, log, binary)
         log, report = ptxas.split_off_report(log, request.options)
-        output = ToolOutput(
-            {request.emit: binary} if binary else {}, None, log=log, unset_variables=unset
-        )
-        output = output._replace(report=report if binary else "")
-        if not (self.features.tracks_includes and self._saw_it_all(tracer)):
+        output = ToolOutput({}, includes=None, log=log, unset_variables=unset)
+        if binary:
+            output = output._replace(outputs={request.emit: binary}, report=report)
+        if not (self.features.tracks_includes and self._is_fully_traced(tracer)):
             return output
-        if not self._hears_reads:  # reads can't be told from probes, so count every file as read
-            tracer.trace.read.update(path for path, file in tracer.trace.files.items() if file)
+        if not self._traces_reads:  # reads can't be told from probes, so count every file as read
+            trace.read.update(path for path, file in trace.files.items() if file)
         folders = list(dict.fromkeys(self._system_folders.values()))
         includes, copies = derive(tracer, request, self._toolchain.root, folders, _read_system)
         if embeds_paths(options.parse(shlex.split(self._toolchain.flags)).options):
@@ -154,12 +153,12 @@ class NvccRunner:
         else:
             yield [*compiling, f"--{request.emit}", SOURCE_NAME, "-o", "out"]
 
-    def _saw_it_all(self, tracer: GccTracer) -> bool:
+    def _is_fully_traced(self, tracer: GccTracer) -> bool:
         """Return whether the trace is complete, and the identity covers each program that ran."""
         ran = {p for p in tracer.programs if os.path.basename(p) in toolchain.DEVICE_PROGRAMS}
         return tracer.passes > 0 and not tracer.unfinished and ran <= set(self._toolchain.files)
 
-    def _raise_unless_answered(
+    def _raise_unless_repeatable(
         self, job: Job, tracer: GccTracer, status: int, log: str, binary: bytes
     ) -> None:
         """Raise unless nvcc gave a binary or a repeatable compile error."""
@@ -171,9 +170,8 @@ class NvccRunner:
         if _REFUSED_TARGET.search(log):
             known = self.features.capabilities
             raise UnknownTargetError.of(job.compiler.name, job.request.arch, known)
-        if not binary and (
-            status <= 0 or not log or status in _SIGNALLED or _TRANSIENT_ERROR.search(log)
-        ):
+        has_error_status = status > 0 and status not in _SIGNALLED
+        if not binary and (not has_error_status or not log or _TRANSIENT_ERROR.search(log)):
             raise InternalError(failed, log or f"nvcc ended with status {status}, and made nothing")
 
 
@@ -186,7 +184,7 @@ def _line_directive(context: IncludeContext) -> str:
     return f'#line 1 "{SOURCE_NAME}"\n' if is_string else line_directive(context)
 
 
-class _WithTheSystem(Trace):
+class _OverlayTrace(Trace):
     """A trace that reads a path with no substitute from disk, where `Trace` finds nothing."""
 
     def real_path(self, path: str) -> str:

@@ -40,12 +40,9 @@ class NvccTool(Tool):
         compiler = _with_its_host(call.compiler, given)
         relative = () if compiler.missing else _checked_relative_paths(compiler.path, call.context)
         cwd = call.context.cwd if relative or values_of(given, "--pre-include") else ""
-        context = call.context._replace(
-            line=line or call.context.line, cwd=cwd, tool=toolchain.NAME
-        )
-        context = context._replace(
-            name="" if context.file else f"{NO_FOLDER}/{options.SOURCE_NAME}"
-        )
+        name = "" if call.context.file else f"{NO_FOLDER}/{options.SOURCE_NAME}"
+        line = line or call.context.line
+        context = call.context._replace(name=name, line=line, cwd=cwd, tool=toolchain.NAME)
         paths = (context.file, context.line, cwd, *context.search) if embeds_paths(given) else ()
         request = Request(source, given, call.arch, call.emit, paths=paths)
         return Job(request, context, call.name, compiler, call.hints)
@@ -57,8 +54,8 @@ class NvccTool(Tool):
         return GccReplay(context, read, read_once, root)
 
     def cost(self, job: Job) -> Cost:
-        is_separate = options.SEPARATE in job.request.options
-        return Cost(_SECONDS * (1 + is_separate) + len(job.request.source) / 50_000)
+        runs = 2 if options.SEPARATE in job.request.options else 1
+        return Cost(_SECONDS * runs + len(job.request.source) / 50_000)
 
     def legacy_fault(self, entry: Entry, job: Job) -> str:
         """Report a header in a relative folder that a variable names, where 0.2.0 did not look."""

@@ -34,14 +34,15 @@ _OTHER_INPUTS = (
 _LATER_INPUTS = ("OCG_FLAGS", "NV_NVVM_VERSION", "NVVM_IR_VER_CHK")
 INPUT_VARIABLES = (*_FLAG_VARIABLES, *_OTHER_INPUTS, *_LATER_INPUTS)  # these affect the output
 FINDING_VARIABLES = ("NVCC_CCBIN", "PATH", "LD_LIBRARY_PATH", "LIBRARY_PATH")
-_CUDAS_PROGRAMS = ("cudafe++", "cicc", "ptxas", "fatbinary", "nvlink")
+_CUDA_PROGRAMS = ("cudafe++", "cicc", "ptxas", "fatbinary", "nvlink")
 # The programs that affect device code, apart from the host compiler's driver.
-DEVICE_PROGRAMS = ("nvcc", "cc1plus", *_CUDAS_PROGRAMS)
+DEVICE_PROGRAMS = ("nvcc", "cc1plus", *_CUDA_PROGRAMS)
 
 _CACHES = ("ccache", "sccache")
 _HOST_OPTION = r"(?:^|\s)(?:-ccbin|--compiler-bindir)[=\s]+(\S+)"
-_HANDS_OVER = r'(?m)^exec +"?(/[^\s"$]+)"? +"\$@"$'  # a script that execs another program
-_HEEDS_MORE = r"\$(?![@*])|`|(?m:^\s*(\.|source)\s)"  # a script that uses variables or other files
+_EXEC_WRAPPER = r'(?m)^exec +"?(/[^\s"$]+)"? +"\$@"$'  # a script that execs another program
+# A script that uses variables or other files.
+_USES_OUTSIDE_INPUT = r"\$(?![@*])|`|(?m:^\s*(\.|source)\s)"
 _WHOLE_BYTES, _SAMPLES, _SAMPLE_BYTES = 2 << 20, 64, 4096
 
 
@@ -77,17 +78,18 @@ def of(path: str) -> Toolchain:
     if not (words and (nvcc := _program(words[0], search))):
         named = f" at {words[0]}" if words else ""
         raise NoCompilerError(f"nvcc is not installed{named}; {INSTALL_HINT}")
-    folder = os.path.dirname(real := _behind(nvcc))
+    real = _real_program(nvcc)
+    folder = os.path.dirname(real)
     root = os.path.dirname(folder)
     search = [f"{root}/nvvm/bin", folder, *search]
     named_hosts = re.findall(_HOST_OPTION, _added_words(path))
     host = _host([variables.get("NVCC_CCBIN", "gcc"), *named_hosts][-1], search)
-    others = filter(None, (_program(name, search) for name in _CUDAS_PROGRAMS))
-    data = _data(root, variables)
-    files = (nvcc, real, *map(_behind, others), *data, _behind(host), *_preprocessors(host))
+    others = filter(None, (_program(name, search) for name in _CUDA_PROGRAMS))
+    host_files = (_real_program(host), *_preprocessors(host))
+    files = (nvcc, real, *map(_real_program, others), *_data_files(root, variables), *host_files)
     unique = tuple(dict.fromkeys(map(os.path.realpath, files)))
     obscure = [real] if _script(real) else []
-    obscure += (each for each in (nvcc, host) if re.search(_HEEDS_MORE, _script(each)))
+    obscure += (each for each in (nvcc, host) if re.search(_USES_OUTSIDE_INPUT, _script(each)))
     script = next(iter(obscure), "")
     return Toolchain((nvcc, *words[1:]), variables, root, host, unique, _flags(path), script)
 
@@ -115,7 +117,8 @@ def _flags(path: str) -> str:
 def _script(program: str) -> str:
     """Return the start of a script's text, or "" if the program is a binary or unreadable."""
     with suppress(OSError):
-        if (start := text.read_regular(program, 1 << 16, start_only=True)[0]).startswith(b"#!"):
+        start, _, _ = text.read_regular(program, 1 << 16, start_only=True)
+        if start.startswith(b"#!"):
             return text.decode(start)
     return ""
 
@@ -125,9 +128,9 @@ def _program(name: str, search: Sequence[str]) -> str:
     return next((path for path in paths if os.path.isfile(path) and os.access(path, os.X_OK)), "")
 
 
-def _behind(program: str) -> str:
+def _real_program(program: str) -> str:
     """Return the real program behind a symbolic link or a script that execs it."""
-    found = re.search(_HANDS_OVER, _script(program))
+    found = re.search(_EXEC_WRAPPER, _script(program))
     return os.path.realpath(found[1] if found and os.path.exists(found[1]) else program)
 
 
@@ -139,7 +142,7 @@ def _host(name: str, search: Sequence[str]) -> str:
     )
 
 
-def _data(root: str, variables: Mapping[str, str]) -> Iterator[str]:
+def _data_files(root: str, variables: Mapping[str, str]) -> Iterator[str]:
     """Yield the files other than programs that affect nvcc's output."""
     for pattern in ("bin/nvcc.profile", "nvvm/libdevice/*.bc", "lib*/libcudadevrt.a"):
         yield from sorted(glob.glob(f"{glob.escape(root)}/{pattern}"))
@@ -159,7 +162,7 @@ def overridden_variables(root: str) -> set[str]:
 
 def _preprocessors(host: str) -> list[str]:
     """Return the cc1plus that the host compiler runs, or all candidates if its name can't tell."""
-    real = _behind(host)
+    real = _real_program(host)
     version = "".join(re.findall(r"-(\d[\d.]*)$", real))
     for prefix in (os.path.dirname(os.path.dirname(real)), "/usr"):
         if found := glob.glob(f"{glob.escape(prefix)}/lib*/gcc/*/{version}*/cc1plus"):
@@ -210,7 +213,7 @@ def absent(path: str, remedy: str) -> Compiler:
 
 def _version(found: Toolchain) -> str:
     not_elf = (ValueError, LookupError, struct.error, OverflowError)
-    with suppress(*not_elf), elf.mapped(_behind(found.command[0])) as file:
+    with suppress(*not_elf), elf.mapped(_real_program(found.command[0])) as file:
         if version := file.search(".rodata", elf.CUDA_VERSION):
             return version
     return "of unknown version"

@@ -45,13 +45,11 @@ class GccTracer:
         roots = sorted({*own, *system_folders, self.sentinel}, key=len, reverse=True)
         # Matches the longest of these folders that a path is in, or else the empty string.
         self._root = re.compile(f"(?:{'|'.join(map(re.escape, roots))})(?=/)|")
-        fixed = {f"{each}/" for each in (self.sentinel, *system_folders)} | {
-            *trace.context.toolkit_prefixes
-        }
+        fixed = {f"{each}/" for each in (self.sentinel, *system_folders)}
+        fixed.update(trace.context.toolkit_prefixes)
         users = {f"{own[0]}/"} | ({f"{each}/" for each in own} - fixed)
-        self._fixed = [
-            f for f in fixed if "\n" not in f and not any(u.startswith(f) for u in users)
-        ]
+        # gcc_tracer does not wait for an answer about these, which hold no folder of the user's.
+        self._fixed = [f for f in fixed if not any(user.startswith(f) for user in users)]
         self._chain: set[str] = set()  # the paths that the current search may try next
         self._copies: dict[str, bytes] = {}
         self._is_searching = False
@@ -68,7 +66,8 @@ class GccTracer:
             preloaded = " ".join(map(libraries.for_preloading, ("gcc_tracer", "getenv_tracer")))
             ours = {"LD_PRELOAD": preloaded, "KCACHE_TRACER": name, "TMPDIR": self._folder}
             ours[LOG] = self.variables_log
-            ours["KCACHE_TRACER_FIXED"] = "".join(f"{folder}\n" for folder in self._fixed)
+            fixed = (folder for folder in self._fixed if "\n" not in folder)
+            ours["KCACHE_TRACER_FIXED"] = "".join(f"{folder}\n" for folder in fixed)
             process = subprocess.Popen(
                 command,
                 cwd=self._folder,
@@ -79,12 +78,12 @@ class GccTracer:
             )
             closing.enter_context(process)
             assert process.stdout
-            said = self._serve(listener, process.stdout.fileno())
-        return process.returncode, said.decode(errors="replace")
+            printed = self._serve(listener, process.stdout.fileno())
+        return process.returncode, printed.decode(errors="replace")
 
     def _serve(self, listener: socket.socket, output: int) -> bytes:
         """Answer the traced processes until `output` is closed, and return what it carried."""
-        said, channels, waiter = b"", {}, select.poll()
+        printed, channels, waiter = b"", {}, select.poll()
         waiter.register(listener, select.POLLIN)
         waiter.register(output, select.POLLIN)
         try:
@@ -92,8 +91,8 @@ class GccTracer:
                 for fd, _ in waiter.poll():
                     if fd == output:
                         if not (more := os.read(output, 1 << 16)):
-                            return said
-                        said += more
+                            return printed
+                        printed += more
                     elif fd == listener.fileno():
                         channel, _ = listener.accept()
                         if not processes.is_own_user(channel):

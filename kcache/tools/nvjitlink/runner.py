@@ -49,7 +49,8 @@ class _OpenLink:
             self.chain = chain.extended(self.chain, [each])
             if self.steps or each[0] == "ptx":
                 self.is_silent = self.is_silent and not printed
-                self.steps += [self.chain] if self.is_silent else []
+                if self.is_silent:
+                    self.steps.append(self.chain)
 
 
 class LinkRunner:
@@ -64,7 +65,8 @@ class LinkRunner:
 
     def run(self, job: Job, run_options: RunOptions) -> ToolOutput:
         trace = Trace(job.context, run_options.substitutes)
-        given = list(_contents(job, replay := Replay(job.context, trace.snapshot), trace))
+        replay = Replay(job.context, trace.snapshot)
+        given = list(_contents(job, replay, trace))
         if job.request.emit == targets.ADDED:
             outputs = {targets.ADDED: self._try_step(job.request, given, run_options.session)}
             output = ToolOutput(outputs, Includes())
@@ -99,7 +101,8 @@ class LinkRunner:
         The request's only path, if it has one, is the chain of the inputs that were added before.
         """
         started, chain_so_far = time.process_time(), "".join(request.paths)
-        if not (resumed := self._resumed(session, chain_so_far)) and chain_so_far and given:
+        resumed = self._resumed(session, chain_so_far)
+        if not resumed and chain_so_far and given:
             return chain.NOT_OPEN
         work = resumed or self._new()
         try:

@@ -113,10 +113,9 @@ def _shows_a_rewrite(entry: Entry, job: Job, facts: _Facts) -> str:
     if facts.asks_for_a_path and (respelled or context.shown_origin != built.origin):
         return "the path in `__FILE__`"
     code = entry.output("ptx") or entry.binary
-    is_held = (
-        context.is_native and not job.request.paths and any(holds_text(code, p) for p in respelled)
-    )
-    return "the path of a header" if is_held else ""
+    if context.is_native and not job.request.paths and any(holds_text(code, p) for p in respelled):
+        return "the path of a header"
+    return ""
 
 
 def known_fault(entry: Entry, job: Job) -> str:

@@ -81,9 +81,8 @@ class Nvrtc:
             log = log if emit == targets.BOTH else log.rstrip("\0")
             if status:
                 log = log or library.nvrtcGetErrorString(status).decode()
-                return NvrtcOutput(
-                    None, {}, log, status in _SOURCE_ERRORS and not _TRANSIENT_ERROR.search(log)
-                )
+                has_source_error = status in _SOURCE_ERRORS and not _TRANSIENT_ERROR.search(log)
+                return NvrtcOutput(None, {}, log, has_source_error)
             lowered = {name: self._lowered(program, name) for name in name_expressions}
             binary = self._output(program, _OUTPUTS[emit])
             binary = binary.rstrip(b"\0") if emit == "ptx" else binary

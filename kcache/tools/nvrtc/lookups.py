@@ -61,9 +61,8 @@ def condition_kinds(
         yield from ("called", *folders)
         if any("__BASE_FILE__" in each for each in texts):
             yield "source name"
-    if options.is_relocatable(request.options, request.emit) and holds_source_name(
-        code, request.emit
-    ):
+    is_relocatable = options.is_relocatable(request.options, request.emit)
+    if is_relocatable and holds_source_name(code, request.emit):
         yield "name"
     if context.is_renamed or _NEVER_USED.search(log):
         yield "renamed"

@@ -68,7 +68,7 @@ _WHOLE_PROGRAM_WORDS = {"-dw", "--device-w", "-rdc=false", _WHOLE_PROGRAM}
 _REPLACEABLE = re.compile(
     r"--std=c\+\+(03|11|14|17|20)|--(ftz|relocatable-device-code)=(true|false)"
 )
-_ADDING_UP = ("--pre-include", "--ptxas-options", "-Xcudafe", "--diag-suppress")
+_CUMULATIVE = ("-D", "-U", "-I", "--pre-include", "--ptxas-options", "-Xcudafe", "--diag-suppress")
 _SPACE = " \t\n\r\f\v"
 
 
@@ -166,7 +166,7 @@ def repeats_any(arguments: tuple[str, ...]) -> bool:
     refuse even the same value twice.
     """
     pairs = _flags_and_values(_words(arguments))
-    flags = [flag for flag, value in pairs if value and flag not in ("-D", "-U", "-I", *_ADDING_UP)]
+    flags = [flag for flag, value in pairs if value and flag not in _CUMULATIVE]
     return len(set(flags)) < len(flags)
 
 

@@ -10,7 +10,6 @@ from kcache.tools.includes.replay import HeaderFile
 from kcache.tools.includes.trace import Trace
 from kcache.tools.nvrtc import advice, legacy, lookups, options
 from kcache.tools.nvrtc.library import Nvrtc
-from kcache.tools.nvrtc.lookups import derive
 from kcache.tools.nvrtc.pch.cache import PchCache
 from kcache.tools.nvrtc.pch.heap import Heap
 from kcache.tools.nvrtc.self_test import tracking_works
@@ -35,22 +34,19 @@ class NvrtcRunner:
             raise NoCompilerError(f"can't load {compiler.path}: {error}") from None
         self._session = TracedNvrtc(nvrtc, scratch)
         self._pch_cache = PchCache(self._session, compiler, scratch)
-        self._heap = Heap(self._session.nvrtc)
+        self._heap = Heap(nvrtc)
         tracks = tracking_works(self._session)
-        self.features = Features(
-            self._session.nvrtc.capabilities(), tracks, tracks and self._heap.reserve()
-        )
+        self.features = Features(nvrtc.capabilities(), tracks, tracks and self._heap.reserve())
 
     def run(self, job: Job, run_options: RunOptions) -> ToolOutput:
-        request, fast = job.request, None
+        request, with_pch = job.request, None
         if run_options.precompile and self.features.has_pch:
             pch_folder = run_options.pch_folder if self._heap.is_at_its_address else None
-            fast = self._pch_cache.compile(job, run_options._replace(pch_folder=pch_folder))
+            with_pch = self._pch_cache.compile(job, run_options._replace(pch_folder=pch_folder))
         source = line_directive(job.context) + request.source
-        result = fast or self._session.compile(
-            request, source, Trace(job.context, run_options.substitutes)
-        )
-        self._raise_unless_answered(job, result)
+        trace = Trace(job.context, run_options.substitutes)
+        result = with_pch or self._session.compile(request, source, trace)
+        self._raise_unless_repeatable(job, result)
         if result.log and result.trace.searched and not job.context.search:
             # NVRTC words some messages differently when it has no include folder at all, so compile
             # again without the sentinel folder to get the caller's log.
@@ -64,7 +60,7 @@ class NvrtcRunner:
             lowered_names=result.lowered_names,
             log=result.log,
             report=result.report if binary else advice.for_compile_error(result, job.compiler.name),
-            precompiled=bool(fast),
+            precompiled=bool(with_pch),
             stdout=result.stdout,
             stderr=result.stderr,
             unset_variables=self._library.unset_variables(),
@@ -73,19 +69,18 @@ class NvrtcRunner:
         is_sure = binary or all(map(options.is_recordable, request.options))
         if not (self.features.tracks_includes and result.trace.reliable and is_sure):
             return output
-        includes, copies = derive(result.trace, request)
+        includes, copies = lookups.derive(result.trace, request)
         inputs, code = Inputs(request, includes, copies), result.ptx or binary
         kinds = [*lookups.condition_kinds(inputs, job.context, code, result.log)]
-        kinds += sorted(
-            set(lookups.condition_kinds_for_packages(_package_headers(result.trace), request, code))
-        )
+        package_headers = _package_headers(result.trace)
+        kinds += sorted(set(lookups.condition_kinds_for_packages(package_headers, request, code)))
         if lookups.includes_itself(inputs, job.context):
             kinds.append("source name")
         inputs = inputs._replace(includes=conditions.added(includes, kinds, job.context))
         includes = legacy.cleared(inputs, binary, job.compiler.identity)
         return output._replace(includes=includes, copies=copies)
 
-    def _raise_unless_answered(self, job: Job, result: CompileResult) -> None:
+    def _raise_unless_repeatable(self, job: Job, result: CompileResult) -> None:
         """Raise unless NVRTC gave a binary or a repeatable compile error."""
         failed = f"{job.name} failed to compile"
         if problem := result.trace.problem():
@@ -96,18 +91,16 @@ class NvrtcRunner:
         if result.binary is None and not result.has_source_error:
             raise InternalError(failed, result.log)
         if result.binary == b"":
-            raise InternalError(
-                failed,
-                "with these options NVRTC makes no such output; for LTO IR, use --emit ltoir",
-            )
+            problem = "with these options NVRTC makes no such output; for LTO IR, use --emit ltoir"
+            raise InternalError(failed, problem)
 
 
 def _package_headers(trace: Trace) -> dict[str, HeaderFile]:
     """Return the headers read from installed packages, by their path within the include folder."""
     folders = sorted((f"{folder}/" for folder in trace.context.packages), key=len)  # nearest last
-    return {
-        path.removeprefix(homes[-1]): file
-        for path in trace.read
-        if (homes := [each for each in folders if path.startswith(each)])
-        and (file := trace.files[path])
-    }
+    headers = {}
+    for path in trace.read:
+        parents = [folder for folder in folders if path.startswith(folder)]
+        if parents and (file := trace.files[path]):
+            headers[path.removeprefix(parents[-1])] = file
+    return headers

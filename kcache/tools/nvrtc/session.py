@@ -57,10 +57,8 @@ class TracedNvrtc:
         the file.
         """
         context, header = trace.context, f"/proc/self/fd/{use if create is None else create}"
-        folders = [SENTINEL_FOLDER] if has_sentinel else []
-        options = [
-            f"-I{text.from_path(context.spelled(each))}" for each in (*folders, *context.search)
-        ]
+        folders = (SENTINEL_FOLDER, *context.search) if has_sentinel else context.search
+        options = [f"-I{text.from_path(context.spelled(folder))}" for folder in folders]
         options += self._options(request)
         if (create, use) != (None, None):
             options += [f"--{'use' if create is None else 'create'}-pch={header}", *_QUIET]
@@ -69,24 +67,18 @@ class TracedNvrtc:
             self._tracer.start(trace, header.encode())
         _enter(context.spelled_from or context.cwd)
         # A short name would start a search in the working directory, and could include itself.
-        name = context.origin if context.origin.startswith(NO_FOLDER) else context.shown_origin
+        path = context.origin if context.origin.startswith(NO_FOLDER) else context.shown_origin
+        name = text.from_path(path)
         with captured(1) as stdout, captured(2) as stderr:
-            binary, lowered_names, log, has_source_error, ptx = self.nvrtc.compile(
-                source,
-                text.from_path(name),
-                options,
-                request.emit,
-                request.name_expressions,
-                request.headers,
+            binary, lowered, log, has_source_error, ptx = self.nvrtc.compile(
+                source, name, options, request.emit, request.name_expressions, request.headers
             )
             printed = stdout(), stderr()
         if self._tracer:
             self._tracer.finish()
         log, report = ptxas.split_off_report(log, request.options)
         log = log.replace(f"{NO_FOLDER}/", "")
-        return CompileResult(
-            binary, lowered_names, log, report, trace, has_source_error, ptx, *printed
-        )
+        return CompileResult(binary, lowered, log, report, trace, has_source_error, ptx, *printed)
 
     def _options(self, request: Request) -> list[str]:
         options = list(request.options)

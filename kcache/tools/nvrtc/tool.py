@@ -19,11 +19,8 @@ NAME = "nvrtc"
 class NvrtcTool(Tool):
     """NVRTC. Modules that only a miss needs are imported lazily, to keep a hit fast."""
 
-    environment: Mapping[str, str] = {
-        "TZ": "UTC",
-        **KEEP_MEMORY_MAPPED,
-    }  # for __DATE__ and __TIME__
-
+    # The time zone is for __DATE__ and __TIME__.
+    environment: Mapping[str, str] = {"TZ": "UTC", **KEEP_MEMORY_MAPPED}
     followed_variables = ("NV_NVVM_VERSION", "NVVM_IR_VER_CHK")
 
     def identify(self, path: str) -> Compiler:
@@ -59,8 +56,7 @@ TOOL = NvrtcTool()
 
 
 def _canonical_job(call: Call) -> Job:
-    name = call.name
-    source, line = _source(call.source, name)
+    source, line = _source(call.source, call.name)
     in_memory = sorted((k, text.canonical_string(v, k)) for k, v in call.headers.items())
     if any(key.startswith("/") for key, _ in in_memory):
         problem = "an in-memory header needs a relative name, such as 'config.h'"
@@ -69,20 +65,18 @@ def _canonical_job(call: Call) -> Job:
         raise UsageError("NVRTC takes no binary input")
     expressions = tuple(sorted(set(call.name_expressions)))
     check_c_strings(*expressions, *call.headers)
-    canonical, context = _options_and_context(
-        tuple(call.options), call.emit, call.context, bool(in_memory)
-    )
+    given = tuple(call.options)
+    canonical, context = _options_and_context(given, call.emit, call.context, bool(in_memory))
     context = context._replace(line=line) if line else context
     if options.is_relocatable(canonical, call.emit) and not (context.file or context.name):
         # Modules that are linked together need names of their own.
         unique = digest_of(("name", part) for part in (source, *canonical))[:16]
         context = context._replace(name=f"{NO_FOLDER}/{unique}.cu")
-    debug = embeds_paths(canonical)
-    paths = (
-        (context.file or context.name, context.line, context.cwd, *context.search) if debug else ()
-    )
+    paths: tuple[str, ...] = ()
+    if embeds_paths(canonical):
+        paths = (context.file or context.name, context.line, context.cwd, *context.search)
     request = Request(source, canonical, call.arch, call.emit, expressions, tuple(in_memory), paths)
-    return Job(request, context, name, call.compiler, call.hints)
+    return Job(request, context, call.name, call.compiler, call.hints)
 
 
 @lru_cache(64)  # a program's kernels mostly have the same options and context

@@ -19,6 +19,7 @@ from kcache.util import text
 
 _STATUS_BYTES = 120  # of a `struct stat`: all its fields, on x86-64 and on AArch64
 _LOCKING_BY_CALLER = 2
+_FOPEN = CFUNCTYPE(c_void_p, c_char_p, c_char_p, use_errno=True)
 
 
 class NvrtcTracer:
@@ -39,15 +40,12 @@ class NvrtcTracer:
             hook = partial(self._delete, getattr(libc, name))
             self._callbacks[name] = CFUNCTYPE(c_int, c_char_p, use_errno=True)(hook)
         for suffix in ("", "64"):
-            self._callbacks[f"fopen{suffix}"] = CFUNCTYPE(
-                c_void_p, c_char_p, c_char_p, use_errno=True
-            )(self._guarded(self._open, None))
+            self._callbacks[f"fopen{suffix}"] = _FOPEN(self._guarded(self._open, None))
             # Libraries built against a glibc before 2.33 pass a version number first.
             for name, first in ((f"stat{suffix}", []), (f"__xstat{suffix}", [c_int])):
                 if real := getattr(libc, name, None):
-                    self._callbacks[name] = CFUNCTYPE(
-                        c_int, *first, c_char_p, c_void_p, use_errno=True
-                    )(self._guarded(partial(self._stat, real), -1))
+                    prototype = CFUNCTYPE(c_int, *first, c_char_p, c_void_p, use_errno=True)
+                    self._callbacks[name] = prototype(self._guarded(partial(self._stat, real), -1))
         interpose(nvrtc.library, nvrtc.path, self._callbacks)
 
     def start(self, trace: Trace, precompiled: bytes = b"") -> None:

@@ -21,7 +21,7 @@ from kcache.tools.pch_folder import PchFolder, note_use
 from kcache.util.locks import locked
 
 _SCRATCH_BYTES = 1 << 30
-_KEPT_OPEN = 32
+_MAX_OPEN = 32
 
 
 class PchCache:
@@ -48,14 +48,14 @@ class PchCache:
         if not (group := leading_includes.group(job, parts)):
             return None
         name, result = f"{self._name(group, *job.hints.late_macros)}.pch", None
-        files = self._files(name, run_options.pch_folder)
+        signatures = self._signatures(name, run_options.pch_folder)
         pch = self._pch(name, job, run_options.pch_folder)
         if not pch and run_options.precompile is not Precompile.IF_CACHED:
             is_inline = run_options.precompile is Precompile.INLINE
             # An inline build has a lock of its own, since its kernel may take long to compile.
             lock = f"{self._scratch.folder}/{name}.{run_options.precompile.name}"
             with suppress(OSError), locked(lock, 0 if is_inline else run_options.timeout) as held:
-                if held and files == self._files(name, run_options.pch_folder):
+                if held and signatures == self._signatures(name, run_options.pch_folder):
                     pch, result = self._make(name, job, parts, run_options.pch_folder, is_inline)
             # Another worker may have built it. Waiters load it in parallel, outside the lock.
             pch = pch or self._pch(name, job, run_options.pch_folder)
@@ -76,7 +76,7 @@ class PchCache:
         named = (pch_file.FORMAT, self._compiler.identity, *parts)
         return digest_of(("header", part) for part in named)[:32]
 
-    def _files(self, name: str, pch_folder: PchFolder | None) -> list[object]:
+    def _signatures(self, name: str, pch_folder: PchFolder | None) -> list[object]:
         return [place.signature(name) for place in filter(None, [self._scratch, pch_folder])]
 
     def _pch(self, name: str, job: Job, pch_folder: PchFolder | None) -> Pch | None:
@@ -87,30 +87,27 @@ class PchCache:
             os.close(pch.fd)
         for place in filter(None, [self._scratch, pch_folder]):
             if (fd := place.open(name)) is not None:
-                pch = pch_file.load(
-                    fd,
-                    self._checker.replay(job.compiler, job.context),
-                    os.path.exists(self._mark(fd)),
-                )
+                disk = self._checker.replay(job.compiler, job.context)
+                pch = pch_file.load(fd, disk, os.path.exists(self._intact_marker(fd)))
                 if pch and (pch.maker == self._maker or self._self_test.has_passed(place)):
                     note_use(fd)
-                    self._mark_as_whole(fd)
+                    self._mark_as_intact(fd)
                     return self._remember(name, pch)
                 os.close(fd)
         return None
 
-    def _mark(self, fd: int) -> str:
+    def _intact_marker(self, fd: int) -> str:
         """Return the path of a marker that says that a worker has found this exact file intact."""
         status = os.fstat(fd)
         return f"{self._scratch.folder}/whole-{status.st_ino}-{status.st_size}-{status.st_mtime_ns}"
 
-    def _mark_as_whole(self, fd: int) -> None:
-        with suppress(OSError), open(self._mark(fd), "w"):
+    def _mark_as_intact(self, fd: int) -> None:
+        with suppress(OSError), open(self._intact_marker(fd), "w"):
             pass
 
     def _remember(self, name: str, pch: Pch) -> Pch:
         self._open[name] = pch
-        for oldest in list(self._open)[:-_KEPT_OPEN]:
+        for oldest in list(self._open)[:-_MAX_OPEN]:
             os.close(self._open.pop(oldest).fd)
         return pch
 
@@ -123,7 +120,8 @@ class PchCache:
         """
         place = self._scratch
         if pch_folder and pch_folder.prepare() and not self._self_test.has_failed(pch_folder):
-            self._self_test.leave_probe(place := pch_folder)
+            place = pch_folder
+            self._self_test.leave_probe(place)
         source = parts.joined(job.context) if with_kernel else parts.pch_source
         names = job.request.name_expressions if with_kernel else ()
         request = replace(job.request, options=parts.options, name_expressions=names)
@@ -141,7 +139,7 @@ class PchCache:
             # Keep a failure beyond this run only if it is sure to happen again.
             is_lasting = pch.is_usable or (is_futile and result.binary)
             is_kept = is_lasting and os.fstat(fd).st_size <= place.limit
-            self._mark_as_whole(fd)
+            self._mark_as_intact(fd)
             shutil.move(path, f"{(place if is_kept else self._scratch).folder}/{name}")
         place.trim()
         return pch, result if with_kernel else None

@@ -56,8 +56,8 @@ class Heap:
         )
         if at is None or not is_ours:
             is_the_heap = size == _SIZE and not self._start
-            wish = at or (_ADDRESS if is_the_heap else None)
-            address: int = self._real_map(wish, size, access, flags, fd, offset)
+            hint = at or (_ADDRESS if is_the_heap else None)
+            address: int = self._real_map(hint, size, access, flags, fd, offset)
             if is_the_heap:
                 self._start = self._dirty_end = address
                 libc.madvise(c_void_p(address), c_size_t(size), mmap.MADV_HUGEPAGE)

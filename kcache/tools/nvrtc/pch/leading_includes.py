@@ -60,7 +60,7 @@ def split(request: Request, hints: Hints) -> Split:
                 break
             includes.append(f"#include {match[1]}\n")
             lines[number] = ""
-            types.update(kind for pch, kind in hints.declared_types if pch == name)
+            types.update(kind for header, kind in hints.declared_types if header == name)
             hoisted_over = frozenset(typedef_words)
         elif may_reorder and (match := _TYPEDEF.fullmatch(line)):
             if not types.issuperset(words := re.findall(r"\w+", match[1])):
@@ -88,14 +88,8 @@ def group(job: Job, parts: Split) -> str:
     interferes = any("pch" in flag or "pre-include" in flag for flag in flags)
     if not parts.prefix or request.paths or interferes:
         return ""
-    shared = (
-        parts.prefix,
-        parts.options,
-        request.arch,
-        request.emit,
-        request.headers,
-        context.search,
-    )
+    inputs = (parts.prefix, parts.options, request.arch, request.emit, request.headers)
+    shared = (*inputs, context.search)
     places = (folder_of(context.origin), context.cwd, context.toolkit_prefixes)
     spelled = [folder_of(context.shown_origin), *map(context.spelled, context.search)]
     return digest_of([("group", json.dumps([shared, places, spelled]))])[:16]

@@ -60,17 +60,17 @@ def seal(fd: int, made: Trace, job: Job, maker: str) -> Pch:
     return _pch(fd, _signature(fd), size, facts, made)
 
 
-def load(fd: int, disk: Replay, is_known_whole: bool) -> Pch | None:
+def load(fd: int, disk: Replay, is_known_intact: bool) -> Pch | None:
     """Load a PCH. Return None if it is damaged, or if a file that it was built from has changed."""
-    with suppress(
-        OSError, ValueError, LookupError, TypeError, OverflowError, RuntimeError, struct.error
-    ):
+    malformed = (ValueError, LookupError, TypeError, OverflowError, struct.error)
+    with suppress(OSError, RuntimeError, *malformed):
         signature = _signature(fd)
-        size, checksum = _END.unpack(os.pread(fd, _END.size, end := signature[0] - _END.size))
+        end = signature[0] - _END.size
+        size, checksum = _END.unpack(os.pread(fd, _END.size, end))
         facts = json.loads(os.pread(fd, min(end - size, _MOST_FACTS), size))
         found: list[int] = []
         summing = threading.Thread(
-            target=lambda: found.append(checksum if is_known_whole else _checksum(fd, end))
+            target=lambda: found.append(checksum if is_known_intact else _checksum(fd, end))
         )
         summing.start()  # in parallel, since each check takes as long as a small compile
         trace = _trace_if_fresh(facts, disk)
@@ -90,9 +90,8 @@ def _pch(
 ) -> Pch:
     on_disk = {path: file for path, file in trace.files.items() if _is_on_disk(path)}
     macros = frozenset(facts["macros"].split()), frozenset(facts["late_macros"])
-    return Pch(
-        fd, signature, size > 0, facts["maker"], trace, Freshness(on_disk, trace.context), *macros
-    )
+    freshness = Freshness(on_disk, trace.context)
+    return Pch(fd, signature, size > 0, facts["maker"], trace, freshness, *macros)
 
 
 def _trace_if_fresh(facts: Mapping[str, Any], disk: Replay) -> Trace | None:
