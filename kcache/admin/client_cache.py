@@ -7,9 +7,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
-from kcache.admin.prune import Criteria
+from kcache.admin.prune import PruneOptions
 from kcache.model.client import OwnCache
-from kcache.settings import Settings
 from kcache.store.eviction import Pruned
 from kcache.util.errors import UsageError
 
@@ -44,33 +43,31 @@ def totals(cache: OwnCache) -> tuple[int, int]:
 
 
 def prune(
-    cache: OwnCache,
-    criteria: Criteria,
-    settings: Settings,
-    dry_run: bool,
-    report: Callable[[CachedFile], None],
+    cache: OwnCache, options: PruneOptions, max_size: int, report: Callable[[CachedFile], None]
 ) -> Pruned:
-    """Remove the files that `criteria` select, and call `report` with each of them."""
-    if criteria.stale or criteria.unpin:
+    """Remove the files that `options` select, and call `report` with each of them.
+
+    `max_size` is the configured size, which applies if `options` give no other limit.
+    """
+    if options.stale or options.unpin:
         raise UsageError("--stale and --unpin are about the store, so not for --cupy-cache")
-    found, size = files(cache), criteria.size_limit(settings.max_size)
+    found, max_age, size = files(cache), options.older_than, options.size_limit(max_size)
     result = Pruned(remaining=len(found), remaining_bytes=sum(file.size for file in found))
     for file in found:
-        is_old = (
-            criteria.older_than is not None and file.last_used < time.time() - criteria.older_than
-        )
+        is_old = max_age is not None and file.last_used < time.time() - max_age
         is_over = size is not None and result.remaining_bytes > size
-        if not (criteria.everything or is_old or is_over):
+        if not (options.everything or is_old or is_over):
             break
         try:
             with suppress(FileNotFoundError):  # another prune was quicker
-                if not dry_run:
+                if not options.dry_run:
                     os.unlink(file.path)
         except OSError as error:
             result.undeletable[file.path] = error.strerror or str(error)
             continue
         report(file)
-        result.removed, result.remaining = result.removed + 1, result.remaining - 1
+        result.removed += 1
+        result.remaining -= 1
         result.freed_bytes += file.size
         result.remaining_bytes -= file.size
     return result

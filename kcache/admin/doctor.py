@@ -22,7 +22,7 @@ from kcache.util.errors import INSTALL_HINT, InternalError, KcacheError, NoCompi
 
 OK, NOTE, FAULT = Health
 
-_ELSEWHERE = "name another folder with KCACHE_DIR"
+_MOVE_HINT = "name another folder with KCACHE_DIR"
 _ON_TRUST = "its stored entries are used on trust, if your own headers match"
 
 
@@ -45,7 +45,7 @@ def _store(store: Store, max_size: int) -> Iterator[Finding]:
     while not os.path.exists(existing):
         existing = os.path.dirname(existing)
     if not os.path.isdir(existing) or not os.access(existing, os.R_OK | os.X_OK):
-        yield Finding("store", FAULT, f"{existing} is not a readable folder", _ELSEWHERE)
+        yield Finding("store", FAULT, f"{existing} is not a readable folder", _MOVE_HINT)
         return
     with Index(store) as index:
         index.check()
@@ -66,7 +66,7 @@ def _store(store: Store, max_size: int) -> Iterator[Finding]:
         with store.lock("0" * 64, 2) as held:
             if not held:
                 detail = "none here, so processes may repeat a compile"
-                yield Finding("locks", NOTE, detail, f"mount with flock, or {_ELSEWHERE}")
+                yield Finding("locks", NOTE, detail, f"mount with flock, or {_MOVE_HINT}")
     free = shutil.disk_usage(existing).free
     disk = f"{_file_system(existing)}, {units.format_size(free)} free"
     if free < 16 << 20 and is_writable:
@@ -108,9 +108,8 @@ def _remote(settings: Settings) -> Iterator[Finding]:
             Remote(settings.remote, settings.remote_timeout).check()
             yield Finding("remote", OK, settings.remote)
         except KcacheError as error:
-            yield Finding(
-                "remote", FAULT, str(error), "check KCACHE_REMOTE and the AWS_* variables"
-            )
+            remedy = "check KCACHE_REMOTE and the AWS_* variables"
+            yield Finding("remote", FAULT, str(error), remedy)
 
 
 def _compilers(stores: Stores, service: ServiceClient, clients: Registry) -> Iterator[Finding]:
@@ -138,28 +137,30 @@ def _compiler(service: ServiceClient, compiler: Compiler, title: str) -> Iterato
 
     Only a problem with NVRTC is a fault, since a program may well not need the other tools.
     """
-    trouble = FAULT if compiler.tool == DEFAULT_TOOL else NOTE
+    severity = FAULT if compiler.tool == DEFAULT_TOOL else NOTE
     try:
         tools.named(compiler.tool).job(Call(compiler, "doctor", "", (), "sm_90", "cubin"))
         features, slots = service.prepare(compiler)
     except (NoCompilerError, UsageError) as error:
-        yield Finding(title, trouble, str(error), INSTALL_HINT if trouble is FAULT else None)
+        yield Finding(title, severity, str(error), INSTALL_HINT if severity is FAULT else None)
         return
     facts = [compiler.name]
     if numbers := features.capabilities:
         facts.append(f"sm_{numbers[0]} to sm_{numbers[-1]}")
     if compiler.tool == DEFAULT_TOOL:
-        facts += ["no " * (not features.has_pch) + "precompiled headers", f"{slots} at once"]
+        facts.append("precompiled headers" if features.has_pch else "no precompiled headers")
+        facts.append(f"{slots} at once")
     # Drop any NAME=value assignments in front of the path.
     place = re.sub(r"^([A-Z_]+=\S* |'[A-Z_]+=[^']*' )*", "", compiler.path)
     yield Finding(title, OK, f"{', '.join(facts)}: {place}")
     if not features.tracks_includes:
         detail = f"can't follow this {title}'s includes, so nothing that it compiles is stored"
-        yield Finding("includes", trouble, detail, tools.TOOLS[compiler.tool].tracing_advice)
+        yield Finding("includes", severity, detail, tools.TOOLS[compiler.tool].tracing_advice)
 
 
 def _own_cache(clients: Registry, max_size: int) -> Iterator[Finding]:
-    files, size = client_cache.totals(cache := clients[DEFAULT_CLIENT].own_cache())
+    cache = clients[DEFAULT_CLIENT].own_cache()
+    files, size = client_cache.totals(cache)
     detail = f"{cache.folder}: {units.count(files, 'file')}, {units.format_size(size)}"
     remedy = "nothing bounds it but `kcache prune --cupy-cache`" if files else None
     yield Finding("CuPy cache", NOTE if size > max_size else OK, detail, remedy)

@@ -49,7 +49,7 @@ def specs(
     for why, number in skipped.items():
         deployment.warn(f"leaving out {units.count(number, 'entry')}: {why}")
     if not found:
-        raise KcacheError("the store has no such entry to build; `kcache list` shows what there is")
+        raise KcacheError(f"the store has no such entry to build; {queries.LIST_HINT}")
     return found
 
 
@@ -62,16 +62,15 @@ def _spec(
 ) -> KernelSpec:
     if entry.tool not in tools.TOOLS:
         raise _Skipped(unknown_tool(entry))
-    request, context = (
-        entry.inputs.request,
-        find_profile(entry.tool, context.library).moved_here(context),
-    )
-    if gone := _invisible_path(entry, context):
+    request = entry.inputs.request
+    context = find_profile(entry.tool, context.library).moved_here(context)
+    if gone := _missing_folder(entry, context):
         raise _Skipped(f"{gone} can't be seen from here")
     parts = []
     for name, digest, output in entry.built.parts:
-        made = (store.read(address) for store in stores for address in store.candidates(digest))
-        if not (part := DIGEST.fullmatch(digest) and next(filter(None, made), None)):
+        stored = (store.read(address) for store in stores for address in store.candidates(digest))
+        part = next(filter(None, stored), None) if DIGEST.fullmatch(digest) else None
+        if part is None:
             raise _Skipped("a part of a link is gone")
         parts.append((name, _spec(part, part.built.context, stores, find_profile), output))
     return KernelSpec(
@@ -93,12 +92,12 @@ def _spec(
     )
 
 
-def _invisible_path(entry: Entry, context: IncludeContext) -> str:
+def _missing_folder(entry: Entry, context: IncludeContext) -> str:
     """Return a source or include folder of the user's that does not exist here, or "".
 
     A missing folder counts only if a header that the entry read is missing too.
     """
-    folders = [*context.own_folders, *[os.path.dirname(context.file)] * bool(context.file)]
-    gone = [folder for folder in folders if not os.path.isdir(folder)]
+    source_folder = [os.path.dirname(context.file)] if context.file else []
+    gone = [path for path in (*context.own_folders, *source_folder) if not os.path.isdir(path)]
     were_read = [copy.path for copy in entry.inputs.copies.values()]
     return gone[0] if gone and not all(map(os.path.exists, were_read)) else ""

@@ -60,18 +60,16 @@ class Inspector:
         source = None
         with suppress(UsageError):  # not a source file, so perhaps a name or a key
             source = _source_in(file)
-        naming = self._rows_that_name(file) if source is not None else []
-        if rows := [
-            row for row in self._rows_of_file(file, source, not naming) if row not in naming
-        ]:
-            found = self._nearest_builds(rows, file, source)
-        elif naming or (naming := self._rows_that_include(file) if source is not None else []):
-            found = []
-        else:
-            rows = self._rows(named(subject)) or self._rows_of_key(subject.lower())
-            rows = rows or (self._rows(matching(subject)) if subject and source is None else [])
-            found = [self.judge(row, diffs=True) for row in rows]
-        found += [self.judge(row, diffs=True) for row in naming]
+        # `builds` are compared with this file, and `others` with their own sources.
+        others = self._rows_that_name(file) if source is not None else []
+        builds = [row for row in self._rows_of_file(file, source, not others) if row not in others]
+        if not builds and not others:
+            others = self._rows_that_include(file) if source is not None else []
+            others = others or self._rows(named(subject)) or self._rows_of_key(subject.lower())
+            if not others and subject and source is None:
+                others = self._rows(matching(subject))
+        found = self._nearest_builds(builds, file, source)
+        found += [self.judge(row, diffs=True) for row in others]
         found = [i for i in found if i.row.arch in targets] or found
         return sorted(found, key=lambda inspection: inspection.state is not State.FRESH)
 
@@ -96,17 +94,17 @@ class Inspector:
         if source is not None:
             filters.append(equal("source", _digest(source)))
         rows = {(row.store, row.key): row for where in filters for row in self._rows(where)}
-        stem = os.path.splitext(os.path.basename(file))[0]
-        if (
-            not rows and source is not None and may_match_by_name
-        ):  # moved and edited, or given as a string
-            return [row for row in self._rows(named(stem)) if not self._includes(row, file)]
+        if not rows and source is not None and may_match_by_name:
+            # The file may have been moved and edited, or compiled as a string.
+            return [row for row in self._rows_named_after(file) if not self._includes(row, file)]
         return sorted(rows.values(), key=lambda row: -row.last_used)
 
     def _rows_that_include(self, file: str) -> list[Row]:
         """Return the rows of the kernels that are named after this header and include it."""
-        stem = os.path.splitext(os.path.basename(file))[0]
-        return [row for row in self._rows(named(stem)) if self._includes(row, file)]
+        return [row for row in self._rows_named_after(file) if self._includes(row, file)]
+
+    def _rows_named_after(self, file: str) -> list[Row]:
+        return self._rows(named(os.path.splitext(os.path.basename(file))[0]))
 
     def _includes(self, row: Row, file: str) -> bool:
         """Return whether the entry read one of the user's headers with this file's base name."""
@@ -120,17 +118,15 @@ class Inspector:
         """Return the rows of the source strings whose leading `#line` names this file."""
         real = os.path.realpath(file)
 
-        def names_it(line: str) -> bool:
-            if line.startswith("/"):
-                return os.path.realpath(line) == real
-            return bool(line) and os.path.normpath(file).endswith(f"/{os.path.normpath(line)}")
+        def names_file(context: IncludeContext) -> bool:
+            if context.file or not context.line:
+                return False
+            if context.line.startswith("/"):
+                return os.path.realpath(context.line) == real
+            return os.path.normpath(file).endswith(f"/{os.path.normpath(context.line)}")
 
         rows = self._rows(context_with_name(os.path.basename(file)))
-        return [
-            row
-            for row in rows
-            if row.context and not row.context.file and names_it(row.context.line)
-        ]
+        return [row for row in rows if row.context and names_file(row.context)]
 
     def _rows_of_key(self, prefix: str) -> list[Row]:
         rows = self._rows(starting("key", prefix)) if prefix else []
@@ -158,41 +154,33 @@ class Inspector:
             context = row.context or entry.built.context
             return self._compare(row, entry, context._replace(file=file or context.file), diffs)
         except (DamagedError, OSError) as error:
-            return Inspection(
-                row, None, State.UNKNOWN, [], f"damaged ({error}); run `kcache verify --repair`"
-            )
+            note = f"damaged ({error}); run `kcache verify --repair`"
+            return Inspection(row, None, State.UNKNOWN, [], note)
 
     def _compare(self, row: Row, entry: Entry, context: IncludeContext, diffs: bool) -> Inspection:
         if context.file and not os.access(folder_of(context.file) or "/", os.X_OK):
-            return Inspection(
-                row, entry, State.UNKNOWN, [], f"can't see {folder_of(context.file)} from here"
-            )
+            note = f"can't see {folder_of(context.file)} from here"
+            return Inspection(row, entry, State.UNKNOWN, [], note)
         request, changes = entry.inputs.request, []
         try:
             request = replace(request, source=_source_in(context.file)) if context.file else request
         except UsageError as error:
             if os.path.isfile(context.file) and not os.access(context.file, os.R_OK):
                 return Inspection(row, entry, State.UNKNOWN, [], str(error))
-            changes.append(
-                Change(Reason.SOURCE, comparison.shown(context.file), "is gone, or is not text")
-            )
+            name = comparison.shown(context.file)
+            changes.append(Change(Reason.SOURCE, name, "is gone, or is not text"))
         here, stores = self._compiler(entry.tool, context.library), self._stores
         job = Job(request, context, entry.name, here)
         if request != entry.inputs.request or not stores.match(entry, job):
             changes += comparison.changes(entry, job, stores.checker, diffs)
         if here.missing:
-            return _on_trust(
-                row,
-                entry,
-                changes,
-                bool(self._clients[DEFAULT_CLIENT].version) and not context.is_native,
-            )
+            can_be_used = bool(self._clients[DEFAULT_CLIENT].version) and not context.is_native
+            return _on_trust(row, entry, changes, can_be_used)
         if here.identity != entry.compiler:
             note = f"the compiler here is not {entry.compiler}"
             return Inspection(row, entry, State.UNKNOWN, changes, note)
-        if any(change.kind is Reason.HEADER for change in changes) and (
-            hidden := _invisible_path(entry, context)
-        ):
+        header_changed = any(change.kind is Reason.HEADER for change in changes)
+        if header_changed and (hidden := _invisible_path(entry, context)):
             return Inspection(row, entry, State.UNKNOWN, [], f"can't see {hidden} from here")
         outdated = list(_outdated(entry, context, diffs))
         state = State.STALE if changes or outdated else State.FRESH
@@ -201,6 +189,11 @@ class Inspector:
 
 def unknown_tool(entry: Entry) -> str:
     return f"built by {entry.tool}, a tool that this release of kcache does not know"
+
+
+def compiler_name(entry: Entry) -> str:
+    """Return what a message calls the entry's compiler: its library's file name, or its title."""
+    return os.path.basename(entry.built.context.library) or entry.compiler.split()[0]
 
 
 def _compiler(clients: Registry, tool: str, library: str) -> Compiler:
@@ -215,7 +208,7 @@ def _on_trust(row: Row, entry: Entry, changes: list[Change], can_be_used: bool) 
 
     It is never called stale, since this machine may only maintain the store for others.
     """
-    note = f"no {os.path.basename(entry.built.context.library) or entry.compiler.split()[0]} here"
+    note = f"no {compiler_name(entry)} here"
     if changes or not can_be_used:
         return Inspection(row, entry, State.UNKNOWN, changes, note)
     note += ", so it is used on trust: your headers match, and the compiler's are not checked"
@@ -229,11 +222,8 @@ def _outdated(entry: Entry, context: IncludeContext, diffs: bool) -> Iterator[Ch
     """
     yield from source_versions.upgrades(context.versions)
     # A hit reads no source file, so the file's version may be known only from the build.
-    known = [
-        dependency
-        for dependency in (*context.versions, *entry.built.context.versions)
-        if dependency.kind == "file"
-    ]
+    versions = (*context.versions, *entry.built.context.versions)
+    known = [version for version in versions if version.kind == "file"]
     if context.file or not (context.line and known):
         return
     path = context.line if context.line.startswith("/") else known[0].path
@@ -252,9 +242,8 @@ def only_entry(found: list[Inspection], subject: str) -> Entry:
     """
     best = [i for i in found if i.state is State.FRESH] or found
     if len({i.row.key for i in best}) > 1:
-        listed = "".join(
-            f"\n  {i.row.key[:12]}  {i.row.arch}  {i.row.emit}  {i.row.defines}" for i in best[:20]
-        )
+        rows = [inspection.row for inspection in best[:20]]
+        listed = "".join(f"\n  {r.key[:12]}  {r.arch}  {r.emit}  {r.defines}" for r in rows)
         raise UsageError(f"-o takes one entry, and {subject} has several; give a key:{listed}")
     if best[0].entry is None:
         raise KcacheError(f"{subject} is {best[0].note}")
@@ -273,10 +262,9 @@ def _invisible_path(entry: Entry, context: IncludeContext) -> str:
         if os.path.exists(path) and not os.access(path, os.R_OK):
             return path
     for folder in context.search:
-        unused = folder in entry.built.context.own_folders and not any(
-            p.startswith(folder) for p in paths
-        )
-        if not unused and not os.access(folder, os.X_OK):
+        is_own = folder in entry.built.context.own_folders
+        was_read = any(path.startswith(folder) for path in paths)
+        if (was_read or not is_own) and not os.access(folder, os.X_OK):
             return folder
     return ""
 
@@ -304,13 +292,10 @@ def header_tree(entry: Entry) -> Iterator[tuple[int, str]]:
         origin = includes.headers[number].same_folder if number != SOURCE else SOURCE
         for spelling in _INCLUDE.findall(source):
             asked = [x for x in includes.lookups if x.spelling == spelling and x.found != number]
-            nearest = min(
-                asked,
-                key=lambda x: (x.kind != "beside" or x.origin != origin, x.kind == "beside"),
-                default=None,
-            )
-            if nearest and nearest.found in left:
-                yield from visit(nearest.found, depth)
+            # Prefer a quoted lookup from this file's folder, then any kind but a quoted one.
+            asked.sort(key=lambda x: (x.kind != "beside" or x.origin != origin, x.kind == "beside"))
+            if asked and asked[0].found in left:
+                yield from visit(asked[0].found, depth)
 
     def visit(number: int, depth: int) -> Iterator[tuple[int, str]]:
         left.discard(number)

@@ -31,7 +31,7 @@ class Missed(NamedTuple):
     defines: tuple[str, ...] = ()
 
 
-def as_kept(records: Iterable[Record]) -> list[Missed]:
+def as_recorded(records: Iterable[Record]) -> list[Missed]:
     """Return the misses as the records have them, without checking for later builds."""
     return [_missed(record) for record in records]
 
@@ -44,14 +44,15 @@ def find(
     `subject` is a name pattern or a source file to filter by, a copy of a journal to read in place
     of the store's own, or None for all misses.
     """
-    if subject and _is_a_copy(subject):
+    if subject and _is_journal(subject):
         path = os.path.abspath(subject)
         records = journal.merged(jsonl.read(path))
     else:
-        path, records = (own := Journal(stores.own)).path, own.records()
+        own = Journal(stores.own)
+        path, records = own.path, own.records()
         if subject is not None:
-            is_file = os.path.isfile(subject)
-            records = [*filter(_from_file(subject, path) if is_file else _named(subject), records)]
+            matches = _from_file(subject, path) if os.path.isfile(subject) else _named(subject)
+            records = list(filter(matches, records))
     wanted = [target for word in arch for target in resolved(word)]
     records = [record for record in records if not wanted or record.get("target") in wanted]
     return _judged(records, path, stores, clients) if records else []
@@ -59,10 +60,10 @@ def find(
 
 def journals(stores: Stores, subject: str | None) -> list[str]:
     """Return the paths of the journal files that `find` reads."""
-    return [subject] if subject and _is_a_copy(subject) else Journal(stores.own).paths()
+    return [subject] if subject and _is_journal(subject) else Journal(stores.own).paths()
 
 
-def _is_a_copy(subject: str) -> bool:
+def _is_journal(subject: str) -> bool:
     """Return whether `subject` names a journal file.
 
     Any .jsonl name counts, even a missing one: a mistyped path must be an error, not "No misses".
@@ -70,9 +71,7 @@ def _is_a_copy(subject: str) -> bool:
     return subject.endswith(".jsonl") or jsonl.is_recording(subject)
 
 
-def _judged(
-    records: Iterable[Record], path: str, stores: Stores, clients: Registry
-) -> list[Missed]:
+def _judged(records: list[Record], path: str, stores: Stores, clients: Registry) -> list[Missed]:
     """Look up each record in the stores, and return its miss with the resulting state."""
     reader, find_profile = RecordReader(path), cache(clients.profile)
 
@@ -89,11 +88,8 @@ def _judged(
 
 
 def _missed(record: Record) -> Missed:
-    name, arch, count = (
-        record.get("name", "kernel"),
-        record.get("target", ""),
-        record.get("count", 1),
-    )
+    name, arch = record.get("name", "kernel"), record.get("target", "")
+    count = record.get("count", 1)
     defines = tuple(option[2:] for option in record.get("options", ()) if option.startswith("-D"))
     return Missed(name, arch, journal.why(record), count, record["time"], defines=defines)
 
@@ -114,9 +110,8 @@ def _named(pattern: str) -> Callable[[Record], bool]:
 
 def _from_file(file: str, journal_path: str) -> Callable[[Record], bool]:
     reader = RecordReader(journal_path)
-    return lambda record: (
-        os.path.realpath(file) in (os.path.realpath(p) for p, _ in reader.files(record))
-    )
+    real = os.path.realpath(file)
+    return lambda record: any(os.path.realpath(path) == real for path, _ in reader.files(record))
 
 
 def by_cause(misses: Iterable[Missed]) -> dict[str, list[Missed]]:
@@ -126,8 +121,6 @@ def by_cause(misses: Iterable[Missed]) -> dict[str, list[Missed]]:
     """
     groups: dict[str, list[Missed]] = {}
     for missed in sorted(misses, key=lambda missed: (missed.state is Status.BUILT, missed.name)):
-        cause = missed.miss.cause or (
-            "a change from a stored kernel" if missed.miss.nearest else ""
-        )
-        groups.setdefault(cause, []).append(missed)
+        fallback = "a change from a stored kernel" if missed.miss.nearest else ""
+        groups.setdefault(missed.miss.cause or fallback, []).append(missed)
     return dict(sorted(groups.items(), key=lambda group: (not group[0], -len(group[1]))))

@@ -39,11 +39,8 @@ class MissingBuilds:
             if changes.options or changes.include:
                 raise UsageError("-D, -I and --option describe a build of a file; name one")
             return []
-        if (
-            latest
-            and latest.tool in BACKENDS
-            and (changes.arch or changes.options or changes.include)
-        ):
+        has_changes = changes.arch or changes.options or changes.include
+        if has_changes and latest and latest.tool in BACKENDS:
             kernel = self._changed(latest, changes)
             return list(self._misses(self._jobs(kernel, kernel.arch), ignored=()))
         with suppress(KcacheError):  # a missing or broken manifest must not fail `inspect`
@@ -53,17 +50,13 @@ class MissingBuilds:
         return []
 
     def _jobs(self, source: Kernel | str, arch: str | Sequence[str] = ()) -> list[Job]:
-        return [
-            job for job, _ in sources.items(self._settings, self._clients.profile, [source], arch)
-        ]
+        items = sources.items(self._settings, self._clients.profile, [source], arch)
+        return [item.job for item in items]
 
     def _changed(self, entry: Entry, changes: Kernel) -> Kernel:
         """Return the kernel that `entry` was built from, with `changes` applied."""
-        request, context, profile = (
-            entry.inputs.request,
-            entry.built.context,
-            self._clients.profile(entry.tool),
-        )
+        request, context = entry.inputs.request, entry.built.context
+        profile = self._clients.profile(entry.tool)
         kept = list(request.options)
         if has_defaults := set(profile.added_to(request.options)) <= set(kept):
             for default in profile.options:

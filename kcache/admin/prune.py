@@ -16,14 +16,15 @@ from kcache.store.index import Filter, Index, Row
 from kcache.tools.pch_folder import PchFolder
 
 
-class Criteria(NamedTuple):
-    """What to remove. An entry is removed if any one criterion selects it."""
+class PruneOptions(NamedTuple):
+    """The options of `prune`. An entry is removed if any one criterion selects it."""
 
     max_size: int | None = None
     older_than: float | None = None
     stale: bool = False
     everything: bool = False
     unpin: Iterable[str] = ()
+    dry_run: bool = False
 
     def size_limit(self, configured: int) -> int | None:
         """Return the size to prune down to, or None for no limit.
@@ -37,16 +38,15 @@ class Criteria(NamedTuple):
 def prune(
     store: Store,
     inspector: Inspector,
-    criteria: Criteria,
+    options: PruneOptions,
     settings: Settings,
-    dry_run: bool,
     report: Callable[[Row], None],
 ) -> Pruned:
     """Prune the entries, the journal and the PCH folder. Call `report` for each removed entry."""
-    _, age, stale, everything, unpin = criteria
-    size = criteria.size_limit(settings.max_size)
+    max_size, age, stale, everything, unpin, dry_run = options
+    size = options.size_limit(settings.max_size)
 
-    def is_of_no_use(row: Row) -> bool:
+    def cannot_hit(row: Row) -> bool:
         """Return whether an entry is stale and can no longer hit.
 
         An entry that is stale only because its package was upgraded still hits, and the new
@@ -65,13 +65,11 @@ def prune(
         if age is not None:
             pruner.remove(where=Filter("last_used < ?", (time.time() - age,)))
         if stale:
-            pruner.remove(test=is_of_no_use)
+            pruner.remove(test=cannot_hit)
         if size is not None:  # last, since the other criteria may have freed enough
             pruner.remove(down_to=size)
         pruned = pruner.finish()
-    limits = [settings.header_cache_size, 0 if everything else criteria.max_size]
-    pch_folder = PchFolder.of_user(settings)._replace(
-        limit=min(limit for limit in limits if limit is not None)
-    )
-    headers, size = pch_folder.trim(age, dry_run)
-    return replace(pruned, misses=old_misses, headers=headers, header_bytes=size)
+    limits = [settings.header_cache_size, 0 if everything else max_size]
+    pch_limit = min(limit for limit in limits if limit is not None)
+    headers, header_bytes = PchFolder.of_user(settings)._replace(limit=pch_limit).trim(age, dry_run)
+    return replace(pruned, misses=old_misses, headers=headers, header_bytes=header_bytes)

@@ -15,6 +15,8 @@ from kcache.store.index import ORDERS, Filter, Index, Row, matching
 from kcache.util import text, units
 from kcache.util.errors import DamagedError, KcacheError
 
+LIST_HINT = "`kcache list` shows what there is"
+
 
 def rows(
     stores: Stores, pattern: str | None, arch: Sequence[str], order: str, limit: int | None = None
@@ -113,9 +115,7 @@ def rows_to_export(
     matches = rows(stores, pattern, arch, "name")
     chosen = {row.key: row for row in matches if pinned is None or row.key in pinned}
     if not chosen:
-        raise KcacheError(
-            "no entry matches, so no bundle was written; `kcache list` shows what there is"
-        )
+        raise KcacheError(f"no entry matches, so no bundle was written; {LIST_HINT}")
     if pinned and not pattern and not arch and (lost := len(pinned - chosen.keys())):
         raise KcacheError(f"the store lacks {units.count(lost, 'entry')} of the pin; warm it again")
     return [chosen[key] for key in sorted(chosen)]

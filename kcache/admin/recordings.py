@@ -46,6 +46,7 @@ def kernels(
         numbers = {targets.number(target) for target in queries.targets_in(stores)} - {0}
         settings = settings._replace(arch=tuple(f"sm_{number}" for number in sorted(numbers)))
     items = sources.items(settings, clients.profile, [path], arch, deployment=deployment)
-    (batch := Batch(stores, resolver, service, items, deployment, None)).check()
+    batch = Batch(stores, resolver, service, items, deployment, None)
+    batch.check()
     found = (Recorded(items[n].spec.package, o) for n, o in sorted(batch.outcomes.items()))
     return sorted(found, key=lambda kernel: kernel.package)

@@ -10,7 +10,7 @@ from functools import cache
 
 from kcache import tools
 from kcache.admin import queries
-from kcache.admin.inspection import unknown_tool
+from kcache.admin.inspection import compiler_name, unknown_tool
 from kcache.cache.lookup import Stores
 from kcache.ipc.client import ServiceClient
 from kcache.ipc.connection import Cancel
@@ -22,16 +22,9 @@ from kcache.store.files import Address
 from kcache.store.index import Index
 from kcache.store.integrity import Fault, Problem
 from kcache.tools import binaries
-from kcache.util import text
-from kcache.util.errors import (
-    CannotCheck,
-    CompileError,
-    KernelNotFoundError,
-    LoadError,
-    Uncacheable,
-)
+from kcache.util import errors, text
 
-_REBUILDS_WAITING = 256  # each pending rebuild holds two entries in memory
+_MAX_PENDING_REBUILDS = 256  # each pending rebuild holds two entries in memory
 
 
 @dataclass
@@ -77,17 +70,15 @@ class Verifier:
                 result.unchecked[f"not rebuilt: {unknown_tool(entry)}"] += 1
             elif rebuild and (profile := self._profile(entry.tool, entry.built.context.library)):
                 self._rebuilds.append((entry, threads.submit(self._rebuild, entry, profile)))
-                self._collect(leave=_REBUILDS_WAITING)
+                self._collect(leave=_MAX_PENDING_REBUILDS)
             elif rebuild:
-                compiler = (
-                    os.path.basename(entry.built.context.library) or entry.compiler.split()[0]
-                )
-                result.unchecked[f"not rebuilt: there is no {compiler} here"] += 1
+                result.unchecked[f"not rebuilt: there is no {compiler_name(entry)} here"] += 1
 
         try:
             with Index(self._stores.own) as index:
                 for problem in integrity.check(index, self._repair, visit):
-                    result.checked += problem.fault in (Fault.DAMAGED_ENTRY, Fault.UNREADABLE_ENTRY)
+                    if problem.fault in (Fault.DAMAGED_ENTRY, Fault.UNREADABLE_ENTRY):
+                        result.checked += 1  # `visit` is not called for such an entry
                     result.problems.append(problem)
             self._collect(leave=0)
         finally:
@@ -95,9 +86,8 @@ class Verifier:
             threads.shutdown(cancel_futures=True)
         if pinned := pins.read_all(self._stores.own):
             stored = {row.key for row in queries.rows(self._stores, None, (), "name")}
-            result.short_pins = {
-                n: len(p.keys - stored) for n, p in pinned.items() if p.keys - stored
-            }
+            lacking = {name: len(pin.keys - stored) for name, pin in pinned.items()}
+            result.short_pins = {name: count for name, count in lacking.items() if count}
         return result
 
     def _rebuild(self, entry: Entry, profile: Profile) -> Entry:
@@ -107,11 +97,11 @@ class Verifier:
         compared with the entry.
         """
         if entry.compiler != profile.compiler.identity:
-            raise CannotCheck(f"built by {short_name(entry.compiler)}, another compiler")
+            raise errors.CannotCheck(f"built by {short_name(entry.compiler)}, another compiler")
         request, includes, copies = entry.inputs
         job = Job(request, profile.moved_here(entry.built.context), entry.name, profile.compiler)
         if tools.of(job).legacy_fault(entry, job):
-            raise CannotCheck("an earlier kcache may have got it wrong, so it is never used")
+            raise errors.CannotCheck("an earlier kcache may have got it wrong, so it is never used")
         if entry.is_legacy and entry.tool == "nvrtc":
             job = job._replace(context=_as_0_2_0_compiled_it(job.context))
         with tempfile.TemporaryDirectory(prefix="kcache-verify-") as folder:
@@ -122,19 +112,16 @@ class Verifier:
                     file.write(text.encode(copy.text))
                 # gcc treats files with the same content and mtime as one file, so vary the mtime.
                 os.utime(substitutes[copy.path], (0, includes.headers[number].same_file))
-            if any(
-                self._stores.checker.replay(job.compiler, job.context, substitutes).mismatches(
-                    includes
-                )
-            ):
-                raise CannotCheck("the toolkit's headers here differ")
+            replay = self._stores.checker.replay(job.compiler, job.context, substitutes)
+            if any(replay.mismatches(includes)):
+                raise errors.CannotCheck("the toolkit's headers here differ")
             again = self._service.compile_only(job, substitutes, self._cancel)
         if again.failed == entry.failed and not binaries.same_code(again.binary, entry.binary):
             if entry.emit == "ltoir":
-                raise CannotCheck("LTO IR differs from one compile to the next")
+                raise errors.CannotCheck("LTO IR differs from one compile to the next")
             moved = set(entry.built.context.toolkit) - set(job.context.toolkit)
             if any(binaries.holds_text(entry.binary, folder) for folder in moved):
-                raise CannotCheck("it holds paths of the toolkit, which is elsewhere here")
+                raise errors.CannotCheck("it holds paths of the toolkit, which is elsewhere here")
         return again
 
     def _collect(self, leave: int) -> None:
@@ -143,33 +130,33 @@ class Verifier:
             entry, future = self._rebuilds.pop(0)
             try:
                 again = future.result()
-            except (CannotCheck, Uncacheable) as reason:
+            except (errors.CannotCheck, errors.Uncacheable) as reason:
                 self._result.unchecked[f"not rebuilt: {reason}"] += 1
-            except CompileError as error:
-                self._found(entry, f"does not compile again: {error}", repaired=False)
+            except errors.CompileError as error:
+                self._add_problem(entry, f"does not compile again: {error}")
             else:
                 self._result.rebuilt += 1
                 if again.failed and not entry.failed:
-                    self._found(entry, f"does not compile again:\n{again.log}", repaired=False)
+                    self._add_problem(entry, f"does not compile again:\n{again.log}")
                 elif not binaries.same_code(again.binary, entry.binary):
                     repaired = self._repair and self._replace(entry, again)
-                    self._found(entry, "compiling it again gives other code", repaired)
+                    self._add_problem(entry, "compiling it again gives other code", repaired)
 
     def _try_load(self, entry: Entry, load: Callable[[Entry], None]) -> None:
         try:
             load(entry)
             self._result.loaded += 1
-        except CannotCheck as reason:
+        except errors.CannotCheck as reason:
             self._result.unchecked[f"not loaded: {reason}"] += 1
-        except (LoadError, KernelNotFoundError) as error:
+        except (errors.LoadError, errors.KernelNotFoundError) as error:
             # A repair keeps the entry, since this machine's driver may be at fault instead.
-            self._found(entry, str(error), repaired=False)
+            self._add_problem(entry, str(error))
 
     def _replace(self, entry: Entry, again: Entry) -> bool:
         """Replace a wrong entry with its rebuild, and return whether that succeeded."""
         return self._stores.own.remove(Address.of(entry)) and not self._stores.publish(again)
 
-    def _found(self, entry: Entry, problem: str, repaired: bool) -> None:
+    def _add_problem(self, entry: Entry, problem: str, repaired: bool = False) -> None:
         found = Problem(Fault.WRONG_ENTRY, entry.key, entry.name, problem, repaired)
         self._result.problems.append(found)
 

@@ -51,13 +51,10 @@ def _app(names: tuple[str, ...]) -> typer.Typer:
         context_settings={"help_option_names": ["-h", "--help"]},
     )
     for name in names:
-        module = import_module(
-            f"kcache.cli.{name}_" if name in ("list", "import") else f"kcache.cli.{name}"
-        )
+        module = f"{name}_" if name in ("list", "import") else name
         # The options of `run` end where its program starts.
-        app.command(name, context_settings={"allow_interspersed_args": name != "run"})(
-            module.command
-        )
+        register = app.command(name, context_settings={"allow_interspersed_args": name != "run"})
+        register(import_module(f"kcache.cli.{module}").command)
     return app
 
 

@@ -6,7 +6,7 @@ from typer import Argument, Option
 from kcache.api import Cache
 from kcache.cache.batch import Outcome, Progress
 from kcache.cli import shared
-from kcache.cli.outcomes import exit_status, shown
+from kcache.cli.outcomes import exit_status, run_and_show
 from kcache.cli.output import Output
 from kcache.inputs.kernel import Kernel, define_option
 from kcache.model import targets
@@ -86,4 +86,4 @@ def command(
                 output.save(destination, outcomes[0].binary)
             return outcomes
 
-        return exit_status(shown(output, work, cache.directory, lists_hits=True))
+        return exit_status(run_and_show(output, work, cache.directory, lists_hits=True))

@@ -34,11 +34,8 @@ def _resources(entry: Entry) -> list[binaries.Resources]:
     spelled = {lowered: name for name, lowered in entry.lowered_names.items()}
     # Leave out the dozens of kernels that a link brings in from libcudadevrt.a.
     own = [name for name in binaries.kernels(entry.binary) if "_cuda_device_runtime_" not in name]
-    kernels = own or list(spelled)
-    return [
-        binaries.resources(k, entry.report, entry.binary)._replace(name=spelled.get(k, k))
-        for k in kernels
-    ]
+    found = (binaries.resources(name, entry.report, entry.binary) for name in own or spelled)
+    return [kernel._replace(name=spelled.get(kernel.name, kernel.name)) for kernel in found]
 
 
 def _toolkit_headers(entry: Entry) -> int:
@@ -83,9 +80,8 @@ def print_one(output: Output, inspection: Inspection) -> None:
         return
     built, request = entry.built, entry.inputs.request
     output.field("  from", comparison.shown(built.context.file or built.context.line) or "a string")
-    output.field(
-        "  built", f"{_when(built.time)} on {built.host}, in {units.format_duration(built.seconds)}"
-    )
+    took = units.format_duration(built.seconds)
+    output.field("  built", f"{_when(built.time)} on {built.host}, in {took}")
     output.field("  used", f"{units.count(row.hits, 'hit')}, last {_when(row.last_used)}")
     stored = "a compile error" if entry.failed else entry.emit
     output.field("  stored", f"{stored}, {units.format_size(row.size)}, in {row.store}")
@@ -106,12 +102,8 @@ def _print_kernels(output: Output, kernels: list[binaries.Resources]) -> None:
     name_width = min(max([6, *(len(kernel.name) for kernel in kernels)]), width() - 45)
     rows = [("kernel", "registers", "shared", "stack", "spills")] if kernels else []
     for name, *numbers in kernels:
-        registers, shared_bytes, stack, stores, loads = (
-            "-" if n is None else str(n) for n in numbers
-        )
-        rows.append(
-            (one_line(name, name_width), registers, shared_bytes, stack, f"{stores}/{loads}")
-        )
+        registers, shared, stack, stores, loads = ("-" if n is None else str(n) for n in numbers)
+        rows.append((one_line(name, name_width), registers, shared, stack, f"{stores}/{loads}"))
     for name, *cells in rows:
         output.line(f"  {name:<{name_width}}" + "".join(f"{cell:>10}" for cell in cells))
 

@@ -1,5 +1,6 @@
 import os
 from collections import Counter
+from collections.abc import Sequence
 from itertools import groupby
 from pathlib import Path
 from typing import Annotated
@@ -9,6 +10,7 @@ from typer import Argument, Option
 from kcache.admin import misses as missed
 from kcache.admin.inspection import Inspector, only_entry
 from kcache.admin.missing_builds import MissingBuilds
+from kcache.admin.queries import LIST_HINT
 from kcache.cli import entries, shared
 from kcache.cli import misses as shown_misses
 from kcache.cli.build import define_options
@@ -70,12 +72,12 @@ def command(
     options = [*(option or ()), *define_options(define)]
     changes = Kernel(Path(subject), arch=chosen_targets, include=include or (), options=options)
     found = Inspector(components.stores, components.clients).inspect(subject, chosen_targets)
-    kept = missed.find(components.stores, components.clients, subject, chosen_targets)
+    recorded = missed.find(components.stores, components.clients, subject, chosen_targets)
     # Drop the misses that have no cause and are built by now: they add nothing to their entries.
-    kept = [each for each in kept if each.miss.cause or each.state is not Status.BUILT]
-    if not found and (needs_entry or not kept):
+    recorded = [each for each in recorded if each.miss.cause or each.state is not Status.BUILT]
+    if not found and (needs_entry or not recorded):
         what = "was built from" if os.path.isfile(subject) else "has the key, name or file"
-        raise KcacheError(f"no entry {what} {subject}; `kcache list` shows what there is")
+        raise KcacheError(f"no entry {what} {subject}; {LIST_HINT}")
     builds = MissingBuilds(components.settings, components.stores, components.clients)
     lacking = builds.find(changes, found[0].entry if found else None)
     if destination:
@@ -83,7 +85,7 @@ def command(
     if as_json:
         output.result(
             entries=[entries.fields(each, source, log) for each in found],
-            misses=[shown_misses.fields(each) for each in (*lacking, *kept)],
+            misses=[shown_misses.fields(each) for each in (*lacking, *recorded)],
         )
     elif source or log:
         entries.print_texts(output, found, source, log)
@@ -94,12 +96,12 @@ def command(
         for name, target, miss, *_ in lacking:
             output.field("missing", f"{name} for {target}: {miss.explanation}", status="missing")
             output.line()
-        shown_misses.print_by_cause(output, kept)
+        shown_misses.print_by_cause(output, recorded)
     return None
 
 
 def _show_misses(
-    output: Output, components: Components, subject: str | None, arch: tuple[str, ...]
+    output: Output, components: Components, subject: str | None, arch: Sequence[str]
 ) -> None:
     found = missed.find(components.stores, components.clients, subject, arch)
     journals = missed.journals(components.stores, subject)
@@ -113,9 +115,7 @@ def _show_misses(
         output.line("`kcache warm --misses` builds them, and so does `kcache warm JOURNAL`")
 
 
-def _show_recording(
-    output: Output, components: Components, path: str, arch: tuple[str, ...]
-) -> None:
+def _show_recording(output: Output, components: Components, path: str, arch: Sequence[str]) -> None:
     from kcache.admin import recordings
 
     deployment = DeploymentWarnings()
@@ -132,10 +132,9 @@ def _show_recording(
             outcome = kernel.outcome
             why = f": {outcome.cause or outcome.reason}" if outcome.reason else ""
             why += " (cached compile error)" if outcome.refused else ""
-            line = f"  {kernel.state:<7} {outcome.key or '':<12.12} {outcome.arch:<6}"
-            output.line(
-                f"{line} {one_line(outcome.name)}{tool_tag(outcome.tool)}{why}", kernel.state
-            )
+            label = one_line(outcome.name) + tool_tag(outcome.tool)
+            cells = f"{kernel.state:<7} {outcome.key or '':<12.12} {outcome.arch:<6}"
+            output.line(f"  {cells} {label}{why}", kernel.state)
     fields = ("name", "key", "arch", "reason", "cause", "refused", "tool")
     output.result(
         kernels=[

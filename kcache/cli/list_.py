@@ -83,7 +83,7 @@ def _print_table(
 ) -> None:
     labels = {root: f"L{number}" if number else "own" for number, root in enumerate(stores)}
     has_layers = len(stores) > 1
-    name_width = min(width(), 120) - 49 - 4 * has_layers
+    name_width = min(width(), 120) - (53 if has_layers else 49)
 
     def line(key: str, name: str, arch: str, size: str, hits: str, used: str, store: str) -> None:
         cells = f"{key:<12.12} {name:<{name_width}} {arch:<11} {size:>9} {hits:>5} {used:>7}"
@@ -97,10 +97,9 @@ def _print_table(
         shown, shown_size = shown + 1, shown_size + row.size
         hits = str(row.hits) if row.hits < 100_000 else f"{min(row.hits // 1000, 9999)}k"
         used = units.format_duration(max(0, round(now - row.last_used)))
-        marks = tool_tag((row.context or IncludeContext()).tool) + (
-            " [error]" if queries.is_compile_error(row) else ""
-        )
-        name = one_line(row.label, name_width - len(marks)) + marks
+        tags = tool_tag((row.context or IncludeContext()).tool)
+        tags += " [error]" if queries.is_compile_error(row) else ""
+        name = one_line(row.label, name_width - len(tags)) + tags
         line(row.key, name, row.arch, units.format_size(row.size), hits, used, labels[row.store])
     total = f"{units.count(entries, 'entry')}, {units.format_size(size)}"
     part = f"{shown:,} shown, {units.format_size(shown_size)}; in all " if shown != entries else ""

@@ -11,12 +11,10 @@ from kcache.model.reasons import Origin, Reason, Status
 from kcache.tools import binaries
 from kcache.util import units
 
-_JSON_FIELDS = [
-    field.name for field in fields(Outcome) if field.name not in ("binary", "generated")
-]
+_JSON_FIELDS = [f.name for f in fields(Outcome) if f.name not in ("binary", "generated")]
 
 
-def shown(
+def run_and_show(
     output: Output, work: Callable[[Progress], list[Outcome]], store: str, lists_hits: bool
 ) -> list[Outcome]:
     """Run `work`, print each outcome as it arrives and then a summary, and return the outcomes."""
@@ -47,11 +45,11 @@ def shown(
 
         outcomes = work(show)
 
-    if folded := sum(
-        o.generated and o.status is Status.BUILT and bool(o.log.strip()) for o in outcomes
-    ):
+    # The logs of kernels that a client generated were not printed above, so count them.
+    logs = [o.log for o in outcomes if o.generated and o.status is Status.BUILT and o.log.strip()]
+    if logs:
         output.note(
-            f"kcache: the compiler had remarks on {units.count(folded, 'kernel')} of CuPy's or"
+            f"kcache: the compiler had remarks on {units.count(len(logs), 'kernel')} of CuPy's or"
             " another client's; `kcache inspect NAME --log` shows them"
         )
     counts = Counter(outcome.status for outcome in outcomes)
@@ -86,9 +84,8 @@ def _line(outcome: Outcome) -> str:
     why = f": {outcome.reason}" if outcome.reason and outcome.status is not Status.FAILED else ""
     why += f" ({outcome.cause})" if outcome.cause and why == f": {Reason.NEW}" else ""
     why += " (cached compile error)" if outcome.refused and outcome.stored else ""
-    return (
-        f"{outcome.status:<7} {outcome.key or '':<12.12} {outcome.arch:<6} {_label(outcome)}{why}"
-    )
+    cells = f"{outcome.status:<7} {outcome.key or '':<12.12} {outcome.arch:<6}"
+    return f"{cells} {_label(outcome)}{why}"
 
 
 def exit_status(outcomes: list[Outcome]) -> int:

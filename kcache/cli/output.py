@@ -5,10 +5,10 @@ import os
 import shutil
 import signal
 import sys
-import textwrap
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
+from textwrap import TextWrapper
 from typing import TextIO
 
 import typer
@@ -52,7 +52,7 @@ class Output:
 
     def __init__(self, as_json: bool = False, quiet: bool = False, to_stderr: bool = False) -> None:
         """Set `to_stderr` to print results there, when stdout belongs to the user's program."""
-        self._stream_name = "stderr" if to_stderr else "stdout"
+        self._to_stderr = to_stderr
         self.as_json = as_json
         self.quiet = quiet
         self.shows_text = not (as_json or quiet)
@@ -61,8 +61,7 @@ class Output:
 
     @property
     def _stream(self) -> TextIO:
-        stream: TextIO = getattr(sys, self._stream_name)
-        return stream
+        return sys.stderr if self._to_stderr else sys.stdout
 
     def line(self, text: str = "", status: str = "") -> None:
         """Print a line of the text result, with the word `status` in it coloured."""
@@ -152,25 +151,20 @@ class Output:
         if self.quiet or not sys.stderr.isatty():
             yield lambda total: None
             return
-        from rich import console, progress
+        from rich.console import Console
+        from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
-        columns = (
-            label,
-            progress.BarColumn(),
-            progress.MofNCompleteColumn(),
-            progress.TimeElapsedColumn(),
-        )
-        terminal = console.Console(stderr=True, soft_wrap=True)
-        with progress.Progress(
-            *columns, console=terminal, transient=True, redirect_stdout=sys.stdout.isatty()
-        ) as bar:
+        columns = (label, BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
+        console = Console(stderr=True, soft_wrap=True)
+        redirect = sys.stdout.isatty()
+        with Progress(*columns, console=console, transient=True, redirect_stdout=redirect) as bar:
             task = bar.add_task(label, total=None)
             yield lambda total: bar.update(task, total=total, advance=1)
 
 
 def reported(output: Output, command: Callable[[], int]) -> int:
     """Run a command and return its exit status, printing expected errors as messages."""
-    _mend_streams()
+    _prepare_streams()
     try:
         return command()
     except KcacheError as error:
@@ -193,7 +187,7 @@ def reported(output: Output, command: Callable[[], int]) -> int:
                 _silence(stream)
 
 
-def _mend_streams() -> None:
+def _prepare_streams() -> None:
     """Open /dev/null for closed standard streams, and make output escape what it can't encode.
 
     Otherwise the next file to be opened would get a closed stream's descriptor.
@@ -220,21 +214,13 @@ def _silence(stream: TextIO) -> None:
 
 def _wrapped(text: str, first: str, rest: str) -> str:
     """Wrap text to the terminal's width, without breaking paths or options."""
-    return textwrap.fill(
-        text,
-        width(),
-        initial_indent=first,
-        subsequent_indent=rest,
-        break_long_words=False,
-        break_on_hyphens=False,
-    )
+    wrapper = TextWrapper(width(), first, rest, break_long_words=False, break_on_hyphens=False)
+    return wrapper.fill(text)
 
 
 def _styled(text: str, status: str, stream: TextIO) -> str:
-    text = printable(text)
-    return (
-        text.replace(status, _coloured(status, _COLOURS.get(status), stream), 1) if status else text
-    )
+    """Make `text` printable, and colour the first occurrence of the word `status`, if any."""
+    return printable(text).replace(status, _coloured(status, _COLOURS.get(status), stream), 1)
 
 
 def _coloured(text: str, colour: str | None, stream: TextIO) -> str:

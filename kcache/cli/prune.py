@@ -50,12 +50,13 @@ def command(
     output = Output(as_json, quiet)
     components = shared.assemble(cache_dir)
     settings, stores, clients = components.settings, components.stores, components.clients
-    criteria = prune.Criteria(
+    options = prune.PruneOptions(
         None if max_size is None else units.parse_size(max_size),
         None if older_than is None else units.parse_duration(older_than),
         stale,
         everything,
         unpin or (),
+        dry_run,
     )
 
     def report(row: Row) -> None:
@@ -67,39 +68,31 @@ def command(
         if dry_run:
             output.line(f"{units.format_size(file.size):>9} {file.path}")
 
-    how = (criteria, settings, dry_run)
     if cupy_cache:
-        noun, result = (
-            "file",
-            client_cache.prune(clients[DEFAULT_CLIENT].own_cache(), *how, report_file),
-        )
+        cache = clients[DEFAULT_CLIENT].own_cache()
+        result = client_cache.prune(cache, options, settings.max_size, report_file)
     else:
-        noun, result = "entry", prune.prune(stores.own, Inspector(stores, clients), *how, report)
-    removed, released_verb = (
-        ("Would remove", "Would release") if dry_run else ("Removed", "Released")
-    )
+        result = prune.prune(stores.own, Inspector(stores, clients), options, settings, report)
+    noun = "file" if cupy_cache else "entry"
+    removed = "Would remove" if dry_run else "Removed"
     for name in result.unpinned:
-        output.line(f"{released_verb} the pin {name!r}")
+        output.line(f"{'Would release' if dry_run else 'Released'} the pin {name!r}")
     freed = units.format_size(result.freed_bytes)
     debris = f" and {units.count(result.debris, 'leftover')}" if result.debris else ""
-    output.line(
-        f"{removed} {units.count(result.removed, noun)} ({freed})"
-        f"{debris}, leaving {result.remaining:,} ({units.format_size(result.remaining_bytes)})"
-    )
+    left = f"{result.remaining:,} ({units.format_size(result.remaining_bytes)})"
+    output.line(f"{removed} {units.count(result.removed, noun)} ({freed}){debris}, leaving {left}")
     if result.misses:
         output.line(f"{removed} {units.count(result.misses, 'miss')} from the journal")
     if result.headers:
         headers = units.count(result.headers, "precompiled header")
         output.line(f"{removed} {headers} ({units.format_size(result.header_bytes)})")
     if result.pinned:
-        output.line(
-            f"Spared {units.count(result.pinned, 'pinned entry')}; --unpin NAME releases a pin"
-        )
+        spared = units.count(result.pinned, "pinned entry")
+        output.line(f"Spared {spared}; --unpin NAME releases a pin")
     output.result(**asdict(result), dry_run=dry_run)
     if result.undeletable:
         path, why = next(iter(result.undeletable.items()))
-        output.error(
-            f"can't remove {units.count(len(result.undeletable), noun)} ({why}), such as {path}"
-        )
+        undeletable = units.count(len(result.undeletable), noun)
+        output.error(f"can't remove {undeletable} ({why}), such as {path}")
         return 1
     return 0

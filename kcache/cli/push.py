@@ -14,16 +14,14 @@ def command(
     components = shared.assemble(cache_dir)
     settings, stores = components.settings, components.stores
     if not settings.remote:
-        raise UsageError(
-            "no remote is set; set KCACHE_REMOTE to s3://bucket/prefix or file:///folder"
-        )
+        remedy = "set KCACHE_REMOTE to s3://bucket/prefix or file:///folder"
+        raise UsageError(f"no remote is set; {remedy}")
     result = Remote(settings.remote, settings.remote_timeout).push(stores.own)
     pushed = f"{units.count(result.pushed, 'entry')} ({units.format_size(result.pushed_bytes)})"
     output.line(f"Pushed {pushed}, {result.present} there already; remote: {settings.remote}")
     output.result(**result._asdict())
     if result.damaged:
-        output.error(
-            f"left out {units.count(result.damaged, 'damaged entry')}; run `kcache verify --repair`"
-        )
+        damaged = units.count(result.damaged, "damaged entry")
+        output.error(f"left out {damaged}; run `kcache verify --repair`")
         return 1
     return 0

@@ -73,10 +73,10 @@ def command(
 
 def _print_audit(output: Output, report: launch.Report) -> None:
     """Print the misses to stderr, as text or as JSON, since stdout is the program's."""
-    from kcache.admin.misses import as_kept
+    from kcache.admin.misses import as_recorded
     from kcache.cli import misses
 
-    missed, to_stderr = as_kept(report.misses), Output(output.as_json, to_stderr=True)
+    missed, to_stderr = as_recorded(report.misses), Output(output.as_json, to_stderr=True)
     misses.print_by_cause(to_stderr, missed, with_states=False)
     to_stderr.result(misses=list(map(misses.fields, missed)), error=report.failure or None)
     if not (missed or report.status or report.failure or output.as_json):

@@ -19,9 +19,8 @@ def command(
     hits, misses = found.hits, sum(found.misses_by_reason.values())
 
     output.field("store", stores.own.root)
-    output.field(
-        "size", f"{units.format_size(found.size)} of {units.format_size(settings.max_size)}"
-    )
+    limit = units.format_size(settings.max_size)
+    output.field("size", f"{units.format_size(found.size)} of {limit}")
     output.field("entries", _broken_down(found.entries_by_target))
     if found.pins:
         output.field("pinned", _broken_down(found.pins))
@@ -31,8 +30,8 @@ def command(
         output.field("bypassed", _broken_down(found.bypassed))
     if found.uncacheable:
         output.field("options", _broken_down(found.uncacheable))
-    for number, (client, counts) in enumerate(found.clients.items()):
-        if found.clients.keys() != {"cupy"}:
+    if found.clients.keys() != {"cupy"}:
+        for number, (client, counts) in enumerate(found.clients.items()):
             listed = ", ".join(f"{kind}: {count:,}" for kind, count in counts.items())
             output.field("" if number else "clients", f"{client} ({listed})")
     if found.guesses_built:
@@ -43,7 +42,8 @@ def command(
     if usage.headers:
         sizes = f"{units.format_size(usage.size)} of {units.format_size(pch_folder.limit)}"
         output.field("headers", f"{usage.headers:,} precompiled, {sizes}, in {pch_folder.folder}")
-    files, size = client_cache.totals(cache := components.clients[DEFAULT_CLIENT].own_cache())
+    cache = components.clients[DEFAULT_CLIENT].own_cache()
+    files, size = client_cache.totals(cache)
     if files:
         contents = f"{units.count(files, 'file')}, {units.format_size(size)}"
         output.field("CuPy's own", f"{contents}, in {cache.folder}")

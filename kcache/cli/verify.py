@@ -50,23 +50,20 @@ def command(
     layers = list(stores.by_root)[1:]
     for layer in layers:
         output.line(f"The layer {layer} was not checked; name it with --cache-dir")
-    done = [f"Checked {units.count(result.checked, 'entry')}"]
-    done += [f"rebuilt {result.rebuilt}"] * rebuild + [f"loaded {result.loaded}"] * load
-    left = len(result.problems) - result.repaired
+    done = f"Checked {units.count(result.checked, 'entry')}"
+    done += f", rebuilt {result.rebuilt}" if rebuild else ""
+    done += f", loaded {result.loaded}" if load else ""
     verdict = units.count(len(result.problems), "problem") if result.problems else "no problems"
     remedy = f", {result.repaired} repaired" if repair else "; run `kcache verify --repair`"
-    output.line(f"{', '.join(done)}: {verdict}{remedy if result.problems else ''}")
+    output.line(f"{done}: {verdict}{remedy if result.problems else ''}")
     output.result(
         checked=result.checked,
         repaired=result.repaired,
         rebuilt=result.rebuilt,
         loaded=result.loaded,
-        problems=[
-            {name: getattr(problem, name) for name in _PROBLEM_FIELDS}
-            for problem in result.problems
-        ],
+        problems=[{name: getattr(p, name) for name in _PROBLEM_FIELDS} for p in result.problems],
         unchecked=result.unchecked,
         unchecked_layers=layers,
         short_pins=result.short_pins,
     )
-    return 1 if left else 0
+    return 1 if result.repaired < len(result.problems) else 0

@@ -5,7 +5,7 @@ from typer import Argument, Option
 from kcache.api import Cache
 from kcache.cache.batch import Outcome, Progress
 from kcache.cli import shared
-from kcache.cli.outcomes import exit_status, shown
+from kcache.cli.outcomes import exit_status, run_and_show
 from kcache.cli.output import Output
 from kcache.util.errors import UsageError
 
@@ -56,9 +56,8 @@ def command(
     if from_store and sources:
         pattern, *sources = sources
         if sources:
-            raise UsageError(
-                "--from-store takes one pattern; quote it, so that the shell leaves it"
-            )
+            remedy = "quote it, so that the shell leaves it"
+            raise UsageError(f"--from-store takes one pattern; {remedy}")
     with Cache(cache_dir, timeout=timeout) as cache:
 
         def work(progress: Progress) -> list[Outcome]:
@@ -77,7 +76,7 @@ def command(
                 strict=strict,
             )
 
-        status = exit_status(shown(output, work, cache.directory, lists_hits=False))
+        status = exit_status(run_and_show(output, work, cache.directory, lists_hits=False))
     if status and pin:
         output.error(f"the pin {pin!r} was left as it was")
     return status
