@@ -1,7 +1,7 @@
-"""Builds the C code in native/: the libraries for each supported machine, and the `kcache` command.
+"""Build the C code in native/: the libraries for each supported machine, and the `kcache` command.
 
-The compiler is Zig's, which comes as a wheel. So an install needs no compiler on the system, and
-the libraries need no newer glibc than 2.28.
+This uses Zig's C compiler, which comes as a wheel. So an install needs no compiler on the system,
+and the libraries run on any glibc from 2.28 on.
 """
 
 import os
@@ -16,7 +16,7 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 MACHINES = ("x86_64", "aarch64")
 LIBRARIES = ("hook", "client", "gcc_tracer", "getenv_tracer")
 FLAGS = ["-std=gnu11", "-O2", "-Wall", "-Wextra", "-Werror", "-fPIC", "-fvisibility=hidden"]
-WITHOUT_LIBC = ("hook", "launcher")  # they run in, or as, processes that may have any libc
+WITHOUT_LIBC = ("hook", "launcher")  # these must work whichever libc the system has
 
 
 class BuildNativeCode(BuildHookInterface):
@@ -25,6 +25,7 @@ class BuildNativeCode(BuildHookInterface):
         builds = [(name, machine) for machine in MACHINES for name in LIBRARIES]
         with ThreadPoolExecutor() as threads:
             build_data["artifacts"] += threads.map(lambda each: self._library(*each), builds)
+        # LD_PRELOAD names the hook by a path through this folder. A wheel holds no empty folders.
         detour = Path(self.root, "kcache/lib/libasan.so.detour/README")
         detour.parent.mkdir(exist_ok=True)
         detour.write_text("run/environment.py says why LD_PRELOAD leads through this folder.\n")
@@ -45,10 +46,14 @@ class BuildNativeCode(BuildHookInterface):
         Path(self.root, "native/client/tags.h").write_text(header)
 
     def _library(self, name, machine):
-        self._build(name, machine, "-shared", path := f"kcache/lib/{machine}/{name}.so")
+        """Build one shared library, and return its path as a hatch artifact pattern."""
+        path = f"kcache/lib/{machine}/{name}.so"
+        self._build(name, machine, "-shared", path)
         return f"/{path}"
 
     def _build(self, name, machine, kind, path):
+        """Compile native/NAME/*.c, and link it to `path`. `kind` is -shared or -static."""
+
         def run(*arguments):
             command = [sys.executable, "-m", "ziglang", "cc", f"--target={machine}-linux-gnu.2.28"]
             subprocess.run([*command, *arguments], check=True)
@@ -63,4 +68,4 @@ class BuildNativeCode(BuildHookInterface):
             for source in Path(self.root, "native", name).glob("*.c"):
                 run(*compiling, "-c", source, "-o", f"{folder}/{source.stem}.o")
             run(*linking, *sorted(Path(folder).iterdir()), "-o", f"{folder}/{output.name}")
-            os.replace(f"{folder}/{output.name}", output)  # an editable install may be using it
+            os.replace(f"{folder}/{output.name}", output)  # atomic: the old file may be in use

@@ -1,5 +1,5 @@
-// For clients.py. It takes the place of client.so, and adds up the time of all calls to compilers.
-// They go on to the library in STOPWATCH_CLIENT, or else to the real compiler.
+// A substitute for client.so, with which clients.py adds up the time spent in calls to compilers.
+// It forwards each call to the library that STOPWATCH_CLIENT names, or else to the real compiler.
 
 #include "../native/hook.h"
 

@@ -1,4 +1,5 @@
-// What the two halves of the native client share. hook/ catches calls, and client/ answers them.
+// The types that the two halves of kcache's C library share. hook/ (hook.so) intercepts a program's
+// calls to a compiler library, and client/ (client.so) answers them.
 
 #pragma once
 
@@ -9,25 +10,28 @@
 
 enum { MOST_HOOKS = 1024 };
 
-// One loaded NVRTC, nvJitLink or NVVM.
+// One loaded compiler library: NVRTC, nvJitLink or NVVM.
 struct compiler {
-    uintptr_t base;               // the address at which it is loaded
-    const struct hook *hooks;     // those of all compilers: MOST_HOOKS of them
-    void (*flag_lost_call)(void); // tells `kcache run` that a compile went by unseen
-    size_t environment_size;      // of what follows
-    char environment[]; // as the compiler's start-up code saw it; a NUL ends each variable
+    uintptr_t base;               // the library's load address
+    const struct hook *hooks;     // the table of MOST_HOOKS hooks that all compilers share
+    void (*flag_lost_call)(void); // tells `kcache run` that kcache may have missed a compile
+    size_t environment_size;      // in bytes
+    // The environment at the time when the library was loaded. A NUL ends each variable.
+    char environment[];
 };
 
-// One function of a compiler. The slot is free if `compiler` is NULL.
+// One intercepted function of a compiler. The table slot is free if `compiler` is NULL.
 struct hook {
     void *real;
     const char *name;
     struct compiler *compiler;
 };
 
-// A call's arguments, whatever their types. Both x86-64 and AArch64 pass integers and pointers as
-// whole words in order, and floating-point numbers in registers of their own. So passing on more
-// than a function takes does no harm, and an unknown one can be called as its caller meant it.
+// An intercepted call, with its arguments held as raw words and doubles.
+//
+// Both x86-64 and AArch64 pass integers and pointers as whole words in order, and floating-point
+// numbers in registers of their own. So it is harmless to forward more arguments than a function
+// takes, and a call can be forwarded without knowing the function's signature.
 struct call {
     const struct hook *hook;
     const void *caller;
@@ -43,6 +47,7 @@ struct call {
 typedef uintptr_t any_function(PARAMETERS);
 typedef uintptr_t call_handler(const struct call *);
 
+// Forwards the call to the real function.
 static inline uintptr_t pass_on(const struct call *call) {
     const uintptr_t *w = call->words;
     const double *n = call->numbers;
@@ -51,7 +56,8 @@ static inline uintptr_t pass_on(const struct call *call) {
                                               n[5], n[6], n[7]);
 }
 
-// Copies the variables to `copy`, unless that is NULL, each ended by a NUL. Returns their size.
+// Copies the variables to `copy`, each ended by a NUL, and returns their total size. If `copy` is
+// NULL, only measures them.
 static inline size_t flatten_environment(char *const *variables, char *copy) {
     size_t size = 0;
     for (; variables && *variables; variables++) {

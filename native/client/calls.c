@@ -1,24 +1,32 @@
-// The half of the native client that is loaded at a process's first call to a compiler.
+// The entry point of client.so, the half of kcache's C library that is loaded at a process's first
+// call to a compiler.
 //
-// The real library gets every call but the compile itself. If the proxy answers that, the getters
-// read from its answer. Anything that is not understood has the real library catch up first.
+// The real library creates, fills and destroys each program as usual, but the compile itself goes
+// to the proxy. If the proxy answers it, the getters read from that answer. If the program then
+// calls a function that kcache does not know, the real library first does the compile that it
+// skipped.
 
 #include "real.h"
 
 #include <string.h>
 
-// An output's field is the getter's status, the size that it reports as a uint64, and the bytes
-// that it writes. Those may be one more or one fewer, since releases differ over a log's NUL.
+// Handles a getter such as nvrtcGetPTX, or with `is_size` its companion such as nvrtcGetPTXSize.
+//
+// An output's field holds the getter's status, the size that it reports as a uint64, and the bytes
+// that it writes. The bytes may number one more or one fewer than that size, because releases
+// differ in how they treat a log's final NUL.
 static uintptr_t get(const struct call *call, struct program *program, char tag, bool is_size) {
     enum { HEAD = 1 + sizeof(uint64_t) };
     if (!is_answered(program) || !call->words[1]) {
         if (program && program->state == COLLECTING) {
-            give_inputs(program); // which may have had something to say
+            give_inputs(program); // the held-back inputs may add to the link's logs
         }
         return call_real(call);
     }
     struct field output = find_field(&program->answer, tag);
-    if (output.size < HEAD) { // NVRTC has none of that kind either way, but a linker might
+    // The answer lacks this output. NVRTC would not have made it either, but nvJitLink might have,
+    // so only a link is redone by the real library.
+    if (output.size < HEAD) {
         return strstr(call->hook->name, "nvJitLink") ? leave_to_real(call, program)
                                                      : call_real(call);
     }
@@ -30,7 +38,7 @@ static uintptr_t get(const struct call *call, struct program *program, char tag,
     return (unsigned char)output.bytes[0];
 }
 
-// For a function whose answer is the same whether or not the real library has compiled.
+// Handles a function whose result does not depend on whether the real library has compiled.
 static uintptr_t ask_real(const struct call *call, struct program *program) {
     (void)program;
     return call_real(call);
@@ -64,7 +72,7 @@ static const struct {
     {"nvrtcAddNameExpression", add_name_expression},
     {"nvrtcCompileProgram", compile_program},
     {"nvrtcGetLoweredName", get_lowered_name},
-    {"nvrtcGetPCHCreateStatus", ask_real}, // an answered compile has made no header
+    {"nvrtcGetPCHCreateStatus", ask_real}, // a compile that kcache answered has created no PCH
     {"nvrtcGetPCHHeapSizeRequired", ask_real},
     {"nvJitLinkAddData", add_data},
     {"nvJitLinkAddFile", add_file},
@@ -72,8 +80,9 @@ static const struct {
     {"nvvmCompileProgram", compile},
 };
 
+// Handles one intercepted call. The thunks of hook.so call this.
 EXPORTED uintptr_t kcache_handle(const struct call *call) {
-    if (is_suspended && strstr(call->hook->name, "nvJitLink")) { // it is calling itself
+    if (is_suspended && strstr(call->hook->name, "nvJitLink")) { // nvJitLink is calling itself
         return pass_on(call);
     }
     struct program *program = find_program(call->hook->compiler, ARGUMENT(void *, 0));

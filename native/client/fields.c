@@ -4,9 +4,10 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { HEAD = 5 };
+enum { HEAD = 5 }; // the size of a field's tag and length
 
-// Returns where the added bytes start, or NULL if there is no memory for them.
+// Extends the buffer by `size` bytes and returns their start. Returns NULL, and marks the list as
+// incomplete, if memory runs out or the list would exceed MOST_BYTES.
 static char *grow(struct fields *fields, size_t size) {
     size_t end = fields->size + size;
     if (size > MOST_BYTES || end > fields->room) {

@@ -1,9 +1,11 @@
-// The calls that only nvJitLink has.
+// The handlers for nvJitLink's functions.
 //
-// nvJitLink compiles PTX as soon as it is added, and says then what is wrong with it. So from the
-// first PTX input on, the proxy is asked whether the real library would take each input in silence,
-// given those before it. While it would, the inputs are held back. Every input is copied, since the
-// program may change its buffer or its file at once.
+// nvJitLink compiles PTX as soon as it is added, and reports any errors in it then. To save that
+// compile, inputs are held back from the real library. From the first PTX input on, the proxy is
+// asked whether nvJitLink would accept each input, after those before it, with no error and no
+// message. Inputs are held back for as long as the answer is yes.
+//
+// Every input is copied, because the program may change its buffer or file right after the call.
 
 #define _GNU_SOURCE
 #include "real.h"
@@ -27,18 +29,19 @@ uintptr_t create_link(const struct call *call, struct program *link) {
     return result;
 }
 
-// Returns a field's bytes at an address that lasts as long as the link, since `link->call` moves.
+// Copies a field's bytes to an address that stays valid until the link is destroyed. A pointer into
+// `link->call` would not, because that buffer moves as it grows.
 static uintptr_t lasting_copy(struct program *link, struct field field) {
     struct input_copy *copy = malloc(sizeof *copy + field.size + 1);
     if (!copy) {
-        return 0; // which the real library reports as an error
+        return 0; // the real library reports a null input as an error
     }
     copy->next = link->copies;
     link->copies = copy;
     return (uintptr_t)memcpy(copy->bytes, field.bytes, field.size + 1);
 }
 
-// Each input is a KIND, a DATA or FILE_DATA, and any NAME.
+// In `link->call`, each input is a KIND field, a DATA or FILE_DATA field, and an optional NAME.
 void give_inputs(struct program *link) {
     for (struct field each = {0};
          link->holds_back && (each = next_field(&link->call, each)).bytes;) {
@@ -59,7 +62,8 @@ void give_inputs(struct program *link) {
     link->holds_back = false;
 }
 
-// Sends the proxy only the inputs that it has not chained yet, so that a link's cost is linear.
+// Asks the proxy whether the last input may be held back. The inputs that the proxy has already
+// accepted are sent only as their digest, `link->chain`, so that a link's cost stays linear.
 static struct fields ask_about_inputs(const struct call *call, const struct program *link) {
     struct fields step = {0};
     append_fields(&step, &link->call, 0, link->inputs_start);
@@ -70,6 +74,7 @@ static struct fields ask_about_inputs(const struct call *call, const struct prog
     return answer;
 }
 
+// Returns whether the last input may be held back, and if so, extends the chain to cover it.
 static bool may_hold_back(const struct call *call, struct program *link) {
     struct fields answer = ask_about_inputs(call, link);
     if (find_field(&answer, SEND_ALL).bytes) {
@@ -88,6 +93,7 @@ static bool may_hold_back(const struct call *call, struct program *link) {
     return result;
 }
 
+// Records an input, and then either holds it back or gives it to the real library.
 static uintptr_t add(const struct call *call, struct program *link, struct field content,
                      const char *name) {
     if (!link || link->state != COLLECTING || !content.bytes || !content.size) {
@@ -103,7 +109,7 @@ static uintptr_t add(const struct call *call, struct program *link, struct field
         return SUCCESS;
     }
     size_t end = link->call.size;
-    link->call.size = start; // the real library gets this input from the program's own call
+    link->call.size = start; // give_inputs must skip this input, which call_real passes on below
     give_inputs(link);
     link->call.size = link->given_end = link->call.is_incomplete ? start : end;
     link->is_live = link->is_live || is_worth_asking;
@@ -117,7 +123,7 @@ uintptr_t add_data(const struct call *call, struct program *link) {
     return add(call, link, content, ARGUMENT(const char *, 4));
 }
 
-// Returns a regular file's bytes, for the caller to free, or else NULL.
+// Returns a regular file's bytes, which the caller must free, or NULL if they can't be read.
 static char *read_file(const char *path, size_t *size) {
     struct stat status;
     if (!path || stat(path, &status) || !S_ISREG(status.st_mode) || status.st_size > MOST_BYTES) {

@@ -1,12 +1,13 @@
-// The calls that only NVRTC has.
+// The handlers for NVRTC's functions.
 
 #include "real.h"
 
 #include <string.h>
 
+// Values of nvrtcResult.
 enum { TOO_LATE_FOR_A_NAME_EXPRESSION = 8, NO_SUCH_NAME_EXPRESSION = 10 };
 
-// Whether the answer stands for a compile that succeeded, and that no later one has replaced.
+// Returns whether the proxy answered with a successful compile that no later one has replaced.
 static bool has_succeeded(const struct program *program) {
     struct field status =
         is_answered(program) ? find_field(&program->answer, STATUS) : (struct field){0};
@@ -35,6 +36,7 @@ uintptr_t add_name_expression(const struct call *call, struct program *program) 
     return result;
 }
 
+// Returns whether the real library holds a non-empty output of the kind that `size_getter` reports.
 static bool real_has(const struct call *call, const char *size_getter) {
     size_t size = 0;
     struct call get = {hook_named(call->hook->compiler, size_getter),
@@ -42,8 +44,11 @@ static bool real_has(const struct call *call, const char *size_getter) {
     return get.hook && is_success(call_real(&get)) && size;
 }
 
-// A second compile replaces the log and the PTX, but the other outputs only if it makes them too.
-// The first is not made up for, since its headers may have changed by now.
+// Has the real library compile a program whose first compile the proxy answered.
+//
+// In NVRTC a second compile always replaces the log and the PTX, but replaces the other outputs
+// only if it makes them too. So the answer goes on serving the outputs that were not replaced. The
+// real library does not redo the first compile, because its headers may have changed since.
 static uintptr_t compile_again(const struct call *call, struct program *program) {
     report(call, &(struct fields){0}, call->hook->name);
     uintptr_t result = call_real(call);

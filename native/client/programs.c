@@ -11,7 +11,7 @@ static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static void lock(void) { pthread_mutex_lock(&mutex); }
 static void unlock(void) { pthread_mutex_unlock(&mutex); }
 
-// Or a fork could inherit the lock from a thread that it does not have.
+// Hold the lock across fork, or the child could inherit it locked by a thread that it lacks.
 __attribute__((constructor)) static void guard_forks(void) { pthread_atfork(lock, unlock, unlock); }
 
 static struct program **place_of(const struct compiler *compiler, const void *handle) {
@@ -23,7 +23,7 @@ static struct program **place_of(const struct compiler *compiler, const void *ha
 }
 
 struct program *add_program(const struct compiler *compiler, const void *handle) {
-    remove_program(compiler, handle); // one that went with an unloaded library
+    remove_program(compiler, handle); // an unloaded library may have left a stale entry
     struct program *program = calloc(1, sizeof *program);
     if (program) {
         program->compiler = compiler;

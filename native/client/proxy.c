@@ -1,5 +1,5 @@
-// Nothing stays open between two calls, so the program may fork or close every descriptor.
-// docs/formats.md has the protocol.
+// Each call to the proxy opens a new connection. No descriptor stays open between calls, so the
+// program is free to fork or to close every descriptor. docs/formats.md describes the protocol.
 
 #define _GNU_SOURCE
 #include "proxy.h"
@@ -22,6 +22,7 @@
 
 enum { VERSION = 3, SILENCE_SECONDS = 30, REST_SECONDS = 30, TRIES = 3, MOST_WORDS = 256 };
 
+// The fixed start of every message. A JSON head and a payload follow it.
 struct __attribute__((packed)) start {
     char magic[2];
     uint16_t version;
@@ -37,7 +38,7 @@ static uint64_t hash(const void *bytes, size_t size) {
     return sum;
 }
 
-// Adler-32, which the proxy can work out quickly too.
+// Adler-32, chosen because the proxy can compute it quickly too, with zlib.
 static uint32_t checksum(const char *bytes, size_t size) {
     uint64_t low = 1, high = 0;
     for (size_t i = 0; i < size; i++) {
@@ -50,7 +51,9 @@ static uint32_t checksum(const char *bytes, size_t size) {
     return high << 16 | low;
 }
 
-// Processes share a proxy if they would read the same settings and see the same files.
+// Writes the name of the proxy's abstract socket. The name holds a hash of variables and
+// namespaces, so that processes share a proxy if they would read the same settings and see the same
+// files.
 static void name_proxy(char *name, size_t size) {
     static const char *const starts[] = {"KCACHE_", "HOME=", "XDG_", "AWS_", "LD_LIBRARY_PATH="};
     static const char *const spaces[] = {"/proc/self/ns/mnt", "/proc/self/ns/pid"};
@@ -70,6 +73,7 @@ static void name_proxy(char *name, size_t size) {
     (void)snprintf(name, size, "kcache-proxy-%d-%u-%016lx", VERSION, geteuid(), sum);
 }
 
+// Connects to an abstract socket. Returns -1 if that fails, or if another user is listening on it.
 static int connect_to(const char *name) {
     struct sockaddr_un address = {.sun_family = AF_UNIX};
     struct timeval silence = {.tv_sec = SILENCE_SECONDS};
@@ -91,8 +95,11 @@ static int connect_to(const char *name) {
     return channel;
 }
 
-// The command has a word a line. Its two empty ones are for the proxy's name and its first client.
-// It ends as soon as the socket is there, and leaves the proxy behind as no child of ours.
+// Runs the command that starts the proxy, and waits for it.
+//
+// `lines` holds one argument on each line. Its two empty lines are placeholders for the socket's
+// name and for the proxy's first client, which is this process. The command exits as soon as the
+// socket is listening, and the proxy lives on in a fork that is not a child of this process.
 static void start_proxy(const char *lines, char *name) {
     char *command = strdup(lines), *rest = command, *words[MOST_WORDS + 1] = {0}, client[32];
     (void)snprintf(client, sizeof client, "%d native", getpid());
@@ -144,8 +151,11 @@ static time_t now(void) {
     return time.tv_sec;
 }
 
-// A signal starts the socket's own time limit afresh, so a profiler's timer would keep it off.
-// A process that was stopped is overdue too, but finds the proxy's words waiting.
+// Receives exactly `size` bytes. Fails if the proxy sends nothing for SILENCE_SECONDS.
+//
+// The socket's own timeout is not enough: every signal restarts it, so under a profiler's timer it
+// would never expire. A process that was stopped for a while also passes the deadline, so a
+// non-blocking read still collects whatever the proxy has sent in the meantime.
 static bool receive_all(int channel, void *bytes, size_t size) {
     time_t deadline = now() + SILENCE_SECONDS;
     for (size_t done = 0; done < size;) {
@@ -164,7 +174,8 @@ static bool receive_all(int channel, void *bytes, size_t size) {
     return true;
 }
 
-// A message with no payload says that the proxy is still at work. An answer ends with its checksum.
+// Receives the answer and checks it against the checksum at its end. Skips messages with no
+// payload, which are the proxy's heartbeats while it works.
 static bool receive_answer(int channel, struct fields *answer) {
     struct start start = {.payload_size = 0};
     while (!start.payload_size) {
@@ -196,9 +207,12 @@ static bool send_message(int channel, const char *type, const struct fields *pay
            send_all(channel, payload->bytes, payload->size);
 }
 
-static _Atomic pid_t served_process; // so that a fork that has asked for nothing does not leave
+// The process that last got an answer. A forked child inherits its parent's id here, and so sends
+// no "leave" unless it has been answered itself.
+static _Atomic pid_t served_process;
 
-// Waits while the proxy writes this process's counts, since nothing may write once it has ended.
+// At exit, tells the proxy that this process is leaving, and waits while the proxy writes the
+// process's statistics, since nothing may be written on its behalf once it has ended.
 __attribute__((destructor)) static void leave_proxy(void) {
     char name[64];
     name_proxy(name, sizeof name);
@@ -216,7 +230,8 @@ static void warn(const char *text, size_t size) { (void)!write(STDERR_FILENO, te
 struct fields ask_proxy(const struct fields *call) {
     static const char warning[] =
         "kcache: warning: can't reach the compile service; the program will compile by itself\n";
-    static _Atomic time_t rests_until; // after a failure, so that each kernel does not wait in turn
+    // After a failure the proxy is not tried for REST_SECONDS, or every kernel would wait for it.
+    static _Atomic time_t rests_until;
     const char *command = value_of("KCACHE_RUN_PROXY=");
     struct fields answer = {0};
     char name[64];
@@ -232,7 +247,7 @@ struct fields ask_proxy(const struct fields *call) {
             channel >= 0 && send_message(channel, "call", call) && receive_answer(channel, &answer);
         bool is_stuck = errno == EAGAIN;
         if (channel >= 0) {
-            shutdown(channel, SHUT_RDWR); // a fork may hold a copy, which a close would leave
+            shutdown(channel, SHUT_RDWR); // close is not enough if a fork holds the descriptor too
             close(channel);
         }
         if (is_answered) {

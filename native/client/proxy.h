@@ -1,8 +1,10 @@
-// The way to the proxy: the Python process that decides what becomes of each call.
+// The connection to the proxy: the Python process that answers each compile, or leaves it to the
+// real library. kcache/clients/native/proxy.py is the other end.
 
 #pragma once
 
 #include "fields.h"
 
-// The answer has no fields if the proxy can't be reached, or if what it said was damaged.
+// Sends a call to the proxy, starting the proxy if necessary, and returns its answer. The answer
+// has no fields if the proxy can't be reached, or if its reply was damaged.
 struct fields ask_proxy(const struct fields *call);

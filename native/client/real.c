@@ -13,6 +13,7 @@
 
 __thread int is_suspended;
 
+// Suspends interception on this thread with 1, and resumes it with -1. The CuPy drop-in calls this.
 EXPORTED void kcache_suspend(int change) { is_suspended += change; }
 
 uintptr_t call_real(const struct call *call) {
@@ -22,7 +23,7 @@ uintptr_t call_real(const struct call *call) {
     return result;
 }
 
-// nvJitLink's functions also come with a version, as in __nvJitLinkCreate_12_0.
+// nvJitLink also exports its functions under versioned names, such as __nvJitLinkCreate_12_0.
 bool is_named(const struct hook *hook, const char *name, const char *ending) {
     bool has_version = !strncmp(hook->name, "__nvJitLink", strlen("__nvJitLink"));
     const char *given = hook->name + (has_version ? 2 : 0);
@@ -52,14 +53,15 @@ void add_environment(struct fields *fields) {
     free(copy);
 }
 
-// Tells this process from an earlier one with the same id, and from itself before an exec.
+// When client.so was loaded. With this time, the proxy can tell this process from an earlier one
+// with the same id, and from the program that it ran before an exec.
 static struct timespec loaded_at;
 
 __attribute__((constructor)) static void note_start(void) {
     clock_gettime(CLOCK_MONOTONIC, &loaded_at);
 }
 
-// The proxy tells from the two addresses which library was called, and by whom.
+// The proxy looks up the two addresses to learn which compiler was called, and from which library.
 struct fields ask(const struct call *call, struct fields *fields) {
     const uintptr_t addresses[] = {(uintptr_t)call->hook->real, (uintptr_t)call->caller};
     const struct compiler *compiler = call->hook->compiler;
@@ -90,7 +92,7 @@ void report(const struct call *call, struct fields *fields, const char *why) {
     free_fields(fields);
 }
 
-// Has the real library do the compile that it was spared.
+// Has the real library run a compile that the proxy answered, and reports the hit as no saving.
 static void catch_up(struct program *program, const char *why) {
     size_t count = 0;
     for (struct field each = {0}; (each = next_field(&program->call, each)).bytes;) {
@@ -98,7 +100,7 @@ static void catch_up(struct program *program, const char *why) {
     }
     const char **options = (const char **)calloc(count + 1, sizeof *options);
     struct call postponed = program->postponed;
-    postponed.words[1] = 0; // a link's takes no options, and does not look at these
+    postponed.words[1] = 0; // nvJitLinkComplete takes no options, and ignores these two words
     postponed.words[2] = (uintptr_t)options;
     for (struct field each = {0}; options && (each = next_field(&program->call, each)).bytes;) {
         if (each.tag == OPTION && postponed.words[1] < count) {
@@ -109,11 +111,13 @@ static void catch_up(struct program *program, const char *why) {
     free((void *)options);
     add_text(&program->call, SECONDS_LOST, find_field(&program->answer, SECONDS_SAVED).bytes);
     report(&postponed, &program->call, why);
-    // A link is repeated from copies, and so exactly. A compile reads headers that may have
-    // changed.
+    // A link is redone from copies of its inputs, so the real library now has the same outputs. A
+    // compile may have read headers that have changed, so its getters keep using the answer.
     program->state = program->inputs_start ? LEFT : CAUGHT_UP;
 }
 
+// Forwards a call that kcache can't answer, after bringing the real library up to date. If the
+// program is not compiled yet, the call also makes its compile uncacheable.
 uintptr_t leave_to_real(const struct call *call, struct program *program) {
     if (program) {
         give_inputs(program);
@@ -142,21 +146,24 @@ struct program *create(const struct call *call, uintptr_t *result) {
 }
 
 uintptr_t destroy(const struct call *call, struct program *program) {
-    (void)program; // it takes the handle's address
+    (void)program; // of no use here, because the argument is the handle's address
     if (ARGUMENT(void **, 0)) {
         remove_program(call->hook->compiler, *ARGUMENT(void **, 0));
     }
     return call_real(call);
 }
 
+// Prints what the compiler wrote to this stream when the entry was built.
 static void repeat(struct field written, FILE *stream) {
     if (written.size) {
         (void)fwrite(written.bytes, 1, written.size, stream);
     }
 }
 
+// Asks the proxy for the result of a compile or a link. If it gives none, the real library runs.
 uintptr_t compile(const struct call *call, struct program *program) {
-    if (!program || program->state != COLLECTING) { // it was made unseen, or is compiled again
+    // kcache did not see this program being created, or the program has been compiled before.
+    if (!program || program->state != COLLECTING) {
         report(call, &(struct fields){0}, program ? call->hook->name : "");
         uintptr_t result = leave_to_real(call, program);
         if (program) {

@@ -1,5 +1,4 @@
-// What calls to NVRTC and to nvJitLink have in common: the way to the proxy and to the real
-// library.
+// What the handlers for NVRTC and nvJitLink share: asking the proxy, and calling the real library.
 
 #pragma once
 
@@ -10,9 +9,12 @@
 
 enum { SUCCESS = 0 };
 
-typedef uintptr_t handler(const struct call *call, struct program *program); // which may be NULL
+// Handles one intercepted function. `program` is NULL if the first argument is no known handle.
+typedef uintptr_t handler(const struct call *call, struct program *program);
 
-// Set while the real library runs, which may call itself, and while CuPy's drop-in has had its say.
+// Nonzero while this thread's calls must not go to the proxy. That is while the real library runs,
+// since it may call its own functions, and while the CuPy drop-in passes on a compile that it has
+// already dealt with.
 extern __thread int is_suspended;
 
 static inline bool is_success(uintptr_t result) { return (int)result == SUCCESS; }
@@ -21,26 +23,38 @@ static inline bool is_answered(const struct program *program) {
     return program && program->state != COLLECTING && program->state != LEFT;
 }
 
-// Whether the function is `name` and then `ending`, with or without nvJitLink's version.
+// Returns whether the hooked function's name is `name` followed by `ending`, ignoring nvJitLink's
+// version decoration.
 bool is_named(const struct hook *hook, const char *name, const char *ending);
 
-// The hook of another function of the same compiler, or NULL if it has none of that name.
+// Returns the hook of the compiler's function with this name, or NULL if there is none.
 const struct hook *hook_named(const struct compiler *compiler, const char *name);
 
+// Forwards the call to the real library, with interception suspended.
 uintptr_t call_real(const struct call *call);
+
+// Sends `fields` to the proxy along with a description of the call and the process, and returns the
+// answer. The answer is empty if interception is suspended or the proxy could not be asked.
 struct fields ask(const struct call *call, struct fields *fields);
 
-// Has the real library's compile counted. `why` is a function's name, or empty for a private one.
+// Tells the proxy to count a compile that the real library does, and frees `fields`. `why` is the
+// name of the function that caused it, or empty for a program from a private entry point.
 void report(const struct call *call, struct fields *fields, const char *why);
 
+// Records an array of strings in the program's call. A null pointer makes the call uncacheable.
 void add_texts(struct program *program, char tag, const char *const *texts, int count);
+
+// Has the real library create a program or a link, and starts tracking it. Returns NULL on failure.
 struct program *create(const struct call *call, uintptr_t *result);
+
+// Adds the current environment as one field.
 void add_environment(struct fields *fields);
 
 // Gives the real library the inputs that were held back.
 void give_inputs(struct program *link);
 
-// An input that was held back can only fail later, so the next call of its link reports that.
+// Returns `result`, or if that is a success, the unreported error of a held-back input. The call
+// that added such an input has already returned success, so a later call must report the error.
 static inline uintptr_t with_late_failure(struct program *link, uintptr_t result) {
     int failure = link ? link->late_failure : SUCCESS;
     if (failure) {

@@ -1,6 +1,10 @@
-// The process's environment, or the one that it started with if it has cleared that since.
+// Reads the environment in a way that still works after the program has cleared it.
 
 #pragma once
 
+// Returns the current environment or, if that has lost KCACHE_RUN_PROXY, the one that the process
+// started with.
 char **variables(void);
-const char *value_of(const char *start); // which is a name and an equals sign
+
+// Returns a variable's value, or NULL. `start` is its name and an equals sign, as in "HOME=".
+const char *value_of(const char *start);

@@ -1,8 +1,9 @@
-// Preloaded into nvcc and all that it runs. It names each program to the worker, and has the worker
-// answer the preprocessor's questions about files. kcache/tools/nvcc/tracer.py is the other end.
+// Preloaded into nvcc and every program that nvcc runs. It reports each program's path to kcache's
+// worker. In the preprocessor, cc1plus, it also lets the worker see and redirect the files that are
+// opened. kcache/tools/nvcc/tracer.py is the other end.
 //
-// A message is a list of notes, each a tag, a path and a NUL. The answer is to the last of them:
-// AS_IT_IS, NOT_THERE, or INSTEAD and another path.
+// A message to the worker is a list of notes, each a tag, a path and a NUL. The worker replies to
+// the last note only, with AS_IT_IS, NOT_THERE, or INSTEAD followed by the path to use.
 
 #define _GNU_SOURCE
 #include <errno.h>
@@ -21,29 +22,33 @@
 #define EXPORTED __attribute__((visibility("default")))
 
 enum { PROGRAM = 'p', SOURCE = 's', FOLDER = 'f', OPEN = 'o', END = 'e' };
-enum { READ = 'r', FOUND = '+', NOT_FOUND = '-' }; // these need no answer
+enum { READ = 'r', FOUND = '+', NOT_FOUND = '-' }; // notes that need no reply
 enum { AS_IT_IS = '=', NOT_THERE = '!', INSTEAD = '>' };
 enum { MOST_DESCRIPTORS = 4096 };
 
-static int worker = -1; // stays open only in the preprocessor, which has one thread
-static char instead[PATH_MAX + 2];
-static char *unread[MOST_DESCRIPTORS]; // the paths of the snapshots that are open, by descriptor
+static int worker = -1; // the socket; it stays open only in the single-threaded preprocessor
+static char instead[PATH_MAX + 2]; // the worker's last reply
+// By descriptor: the path of each header whose snapshot has been opened but not yet read.
+static char *unread[MOST_DESCRIPTORS];
 
 static char notes[1 << 15];
 static size_t noted;
-static const char *fixed_folders; // those that hold none of the user's headers, a line each
+// The folders that hold none of the user's headers, one on each line.
+static const char *fixed_folders;
 
+// Sends the queued notes, waits for the worker's reply, and returns the reply's tag.
 static char send_notes(void) {
     ssize_t size = 0;
     if (send(worker, notes, noted, MSG_NOSIGNAL) < 0 ||
         (size = recv(worker, instead, sizeof instead - 1, 0)) <= 0) {
-        _exit(EXIT_FAILURE); // nobody wants the result any more
+        _exit(EXIT_FAILURE); // the worker is gone, so nobody needs this compile
     }
     instead[size] = '\0';
     noted = 0;
     return instead[0];
 }
 
+// Queues a note. It goes out with the next question, or when the queue is full.
 static void note(char tag, const char *path) {
     size_t size = strnlen(path, PATH_MAX);
     if (noted + size + 2 > sizeof notes) {
@@ -60,7 +65,8 @@ static char ask(char tag, const char *path) {
     return send_notes();
 }
 
-// Most of a compile's two thousand questions are about these, and waiting for each would be slow.
+// Returns whether a path can be opened without asking the worker, and reported afterwards. Most of
+// a compile's two thousand lookups are in these folders, and a round trip for each would be slow.
 static bool is_in_a_fixed_folder(const char *path) {
     for (const char *start = fixed_folders, *end = NULL; start && (end = strchr(start, '\n'));
          start = end + 1) {
@@ -77,6 +83,7 @@ __attribute__((destructor)) static void finish(void) {
     }
 }
 
+// Reports this program to the worker. Only a cc1plus that reads the source stays connected.
 __attribute__((constructor)) static void start(int count, char **arguments) {
     const char *name = getenv("KCACHE_TRACER");
     const char *source = getenv("KCACHE_TRACER_SOURCE");
@@ -96,7 +103,8 @@ __attribute__((constructor)) static void start(int count, char **arguments) {
     }
     for (int i = 1; i < count && !strcmp(program_invocation_short_name, "cc1plus"); i++) {
         if (!strcmp(arguments[i], source) && ask(SOURCE, source) == INSTEAD) {
-            arguments[i] = strdup(instead + 1); // so that quoted includes start beside the real one
+            // Use the source's original path, so that quoted includes are looked for beside it.
+            arguments[i] = strdup(instead + 1);
             fixed_folders = getenv("KCACHE_TRACER_FIXED");
             return;
         }
@@ -105,6 +113,7 @@ __attribute__((constructor)) static void start(int count, char **arguments) {
     worker = -1;
 }
 
+// Replaces open. The worker may hide a file from the preprocessor, or substitute a snapshot of it.
 EXPORTED int open(const char *path, int flags, ...) {
     va_list rest;
     va_start(rest, flags);
@@ -124,7 +133,7 @@ EXPORTED int open(const char *path, int flags, ...) {
         errno = error;
     }
     if (fd >= MOST_DESCRIPTORS && answer == INSTEAD) {
-        note(READ, path);
+        note(READ, path); // `unread` can't track this descriptor, so assume that it is read
     } else if (fd >= 0 && fd < MOST_DESCRIPTORS && worker >= 0) {
         free(unread[fd]);
         unread[fd] = answer == INSTEAD ? strdup(path) : NULL;
@@ -132,7 +141,8 @@ EXPORTED int open(const char *path, int flags, ...) {
     return (int)fd;
 }
 
-// __has_include opens a file without reading it, and then the file's text is no input.
+// Replaces read, to report a header's first read. __has_include opens a file without reading it,
+// and the compile then does not depend on the file's contents.
 EXPORTED ssize_t read(int fd, void *buffer, size_t size) {
     if (fd >= 0 && fd < MOST_DESCRIPTORS && unread[fd]) {
         note(READ, unread[fd]);
@@ -142,7 +152,7 @@ EXPORTED ssize_t read(int fd, void *buffer, size_t size) {
     return syscall(SYS_read, fd, buffer, size);
 }
 
-// What some distributions' builds call in its place.
+// Some distributions build gcc with _FORTIFY_SOURCE, and it then calls this in place of read.
 EXPORTED ssize_t __read_chk(int fd, void *buffer, size_t size, size_t room) {
     if (size > room) {
         abort();
@@ -150,8 +160,8 @@ EXPORTED ssize_t __read_chk(int fd, void *buffer, size_t size, size_t room) {
     return read(fd, buffer, size);
 }
 
-// gcc never looks in a folder that was missing at its start. It gets an empty one in its place,
-// so that the worker learns of each header that could appear there.
+// Replaces stat. gcc never searches an include folder that was missing when it started. So it is
+// shown an empty folder instead, and the worker learns of each header that could appear there.
 static int status_of(const char *path, void *status) {
     long result = syscall(SYS_newfstatat, AT_FDCWD, path, status, 0);
     if (result && errno == ENOENT && worker >= 0 && ask(FOLDER, path) == INSTEAD) {

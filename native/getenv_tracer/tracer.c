@@ -1,8 +1,8 @@
-// Preloaded into the compilers that kcache runs, to learn which variables they read.
+// Preloaded into the compilers that kcache runs, to learn which environment variables they read.
 // kcache/tools/variables.py is the other end.
 //
-// For each variable that is read and is not set, it adds a line to the file that KCACHE_GETENV_LOG
-// names: the address of the reader in hexadecimal, a space, and the variable's name.
+// For each variable that is read but not set, this appends a line to the file that
+// KCACHE_GETENV_LOG names: the caller's address in hexadecimal, a space, and the variable's name.
 
 #define _GNU_SOURCE
 #include <errno.h>
@@ -28,7 +28,8 @@ static char *find(const char *name) {
     return NULL;
 }
 
-// A worker compiles many kernels, and the file would otherwise grow with each.
+// Returns false if this line is known to be in the log already. A worker compiles many kernels, and
+// the log would otherwise grow with each.
 static bool is_new(const char *line) {
     static _Atomic uint64_t written[REMEMBERED];
     uint64_t hash = 0xcbf29ce484222325; // FNV-1a
@@ -40,7 +41,7 @@ static bool is_new(const char *line) {
     return result;
 }
 
-// It allocates nothing, since an allocator reads its own variables while it starts.
+// Replaces getenv. It must not allocate, because an allocator calls getenv while it initialises.
 EXPORTED char *getenv(const char *name) {
     char *value = find(name), line[256];
     const char *log = value ? NULL : find("KCACHE_GETENV_LOG");

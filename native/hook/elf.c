@@ -18,7 +18,7 @@ static const ElfW(Phdr) * segment_at(const object *object, ElfW(Word) type, uint
     return NULL;
 }
 
-// The address to look for comes in `found->dlpi_addr`.
+// The dl_iterate_phdr callback of object_at. On entry, `found->dlpi_addr` is the address to find.
 static int find_object(object *each, size_t size, void *result) {
     (void)size;
     object *found = result;
@@ -50,7 +50,8 @@ static uintptr_t dynamic_value(const object *object, ElfW(Sxword) tag) {
     return 0;
 }
 
-// The loader makes some of these addresses absolute, and leaves others as they are in the file.
+// Returns the table that a dynamic entry points to, or NULL. The loader makes some of these
+// addresses absolute, and leaves others relative to the object's base.
 static void *dynamic_table(const object *object, ElfW(Sxword) tag) {
     uintptr_t address = dynamic_value(object, tag);
     return (void *)(address && address < object->dlpi_addr ? object->dlpi_addr + address : address);
@@ -63,7 +64,8 @@ const char *linked_name(const object *object) {
     return names ? names + (name ? name->vda_name : dynamic_value(object, DT_SONAME)) : "";
 }
 
-// Only a hash table says how many symbols there are.
+// Counts the dynamic symbols. Their number is stored nowhere but in the hash table: DT_HASH states
+// it, and DT_GNU_HASH implies it by the end of its last chain.
 static size_t count_symbols(const object *object) {
     const uint32_t *hash = dynamic_table(object, DT_HASH);
     if (hash || !(hash = dynamic_table(object, DT_GNU_HASH))) {
@@ -87,7 +89,7 @@ size_t dynamic_symbols(const object *object, ElfW(Sym) * *symbols, const char **
     return *symbols && *names ? count_symbols(object) : 0;
 }
 
-// The protection that the loader has left on the page with this address.
+// Returns the protection that the loader gave the page at this address, allowing for RELRO.
 static int protection_at(const object *object, uintptr_t address) {
     const ElfW(Phdr) *segment = segment_at(object, PT_LOAD, address);
     const ElfW(Phdr) *sealed = segment_at(object, PT_GNU_RELRO, address);
@@ -98,12 +100,14 @@ static int protection_at(const object *object, uintptr_t address) {
     return PROT_READ | (flags & PF_W ? PROT_WRITE : 0) | (flags & PF_X ? PROT_EXEC : 0);
 }
 
-// A page keeps its other rights while it is written. A system that forbids writable code then
-// refuses before anything has changed, and not when the page should become executable again.
+// Writes words to a page, which is made writable for that moment if necessary.
+//
+// The page keeps its other permissions meanwhile. So a system that forbids writable code refuses
+// before anything has changed, rather than when the page has to become executable again.
 static bool write_words(uintptr_t *place, const uintptr_t *words, size_t count, int protection) {
     void *page = (void *)page_of((uintptr_t)place);
     bool is_protected = !(protection & PROT_WRITE);
-    // NOLINTNEXTLINE(clang-analyzer-security.MmapWriteExec): for a moment, and as said above
+    // NOLINTNEXTLINE(clang-analyzer-security.MmapWriteExec): brief and deliberate, see above
     if (is_protected && mprotect(page, getpagesize(), protection | PROT_WRITE)) {
         return false;
     }
@@ -120,7 +124,7 @@ bool overwrite(const object *object, void *place, uintptr_t value) {
     return write_words(place, &value, 1, protection_at(object, (uintptr_t)place));
 }
 
-// A trampoline is this code, which jumps to the address in the word after it.
+// A trampoline is two words: this machine code, and the address that it jumps to.
 #if defined(__x86_64__)
 static const uintptr_t JUMP = 0xcccc0000000225ff; // jmp *2(%rip); int3; int3
 #else
@@ -144,7 +148,7 @@ uintptr_t add_trampoline(const object *object, uintptr_t target) {
         if (before && !(before->p_flags & PF_W)) {
             uintptr_t start = object->dlpi_addr + before->p_vaddr, end = start + before->p_memsz;
             uintptr_t place = end + -end % TRAMPOLINE_SIZE;
-            // The segment grows over the trampoline, since dladdr goes by its size.
+            // dladdr goes by a segment's size, so extend the segment to cover the trampoline.
             if (place + TRAMPOLINE_SIZE <= page_of(object->dlpi_addr + segment->p_vaddr)) {
                 const uintptr_t words[] = {JUMP, target};
                 if (!write_words((uintptr_t *)place, words, 2, PROT_READ | PROT_EXEC) ||
@@ -173,7 +177,8 @@ static void rebind_table(const object *object, const ElfW(Rela) * table, size_t 
 
 static int rebind_object(object *each, size_t size, void *replacement) {
     (void)size;
-    // Relative relocations come first. They are the most by far, and name no symbol.
+    // Skip the relative relocations, which come first. They are by far the most numerous, and refer
+    // to no symbol.
     rebind_table(each, dynamic_table(each, DT_RELA), dynamic_value(each, DT_RELACOUNT),
                  dynamic_value(each, DT_RELASZ), replacement);
     rebind_table(each, dynamic_table(each, DT_JMPREL), 0, dynamic_value(each, DT_PLTRELSZ),

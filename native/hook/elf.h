@@ -1,4 +1,4 @@
-// Reads and patches the ELF objects that the loader has mapped.
+// Reads and patches the ELF objects that the dynamic loader has mapped into this process.
 
 #pragma once
 
@@ -6,21 +6,25 @@
 
 typedef struct dl_phdr_info object;
 
-// The object that holds the address. Its `dlpi_phdr` is NULL if there is none.
+// Returns the object that contains the address. The result's `dlpi_phdr` is NULL if none does.
 object object_at(uintptr_t address);
 
-// The name that the linker gave it. patchelf changes a soname, but not the version definitions.
+// Returns the soname that the object was linked with. This prefers the name in the version
+// definitions, which patchelf leaves alone when it changes a soname.
 const char *linked_name(const object *object);
 
-// Returns the number of its dynamic symbols, and sets the two tables.
+// Finds the object's dynamic symbol table and string table, and returns the number of symbols.
 size_t dynamic_symbols(const object *object, ElfW(Sym) * *symbols, const char **names);
 
-// Writes to the object's memory, whatever its protection. False if the system forbids that.
+// Writes one word of the object's memory, even on a read-only page. Returns false if the system
+// forbids that.
 bool overwrite(const object *object, void *place, uintptr_t value);
 
-// Adds a jump to `target` in the unused bytes behind one of the object's segments. Returns its
-// address, which dladdr takes for a part of the object, or 0 if there is no room or permission.
+// Writes a jump to `target` into the padding after one of the object's read-only segments, so that
+// dladdr attributes the jump's address to the object. Returns that address, or 0 if there is no
+// room or the system forbids the write.
 uintptr_t add_trampoline(const object *object, uintptr_t target);
 
-// Replaces each address that the loader has bound, in any object, by what `replacement` gives.
+// Passes each symbol address that the loader has already bound, in every loaded object, through
+// `replacement`, and stores the result in its place.
 void rebind(uintptr_t (*replacement)(uintptr_t));

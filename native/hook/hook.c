@@ -1,14 +1,16 @@
-// The half of the native client that every process under `kcache run` has, by way of LD_PRELOAD.
+// hook.so, the half of kcache's C library that is preloaded into each process under `kcache run`.
 //
-// The start-up code of a shared library calls __gmon_start__ if anything defines it. That is how
-// the hook learns that a compiler has been loaded, before any of the compiler's own code runs. It
-// then points the compiler's symbols, and the addresses that are bound already, at its thunks.
-// That catches linked calls, dlsym and ctypes alike, and replaces no function of the process.
+// A shared library's start-up code calls __gmon_start__ if anything defines it. The hook defines
+// it, and so learns that a compiler has been loaded before any of the compiler's own code runs. The
+// hook then redirects the compiler's symbols, and the addresses that the loader has already bound,
+// to its thunks. This intercepts linked calls, dlsym and ctypes alike, and overrides none of the
+// process's other functions.
 
 #include "elf.h"
 #include "thunks.h"
 
-// The loader runs start-up code under its lock, so one library is hooked at a time.
+// The state of the compiler that is being hooked. It needs no lock, because the loader runs
+// start-up code under its own lock, one library at a time.
 static const struct compiler *newest;
 static uintptr_t trampolines[MOST_HOOKS], lowest_real, highest_real;
 
@@ -21,7 +23,8 @@ static bool is_compiler(const char *name) {
            starts_with(name, "libnvJitLink.so.") || starts_with(name, "libnvvm.so.");
 }
 
-// Any function of NVRTC's or nvJitLink's may take a program, unless it is known to take none.
+// Returns whether to intercept a symbol. Of NVVM, only the compile is intercepted. Of NVRTC and
+// nvJitLink, every function is, unless it is known to take no program or link handle.
 static bool needs_hook(const char *library, const char *name, const ElfW(Sym) * symbol) {
     if (symbol->st_shndx == SHN_UNDEF || ELF64_ST_TYPE(symbol->st_info) != STT_FUNC) {
         return false;
@@ -41,7 +44,8 @@ static void release(struct compiler *compiler) {
     free(compiler);
 }
 
-// Frees the hooks of the compilers that have been unloaded. `loading` may be where one of them was.
+// Frees the hooks of compilers that have been unloaded. The library that is `loading` may have been
+// mapped at the address of one of them.
 static void release_unloaded(const object *loading) {
     for (size_t n = 0; n < MOST_HOOKS; n++) {
         struct compiler *compiler = hooks[n].compiler;
@@ -55,6 +59,7 @@ static void release_unloaded(const object *loading) {
     }
 }
 
+// Maps a hooked function of the newest compiler to its trampoline, and any other address to itself.
 static uintptr_t trampoline_for(uintptr_t address) {
     for (size_t n = 0; address >= lowest_real && address <= highest_real && n < MOST_HOOKS; n++) {
         if (hooks[n].compiler == newest && (uintptr_t)hooks[n].real == address) {
@@ -64,7 +69,7 @@ static uintptr_t trampoline_for(uintptr_t address) {
     return address;
 }
 
-// Gives a function a hook and a trampoline, which nothing leads to yet.
+// Allocates a hook and a trampoline for a function. Calls are not redirected to them yet.
 static bool add_hook(const object *library, struct hook hook) {
     size_t n = 0;
     while (n < MOST_HOOKS && hooks[n].compiler) {
@@ -79,7 +84,8 @@ static bool add_hook(const object *library, struct hook hook) {
     return true;
 }
 
-// Hooks all of its functions or none, since a program that is only partly seen can't be answered.
+// Redirects a compiler's functions to the thunks, and returns whether that worked. It hooks all of
+// them or none, because kcache can't answer a compile unless it sees every call on that program.
 static bool hook_compiler(const object *library) {
     ElfW(Sym) *symbols = NULL;
     const char *names = NULL;
@@ -110,6 +116,8 @@ static bool hook_compiler(const object *library) {
     return true;
 }
 
+// Runs, as __gmon_start__, from each library's start-up code. The return address tells which
+// library is starting.
 static void library_is_starting(void) {
     if (dl_iterate_phdr) {
         object library = object_at((uintptr_t)__builtin_return_address(0));
@@ -121,7 +129,8 @@ static void library_is_starting(void) {
 
 EXPORTED extern void __gmon_start__(void) __attribute__((weak, alias("library_is_starting")));
 
-// A program that is built for gprof may export a __gmon_start__ of its own, which hides every load.
+// A program that is built for gprof may export its own __gmon_start__. The hook then sees no
+// library being loaded, so report that compiles may be missed.
 __attribute__((constructor)) static void check_that_loads_are_seen(void) {
     if (getenv && __gmon_start__ != library_is_starting) {
         flag_lost_call();

@@ -1,5 +1,6 @@
-// The part of libc that the hook uses. Every import is weak and has no version, and the hook needs
-// no other library. So it loads into any process, whatever libc that has, and brings nothing along.
+// The libc functions that the hook uses. Every import is weak and unversioned, and the hook depends
+// on no library. So it loads into any process, whichever libc that process has, and pulls in
+// nothing else.
 
 #pragma once
 

@@ -2,11 +2,12 @@
 
 #include "thunks.h"
 
-enum { LOST_A_CALL = 5 }; // as in kcache/support/run_link.py
+enum { LOST_A_CALL = 5 }; // the flag's byte offset, as in kcache/ipc/run_state.py
 
 struct hook hooks[MOST_HOOKS];
 
-// The variable holds a path, a space, and a name that the path must lead to.
+// KCACHE_RUN_FLAGS holds the /proc path of the file of run flags, a space, and that file's name.
+// The name is checked first, because on another machine the same path may be an unrelated file.
 void flag_lost_call(void) {
     const char *flags = getenv("KCACHE_RUN_FLAGS"), *name = flags ? strstr(flags, " ") : NULL;
     char path[64], link[128];
@@ -25,8 +26,8 @@ void flag_lost_call(void) {
     }
 }
 
-// client.so is beside this library. $ORIGIN would mean a sanitizer's folder, since that wraps
-// dlopen.
+// Loads client.so from this library's folder. $ORIGIN can't be used: a sanitizer wraps dlopen, and
+// $ORIGIN would then be the sanitizer's folder.
 static void *load_client(void) {
     static const char name[] = "client.so";
     const char *own = object_at((uintptr_t)load_client).dlpi_name;
@@ -41,10 +42,11 @@ static void *load_client(void) {
     return dlopen(path, RTLD_NOW);
 }
 
+// Returns client.so's entry point. If that can't be loaded, calls go straight to the real library.
 static call_handler *load_handler(void) {
     void *client = load_client();
     call_handler *found = client ? dlsym(client, "kcache_handle") : NULL;
-    if (!found) { // as in a container whose glibc is too old for it
+    if (!found) { // for example, in a container whose glibc is too old for client.so
         flag_lost_call();
     }
     return found ? found : pass_on;
@@ -59,7 +61,7 @@ __attribute__((noinline)) static uintptr_t enter(const struct call *call) {
     return known(call);
 }
 
-// The thunks are numbered in octal.
+// These macros define MOST_HOOKS thunks. They paste digits together, so the numbers are octal.
 // clang-format off
 #define THUNK(n) static uintptr_t thunk_##n(PARAMETERS) { \
     return enter(&(struct call){&hooks[n], __builtin_return_address(0), \
@@ -74,7 +76,7 @@ __attribute__((noinline)) static uintptr_t enter(const struct call *call) {
 
 EACH_HOOK(THUNK)
 
-// A table would have to be relocated at the start of every process.
+// This is a switch because a table of pointers would have to be relocated in every new process.
 any_function *thunk(size_t number) {
     switch (number) { EACH_HOOK(CASE) default: return NULL; }
 }

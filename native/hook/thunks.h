@@ -1,4 +1,4 @@
-// The functions that stand in for a compiler's, one for each hook.
+// The thunks: the functions that a program reaches in place of a compiler's own, one for each hook.
 
 #pragma once
 
@@ -6,8 +6,10 @@
 
 extern struct hook hooks[MOST_HOOKS];
 
-// The function that hands a call of hooks[number] to client.so, which the first call loads.
+// Returns the thunk for hooks[number]. A thunk hands its call to client.so, which is loaded at the
+// first call.
 any_function *thunk(size_t number);
 
-// Tells `kcache run` that this process may have compiled unseen, so that an audit does not pass.
+// Tells `kcache run` that this process may have compiled without kcache seeing it, so that an audit
+// fails.
 void flag_lost_call(void);

@@ -1,8 +1,10 @@
-// The `kcache` command. It runs `kcache-python`, which is installed beside it and does all the
+// The `kcache` command. It executes `kcache-python`, which is installed beside it and does all the
 // work.
 //
-// Python ignores SIGPIPE and SIGXFSZ from its start, and keeps no record of how it found them.
-// `kcache run` has to hand them on to its command as they were, so this tells it in a variable.
+// `kcache run` must start its command with the signal dispositions that it inherited. But Python
+// ignores SIGPIPE and SIGXFSZ at start-up, and keeps no record of their earlier state. So this
+// launcher checks which of the two were ignored, and passes that on in an environment variable.
+//
 // It uses no libc, and so runs on any Linux.
 
 #include <stddef.h>
@@ -43,13 +45,13 @@ static const char *if_ignored(int signal, const char *name) {
     return action[0] == SIG_IGN ? name : "";
 }
 
-// `stack` has the number of arguments, the arguments, a NULL, the variables, and another NULL.
+// `stack` is the initial stack: argc, the arguments, a NULL, the environment, and another NULL.
 __attribute__((used)) static void launch(char **stack) {
     static char path[PATH_MAX + sizeof SUFFIX], ignored[sizeof VARIABLE "SIGPIPE SIGXFSZ "];
     char *end = append(append(ignored, VARIABLE), if_ignored(SIGPIPE, "SIGPIPE "));
     append(end, if_ignored(SIGXFSZ, "SIGXFSZ "));
 
-    // The arguments move down over their number, which makes room for one more variable.
+    // Move the arguments down over argc, which makes room for one more environment variable.
     size_t count = (size_t)stack[0];
     for (size_t i = 0; i <= count; i++) {
         stack[i] = stack[i + 1];
