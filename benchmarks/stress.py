@@ -21,6 +21,8 @@ from pathlib import Path
 
 from measure import KCACHE
 
+from kcache.ipc.spawn import SCRIPT, Role
+
 BASE = 0x5EED0000
 HANG_SECONDS = 60
 CHORES = {
@@ -67,13 +69,13 @@ def actor(role, folder, deadline, seed):
 
 
 def own_processes():
-    """The services, tool hosts and workers of our store, each with the module that it runs."""
+    """Yield the id and the role of each service, tool host and worker of our store."""
     for folder in Path("/proc").glob("[0-9]*"):
         with suppress(OSError, ValueError):
             words = (folder / "cmdline").read_text().split("\0")
-            module = words[[word.endswith("service/boot.py") for word in words].index(True) + 1]
+            role = words[words.index(SCRIPT) + 1]
             if os.environ["KCACHE_DIR"].encode() in (folder / "environ").read_bytes():
-                yield int(folder.name), module
+                yield int(folder.name), role
 
 
 def killer(deadline):
@@ -81,11 +83,9 @@ def killer(deadline):
     while time.monotonic() < deadline:
         time.sleep(rng.uniform(1, 3))
         with suppress(IndexError, ProcessLookupError):
-            pid, module = rng.choice(list(own_processes()))
+            pid, role = rng.choice(list(own_processes()))
             os.kill(pid, signal.SIGKILL)
-            tally[
-                "killed services" if module.endswith("builder") else "killed hosts or workers"
-            ] += 1
+            tally["killed services" if role == Role.SERVICE else "killed hosts or workers"] += 1
     return tally
 
 
