@@ -1,4 +1,4 @@
-"""Programs that call NVRTC by themselves, with a full store against without kcache.
+"""Time programs that call NVRTC by themselves, with a full store and without kcache.
 
 python benchmarks/clients.py [ROW]...
 
@@ -30,7 +30,7 @@ def compile_it(source, *options):
     words = (ctypes.c_char_p * (len(options) + 1))(b"-arch=sm_90", *map(os.fsencode, options))
     assert not nvrtc.nvrtcCompileProgram(program, len(words), words)
     return time.perf_counter() - started
-compile_it("")  # so that the desk and the service are up
+compile_it("")  # so that the proxy and the service are up
 """
 THEN_RUN = NVRTC + "import subprocess; sys.exit(subprocess.call(sys.argv[2:]))"
 LINK = """
@@ -70,7 +70,7 @@ class Bench:
         subprocess.run(["gcc", *stopwatch], check=True)
 
     def fresh(self, store=None):
-        """A new home folder, so that no library has a cache of its own."""
+        """Return variables for a new home folder, so that every library's own cache is empty."""
         home = tempfile.mkdtemp(dir=self.folder)
         os.mkdir(f"{home}/.cache")
         folders = {"HOME": home, "XDG_CACHE_HOME": f"{home}/.cache", "OPENMM_CACHE_DIR": home}
@@ -115,7 +115,7 @@ class Bench:
             self.add(f"a miss: {name}", *map(statistics.median, zip(*times, strict=True)), 1 / 1.2)
 
     def link(self):
-        """The times include the start of the desk, and for a miss that of the service."""
+        """Time a link, including the start of the proxy and, for a miss, of the service."""
         bare = [sys.executable, "-c", LINK, registry.find("nvjitlink").compiler.path]
         ours, times = [*KCACHE, "run", "--", *bare], []
         for _ in range(3):

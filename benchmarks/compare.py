@@ -34,7 +34,7 @@ THIS_TREE = Path(kcache.__file__).resolve().parent.parent
 BASELINE = " (baseline)"
 CACHES = ("KCACHE_DIR", "XDG_CACHE_HOME", "CUPY_CACHE_DIR", "CUDA_CACHE_PATH")
 RANKS = 16
-HIT_REPEATS = 5  # times as many runs, since these differ by less than one run does from the next
+HIT_REPEATS = 5  # times as many runs for hits, whose differences are smaller than the noise
 
 
 class Row(NamedTuple):
@@ -116,7 +116,7 @@ class Benchmark:
         self._tree = THIS_TREE  # whose kcache is being measured
 
     def caches(self, name=None):
-        """Every cache that could help, the driver's too: new ones, unless they are named."""
+        """Return variables that locate every cache, the driver's too. Unnamed caches are new."""
         root = self.folder / (name or f"cold-{next(self._numbers)}")
         root = root if self._tree == THIS_TREE else root / "baseline"
         path = os.pathsep.join(filter(None, [str(self._tree), os.environ.get("PYTHONPATH")]))
@@ -124,7 +124,7 @@ class Benchmark:
         return {name: root / name for name in CACHES} | others
 
     def after(self, name, command, only=("KCACHE_DIR", "XDG_CACHE_HOME")):
-        """New caches, but for copies of what `command` has left in some. It runs only once."""
+        """Return new caches, with those in `only` copied from a single run of `command`."""
         earlier, caches = self.caches(name), self.caches()
         if not earlier["KCACHE_DIR"].exists():
             run(command, earlier)
@@ -133,7 +133,7 @@ class Benchmark:
         return caches
 
     def checked(self, command, caches, **how):
-        """Runs it. Then its caches go, since precompiled headers would fill the disk."""
+        """Run the command, then delete its caches, as precompiled headers would fill the disk."""
         cost = run(command, caches, **how)
         if self.arguments.verify and caches["KCACHE_DIR"].exists():
             run([*KCACHE, "verify", "--rebuild"], caches)
@@ -151,7 +151,7 @@ class Benchmark:
         return measure_there
 
     def time(self, *contenders, repeats=1):
-        """Each is a name and a function. They take turns, so that drift hits them all alike."""
+        """Time each (name, function) pair. They take turns, so that drift affects all alike."""
         turns = {}
         for name, measure in contenders:
             if name in self._wanted:
@@ -172,7 +172,7 @@ class Benchmark:
             )
 
     def plain_calls(self, name, source, arch):
-        """A file with what kcache gives NVRTC for a recording or a kernel, for the peers."""
+        """Write the NVRTC calls that kcache makes for `source` to a file, for the peers."""
         with kcache.Cache(self.caches("full")["KCACHE_DIR"], remote="", layers=()) as cache:
             outcomes = cache.warm(source, arch=arch)
         items = sources.items(settings.load(), registry.create().profile, [source], arch)
@@ -193,12 +193,12 @@ class Benchmark:
         print(f", CuPy {profile.version}\n")
         if self.arguments.baseline:
             self.in_baseline(lambda _: run([*warm, arch], self.caches("full")))(0)
-        kept = partial(self.after, "warmed", [*warm, arch], only=["XDG_CACHE_HOME"])
+        with_pch_folder = partial(self.after, "warmed", [*warm, arch], only=["XDG_CACHE_HOME"])
         self.time(
             ("plain NVRTC", lambda _: cold([*PEER, "plain", kernels], self.caches())),
             ("process pool", lambda _: cold([*PEER, "pool", kernels], self.caches())),
             ("warm", lambda _: cold([*warm, arch], self.caches())),
-            ("warm, kept", lambda _: cold([*warm, arch], kept())),
+            ("warm, kept", lambda _: cold([*warm, arch], with_pch_folder())),
             ("warm, 2 cores", lambda _: cold([*warm, arch], self.caches(), cores=2)),
             ("warm, three targets", lambda _: cold([*warm, "80,86,90"], self.caches())),
             ("second warm", lambda _: run([*warm, arch], self.caches("full"))),

@@ -69,7 +69,7 @@ def measure(count, tree=None):
 
 
 def compare(count, baseline):
-    """The two take turns, twice, and the quicker time of each counts."""
+    """Measure this tree and the baseline in turn, twice, and print each one's best times."""
     turns = [measure(count, tree) for tree in (None, baseline) * 2]
     print(f"{'':<17}{'now':>10}{'baseline':>10}{'change':>9}")
     for name in turns[0]:

@@ -14,7 +14,7 @@ def command():
 
 
 def compile_it(file, options, target="sm_90", cwd=None):
-    """The binary, which is None if it failed, and the log."""
+    """Return the binary, or None if the compile failed, and the log."""
     kind, number = target.split("_")
     start = [*command(), f"-gencode=arch=compute_{number},code=sm_{number}"]
     with tempfile.TemporaryDirectory() as folder:

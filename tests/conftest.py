@@ -13,7 +13,8 @@ from kcache.clients import registry
 from kcache.tools import elf
 from kcache.util import driver
 
-# For the processes that tests start. In a variable, a filter takes no pattern for the module.
+# Makes kcache's own deprecation warnings errors in the processes that tests start. PYTHONWARNINGS
+# takes no pattern for the module, so each module is listed.
 MODULES = [
     "kcache",
     "sitecustomize",
@@ -68,7 +69,7 @@ def isolated_settings(request, tmp_path, monkeypatch):
     # With a driver, NVRTC has a cache of its own, which can give an oracle a wrong answer.
     monkeypatch.setenv("CUDA_CACHE_DISABLE", "1")
     monkeypatch.setenv("COLUMNS", "80")
-    # These touch every command. The variable also gives each command a new interpreter.
+    # The short tests cover every command. The variable also keeps them off the fork server.
     if request.node.get_closest_marker("short"):
         monkeypatch.setenv("PYTHONWARNINGS", OWN_DEPRECATIONS)
 
@@ -83,7 +84,7 @@ def project(tmp_path, monkeypatch):
 
 @pytest.fixture(scope="session")
 def other_nvrtc(tmp_path_factory):
-    """An environment whose NVRTC is this one with another build id, as a patch release has."""
+    """Return variables that load a copy of NVRTC with another build id, like a patch release."""
     library, folder = Path(nvrtc_library()), tmp_path_factory.mktemp("nvrtc")
     for companion in library.parent.glob("libnvrtc-builtins.so*"):
         (folder / companion.name).symlink_to(companion)

@@ -44,7 +44,7 @@ def cupy_environment(cupy_path):
 
 
 def same_as_stock(project, body, env=None):
-    """A program prints the same without kcache, on a miss and on a hit. Returns that."""
+    """Return a program's output, which must be the same without kcache, on a miss and on a hit."""
     stock = project.run(*python(body)[2:], program=[sys.executable], env=env).stdout
     stock = stock.replace("\0", "")  # NVRTC leaves one at the end of what ptxas said
     for _ in range(2):
@@ -53,7 +53,7 @@ def same_as_stock(project, body, env=None):
 
 
 def elementwise(name="cupy_copy", kind="float", rank=1, contiguous=1, small=1, operation="in0"):
-    """A source in the shape of those that CuPy generates, which takes a GPU."""
+    """Return a source like those that CuPy generates. CuPy itself would need a GPU for that."""
     array = f"CArray<{kind}, {rank}, {contiguous}, {small}>"
     headers = "".join(f"#include <cupy/{each}.cuh>\n" for each in ("complex", "carray", "atomics"))
     arguments = f"const {array} source, {array} destination, CIndexer<{rank}, {small}> at"

@@ -64,7 +64,7 @@ def fields(path, value):
             yield from fields(f"{path}[]", item)
     is_word = re.search(r"\.(status|state|origin|kind|emit)$", path) and "doctor" not in path
     kind = "number" if type(value) in (int, float) else type(value).__name__
-    if not path.endswith(".remedy"):  # which is null or text, as the machine has it
+    if not path.endswith(".remedy"):  # which is null or text, depending on the machine
         yield f"{path}: {value if is_word else kind}"
 
 

@@ -13,12 +13,12 @@ from kcache.util.serialization import encode
 
 @contextmanager
 def service_in_this_process():
-    """Yields a function from a job and an order to the head of the reply. It has one slot."""
-    with closing(Service(Workers(registry.find))) as builder:
+    """Yield `get(job, options)`, which returns the head of a one-slot service's reply."""
+    with closing(Service(Workers(registry.find))) as service:
 
         def get(job, options, check=lambda: None):
             head = json.loads(json.dumps({"job": encode(job), "options": encode(options)}))
-            return builder.handle(
+            return service.handle(
                 MessageType.GET, head, b"", SimpleNamespace(cpus=[0], check=check)
             )[0]
 

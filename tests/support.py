@@ -83,7 +83,7 @@ def children(pid):
 
 
 def _started_as(role, store):
-    """kcache's own processes for a store. They are not the test's children."""
+    """Return the ids of a store's background processes in a role. They are not our children."""
     found = []
     for folder in Path("/proc").glob("[0-9]*"):
         with suppress(OSError):
@@ -116,7 +116,7 @@ class Project:
             path.write_bytes(content if isinstance(content, bytes) else content.encode())
 
     def with_header(self, value=A):
-        """k.cu, which stores the V of v.h beside it, and a manifest that lists it."""
+        """Write k.cu, which stores the V of v.h beside it, and a manifest that lists it."""
         self.write({"k.cu": '#include "v.h"' + KERNEL, "v.h": f"#define V {value}\n"})
         self.write({"kcache.toml": '[[kernel]]\nsource = "k.cu"\narch = "sm_90"'})
 
@@ -126,7 +126,7 @@ class Project:
         self.write({"kcache.toml": f'[[kernel]]\nsource = "k.cu"\narch = "sm_90"\n{matrix}'})
 
     def build(self, source="k.cu", arch="sm_90", store=None, **arguments):
-        """With a new Cache, which remembers no more than a new process would."""
+        """Build with a new Cache, which remembers no more than a new process would."""
         with kcache.Cache(store or self.store) as cache:
             (outcome,) = cache.build(kcache.Kernel(source, **arguments), arch=arch)
         return outcome

@@ -1,4 +1,4 @@
-"""import-linter keeps the packages in layers. This keeps the modules within one free of circles."""
+"""import-linter keeps the packages in layers. This test forbids import cycles within a layer."""
 
 import ast
 import graphlib

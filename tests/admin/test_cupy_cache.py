@@ -1,4 +1,4 @@
-"""CuPy's own cache folder."""
+"""The commands that look after CuPy's own cache folder."""
 
 import os
 import sys

@@ -1,4 +1,4 @@
-"""Entries that are no ordinary kernels, and other corners of looking after a store."""
+"""Entries that are not ordinary kernels, and other corner cases of store maintenance."""
 
 from dataclasses import replace
 

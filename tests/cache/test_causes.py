@@ -1,4 +1,4 @@
-"""What a miss is put down to, and how its difference is shown."""
+"""Which cause a miss is given, and how the difference from the nearest entry is shown."""
 
 import random
 import re

@@ -1,4 +1,4 @@
-"""The compiler's no is an answer too, for programs that try a compile and fall back."""
+"""Compile errors are cached too, for programs that try a compile and then fall back."""
 
 import os
 import signal
@@ -23,7 +23,7 @@ FILES = {"inc/outer.h": '#include "optional.h"\n'}
 
 
 @pytest.mark.short
-def test_a_refusal_is_recorded_warmed_and_given_again_when_frozen(project):
+def test_a_compile_error_is_recorded_warmed_and_given_again_when_frozen(project):
     project.write(FILES)
     said = same_as_stock(project, PROBE)
     assert "optional.h" in said and project.json("stats")["hits"] == 1
@@ -39,7 +39,7 @@ def test_a_refusal_is_recorded_warmed_and_given_again_when_frozen(project):
 
 
 @pytest.mark.parametrize("mended", ["inc/optional.h", "inc/outer.h"])
-def test_a_refusal_ends_when_a_header_appears_or_the_one_that_asked_changes(project, mended):
+def test_a_cached_error_ends_when_a_header_appears_or_its_includer_changes(project, mended):
     project.write(FILES)
     assert "slow" in project.run("run", *python(PROBE)).stdout
     (entry,) = project.json("inspect", "k")["entries"]
@@ -51,7 +51,7 @@ def test_a_refusal_ends_when_a_header_appears_or_the_one_that_asked_changes(proj
     assert project.run("run", *python(PROBE)).stdout == "fast\n"
 
 
-def test_a_manifests_kernel_fails_even_if_its_refusal_is_stored(project):
+def test_a_manifests_kernel_fails_even_if_its_compile_error_is_cached(project):
     project.write({"k.cu": "wrong;", "kcache.toml": '[[kernel]]\nsource = "k.cu"\narch = "90"'})
     project.run("warm", status=1)
     assert not project.entry_files()
@@ -70,7 +70,7 @@ def test_a_recorded_kernel_that_compiled_then_still_has_to(project):
 
 
 @pytest.mark.parametrize("ending", ["crash", "time-out"])
-def test_no_answer_is_no_refusal(project, ending):
+def test_a_crash_or_a_time_out_is_not_cached_as_a_compile_error(project, ending):
     project.write({"endless.cu": ENDLESS})
     header = '{"format": "kcache-recording", "version": 1}\n'
     line = r'{"source": "#include \"endless.cu\"", "include": ["."], "verdict": "refused"}'
@@ -83,7 +83,7 @@ def test_no_answer_is_no_refusal(project, ending):
     assert not project.entry_files()
 
 
-def test_running_out_of_memory_is_no_refusal(project):
+def test_running_out_of_memory_is_not_a_compile_error(project):
     body = f"""
 import ctypes, resource, sys
 from {Nvrtc.__module__} import Nvrtc

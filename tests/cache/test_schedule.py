@@ -44,7 +44,7 @@ def test_jobs_that_would_wait_for_a_header_go_last():
     assert [number for number, _ in steps][:2] == [0, 8]
 
 
-def test_a_slow_header_is_made_for_later_runs_only_if_it_can_be_kept():
+def test_a_slow_header_is_made_for_later_runs_only_if_there_is_a_pch_folder():
     assert ways(schedule.plan([CUB], 4, keeps_headers=True)) == [Precompile.INLINE]
     assert ways(schedule.plan([CUB], 4, keeps_headers=False)) == [Precompile.IF_CACHED]
 

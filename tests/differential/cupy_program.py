@@ -1,4 +1,4 @@
-"""A CuPy program that compiles what it is told to. It speaks as bare_nvrtc.py does."""
+"""A CuPy program that compiles on request, with the same input and output as bare_nvrtc.py."""
 
 import io
 import json
@@ -7,7 +7,7 @@ import sys
 
 from cupy.cuda import compiler
 
-# CuPy remembers this for each device, and so would ask for one.
+# CuPy memoizes this function for each device, which would need a GPU.
 compiler._get_arch_for_options_for_nvrtc = compiler._get_arch_for_options_for_nvrtc.__wrapped__
 
 

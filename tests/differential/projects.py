@@ -62,12 +62,12 @@ class Project:
         (root / "link").symlink_to("a")
         for _ in range(rng.randrange(4)):
             self._link()
-        # With the same opening, the sources can share a precompiled header.
-        pch_source = "".join(f"#include {self._name()}\n" for _ in range(rng.randrange(3)))
+        # With the same leading includes, the sources can share a precompiled header.
+        leading_includes = "".join(f"#include {self._name()}\n" for _ in range(rng.randrange(3)))
         self.sources = {}
-        body = pch_source + self._body()
+        body = leading_includes + self._body()
         for name in ("k.cu", "j.cu", "kernel.cu"):
-            body = body if rng.random() < 0.3 else pch_source + self._body()
+            body = body if rng.random() < 0.3 else leading_includes + self._body()
             self.sources[f"src/{name}"] = self._put(root / "src" / name, body)
         self.cwd = "."
         self.in_memory = {}
@@ -126,7 +126,7 @@ class Project:
         self.targets = self.rng.choice(TARGETS + SEVERAL_TARGETS)
 
     def change(self):
-        """Do one thing, and return its name."""
+        """Make one random change, and return its name."""
         changes = [self._edit] * 3 + [self._delete, self._link, self._unlink, self._move_header]
         changes += [self._move_sources, self._search_elsewhere] * 2 + [self._switch_link]
         changes += [self._move_all, self._change_cwd, self._choose_options]
@@ -176,7 +176,7 @@ class Project:
         (self.root / "link").symlink_to(self.rng.choice(["a", "b", "c"]))
 
     def _move_all(self):
-        """A copy leaves the original, on which a wrong lookup could go on resting."""
+        """Move or copy the project. A copy leaves the original for a wrong lookup to find."""
         new = Path(f"{self.root}+")
         if self.rng.random() < 0.5:
             self.root.rename(new)

@@ -1,4 +1,4 @@
-"""Every answer of kcache's, hit or miss, against that of bare NVRTC.
+"""Compare each of kcache's answers, hit or miss, with bare NVRTC's.
 
 For a long run: pytest tests/differential -n auto --lookups 20000 --seed 7
 """
@@ -24,7 +24,7 @@ import kcache
 
 HERE = Path(__file__).parent
 STEPS = 10  # in the life of one project
-# The part of all lookups that takes each way, half of it with precompiled headers.
+# The share of all lookups that goes through each client. Half use precompiled headers.
 SHARES = {"build": 0.1, "library": 0.25, "drop-in": 0.35, "native": 0.3}
 LOOKUPS_IN_A_PART = 500  # a long run is cut up, so that it can use every core
 
@@ -81,7 +81,7 @@ def through_the_drop_in(project, cupy):
 
 
 def through_the_c_library(project, served):
-    """The oracle's own program, under `kcache run`."""
+    """Answer calls with the oracle's own program, run under `kcache run`."""
     for path, source in project.sources.items():
         name = project.rng.choice([project.from_cwd(path), str(project.root / path), ""])
         call = call_of(project, source, name, project.targets, project.in_memory)
@@ -129,7 +129,7 @@ def with_a_new_compiler_process(project):
 
 
 def essence(binary, log, keeps_name, keeps_remarks):
-    """An answer, less what docs/freshness.md says may differ."""
+    """Return an answer without the parts that docs/freshness.md says may differ."""
     if binary and binary.startswith(b"\x7fELF"):
         binary = b"".join(sections(binary))
     if binary and not keeps_name:
@@ -143,7 +143,7 @@ def essence(binary, log, keeps_name, keeps_remarks):
 
 
 def sections(cubin):
-    """Its symbols' names, its code and its data."""
+    """Return a cubin's symbol names, code and data."""
     (table,), (number, names) = (
         struct.unpack_from("<Q", cubin, 40),
         struct.unpack_from("<HH", cubin, 60),
@@ -187,7 +187,7 @@ def test_every_answer_is_the_compilers(
                     break
                 history.append(made.change())
                 if pch == "pch" and way != "build" and rng.random() < 0.3:
-                    with_a_new_compiler_process(project)  # which takes over the kept headers
+                    with_a_new_compiler_process(project)  # which reuses the PCH folder
                 if not tally["compiled"] or (not answer[0] and rng.random() < 0.3):
                     break  # or most lookups would be of projects that are broken for good
             if tally.total() >= lookups:

@@ -1,4 +1,4 @@
-"""Every answer of kcache's for nvcc, hit or miss, against that of bare nvcc.
+"""Compare each of kcache's answers for nvcc, hit or miss, with bare nvcc's.
 
 It makes a tenth of `--lookups`, since each takes a second.
 """
@@ -36,7 +36,7 @@ def pytest_generate_tests(metafunc):
 
 
 def essence(binary):
-    """Less the names of private symbols, which hold that of the file."""
+    """Return a binary's code without the names of private symbols, which contain the file name."""
     if not binary:
         return None
     parts = binaries.code(binary).items()
@@ -53,7 +53,7 @@ def test_every_answer_is_nvccs(project, request, tmp_path, start):
                 os.chdir(made.root / made.cwd)
                 name = made.from_cwd(next(iter(made.sources)))
                 if b"\r\r\n" in Path(name).read_bytes():
-                    break  # a file is read as its editor meant it
+                    break  # kcache normalizes a source file's line ends
                 options = [*(f"-I{made.from_cwd(f)}" for f in made.folders), *made.options]
                 target = "sm_90" if "-dc" in options else made.targets[0]
                 kernel = kcache.Kernel(

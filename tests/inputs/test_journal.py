@@ -1,4 +1,4 @@
-"""Every miss is kept, explained and can be built."""
+"""Every miss goes into the journal, is explained, and can be built."""
 
 import json
 import os
@@ -73,7 +73,7 @@ def test_inspect_groups_misses_by_cause_and_counts_them(project):
 
     by_name = project.json("inspect", "COPY")
     assert len(by_name["entries"]) == 1 and by_name["misses"] == misses[:2]
-    assert project.json("inspect", "k")["misses"] == misses[2:]  # which has no entry at all
+    assert project.json("inspect", "k")["misses"] == misses[2:]  # though k has no entry
     assert project.json("inspect", "--misses", "cupy_*")["misses"] == misses[:2]
     assert project.json("inspect", "--misses", "--arch=80")["misses"] == []
     assert counts(project.json("warm", "--misses")) == (3, 0, 0)
@@ -113,7 +113,7 @@ def test_a_caught_miss_is_recorded_and_fails_a_strict_run(project):
     assert "verdict" not in Path("r.jsonl").read_text()
 
 
-def test_a_frozen_miss_may_turn_out_to_be_a_refusal(project):
+def test_a_frozen_miss_may_turn_out_to_be_a_compile_error(project):
     program = python("try: raw_module('wrong;')\nexcept compiler.CompileException: pass")
     warmed = project.run(*named_commands(crash(project, program))[0])
     assert "refuses kernel@main" in warmed.stderr and "(1): error" in warmed.stderr
@@ -139,12 +139,13 @@ def test_a_copy_is_built_on_another_machine_and_folded_into_the_recording(projec
     crash(project, asking_for(SOURCE))
     clone = shutil.copytree(project.root, tmp_path / "clone")
     copy = shutil.copy(project.store / "v1/misses.jsonl", clone / "copy")
-    project.write({"inc/v.h": IS_B})  # the copy is about the clone's, though this one is in sight
+    project.write({"inc/v.h": IS_B})  # the copied journal must use the clone's v.h, not this one
     assert project.json("inspect", "--misses", copy)["misses"][0]["state"] == "missing"
     assert counts(project.json("warm", copy, cwd="/")) == (1, 0, 0)
 
     shutil.rmtree("inc")
-    assert "failed" in project.run("warm", "--misses", status=1).stdout  # and no refusal is stored
+    # This fails without caching a compile error.
+    assert "failed" in project.run("warm", "--misses", status=1).stdout
     os.chdir(clone)
     project.run("run", "--frozen", *asking_for(SOURCE))
     subprocess.run("cat copy >> r.jsonl", shell=True, check=True)
@@ -156,7 +157,7 @@ def test_a_copy_is_built_on_another_machine_and_folded_into_the_recording(projec
 
 
 def test_a_stored_journal_is_still_read(project):
-    """Users have such files, so never renew this one."""
+    """Users have such files, so never regenerate this fixture."""
     stored = REPOSITORY / "tests/fixtures/misses.jsonl"
     misses = project.json("inspect", "--misses", stored)["misses"]
     assert [(m["cause"], m["count"]) for m in misses] == [(None, 1), ("another type", 2)]
@@ -181,8 +182,8 @@ def test_an_old_miss_that_no_longer_compiles_does_not_fail_the_remedy(project):
 
 
 def line(number, padding=0):
-    kept = journal.of_a_miss(Miss(Reason.NEW, "new"), "sm_90", "")
-    return kept | {"name": f"k{number}", "source": f"{number}" + " " * padding}
+    miss = journal.of_a_miss(Miss(Reason.NEW, "new"), "sm_90", "")
+    return miss | {"name": f"k{number}", "source": f"{number}" + " " * padding}
 
 
 def test_the_journal_is_bounded_in_size_and_keeps_the_latest(project, monkeypatch):

@@ -18,7 +18,7 @@ PROGRAM = python("import imaging.filters", "")
 
 
 def install(tmp_path, version, source):
-    """Its name is not its module's."""
+    """Install a package whose distribution name differs from its module's name."""
     module = f"{PRELUDE}\nraw_module({STEADY!r})\nraw_module({source!r})"
     files = {"imaging/__init__.py": "", "imaging/filters.py": module}
     return pip_install(tmp_path / "site", "gpu-imaging", version, files)

@@ -180,7 +180,7 @@ def test_a_debug_kernel_with_a_relative_line_replays_in_place(project):
 
 
 def test_a_stored_recording_with_a_target_and_a_name_still_covers_its_program(project):
-    """Users have such files, so never renew this one."""
+    """Users have such files, so never regenerate this fixture."""
     project.run("warm", REPOSITORY / "tests/fixtures/targets-and-names.kcache.jsonl", "--arch=90")
     body = 'nvrtc("__device__ int specific = __CUDA_ARCH_SPECIFIC__;", "-arch=sm_90a")\n'
     body += 'nvrtc("namespace { __global__ void k() {} }", "-dc", filename=%r)'

@@ -28,7 +28,7 @@ HEADER_PATHS = ["v.h", "inc/v.h", "more/v.h", "src/v.h", "inc/deeper/w.h"]
 PACKAGE = "$ROOT/site-packages/package/include"
 FOLDERS = ["inc", "./inc", "inc/", "$ROOT/inc", "more", "../inc", "$ROOT/more", ".", "absent"]
 NAMES = [None, "", "k.cu", "k.cu", "other.cu", "./k.cu", "src/k.cu", "$ROOT/src/k.cu"]
-OPENINGS = [
+SOURCE_STARTS = [
     *(["#include <v.h>\n", '#include "v.h"\n'] * 3),
     *(["#define V 7\n"] * 3),
     '#line 1 "k.cu"\n#define V 7\n',
@@ -150,7 +150,7 @@ class Generator:
 
     def program(self, folders):
         number, choice = next(self.numbers), self.rng.choice
-        source = choice(OPENINGS) + choice(DECLARATIONS)
+        source = choice(SOURCE_STARTS) + choice(DECLARATIONS)
         source += "template <int N> __global__ void t(int* x) { *x = N + V; }\n"
         source += 'extern "C" __global__ void k(int* x) { *x = V; }'
         headers = {"v.h": self.header()} if self.chance(0.1) else {}

@@ -162,7 +162,7 @@ def transcript(player, steps):
 
 
 def steady(text):
-    """Leaves out what the bare libraries do not repeat either."""
+    """Remove the output that varies between runs of the bare libraries too."""
     # For the name of an earlier input, nvJitLink prints whatever is in memory that it has freed.
     text = re.sub(r"(first defined in ').*(\n(@E@)? +\. .*)*", r"\1", text)
     text = re.sub(
@@ -171,7 +171,7 @@ def steady(text):
         text,
         flags=re.S,
     )
-    text = re.sub(r"(?m)^@[EO]@", "", text)  # which it prints once it has compiled any PTX
+    text = re.sub(r"(?m)^@[EO]@", "", text)  # nvJitLink adds these once it has compiled PTX
     return re.sub(r"(Compile time = |Container created \()[\d.]+", r"\1", text)
 
 

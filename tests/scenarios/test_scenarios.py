@@ -40,7 +40,7 @@ def difference(expected, found):
 
 
 def is_among(found, transcripts):
-    """Whether each line is what one of these has in that place."""
+    """Return whether each line of `found` matches the same line of one of the transcripts."""
     rows = itertools.zip_longest(*((text or "").splitlines() for text in (found, *transcripts)))
     return all(row[0] in row[1:] for row in rows)
 

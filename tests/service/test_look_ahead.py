@@ -1,4 +1,4 @@
-"""Guesses come sooner than the program, and change nothing else."""
+"""Speculative compiles build kernels before the program asks, and change nothing else."""
 
 import json
 import os
@@ -21,7 +21,7 @@ pytestmark = pytest.mark.skipif(
     capacity.workers(len(os.sched_getaffinity(0))) < 2, reason="needs a second core"
 )
 
-# It compiles each line that it is sent, so a test decides when it asks for what.
+# This program compiles each line that it is sent, so a test controls its requests and their timing.
 PROGRAM = PRELUDE + """
 import json
 for line in sys.stdin:
@@ -93,7 +93,7 @@ def test_a_recording_is_built_before_the_program_asks_and_counts_as_without(proj
     assert not list(project.store.glob("v1/guessed/*"))
 
 
-def test_an_audit_still_lists_what_a_guess_has_built(project):
+def test_an_audit_still_lists_what_was_compiled_speculatively(project):
     write_recording(SOURCES)
     program = Program(project, "--audit", "--warm=r.jsonl", KCACHE_ARCH=90)
     wait_for_entries(project, 5)
@@ -154,7 +154,8 @@ def test_each_edit_of_a_header_starts_the_rest_again(project):
         program.ask(SOURCES[0])
         wait_for_entries(project, 5 + 5 * edits)
     program.end()
-    Program(project, "--audit", "-q").ask(*SOURCES).end()  # an earlier run's guesses are hits
+    # What an earlier run compiled speculatively counts as a hit.
+    Program(project, "--audit", "-q").ask(*SOURCES).end()
 
 
 def test_the_rest_is_fetched_if_the_remote_has_it(project, tmp_path):
@@ -184,7 +185,7 @@ def entries_folders(project):
 
 
 @pytest.mark.parametrize("why", ["frozen", "all hit"])
-def test_nothing_is_guessed(project, why):
+def test_nothing_is_compiled_speculatively(project, why):
     Program(project).ask(*SOURCES[:2]).end()
     write_recording(SOURCES if why == "frozen" else SOURCES[:2])
     project.write({"kcache.toml": 'recordings = ["r.jsonl"]'})
@@ -195,14 +196,14 @@ def test_nothing_is_guessed(project, why):
     assert len(project.entry_files()) == 2
 
 
-def test_a_request_never_waits_behind_a_guess_and_guesses_end_with_the_program(project):
+def test_speculative_compiles_never_delay_a_request_and_end_with_the_program(project):
     project.write({"inc/endless.cu": ENDLESS})
     write_recording([f'#include "endless.cu"\n// {number}' for number in range(40)])
     program = Program(project, "--warm=r.jsonl", KCACHE_ARCH=90)
     wait_until(lambda: any(cpu_ticks(pid) > 10 for pid in project.workers()))
-    guessing = project.workers()
-    assert len(guessing) < len(os.sched_getaffinity(0))
-    assert all(os.getpriority(os.PRIO_PROCESS, pid) > os.nice(0) for pid in guessing)
+    speculating = project.workers()
+    assert len(speculating) < len(os.sched_getaffinity(0))
+    assert all(os.getpriority(os.PRIO_PROCESS, pid) > os.nice(0) for pid in speculating)
     program.ask(SOURCES[0])
     assert [os.getpriority(os.PRIO_PROCESS, p) for p in project.workers()].count(os.nice(0)) == 1
     program.process.kill()
@@ -211,7 +212,7 @@ def test_a_request_never_waits_behind_a_guess_and_guesses_end_with_the_program(p
     assert not list(project.store.glob("v1/locks/*"))
 
 
-def test_a_list_that_proves_wrong_is_put_aside_until_it_proves_right(project):
+def test_look_ahead_pauses_after_unpredicted_misses_and_resumes_at_a_predicted_one(project):
     listed = [f"#define V {number}{KERNEL}" for number in range(3000)]
     write_recording(listed)
     program = Program(project, "--warm=r.jsonl", KCACHE_ARCH=90).ask(*SOURCES[:3])

@@ -40,12 +40,12 @@ def running(project):
 
 
 def exchange(name, data):
-    """All that the service says to these bytes."""
+    """Send the bytes to the service, and return everything that it replies."""
     said = b""
     with socket.socket(socket.AF_UNIX) as channel, suppress(ConnectionError):
         channel.connect(name)
         channel.sendall(data)
-        if b'"get"' not in data:  # which this would call off
+        if b'"get"' not in data:  # the shutdown would cancel a get
             channel.shutdown(socket.SHUT_WR)
         while more := channel.recv(1 << 16):
             said += more
@@ -188,9 +188,9 @@ def test_a_program_goes_before_a_batch_and_a_cancelled_wait_leaves_no_gap():
             served.append(name)
 
     waiting = set()
-    options = [("batch 1", 1), ("cancelled", 0), ("batch 2", 1), ("program", 0)]
+    arrivals = [("batch 1", 1), ("cancelled", 0), ("batch 2", 1), ("program", 0)]
     with ThreadPoolExecutor(4) as threads, slots.take(Priority.BATCH, NEVER):
-        for name, priority in options:
+        for name, priority in arrivals:
             threads.submit(wait, name, Priority(priority))
             wait_until(lambda name=name: name in waiting)
     assert served == ["program", "batch 1", "batch 2"]
@@ -199,11 +199,8 @@ def test_a_program_goes_before_a_batch_and_a_cancelled_wait_leaves_no_gap():
 def test_no_lock_is_held_while_waiting_for_a_worker_and_a_cancel_frees_one(project):
     project.write({"endless.cu": ENDLESS})
     endless, quick = jobs_of(kcache.Kernel("endless.cu"), kcache.Kernel(IS_A + KERNEL))
-    options, is_cancelled, is_queued = (
-        CompileOptions(str(project.store)),
-        threading.Event(),
-        threading.Event(),
-    )
+    options = CompileOptions(str(project.store))
+    is_cancelled, is_queued = threading.Event(), threading.Event()
 
     def until_cancelled():
         if is_cancelled.is_set():

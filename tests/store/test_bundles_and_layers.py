@@ -25,7 +25,7 @@ def exported(project):
     return Path("all.kcache").read_bytes()
 
 
-def compile_error(data):
+def import_error_of(data):
     with pytest.raises(kcache.KcacheError) as raised:
         bundle.read(io.BytesIO(data), Store(os.path.abspath("target")))
     assert not list(Path("target").glob("v1/entries/*")) + list(Path("target").glob("v1/tmp/*"))
@@ -63,7 +63,7 @@ def test_export_filters(project, exported):
 
 
 def unpacks_alike(one, other):
-    """Deflate can say the same in several ways, and at times they are one bit apart."""
+    """Return whether both unpack to the same data. Two deflate encodings can be one bit apart."""
     with suppress(OSError, EOFError, zlib.error):
         return gzip.decompress(one) == gzip.decompress(other)
     return False
@@ -73,11 +73,11 @@ def test_truncated_and_altered_bundles_are_refused(exported):
     rng = random.Random(6)
     ends = [*range(12), *range(len(exported) - 8, len(exported))]
     for at in ends + rng.sample(range(len(exported) - 20), 60):
-        compile_error(exported[:at])
+        import_error_of(exported[:at])
         flipped = exported[:at] + bytes([exported[at] ^ 0x10]) + exported[at + 1 :]
         if at < 10 or not unpacks_alike(flipped, exported):
-            compile_error(flipped)
-    compile_error(exported + b"more")
+            import_error_of(flipped)
+    import_error_of(exported + b"more")
 
 
 def member(name, kind=tarfile.REGTYPE, size=0):
@@ -108,7 +108,7 @@ def forged(members):
     ],
 )
 def test_members_that_do_not_belong_are_refused(exported, change, said):
-    assert said in compile_error(repacked(exported, change))
+    assert said in import_error_of(repacked(exported, change))
 
 
 @pytest.mark.parametrize("has_index", [True, False])

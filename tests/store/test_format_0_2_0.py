@@ -1,4 +1,4 @@
-"""The kinds of file that 0.2.0 added. They must open in every later release: never renew them."""
+"""The kinds of file that 0.2.0 added. Later releases must open them: never regenerate them."""
 
 import shutil
 import sys
@@ -71,7 +71,7 @@ def test_a_frozen_deployment_keeps_hitting(project, deployed):
 
 
 @needs_its_compilers
-def test_the_entries_that_it_got_wrong_are_set_aside(project, deployed):
+def test_the_entries_that_it_got_wrong_are_not_used(project, deployed):
     bare = project.run("wrong", program=APP).stdout
     for _ in range(2):
         assert project.run("run", "--", *APP, "wrong", env={"KCACHE_LOOK_AHEAD": 0}).stdout == bare
@@ -80,7 +80,7 @@ def test_the_entries_that_it_got_wrong_are_set_aside(project, deployed):
 
 
 @needs_its_compilers
-def test_a_variable_that_it_did_not_record_sets_its_entries_aside(project, deployed):
+def test_its_entries_are_not_used_with_a_variable_that_it_did_not_record(project, deployed):
     for env in ({"NV_NVVM_VERSION": "nvvm-latest"}, {"EDG_BASE": "/absent"}):
         bare = project.run(program=APP, env=env).stdout
         assert project.run("run", "--", *APP, env=env).stdout == bare

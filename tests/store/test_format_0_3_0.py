@@ -1,7 +1,7 @@
 """What 0.3.0 added to entries and recordings, which every later release must open.
 
 The bundle holds literal calls, observed variables and link steps. It and the recording come from
-two runs of 0.2.0's app.py, one of them with `wrong`. Never renew them.
+two runs of 0.2.0's app.py, one of them with `wrong`. Never regenerate them.
 """
 
 import shutil

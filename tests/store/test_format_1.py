@@ -1,4 +1,4 @@
-"""Files that release 0.1.0 wrote. They must open in every later one: never renew them."""
+"""Files that release 0.1.0 wrote. They must open in every later one: never regenerate them."""
 
 import runpy
 import shutil

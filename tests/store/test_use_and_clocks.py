@@ -1,4 +1,4 @@
-"""What the store knows of use survives kills, wrong clocks and missing locks."""
+"""The store's record of when entries were used survives kills, wrong clocks and missing locks."""
 
 import random
 import subprocess

@@ -116,7 +116,7 @@ def test_a_copy_of_the_project_never_rests_on_the_originals_headers(
 
 
 @pytest.mark.parametrize("far", ["far", "../far"])
-def test_a_probe_that_cannot_be_explained_ties_the_entry_to_its_site(project, far):
+def test_a_probe_that_cannot_be_explained_ties_the_entry_to_its_include_context(project, far):
     project.write({"k.cu": "#include <v.h>" + KERNEL, f"{far}/v.h": IS_A})
     options = [f"-Xcudafe=--include_directory={Path(far).resolve()}"]
     assert [project.build(options=options).status for _ in range(2)] == ["built", "cached"]

@@ -21,7 +21,7 @@ extern "C" __global__ void child(int* out) { *out = V; }
 extern "C" __global__ void k(int* out) { child<<<1, 1>>>(out); }
 """
 LINKER = registry.find("nvjitlink")
-# In the program, as on a machine where the linker or the runtime's library is somewhere else.
+# Run in the program, to mimic a machine where the linker or the runtime's library is elsewhere.
 HIDING = """
 import glob
 real_glob = glob.glob

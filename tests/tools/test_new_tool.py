@@ -9,7 +9,7 @@ from support import is_running, wait_until
 
 import kcache
 
-# No compiler, but a tool in earnest: it takes a binary input and gives two outputs.
+# Not a compiler, but a complete tool: it takes a binary input and gives two outputs.
 PACKER = """
 import bz2, subprocess, zlib
 from kcache.model.entry import Includes

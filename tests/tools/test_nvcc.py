@@ -35,7 +35,7 @@ def program(project, *extra, head=""):
 
 
 def own_copy_of_nvcc(folder):
-    """Links to all of it but nvcc itself, which looks for the rest beside its real file."""
+    """Copy nvcc and link to the rest of its toolkit, which it looks for beside its real file."""
     real = Path(bare_nvcc.command()[0]).resolve()
     (folder / "bin").mkdir(parents=True)
     for path in [*real.parent.parent.iterdir(), *real.parent.iterdir()]:
@@ -75,7 +75,7 @@ def test_a_program_gets_nvccs_code_and_log_and_sees_an_edit(project, extra):
 
 
 @needs_nvcc
-def test_a_refusal_is_cupys_exception_each_time(project):
+def test_a_compile_error_is_cupys_exception_each_time(project):
     body = "try: nvcc('wrong;')\n"
     body += "except compiler.CompileException as e: print(e.backend, '(1): error' in str(e))"
     for flags in ((), ("--frozen",)):
@@ -281,7 +281,7 @@ def test_a_frozen_deployment_may_still_ship_cupys_own_cache(project):
     project.run("run", "--frozen", *program(project))
     assert not project.keys() and not project.json("inspect", "--misses")["misses"]
     project.run("run", *program(project))
-    project.with_header(B)  # which the store can tell, and CuPy's cache can't
+    project.with_header(B)  # kcache notices this edit, but CuPy's cache does not
     assert project.run("run", "--frozen", *program(project), status=None).returncode == 1
 
 

@@ -11,7 +11,7 @@ import kcache
 
 pytestmark = [pytest.mark.nvcc, pytest.mark.long]
 
-# To gcc these mean something else than to NVRTC, so bare nvcc says what is right.
+# gcc and NVRTC differ in these cases, so the expected result comes from bare nvcc.
 OTHERWISE = {
     "no extension",
     "known by its path",

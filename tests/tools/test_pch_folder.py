@@ -22,13 +22,13 @@ from kcache.tools.pch_folder import PchFolder
 
 pytestmark = needs_nvrtc(12, 8)
 
-# The name is one that kcache takes for slow to parse, so a lone build keeps its header.
+# kcache knows this name as slow to parse, so even a single build saves a precompiled header.
 HEADER = "inc/cooperative_groups.h"
 
 
 @pytest.fixture
 def build(project):
-    """Builds one more edit in a new service. Gives its V, and whether it reused a header."""
+    """Return a function that builds a new edit in a new service, and returns (V, reused a PCH)."""
     project.write({HEADER: '#include "v.h"\n', "inc/v.h": IS_A})
     edits = iter(range(1000))
 
@@ -151,7 +151,7 @@ def test_they_are_bounded_shown_and_pruned(project, monkeypatch):
 
     project.write({HEADER: ""})
     size = build(0)["size"] and pch_files("*.pch")[0].stat().st_size
-    monkeypatch.setenv("KCACHE_HEADER_CACHE_SIZE", f"{size * 7 // 2}B")  # one is the probe's
+    monkeypatch.setenv("KCACHE_HEADER_CACHE_SIZE", f"{size * 7 // 2}B")  # the probe takes one PCH
     assert [build(n)["headers"] for n in (1, 2, 3)] == [2, 2, 2]
     assert "2 precompiled" in project.run("stats").stdout
     assert not list(project.store.rglob("*.pch"))
@@ -168,7 +168,7 @@ def test_they_are_bounded_shown_and_pruned(project, monkeypatch):
 
 
 @pytest.mark.parametrize("limit", ["0", "1k"])
-def test_a_batch_still_shares_one_that_cannot_be_kept(project, monkeypatch, limit):
+def test_a_batch_still_shares_a_pch_that_does_not_fit_the_folder(project, monkeypatch, limit):
     monkeypatch.setenv("KCACHE_HEADER_CACHE_SIZE", limit)
     project.write({"inc/v.h": IS_A})
     kernels = [kcache.Kernel(f"#include <v.h>\n// {n}{KERNEL}", include=["inc"]) for n in range(4)]

@@ -1,4 +1,4 @@
-"""Speed never changes a result."""
+"""A precompiled header never changes a compile's result."""
 
 import random
 from contextlib import closing
@@ -28,12 +28,12 @@ def jobs_of(*texts, defines=({},)):
 
 
 def plan(jobs, slots, recorded=()):
-    """`recorded` has the seconds that the first few took before."""
+    """Schedule the jobs. `recorded` has the seconds that the first few took in an earlier build."""
     misses = [Miss(Reason.NEW, "", s) for s in [*recorded, *[0] * len(jobs)][: len(jobs)]]
     return schedule.plan(schedule.costs(jobs, misses, True), slots)
 
 
-@pytest.fixture(params=[Precompile.SHARED, Precompile.INLINE], ids=["shared", "aside"])
+@pytest.fixture(params=[Precompile.SHARED, Precompile.INLINE], ids=["shared", "inline"])
 def compile_in_one_worker(request, project):
     pool = Pool(registry.find().compiler)
 
@@ -141,7 +141,7 @@ def test_what_may_stand_before_a_precompiled_include(project, head, found):
     assert parts.rest.count("\n") == job.request.source.count("\n")
 
 
-def test_any_opening_compiles_as_it_does_plainly(project, compile_in_one_worker):
+def test_any_leading_lines_compile_as_they_do_without_a_pch(project, compile_in_one_worker):
     project.write({"inc/h.h": "#pragma once\n#define short int\n"})
     lines = ["#include <h.h>", "#include <cupy/math_constants.h> // c", "#include <cuda/x>", ""]
     lines += ["typedef short T;", "typedef T U;", "/* a", "*/", "/* b */", "// \\", "#define T int"]
@@ -155,8 +155,8 @@ def test_any_opening_compiles_as_it_does_plainly(project, compile_in_one_worker)
         return entry.built.pch, (binary.code(entry.binary), entry.key, entry.log)
 
     for _ in range(40):
-        pch_source = rng.choices(lines, [4, 6, 1, 1, 3, 1, 1, 1, 1, 1, 1], k=rng.randint(1, 4))
-        source = "\n".join([*pch_source, "", "#define V __LINE__ * sizeof(short)", KERNEL])
+        leading_lines = rng.choices(lines, [4, 6, 1, 1, 3, 1, 1, 1, 1, 1, 1], k=rng.randint(1, 4))
+        source = "\n".join([*leading_lines, "", "#define V __LINE__ * sizeof(short)", KERNEL])
         defines = rng.choice([{}, {"FIRST_PASS": 1}])
         (_, plain), (used, fast) = (outcome(source, way, defines) for way in (False, True))
         assert fast == plain, source

@@ -52,7 +52,7 @@ def test_nvrtc_gets_what_this_cupy_would_give_it(project, cupy_path):
         assert entry.built.context.own_folders == (os.path.abspath("inc"),)
         assert binary.code(entry.binary) == binary.code(stock)
 
-    # A file gets the same, though CuPy is not asked.
+    # Building a file uses the same include folders, although CuPy is not involved.
     (built,) = project.json(
         "build", "k.cu", "-Iinc", "-DN=1", "--arch=90", "--cache-dir=s", env=env
     )["kernels"]
@@ -82,7 +82,7 @@ print("never referenced" in log.getvalue(), "ptxas" in log.getvalue())
         == stock
         == project.run("run", *python(body)).stdout
     )
-    assert project.json("stats")["hits"] == 2  # the refusal too
+    assert project.json("stats")["hits"] == 2  # the cached compile error is a hit too
 
 
 def test_cupys_switches_for_debug_and_ptx(project):

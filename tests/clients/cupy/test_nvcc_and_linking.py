@@ -74,7 +74,7 @@ def test_load(project, backend, source, options):
 @pytest.mark.skipif(os.geteuid() or not shutil.which("unshare"), reason="needs root, to hide files")
 @pytest.mark.parametrize("hidden", ["nvrtc", "nvjitlink"])
 def test_with_a_library_hidden(project, hidden):
-    """With no NVRTC all comes from the store. With no nvJitLink, the driver links."""
+    """With no NVRTC, everything comes from the store. With no nvJitLink, the driver links."""
     command = program(project, "nvrtc", CHILD_LAUNCH, ("-dc",))
     warmed_with_no_gpu(project, command)
     library = nvrtc_library() if hidden == "nvrtc" else registry.find(hidden).compiler.path

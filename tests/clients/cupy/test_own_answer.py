@@ -1,4 +1,4 @@
-"""Calls in which NVRTC can tell what a careless cache would change. Stock CuPy is the oracle."""
+"""Calls whose result a careless cache would change. Stock CuPy is the oracle."""
 
 import json
 import os
@@ -19,7 +19,7 @@ VALUE = f"def value(cubin): print([n for n in ({A}, {B}) if n.to_bytes(4, 'littl
 SPECIFIC = f"#ifdef __CUDA_ARCH_SPECIFIC__\n{IS_A}#else\n{IS_B}#endif{KERNEL}"
 WGMMA = 'extern "C" __global__ void mma() { asm volatile("wgmma.fence.sync.aligned;"); }'
 HIDDEN = "namespace { __device__ int n; } __global__ void k(int* x) { *x = n++; }\n"
-# NVRTC's manual up to release 13.5, with a value for each option that takes one.
+# The options in NVRTC's manual up to release 13.5, with a value for each that takes one.
 RECORDABLE = """
     --device-c --device-w --relocatable-device-code=true --extensible-whole-program
     --tile-preview=SIMT --enable-tile --simt-only --default-tile -default-tile
@@ -95,7 +95,7 @@ for option in {[*RECORDABLE, *PASSED_THROUGH, *CACHEABLE, *slips]}:
     assert same_as_stock(project, body).count(f"[{A}]") > 30
 
 
-@needs_nvrtc(12, 9)  # older ones take no option twice
+@needs_nvrtc(12, 9)  # older releases reject a repeated option
 def test_the_log_is_nvrtcs_own_and_names_the_callers_files(project):
     project.write({"inc/w.h": "__device__ void w() { int unused; }"})
     shutil.copytree("inc", "other")
@@ -203,7 +203,7 @@ def test_saved_source_is_where_a_debug_build_says_and_replays(project, cupy_path
 
 @pytest.fixture
 def upgrade(other_nvrtc, tmp_path):
-    """An environment with an NVRTC of its own, and the statement that replaces that."""
+    """Yield the path of a private copy of NVRTC, and a Python statement that replaces the copy."""
     folder = tmp_path / "own/site-packages/nvidia/cuda_nvrtc/lib"
     shutil.copytree(Path(other_nvrtc["LD_PRELOAD"]).parent, folder, symlinks=True)
     library = str(folder / Path(nvrtc_library()).name)
@@ -235,7 +235,7 @@ def test_the_library_goes_on_with_an_upgraded_nvrtc(project, upgrade):
 
 @pytest.mark.skipif("TEST_CONDA_PYTHON" not in os.environ, reason="needs conda's CuPy 13.6")
 def test_condas_cupy_13_for_cuda_13_beside_a_cuda_12(project):
-    """The environment is not activated, and this one's NVRTC is on the loader's path."""
+    """The conda environment is not activated, and the tests' own NVRTC is on the loader's path."""
     conda = os.environ["TEST_CONDA_PYTHON"]
     paths = [str(Path(kcache.__file__).parent.parent)]
     env = {

@@ -1,4 +1,4 @@
-"""Who may hold a lease when. Streams and devices are in test_gpu.py."""
+"""Which threads may hold a lease, and when. test_modules.py covers streams and devices."""
 
 import threading
 from contextlib import suppress

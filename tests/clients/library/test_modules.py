@@ -186,7 +186,7 @@ def test_close_unloads_with_the_last_handle(cache):
     with pytest.raises(kcache.LoadError, match="closed"):
         function((1,), (1,), (0,))
     assert other.get_global("factors").get().all()
-    (closer := threading.Thread(target=other.close)).start()  # which has no context yet
+    (closer := threading.Thread(target=other.close)).start()  # a thread with no CUDA context yet
     closer.join()
     assert other.closed and not cache.load(SCALE).get_global("factors").get().any()
 

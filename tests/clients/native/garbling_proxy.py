@@ -1,4 +1,4 @@
-"""The real desk, but two in three of its answers are damaged on their way."""
+"""Run the real proxy, but damage two in three of its answers as they are sent."""
 
 import itertools
 import random
@@ -19,7 +19,7 @@ class Capture(bytearray):
 
 def garbled(head, payload):
     way = rng.choice(["cut", "flipped", "wrong length", "noise"])
-    if way == "wrong length":  # in a field, and under a checksum that fits
+    if way == "wrong length":  # of a field, with a checksum that still matches
         size = struct.pack("<I", rng.choice([len(payload), 2**31, 2**32 - 1]))
         fields = payload[:1] + size + payload[5:-4]
         payload = fields + struct.pack("<I", zlib.adler32(fields))

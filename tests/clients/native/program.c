@@ -103,7 +103,7 @@ static void link_it(void) {
     CHECK(nvrtcDestroyProgram(&program));
 }
 
-// PTX is compiled as it is added. The second link is given some that is wrong after the right one.
+// PTX is compiled as it is added. The second link gets invalid PTX after the valid PTX.
 static void link_ptx(void) {
     nvrtcProgram program = compiled(0, "-arch=compute_90", "-rdc=true");
     struct output ptx = get(program, GETTERS(PTX)), output;
@@ -166,7 +166,7 @@ static void crowd(void) {
     }
 }
 
-// Its resident pages, and its lowest free descriptor.
+// Prints this process's resident pages and its lowest free descriptor.
 static void print_usage(void) {
     long pages = 0;
     FILE *file = fopen("/proc/self/statm", "r");

@@ -1,4 +1,4 @@
-"""A linked C program, against itself without kcache."""
+"""A C program that links NVRTC and nvJitLink behaves the same with and without kcache."""
 
 import os
 import re
@@ -133,7 +133,7 @@ def test_threads_and_forks_under_the_sanitizer(project, sanitized):
 
 
 def test_the_tests_can_see_each_kind_of_background_process(project):
-    """Otherwise every check that none is left would pass on nothing."""
+    """If they could not, every check that no process is left behind would pass vacuously."""
     script = "import ctypes, sys; nvrtc, p = ctypes.CDLL(sys.argv[1]), ctypes.c_void_p();"
     script += "nvrtc.nvrtcCreateProgram(ctypes.byref(p), b'', None, 0, None, None);"
     script += "nvrtc.nvrtcCompileProgram(p, 0, None); print(flush=True); input()"
@@ -155,10 +155,10 @@ def test_damaged_answers_under_the_sanitizer(project, sanitized):
     assert project.json("stats")["hits"] == 3 * 101 - 3
 
 
-@pytest.mark.parametrize("desk", ["/nowhere/python", "/bin/false"])
-def test_with_no_desk_the_real_library_compiles(project, program, desk):
+@pytest.mark.parametrize("proxy", ["/nowhere/python", "/bin/false"])
+def test_with_no_proxy_the_real_library_compiles(project, program, proxy):
     stdout, _, made = results(project, "once", program=[program])
-    command = ("--", "env", f"KCACHE_RUN_PROXY={desk}", program, "once")
+    command = ("--", "env", f"KCACHE_RUN_PROXY={proxy}", program, "once")
     said = results(project, "run", *command)
     assert said[::2] == (stdout, made) and said[1].count("can't reach") == 1
     assert "not seen" in project.run("run", "--frozen", "--strict", *command, status=1).stderr
@@ -178,7 +178,8 @@ def test_nothing_leaks_over_100_000_programs(project, program):
     (early, early_fd), (late, late_fd) = (
         map(int, x.split()) for x in process.communicate()[0].splitlines()
     )
-    assert late - early < 64 and late_fd == early_fd  # pages, where a byte a program would be 22
+    # The sizes are in pages. A leak of one byte for each program would add 22.
+    assert late - early < 64 and late_fd == early_fd
     assert sizes[-2] < 2 * sizes[len(sizes) // 2]
 
 

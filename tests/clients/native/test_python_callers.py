@@ -247,7 +247,7 @@ def test_the_setting_leaves_the_library_out(project):
     )
 
 
-def test_a_desk_that_is_killed_is_started_again_and_ends_with_its_program(project):
+def test_a_proxy_that_is_killed_is_started_again_and_ends_with_its_program(project):
     body = "for line in sys.stdin: compile_it(source); print('done', flush=True)"
     program = project.start("run", *python(body, CTYPES), stdin=subprocess.PIPE)
     for _ in range(2):

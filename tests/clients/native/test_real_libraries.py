@@ -37,7 +37,8 @@ def test_recorded_warmed_with_no_gpu_and_run_frozen(project, name):
     command, home = program(name, PROGRAMS[name][0]), new_home(project, "used")
     stock = project.run(*command, program=[], env=home).stdout
     record = ("run", "--record=r.jsonl", "--strict", "--cache-dir=ci", "--")
-    assert project.run(*record, *command, env=home).stdout == stock  # whose caches are full now
+    # The stock run has filled the libraries' own caches in this home folder.
+    assert project.run(*record, *command, env=home).stdout == stock
     target = f"--arch={driver.gpus()[0].capability}"
     project.run("warm", "r.jsonl", "--strict", target, env={"CUDA_VISIBLE_DEVICES": ""})
     frozen = project.run(
