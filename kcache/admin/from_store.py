@@ -83,10 +83,10 @@ def _spec(
         None if request.emit == "cubin" else request.emit,
         default_options=False,  # the request's options already include the defaults
         default_folders=False,
-        own_target=targets.own(request.arch),
+        own_target=targets.fixed_target(request.arch),
         tool=entry.tool,
         verdict=entry.verdict,
-        asked_for=request.arch,
+        recorded_target=request.arch,
         binaries=dict(request.binaries),
         parts=tuple(parts),
     )

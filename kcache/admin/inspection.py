@@ -167,7 +167,7 @@ class Inspector:
         except UsageError as error:
             if os.path.isfile(context.file) and not os.access(context.file, os.R_OK):
                 return Inspection(row, entry, State.UNKNOWN, [], str(error))
-            name = comparison.shown(context.file)
+            name = comparison.display_path(context.file)
             changes.append(Change(Reason.SOURCE, name, "is gone, or is not text"))
         here, stores = self._compiler(entry.tool, context.library), self._stores
         job = Job(request, context, entry.name, here)
@@ -230,7 +230,7 @@ def _outdated(entry: Entry, context: IncludeContext, diffs: bool) -> Iterator[Ch
     if (now := source_versions.of_file(path)) and now.version != known[0].version:
         source, content = _LINE_NUMBER.sub("", entry.inputs.request.source), text.read(path)
         if source.strip() not in content:  # ignore edits to other parts of the file
-            name = comparison.shown(path)
+            name = comparison.display_path(path)
             diff = unified(name, source, content) if diffs else ""
             yield Change(Reason.SOURCE, name, "changed", diff)
 

@@ -79,7 +79,7 @@ def _judged(records: list[Record], path: str, stores: Stores, clients: Registry)
         with suppress(UsageError, NoCompilerError):
             if "source" in record and record.get("target"):
                 job = reader.spec(record).job(find_profile, record["target"])
-                if stores.find(stores.completed(job) or job):
+                if stores.find(stores.with_link_inputs(job) or job):
                     return Status.BUILT
                 return State.UNKNOWN if job.compiler.missing else Status.MISSING
         return State.UNKNOWN

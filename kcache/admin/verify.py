@@ -166,4 +166,4 @@ def _as_0_2_0_compiled_it(context: IncludeContext) -> IncludeContext:
 
     They gave NVRTC the source's absolute path, and set the source's name with a `#line`.
     """
-    return context._replace(line=context.called, spellings=((context.origin, context.origin),))
+    return context._replace(line=context.file_macro, spellings=((context.origin, context.origin),))

@@ -145,7 +145,7 @@ class Batch:
 
     def _fill_in_inputs(self, number: int) -> bool:
         """Fill in a link's inputs if all of its parts are stored, and return whether they are."""
-        whole = self._stores.completed(self._jobs[number])
+        whole = self._stores.with_link_inputs(self._jobs[number])
         self._jobs[number] = whole or self._jobs[number]
         return whole is not None
 

@@ -62,7 +62,7 @@ class Stores:
                 pinned.update(*(pin.keys for pin in pins.read_all(store).values()))
         return sorted(found, key=lambda candidate: candidate[1].key not in pinned)
 
-    def completed(self, job: Job) -> Job | None:
+    def with_link_inputs(self, job: Job) -> Job | None:
         """Return the job with its link inputs filled in, or None if a part is missing or failed."""
         inputs = {}
         for name, part, output in job.parts:
@@ -78,7 +78,9 @@ class Stores:
         check too.
         """
         with suppress(DamagedError):
-            is_comparable = entry.includes_digest and job.compiler.made(entry.tool, entry.compiler)
+            is_comparable = entry.includes_digest and job.compiler.matches(
+                entry.tool, entry.compiler
+            )
             if is_comparable and not tools.of(job).legacy_fault(entry, job):
                 return self.checker.check(entry, job)
         return None

@@ -58,7 +58,7 @@ class Reporter:
         """
         entry, usage_log = answer.entry, self._usage_log
         request = entry.request_digest
-        if entry.built.speculative and (miss := speculative.take(self._store, request)):
+        if entry.built.speculative and (miss := speculative.take_note(self._store, request)):
             usage_log.speculated(was_used=True)
             if by_a_program and not self._is_frozen and entry.built.time > self._run_started:
                 usage_log.missed(miss.kind, job.context.client)
@@ -119,7 +119,7 @@ class Reporter:
         with suppress(Exception):
             from kcache.inputs.recording import journal, writer
 
-            obstacle = writer.obstacle(job)
+            obstacle = writer.why_unrecordable(job)
             if _record_size(job) > journal.MAX_SOURCE_BYTES:
                 obstacle = "its source is too long for the journal"
             record: Record = {"name": job.name} if obstacle else self._record(job, verdict)
@@ -144,7 +144,7 @@ class Reporter:
     def _add_to_journal(self, record: "Record", miss: Miss, target: str = "") -> str:
         from kcache.inputs.recording import journal
 
-        details = journal.of_a_miss(miss, target, os.environ.get(run_state.AUDIT, ""))
+        details = journal.miss_fields(miss, target, os.environ.get(run_state.AUDIT, ""))
         details["cupy"] = self._clients[DEFAULT_CLIENT].version
         return journal.Journal(self._store).add(details | record)
 

@@ -44,18 +44,18 @@ def costs(jobs: Sequence[Job], misses: Sequence[Miss], may_precompile: bool) -> 
     return estimates
 
 
-def plan(costs: Sequence[Cost], slots: int, keeps_headers: bool = False) -> list[Step]:
+def plan(costs: Sequence[Cost], slots: int, has_pch_folder: bool = False) -> list[Step]:
     """Schedule a batch, longest compile first.
 
-    With `keeps_headers`, PCHs outlive the service, so a few slow groups build one for later runs.
+    With `has_pch_folder`, PCHs outlive the service, so a few slow groups build one for later runs.
     """
     seconds = [cost.seconds for cost in costs]
     order = sorted(range(len(costs)), key=lambda number: -seconds[number])
     groups = _groups(costs, order)
     shared = _worth_a_pch(groups, seconds, slots, cpu_weight=1)
     modes = _pch_modes(costs, shared)
-    slow = [members[0] for members, _ in groups if costs[members[0]].is_worth_keeping]
-    if keeps_headers:
+    slow = [members[0] for members, _ in groups if costs[members[0]].is_worth_a_pch]
+    if has_pch_folder:
         for number in slow[:_MOST_FOR_LATER_RUNS]:
             modes[number] = max(modes[number], Precompile.INLINE)
     stage: dict[int, int] = {}
@@ -68,7 +68,7 @@ def plan(costs: Sequence[Cost], slots: int, keeps_headers: bool = False) -> list
     return [Step(number, modes[number]) for number in order]
 
 
-def ahead(costs: Sequence[Cost], slots: int) -> list[Step]:
+def plan_speculative(costs: Sequence[Cost], slots: int) -> list[Step]:
     """Schedule speculative compiles, given in the order in which the program should need them.
 
     Each one moves forward by its own duration, so that a slow compile is ready in time.

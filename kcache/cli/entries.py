@@ -79,7 +79,9 @@ def print_one(output: Output, inspection: Inspection) -> None:
     if entry is None:
         return
     built, request = entry.built, entry.inputs.request
-    output.field("  from", comparison.shown(built.context.file or built.context.line) or "a string")
+    output.field(
+        "  from", comparison.display_path(built.context.file or built.context.line) or "a string"
+    )
     took = units.format_duration(built.seconds)
     output.field("  built", f"{_when(built.time)} on {built.host}, in {took}")
     output.field("  used", f"{units.count(row.hits, 'hit')}, last {_when(row.last_used)}")
@@ -87,7 +89,9 @@ def print_one(output: Output, inspection: Inspection) -> None:
     output.field("  stored", f"{stored}, {units.format_size(row.size)}, in {row.store}")
     output.field("  compiler", entry.compiler)
     output.field("  options", " ".join(request.options) or "none")
-    headers = [f"{'  ' * depth}{comparison.shown(path)}" for depth, path in header_tree(entry)]
+    headers = [
+        f"{'  ' * depth}{comparison.display_path(path)}" for depth, path in header_tree(entry)
+    ]
     headers += [f"{name} (in memory)" for name, _ in request.headers]
     if count := _toolkit_headers(entry):
         headers.append(f"{count} from the toolkit")

@@ -51,7 +51,7 @@ def command(
     if warm:
         from kcache.run import prefetch
 
-        prefetch.give(chosen, warm)
+        prefetch.start(chosen, warm)
     try:
         report = launch.run(chosen, program, launch.Checks(record, audit, strict))
     except launch.CannotStart as error:
@@ -68,7 +68,7 @@ def command(
 
     from kcache.run import supervisor
 
-    return supervisor.pass_on(report.status)
+    return supervisor.exit_like_command(report.status)
 
 
 def _print_audit(output: Output, report: launch.Report) -> None:

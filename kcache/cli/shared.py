@@ -28,7 +28,7 @@ def _indexed(ctx: Any, column: str, prefix: str) -> Iterator[str]:
 
     with suppress(KcacheError):
         for store in assemble(ctx.params.get("cache_dir")).stores:
-            with Index(store, as_is=True) as index:
+            with Index(store, read_only=True) as index:
                 yield from index.distinct(column, prefix, 200)
 
 

@@ -91,7 +91,7 @@ def _target_and_context(
     context = context._replace(search=search).with_spellings(written, context.cwd)
     if given_name and embeds_paths(parsed.options):  # debug information holds the cwd
         context = context._replace(spelled_from=context.cwd)
-    return targets.with_output(target, emit)[0], profile.marked(context)
+    return targets.with_output(target, emit)[0], profile.classify_folders(context)
 
 
 def check_entry(entry: Entry, job: Job) -> None:

@@ -60,7 +60,7 @@ class KernelSpec:
     own_target: str = ""  # a recorded program's fixed target, such as sm_90a: see `targets.own`
     tool: str = DEFAULT_TOOL  # the tool that takes `options`; it also selects the profile
     verdict: Verdict = Verdict.COMPILED  # with any other verdict, a compile error is tolerated
-    asked_for: str = ""  # the target that it has in the journal or store that it came from
+    recorded_target: str = ""  # the target that it has in the journal or store that it came from
     package: str = ""  # the package that requested the kernel
     outdated: str = ""  # why a program may no longer request the kernel
     binaries: Mapping[str, bytes] = field(default_factory=dict)  # a link's ready-made inputs
@@ -110,7 +110,7 @@ class KernelSpec:
             self.source,
             (*self.options, *(profile.added_to(self.options) if self.default_options else ())),
             *targets.with_output(target, self.emit),
-            context if self.default_folders else profile.marked(context),
+            context if self.default_folders else profile.classify_folders(context),
             self.name_expressions,
             self.headers,
             {**self.binaries, **{name: job.request.digest.encode() for name, job, _ in parts}},

@@ -96,8 +96,8 @@ def with_extras(listed: Sequence[Item], find_profile: FindProfile) -> list[Item]
 
 
 def _wanted_targets(spec: KernelSpec, settings: Settings) -> tuple[str, ...]:
-    if spec.asked_for:
-        return (spec.asked_for, *spec.arch, *settings.arch)
+    if spec.recorded_target:
+        return (spec.recorded_target, *spec.arch, *settings.arch)
     overriding = settings.arch if settings.origins["arch"] == "KCACHE_ARCH" else ()
     return overriding or spec.arch or settings.arch or (targets.NATIVE,)
 

@@ -36,7 +36,7 @@ def of(launcher: str, store: str) -> str:
     for namespace in ("mnt", "pid", "user"):
         with suppress(OSError):
             facts.append(os.readlink(f"/proc/self/ns/{namespace}"))
-    for name, value in sorted(run_state.without_the_library(os.environ).items()):
+    for name, value in sorted(run_state.without_hook(os.environ).items()):
         if name.startswith(_VARIABLES) or name.lower().endswith("_proxy"):
             facts.append(f"{name}={value}")
     return f"kcache-{VERSION}-{os.geteuid()}-{digest_of(('fact', fact) for fact in facts)[:32]}"

@@ -82,7 +82,7 @@ class Connection:
                     raise Cancelled from None
                 failed_at, problem = time.monotonic(), error.strerror or str(error)
             else:
-                protocol.raise_any(reply[0])
+                protocol.raise_if_error(reply[0])
                 return reply
         self._last_failure = failed_at, problem
         raise InternalError(f"can't reach the compile service: {problem}")

@@ -30,7 +30,7 @@ class Goal(StrEnum):
     FETCH = "fetch"  # look in the stores and the remote
     BUILD = "build"  # fetch, or else compile and store
     REBUILD = "rebuild"  # compile and store, even if there is an entry
-    COMPILE_ONLY = "trial"  # compile, and store nothing
+    COMPILE_ONLY = "compile only"  # compile, and store nothing
 
 
 class Priority(IntEnum):

@@ -68,7 +68,7 @@ def _read_exactly(channel: socket, size: int) -> bytes:
     return bytes(data)
 
 
-def describe(error: Exception) -> Head:
+def encode_error(error: Exception) -> Head:
     """Return the head that reports an error. An unexpected error becomes an InternalError."""
     for name, kind in _ERRORS.items():
         if isinstance(error, kind):
@@ -76,7 +76,7 @@ def describe(error: Exception) -> Head:
     return {"error": "internal", "details": [f"kcache failed: {error!r}"]}
 
 
-def raise_any(head: Head) -> None:
-    """Raise the error that a head from `describe` reports. Do nothing for any other head."""
+def raise_if_error(head: Head) -> None:
+    """Raise the error that a head from `encode_error` reports. Do nothing for any other head."""
     if "error" in head:
         raise _ERRORS.get(head["error"], errors.InternalError)(*head["details"])

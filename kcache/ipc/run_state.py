@@ -54,7 +54,7 @@ def hook_library() -> str:
     return os.environ.get(HOOK, "") if os.path.exists(os.environ.get(HOOK, "")) else ""
 
 
-def without_the_library(environment: Mapping[str, str]) -> dict[str, str]:
+def without_hook(environment: Mapping[str, str]) -> dict[str, str]:
     """Return a copy of the environment in which kcache's C library is not preloaded or named."""
     rest = {name: value for name, value in environment.items() if name not in (PROXY, HOOK)}
     if any(map(_is_ours, paths := _preloaded(rest))):
@@ -90,7 +90,7 @@ class RunFlags:
     def has(self, flag: int) -> bool:
         return os.pread(self._fd, 1, flag) == b"\1"
 
-    def pass_on(self) -> None:
+    def forward_to_parent(self) -> None:
         """Copy the flags to the outer `kcache run`, if this one runs under another."""
         for flag in filter(self.has, range(os.fstat(self._fd).st_size)):
             set_flag(flag)

@@ -146,7 +146,7 @@ class Server:
             try:
                 reply = self._reply(channel)
             except Exception as error:
-                reply = protocol.describe(error), b""
+                reply = protocol.encode_error(error), b""
             with suppress(OSError):
                 protocol.send(channel, *reply)
         finally:

@@ -34,7 +34,7 @@ def start(
     paths = [os.path.dirname(_PACKAGE), *filter(os.path.isabs, map(str, sys.path))]
     # -S skips the environment's start-up hooks, which take time and are the program's business.
     command = [python, "-S", "-P", "-X", f"utf8={sys.flags.utf8_mode}", SCRIPT]
-    inherited = run_state.without_the_library(os.environ)  # a worker must reach the real compiler
+    inherited = run_state.without_hook(os.environ)  # a worker must reach the real compiler
     inherited.pop("PYTHONPATH", None)
     silenced = (0, 1) if os.environ.get("KCACHE_LOG") == "debug" else (0, 1, 2)
     actions: list[tuple[object, ...]] = [

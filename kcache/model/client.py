@@ -46,17 +46,17 @@ class Profile(NamedTuple):
     def with_default_folders(self, context: IncludeContext, is_a_file: bool) -> IncludeContext:
         last = self.for_files if is_a_file else ()
         search = (*self.before, *context.search, *self.after, *last)
-        return self.marked(context._replace(search=search))
+        return self.classify_folders(context._replace(search=search))
 
-    def marked(self, context: IncludeContext) -> IncludeContext:
+    def classify_folders(self, context: IncludeContext) -> IncludeContext:
         """Return the context with its toolkit folders and package folders identified."""
         others = (folder for folder in context.search if folder not in self.folders)
         return context._replace(
             toolkit=tuple(folder for folder in self.folders if folder in context.search),
-            packages=tuple(f for f in others if packages.is_installed(f) or self.is_cudas(f)),
+            packages=tuple(f for f in others if packages.is_installed(f) or self.is_in_toolkit(f)),
         )
 
-    def is_cudas(self, folder: str) -> bool:
+    def is_in_toolkit(self, folder: str) -> bool:
         """Return whether a folder is inside the CUDA Toolkit. A shared prefix does not count."""
         has_own_root = os.path.basename(self.root).startswith("cuda")  # unlike a conda prefix
         return has_own_root and os.path.realpath(folder).startswith(f"{self.root}/")

@@ -153,21 +153,21 @@ class IncludeContext(NamedTuple):
         return self.file or self.name or UNNAMED
 
     @property
-    def shown_origin(self) -> str:
+    def display_name(self) -> str:
         """`origin` as it appears in `__FILE__` and in the log, unless a `#line` overrides it."""
         if self.file or self.origin in dict(self.spellings):
             return self.spelled(self.origin)
         return self.origin.removeprefix(f"{NO_FOLDER}/").removeprefix(f"{self.cwd or NO_FOLDER}/")
 
     @property
-    def called(self) -> str:
+    def file_macro(self) -> str:
         """The value of `__FILE__` in the source."""
-        return self.line or self.shown_origin
+        return self.line or self.display_name
 
     @property
     def is_renamed(self) -> bool:
         """Whether a `#line` gives the source a different name than it is compiled under."""
-        return self.called != self.shown_origin
+        return self.file_macro != self.display_name
 
     @property
     def own_folders(self) -> tuple[str, ...]:
@@ -264,7 +264,7 @@ class Compiler(NamedTuple):
     def name(self) -> str:
         return short_name(self.identity)
 
-    def made(self, tool: str, identity: str) -> bool:
+    def matches(self, tool: str, identity: str) -> bool:
         """Return whether an entry with this tool and identity counts as built by this compiler."""
         if self.missing:
             return tool == self.tool and self.identity in identity

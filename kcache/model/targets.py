@@ -54,7 +54,7 @@ def suffix(target: str) -> str:
     return target[len(target.rstrip("af")) :]
 
 
-def own(target: str) -> str:
+def fixed_target(target: str) -> str:
     """Return the target to record for a kernel that can't simply be built for any GPU.
 
     That is DEFAULT, or a target with a suffix. Return "" for all other targets.
@@ -92,7 +92,7 @@ def runs_on(target: str, capability: int) -> bool:
     return built // 10 == capability // 10 and built <= capability
 
 
-def moved(target: str, to: str) -> str | None:
+def retargeted(target: str, to: str) -> str | None:
     """Return `target` with the compute capability of `to`, keeping its prefix and suffix.
 
     Return None if the suffix ties `target` to other GPUs, or if only `to` is DEFAULT.

@@ -79,7 +79,7 @@ def run(settings: Settings, command: list[str], checks: Checks) -> Report:
         env |= _NO_OTHER_CACHES
     flags = run_state.RunFlags()
     status = _starting(supervisor.supervise, command, env | {run_state.FLAGS: flags.address})
-    flags.pass_on()
+    flags.forward_to_parent()
     misses = _journal(settings).records(env[run_state.AUDIT]) if checks.audit else []
     report = Report(status, None if record is None else _compact(record), misses)
     if status or not _is_checked(settings, checks):

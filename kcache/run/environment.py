@@ -22,7 +22,7 @@ _ASAN_DETOUR = "/lib/libasan.so.detour/../"
 
 def for_command(clients: str) -> dict[str, str]:
     """Return the environment for a command. `clients` is the setting: "all" or "cupy"."""
-    env = run_state.without_the_library(_inherited_variables())
+    env = run_state.without_hook(_inherited_variables())
     boot, python_path = f"{_PACKAGE}/run/site", env.get("PYTHONPATH")
     env["PYTHONPATH"] = f"{boot}{os.pathsep}{python_path}" if python_path else boot
     env[run_state.LAUNCHER] = run_state.launcher()

@@ -11,7 +11,7 @@ from kcache.util import driver
 from kcache.util.errors import UsageError
 
 
-def give(settings: Settings, recordings: Sequence[str]) -> None:
+def start(settings: Settings, recordings: Sequence[str]) -> None:
     """Validate the recordings, and have the service start building them in the background.
 
     Call this in the process that will exec the program or be its parent, since the program learns

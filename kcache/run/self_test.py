@@ -13,7 +13,7 @@ _SUBJECT = "clients"
 _PROGRAM = """
 import ctypes, sys
 nvrtc, program, size = ctypes.CDLL(sys.argv[1]), ctypes.c_void_p(), ctypes.c_size_t()
-source = b"__global__ void trial() {}"
+source = b"__global__ void self_test() {}"
 nvrtc.nvrtcCreateProgram(ctypes.byref(program), source, None, 0, None, None)
 failed = nvrtc.nvrtcCompileProgram(program, 0, None)
 nvrtc.nvrtcGetPTXSize(program, ctypes.byref(size))

@@ -59,7 +59,7 @@ def _start(command: list[str], env: dict[str, str], mask: Iterable[int], on_chil
     return pid
 
 
-def pass_on(status: int) -> int:
+def exit_like_command(status: int) -> int:
     """Return the status to exit with. If a signal ended the command, die of the same signal."""
     if status < 0:
         with suppress(OSError):

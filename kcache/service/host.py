@@ -43,7 +43,7 @@ def main(channel: socket, argument: str) -> None:
         try:
             runner = tools.named(compiler.tool).start(compiler, folder)
         except Exception as error:
-            return protocol.send(channel, protocol.describe(error))
+            return protocol.send(channel, protocol.encode_error(error))
         signal.siginterrupt(signal.SIGTERM, True)  # NVRTC reinstalls the handler without this
         try:
             protocol.send(channel, encode(runner.features))
@@ -113,7 +113,7 @@ def _work(channel: socket, runner: Runner) -> None:
             entry = _entry(job, options, output, round(seconds, 3))
             reply: tuple[protocol.Head, bytes] = {}, entryfile.encode(entry)
         except Exception as error:
-            reply = protocol.describe(error), b""
+            reply = protocol.encode_error(error), b""
         protocol.send(channel, *reply)
 
 

@@ -26,7 +26,7 @@ from kcache.service.speculation.planner import Planner
 from kcache.service.workers import Workers
 from kcache.store import speculative
 from kcache.util.caller import CallerContext, current
-from kcache.util.locks import Hold
+from kcache.util.locks import LockResult
 from kcache.util.logs import log
 from kcache.util.serialization import decode, encode
 
@@ -174,7 +174,7 @@ class Service:
         for _, part, _ in job.parts:
             if (claim := self._speculate(stores, part, options, check)) and not claim.answer:
                 _wait_for_holder(stores, part, claim, time.monotonic() + options.timeout, check)
-        if not (whole := stores.completed(job)):
+        if not (whole := stores.with_link_inputs(job)):
             return None
         with self._claim(stores, whole, math.inf, is_speculative=True) as (claim, is_ours):
             if is_ours:
@@ -230,7 +230,7 @@ class Service:
             return
         try:
             with stores.own.lock(job.request.digest, 0) as hold:
-                yield ours, hold is not Hold.BUSY or is_overdue
+                yield ours, hold is not LockResult.BUSY or is_overdue
         finally:
             del self._claims[key]
             ours.is_over.set()
@@ -253,7 +253,7 @@ class Service:
             return Answer(entry, Origin.COMPILER, None, miss)
         check()  # nothing may be written to the store once the program has ended
         if entry.built.speculative and entry.includes_digest:
-            speculative.leave(stores.own, job.request.digest, miss)
+            speculative.write_note(stores.own, job.request.digest, miss)
             stores.usage_log.speculated(was_used=False)
         untracked = f"can't tell which headers {job.name} was compiled from (see `kcache doctor`)"
         unstored = stores.publish(entry) if entry.includes_digest else untracked
@@ -273,7 +273,7 @@ def _count_miss(stores: Stores, job: Job, options: CompileOptions) -> Miss:
     from kcache.cache.explain import nearest  # late, so that the compiler can load sooner
 
     if not options.miss and options.priority is Priority.PROGRAM:
-        stores.usage_log.flush_now_and_then()  # index recent builds, to compare with them
+        stores.usage_log.flush_periodically()  # index recent builds, to compare with them
     miss = options.miss or nearest.explain_miss(stores, job, diffs=True)
     log.info("%s: compiling for %s: %s", job.name, job.request.arch, miss.explanation)
     if options.goal is Goal.BUILD and options.priority is not Priority.SPECULATIVE:
@@ -294,7 +294,7 @@ def _wait_for_holder(
         return Answer(made.entry, origin, unstored=made.unstored)
     while time.monotonic() < deadline:
         with stores.own.lock(job.request.digest, TICK_SECONDS) as hold:
-            if hold is not Hold.BUSY:
+            if hold is not LockResult.BUSY:
                 break
         check()
     return stores.find(job)

@@ -58,7 +58,7 @@ class _Host:
         self._channel, theirs = socket.socketpair()
         self._channel.settimeout(_ANSWER_SECONDS)
         tracer = libraries.for_preloading("getenv_tracer")
-        inherited = run_state.without_the_library(os.environ).get("LD_PRELOAD", "")
+        inherited = run_state.without_hook(os.environ).get("LD_PRELOAD", "")
         with theirs:
             env = {**tools.named(compiler.tool).environment, "LD_PRELOAD": f"{inherited} {tracer}"}
             self._pid = spawn.start(
@@ -68,7 +68,7 @@ class _Host:
     def wait_until_loaded(self, check: Check) -> Features:
         while self.features is None:
             head, _ = _receive(self._channel, _START_SECONDS, check)
-            protocol.raise_any(head)
+            protocol.raise_if_error(head)
             if "scratch" in head:
                 self._scratch = head["scratch"]
             else:
@@ -189,7 +189,7 @@ class Pool:
                     break
                 options = options._replace(precompile=Precompile.NEVER)
             else:
-                protocol.raise_any(reply)
+                protocol.raise_if_error(reply)
                 return entryfile.decode(payload)
         raise InternalError(f"the compiler crashed on {job.name} ({ending.name})")
 

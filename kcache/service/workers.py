@@ -69,7 +69,7 @@ class Workers:
         self._groups_seen.add(cost.group)
         if cost.group and (cost.has_siblings or is_repeated):
             return Precompile.SHARED
-        is_for_later = cost.is_worth_keeping and pch_folder and pch_folder.fits_a_large_pch
+        is_for_later = cost.is_worth_a_pch and pch_folder and pch_folder.fits_a_large_pch
         # Building a PCH inline adds a fifth to a compile, which pays only if kernels get edited.
         if is_for_later and not job.context.is_native:
             return Precompile.INLINE

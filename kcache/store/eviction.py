@@ -110,8 +110,8 @@ class Pruner:
     def finish(self) -> Pruned:
         result = self._result
         if not self._dry_run:
-            self._index.forget_the_removed()
-            speculative.forget_the_removed(self._store)
+            self._index.drop_removed()
+            speculative.drop_removed(self._store)
         indexed = sum(entries for entries, _ in self._index.totals().values())
         result.remaining = indexed - len(self._gone)
         result.remaining_bytes = self._remaining_bytes()

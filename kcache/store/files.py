@@ -175,7 +175,7 @@ class Store:
     def is_pending(self, address: Address) -> bool:
         return os.path.exists(self._marker(address))
 
-    def settle(self, address: Address) -> None:
+    def clear_pending(self, address: Address) -> None:
         """Clear an entry's pending marker, once the index is up to date."""
         with suppress(OSError):
             os.unlink(self._marker(address))
@@ -196,7 +196,7 @@ class Store:
         mark()  # again, since a reader may have cleared the mark before the change was made
 
     @contextmanager
-    def lock(self, name: str, timeout: float) -> Iterator[locks.Hold]:
+    def lock(self, name: str, timeout: float) -> Iterator[locks.LockResult]:
         with locks.locked(path := f"{self.base}/locks/{name}", timeout, self.create) as held:
             try:
                 yield held

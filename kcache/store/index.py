@@ -116,16 +116,16 @@ class Index:
     It uses the store's SQLite file if it can, or else a private copy of that file, or else a
     private database built from the entry files.
 
-    With `as_is`, the index is never updated, and a failure gives no rows.
+    With `read_only`, the index is never updated, and a failure gives no rows.
     """
 
-    def __init__(self, store: Store, as_is: bool = False) -> None:
+    def __init__(self, store: Store, read_only: bool = False) -> None:
         self.store = store
         self.was_corrupt = False
-        self._as_is = as_is
+        self._as_is = read_only
         self._db: sqlite3.Connection | None = None
         self._is_private = False
-        fallbacks = [] if as_is else [self._open_copy, self._open_new]
+        fallbacks = [] if read_only else [self._open_copy, self._open_new]
         self._openers = [self._open_own, *fallbacks]
 
     def __enter__(self) -> Self:
@@ -168,12 +168,12 @@ class Index:
     def in_shard(self, shard: str) -> dict[Address, Row]:
         return {row.address: row for row in self._select(starting("request", shard))}
 
-    def asked_with(self, key: str, program: str, slack: float, most: int) -> list[Row]:
+    def requested_with(self, key: str, program: str, slack: float, most: int) -> list[Row]:
         """Return the rows of the entries that `usage.requested_with` finds."""
         keys = self._run(lambda db: usage.requested_with(db, key, program, slack, most)) or []
         return [row for each in keys for row in self._select(equal("key", each))]
 
-    def forget_the_removed(self) -> None:
+    def drop_removed(self) -> None:
         """Drop the request history of removed entries, and shrink the file."""
         self._run(usage.forget_removed_entries)
         self._run(database.shrink)
@@ -286,7 +286,7 @@ class Index:
         if not db.execute("SELECT 1 FROM counters WHERE name = ?", [_COMPLETE]).fetchone():
             self._synchronise(db)
         self._refresh(db, self.store.pending())
-        if usage.are_waiting(db, self.store):
+        if usage.has_backlog(db, self.store):
             with database.transaction(db):
                 usage.absorb(db, self.store, remove=not self._is_private)
 
@@ -317,5 +317,5 @@ class Index:
                         damaged.append(address)
             if not self._is_private:
                 for address in addresses[start : start + PAGE]:
-                    self.store.settle(address)
+                    self.store.clear_pending(address)
         return damaged

@@ -11,7 +11,7 @@ from urllib.parse import quote, unquote
 from kcache.store.files import Store
 from kcache.util import text
 from kcache.util.errors import UsageError, suggestion
-from kcache.util.locks import Hold
+from kcache.util.locks import LockResult
 
 _MAX_BYTES = 256 << 20  # four million keys; a longer file is damaged
 _FILE = re.compile(r"[\w.~%-]+\.pin", re.ASCII)
@@ -24,7 +24,7 @@ class Pin(NamedTuple):
     intact: bool
 
 
-def lock(store: Store) -> AbstractContextManager[Hold]:
+def lock(store: Store) -> AbstractContextManager[LockResult]:
     """Return the lock to hold while changing a pin, or while removing unpinned entries."""
     return store.lock("pins", 10)
 

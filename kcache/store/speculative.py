@@ -14,7 +14,7 @@ from kcache.util import text
 from kcache.util.serialization import decode
 
 
-def leave(store: Store, request: str, miss: Miss) -> None:
+def write_note(store: Store, request: str, miss: Miss) -> None:
     with suppress(OSError):
         store.write(_path(store, request), json.dumps(miss).encode())
 
@@ -23,7 +23,7 @@ def is_waiting(store: Store, request: str) -> bool:
     return os.access(_path(store, request), os.F_OK)
 
 
-def take(store: Store, request: str) -> Miss | None:
+def take_note(store: Store, request: str) -> Miss | None:
     """Remove and return a request's note, if any. Of concurrent callers, only one gets it."""
     with suppress(OSError, ValueError, TypeError, LookupError):
         note = text.read_regular(path := _path(store, request))[0]
@@ -32,7 +32,7 @@ def take(store: Store, request: str) -> Miss | None:
     return None
 
 
-def forget_the_removed(store: Store) -> None:
+def drop_removed(store: Store) -> None:
     """Delete the notes of requests that no longer have an entry."""
     for note in store.children("guessed", DIGEST):
         if not store.candidates(note.name):

@@ -120,7 +120,7 @@ class UsageLog:
         """Skip the flush at exit, and leave the log for the next process to absorb."""
         atexit.unregister(self.flush)
 
-    def flush_now_and_then(self) -> None:
+    def flush_periodically(self) -> None:
         """Flush all processes' logs, at most once a second.
 
         The service calls this while a program is waiting for it.
@@ -160,7 +160,7 @@ class UsageLog:
                 return
             else:
                 for address in published:
-                    store.settle(address)
+                    store.clear_pending(address)
                 return
 
 
@@ -211,7 +211,7 @@ class _Line(NamedTuple):
     context: IncludeContext | None
 
 
-def are_waiting(db: sqlite3.Connection, store: Store) -> bool:
+def has_backlog(db: sqlite3.Connection, store: Store) -> bool:
     """Return whether `absorb` has anything to do."""
     now = time.time()
     has_ahead = db.execute("SELECT 1 FROM sqlite_master WHERE name = 'ahead'").fetchone()

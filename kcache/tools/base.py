@@ -54,7 +54,7 @@ class Cost(NamedTuple):
     has_siblings: bool = False  # more jobs of the same group are likely to follow
 
     @property
-    def is_worth_keeping(self) -> bool:
+    def is_worth_a_pch(self) -> bool:
         """Whether a PCH pays off even if reused only once, after an edit or in another run."""
         return bool(self.group) and self.seconds >= 1
 

@@ -39,12 +39,12 @@ def relocated(log: str, built: IncludeContext, here: IncludeContext) -> str:
     if not log or _spellings(built) == _spellings(here):
         return log
     folders = [(folder_of(built.origin), _folder_as_shown(here))]
-    folders.append((folder_of(built.shown_origin), _folder_as_shown(here)))
+    folders.append((folder_of(built.display_name), _folder_as_shown(here)))
     if len(built.search) == len(here.search):
         for old, new in reversed(list(zip(built.search, here.search, strict=True))):
             folders.append((built.spelled(old), here.spelled(old if old in here.search else new)))
     moves = {_with_slash(old): _with_slash(new) for old, new in folders if old}
-    moves |= dict.fromkeys((built.origin, built.shown_origin, built.called), here.called)
+    moves |= dict.fromkeys((built.origin, built.display_name, built.file_macro), here.file_macro)
     paths = "|".join(
         re.escape(old) + ("" if old.endswith("/") else r'(?=[(")\s]|$)')
         for old in sorted(moves, key=len, reverse=True)
@@ -52,7 +52,7 @@ def relocated(log: str, built: IncludeContext, here: IncludeContext) -> str:
 
     def moved(match: re.Match[str]) -> str:
         # The log's last line has the name that the compiler was given, whatever a #line says.
-        return match[1] + here.shown_origin if match[1] else moves[match[0]]
+        return match[1] + here.display_name if match[1] else moves[match[0]]
 
     # Replace a path only at the start of a line or after "of". Anywhere else it is part of a source
     # line that the log quotes.
@@ -62,11 +62,11 @@ def relocated(log: str, built: IncludeContext, here: IncludeContext) -> str:
 def _spellings(context: IncludeContext) -> tuple[str, ...]:
     """Return each path of the context that a log may show.
 
-    A context with no spellings was compiled under its absolute name, even if `shown_origin` would
+    A context with no spellings was compiled under its absolute name, even if `display_name` would
     now shorten that name.
     """
     name = context.spelled(context.origin)
-    return (name, context.shown_origin, context.called, *map(context.spelled, context.search))
+    return (name, context.display_name, context.file_macro, *map(context.spelled, context.search))
 
 
 def _folder_as_shown(context: IncludeContext) -> str:

@@ -49,7 +49,7 @@ _READ_FOR_LEGACY_ENTRIES = {
 }
 
 
-def values_of(names: Sequence[str], environments: Sequence[Mapping[str, str]]) -> str:
+def assignments(names: Sequence[str], environments: Sequence[Mapping[str, str]]) -> str:
     """Return the named variables that are set in the last environment, as shell assignments.
 
     Raise Uncacheable if one differs in an earlier environment, since a library reads some variables
@@ -63,7 +63,7 @@ def values_of(names: Sequence[str], environments: Sequence[Mapping[str, str]]) -
 
 
 def as_mapping(values: str) -> dict[str, str]:
-    """Parse the assignments that `values_of` returns."""
+    """Parse the assignments that `assignments` returns."""
     return dict(word.split("=", 1) for word in shlex.split(values))
 
 

@@ -25,7 +25,7 @@ def _create(path: str) -> int:
     return os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
 
 
-class Hold(Enum):
+class LockResult(Enum):
     """The result of trying to take a lock. It is true only if the lock is held."""
 
     HELD = "held"
@@ -33,17 +33,19 @@ class Hold(Enum):
     UNAVAILABLE = "unavailable"  # the file can't be made or locked here
 
     def __bool__(self) -> bool:
-        return self is Hold.HELD
+        return self is LockResult.HELD
 
 
 @contextmanager
-def locked(path: str, timeout: float, opener: Callable[[str], int] = _create) -> Iterator[Hold]:
+def locked(
+    path: str, timeout: float, opener: Callable[[str], int] = _create
+) -> Iterator[LockResult]:
     """Lock `path` against other threads and processes. The holder may delete or replace it."""
     fd = _acquire(path, time.monotonic() + timeout, opener)
     try:
-        yield fd if isinstance(fd, Hold) else Hold.HELD
+        yield fd if isinstance(fd, LockResult) else LockResult.HELD
     finally:
-        if not isinstance(fd, Hold):
+        if not isinstance(fd, LockResult):
             _release(fd)
 
 
@@ -64,13 +66,13 @@ def _release(fd: int) -> None:
         os.close(fd)
 
 
-def _acquire(path: str, deadline: float, opener: Callable[[str], int]) -> int | Hold:
+def _acquire(path: str, deadline: float, opener: Callable[[str], int]) -> int | LockResult:
     while True:
         try:
             _held.add(fd := opener(path))
         except OSError:
-            return Hold.UNAVAILABLE
-        outcome = Hold.BUSY
+            return LockResult.UNAVAILABLE
+        outcome = LockResult.BUSY
         try:
             _wait(fd, deadline)
             if os.path.samestat(os.fstat(fd), os.stat(path)):
@@ -78,7 +80,7 @@ def _acquire(path: str, deadline: float, opener: Callable[[str], int]) -> int | 
         except (FileNotFoundError, BlockingIOError):
             pass  # if the last holder deleted the file, the next pass locks a new one
         except OSError:
-            outcome, deadline = Hold.UNAVAILABLE, 0
+            outcome, deadline = LockResult.UNAVAILABLE, 0
         _release(fd)
         if time.monotonic() >= deadline:
             return outcome

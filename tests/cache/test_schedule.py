@@ -14,7 +14,7 @@ def ways(steps):
     return [way for _, way in sorted(steps)]
 
 
-@pytest.mark.parametrize("planner", [schedule.plan, schedule.ahead])
+@pytest.mark.parametrize("planner", [schedule.plan, schedule.plan_speculative])
 def test_each_job_runs_once_and_shares_only_within_its_group(planner):
     rng = random.Random(21)
     for _ in range(300):
@@ -45,10 +45,10 @@ def test_jobs_that_would_wait_for_a_header_go_last():
 
 
 def test_a_slow_header_is_made_for_later_runs_only_if_there_is_a_pch_folder():
-    assert ways(schedule.plan([CUB], 4, keeps_headers=True)) == [Precompile.INLINE]
-    assert ways(schedule.plan([CUB], 4, keeps_headers=False)) == [Precompile.IF_CACHED]
+    assert ways(schedule.plan([CUB], 4, has_pch_folder=True)) == [Precompile.INLINE]
+    assert ways(schedule.plan([CUB], 4, has_pch_folder=False)) == [Precompile.IF_CACHED]
 
 
 def test_speculative_compiles_keep_the_programs_order_but_start_a_long_one_early():
     costs = [Cost(0.1), Cost(0.1), Cost(0.1), Cost(9)]
-    assert [number for number, _ in schedule.ahead(costs, slots=4)] == [3, 0, 1, 2]
+    assert [number for number, _ in schedule.plan_speculative(costs, slots=4)] == [3, 0, 1, 2]

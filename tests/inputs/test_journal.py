@@ -182,7 +182,7 @@ def test_an_old_miss_that_no_longer_compiles_does_not_fail_the_remedy(project):
 
 
 def line(number, padding=0):
-    miss = journal.of_a_miss(Miss(Reason.NEW, "new"), "sm_90", "")
+    miss = journal.miss_fields(Miss(Reason.NEW, "new"), "sm_90", "")
     return miss | {"name": f"k{number}", "source": f"{number}" + " " * padding}
 
 

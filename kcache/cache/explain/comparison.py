@@ -14,7 +14,7 @@ from kcache.util.diffs import unified
 from kcache.util.errors import UsageError
 
 
-def shown(path: str) -> str:
+def display_path(path: str) -> str:
     """Return a path for display: relative to the caller's working directory, if it is below it."""
     with suppress(OSError):
         return path.removeprefix(f"{caller.cwd()}/")
@@ -29,7 +29,7 @@ def summary(found: list[Change]) -> str:
 def changes(entry: Entry, job: Job, checker: Checker, diffs: bool = False) -> list[Change]:
     """Return the differences in request, compiler and headers, with text diffs if `diffs`."""
     found = list(request_changes(entry.inputs.request, job, diffs))
-    if not job.compiler.made(entry.tool, entry.compiler):
+    if not job.compiler.matches(entry.tool, entry.compiler):
         found.append(_compiler_change(entry.compiler, job.compiler))
     if entry.tool != job.compiler.tool:  # options and lookups can't be compared across tools
         return [change for change in found if change.kind is not Reason.OPTION]
@@ -59,7 +59,7 @@ def request_changes(old: Request, job: Job, diffs: bool = False) -> Iterator[Cha
     if old.arch.partition("_")[2] != new.arch.partition("_")[2]:
         yield Change(Reason.TARGET, new.arch, f"was {old.arch}")
     if old.source != new.source:
-        name = shown(job.context.file or job.context.line) or job.name
+        name = display_path(job.context.file or job.context.line) or job.name
         diff = unified(name, old.source, new.source) if diffs else ""
         yield Change(Reason.SOURCE, name, "changed", diff)
     yield from _option_changes(old.options, new.options)
@@ -75,7 +75,7 @@ def request_changes(old: Request, job: Job, diffs: bool = False) -> Iterator[Cha
         if old.arch == new.arch:  # for another target, a link's inputs always differ
             yield Change(Reason.SOURCE, f"of input {name}", "changed")
     if old.paths and new.paths and old.paths != new.paths:
-        name = shown(job.context.file) or job.name
+        name = display_path(job.context.file) or job.name
         yield Change(Reason.PATH, name, "moved, and debug builds hold paths")
 
 
@@ -93,7 +93,7 @@ def _option_changes(old: tuple[str, ...], new: tuple[str, ...]) -> Iterator[Chan
 
 def _header_change(entry: Entry, mismatch: Mismatch, replay: Replay, diffs: bool) -> Change:
     lookup, problem, path, hidden = mismatch
-    copy, name = entry.inputs.copies.get(lookup.found), shown(path)
+    copy, name = entry.inputs.copies.get(lookup.found), display_path(path)
     if problem is Difference.MISSING:
         return Change(Reason.HEADER, lookup.spelling, "is no longer found")
     if problem is Difference.APPEARED:
@@ -109,4 +109,6 @@ def _header_change(entry: Entry, mismatch: Mismatch, replay: Replay, diffs: bool
     if diffs and copy and (file := replay.at(path)):
         with suppress(UsageError):
             diff = unified(name, copy.text, text.decode(text.canonical(file.raw, path)))
-    return Change(Reason.HEADER, name, f"shadows {shown(hidden)}" if hidden else "changed", diff)
+    return Change(
+        Reason.HEADER, name, f"shadows {display_path(hidden)}" if hidden else "changed", diff
+    )

@@ -58,7 +58,7 @@ def explain_miss(stores: Stores, job: Job, diffs: bool = False) -> Miss:
 
 
 def _relatives(store: Store, job: Job) -> Iterator[_Relative]:
-    with Index(store, as_is=True) as index:
+    with Index(store, read_only=True) as index:
         rows = {row.address: row for row in _related_rows(index, job)}
     for address, row in rows.items():
         with suppress(OSError, DamagedError):
@@ -98,7 +98,7 @@ def _known_versions(store: Store, package: str) -> list[SourceVersion]:
     Either alone would soon show the new version after an upgrade: the first through hits, the
     second through the first miss.
     """
-    with Index(store, as_is=True) as index:
+    with Index(store, read_only=True) as index:
         rows = list(index.rows(context_with_name(f"/{package}"), "used", True, _RELATIVES))
     versions = (each for row in rows if row.context for each in row.context.versions)
     used = Counter(each for each in versions if each.name == package)

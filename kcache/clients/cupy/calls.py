@@ -68,7 +68,9 @@ def nvcc_job(call: NvccCall, profile: Profile, name: str) -> Job:
     if any(".." in folder for folder in folders if not folder.startswith("/")):
         raise Uncacheable(Cause.OPTION, "a relative -I folder starts in CuPy's temporary folder")
     search = tuple(text.absolute(folder, "/") for folder in folders if folder.startswith("/"))
-    context = profile.marked(IncludeContext(search=search, line=_saved_source(call.source)))
+    context = profile.classify_folders(
+        IncludeContext(search=search, line=_saved_source(call.source))
+    )
     arch, emit = targets.with_output(targets.combined([f"sm_{call.capability}"]), call.emit)
     compiler, hints = profile.compiler, profile.hints
     return nvcc.job(Call(compiler, name, call.source, given, arch, emit, context, hints=hints))

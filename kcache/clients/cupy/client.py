@@ -96,7 +96,7 @@ def _or_absent(tool: str, find: Callable[[], Compiler]) -> Compiler:
     except NoCompilerError as error:
         compiler = Compiler.absent(tool, str(error))
     followed = tools.named(tool).followed_variables
-    return variables.with_values(compiler, variables.values_of(followed, [os.environ]))
+    return variables.with_values(compiler, variables.assignments(followed, [os.environ]))
 
 
 class CupyClient(Client):
@@ -135,7 +135,7 @@ class CupyClient(Client):
     def _for_nvcc(self, nvrtc: Profile) -> Profile:
         from kcache.tools.nvcc import toolchain
 
-        path = toolchain.spelled(self._nvcc_command, os.environ)
+        path = toolchain.compiler_path(self._nvcc_command, os.environ)
         try:
             compiler, root = toolchain.identify(path), toolchain.of(path).root
         except NoCompilerError as error:

@@ -42,7 +42,7 @@ class DropIn:
         self._client = components.clients[CupyClient.name]
         self._fallback = Fallback(components, "CuPy")
         self._followed = tools.named(NVRTC).followed_variables
-        self._variables_at_start: str | None = variables.values_of(self._followed, [os.environ])
+        self._variables_at_start: str | None = variables.assignments(self._followed, [os.environ])
 
     def bypass_for(
         self, backend: str, jitify: bool, options: Sequence[str], lto: bool
@@ -104,7 +104,7 @@ class DropIn:
     def _check_variables(self, profile: Profile) -> None:
         """Raise Uncacheable once a variable has changed, since NVRTC may have read either value."""
         seen = {self._variables_at_start, profile.compiler.variables}
-        if len(seen | {variables.values_of(self._followed, [os.environ])}) > 1:
+        if len(seen | {variables.assignments(self._followed, [os.environ])}) > 1:
             self._variables_at_start = None
             problem = f"{' or '.join(self._followed)} has changed since CuPy was imported"
             raise Uncacheable(Cause.VARIABLE, problem)

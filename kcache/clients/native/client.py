@@ -58,7 +58,7 @@ def _profile(tool: str, name: str, path: str) -> Profile:
         compiler = tools.named(tool).identify(os.path.realpath(path))
     except NoCompilerError as error:
         return Profile("", Compiler.absent(tool, str(error)), library=name)
-    values = variables.values_of(tools.named(tool).followed_variables, caller.environments())
+    values = variables.assignments(tools.named(tool).followed_variables, caller.environments())
     compiler = variables.with_values(compiler, values)
     return Profile("", compiler, library=name, root=libraries.cuda_root(path))
 

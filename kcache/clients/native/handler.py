@@ -116,7 +116,7 @@ class CallHandler:
 
     def _profile(self, tool: str, files: process.Files) -> Profile:
         path = files.checked_library()
-        values = variables.values_of(tools.named(tool).followed_variables, caller.environments())
+        values = variables.assignments(tools.named(tool).followed_variables, caller.environments())
         key = (files, values, library_identity.signature(path))
         if key not in self._known_profiles:
             profile = self._known_profiles[key] = profile_of_loaded(tool, path, files.builtins)

@@ -27,7 +27,9 @@ _GETTERS = {
     "error log": AnswerTag.ERROR_LOG,
 }
 
-Producers = Mapping[str, tuple[Job, str]]  # by the digest of an output: its job, and its kind
+ProducersByDigest = Mapping[
+    str, tuple[Job, str]
+]  # by the digest of an output: its job, and its kind
 
 
 class _Added(NamedTuple):
@@ -61,12 +63,12 @@ class LinkCall:
         self._profile, self._context = profile, context
         self._files: dict[str, bytes] = {}  # the contents of inputs that the job names by path
 
-    def job(self, producers: Producers) -> Job:
+    def job(self, producers: ProducersByDigest) -> Job:
         emit = "ptx" if "-ptx" in self._parsed.options else "cubin"
         return self._job(self._added, emit, producers, may_name_files=True)
 
     def _job(
-        self, added: list[_Added], emit: str, producers: Producers, may_name_files: bool
+        self, added: list[_Added], emit: str, producers: ProducersByDigest, may_name_files: bool
     ) -> Job:
         """Return the job that links these inputs.
 
@@ -90,7 +92,7 @@ class LinkCall:
         arch, _ = targets.with_output(targets.combined(self._parsed.targets), emit)
         arguments = (inputs.listed(listed), self._parsed.options, arch, emit)
         call = Call(self._profile.compiler, f"{kernel}@{context.client}", *arguments)
-        call = call._replace(context=self._profile.marked(context), binaries=binaries)
+        call = call._replace(context=self._profile.classify_folders(context), binaries=binaries)
         return LINKER.job(call)._replace(parts=parts)
 
     def _can_name(self, path: str, data: bytes) -> bool:

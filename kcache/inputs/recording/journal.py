@@ -75,7 +75,7 @@ class Journal:
         return dropped
 
 
-def of_a_miss(miss: Miss, target: str, run: str) -> Record:
+def miss_fields(miss: Miss, target: str, run: str) -> Record:
     """Return the fields that the journal adds to a kernel's record."""
     changes = [
         change._replace(diff=diffs.shortened(change.diff, _MAX_DIFF_LINES))._asdict()

@@ -15,7 +15,7 @@ from contextlib import contextmanager, suppress
 from typing import IO, cast
 
 from kcache.inputs.recording import portable, schema
-from kcache.inputs.recording.schema import HEADER, NOTES, OF_A_MISS, VERSION, Record, without
+from kcache.inputs.recording.schema import HEADER, MISS_FIELDS, NOTES, VERSION, Record, without
 from kcache.util import filesystem, lockfile, text
 from kcache.util.errors import KcacheError, UsageError
 from kcache.util.logs import log
@@ -108,7 +108,7 @@ def _without_journal_fields(record: Record, path: str) -> Record:
     """Return a record without the journal's fields, marked as `missed` if it had any."""
     if "time" not in record:
         return record
-    folded = without(record, *OF_A_MISS, "cupy")
+    folded = without(record, *MISS_FIELDS, "cupy")
     if portable.home(record, path) == os.path.dirname(path):
         folded = without(folded, "home")
     return folded | {"missed": True}

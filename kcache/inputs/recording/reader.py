@@ -139,7 +139,7 @@ class RecordReader:
             verdict=verdict,
             binaries=binaries,
             parts=parts,
-            asked_for=record.get("target", ""),
+            recorded_target=record.get("target", ""),
             package=next(iter(record.get("packages", ())), calling_package),
         )
 

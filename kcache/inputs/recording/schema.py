@@ -54,7 +54,7 @@ class Record(TypedDict, total=False):
     hashes: dict[str, str]
     missed: bool
 
-    # OF_A_MISS: what the journal adds.
+    # MISS_FIELDS: what the journal adds.
     time: str
     target: str
     count: int
@@ -73,7 +73,7 @@ _PATTERNS = {
     "tool": "|".join(TOOLS),
 }
 NOTES = ("release", "verdict", "packages", "hashes", "missed")  # not part of a kernel's identity
-OF_A_MISS = ("time", "target", "count", "run", "why")  # what a journal adds
+MISS_FIELDS = ("time", "target", "count", "run", "why")  # what a journal adds
 
 _MERGED_NOTES: Final = ("packages", "hashes")  # the notes that are combined when two records merge
 _FIELDS = {
@@ -139,7 +139,9 @@ def is_from_a_journal(record: Record) -> bool:
 
 def identity(record: Record) -> str:
     """Return a digest that is equal for all records of a kernel, whatever their names and notes."""
-    ignored = ("name", *NOTES, *OF_A_MISS, "cupy") if "source" in record else ("name", *OF_A_MISS)
+    ignored = (
+        ("name", *NOTES, *MISS_FIELDS, "cupy") if "source" in record else ("name", *MISS_FIELDS)
+    )
     return digest_of([("line", json.dumps(without(record, *ignored), sort_keys=True))])
 
 

@@ -19,11 +19,11 @@ from kcache.util.errors import Cause, Uncacheable
 from kcache.util.logs import Warnings
 
 
-def obstacle(job: Job) -> str:
+def why_unrecordable(job: Job) -> str:
     """Return why the job can't be recorded, or "" if it can."""
     if risky := [o for o in job.request.options if not tools.of(job).is_recordable(o)]:
         return f"a recording may not pass {risky[0]}"
-    return next(filter(None, (obstacle(part.job) for part in job.parts)), "")
+    return next(filter(None, (why_unrecordable(part.job) for part in job.parts)), "")
 
 
 class RecordWriter:
@@ -56,10 +56,10 @@ class RecordWriter:
             library=context.library,
             options=list(request.options),
             emit=request.emit if request.emit != "cubin" else "",
-            arch=targets.own(request.arch),
+            arch=targets.fixed_target(request.arch),
             name_expressions=list(request.name_expressions),
             cupy_headers=has_defaults,
-            include=[*filter(None, (f if profile.is_cudas(f) else place(f) for f in folders))],
+            include=[*filter(None, (f if profile.is_in_toolkit(f) else place(f) for f in folders))],
             file=context.file and place(context.file),
             program=self._program(job),
             cwd=context.cwd and place(context.cwd, is_wanted=False),
@@ -161,7 +161,7 @@ class Recorder:
         """Append the job if it is new. Raise Uncacheable if it can't be recorded."""
         if (job.request.digest, job.context, verdict) in self._jobs:
             return
-        if why := obstacle(job):
+        if why := why_unrecordable(job):
             raise Uncacheable(Cause.OPTION, why)
         home = os.path.dirname(self._path)
         writer = RecordWriter(self._clients.profile, home, self._warnings.once)

@@ -92,7 +92,7 @@ class Planner:
         self._add(predictors.follow_ups(job), options, is_certain=True)
         self._read_recordings(options, job.request.arch)
         if self._predicted.get(job.request.digest, -math.inf) <= since:
-            self._stores.usage_log.flush_now_and_then()  # the index knows what programs asked for
+            self._stores.usage_log.flush_periodically()  # the index knows what programs asked for
             predicted = predictors.from_history(self._stores, job, options.speculation.program)
             self._add(predicted, options)
         if job.request.digest in self._predicted:
@@ -144,7 +144,7 @@ class Planner:
             costs = [cost._replace(group="") for cost in costs]
         options = options._replace(priority=Priority.SPECULATIVE, stores_errors=False, remote="")
         planned = []
-        for number, mode in schedule.ahead(costs, max(1, self.queue.slots.count - 1)):
+        for number, mode in schedule.plan_speculative(costs, max(1, self.queue.slots.count - 1)):
             if is_certain and mode is not Precompile.NEVER:
                 mode = Precompile.SHARED  # a follow-up shares the missed kernel's PCH
             group = costs[number].group if mode is Precompile.SHARED else ""
@@ -162,7 +162,7 @@ class Planner:
 
     def _is_missing(self, job: Job) -> bool:
         is_under_way = job.request.digest in self._asked or job.request.digest in self.queue.pending
-        return not is_under_way and not self._stores.find(self._stores.completed(job) or job)
+        return not is_under_way and not self._stores.find(self._stores.with_link_inputs(job) or job)
 
 
 def _print_any_error(task: Future[None]) -> None:

@@ -47,13 +47,15 @@ def from_history(stores: Stores, missed: Job, program: str) -> list[Job]:
     That build may have had another target, compiler or headers, so the jobs are adapted to match.
     """
     for store in stores:
-        with Index(store, as_is=True) as index:
+        with Index(store, read_only=True) as index:
             same_source = equal("source", missed.request.source_digest)
             for row in list(index.rows(same_source, "used", True, _MOST_EARLIER_BUILDS)):
                 earlier = _entry(store, row)
                 if not (earlier and _is_earlier_build(stores, earlier, missed)):
                     continue
-                if rows := index.asked_with(row.key, program, _SAME_RUN_SECONDS, _MOST_REMEMBERED):
+                if rows := index.requested_with(
+                    row.key, program, _SAME_RUN_SECONDS, _MOST_REMEMBERED
+                ):
                     then = (earlier.inputs.request, row.context or earlier.built.context)
                     found = ((_entry(store, each), each.context) for each in rows)
                     jobs = (_adapted(old, context, *then, missed) for old, context in found if old)
@@ -100,7 +102,7 @@ def _adapted(
         return None
     if (request.arch, request.emit) == (earlier.arch, earlier.emit):
         request = _retargeted(request, missed.request)
-    elif arch := targets.moved(request.arch, missed.request.arch):
+    elif arch := targets.retargeted(request.arch, missed.request.arch):
         request = replace(request, arch=arch)
     else:
         return None

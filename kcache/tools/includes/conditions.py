@@ -25,8 +25,8 @@ def _spelled(context: IncludeContext, folders: Iterable[str]) -> str:
 _FACTS: dict[str, Callable[[IncludeContext], str]] = {
     "site": lambda c: "\n".join(((c.file or c.name).rpartition("/")[0], c.cwd, *c.search)),
     "name": lambda c: os.path.basename(c.origin),
-    "called": lambda c: c.called,  # what `__FILE__` is in the source
-    "source name": lambda c: c.shown_origin,  # `__BASE_FILE__`, and how its neighbours are spelled
+    "called": lambda c: c.file_macro,  # what `__FILE__` is in the source
+    "source name": lambda c: c.display_name,  # `__BASE_FILE__`, and how its neighbours are spelled
     "own folders": lambda c: _spelled(c, (f for f in c.own_folders if f not in c.packages)),
     "package folders": lambda c: _spelled(c, c.packages),
     "files": lambda c: "\n".join((*c.search, *dict(c.spellings).values())),  # of a link

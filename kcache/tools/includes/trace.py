@@ -69,7 +69,7 @@ class Trace:
         is_relative = not path.startswith("/")
         if is_relative and self.context.cwd and self.may_search_cwd:
             self.relative.add(path)
-        if path == self.context.shown_origin and not self.context.origin.startswith(NO_FOLDER):
+        if path == self.context.display_name and not self.context.origin.startswith(NO_FOLDER):
             return self.context.origin
         for spelled, absolute in self._spelled_folders:
             if path.startswith(spelled) and (spelled or is_relative):
@@ -82,7 +82,7 @@ class Trace:
         context = self.context
         pairs = {context.spelled(f).removesuffix("/") + "/": f"{f}/" for f in context.search}
         if not context.origin.startswith(NO_FOLDER):
-            name = context.shown_origin
+            name = context.display_name
             pairs[name[: name.rfind("/") + 1]] = f"{folder_of(context.origin)}/"
         differing = (pair for pair in pairs.items() if pair[0] != pair[1])
         return sorted(differing, key=lambda pair: -len(pair[0]))

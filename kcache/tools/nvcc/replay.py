@@ -63,8 +63,8 @@ class GccReplay(Replay):
             yield Mismatch(Lookup("site", SOURCE, "", ABSENT), Difference.RELINKED, "search path")
         for mismatch in super().mismatches(includes):
             # A container with no nvcc may have some of CUDA's headers in a client's folder.
-            is_cudas = mismatch.path.startswith(self.context.toolkit_prefixes)
-            if not (self.on_trust and is_cudas and mismatch.problem is Difference.APPEARED):
+            is_in_toolkit = mismatch.path.startswith(self.context.toolkit_prefixes)
+            if not (self.on_trust and is_in_toolkit and mismatch.problem is Difference.APPEARED):
                 yield mismatch
         for lookup in () if self.on_trust else includes.lookups:
             if lookup.kind == "system":

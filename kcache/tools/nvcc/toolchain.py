@@ -58,7 +58,7 @@ class Toolchain(NamedTuple):
     obscure_script: str  # a wrapper script whose effect kcache can't tell, if there is one
 
 
-def spelled(command: Sequence[str], environment: Mapping[str, str]) -> str:
+def compiler_path(command: Sequence[str], environment: Mapping[str, str]) -> str:
     """Return the `Compiler.path` for a command, leaving out a leading ccache or sccache."""
     names = (*INPUT_VARIABLES, *FINDING_VARIABLES)
     variables = [f"{name}={environment[name]}" for name in names if environment.get(name)]

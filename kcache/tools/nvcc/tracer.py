@@ -31,7 +31,7 @@ class GccTracer:
         """`system_folders` maps each spelling of a system folder to its real path."""
         self.trace = trace
         # Plays the part of SENTINEL_FOLDER, since gcc refuses a folder below /dev/null.
-        self.sentinel = f"{folder}/beacon"
+        self.sentinel = f"{folder}/sentinel"
         self.programs: set[str] = set()
         self.system: dict[str, None] = {}  # the paths tried in system folders, in order
         self.unsearched: set[str] = set()  # the headers that were found, but by no search

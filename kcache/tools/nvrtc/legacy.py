@@ -110,7 +110,7 @@ def _shows_a_rewrite(entry: Entry, job: Job, facts: _Facts) -> str:
 
     as_called = (relocated(f"{path}(", built, context)[:-1] for path in facts.own_paths)
     respelled = [old for old, new in zip(facts.own_paths, as_called, strict=True) if old != new]
-    if facts.asks_for_a_path and (respelled or context.shown_origin != built.origin):
+    if facts.asks_for_a_path and (respelled or context.display_name != built.origin):
         return "the path in `__FILE__`"
     code = entry.output("ptx") or entry.binary
     if context.is_native and not job.request.paths and any(holds_text(code, p) for p in respelled):

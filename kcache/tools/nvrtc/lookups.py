@@ -71,7 +71,7 @@ def condition_kinds(
     if request.emit == "cubin":
         return  # the rest is for programs that call NVRTC, which never ask for a cubin alone
     is_opaque = request.emit == "ltoir" or bool(request.paths)
-    if is_opaque or holds_text(code, context.called):
+    if is_opaque or holds_text(code, context.file_macro):
         yield "called" if context.is_native else f"{SHOWN}called"
     if request.paths:
         yield from (f"{SHOWN}source name", f"{SHOWN}working directory")
@@ -101,4 +101,4 @@ def includes_itself(inputs: Inputs, context: IncludeContext) -> bool:
     request, _, copies = inputs
     quoted = re.compile(rf'[<"/]{re.escape(os.path.basename(context.origin))}[>"]')
     texts = [request.source, *request.options, *(copy.text for copy in copies.values())]
-    return not context.shown_origin.startswith("/") and any(map(quoted.search, texts))
+    return not context.display_name.startswith("/") and any(map(quoted.search, texts))

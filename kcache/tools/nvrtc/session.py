@@ -67,7 +67,7 @@ class TracedNvrtc:
             self._tracer.start(trace, header.encode())
         _enter(context.spelled_from or context.cwd)
         # A short name would start a search in the working directory, and could include itself.
-        path = context.origin if context.origin.startswith(NO_FOLDER) else context.shown_origin
+        path = context.origin if context.origin.startswith(NO_FOLDER) else context.display_name
         name = text.from_path(path)
         with captured(1) as stdout, captured(2) as stderr:
             binary, lowered, log, has_source_error, ptx = self.nvrtc.compile(

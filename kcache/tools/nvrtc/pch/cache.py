@@ -154,7 +154,7 @@ def _names_the_source(job: Job, made: Trace) -> bool:
 
 def _is_about_the_source(log: str, context: IncludeContext) -> bool:
     """Return whether no message in the log can have come from a header."""
-    starts = (f"{context.line or context.shown_origin}(", " ", "Remark: ", "ptxas ")
+    starts = (f"{context.line or context.display_name}(", " ", "Remark: ", "ptxas ")
     return all(x.startswith(starts) or " detected in the " in x for x in log.splitlines() if x)
 
 

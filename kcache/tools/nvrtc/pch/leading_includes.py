@@ -91,7 +91,7 @@ def group(job: Job, parts: Split) -> str:
     inputs = (parts.prefix, parts.options, request.arch, request.emit, request.headers)
     shared = (*inputs, context.search)
     places = (folder_of(context.origin), context.cwd, context.toolkit_prefixes)
-    spelled = [folder_of(context.shown_origin), *map(context.spelled, context.search)]
+    spelled = [folder_of(context.display_name), *map(context.spelled, context.search)]
     return digest_of([("group", json.dumps([shared, places, spelled]))])[:16]
 
 
