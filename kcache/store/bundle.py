@@ -43,9 +43,10 @@ class Imported(NamedTuple):
 
 
 def may_replace(path: str) -> bool:
-    """Return whether an export may overwrite `path`: it is a bundle, empty or not readable."""
+    """Return whether an export may overwrite `path`: False for a file that is not a bundle."""
     with suppress(OSError):
-        return _GZIP_HEADER.startswith(text.read_regular(path, 9, start_only=True)[0])
+        start = text.read_regular(path, len(_GZIP_HEADER), start_only=True)[0]
+        return _GZIP_HEADER.startswith(start)
     return True
 
 

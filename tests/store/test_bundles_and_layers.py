@@ -57,6 +57,8 @@ def test_export_filters(project, exported):
     assert project.json("export", "b", "k*", "--pin=live")["exported"] == 1
     project.run("export", "all.kcache", "nothing", status=1)
     assert "not a bundle" in project.run("export", "k.cu", status=2).stderr
+    project.run("czf", "sources.tar.gz", "k.cu", program=["tar"])
+    assert "not a bundle" in project.run("export", "sources.tar.gz", status=2).stderr
     project.entry_files()[0].write_bytes(b"damaged")
     project.run("export", "all.kcache", status=1)
     assert Path("all.kcache").read_bytes() == exported
