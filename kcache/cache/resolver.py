@@ -40,23 +40,23 @@ class Resolver:
         self,
         job: Job,
         cancel: Cancel | None = None,
-        check: Callable[[Entry], None] = lambda _: None,
+        check_entry: Callable[[Entry], None] = lambda _: None,
         session: str = "",
     ) -> Answer:
         """Return the entry that a running program waits for, even if the store can't keep it.
 
-        `check` runs before a hit is counted, and raises Uncacheable if the entry is unusable.
+        `check_entry` runs before a hit is counted, and raises Uncacheable if the entry is unusable.
         Raises FrozenMissError for a miss while frozen.
         """
         if answer := self._stores.find(job):
-            check(answer.entry)
-            variables.check(answer.entry)
+            check_entry(answer.entry)
+            variables.check_entry(answer.entry)
             answer = self._reporter.used(job, answer, by_a_program=True)
         # Reading the file that the source names takes time, so do it only for a miss.
         versioned = job if answer and not answer.miss else source_versions.with_named_file(job)
         if not answer:
             answer = self._resolve_miss(versioned, cancel, session)
-            check(answer.entry)
+            check_entry(answer.entry)
         if answer.miss:
             self._reporter.missed(versioned, answer.miss, answer.entry.verdict)
         self._reporter.requested(job, answer.entry.verdict)
@@ -79,7 +79,7 @@ class Resolver:
         """Look for the job in the store and its layers, and count a hit."""
         if not (answer := self._stores.find(job)):
             return None
-        variables.check(answer.entry)
+        variables.check_entry(answer.entry)
         return self._reporter.used(job, answer, by_a_program=False)
 
     def fetch(self, job: Job, cancel: Cancel | None = None) -> Answer | None:

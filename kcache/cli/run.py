@@ -24,7 +24,7 @@ def command(
         ),
     ] = None,
     frozen: Annotated[
-        bool, Option("--frozen", help="Make CuPy's compiles errors, and warn of any other.")
+        bool, Option("--frozen", help="Fail on CuPy's misses, and warn of any other.")
     ] = False,
     audit: Annotated[
         bool,

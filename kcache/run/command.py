@@ -96,7 +96,7 @@ def _judge(report: Report, flags: run_state.RunFlags, checks: Checks, settings: 
     elif flags.has(run_state.LOST_A_CALL):
         warning = (
             "a compile may have gone by that was not seen, since a process could not be hooked or"
-            " could not reach the service; `kcache doctor` in its environment may say why"
+            " could not reach the proxy; `kcache doctor` in its environment may say why"
         )
         failure = warning if checks.audit else ""
     elif not flags.has(run_state.USED_KCACHE):

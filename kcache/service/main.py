@@ -244,7 +244,7 @@ class Service:
         # The explanation reads earlier entries, so it is worked out while the compiler runs.
         is_speculative = options.priority is Priority.SPECULATIVE
         threads = self._speculation_threads if is_speculative else self._threads
-        explaining = threads.submit(copy_context().run, _count_miss, stores, job, options)
+        explaining = threads.submit(copy_context().run, _explain_and_count, stores, job, options)
         try:
             entry = self._compile(stores, job, options, check)
         finally:
@@ -268,7 +268,7 @@ class Service:
         return self._workers.compile(job, options, check, differences)
 
 
-def _count_miss(stores: Stores, job: Job, options: CompileOptions) -> Miss:
+def _explain_and_count(stores: Stores, job: Job, options: CompileOptions) -> Miss:
     """Explain and log a miss, and count it unless this is a rebuild or a speculative compile."""
     from kcache.cache.explain import nearest  # late, so that the compiler can load sooner
 

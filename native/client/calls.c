@@ -6,7 +6,7 @@
 // calls a function that kcache does not know, the real library first does the compile that it
 // skipped.
 
-#include "real.h"
+#include "common.h"
 
 #include <string.h>
 

@@ -8,7 +8,7 @@
 // Every input is copied, because the program may change its buffer or file right after the call.
 
 #define _GNU_SOURCE
-#include "real.h"
+#include "common.h"
 
 #include <fcntl.h>
 #include <stdlib.h>

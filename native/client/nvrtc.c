@@ -1,6 +1,6 @@
 // The handlers for NVRTC's functions.
 
-#include "real.h"
+#include "common.h"
 
 #include <string.h>
 

@@ -229,7 +229,7 @@ static void warn(const char *text, size_t size) { (void)!write(STDERR_FILENO, te
 
 struct fields ask_proxy(const struct fields *call) {
     static const char warning[] =
-        "kcache: warning: can't reach the compile service; the program will compile by itself\n";
+        "kcache: warning: can't reach kcache's proxy; the program will compile by itself\n";
     // After a failure the proxy is not tried for REST_SECONDS, or every kernel would wait for it.
     static _Atomic time_t rests_until;
     const char *command = value_of("KCACHE_RUN_PROXY=");

@@ -84,10 +84,12 @@ class DropIn:
         if only_if_known and not self._is_known(job):
             return None
         if isinstance(call, NvccCall):
-            entry = self._resolver.get(job, check=partial(_check_nvcc_entry, job=job)).entry
+            entry = self._resolver.get(job, check_entry=partial(_check_nvcc_entry, job=job)).entry
             log = relocated(entry.log, entry.built.context, job.context)
         else:
-            entry = self._resolver.get(job, check=partial(nvrtc_calls.check_entry, job=job)).entry
+            entry = self._resolver.get(
+                job, check_entry=partial(nvrtc_calls.check_entry, job=job)
+            ).entry
             # If CuPy named the source by a temporary path, the job has only its base name.
             named = job.context.name.startswith(NO_FOLDER) and call.name != UNNAMED
             here = job.context._replace(file=call.name) if named else job.context

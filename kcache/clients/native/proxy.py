@@ -77,7 +77,7 @@ class Proxy:
         current.set(CallerContext(cwd, environments=environments))
         answer, level = list[Field](), "warning"
         try:
-            state = self._process(pid, dict(call)[CallTag.PROCESS])
+            state = self._state_of(pid, dict(call)[CallTag.PROCESS])
         except (UsageError, OSError) as error:
             self._warnings.once(f"{error}; the program will compile by itself")
             run_state.set_flag(run_state.LOST_A_CALL)
@@ -87,7 +87,7 @@ class Proxy:
         warnings = "".join(logs.line(record) for record in records if record.levelno >= least)
         return fields.as_answer([*answer, (AnswerTag.WARNINGS, text.encode(warnings))])
 
-    def _process(self, pid: int, instance: bytes) -> _CallerState:
+    def _state_of(self, pid: int, instance: bytes) -> _CallerState:
         """Return the state for a calling process, and create it at the process's first call."""
         with self._lock:
             if not (state := self._callers.get(pid)) or state.instance != instance:

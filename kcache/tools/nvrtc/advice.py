@@ -2,7 +2,7 @@
 
 import re
 
-from kcache.tools.nvrtc.session import CompileResult
+from kcache.tools.nvrtc.traced import CompileResult
 from kcache.util import text
 from kcache.util.errors import UsageError
 

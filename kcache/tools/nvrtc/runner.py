@@ -13,7 +13,7 @@ from kcache.tools.nvrtc.library import Nvrtc
 from kcache.tools.nvrtc.pch.cache import PchCache
 from kcache.tools.nvrtc.pch.heap import Heap
 from kcache.tools.nvrtc.self_test import tracking_works
-from kcache.tools.nvrtc.session import CompileResult, TracedNvrtc
+from kcache.tools.nvrtc.traced import CompileResult, TracedNvrtc
 from kcache.tools.observed_library import ObservedLibrary
 from kcache.tools.source_paths import line_directive
 from kcache.util.errors import InternalError, NoCompilerError, UnknownTargetError
@@ -32,10 +32,10 @@ class NvrtcRunner:
             nvrtc = Nvrtc(self._library.functions, compiler.path, compiler.builtins)
         except OSError as error:
             raise NoCompilerError(f"can't load {compiler.path}: {error}") from None
-        self._session = TracedNvrtc(nvrtc, scratch)
-        self._pch_cache = PchCache(self._session, compiler, scratch)
+        self._traced = TracedNvrtc(nvrtc, scratch)
+        self._pch_cache = PchCache(self._traced, compiler, scratch)
         self._heap = Heap(nvrtc)
-        tracks = tracking_works(self._session)
+        tracks = tracking_works(self._traced)
         self.features = Features(nvrtc.capabilities(), tracks, tracks and self._heap.reserve())
 
     def run(self, job: Job, run_options: RunOptions) -> ToolOutput:
@@ -45,13 +45,13 @@ class NvrtcRunner:
             with_pch = self._pch_cache.compile(job, run_options._replace(pch_folder=pch_folder))
         source = line_directive(job.context) + request.source
         trace = Trace(job.context, run_options.substitutes)
-        result = with_pch or self._session.compile(request, source, trace)
+        result = with_pch or self._traced.compile(request, source, trace)
         self._raise_unless_repeatable(job, result)
         if result.log and result.trace.searched and not job.context.search:
             # NVRTC words some messages differently when it has no include folder at all, so compile
             # again without the sentinel folder to get the caller's log.
             trace = Trace(job.context, run_options.substitutes, files=dict(result.trace.files))
-            plain = self._session.compile(request, source, trace, has_sentinel=False)
+            plain = self._traced.compile(request, source, trace, has_sentinel=False)
             result = result._replace(log=plain.log)
         binary = result.binary or b""
         output = ToolOutput(

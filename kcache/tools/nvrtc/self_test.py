@@ -6,7 +6,7 @@ from kcache.model.entry import ABSENT
 from kcache.model.request import IncludeContext, Request
 from kcache.tools.includes.trace import Trace
 from kcache.tools.nvrtc.lookups import derive
-from kcache.tools.nvrtc.session import TracedNvrtc
+from kcache.tools.nvrtc.traced import TracedNvrtc
 
 # The self-tests' headers ship with kcache, so that a test needs no free disk space.
 SHIPPED = f"{os.path.dirname(__file__)}/self_test_headers"
@@ -28,12 +28,12 @@ _EXPECTED = {
 }
 
 
-def tracking_works(session: TracedNvrtc) -> bool:
+def tracking_works(traced: TracedNvrtc) -> bool:
     """Compile a small source, and return whether its trace gives the expected lookups."""
     substitutes = {path: f"{SHIPPED}/{os.path.basename(path)}" for path in _FILES}
     trace = Trace(IncludeContext("/check/src/check.cu", ("/check/inc",)), substitutes)
-    request = Request("", (), f"compute_{session.nvrtc.capabilities()[-1]}", "ptx")
-    if session.compile(request, _SOURCE, trace).binary is None:
+    request = Request("", (), f"compute_{traced.nvrtc.capabilities()[-1]}", "ptx")
+    if traced.compile(request, _SOURCE, trace).binary is None:
         return False
     includes, copies = derive(trace, request)
     answers = {

@@ -16,7 +16,7 @@ from kcache.tools.nvrtc.pch import leading_includes, pch_file
 from kcache.tools.nvrtc.pch.leading_includes import Split
 from kcache.tools.nvrtc.pch.pch_file import Pch
 from kcache.tools.nvrtc.pch.self_test import PchSelfTest
-from kcache.tools.nvrtc.session import CompileResult, TracedNvrtc
+from kcache.tools.nvrtc.traced import CompileResult, TracedNvrtc
 from kcache.tools.pch_folder import PchFolder, note_use
 from kcache.util.locks import locked
 
@@ -30,12 +30,12 @@ class PchCache:
     A PCH that can't be kept in the user's PCH folder goes to `scratch`.
     """
 
-    def __init__(self, session: TracedNvrtc, compiler: Compiler, scratch: str) -> None:
-        self._session = session
+    def __init__(self, traced: TracedNvrtc, compiler: Compiler, scratch: str) -> None:
+        self._traced = traced
         self._compiler = compiler
         self._scratch = PchFolder(scratch, _SCRATCH_BYTES)
         self._maker = os.urandom(8).hex()
-        self._self_test = PchSelfTest(session, self._name(), scratch)
+        self._self_test = PchSelfTest(traced, self._name(), scratch)
         self._checker = Checker()
         self._open: dict[str, Pch] = {}  # by name, least recently used first
 
@@ -64,7 +64,7 @@ class PchCache:
         if result is None:
             trace = pch.trace.continued(job.context)
             request = replace(job.request, options=parts.options)
-            result = self._session.compile(request, parts.joined(job.context), trace, use=pch.fd)
+            result = self._traced.compile(request, parts.joined(job.context), trace, use=pch.fd)
         fault = (
             "precompiled header" in result.log
             or (parts.deferred and parts.deferred in result.log)
@@ -126,7 +126,7 @@ class PchCache:
         names = job.request.name_expressions if with_kernel else ()
         request = replace(job.request, options=parts.options, name_expressions=names)
         with place.new_file() as (fd, path):
-            result = self._session.compile(request, source, Trace(job.context), create=fd)
+            result = self._traced.compile(request, source, Trace(job.context), create=fd)
             made = result.trace.at_header_stop or result.trace
             # A header's warning would be lost to later users of the PCH. If the log may have one,
             # build the PCH again without the kernel to find out.

@@ -12,7 +12,7 @@ from contextlib import suppress
 from kcache.model.request import IncludeContext, Request
 from kcache.tools.includes.trace import Trace
 from kcache.tools.nvrtc.self_test import SHIPPED
-from kcache.tools.nvrtc.session import CompileResult, TracedNvrtc
+from kcache.tools.nvrtc.traced import CompileResult, TracedNvrtc
 from kcache.tools.pch_folder import PchFolder
 from kcache.util.locks import locked
 
@@ -25,8 +25,8 @@ _SOURCE = _PREFIX + "__global__ void k(float* x) { *x = Sum<3>::of(x) * SCALE + 
 class PchSelfTest:
     """The self-test for one build of NVRTC. `name` identifies that build in file names."""
 
-    def __init__(self, session: TracedNvrtc, name: str, scratch: str) -> None:
-        self._session = session
+    def __init__(self, traced: TracedNvrtc, name: str, scratch: str) -> None:
+        self._traced = traced
         self._name = name
         self._lock = f"{scratch}/trust.lock"
         self._own_probe = f"{scratch}/made-the-probe"
@@ -72,8 +72,8 @@ class PchSelfTest:
         self, source: str, create: int | None = None, use: int | None = None
     ) -> CompileResult:
         trace = Trace(IncludeContext("/check/src/check.cu"), {_HEADER: f"{SHIPPED}/kept.h"})
-        request = Request("", (), f"compute_{self._session.nvrtc.capabilities()[-1]}", "ptx")
-        return self._session.compile(request, source, trace, create, use)
+        request = Request("", (), f"compute_{self._traced.nvrtc.capabilities()[-1]}", "ptx")
+        return self._traced.compile(request, source, trace, create, use)
 
     def _has(self, pch_folder: PchFolder, suffix: str) -> bool:
         return os.path.exists(self._path(pch_folder, suffix))
