@@ -50,7 +50,7 @@ class Resolver:
         """
         if answer := self._stores.find(job):
             check_entry(answer.entry)
-            variables.check_entry(answer.entry)
+            variables.check(answer.entry)
             answer = self._reporter.used(job, answer, by_a_program=True)
         # Reading the file that the source names takes time, so do it only for a miss.
         versioned = job if answer and not answer.miss else source_versions.with_named_file(job)
@@ -79,7 +79,7 @@ class Resolver:
         """Look for the job in the store and its layers, and count a hit."""
         if not (answer := self._stores.find(job)):
             return None
-        variables.check_entry(answer.entry)
+        variables.check(answer.entry)
         return self._reporter.used(job, answer, by_a_program=False)
 
     def fetch(self, job: Job, cancel: Cancel | None = None) -> Answer | None:
