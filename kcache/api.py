@@ -61,7 +61,11 @@ class Cache:
         jobs: int | None = None,
         progress: Progress | None = None,
     ) -> list[Outcome]:
-        """Compile kernels or source files. A failure to store one is only a warning."""
+        """Compile kernels or files, unless cached. Return an `Outcome` per kernel and target.
+
+        A compile error is a failed outcome, and is not raised. A failure to store a kernel is only
+        a warning. `jobs` is how many to compile at once.
+        """
         described = [k if isinstance(k, kcache.Kernel) else kcache.Kernel(k) for k in kernels]
         return self._batch(described, arch, (), None, progress).run(_checked_jobs(jobs))
 
@@ -80,9 +84,10 @@ class Cache:
         used_within: float | str | None = None,
         strict: bool = False,
     ) -> list[Outcome]:
-        """Build and store the kernels of manifests and recordings.
+        """Build and store `Kernel`s, manifests and recordings, as `kcache warm` does.
 
-        Unlike in `build`, a kernel that can't be stored counts as failed.
+        Return an `Outcome` per kernel and target. Unlike in `build`, a kernel that can't be stored
+        counts as failed. With `check`, compile nothing, and report what is missing or stale.
         """
         components, stores = self._components, self._components.stores
         if not check and stores.are_empty():
@@ -142,7 +147,10 @@ class Cache:
         device: Any = None,
         backend: str = "nvrtc",
     ) -> Module:
-        """Load a file, CUDA source text or PTX as a module, on `device` or the current device."""
+        """Load a file, CUDA source text or PTX as a module, on `device` or the current device.
+
+        Source that is not cached is compiled first, and raises CompileError if that fails.
+        """
         kernel = kcache.Kernel(
             source,
             name=name,
@@ -171,7 +179,10 @@ class Cache:
         return Loader(self._components)
 
     def install(self, record: PathLike | None = None) -> None:
-        """Send CuPy's later compiles through this cache, and add them to the recording `record`."""
+        """Send CuPy's later compiles through this cache.
+
+        If `record` is a path, also add this cache's later requests to the recording there.
+        """
         from kcache.clients.cupy import patches
 
         if record is not None:
@@ -184,7 +195,7 @@ class Cache:
         _live_caches["installed"] = self
 
     def close(self) -> None:
-        """Disconnect from the compile service and write the use counts, as happens at exit."""
+        """Disconnect from the compile service and save the statistics. The cache stays usable."""
         self._components.close()
 
     def __enter__(self) -> Self:
@@ -224,9 +235,11 @@ def install(record: PathLike | None = None) -> None:
 def lease(
     device: Any = None, *, exclusive: bool = False, limit: int | None = None, timeout: float = 600
 ) -> AbstractContextManager[Lease]:
-    """Wait until a device has fewer than `limit` leases, then make it and a stream current.
+    """Return a context manager that makes a device and a pooled stream current for this thread.
 
-    The stream comes from the device's pool, and is synchronized when the lease ends.
+    Entering waits until this process holds fewer than `limit` leases on the device, or with
+    `exclusive` none, and raises KcacheError after `timeout` seconds. Leaving synchronizes the
+    stream.
     """
     from kcache.clients.library import leases
     from kcache.clients.library.device import number

@@ -5,6 +5,7 @@
 Given an address, the script binds that socket and then forks, so its parent waits only a moment and
 is left with no child. If several copies start at once, only the one that binds the socket runs on.
 With an empty address, the script serves the socket that it was given as standard input.
+ARGUMENT goes to the role's main function, and each PATH is added to `sys.path`.
 """
 
 import gc

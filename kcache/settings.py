@@ -47,7 +47,10 @@ def config_file() -> str:
 
 
 def load(**arguments: object) -> Settings:
-    """Read and validate all settings. None arguments and empty variables count as not given."""
+    """Read and validate all settings, or raise UsageError.
+
+    An argument that is None, or a variable that is empty, counts as not given.
+    """
     path = config_file()
     file = text.read_toml(path) if os.path.exists(path) else {}
     for key in file.keys() - _SETTINGS.keys():

@@ -19,12 +19,18 @@ class CallingModule(NamedTuple):
 
     @property
     def versions(self) -> tuple[SourceVersion, ...]:
-        """The source version of the module's package, if that is installed. This reads files."""
+        """The version of the installed package that has this module, as a tuple of one.
+
+        Empty for a script or the user's own code. The first lookup reads files.
+        """
         return source_versions.of_module(self.imported_as, self.file) if self.imported_as else ()
 
 
 def nearest() -> CallingModule:
-    """Return the nearest module on the stack that is not kcache, CuPy or a standard wrapper."""
+    """Return the nearest module on the stack outside kcache, CuPy, contextlib and functools.
+
+    If there is none, return the outermost frame's module.
+    """
     frame = sys._getframe()
     while frame.f_back and str(frame.f_globals.get("__name__")).partition(".")[0] in _WRAPPERS:
         frame = frame.f_back

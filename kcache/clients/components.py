@@ -19,7 +19,11 @@ class Components:
     """The objects behind a `Cache`, a command, or one process that the proxy serves."""
 
     def __init__(self, settings: Settings, on_behalf_of: int = 0) -> None:
-        """Create the objects. The service lives as long as process `on_behalf_of`, or this one."""
+        """Create the objects, without starting the service.
+
+        `on_behalf_of` is the id of the process that the service is to count as its client, and not
+        outlive if it has no other. 0 means this process.
+        """
         logs.set_up(None if settings.origins["log"] == "default" else settings.log)
         warnings = logs.Warnings()
         self.settings = settings
@@ -34,7 +38,10 @@ class Components:
             self.reporter.record_into(path)
 
     def speculation(self) -> SpeculationContext | None:
-        """Describe this program so that the service can look ahead. Return None if that is off."""
+        """Return what the service needs to compile this program's likely next kernels early.
+
+        Return None if the `look_ahead` setting is off.
+        """
         if not self.settings.look_ahead:
             return None
         known = tuple(each for client in self.clients for each in list(client.profiles.values()))
@@ -44,13 +51,18 @@ class Components:
         return SpeculationContext(program, known, run_state.recordings(), modules)
 
     def current_profile(self, tool: str, library: str = "", /) -> Profile:
-        """Return a tool's profile, after noticing any upgrade of its compiler and headers."""
+        """Return the compiler, options and folders that a client uses for `tool`.
+
+        `library` names a program's own compiler library, or is "" for CuPy's. If one of CuPy's
+        compilers was replaced on disk, switch to the new one and forget the headers read so far,
+        unless the drop-in is installed.
+        """
         for client in self.clients:
             if client.notice_upgrade():
                 self.stores.checker.forget()
         return self.clients.profile(tool, library)
 
     def close(self) -> None:
-        """Disconnect from the service, and move this process's counts into the index."""
+        """Disconnect from the service, and add this process's statistics to the store's index."""
         self.service.leave()
         self.stores.usage_log.flush()

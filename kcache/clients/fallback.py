@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 
 class Fallback:
-    """Keeps kcache's own failures from reaching a client's program, and reports each bypass."""
+    """Turns kcache's own failures into bypasses, so that the client compiles, and reports them."""
 
     def __init__(self, components: Components, client_name: str) -> None:
         self._reporter = components.reporter
@@ -23,9 +23,10 @@ class Fallback:
         self._reporter.client_started()
 
     def attempt(self, work: Callable[[], T]) -> T | Bypass:
-        """Return the result of `work`, or a Bypass if it fails.
+        """Return the result of `work`, or a Bypass if it raises.
 
-        A compile error, a frozen miss and a cancellation are raised instead.
+        SourceError (the compiler rejected the kernel), FrozenMissError and Cancelled are not
+        caught.
         """
         return signals.shielded(partial(self._attempt, work))
 
@@ -43,12 +44,15 @@ class Fallback:
             return Bypass(BypassReason.OWN_FAILURE)
 
     def count(self, bypass: Bypass) -> None:
-        """Count a kernel that kcache does not serve."""
+        """Count a bypass in the statistics, whether or not the client then has to compile."""
         log.debug("left to %s: %s", self._client, bypass.reason)
         self._reporter.bypassed(self._client, bypass)
 
     def permit(self, kernel: str, bypass: Bypass) -> None:
-        """Report that the client is about to compile by itself. If frozen, raise instead."""
+        """Tell the journal and `kcache run` that the client has to compile `kernel` by itself.
+
+        Then, if the cache is frozen, raise FrozenMissError.
+        """
         client = self._client
         signals.shielded(partial(self._reporter.compiled_by_client, client, kernel, bypass))
         if self._is_frozen:

@@ -42,7 +42,7 @@ class NvrtcCall(NamedTuple):
 
 
 def job(call: NvrtcCall, profile: Profile, name: str, known: IncludeContext) -> Job:
-    """Return the call as a job. Raise UsageError to leave the call to NVRTC.
+    """Return the call as a job with the display name `name`. Raise UsageError to leave it to NVRTC.
 
     `known` is as much of the include context as the client knows, with at least the caller's
     working directory.
@@ -61,7 +61,10 @@ def job(call: NvrtcCall, profile: Profile, name: str, known: IncludeContext) -> 
 
 
 def _logical_cwd(cwd: str) -> str:
-    """Return PWD if it leads to `cwd`, perhaps through a symlink, as debug information has it."""
+    """Return the caller's $PWD if that is the same folder as `cwd`, and otherwise `cwd`.
+
+    The two differ when a symlink leads there, and NVRTC's debug information then holds $PWD.
+    """
     named = caller.environments()[-1].get("PWD", "")
     with suppress(OSError):
         return named if named.startswith("/") and os.path.samefile(named, cwd) else cwd
@@ -72,7 +75,10 @@ def _logical_cwd(cwd: str) -> str:
 def _target_and_context(
     parsed: Parsed, emit: str, context: IncludeContext, profile: Profile, given_name: str
 ) -> tuple[str, IncludeContext]:
-    """Return the call's target, and the context completed with its folders and source name."""
+    """Return the call's target, and `context` with the -I folders and the source's name added.
+
+    Raise Uncacheable if the target is invalid, or kcache can't serve `emit` with these options.
+    """
     try:
         target = targets.combined(parsed.targets) if parsed.targets else targets.DEFAULT
     except UsageError as error:
@@ -109,7 +115,10 @@ def check_entry(entry: Entry, job: Job) -> None:
 
 
 def remarks_in(log: str) -> str | None:
-    """Return NVRTC's warnings on the options before `STOP`, or None if it rejected an option."""
+    """Return NVRTC's warnings about the options, from the log of a call that ended in `STOP`.
+
+    Return None if NVRTC stopped before `STOP`, which means that it rejected another option.
+    """
     *remarks, last = log.splitlines(keepends=True) or [""]
     return "".join(remarks) if STOP in last else None
 
@@ -117,8 +126,9 @@ def remarks_in(log: str) -> str | None:
 def log(stored: str, built: IncludeContext, here: IncludeContext, remarks: str) -> str:
     """Return the stored log as this caller would get it, with its paths and option warnings.
 
-    `remarks` are NVRTC's warnings on the options as the caller gave them, including overridden
-    options, which the stored compile never saw.
+    `built` is the include context of the stored compile, and `here` is the caller's. `remarks` are
+    NVRTC's warnings on the caller's options, including overridden ones that the stored compile
+    never saw.
     """
     if not stored:
         return remarks

@@ -13,5 +13,8 @@ def create() -> Registry:
 
 
 def find(tool: str = DEFAULT_TOOL, library: str = "") -> Profile:
-    """Return a tool's profile as a new process in this environment would find it."""
+    """Look up the compiler, options and folders that a client uses for `tool`, in a new registry.
+
+    `library` names a program's own compiler library, or is "" for CuPy's.
+    """
     return create().profile(tool, library)

@@ -1,4 +1,4 @@
-"""Run a command under kcache: exec it, or stay as its parent if there is something to report."""
+"""Run a command under kcache: exec it, or stay as its parent to report on it or to act as PID 1."""
 
 import os
 import shlex
@@ -41,14 +41,18 @@ class Report(NamedTuple):
     """How a command ended."""
 
     status: int  # negative if a signal ended it
-    recorded: int | None  # how many kernels the recording now holds
-    misses: Sequence["Record"] = ()  # this run's journal records, after an audit
+    recorded: int | None  # how many kernels the recording now holds; None without --record
+    misses: Sequence["Record"] = ()  # the journal's records of this run's misses; only with --audit
     failure: str = ""  # why the run fails, although the command succeeded
     warning: str = ""
 
 
 def exec_unless_supervised(settings: Settings, command: list[str], checks: Checks) -> None:
-    """Exec the command, unless this process has to stay as its parent. Return only then."""
+    """Exec the command, or raise CannotStart.
+
+    Return without starting it if this process has to stay as its parent: when the run is recorded,
+    audited or frozen, or this is PID 1.
+    """
     if not command[0]:
         raise UsageError("the command is empty")
     if not _is_checked(settings, checks) and environment.may_exec():
@@ -88,7 +92,11 @@ def run(settings: Settings, command: list[str], checks: Checks) -> Report:
 
 
 def _judge(report: Report, flags: run_state.RunFlags, checks: Checks, settings: Settings) -> Report:
-    """Return the report with the failure or warning that the run flags call for, if any."""
+    """Return a successful command's report, with the first failure or warning that applies.
+
+    `flags` were set by the command's processes, for events such as a miss or a lost record. With
+    --strict, a warning becomes a failure.
+    """
     store = f"--cache-dir {shlex.quote(settings.dir)}"
     failure = warning = ""
     if checks.audit and (report.misses or flags.has(run_state.MISSED)):

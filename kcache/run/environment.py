@@ -15,13 +15,16 @@ from kcache.util import libraries
 
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 # AddressSanitizer stops a program unless the path of its first library has "libasan.so" in it, so
-# LD_PRELOAD reaches the hook through this folder. That is safe: the check guards against libraries
-# that replace functions, and the hook replaces none.
+# LD_PRELOAD reaches the C library (hook.so) through this folder. That is safe: the check guards
+# against libraries that replace functions, and hook.so replaces none.
 _ASAN_DETOUR = "/lib/libasan.so.detour/../"
 
 
 def for_command(clients: str) -> dict[str, str]:
-    """Return the environment for a command. `clients` is the setting: "all" or "cupy"."""
+    """Return this process's environment, plus what makes a command load kcache.
+
+    `clients` is the setting: "cupy" sets up only the drop-in, and "all" the C library too.
+    """
     env = run_state.without_hook(_inherited_variables())
     boot, python_path = f"{_PACKAGE}/run/site", env.get("PYTHONPATH")
     env["PYTHONPATH"] = f"{boot}{os.pathsep}{python_path}" if python_path else boot
@@ -42,9 +45,9 @@ def for_command(clients: str) -> dict[str, str]:
 
 
 def can_preload() -> bool:
-    """Return whether LD_PRELOAD can hold kcache's path.
+    """Return whether LD_PRELOAD can hold kcache's path, which needs it to have no space, : or $.
 
-    If not, Python programs load the hook themselves, in site/sitecustomize.py.
+    If not, Python programs load the C library themselves, in site/sitecustomize.py.
     """
     return not any(character in _PACKAGE for character in " :$")
 
@@ -52,7 +55,8 @@ def can_preload() -> bool:
 def may_exec() -> bool:
     """Return whether this process may exec the command, which PID 1 may not.
 
-    A container's first process adopts all orphans, so the service would become the command's child.
+    PID 1 adopts all orphans, so after an exec the service would become the command's child, and a
+    command that waits for all of its children would wait for it.
     """
     return os.getpid() != 1
 
@@ -81,7 +85,7 @@ _IGNORED_AT_START = os.environ.pop("_KCACHE_IGNORED_SIGNALS", "").split()
 
 
 def _inherited_signal_handlers() -> dict[int, signal.Handlers]:
-    """Return how the caller had set the signals that Python ignores."""
+    """Return the actions that SIGPIPE and SIGXFSZ had before Python started and ignored them."""
     return {
         number: signal.SIG_IGN if number.name in _IGNORED_AT_START else signal.SIG_DFL
         for number in (signal.SIGPIPE, signal.SIGXFSZ)
@@ -89,7 +93,7 @@ def _inherited_signal_handlers() -> dict[int, signal.Handlers]:
 
 
 def _inherited_variables() -> dict[str, str]:
-    """Return the environment without the LC_CTYPE that Python sets where the locale is C."""
+    """Return the environment with LC_CTYPE as it was at start, since Python sets it in locale C."""
     present = dict(os.environ)
     with suppress(OSError), open("/proc/self/environ", "rb") as file:
         at_start = os.fsdecode(file.read()).split("\0")

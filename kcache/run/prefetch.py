@@ -14,8 +14,9 @@ from kcache.util.errors import UsageError
 def start(settings: Settings, recordings: Sequence[str]) -> None:
     """Validate the recordings, and have the service start building them in the background.
 
-    Call this in the process that will exec the program or be its parent, since the program learns
-    of the recordings from this process's environment.
+    Nothing is built if the cache is frozen or `look_ahead` is off. Call this in the process that
+    will exec the program or be its parent, since the program learns of the recordings from this
+    process's environment.
     """
     paths = [os.path.abspath(path) for path in recordings]
     for path in paths:

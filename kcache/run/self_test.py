@@ -22,7 +22,10 @@ sys.exit(failed or size.value < 2)
 
 
 def finding(clients: str, nvrtc: str) -> Finding:
-    """Return `doctor`'s finding on the C library, tested with the NVRTC at the path `nvrtc`."""
+    """Return `doctor`'s finding on the C library, tested with the NVRTC at the path `nvrtc`.
+
+    `clients` is the setting, "all" or "cupy". No test runs for "cupy", or if `nvrtc` is "".
+    """
     only_cupy = "only CuPy's compiles are seen"
     if clients != "all":
         return Finding(_SUBJECT, Health.OK, f"{only_cupy}, as the setting says")

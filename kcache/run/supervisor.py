@@ -1,4 +1,4 @@
-"""Run a command as a child process, and pass signals and the exit status through unchanged."""
+"""Run a command as a child process, forward the usual signals to it, and end as it did."""
 
 import ctypes
 import os
@@ -38,7 +38,7 @@ def _start(command: list[str], env: dict[str, str], mask: Iterable[int], on_chil
     """Fork and exec the command, and return its process id. Raise OSError if the exec fails.
 
     The command dies with this process, so that a `kill -9` meant for the command works. It gets the
-    signal mask and the SIGCHLD handler that this process was started with.
+    signal mask `mask` and the SIGCHLD handler `on_child`, which this process was started with.
     """
     parent, (reading, writing) = os.getpid(), os.pipe()
     if not (pid := os.fork()):
@@ -60,7 +60,10 @@ def _start(command: list[str], env: dict[str, str], mask: Iterable[int], on_chil
 
 
 def exit_like_command(status: int) -> int:
-    """Return the status to exit with. If a signal ended the command, die of the same signal."""
+    """Return the command's `status` to exit with. If it is -N, die of signal N as the command did.
+
+    If this process survives the signal, as PID 1 does, return 128 + N.
+    """
     if status < 0:
         with suppress(OSError):
             signal.signal(-status, signal.SIG_DFL)

@@ -1,1 +1,1 @@
-"""CuPy as a client: its profile, and the drop-in that takes over its compiles."""
+"""CuPy as a client: the compilers that it uses, and the drop-in that takes over its compiles."""

@@ -40,7 +40,10 @@ class CupyResult(NamedTuple):
 
 
 class NotStored(Exception):
-    """The module needs a compile, but this attempt may only look in the caches."""
+    """A lookup-only attempt to make a CuPy module found nothing cached.
+
+    `make_module` in patches.py catches this and makes its next attempt, so no program sees it.
+    """
 
 
 def nvrtc_job(call: NvrtcCall, profile: Profile, name: str) -> Job:
@@ -77,7 +80,10 @@ def nvcc_job(call: NvccCall, profile: Profile, name: str) -> Job:
 
 
 def link_job(compiled: CupyResult, source: str, profile: Profile) -> Job:
-    """Return the job that links compiled code. `source` lists the link's inputs."""
+    """Return the job that links `compiled` with the device runtime.
+
+    `source` is the text that lists the link's inputs, and `profile` is the linker's.
+    """
     job, context = compiled.job, profile.with_default_folders(IncludeContext(), is_a_file=False)
     call = Call(profile.compiler, job.name, source, (), job.request.arch, "cubin", context)
     made = tools.named(profile.compiler.tool).job(call._replace(binaries={"0": compiled.binary}))
@@ -97,7 +103,10 @@ def _is_alone_in_a_temporary_folder(path: str) -> bool:
 
 
 def _saved_source(source: str) -> str:
-    """Save the source for profilers if CUPY_CACHE_SAVE_CUDA_SOURCE is on. Return its path or ""."""
+    """Save the source for profilers if CUPY_CACHE_SAVE_CUDA_SOURCE is on, and return its path.
+
+    Return "" if that is off, or if `#line` can't hold the path. A failed write is only a warning.
+    """
     if os.environ.get("CUPY_CACHE_SAVE_CUDA_SOURCE", "") in ("", "0"):
         return ""
     from kcache.util import filesystem

@@ -1,4 +1,4 @@
-"""CuPy's profiles: its compilers, what `RawModule` adds to a call, and hints on its kernels."""
+"""CuPy's profiles: for each tool, the compiler, what `RawModule` adds to a call, and hints."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -88,7 +88,11 @@ def _for_nvrtc(afresh: bool) -> Profile:
 
 
 def _or_absent(tool: str, find: Callable[[], Compiler]) -> Compiler:
-    """Return the compiler from `find`, or an absent compiler, with this process's variables."""
+    """Return `find()`, or a placeholder that can't compile if the compiler is not installed.
+
+    This process's values of the environment variables that kcache tracks for `tool` are added to
+    the compiler's identity.
+    """
     try:
         compiler = find()
     except CompilerReplacedError:
@@ -100,7 +104,7 @@ def _or_absent(tool: str, find: Callable[[], Compiler]) -> Compiler:
 
 
 class CupyClient(Client):
-    """CuPy's use of NVRTC, nvcc and the linker. Files and `load` use the same profiles."""
+    """CuPy's use of NVRTC, nvcc and the linker. Files and `kcache.load` compile the same way."""
 
     name = DEFAULT_CLIENT
 
@@ -123,7 +127,7 @@ class CupyClient(Client):
         return self.profiles[tool, ""]
 
     def _adopt(self, profile: Profile) -> None:
-        """Store the profile, and its compiler's file signature for `notice_upgrade`."""
+        """Remember the profile, and the state of its compiler's file for `notice_upgrade`."""
         self.profiles[profile.compiler.tool, ""] = profile
         self._signatures[profile.compiler.path] = library_identity.signature(profile.compiler.path)
 
@@ -179,7 +183,7 @@ class CupyClient(Client):
 
 
 def _verdict(profile: Profile) -> tuple[Health, str, str | None]:
-    """Return the health, detail and remedy of `doctor`'s finding on CuPy."""
+    """Return what `doctor` says of CuPy: its health, a description, and advice or None."""
     if not (version := profile.version):
         return Health.NOTE, "not installed", INSTALL_HINT
     if profile.compiler.missing:

@@ -1,6 +1,6 @@
 """Serve an unmodified CuPy program's compiles from kcache. patches.py calls this module.
 
-A failure of kcache's own never fails the program: CuPy then compiles by itself.
+If kcache itself fails, CuPy compiles by itself. Only a frozen cache makes that an error.
 """
 
 import ctypes
@@ -60,7 +60,11 @@ class DropIn:
         return Bypass(BypassReason.OPTIONS, cause=Cause.OUTPUT) if is_wrong_output else None
 
     def compile(self, call: NvrtcCall | NvccCall, only_if_known: bool) -> CupyResult | Bypass:
-        """Answer a call. With `only_if_known`, raise NotStored if its request has no entry."""
+        """Return the call's result, or a Bypass if CuPy must compile it.
+
+        Raise SourceError if the compiler rejects the kernel, and FrozenMissError for a miss while
+        frozen. With `only_if_known`, raise NotStored if `_is_known` finds no entry.
+        """
         work = partial(self._compile, call, callers.nearest(), only_if_known)
         if (result := self._fallback.attempt(work)) is None:
             raise NotStored
@@ -104,7 +108,10 @@ class DropIn:
         return CupyResult(entry.binary, entry.lowered_names, log, job)
 
     def _check_variables(self, profile: Profile) -> None:
-        """Raise Uncacheable once a variable has changed, since NVRTC may have read either value."""
+        """Raise Uncacheable if an environment variable that kcache tracks for NVRTC has changed.
+
+        NVRTC may have read either value, so this keeps raising even if the variable changes back.
+        """
         seen = {self._variables_at_start, profile.compiler.variables}
         if len(seen | {variables.assignments(self._followed, [os.environ])}) > 1:
             self._variables_at_start = None
@@ -134,7 +141,7 @@ class DropIn:
         return linked if isinstance(linked, bytes) else None
 
     def may_use_own_cache(self) -> bool:
-        """Return whether kcache is frozen and CuPy has a disk cache to fall back on."""
+        """Return whether kcache is frozen and the folder of CuPy's own disk cache exists."""
         return self._components.settings.frozen and os.path.isdir(self._client.own_cache().folder)
 
     def may_do_without_nvrtc(self) -> bool:
@@ -174,7 +181,10 @@ def has_nvrtc() -> bool:
 
 @functools.lru_cache(256)
 def _remarks_on(options: tuple[str, ...]) -> str | None:
-    """Return the warnings of CuPy's NVRTC about these options, or None if it rejects them."""
+    """Return the warnings of CuPy's NVRTC about these options, or None if it rejects them.
+
+    Return "" if there is no NVRTC to ask.
+    """
     if not has_nvrtc():
         return ""
     nvrtc = cupy_compiler().nvrtc
@@ -189,7 +199,7 @@ def _remarks_on(options: tuple[str, ...]) -> str | None:
 
 @contextmanager
 def interception_suspended() -> Iterator[None]:
-    """Have the C library pass this thread's calls straight to the real compiler."""
+    """In this block, have the C library pass this thread's calls straight to the real compiler."""
     if not (hook := run_state.hook_library()):
         yield
         return

@@ -32,7 +32,11 @@ _ASK_CUPY = f"{_SET_PATH}; from cupy.cuda import nvrtc; nvrtc.getVersion(); {_PR
 
 
 def nvrtc(package: str, version: str, afresh: bool) -> str:
-    """Return the path of CuPy's NVRTC. With `afresh`, ignore any that this process has loaded."""
+    """Return the path of CuPy's NVRTC. With `afresh`, ignore any that this process has loaded.
+
+    `package` and `version` are CuPy's folder and version. Raise NoCompilerError if there is no
+    NVRTC, or if the loaded one was replaced on disk.
+    """
     loaded = "" if afresh else _loaded_library(package, version)
     library = loaded or _library_to_load(package, version)
     if not library:
@@ -82,7 +86,7 @@ def _soname(package: str) -> str:
 
 
 def _build_settings(package: str) -> dict[str, Any]:
-    """Return CuPy 13's build metadata: its CUDA version, and whether pip or conda packaged it."""
+    """Return CuPy 13's build metadata (its CUDA version, and pip or conda), or {} if unreadable."""
     with suppress(OSError, ValueError), open(f"{package}/.data/_wheel.json", "rb") as file:
         return dict(json.load(file))
     return {}
@@ -112,7 +116,8 @@ def _ask_python(code: str, *arguments: str) -> str:
 class Folders(NamedTuple):
     """The include folders that RawModule searches before and after the user's.
 
-    `for_files` are searched last, and only for kernels that are not CuPy's own calls.
+    `for_files` are CUDA runtime headers that this CuPy does not add. kcache searches them last, and
+    only when it builds a kernel itself, never for a CuPy program's call.
     """
 
     before: tuple[str, ...]
@@ -208,14 +213,14 @@ def _roots_for_nvcc(version: str, nvrtc: Compiler) -> Iterator[str]:
 
 
 def _cuda_path(version: str, nvrtc: Compiler) -> tuple[str, ...]:
-    """Return the folder that CuPy takes for the CUDA installation, if there is one."""
+    """Return the folder that CuPy takes for the CUDA installation, as a tuple of one, or ()."""
     if version.startswith("13."):
         return cuda_path_of_cupy_13()
     return (libraries.cuda_root(nvrtc.path) if nvrtc.path else "/usr/local/cuda",)
 
 
 def device_runtime_folders(version: str, nvrtc: Compiler) -> tuple[str, ...]:
-    """Return the first folder that has libcudadevrt.a, or an empty tuple.
+    """Return the first folder that has libcudadevrt.a, as a tuple of one, or ().
 
     Wheels are searched too, since CUDA 12's have the file in a place where CuPy does not look.
     """

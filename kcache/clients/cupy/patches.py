@@ -1,7 +1,8 @@
 """Install the drop-in by patching CuPy's private functions.
 
-CuPy still assembles each kernel's source and options, and still loads the result. kcache turns off
-CuPy's disk cache, and takes over its calls to NVRTC, nvcc and the linker.
+CuPy still assembles each kernel's source and options, and still loads the result. For the kernels
+that kcache serves, it turns off CuPy's disk cache and takes over the calls to NVRTC, nvcc and the
+linker.
 """
 
 import functools
@@ -32,10 +33,10 @@ class _Route(threading.local):
     ours = False  # the module goes through kcache, with CuPy's disk cache turned off
     is_unnamed = False  # stock CuPy would name the source by a hash, in a new, empty folder
     bypass: Bypass | None = None  # why the whole module is left to CuPy
-    lookup_only = False  # look in the store or in CuPy's cache, with no compile and no miss
+    lookup_only = False  # raise NotStored if the kernel is not cached, and don't compile it
     probing = False  # CuPy compiles an empty source, to learn the compiler's version
     has_jitified = False  # Jitify has prepared the source of the next NVRTC program
-    is_creating = False  # CuPy is creating an NVRTC program, which kcache can do without
+    is_creating = False  # CuPy is creating an NVRTC program; with no NVRTC, its handle is 0
     compiled: CupyResult | None = None  # for the link that may follow
 
     @contextmanager
@@ -86,7 +87,11 @@ def by_name(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[
 
 
 def answer(dropin: DropIn, source: str, call: NvrtcCall | NvccCall | Bypass) -> CupyResult | None:
-    """Return kcache's result for a call, or report a bypass and return None to let CuPy compile."""
+    """Return kcache's result for a call, or report a bypass and return None to let CuPy compile.
+
+    A bypass raises FrozenMissError after that report if the cache is frozen. In a lookup-only
+    attempt, it raises NotStored and is not reported.
+    """
     call = route.bypass or call
     result = call if isinstance(call, Bypass) else dropin.compile(call, route.lookup_only)
     if isinstance(result, CupyResult):
@@ -113,7 +118,11 @@ _EXPECTED = {
 
 
 def install(components: Components) -> None:
-    """Patch CuPy, or leave a release that is not recognised to the C library or to itself."""
+    """Patch CuPy so that its compiles go through kcache. Raise LoadError if it can't be imported.
+
+    An unrecognised release is left to the C library, if `kcache run` has set that up. Otherwise it
+    compiles by itself after a warning, or, if the cache is frozen, this raises KcacheError.
+    """
     try:
         if "cupy.cuda.compiler" not in sys.modules:
             importlib.import_module("cupy.cuda.compiler")
@@ -229,7 +238,10 @@ def _patch_nvcc(dropin: DropIn) -> None:
 
 
 def count_unrecognised(bypassed: Callable[[], None]) -> None:
-    """Count an unknown CuPy's compiles, if it has the function that all known releases have."""
+    """Call `bypassed` for each module that an unrecognised CuPy compiles or takes from its cache.
+
+    Do nothing if that CuPy lacks `_compile_module_with_cache`, which all known releases have.
+    """
     if hasattr(cupy_compiler(), "_compile_module_with_cache"):
 
         @wrap(cupy_compiler(), "_compile_module_with_cache")
@@ -319,7 +331,10 @@ def _patch_linker(dropin: DropIn) -> None:
 
 
 class _LinkState:
-    """Replaces the driver's linker, for code that kcache has just returned to CuPy."""
+    """Replaces CuPy's `LinkState` for code that kcache has just returned to CuPy.
+
+    `complete` gets the link from kcache, and falls back to the driver's linker.
+    """
 
     def __init__(self, dropin: DropIn, driver_link_state: Any) -> None:
         self._dropin = dropin

@@ -7,7 +7,7 @@ from typing import Any
 
 
 def current_target() -> tuple[str, str]:
-    """Return the target and the kind of output that CuPy picks for the current device."""
+    """Return CuPy's target and output for the current device, such as ("sm_90", "cubin")."""
     option, emit = sys.modules["cupy.cuda.compiler"]._get_arch_for_options_for_nvrtc(None)
     return option.removeprefix("-arch="), emit
 

@@ -29,7 +29,7 @@ def number(device: Any = None) -> int:
 
 @contextmanager
 def current(device: int) -> Iterator[None]:
-    """Make a device's context current, even on a thread that has none yet."""
+    """Make a device's context current for this block, even on a thread that has none yet."""
     runtime, before = cupy().cuda.runtime, number()
     with translated(f"can't use device {device}"):
         runtime.setDevice(device)
@@ -41,7 +41,7 @@ def current(device: int) -> Iterator[None]:
 
 @contextmanager
 def translated(what: str) -> Iterator[None]:
-    """Raise CuPy's driver and runtime errors as a LoadError whose message starts with `what`."""
+    """Turn any RuntimeError in the block into a LoadError whose message starts with `what`."""
     try:
         yield
     except RuntimeError as error:  # the base of CuPy's driver and runtime errors

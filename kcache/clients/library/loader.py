@@ -42,7 +42,10 @@ class _Loaded(NamedTuple):
 
 
 class Loader:
-    """Remembers the result of each call. Equal binaries on one device share a loaded module."""
+    """Loads kernels, and reuses a recent call's module while its file and headers are unchanged.
+
+    Calls that come to the same cache entry on one device share a loaded module.
+    """
 
     def __init__(self, components: Components) -> None:
         self._resolver, self._reporter = components.resolver, components.reporter
@@ -81,6 +84,7 @@ class Loader:
         return Module(known.shared)
 
     def _from_store(self, spec: KernelSpec, device: int) -> _Loaded:
+        """Look up or compile the kernel for `device`. PTX text is used as it is."""
         if _PTX.match(spec.source):
             shared = SharedModule(text.encode(spec.source), {}, device)
             freshness: Freshness | None = Freshness({}, IncludeContext())

@@ -20,14 +20,17 @@ _ATTRIBUTES = (
 
 
 class SharedModule:
-    """One binary in one device's context. Loaded on first use, unloaded with its last handle."""
+    """One binary in one device's context, shared by the `Module`s that are its handles.
+
+    It is loaded on first use, and unloaded when the last open handle is closed.
+    """
 
     def __init__(
         self, binary: bytes, lowered_names: Mapping[str, str], device: int, key: str | None = None
     ) -> None:
         self.binary, self.lowered_names, self.device, self.key = binary, lowered_names, device, key
         self.is_relocatable = False
-        self.linked = b""  # relocatable code after linking; if empty, `module` has it linked
+        self.linked = b""  # relocatable code after linking; if empty, the driver links it
         self.lock = threading.RLock()
         self.handles: weakref.WeakSet[Module] = weakref.WeakSet()
         self.loaded: Any = None
@@ -63,7 +66,10 @@ class SharedModule:
         return found
 
     def spelled(self, symbols: list[str]) -> list[str]:
-        """Return the symbols, sorted, with each lowered name replaced by its name expression."""
+        """Return the symbols, sorted, with each lowered name replaced by its name expression.
+
+        If `symbols` is empty, as for a wrapped CuPy module, return all of the name expressions.
+        """
         expressions = {lowered: name for name, lowered in self.lowered_names.items()}
         return sorted(expressions.get(symbol, symbol) for symbol in symbols or expressions)
 
@@ -75,7 +81,10 @@ class SharedModule:
 
 
 class Module:
-    """Compiled kernels on one device. `kcache.load` makes these."""
+    """A handle on compiled kernels on one device. `kcache.load` makes these.
+
+    Using one that is closed, or while another device is current, raises LoadError.
+    """
 
     def __init__(self, shared: SharedModule) -> None:
         self._shared = shared
@@ -85,7 +94,7 @@ class Module:
 
     @classmethod
     def wrap(cls, module: Any) -> Self:
-        """Adopt a `cupy.RawModule` or a `cupy.cuda.Module`, on the current device."""
+        """Return a handle on a `cupy.RawModule` or `cupy.cuda.Module` of the current device."""
         device = devices.number()
         if (loaded := cupy_modules.module_inside(module)) is None:
             raise UsageError(f"can't wrap a {type(module).__name__}; give a cupy.RawModule")
@@ -107,14 +116,17 @@ class Module:
         return self._closed
 
     def get_function(self, name: str) -> "Function":
-        """Return the kernel with this `extern "C"` name or name expression."""
+        """Return the kernel with this symbol or name expression, or raise KernelNotFoundError."""
         self._usable().function(name)
         return Function(self, name)
 
     def get_global(
         self, name: str, dtype: Any = "uint8", shape: int | Sequence[int] | None = None
     ) -> Any:
-        """Return a `__device__` or `__constant__` variable, as a CuPy array that views it."""
+        """Return a `__device__` or `__constant__` variable, as a CuPy array that views it.
+
+        The array is flat by default. Raise LoadError unless it covers the variable exactly.
+        """
         shared, cupy = self._usable(), devices.cupy()
         with devices.current(shared.device):
             found = driver.variable(shared.module().ptr, shared.lowered(name))
@@ -130,15 +142,15 @@ class Module:
         return cupy.ndarray(shape, dtype, cupy.cuda.MemoryPointer(memory, 0))
 
     def detach(self) -> Any:
-        """Close this handle, and hand its `cupy.cuda.Module` over to the caller."""
+        """Close this handle, and return its `cupy.cuda.Module`, which stays loaded while in use."""
         module = self._usable().module()
         self.close()
         return module
 
     def close(self) -> None:
-        """Close this handle, and unload the binary unless another handle is open.
+        """Close this handle. If unloading the binary fails, the handle stays open.
 
-        If unloading fails, the module stays open.
+        The binary is unloaded once no other handle is open and no `get_global` array is left.
         """
         shared = self._shared
         with shared.lock:
@@ -169,7 +181,7 @@ class Module:
 
 
 class Function:
-    """A kernel. It is called, and has attributes, as a `cupy.RawKernel` does."""
+    """A kernel. Call it, and use attributes such as `num_regs`, as with a `cupy.RawKernel`."""
 
     def __init__(self, module: Module, name: str) -> None:
         self.module = module

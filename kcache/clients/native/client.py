@@ -16,7 +16,7 @@ _SONAME = r"lib(nvrtc|nvJitLink)[\w.-]*?\.so\.\d+"
 
 
 class NativeClient(Client):
-    """Any program that calls NVRTC or nvJitLink by itself. It has a profile for each library."""
+    """Any program that calls NVRTC or nvJitLink by itself, with whichever library it loads."""
 
     name = "native"
 
@@ -31,7 +31,11 @@ class NativeClient(Client):
 
 
 def profile_of_loaded(tool: str, path: str, builtins: Iterable[str]) -> Profile:
-    """Return the profile of a library that a program has loaded with these NVRTC builtins."""
+    """Return the profile (compiler identity and toolkit) of the library at `path`.
+
+    `builtins` are the libnvrtc-builtins files that the program has loaded. Unless the one of this
+    NVRTC's release is in NVRTC's own folder, the profile names it, so that workers load it too.
+    """
     profile = _profile(tool, _recorded_name(path), path)
     release = r"\.".join(map(str, library_identity.release(profile.compiler.identity)))
     companion = next((each for each in builtins if re.search(rf"\.so\.{release}(\.|$)", each)), "")
@@ -41,7 +45,11 @@ def profile_of_loaded(tool: str, path: str, builtins: Iterable[str]) -> Profile:
 
 
 def _recorded_name(path: str) -> str:
-    """Return `package:nvidia/cu13/lib/libnvrtc.so.13` if a package has it, or `libnvrtc.so.13`."""
+    """Return the name under which a recording refers to the library at `path`.
+
+    That is like `package:nvidia/cu13/lib/libnvrtc.so.13` for a file in an installed Python package,
+    and otherwise like `libnvrtc.so.13`.
+    """
     from kcache.inputs.recording import portable  # only now, so that CuPy's hits do without it
 
     folder, file = os.path.split(path)

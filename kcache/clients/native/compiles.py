@@ -29,7 +29,7 @@ _PCH_FOLDER = re.compile(r"--?pch-dir=(.+)")
 
 
 def kernel_name(fields: list[Field]) -> str:
-    """Return a name for display: from a name expression, or else the source's first kernel."""
+    """Return a name for display: from a name expression, the source's first kernel, or "kernel"."""
     for expression in texts(fields, CallTag.EXPRESSION):
         if (name := re.sub(r".*::|^&", "", expression.partition("<")[0])).isidentifier():
             return name
@@ -44,7 +44,8 @@ class CompileCall:
     ) -> None:
         """Parse the call. Raise UsageError to leave it to the real library.
 
-        `context` has the caller's working directory and the client's name.
+        `name` is the job's display name. `context` has the caller's working directory and the
+        client's name.
         """
         given = tuple(_without_speed_hints(texts(fields, CallTag.OPTION), profile, context.cwd))
         parsed, names = options.parse(given), texts(fields, CallTag.HEADER_NAME)
@@ -62,14 +63,19 @@ class CompileCall:
         self._options, self._remarks = given, ""
 
     def check_options(self, service: ServiceClient) -> None:
-        """Ask NVRTC about repeated options, which the job omits but NVRTC may warn of or reject."""
+        """If an option is repeated, ask NVRTC about the options as the caller gave them.
+
+        The job may omit the repeat. Keep NVRTC's warnings for the log, and raise Uncacheable if it
+        rejects the options.
+        """
         if options.repeats_any(self._options):
             self._remarks = _remarks_on(service, self.job.compiler, self._options)
 
     def check_entry(self, entry: Entry) -> None:
         """Raise Uncacheable if the entry may differ from what NVRTC would give this caller.
 
-        That includes option and ptxas errors, which come with their own status or output.
+        That includes stored option and ptxas errors, since NVRTC gives those a status or an output
+        that `answer` does not reproduce.
         """
         nvrtc_calls.check_entry(entry, self.job)
         if entry.failed and re.search(r"(?m)^nvrtc: error:", entry.log):
@@ -91,7 +97,11 @@ class CompileCall:
 
 
 def _without_speed_hints(given: list[str], profile: Profile, cwd: str) -> Iterator[str]:
-    """Drop the options for NVRTC's automatic precompiled headers, since kcache keeps its own."""
+    """Yield the options, but drop a `--pch-dir` that names an existing folder beside `--pch`.
+
+    kcache keeps its own precompiled headers, and `options.parse` drops `--pch` and `--no-cache`
+    later. Raise Uncacheable if this NVRTC is too old to accept one of those two.
+    """
     release = library_identity.release(profile.compiler.identity)
     is_automatic = not {"--pch", "-pch"}.isdisjoint(given)
     for option in given:

@@ -16,7 +16,7 @@ _HEAD = struct.Struct("<cI")
 
 
 class CallTag(StrEnum):
-    """The fields of a call. A build writes these tags and an answer's to native/client/tags.h."""
+    """The fields of a call. hatch_build.py generates C names for these tags and `AnswerTag`'s."""
 
     FUNCTION = "f"  # the name of the function that the program called
     ADDRESSES = "a"  # of the function, and of its caller
@@ -24,7 +24,9 @@ class CallTag(StrEnum):
     PROCESS = "p"  # distinguishes the process from an earlier one with the same id
     # Repeated: the environment when a link began, when the compiler was loaded, and now.
     ENVIRONMENT = "v"
-    NOT_UNDERSTOOD = "y"  # the name of a function that kcache can't follow; empty if it is private
+    # Why kcache can't serve the call: mostly the name of a function that is unsupported or failed.
+    # Empty if the program was created through a private entry point, which kcache does not see.
+    NOT_UNDERSTOOD = "y"
     SECONDS_LOST = "z"  # the SECONDS_SAVED of a hit that the real library has compiled after all
     OPTION = "o"
     SOURCE = "s"
@@ -34,7 +36,7 @@ class CallTag(StrEnum):
     EXPRESSION = "e"  # a name expression
     LINK = "l"  # the link's handle
     CHAIN = "x"  # digest of the earlier inputs, which are not resent; only when adding an input
-    IS_LIVE = "g"  # the real library has compiled the link's PTX
+    IS_LIVE = "g"  # present if the real library has already compiled the link's PTX
     KIND = "k"  # starts a link's input, which also has a DATA or a FILE_DATA field
     DATA = "d"
     FILE_DATA = "t"  # the contents of an input file when it was added
@@ -60,7 +62,10 @@ class AnswerTag(StrEnum):
 
 
 def output(written: bytes, size: int | None = None, status: bytes = SUCCESS) -> bytes:
-    """Pack a getter's status, the size that it reports, and the bytes that it writes."""
+    """Pack what a getter such as nvrtcGetCUBIN gives: its status, a size, and the bytes written.
+
+    `size` is what the matching ...Size function reports, by default the length of `written`.
+    """
     return status + struct.pack("<Q", len(written) if size is None else size) + written
 
 

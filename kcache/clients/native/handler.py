@@ -29,7 +29,7 @@ _MOST_PRODUCERS = 4096
 
 
 class Producers(dict[str, tuple[Job, str]]):
-    """The job that made each recent output, and the output's kind, by the output's digest.
+    """Maps the digest of each recent output to its job and its kind ("" for the main output).
 
     This lets a recording say how to rebuild a link's inputs, instead of holding their bytes.
     """
@@ -55,7 +55,10 @@ class CallHandler:
         self._compiled_links: set[bytes] = set()  # the handles whose PTX a worker has compiled
 
     def answer(self, call: list[Field], cancel: Cancel) -> list[Field]:
-        """Return the answer's fields, or an empty list if the real library is to compile."""
+        """Return the answer's fields, or an empty list to leave the call to the real library.
+
+        A miss while frozen is left to it too, with a warning.
+        """
         last, files = dict(call), self._files(call)
         client = process.client_name(files.caller)
         fallback = Fallback(self._components, client)
@@ -81,7 +84,7 @@ class CallHandler:
         return []
 
     def _files(self, call: list[Field]) -> process.Files:
-        """Return the files of the call's compiler and caller.
+        """Return the paths of the compiler library that was called, and of the code that called it.
 
         A link's inputs share the result, since reading the process's memory map takes longer than
         all the other work for an input.
@@ -127,7 +130,11 @@ class CallHandler:
         return self._known_profiles[key]
 
     def _link(self, call: list[Field], link: LinkCall, cancel: Cancel) -> list[Field]:
-        """Answer a call that adds an input to a link, or that completes the link."""
+        """Answer a call that completes a link, or that adds an input to it.
+
+        For an input, the answer is NEXT_CHAIN (hold it back from the real library), SEND_ALL (ask
+        again with all inputs), or empty (give it to the real library).
+        """
         last = dict(call)
         handle, components = last[CallTag.LINK], self._components
         session = f"{self._pid} {handle.hex()}"
@@ -163,7 +170,11 @@ def _common_fields(entry: Entry, saves_time: bool) -> Iterator[Field]:
 
 
 def _not_understood(call: list[Field]) -> Bypass | None:
-    """Return a Bypass if the call uses a function that kcache can't follow, or else None."""
+    """Return a Bypass if the C library has marked the call as one that kcache can't serve.
+
+    It does so for libNVVM, an unsupported function or argument, a program that it did not see being
+    created, and a link input that nvJitLink refused. Otherwise return None.
+    """
     if dict(call)[CallTag.FUNCTION].startswith(b"nvvm"):
         return Bypass(BypassReason.NVVM)
     for function in texts(call, CallTag.NOT_UNDERSTOOD):

@@ -27,9 +27,8 @@ _GETTERS = {
     "error log": AnswerTag.ERROR_LOG,
 }
 
-ProducersByDigest = Mapping[
-    str, tuple[Job, str]
-]  # by the digest of an output: its job, and its kind
+# Maps an output's digest to the job that made it, and its kind ("" for the main output).
+ProducersByDigest = Mapping[str, tuple[Job, str]]
 
 
 class _Added(NamedTuple):
@@ -70,7 +69,7 @@ class LinkCall:
     def _job(
         self, added: list[_Added], emit: str, producers: ProducersByDigest, may_name_files: bool
     ) -> Job:
-        """Return the job that links these inputs.
+        """Return the job that links these inputs, with the jobs that made them from `producers`.
 
         With `may_name_files`, the job refers to an unchanged input file by name, so that a
         recording need not hold the file's bytes.
@@ -115,10 +114,11 @@ class LinkCall:
     def step(
         self, earlier: str, session: str, components: Components, cancel: Cancel
     ) -> tuple[bytes, bool]:
-        """Return the verdict on the last input, and whether a worker had to compile it.
+        """Return a verdict on the last input, and whether a worker was asked for it.
 
-        The verdicts are in tools/nvjitlink/chain.py. `earlier` is the chain digest of the inputs
-        that this call leaves out.
+        The verdict is SILENT if nvJitLink accepts the input with no message, NOT_OPEN if the worker
+        lacks the earlier inputs, and otherwise NOT_SILENT, as for any miss while frozen. `earlier`
+        is the digest of the inputs that this call leaves out, and `session` identifies the link.
         """
         job = self._job(self._added, targets.ADDED, {}, may_name_files=False)
         known = job._replace(request=chain.step_request(job.request, self.chain(earlier)))
@@ -134,7 +134,7 @@ class LinkCall:
         return chain.extended(earlier, (each[:3] for each in self._added))
 
     def _is_known_to_0_2_0(self, components: Components) -> bool:
-        """Return whether release 0.2.0 stored an entry that says the last input is accepted.
+        """Return whether kcache 0.2.0 stored an entry that says the last input is accepted.
 
         That release stored one for each input, whatever inputs came before.
         """
@@ -156,9 +156,10 @@ def answer(entry: Entry) -> Iterator[Field]:
 
 
 def _written(entry: Entry, kind: str, size: int) -> int:
-    """Return how many bytes the getter writes.
+    """Return how many bytes nvJitLink's getter writes for an output of this kind and size.
 
-    Entries from release 0.2.0 do not record that, so it is inferred from nvJitLink's version.
+    If the entry does not record that, it is `size`. The exception is a log stored by kcache 0.2.0,
+    for which it is inferred from nvJitLink's version.
     """
     if noted := entry.other_outputs.get(f"{kind} written"):
         return int(struct.unpack("<Q", noted)[0])

@@ -20,7 +20,10 @@ _KNOWN = (
 
 
 class Files(NamedTuple):
-    """The paths of the compiler library and of its caller. A path is empty if it is unknown."""
+    """The paths of a compiler library, and of the executable or library that called it.
+
+    A path is "" if it is unknown, and ends in " (deleted)" if the file was removed or replaced.
+    """
 
     library: str
     caller: str
@@ -35,7 +38,7 @@ class Files(NamedTuple):
 
 
 def files_at(pid: int, library_address: int, caller_address: int) -> Files:
-    """Return the files that are mapped at these two addresses in process `pid`."""
+    """Return the files at these two code addresses in process `pid`, and its NVRTC builtins."""
     found, builtins = dict.fromkeys((library_address, caller_address), ""), []
     with suppress(OSError), open(f"/proc/{pid}/maps", errors="surrogateescape") as maps:
         for line in (line for line in maps if " r-xp " in line or " rwxp " in line):
@@ -49,7 +52,10 @@ def files_at(pid: int, library_address: int, caller_address: int) -> Files:
 
 @lru_cache(64)
 def client_name(path: str) -> str:
-    """Return the client's name for a calling file: its package's, or else the file's own."""
+    """Return a client's name, such as "torch", from the path of the file that called the compiler.
+
+    That is a name in `_KNOWN`, the file's Python package, its own base name, or "unknown".
+    """
     for pattern, name in _KNOWN:
         if match := re.search(pattern, path):
             return match.expand(name).lower()

@@ -88,7 +88,10 @@ class Proxy:
         return fields.as_answer([*answer, (AnswerTag.WARNINGS, text.encode(warnings))])
 
     def _state_of(self, pid: int, instance: bytes) -> _CallerState:
-        """Return the state for a calling process, and create it at the process's first call."""
+        """Return the state for a calling process, and create it at the process's first call.
+
+        A new `instance` means that `pid` was reused or has exec'd, so the state is created again.
+        """
         with self._lock:
             if not (state := self._callers.get(pid)) or state.instance != instance:
                 if context := current.get():
@@ -99,7 +102,7 @@ class Proxy:
             return state
 
     def clean_up(self, idle_seconds: float) -> None:
-        """Send heartbeats, cancel calls that nobody waits for, and forget killed processes."""
+        """Send heartbeats, cancel calls that nobody waits for, and forget processes that ended."""
         with self._checking:
             for peer, cancel in list(self._open_calls.items()):
                 try:
@@ -111,11 +114,14 @@ class Proxy:
                 state.components.stores.usage_log.abandon()
 
     def is_busy(self) -> bool:
-        """Return True while recording, so that the `Producers` survive for a later link."""
+        """Return whether the run is recorded, which keeps the proxy from ending when idle.
+
+        A later link's record needs `_producers`, to say which compiles made its inputs.
+        """
         return run_state.RECORDING in os.environ
 
     def close(self) -> None:
-        """Do nothing: `kcache run` may have returned, and the user may be moving the store."""
+        """Do nothing, not even save statistics: nothing may write after `kcache run` returns."""
 
 
 @lru_cache(8)  # a process mostly sends the same environments with each call
@@ -125,7 +131,10 @@ def _variables(environment: bytes) -> dict[str, str]:
 
 
 def _command_of(pid: int) -> list[str]:
-    """Return a process's command line, by which the store remembers what a program requests."""
+    """Return a process's command line, or [] if it can't be read.
+
+    The store uses it to remember which kernels that program requests.
+    """
     with suppress(OSError), open(f"/proc/{pid}/cmdline", "rb") as command:
         return os.fsdecode(command.read()).split("\0")
     return []

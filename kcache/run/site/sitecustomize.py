@@ -1,7 +1,7 @@
-"""`kcache run` puts this folder on PYTHONPATH, so every Python under it runs this file first.
+"""`kcache run` puts this folder on PYTHONPATH, so Pythons under it run this file at start-up.
 
 That may be any Python from 2.7 on, with or without kcache, so this file has no newer syntax. It
-prints nothing and imports nothing of kcache's until the program imports CuPy.
+prints nothing and imports no kcache module until the program imports CuPy.
 """
 
 import os
