@@ -55,7 +55,7 @@ class Cost(NamedTuple):
 
     @property
     def is_worth_a_pch(self) -> bool:
-        """Whether a PCH pays off even if reused only once, after an edit or in another run."""
+        """Whether the job can use a PCH, and is slow enough that a single later reuse pays off."""
         return bool(self.group) and self.seconds >= 1
 
 
@@ -69,12 +69,13 @@ class Precompile(IntEnum):
 
 
 class RunOptions(NamedTuple):
-    """How to run a job. None of these options changes the compiler's result."""
+    """How to run a job. Only `substitutes` can change what the compiler produces."""
 
-    timeout: float
+    timeout: float  # in seconds
     precompile: Precompile = Precompile.NEVER
     pch_folder: PchFolder | None = None  # where PCH files outlive the service
-    substitutes: Mapping[str, str] | None = None  # files to read in place of the user's headers
+    # Maps each of the user's headers to the file to read in its place. Others count as missing.
+    substitutes: Mapping[str, str] | None = None
     session: str = ""  # names work, such as a link, that a worker may keep open for its next job
 
 
@@ -83,14 +84,14 @@ class ToolOutput(NamedTuple):
 
     outputs: Mapping[str, bytes]  # by kind, including the job's `emit`; empty for a compile error
     includes: Includes | None  # the files that the tool looked for; None if they couldn't be traced
-    copies: Mapping[int, Copy] = {}  # of the user's headers among them
+    copies: Mapping[int, Copy] = {}  # the user's headers among them, by header number
     lowered_names: Mapping[str, str] = {}
     log: str = ""
     report: str = ""  # ptxas's report on each kernel's resources; for a compile error, any advice
-    precompiled: bool = False
+    precompiled: bool = False  # the compile used or built a PCH
     stdout: str = ""
     stderr: str = ""
-    unset_variables: tuple[str, ...] = ()  # see `variables.py`
+    unset_variables: tuple[str, ...] = ()  # variables that the tool looked up and found unset
     earlier_seconds: float = 0  # CPU time that earlier jobs of the session spent on this result
 
 
@@ -98,7 +99,7 @@ class Features(NamedTuple):
     """What one build of a tool can do."""
 
     capabilities: list[int]  # compute capabilities that it targets, such as 90; empty if unknown
-    tracks_includes: bool
+    tracks_includes: bool  # if False, its includes can't be traced, so its results are not stored
     has_pch: bool
 
 
@@ -108,10 +109,10 @@ class Runner(Protocol):
     features: Features
 
     def run(self, job: Job, run_options: RunOptions) -> ToolOutput:
-        """Compile the job.
+        """Compile the job. Return a repeatable compile error as a `ToolOutput` with no outputs.
 
-        Return a repeatable compile error as a `ToolOutput` with no outputs. Raise InternalError for
-        other failures.
+        Raise UnknownTargetError if the compiler refuses the target, CompilerReplacedError if its
+        files have changed, and InternalError for other failures.
         """
 
 
@@ -127,15 +128,21 @@ class Tool(ABC):
 
     @abstractmethod
     def parse(self, options: Iterable[str], /) -> Parsed:
-        """Put options in canonical form. Raise UsageError for one whose result can't be cached."""
+        """Split off the include folders and targets, and put the other options in canonical form.
+
+        Raise UsageError for an option that is malformed or can't be cached.
+        """
 
     @abstractmethod
     def is_recordable(self, option: str) -> bool:
-        """Return whether a canonical option is known to write no file and to run no program."""
+        """Return whether a canonical option is known to write no file and to run no program.
+
+        Only such options may be in a recording.
+        """
 
     @abstractmethod
     def job(self, call: Call) -> Job:
-        """Return the call in canonical form, or raise UsageError with why it can't be cached."""
+        """Return the call's job, in canonical form. Raise UsageError if it can't be cached."""
 
     @abstractmethod
     def cost(self, job: Job) -> Cost:
@@ -143,7 +150,7 @@ class Tool(ABC):
 
     @abstractmethod
     def start(self, compiler: Compiler, scratch: str) -> Runner:
-        """Load that exact build, or raise NoCompilerError. It may write only in `scratch`."""
+        """Load that exact build, or raise NoCompilerError. `scratch` is for its temporary files."""
 
     def needs_linking(self, request: Request) -> bool:
         """Return whether the request's output has to be linked before it can be loaded."""
@@ -159,9 +166,15 @@ class Tool(ABC):
         return Replay(context, read, on_trust=bool(compiler.missing))
 
     def legacy_fault(self, entry: Entry, job: Job) -> str:
-        """Return what an earlier release of kcache may have got wrong in the entry, if anything."""
+        """Return what release 0.1.0 or 0.2.0 may have got wrong in the entry for this job, or "".
+
+        An entry with such a fault is treated as a miss.
+        """
         return ""
 
     def companions(self, entry: Entry) -> Sequence[Entry]:
-        """Return the entries that are derived from this one with no compile, and stored with it."""
+        """Return further entries to store with this one, derived from it with no compile.
+
+        Only a link has any: they record that nvJitLink accepted its inputs.
+        """
         return ()

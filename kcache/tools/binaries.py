@@ -18,7 +18,7 @@ _VARYING = re.compile(rb"_[0-9a-f]{8}_|\d+")
 
 
 class Resources(NamedTuple):
-    """What one kernel needs of a GPU. The numbers are None for PTX."""
+    """What one kernel needs of a GPU. A number is None if it is unknown, as all are for PTX."""
 
     name: str
     registers: int | None = None
@@ -52,7 +52,7 @@ def resources(kernel: str, report: str, binary: bytes) -> Resources:
 def _resources_in(binary: bytes, kernel: str) -> Resources:
     """Read a kernel's resource usage from the cubin.
 
-    A cubin does not count spills, but a kernel with no stack can have none.
+    A cubin does not count spills, so they are 0 for a kernel with no stack, and otherwise None.
     """
     cubin = elf.Elf(binary)
     names = [symbol.name for symbol in cubin.symbols(".symtab")]
@@ -91,7 +91,7 @@ def holds_text(binary: bytes, string: str) -> bool:
 
 
 def code(binary: bytes) -> dict[str, bytes]:
-    """Return a cubin's instruction and data sections by name, or any other binary whole."""
+    """Return a cubin's instruction and data sections by name, or another binary whole under ""."""
     if not binary.startswith(elf.MAGIC):
         return {"": binary}
     cubin = elf.Elf(binary)
@@ -100,7 +100,10 @@ def code(binary: bytes) -> dict[str, bytes]:
 
 
 def same_code(one: bytes, other: bytes) -> bool:
-    """Return whether two binaries have the same code, ignoring NVRTC's per-process symbol names."""
+    """Return whether two cubins have equal instructions and data, or other binaries equal bytes.
+
+    Numbers and checksums in the names of private symbols are ignored, since NVRTC varies them.
+    """
 
     def normalized(data: bytes) -> bytes:
         return _PRIVATE_NAME.sub(lambda name: _VARYING.sub(b"", name[0]), data)

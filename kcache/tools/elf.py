@@ -17,7 +17,7 @@ _NO_BITS = 8
 
 
 class Section(NamedTuple):
-    """Where a section lies in the file. `link` is the index of its string table."""
+    """Where a section lies in the file. For a symbol table, `link` indexes its string table."""
 
     type: int
     offset: int
@@ -55,7 +55,10 @@ class Elf:
         return self._data[section.offset : section.offset + section.size]
 
     def search(self, name: str, pattern: bytes) -> str:
-        """Return the first group of the first match in a section, without copying the section."""
+        """Return group 1 of the pattern's first match in section `name`, or "" if none matches.
+
+        Raise KeyError if there is no such section. The section is not copied.
+        """
         _, offset, size, _ = self.sections[name]
         match = re.compile(pattern).search(self._data, offset, offset + size)
         return match[1].decode() if match else ""
@@ -67,7 +70,10 @@ class Elf:
         ]
 
     def imports(self) -> Iterator[tuple[str, int]]:
-        """Yield each imported name, with the address at which the loader stores its pointer."""
+        """Yield the symbol name of each dynamic relocation, and where the loader puts its pointer.
+
+        That address is relative to the library's load address. A name may occur more than once.
+        """
         symbols = self.symbols(".dynsym")
         for name in self.sections.keys() & {".rela.plt", ".rela.dyn"}:
             section = self.sections[name]

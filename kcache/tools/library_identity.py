@@ -21,14 +21,20 @@ def signature(library: str) -> tuple[int, ...]:
 
 
 def of(library: str, title: str) -> str:
-    """Return a library's identity, such as "NVRTC 12.9.86 (build 1f0c...)"."""
+    """Return the identity of the library at this path, such as "NVRTC 12.9.86 (build 1f0c...)".
+
+    `title` is its first word. Raise NoCompilerError if the file can't be read as a library.
+    """
     if (now := signature(library)) not in _known:
         _known[now] = _read(library)
     return f"{title} {_known[now]}"
 
 
 def release(name: str) -> tuple[int, ...]:
-    """Return (major, minor): (12, 9) for "12.9.1", or "NVRTC 12.9.86" with or without a build."""
+    """Return (major, minor) from a version or a compiler's identity, or () if it has no number.
+
+    "12.9.1" and "NVRTC 12.9.86 (build 1f0c...)" both give (12, 9).
+    """
     return tuple(map(int, re.findall(r"\d+", name.partition(" (")[0])[:2]))
 
 

@@ -18,9 +18,10 @@ class ObservedLibrary:
     """NVRTC or nvJitLink, loaded into a host process that has native/getenv_tracer preloaded."""
 
     def __init__(self, compiler: Compiler, scratch: str) -> None:
-        """Replace this process's environment, which came from another program, then load.
+        """Replace this process's whole environment with the compiler's, then load the library.
 
-        Raise CompilerReplacedError unless the file is the expected build both before and after.
+        Raise NoCompilerError if it does not load, and CompilerReplacedError unless the file is the
+        expected build both before and after loading. `scratch` becomes TMPDIR.
         """
         self._log = f"/proc/self/fd/{filesystem.memory_file('variables')}"
         tool = tools.named(compiler.tool)
@@ -38,7 +39,7 @@ class ObservedLibrary:
         self._addresses = _addresses_of(os.path.realpath(compiler.path))
 
     def unset_variables(self) -> tuple[str, ...]:
-        """Return the variables that the library has read and found unset since it was loaded.
+        """Return the variables that the library has looked up and found unset, bar harmless ones.
 
         Those from earlier jobs count too, since the library may remember what it found.
         """
@@ -54,7 +55,7 @@ def _addresses_of(path: str) -> range:
 
 @contextmanager
 def captured(fd: int) -> Iterator[Callable[[], str]]:
-    """Capture stdout or stderr. Yield a function that returns what has been written so far."""
+    """Redirect `fd`, 1 or 2, into memory. Yield a function that returns the text written so far."""
 
     def written() -> str:
         _libc.fflush(None)

@@ -7,18 +7,21 @@ from kcache.util.errors import UsageError
 
 
 def spellings(table: str) -> dict[str, str]:
-    """Map each spelling in a table like `--std -std | -G --device-debug` to its row's first."""
+    """Map each spelling of an option to its canonical one, which is the first in its row.
+
+    `table` has rows separated by `|`, as in `--std -std | --device-debug -G`.
+    """
     rows = [row.split() for row in table.split("|")]
     return {spelling: row[0] for row in rows for spelling in row}
 
 
 def values_of(options: Iterable[str], flag: str) -> list[str]:
-    """Return the values that canonical options give to a flag."""
+    """Return the VALUE of each option that has the form `flag=VALUE`, in order."""
     return [option[len(flag) + 1 :] for option in options if option.startswith(f"{flag}=")]
 
 
 def embeds_paths(options: Iterable[str]) -> bool:
-    """Return whether canonical options ask for debug information, which holds file paths."""
+    """Return whether canonical options hold -G or -lineinfo, which put paths in the binary."""
     return not {"--device-debug", "--generate-line-info"}.isdisjoint(options)
 
 

@@ -20,14 +20,14 @@ _NAME = re.compile(r"[0-9a-f]{32}\.(pch|new|probe|passed|failed)")
 
 
 class PchUsage(NamedTuple):
-    """The number of PCH files, and the total bytes, in the folder or removed by a trim."""
+    """A count of PCH files, and a size in bytes that includes temporary and self-test files."""
 
     headers: int = 0
     size: int = 0
 
 
 class PchFolder(NamedTuple):
-    """A folder of PCH files, and its size limit in bytes."""
+    """A folder of PCH files, and its size limit in bytes. A limit of 0 disables it."""
 
     folder: str
     limit: int
@@ -55,9 +55,10 @@ class PchFolder(NamedTuple):
         return filesystem.is_private(self.folder)
 
     def open(self, name: str) -> int | None:
-        """Return a descriptor for reading a file, or None if it is missing or not private.
+        """Return a descriptor for reading a file in the folder.
 
-        The open file is checked as well as the folder, which could be swapped at any moment.
+        Return None if the folder is disabled, the file is missing, or either is not private to this
+        user. The open file is checked too, since the folder could be swapped at any moment.
         """
         if not (self.limit and filesystem.is_private(self.folder)):
             return None
@@ -93,9 +94,10 @@ class PchFolder(NamedTuple):
         return _usage_of(self._files())
 
     def trim(self, max_age: float | None = None, dry_run: bool = False) -> PchUsage:
-        """Remove abandoned temporary files, PCH files unused for `max_age`, and any excess.
+        """Remove abandoned temporary files, PCH files unused for `max_age` seconds, and any excess.
 
-        The least recently used PCH files go first. Return what was removed.
+        To meet the size limit, the least recently used PCH files go first. Return what was removed,
+        or with `dry_run` what would be.
         """
         room, gone = self.limit, []
         for path, status in sorted(self._files(), key=_first_to_keep):
@@ -124,7 +126,7 @@ class PchFolder(NamedTuple):
 
 
 def note_use(fd: int) -> None:
-    """Set the file's access time to now, since many file systems do not update it."""
+    """Set the file's access time, which `trim` goes by, since many file systems don't update it."""
     with suppress(OSError):
         os.utime(fd, ns=(time.time_ns(), os.fstat(fd).st_mtime_ns))
 

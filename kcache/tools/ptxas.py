@@ -17,6 +17,9 @@ _ASKS_FOR_IT = r"--resource-usage|--ptxas-options=(.*[\s,])?(-v|--verbose)([\s,]
 
 
 def split_off_report(log: str, options: Iterable[str]) -> tuple[str, str]:
-    """Return the log as `options` alone would give it, and the report that `VERBOSE` added."""
+    """Return the log as `options` alone would give it, and ptxas's resource report from it.
+
+    kcache adds `VERBOSE` to get the report. It stays in the log only if `options` ask for it too.
+    """
     is_wanted = any(re.fullmatch(_ASKS_FOR_IT, option) for option in options)
     return log if is_wanted else re.sub(_REPORT, "", log), "".join(re.findall(_REPORT, log))

@@ -15,7 +15,11 @@ _INCLUDES_ITSELF = re.compile(r"include\w*[\s(]*__FILE__")
 
 
 def without_line_path(source: str) -> tuple[str, str]:
-    """Return the source without the path in its leading `#line`, and that path."""
+    """Take the path out of a leading `#line N "path"`. Return the new source and the path.
+
+    Line numbers are preserved. Return `(source, "")` if there is no such directive, or if the
+    source includes `__FILE__` and so needs the path.
+    """
     if not (match := _LEADING_LINE.match(source)) or _includes_itself(source):
         return source, ""
     number, rest = int(match[1]), source[match.end() :]
@@ -23,7 +27,10 @@ def without_line_path(source: str) -> tuple[str, str]:
 
 
 def line_directive(context: IncludeContext) -> str:
-    """Return the `#line` that restores the path that `without_line_path` took out, if needed."""
+    """Return the `#line` that restores the path that `without_line_path` took out.
+
+    Return "" if there was none, or if the source is compiled under that name anyway.
+    """
     return f'#line 1 "{context.line}"\n' if context.is_renamed else ""
 
 
@@ -32,9 +39,10 @@ def _includes_itself(source: str) -> bool:
 
 
 def relocated(log: str, built: IncludeContext, here: IncludeContext) -> str:
-    """Return the log with the paths of `built` replaced by those of `here`.
+    """Return a stored log with the paths that the current caller would see in it.
 
-    Each path is spelled as its caller wrote it.
+    `built` is the context of the stored compile, and `here` is the caller's. The source's name, its
+    folder and the -I folders are replaced, each spelled as the caller wrote it.
     """
     if not log or _spellings(built) == _spellings(here):
         return log
@@ -60,10 +68,9 @@ def relocated(log: str, built: IncludeContext, here: IncludeContext) -> str:
 
 
 def _spellings(context: IncludeContext) -> tuple[str, ...]:
-    """Return each path of the context that a log may show.
+    """Return the source's names and the -I folders, in each form that a log may show.
 
-    A context with no spellings was compiled under its absolute name, even if `display_name` would
-    now shorten that name.
+    The first name may be absolute where `display_name` is short, as old releases compiled it.
     """
     name = context.spelled(context.origin)
     return (name, context.display_name, context.file_macro, *map(context.spelled, context.search))

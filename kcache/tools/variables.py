@@ -52,8 +52,8 @@ _READ_FOR_LEGACY_ENTRIES = {
 def assignments(names: Sequence[str], environments: Sequence[Mapping[str, str]]) -> str:
     """Return the named variables that are set in the last environment, as shell assignments.
 
-    Raise Uncacheable if one differs in an earlier environment, since a library reads some variables
-    as it is loaded and others at each call.
+    `environments` are the caller's, oldest first. Raise Uncacheable if a named variable differs
+    among them, since a library reads some variables as it is loaded and others at each call.
     """
     *earlier, present = environments
     for name in names if earlier else ():
@@ -68,7 +68,7 @@ def as_mapping(values: str) -> dict[str, str]:
 
 
 def with_values(compiler: Compiler, values: str) -> Compiler:
-    """Return the compiler with these variable assignments added to it and to its identity."""
+    """Return the compiler with the assignments `values` as its variables and in its identity."""
     if not values:
         return compiler
     name, _, build = compiler.identity.partition(" (")
@@ -77,7 +77,11 @@ def with_values(compiler: Compiler, values: str) -> Compiler:
 
 
 def check(entry: Entry) -> None:
-    """Raise Uncacheable if the caller has set a variable that the entry was built without."""
+    """Raise Uncacheable if the caller sets a variable that the entry's compiler found unset.
+
+    Followed variables are exempt, since the key covers them. A legacy entry does not record such
+    variables, so a fixed list is checked for it.
+    """
     names, followed = entry.unset_variables, tools.named(entry.tool).followed_variables
     for environment in caller.environments():
         for name in _READ_FOR_LEGACY_ENTRIES.get(entry.tool, ()) if names is None else names:
@@ -88,7 +92,7 @@ def check(entry: Entry) -> None:
 
 
 def logged(path: str, readers: Container[int] | None = None) -> tuple[str, ...]:
-    """Return the variables in a getenv_tracer log, except the harmless ones.
+    """Return the variables that a getenv_tracer log shows as read but unset, bar harmless ones.
 
     If `readers` is given, count only the reads made by code at those addresses.
     """

@@ -12,7 +12,10 @@ from kcache.tools.includes.replay import Freshness, HeaderFile, Replay, folder_o
 
 
 class Checker:
-    """Checks entries' includes against the disk. Reads each toolkit header once, until `forget`."""
+    """Checks entries' includes against the disk.
+
+    Headers of the toolkit and of installed packages are read only once, until `forget` is called.
+    """
 
     def __init__(self) -> None:
         self._toolkit: dict[str, HeaderFile | None] = {}
@@ -36,9 +39,10 @@ class Checker:
         context: IncludeContext,
         substitutes: Mapping[str, str] | None = None,
     ) -> Replay:
-        """Return a `Replay` for the compiler that shares this checker's toolkit headers.
+        """Return a `Replay` with the compiler's search rules and this checker's cached headers.
 
-        `substitutes`, if given, are the files to read in place of all of the user's headers.
+        `substitutes`, if given, maps each of the user's headers to the file to read in its place.
+        The user's other headers then count as missing.
         """
         prefixes = context.toolkit_prefixes
 
@@ -50,9 +54,9 @@ class Checker:
         return tools.named(compiler.tool).replay(compiler, context, read, self.read_once)
 
     def check(self, entry: Entry, job: Job) -> Freshness | None:
-        """Check the entry's includes in the job's context.
+        """Check that the job would find the entry's headers, and that it meets its conditions.
 
-        Return None if they have changed, or else a `Freshness` that can recheck them cheaply.
+        Return None if not, or else a `Freshness` that can recheck the user's headers cheaply.
         """
         digest, compiler, context = entry.includes_digest, job.compiler, job.context
         if digest not in self._conditions:

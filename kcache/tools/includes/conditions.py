@@ -37,7 +37,7 @@ _FACTS: dict[str, Callable[[IncludeContext], str]] = {
 
 
 def fact(kind: str, context: IncludeContext) -> str:
-    """Return the value that a kind of condition has in the context."""
+    """Return the context's value for a kind of condition, such as its file name for "name"."""
     return _FACTS[kind.removeprefix(SHOWN)](context)
 
 

@@ -39,7 +39,10 @@ def _spliced(content: bytes) -> bytes:
 
 
 class LookupRecorder:
-    """Works out the lookups of one compile: call `ask` for each known one, `follow`, `finish`."""
+    """Works out the lookups of one compile from its trace.
+
+    Call `ask` for each lookup that is known directly, then `follow`, then `finish`.
+    """
 
     def __init__(self, trace: Trace, request: Request, replay: Replay) -> None:
         """`replay` has the compiler's search rules, and must read the trace's snapshots."""
@@ -73,7 +76,7 @@ class LookupRecorder:
         return self.replay.as_read(path, file)
 
     def _attribute(self, asker: str, path: str) -> None:
-        """Explain `asker`'s probe of `path` as a quoted include, or else as an #include_next."""
+        """Note the quoted include or #include_next by which file `asker` may have tried `path`."""
         if path.endswith(".stdh") and (asker, path[:-5]) in self._trace.direct:
             return
         if path.startswith(f"{folder_of(asker)}/"):
@@ -82,12 +85,16 @@ class LookupRecorder:
             self._next[asker].update(self._spellings_of(path))
 
     def _spellings_of(self, path: str) -> Iterator[str]:
-        """Yield each include spelling for which a search would try `path`."""
+        """Yield `path` relative to each -I folder above it: the include names that lead to it."""
         prefixes = (f"{folder}/" for folder in self._trace.context.search)
         return (path.removeprefix(prefix) for prefix in prefixes if path.startswith(prefix))
 
     def _written_after_include_next(self, path: str, is_hidden: bool) -> set[str]:
-        """Return the spellings that the header at `path` may give to #include_next."""
+        """Return the names that the header at `path` may give to #include_next.
+
+        `is_hidden` means that the user's code has an #include_next behind a macro. Any name in the
+        trace is then possible for one of the user's headers.
+        """
         trace, file = self._trace, self._trace.files[path]
         is_own = not path.startswith(trace.context.toolkit_prefixes)
         if is_hidden and is_own:
@@ -109,7 +116,11 @@ class LookupRecorder:
         return {name for name in names if name != trace.context.origin and name in trace.files}
 
     def ask(self, kind: str, origin: int, spelling: str, asker: Place = NOWHERE) -> None:
-        """Record one lookup and its answer, and queue any newly found header for `follow`."""
+        """Look up the name `spelling`, record the result, and queue a new header for `follow`.
+
+        `kind` is a kind of `Lookup`. `origin` is the including header's number, or SOURCE, and
+        `asker` is where that file was found.
+        """
         if (kind, origin, spelling) in self._lookups:
             return
         place = self.replay.find(kind, asker, spelling)
@@ -122,7 +133,7 @@ class LookupRecorder:
         self._lookups[kind, origin, spelling] = self._numbers.get(header, ABSENT)
 
     def tie_to_context(self) -> None:
-        """Make the entry valid only for callers with exactly the folders of this context."""
+        """Make the entry valid only with this source folder, working directory and -I folders."""
         self.ask("site", SOURCE, conditions.fact("site", self._trace.context))
 
     def _unexplained(self) -> set[str]:
@@ -130,7 +141,7 @@ class LookupRecorder:
         return (probed - self.explained | self._trace.read) - self.replay.seen.keys()
 
     def follow(self) -> None:
-        """Record the lookups that each file found so far may have made."""
+        """Record the lookups that the source, and each header that it leads to, may have made."""
         while self._unvisited:
             place, number = self._unvisited.pop(0)
             if number != SOURCE and place.path not in self._trace.read:
@@ -146,7 +157,7 @@ class LookupRecorder:
                     self.ask("search", SOURCE, spelling)
 
     def _searched_in(self, folder: str) -> set[str]:
-        """Return the spellings that a search tried in `folder`.
+        """Return the include names that a search along the -I folders tried in `folder`.
 
         NVRTC remembers them, so a quoted include by a file in that folder leaves no trace.
         """
@@ -158,7 +169,10 @@ class LookupRecorder:
         return searched | {name for name in onward if f"{folder}/{name}" in trace.files}
 
     def _read_below(self, folder: str) -> set[str]:
-        """Return the spellings by which the user's files in `folder` may re-include a header."""
+        """Return the traced headers below `folder` that the user's code may name, relative to it.
+
+        A file in `folder` may have included one again with no trace. A toolkit's folder gives none.
+        """
         if f"{folder}/".startswith(self._trace.context.toolkit_prefixes):
             return set()
         below = (path for path in self._trace.files if path.startswith(f"{folder}/"))
@@ -182,7 +196,7 @@ class LookupRecorder:
                 return
 
     def finish(self) -> tuple[Includes, dict[int, Copy]]:
-        """Return the includes, and copies of the user's headers among them."""
+        """Return the includes, and copies of the user's headers among them by header number."""
         trace, same_files = self._trace, SameFiles()
         # If the compiler probed a path that no lookup explains, play safe: record that path as an
         # absolute lookup, and make the entry valid only in this include context.

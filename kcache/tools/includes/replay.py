@@ -17,13 +17,13 @@ class HeaderFile(NamedTuple):
     """A header as it is on disk."""
 
     raw: bytes
-    identity: tuple[int, int]
+    identity: tuple[int, int]  # (device, inode)
     digest: str  # of its canonical text
-    modified: int = 0
+    modified: int = 0  # mtime in whole seconds
 
     @property
     def content(self) -> bytes:
-        """The text that the compiler is given: canonical if possible, or else raw."""
+        """The text as UTF-8 with LF line ends and no byte-order mark, or `raw` if it isn't text."""
         return _compilable(self.raw)
 
 
@@ -38,7 +38,10 @@ def _compilable(raw: bytes) -> bytes:
 
 
 def read_header(path: str) -> HeaderFile | None:
-    """Read a header. Return None if the compiler would find no file at that path."""
+    """Read a header. Return None if there is no readable regular file at `path`.
+
+    For a file over the size limit, return the placeholder TOO_LARGE.
+    """
     try:
         raw, identity, modified = text.read_regular(path)
     except OSError as error:
@@ -68,14 +71,20 @@ Read = Callable[[str], HeaderFile | None]
 
 
 class SameFiles:
-    """Finds the headers that are the same file. Links between two toolkit headers are ignored."""
+    """Finds the headers that are one file under several paths, as `#pragma once` would.
+
+    Two toolkit headers are never matched with each other.
+    """
 
     def __init__(self) -> None:
         self._first: dict[tuple[int, int], int] = {}
         self._first_own: dict[tuple[int, int], int] = {}
 
     def of(self, number: int, file: HeaderFile, own: bool) -> int:
-        """Register a header, and return the number of the first one that is the same file."""
+        """Register header `number`, and return the first number that the same file has.
+
+        `own` is true for a user's header. A toolkit header is compared only with the user's.
+        """
         first = self._first.setdefault(file.identity, number)
         if own:
             self._first_own.setdefault(file.identity, number)
@@ -88,8 +97,8 @@ class Difference(Enum):
     APPEARED = auto()
     MISSING = auto()
     EDITED = auto()
-    RENAMED = auto()  # the source itself
-    RESPELLED = auto()  # the paths of the call
+    RENAMED = auto()  # the source has another name, and the result depends on it
+    RESPELLED = auto()  # another condition fails, mostly on how the caller wrote a path
     RELINKED = auto()  # the same text, reached through other links or folders
 
 
@@ -98,7 +107,7 @@ class Mismatch(NamedTuple):
 
     lookup: Lookup
     problem: Difference
-    path: str  # what the lookup finds now
+    path: str  # what is found now, or ""; for a condition, the new name, "search path" or ""
     hidden: str = ""  # a path later in the search, now shadowed, that has the expected text
 
 
@@ -111,7 +120,7 @@ def _unmet(condition: Lookup, context: IncludeContext) -> Mismatch:
 
 
 class Replay:
-    """One pass over an entry's lookups, by NVRTC's rules. `seen` holds every path that it tried.
+    """Repeats an entry's lookups by NVRTC's rules. `seen` holds what was at each path tried.
 
     Set `on_trust` if the compiler is not installed. A missing header is then a mismatch only if it
     is the user's, since the compiler's headers may be gone too.
@@ -134,11 +143,15 @@ class Replay:
         return self.seen[path]
 
     def as_read(self, path: str, file: HeaderFile) -> HeaderFile:
-        """Return the file with an identity and digest that differ only if the compiler can tell."""
+        """Return `file` unchanged. gcc's replay overrides this to adjust identity and digest."""
         return file
 
     def places(self, kind: str, asker: Place, spelling: str) -> Iterator[tuple[str, int | None]]:
-        """Yield the `(path, onward)` of each `Place` that the preprocessor tries, in order."""
+        """Yield each path that the preprocessor tries for the name `spelling`, in order.
+
+        Each comes with its `Place.onward`. `kind` is a kind of `Lookup`, and `asker` is the file
+        with the include.
+        """
         if kind == "absolute":
             yield spelling, None
         folders: list[tuple[str, int | None]] = []
@@ -201,7 +214,10 @@ class Replay:
 
 
 class Freshness:
-    """The user's headers and absent paths that a hit depends on, for a cheap recheck."""
+    """Rechecks a hit cheaply: the user's headers are unchanged, and no new one has appeared.
+
+    Paths in the folders of the toolkit and of installed packages are not rechecked.
+    """
 
     def __init__(self, seen: Mapping[str, HeaderFile | None], context: IncludeContext) -> None:
         toolkit = context.toolkit_prefixes

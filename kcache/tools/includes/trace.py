@@ -27,21 +27,21 @@ class Trace:
     """The paths that one compile probed and read, and the content that it was given."""
 
     context: IncludeContext
-    substitutes: Mapping[str, str] | None = None  # if given, the only files outside the toolkit
+    substitutes: Mapping[str, str] | None = None  # see `real_path`
     may_search_cwd: bool = True  # if False, only a relative -I folder gives a relative path
     files: dict[str, HeaderFile | None] = field(default_factory=dict)
     read: set[str] = field(default_factory=set)  # not merely probed
     searched: set[str] = field(default_factory=set)  # spellings that went down the search path
     direct: set[tuple[str, str]] = field(default_factory=set)  # other probes: (includer, path)
     probed: set[str] = field(default_factory=set)  # further paths that a lookup has to explain
-    absolute: set[str] = field(default_factory=set)
+    absolute: set[str] = field(default_factory=set)  # paths that were opened with no search
     relative: set[str] = field(default_factory=set)  # paths that start at the working directory
     failure: str = ""  # why the traced compile differs from what the compiler would do alone
-    reliable: bool = True
+    reliable: bool = True  # False if a header was deleted during the compile
     at_header_stop: "Trace | None" = None  # this trace when NVRTC wrote a precompiled header
 
     def continued(self, context: IncludeContext) -> "Trace":
-        """Return a copy for a source in `context` that starts with the includes traced so far."""
+        """Return a copy to go on tracing with, as if the source in `context` had made it."""
         old, new = self.context.origin, context.origin
         notes: dict[str, Any] = {name: set(getattr(self, name)) for name in NOTES}
         notes["direct"] = {(new if asker == old else asker, path) for asker, path in self.direct}
@@ -59,7 +59,8 @@ class Trace:
     def located(self, name: bytes) -> str:
         """Return the absolute form of a path that the compiler asks for.
 
-        Also note a relative path, and set `failure` for a per-process one such as /dev/stdin.
+        Also add a path that may start at the working directory to `relative`, and set `failure` for
+        one that means another file in each process, such as /dev/stdin.
         """
         path = os.fsdecode(name)
         if path.startswith(_PER_PROCESS) and not self.context.origin.startswith(_PER_PROCESS):
@@ -91,13 +92,17 @@ class Trace:
         return f"{self.context.cwd or NO_FOLDER}/{path}"
 
     def real_path(self, path: str) -> str:
-        """Return the file to read for `path`, which is its substitute if there are substitutes."""
+        """Return the file to read for `path`: itself, unless `substitutes` is given.
+
+        Then a path outside the toolkit and installed packages gives its substitute, or else a path
+        that does not exist.
+        """
         if self.substitutes is None or path.startswith(self.context.toolkit_prefixes):
             return path
         return self.substitutes.get(path, SENTINEL_FOLDER)
 
     def snapshot(self, path: str) -> HeaderFile | None:
-        """Return the header at `path`. It is read once, so that the compile sees one version."""
+        """Return the header at `path`, or None. It is read once, so a compile sees one version."""
         if path not in self.files:
             self.files[path] = read_header(self.real_path(path))
         return self.files[path]

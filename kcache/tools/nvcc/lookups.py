@@ -19,7 +19,11 @@ _ALWAYS_PRE_INCLUDED = "cuda_runtime.h"
 def derive(
     tracer: GccTracer, request: Request, root: str, system_folders: Sequence[str], read: Read
 ) -> tuple[Includes, dict[int, Copy]]:
-    """Return the includes, and copies of the user's headers. `read` reads system headers."""
+    """Return the compile's includes, and copies of the user's headers by header number.
+
+    `root` is CUDA's installation folder. `system_folders` are those that nvcc and gcc search by
+    default, and `read` reads the headers in them.
+    """
     trace, context = tracer.trace, tracer.trace.context
     trace.direct.update(_probes_beside(tracer))
     replay = GccReplay(context, trace.snapshot, read, root)
@@ -61,8 +65,8 @@ def derive(
 def _probes_beside(tracer: GccTracer) -> Iterator[tuple[str, str]]:
     """Yield an (includer, path) pair for each probe that a quoted include may have made.
 
-    gcc's trace does not say which file asked, so each path is paired with a file from every folder
-    that could have.
+    gcc's trace does not say which file asked. So one file stands in for all those read from its
+    folder, and is paired with each path below that folder that could be such a probe.
     """
     trace = tracer.trace
     askers = {folder_of(path): path for path in (*sorted(trace.read), trace.context.origin)}

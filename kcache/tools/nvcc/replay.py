@@ -22,7 +22,10 @@ def portable(path: str, root: str) -> str:
 
 
 class GccReplay(Replay):
-    """A `Replay` for gcc. With no `root`, nvcc is not installed, and its headers are trusted."""
+    """A `Replay` by gcc's rules. `root` is CUDA's installation folder.
+
+    It is "" if nvcc is not installed, and system headers are then assumed to be unchanged.
+    """
 
     implied_endings = ()
 

@@ -45,7 +45,7 @@ _SIGNALLED = range(128, 160)  # as a shell reports it
 
 
 class NvccRunner:
-    """Runs nvcc with its includes traced. Each job runs in an empty folder of its own."""
+    """Runs nvcc with its includes traced. Each job runs in a temporary folder of its own."""
 
     def __init__(self, compiler: Compiler, scratch: str) -> None:
         if toolchain.identify(compiler.path) != compiler:
@@ -66,14 +66,15 @@ class NvccRunner:
         self.features = Features(sorted(set(map(int, numbers))), tracks, has_pch=False)
 
     def _base_env(self) -> dict[str, str]:
-        """Return nvcc's environment without the variables that could add the user's folders."""
+        """Return the environment for start-up checks: no variables that add flags or folders."""
         kept = {k: v for k, v in self._variables.items() if k not in toolchain.INPUT_VARIABLES}
         return kept | {"NVCC_CCBIN": self._toolchain.host}
 
     def _learn_system_folders(self) -> bool:
         """Find the system include folders, by having nvcc search for a header that doesn't exist.
 
-        This is also the tracer's self-test. Return whether the trace was as expected.
+        This is also the tracer's self-test: return whether the trace was as expected. Raise
+        NoCompilerError if the host compiler can't compile C++.
         """
         with self._folder(_SELF_TEST) as folder:
             substitutes = {"/check/near.h": f"{folder}/near.h"}
@@ -154,14 +155,20 @@ class NvccRunner:
             yield [*compiling, f"--{request.emit}", SOURCE_NAME, "-o", "out"]
 
     def _is_fully_traced(self, tracer: GccTracer) -> bool:
-        """Return whether the trace is complete, and the identity covers each program that ran."""
+        """Return whether the trace is complete, and the key covers the programs that ran.
+
+        Only programs that affect device code count.
+        """
         ran = {p for p in tracer.programs if os.path.basename(p) in toolchain.DEVICE_PROGRAMS}
         return tracer.passes > 0 and not tracer.unfinished and ran <= set(self._toolchain.files)
 
     def _raise_unless_repeatable(
         self, job: Job, tracer: GccTracer, status: int, log: str, binary: bytes
     ) -> None:
-        """Raise unless nvcc gave a binary or a repeatable compile error."""
+        """Raise unless the result is fit to store: a binary, or a compile error that would recur.
+
+        A refused target raises, and so do a replaced nvcc and an invalid trace, even with a binary.
+        """
         failed = f"{job.name} failed to compile"
         if toolchain.signature(job.compiler.path) != self._signature:
             raise CompilerReplacedError("nvcc")
@@ -176,7 +183,7 @@ class NvccRunner:
 
 
 def _line_directive(context: IncludeContext) -> str:
-    """Return the `#line` to put before the source.
+    """Return the `#line` to put before the source, or "" if it needs none.
 
     gcc is told the source's absolute path, so a string needs a `#line` to get its short name.
     """
@@ -185,7 +192,7 @@ def _line_directive(context: IncludeContext) -> str:
 
 
 class _OverlayTrace(Trace):
-    """A trace that reads a path with no substitute from disk, where `Trace` finds nothing."""
+    """A trace that reads a path from disk if it has no substitute. `Trace` calls it missing."""
 
     def real_path(self, path: str) -> str:
         return (self.substitutes or {}).get(path, path)

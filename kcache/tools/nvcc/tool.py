@@ -58,7 +58,10 @@ class NvccTool(Tool):
         return Cost(_SECONDS * runs + len(job.request.source) / 50_000)
 
     def legacy_fault(self, entry: Entry, job: Job) -> str:
-        """Report a header in a relative folder that a variable names, where 0.2.0 did not look."""
+        """Return a fault if a header of a legacy entry is in a relative folder, or else "".
+
+        Such a folder is named by a variable like CPATH. Release 0.2.0 did not search it.
+        """
         if not (entry.is_legacy and job.context.cwd) or job.compiler.missing:
             return ""
         folders = variables.relative_paths(job.compiler.path)
@@ -100,7 +103,10 @@ def _checked_relative_paths(compiler_path: str, context: IncludeContext) -> tupl
 
 
 def _with_its_host(compiler: Compiler, given: tuple[str, ...]) -> Compiler:
-    """Return the compiler with the host compiler that the options name, if they name one."""
+    """Return nvcc with the host compiler that -ccbin names in `given`, or else unchanged.
+
+    If that host compiler is not installed, return a `Compiler.absent`.
+    """
     if compiler.missing or not (hosts := values_of(given, "--compiler-bindir")):
         return compiler
     try:

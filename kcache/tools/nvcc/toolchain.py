@@ -59,7 +59,10 @@ class Toolchain(NamedTuple):
 
 
 def compiler_path(command: Sequence[str], environment: Mapping[str, str]) -> str:
-    """Return the `Compiler.path` for a command, leaving out a leading ccache or sccache."""
+    """Return the `Compiler.path` for an nvcc command: the variables that matter, then the command.
+
+    A leading ccache or sccache is left out.
+    """
     names = (*INPUT_VARIABLES, *FINDING_VARIABLES)
     variables = [f"{name}={environment[name]}" for name in names if environment.get(name)]
     is_wrapped = len(command) > 1 and os.path.basename(command[0]) in _CACHES
@@ -104,7 +107,7 @@ def _parts(path: str) -> tuple[list[str], dict[str, str]]:
 
 
 def _added_words(path: str) -> str:
-    """Return the arguments that the command and the flag variables add to each call."""
+    """Return NVCC_PREPEND_FLAGS, the command's own arguments and NVCC_APPEND_FLAGS, joined."""
     words, variables = _parts(path)
     before, after = (variables.get(name, "") for name in _FLAG_VARIABLES)
     return " ".join([before, *words[1:], after])
@@ -154,14 +157,17 @@ def _data_files(root: str, variables: Mapping[str, str]) -> Iterator[str]:
 
 
 def overridden_variables(root: str) -> set[str]:
-    """Return the variables that nvcc.profile sets, whatever value the caller gave them."""
+    """Return the variables that nvcc.profile overwrites, so that the caller's values are moot."""
     with suppress(UsageError):
         return set(re.findall(r"(?m)^(\w+)\s*=(?!\+)", text.read(f"{root}/bin/nvcc.profile")))
     return set()
 
 
 def _preprocessors(host: str) -> list[str]:
-    """Return the cc1plus that the host compiler runs, or all candidates if its name can't tell."""
+    """Return each cc1plus that the host compiler may run, or [] if none is found.
+
+    They are looked for under its prefix, or else /usr. A version in its name narrows the list.
+    """
     real = _real_program(host)
     version = "".join(re.findall(r"-(\d[\d.]*)$", real))
     for prefix in (os.path.dirname(os.path.dirname(real)), "/usr"):
@@ -207,7 +213,10 @@ def _with_flags(path: str) -> str:
 
 
 def absent(path: str, remedy: str) -> Compiler:
-    """Return an nvcc that is not installed. If flags are set, only builds with them match."""
+    """Return a placeholder for an nvcc that is not installed; `remedy` says how to install it.
+
+    Entries from any nvcc match it. If `path` adds flags, only those built with the same flags do.
+    """
     return Compiler.absent(NAME, remedy)._replace(identity=_with_flags(path))
 
 

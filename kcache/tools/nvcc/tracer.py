@@ -82,7 +82,7 @@ class GccTracer:
         return process.returncode, printed.decode(errors="replace")
 
     def _serve(self, listener: socket.socket, output: int) -> bytes:
-        """Answer the traced processes until `output` is closed, and return what it carried."""
+        """Answer the traced processes until the pipe `output` closes. Return what it carried."""
         printed, channels, waiter = b"", {}, select.poll()
         waiter.register(listener, select.POLLIN)
         waiter.register(output, select.POLLIN)
@@ -133,7 +133,10 @@ class GccTracer:
         return path if path.startswith("/") else self.trace.in_cwd(path.removeprefix("./"))
 
     def _open(self, name: str, may_exist: bool) -> bytes:
-        """Record that gcc opens `name`, and return the answer that tells it what to open."""
+        """Record that gcc opens `name`. Return the answer: open it, fail, or open another file.
+
+        `may_exist` is False if gcc has already tried the path and found nothing.
+        """
         trace, path, self._is_searching = self.trace, self._located(name), True
         if name == trace.context.origin:
             return _INSTEAD + os.fsencode(f"{self._folder}/{SOURCE_NAME}")

@@ -28,9 +28,10 @@ _SEARCHED_FOR_OTHER_FILES = ("COMPILER_PATH", "GCC_EXEC_PREFIX", "LIBRARY_PATH")
 
 @lru_cache(16)
 def relative_paths(compiler_path: str) -> tuple[str, ...]:
-    """Return the relative folders and headers that nvcc's variables name.
+    """Return the relative include folders and pre-includes in nvcc's command and variables.
 
-    Raise Uncacheable for a value whose effect kcache can't follow.
+    "" stands for the working directory. Raise Uncacheable for a flag or a value whose effect kcache
+    can't follow.
     """
     found = toolchain.of(compiler_path)
     try:

@@ -20,7 +20,7 @@ SILENT, NOT_SILENT, NOT_OPEN = b"yes", b"no", b"not open"
 
 
 def extended(chain: str, inputs: Iterable[tuple[str, str | None, bytes]]) -> str:
-    """Return the chain after these inputs, each a kind, a name and its bytes."""
+    """Return `chain` extended by these (kind, name, bytes) inputs. A link starts with chain ""."""
     for kind, name, data in inputs:
         data = data.rstrip(b"\0") if kind == "ptx" else data
         # Leave out the name's folder: it shows only in messages, and a step prints none.
@@ -31,7 +31,7 @@ def extended(chain: str, inputs: Iterable[tuple[str, str | None, bytes]]) -> str
 
 
 def step_request(link: Request, chain: str) -> Request:
-    """Return the request that keys the step at `chain`.
+    """Return the request that keys the step at `chain`, with the options and target of `link`.
 
     Release 0.2.0, which may share the store, reads it as a link with no inputs.
     """

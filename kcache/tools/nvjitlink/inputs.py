@@ -21,7 +21,7 @@ _LINE = rf'(data|file) ({"|".join(KINDS.values())}) (null|".*")'
 
 
 class Input(NamedTuple):
-    """One thing to link."""
+    """One input of a link. `kind` is a value in KINDS; `name` is None for unnamed data."""
 
     kind: str
     name: str | None

@@ -57,10 +57,11 @@ class LinkHandle:
         self._call("Complete", self._handle)
 
     def outputs(self) -> dict[str, bytes]:
-        """Return each getter's output under `KIND`, or its status under `KIND status` if it fails.
+        """Return both logs, the cubin and the PTX, by their kinds in `_GETTERS`.
 
-        `KIND written` holds the number of bytes that a getter wrote, if that differs from the size
-        that it reported.
+        If a getter fails, its status byte is under `KIND status` instead. `KIND written` holds the
+        number of bytes that a getter wrote, if that differs from the size that it reported. The
+        result is empty if there is no handle.
         """
         outputs = {}
         for kind in _GETTERS if self._handle else ():

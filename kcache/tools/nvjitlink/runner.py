@@ -85,7 +85,10 @@ class LinkRunner:
         return output._replace(includes=includes, copies=copies, unset_variables=unset)
 
     def _resumed(self, session: str, chain_so_far: str) -> _OpenLink | None:
-        """Take the session's open link if it is at this chain. Destroy one that is not."""
+        """Remove the session's open link from `_open`, and return it if its chain is this one.
+
+        Otherwise destroy the link, if there is one, and return None.
+        """
         found = self._open.pop(session, None)
         if found and found.chain != chain_so_far:
             found.link.destroy()
@@ -96,9 +99,11 @@ class LinkRunner:
         return _OpenLink(LinkHandle(self._library.functions, self._major_version))
 
     def _try_step(self, request: Request, given: list[_Input], session: str) -> bytes:
-        """Add inputs to the session's link, and return `SILENT`, `NOT_SILENT` or `NOT_OPEN`.
+        """Add inputs to the session's link, and return whether nvJitLink took them silently.
 
-        The request's only path, if it has one, is the chain of the inputs that were added before.
+        SILENT means no error, and nothing printed from the first PTX on; else it is NOT_SILENT.
+        NOT_OPEN means that this worker lacks the link with the earlier inputs, whose chain is the
+        request's only path.
         """
         started, chain_so_far = time.process_time(), "".join(request.paths)
         resumed = self._resumed(session, chain_so_far)
@@ -151,7 +156,10 @@ def _options(request: Request) -> list[str]:
 
 
 def _contents(job: Job, replay: Replay, trace: Trace) -> Iterator[_Input]:
-    """Yield each of the job's inputs with its bytes, reading the files through the trace."""
+    """Yield each input's kind, name and bytes. Raise InternalError if a file can't be read.
+
+    Files are read through `trace`, so that the entry depends on them as on headers.
+    """
     binaries = dict(job.request.binaries)
     for number, (kind, name, is_file) in enumerate(inputs.read(job.request.source)):
         if not is_file:

@@ -33,7 +33,10 @@ _PACKAGES = (
 
 
 def for_compile_error(result: CompileResult, compiler: str) -> str:
-    """Return advice on a badly encoded or missing header, or "" if the log says it all."""
+    """Return advice on a badly encoded header, or on a missing one that kcache knows, or "".
+
+    `compiler` is a name such as "NVRTC 12.9.86", which decides the package to recommend.
+    """
     for path in sorted(result.trace.read):
         try:
             if file := result.trace.files[path]:

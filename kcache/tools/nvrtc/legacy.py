@@ -57,7 +57,10 @@ def _names_any(spellings: set[str], paths: tuple[str, ...]) -> bool:
 
 
 def _fault(facts: _Facts, request: Request, binary: bytes, compiler: str, pch: bool) -> str:
-    """Return the feature of this compile that release 0.1.0 may have got wrong, or ""."""
+    """Return the feature of this compile that release 0.1.0 may have got wrong, or "".
+
+    `compiler` is the compiler's identity, and `pch` says whether the compile used a PCH.
+    """
     in_memory = dict(request.headers)
     stated = _STATED_VERSION.match(binary, max(0, binary.find(b"Cuda compilation tools")))
     if facts.has_include_next:
@@ -77,7 +80,10 @@ def _fault(facts: _Facts, request: Request, binary: bytes, compiler: str, pch: b
 
 
 def cleared(inputs: Inputs, binary: bytes, compiler: str) -> Includes:
-    """Return a new entry's includes, marked `checked` if a suspect entry could have its key."""
+    """Return a new entry's includes, plus the `checked` condition if the entry looks suspect.
+
+    That gives it a different key from a wrong entry that an old release built from the same inputs.
+    """
     is_strict = any(map(_MAKES_177_AN_ERROR.match, inputs.request.options))
     # Assume that a PCH was used, because an entry has the same key either way.
     if is_strict or _fault(_facts(inputs), inputs.request, binary, compiler, pch=True):
@@ -95,9 +101,10 @@ def _facts_of(entry: Entry) -> _Facts:
 
 
 def _shows_a_rewrite(entry: Entry, job: Job, facts: _Facts) -> str:
-    """Return how the entry may show that an old release rewrote the call, or "".
+    """Return what may be wrong in the entry because an old release altered the call, or "".
 
-    Both releases made paths absolute, added an include folder, and named the source with `#line`.
+    Releases 0.1.0 and 0.2.0 made paths absolute, added an include folder, and named the source with
+    `#line`.
     """
     built, context = entry.built.context, job.context
     if entry.failed and "open source file" in entry.log and not context.search:
@@ -119,7 +126,10 @@ def _shows_a_rewrite(entry: Entry, job: Job, facts: _Facts) -> str:
 
 
 def known_fault(entry: Entry, job: Job) -> str:
-    """Return what may be wrong with a legacy entry for this job's request, or ""."""
+    """Return why an entry from release 0.1.0 or 0.2.0 may be wrong for this job.
+
+    Return "" if it is sound, or if a later release built it.
+    """
     if not entry.is_legacy:
         return ""
     facts, request = _facts_of(entry), job.request

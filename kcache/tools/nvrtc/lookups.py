@@ -17,7 +17,7 @@ from kcache.util import text
 
 
 def derive(trace: Trace, request: Request) -> tuple[Includes, dict[int, Copy]]:
-    """Return the includes of a compile, and copies of the user's headers among them."""
+    """Return the compile's includes, and copies of the user's headers by header number."""
     recorder = LookupRecorder(trace, request, Replay(trace.context, trace.snapshot))
     for spelling in map(text.to_path, values_of(request.options, "--pre-include")):
         recorder.ask("absolute" if spelling.startswith("/") else "first", SOURCE, spelling)
@@ -51,7 +51,11 @@ _NEVER_USED = re.compile(r"(was declared but never referenced|was set but never 
 def condition_kinds(
     inputs: Inputs, context: IncludeContext, code: bytes, log: str
 ) -> Iterator[str]:
-    """Yield the kinds of condition that the entry needs. `code` is the PTX, or else the binary."""
+    """Yield each fact about the call that the result may depend on, such as the source's name.
+
+    Each is a kind of condition in `includes/conditions.py`; an entry hits only for callers that
+    meet its conditions. `code` is the PTX, or else the binary. Kinds may repeat.
+    """
     request, _, copies = inputs
     texts = [request.source, *request.options, *dict(request.headers).values()]
     texts += (copy.text for copy in copies.values())
@@ -84,7 +88,10 @@ def condition_kinds(
 def condition_kinds_for_packages(
     headers: Mapping[str, HeaderFile], request: Request, code: bytes
 ) -> Iterator[str]:
-    """Yield the kinds of condition that installed packages' headers need, given by include name."""
+    """Like `condition_kinds`, for paths that installed packages' headers may put in the result.
+
+    `headers` are those that the compile read, by their path within their include folder.
+    """
     for name, file in headers.items():
         if _OF_A_TOOLKIT.match(name):
             continue
@@ -97,7 +104,11 @@ def condition_kinds_for_packages(
 
 
 def includes_itself(inputs: Inputs, context: IncludeContext) -> bool:
-    """Return whether the source may include itself. NVRTC does that from memory, with no trace."""
+    """Return whether the source may include itself, which NVRTC does from memory with no trace.
+
+    That is assumed if its name is relative, and appears as an include name in the source, the
+    options or the user's header files.
+    """
     request, _, copies = inputs
     quoted = re.compile(rf'[<"/]{re.escape(os.path.basename(context.origin))}[>"]')
     texts = [request.source, *request.options, *(copy.text for copy in copies.values())]

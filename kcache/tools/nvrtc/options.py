@@ -106,7 +106,10 @@ def _parse(arguments: tuple[str, ...]) -> Parsed:
 
 
 def _words(arguments: tuple[str, ...]) -> list[str]:
-    """Strip and check the arguments, unify the spellings of -dc and -dw, and drop SPEED_HINTS."""
+    """Strip the arguments, unify the spellings of -dc and -dw, and drop SPEED_HINTS.
+
+    Raise UsageError for a NUL character, and Uncacheable for an option that is passed through.
+    """
     words = [word for argument in arguments if (word := argument.strip(_SPACE))]
     for word in words:
         if "\0" in word:
@@ -154,13 +157,16 @@ def _rank(option: str) -> tuple[int, str]:
 
 
 def is_verbatim(arguments: tuple[str, ...]) -> bool:
-    """Return whether the arguments have one target, and parsing drops or merges none of them."""
+    """Return whether the arguments have one target, and each parses to exactly one item.
+
+    It is False if parsing drops an argument, or joins two, as it does a flag and a separate value.
+    """
     options, folders, targets = _parse(arguments)
     return len(targets) == 1 and len(options) + len(folders) + 1 == len(arguments)
 
 
 def repeats_any(arguments: tuple[str, ...]) -> bool:
-    """Return whether an option that takes a single value is given twice.
+    """Return whether a known option that takes a value is given twice, unless in `_CUMULATIVE`.
 
     The canonical form may have it once, but NVRTC warns of two values, and its early releases
     refuse even the same value twice.

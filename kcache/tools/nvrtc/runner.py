@@ -26,7 +26,7 @@ class NvrtcRunner:
     """Runs NVRTC with its includes traced, and with precompiled headers if they are asked for."""
 
     def __init__(self, compiler: Compiler, scratch: str) -> None:
-        """`scratch` is the one place where NVRTC may write. It need not exist."""
+        """Load NVRTC and self-test it. `scratch` is for temporary files, and need not exist."""
         self._library = ObservedLibrary(compiler, scratch)
         try:
             nvrtc = Nvrtc(self._library.functions, compiler.path, compiler.builtins)
@@ -81,7 +81,11 @@ class NvrtcRunner:
         return output._replace(includes=includes, copies=copies)
 
     def _raise_unless_repeatable(self, job: Job, result: CompileResult) -> None:
-        """Raise unless NVRTC gave a binary or a repeatable compile error."""
+        """Raise unless the result is fit to store: a binary, or a compile error that would recur.
+
+        A refused target and an empty output raise, and so does an invalid trace, even with a
+        binary.
+        """
         failed = f"{job.name} failed to compile"
         if problem := result.trace.problem():
             raise InternalError(failed, problem)

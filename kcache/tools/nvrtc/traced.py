@@ -51,10 +51,11 @@ class TracedNvrtc:
         use: int | None = None,
         has_sentinel: bool = True,
     ) -> CompileResult:
-        """Compile `source` with the request's options, and record file accesses in `trace`.
+        """Compile `source` in place of the request's own, and record file accesses in `trace`.
 
         `create` or `use` is the PCH to write or read. It is a descriptor, so that nobody can swap
-        the file.
+        the file. `has_sentinel` puts an empty -I folder first, which shows the trace each name that
+        is searched for.
         """
         context, header = trace.context, f"/proc/self/fd/{use if create is None else create}"
         folders = (SENTINEL_FOLDER, *context.search) if has_sentinel else context.search
@@ -96,7 +97,10 @@ class TracedNvrtc:
 
 
 def _enter(folder: str) -> None:
-    """Change to `folder` and set PWD, which debug information uses for relative paths."""
+    """Change to `folder`, or to / if it is "" or can't be entered. Set PWD to `folder` regardless.
+
+    Debug information uses PWD for relative paths.
+    """
     try:
         os.chdir(folder or "/")
     except OSError:

@@ -23,7 +23,10 @@ _FOPEN = CFUNCTYPE(c_void_p, c_char_p, c_char_p, use_errno=True)
 
 
 class NvrtcTracer:
-    """Install once for a library, then call `start` before each compile and `finish` after it."""
+    """Hooks NVRTC's file and clock calls, and records its file accesses in a `Trace`.
+
+    Create one per library, then call `start` before each compile and `finish` after it.
+    """
 
     def __init__(self, nvrtc: Nvrtc, scratch: str) -> None:
         self._scratch = os.fsencode(f"{scratch}/")
@@ -133,7 +136,10 @@ class NvrtcTracer:
         return stream
 
     def _delete(self, real: Callable[[bytes], int], name: bytes) -> int:
-        """Delete any file but the PCH. NVRTC deletes that first, but ours is open and empty."""
+        """Delete a file for NVRTC, but only pretend to delete the PCH.
+
+        NVRTC deletes a PCH before writing it, but ours is already open and empty.
+        """
         return 0 if name == self._precompiled else real(name)
 
     def _close(self, stream: int) -> int:
@@ -144,7 +150,11 @@ class NvrtcTracer:
         return int(libc.fclose(c_void_p(stream)))
 
     def _note(self, path: str) -> None:
-        """Record a probe as the start of a search, a later step of one, or a direct probe."""
+        """Record that NVRTC tried `path`.
+
+        In the sentinel folder, that starts a search along the -I folders, whose later steps need no
+        record. Any other path is recorded as a direct probe by the file that is being read.
+        """
         trace = self._trace
         if path == self._last:
             return

@@ -40,9 +40,10 @@ class PchCache:
         self._open: dict[str, Pch] = {}  # by name, least recently used first
 
     def compile(self, job: Job, run_options: RunOptions) -> CompileResult | None:
-        """Compile the job with a PCH.
+        """Compile the job with a PCH, building that first if `run_options.precompile` allows.
 
-        Return None on any failure or doubt, so that the caller falls back to a plain compile.
+        Return None if there is no usable PCH, the compile fails, or the PCH may have changed the
+        result. The caller then does a plain compile.
         """
         parts = leading_includes.split(job.request, job.hints)
         if not (group := leading_includes.group(job, parts)):
@@ -80,7 +81,11 @@ class PchCache:
         return [place.signature(name) for place in filter(None, [self._scratch, pch_folder])]
 
     def _pch(self, name: str, job: Job, pch_folder: PchFolder | None) -> Pch | None:
-        """Return the PCH of that name, if there is one that is intact, fresh and trusted."""
+        """Return the PCH of that name, or None unless it is intact and its headers are unchanged.
+
+        One that another host process built also needs a passed self-test. It may be a mere record
+        of a failed build; see `Pch.is_usable`.
+        """
         if pch := self._open.pop(name, None):
             if pch.holds():
                 return self._remember(name, pch)
@@ -114,9 +119,10 @@ class PchCache:
     def _make(
         self, name: str, job: Job, parts: Split, pch_folder: PchFolder | None, with_kernel: bool
     ) -> tuple[Pch, CompileResult | None]:
-        """Build a PCH. Return it, and the kernel's result if `with_kernel` is set.
+        """Build a PCH. Return it, and the kernel's result if `with_kernel` is set, or else None.
 
-        Compiling the kernel in the same pass saves time, unless other workers wait for the PCH.
+        If the PCH failed or would be unsafe to share, its `is_usable` is False. Compiling the
+        kernel in the same pass saves time, unless other workers wait for the PCH.
         """
         place = self._scratch
         if pch_folder and pch_folder.prepare() and not self._self_test.has_failed(pch_folder):
@@ -146,23 +152,27 @@ class PchCache:
 
 
 def _names_the_source(job: Job, made: Trace) -> bool:
-    """Return whether the PCH may use `__BASE_FILE__`, and so hold the name of this one source."""
+    """Return whether the PCH may use `__BASE_FILE__`, and so hold the name of this one source.
+
+    `made` is the trace of the PCH's build.
+    """
     word, request = "__BASE_FILE__", job.request
     in_files = any(word.encode() in file.raw for path in made.read if (file := made.files[path]))
     return in_files or any(word in x for x in (*request.options, *dict(request.headers).values()))
 
 
 def _is_about_the_source(log: str, context: IncludeContext) -> bool:
-    """Return whether no message in the log can have come from a header."""
+    """Return whether no message in the log is located in a header. True for an empty log."""
     starts = (f"{context.line or context.display_name}(", " ", "Remark: ", "ptxas ")
     return all(x.startswith(starts) or " detected in the " in x for x in log.splitlines() if x)
 
 
 def _has_two_names(made: Trace, used: Trace) -> bool:
-    """Return whether a precompiled file was also reached through a link.
+    """Return whether the compile reached one of the PCH's files under two names, as by a link.
 
-    `#pragma once` knows a file by its inode, but a precompiled header only by folder and name.
-    An in-memory header has the inode of the file of the same name in the working directory.
+    `made` traces the PCH's build, and `used` the whole compile. `#pragma once` knows a file by its
+    inode, but a PCH only by folder and name, so the file may have been included twice. An in-memory
+    header has the inode of the file of the same name in the working directory.
     """
     precompiled = {file.identity for file in made.files.values() if file}
     first: dict[tuple[int, int], str] = {}
@@ -180,7 +190,7 @@ def _in_real_folder(path: str) -> tuple[str, str]:
 
 
 def _order_matters(parts: Split, pch: Pch) -> bool:
-    """Return whether the includes may mean something else where `parts` has moved them."""
+    """Return whether moving the includes above typedefs or a -D macro may change the result."""
     if not parts.hoisted_over and not parts.deferred:
         return False
     toolkit = pch.trace.context.toolkit_prefixes

@@ -2,7 +2,7 @@
 
 For every compile, NVRTC maps a PCH into the heap in pieces of 64 kB, and then takes a page fault
 for each page that it touches, which is a fifth of the compile's time. This module keeps the heap
-resident, and turns each `mmap` of a piece into a read. It also gives the heap the same address in
+resident, and turns each `mmap` of a piece into a read. It also asks for the same heap address in
 every process, since a PCH works only at the address where it was built.
 """
 
@@ -22,7 +22,7 @@ _READ = CFUNCTYPE(c_long, c_int, c_void_p, c_size_t, c_long, use_errno=True)
 
 
 class Heap:
-    """Takes over NVRTC's calls of `mmap` within the PCH heap."""
+    """Hooks NVRTC's `mmap`, to place the PCH heap at a fixed address and keep it resident."""
 
     def __init__(self, nvrtc: Nvrtc) -> None:
         self._nvrtc = nvrtc
@@ -35,7 +35,7 @@ class Heap:
         return self._start == _ADDRESS
 
     def reserve(self) -> bool:
-        """Set the heap up. Return False if this NVRTC has no precompiled headers.
+        """Set the heap up. Return False if this NVRTC has no PCH support, or refuses the size.
 
         Call it before forking, so that all workers have the heap at one address and can share PCHs.
         """

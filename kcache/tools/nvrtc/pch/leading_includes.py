@@ -74,7 +74,10 @@ def split(request: Request, hints: Hints) -> Split:
 
 
 def _without_late(given: tuple[str, ...], late: tuple[str, ...]) -> tuple[tuple[str, ...], str]:
-    """Take out one `-D` that can wait until after the includes. Return the rest, and its macro."""
+    """Take out the `-DMACRO=1` of the first macro in `late` that no other option mentions.
+
+    Return the remaining options and that macro, to be defined after the includes, or "" if none.
+    """
     for macro in late:
         if [option for option in given if macro in option] == [f"-D{macro}=1"]:
             return tuple(option for option in given if macro not in option), macro

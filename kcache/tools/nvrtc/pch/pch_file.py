@@ -42,7 +42,10 @@ class Pch(NamedTuple):
 
 
 def seal(fd: int, made: Trace, job: Job, maker: str) -> Pch:
-    """Append the trace and checksum to the file, which is empty for a PCH that is of no use."""
+    """Append `made`, the trace of the PCH's build, and a checksum to the file. Return the `Pch`.
+
+    If the file was empty, the `Pch` is not usable, and only records that the build was tried.
+    """
     content = b"\n".join(file.raw for path in made.read if (file := made.files[path]))
     facts = {
         "maker": maker,
@@ -61,7 +64,10 @@ def seal(fd: int, made: Trace, job: Job, maker: str) -> Pch:
 
 
 def load(fd: int, disk: Replay, is_known_intact: bool) -> Pch | None:
-    """Load a PCH. Return None if it is damaged, or if a file that it was built from has changed."""
+    """Load a PCH. Return None if it is damaged, or if a file that it was built from has changed.
+
+    `disk` reads those files as they are now. `is_known_intact` skips the checksum.
+    """
     malformed = (ValueError, LookupError, TypeError, OverflowError, struct.error)
     with suppress(OSError, RuntimeError, *malformed):
         signature = _signature(fd)
@@ -95,9 +101,9 @@ def _pch(
 
 
 def _trace_if_fresh(facts: Mapping[str, Any], disk: Replay) -> Trace | None:
-    """Return the stored trace, or None if one of its files has changed.
+    """Return the trace stored in `facts`, the file's JSON, or None if a traced file has changed.
 
-    The toolkit's headers are read too, since they may have been upgraded.
+    The toolkit's headers are checked too, since they may have been upgraded.
     """
     files = {path: disk.at(path) if _is_on_disk(path) else None for path in facts["files"]}
     if _described(files) != facts["files"]:
@@ -109,7 +115,10 @@ def _trace_if_fresh(facts: Mapping[str, Any], disk: Replay) -> Trace | None:
 
 
 def _described(files: Mapping[str, HeaderFile | None]) -> dict[str, str | None]:
-    """Return each file's digest, with a number that paths to one file share, for `#pragma once`."""
+    """Return "DIGEST NUMBER" for each path, or None if it has no file.
+
+    Paths to the same file share a number, since that matters to `#pragma once`.
+    """
     numbers: dict[tuple[int, int], int] = {}
     return {
         path: file and f"{file.digest} {numbers.setdefault(file.identity, len(numbers))}"

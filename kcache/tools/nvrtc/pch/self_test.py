@@ -23,7 +23,10 @@ _SOURCE = _PREFIX + "__global__ void k(float* x) { *x = Sum<3>::of(x) * SCALE + 
 
 
 class PchSelfTest:
-    """The self-test for one build of NVRTC. `name` identifies that build in file names."""
+    """The self-test for one build of NVRTC. `name` identifies that build in file names.
+
+    Until it has passed, a PCH is used only by workers of the host process that built it.
+    """
 
     def __init__(self, traced: TracedNvrtc, name: str, scratch: str) -> None:
         self._traced = traced
@@ -54,7 +57,11 @@ class PchSelfTest:
         return self._has(pch_folder, "passed")
 
     def _verdict(self, probe: int) -> str:
-        """Return "passed" or "failed". Use a fork, since a bad PCH may crash or hang NVRTC."""
+        """Return "passed" if a compile with the PCH `probe` matches a plain one, or else "failed".
+
+        Use a fork, since a bad PCH may crash or hang NVRTC. Close the descriptor `probe`. Raise
+        InterruptedError if the fork gets SIGKILL, which says nothing about the PCH.
+        """
         if not (pid := os.fork()):
             agrees = False
             try:
