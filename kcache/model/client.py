@@ -20,15 +20,15 @@ from kcache.util.errors import NoCompilerError
 class Profile(NamedTuple):
     """How a client uses one tool on this machine: the compiler, and what it adds to each call."""
 
-    version: str  # empty if the client's own package is absent
+    version: str  # of the client's own package; empty if there is none
     compiler: Compiler
     options: tuple[str, ...] = ()  # added after the user's, and so overriding them
     fallback_options: tuple[str, ...] = ()  # added unless the user gave them a value
     before: tuple[str, ...] = ()  # the toolkit's folders that are searched before the user's
-    after: tuple[str, ...] = ()
+    after: tuple[str, ...] = ()  # those that are searched after the user's
     hints: Hints = Hints()
     versions: tuple[SourceVersion, ...] = ()  # of the client's package, for its generated sources
-    for_files: tuple[str, ...] = ()  # folders searched last, except in the client's own calls
+    for_files: tuple[str, ...] = ()  # searched last, but only for files, manifests and `load`
     link: tuple[str, ...] = ()  # the tool and the source that link the client's relocatable code
     library: str = ""  # as in `IncludeContext`
     root: str = ""  # the folder of the CUDA Toolkit that the compiler belongs to
@@ -38,7 +38,7 @@ class Profile(NamedTuple):
         return self.before + self.after + self.for_files
 
     def added_to(self, given: tuple[str, ...]) -> tuple[str, ...]:
-        """Return the options that the client adds to `given`, which must be in canonical form."""
+        """Return the options that the client appends to `given`, which are written `name=value`."""
         named = {option.partition("=")[0] for option in given}
         fallbacks = (o for o in self.fallback_options if o.partition("=")[0] not in named)
         return (*self.options, *fallbacks)
@@ -49,7 +49,7 @@ class Profile(NamedTuple):
         return self.classify_folders(context._replace(search=search))
 
     def classify_folders(self, context: IncludeContext) -> IncludeContext:
-        """Return the context with its toolkit folders and package folders identified."""
+        """Return the context with `toolkit` and `packages` filled in from its search folders."""
         others = (folder for folder in context.search if folder not in self.folders)
         return context._replace(
             toolkit=tuple(folder for folder in self.folders if folder in context.search),
@@ -57,7 +57,10 @@ class Profile(NamedTuple):
         )
 
     def is_in_toolkit(self, folder: str) -> bool:
-        """Return whether a folder is inside the CUDA Toolkit. A shared prefix does not count."""
+        """Return whether a folder is below `root`, the CUDA Toolkit's folder.
+
+        Always False unless that is named cuda*, since /usr or a conda prefix holds other code too.
+        """
         has_own_root = os.path.basename(self.root).startswith("cuda")  # unlike a conda prefix
         return has_own_root and os.path.realpath(folder).startswith(f"{self.root}/")
 
@@ -93,11 +96,17 @@ class Client(ABC):
 
     @abstractmethod
     def serves(self, library: str) -> bool:
-        """Return whether an include context with this `library` belongs to this client."""
+        """Return whether this client handles the requests that name this compiler library.
+
+        `library` is the one that a program called directly, such as libnvrtc.so.13, or "" for CuPy.
+        """
 
     @abstractmethod
     def profile(self, tool: str, library: str = "", /) -> Profile:
-        """Return how the client uses a tool. The profile's compiler may be absent."""
+        """Return how the client uses a tool, such as "nvrtc". `library` is as for `serves`.
+
+        If the compiler is not installed, the profile holds a `Compiler.absent` placeholder.
+        """
 
     @cached
     def version(self) -> str:
@@ -105,11 +114,14 @@ class Client(ABC):
         return ""
 
     def notice_upgrade(self) -> bool:
-        """Drop the profiles if a compiler was replaced on disk, and return whether one was."""
+        """If a compiler was replaced on disk, drop the old profiles and return True.
+
+        With `keeps_compiler`, do nothing and return False.
+        """
         return False
 
     def own_cache(self) -> OwnCache:
-        """Return where the client keeps its own cache. The client need not be installed."""
+        """Return where the client, even if not installed, keeps its own cache; empty if nowhere."""
         return OwnCache("", "")
 
     def findings(self) -> Iterable[Finding]:
@@ -130,7 +142,7 @@ class Registry:
         return iter(self._clients.values())
 
     def profile(self, tool: str, library: str = "", /) -> Profile:
-        """Return how a tool is used by the client that serves `library`."""
+        """Return `Client.profile` from the client that serves `library`; by default, from CuPy."""
         return next(client for client in self if client.serves(library)).profile(tool, library)
 
     def profile_if_installed(self, tool: str, library: str = "") -> Profile | None:

@@ -19,9 +19,10 @@ COMPILE_ERROR_SUFFIX = " refuses"
 
 
 class Lookup(NamedTuple):
-    """One include search by the preprocessor, and its result, in a form that survives a move.
+    """One include search and its result, in a form that can be repeated after the files move.
 
-    `kind` says where the preprocessor looked for `spelling`:
+    `origin` is the number of the including header, or SOURCE. `found` is the number of the header
+    that was found, or ABSENT. `kind` says where the preprocessor looked for `spelling`:
 
     search    along the search path, as for <name>
     beside    in the folder of header `origin`, then along the search path, as for "name"
@@ -36,7 +37,7 @@ class Lookup(NamedTuple):
     caller's include context, whose value must equal `spelling`. There are two more:
 
     system folder   `spelling` is a system folder, so gcc ignores it in the search path
-    checked         the entry is not one of the legacy entries that may be wrong
+    checked         the entry is free of the faults of releases 0.1.0 and 0.2.0
     """
 
     kind: str
@@ -53,14 +54,14 @@ class Header(NamedTuple):
 
     name: str
     digest: str  # empty if the preprocessor only tested that the file exists
-    own: bool  # the user's, not the toolkit's
-    same_folder: int  # the first header in the same folder
-    same_file: int  # the first header that is the same file, which `#pragma once` cares about
+    own: bool  # the user's, not the toolkit's or an installed package's
+    same_folder: int  # the number of the first header in the same folder
+    same_file: int  # the number of the first header that is the same file, for `#pragma once`
 
 
 @dataclass(frozen=True)
 class Includes:
-    """Everything that a compile learned from the file system."""
+    """A compile's include searches and the headers found. A hit needs the same results again."""
 
     headers: tuple[Header, ...] = ()
     lookups: tuple[Lookup, ...] = ()
@@ -73,7 +74,10 @@ class Includes:
         return Includes(self.headers, (*self.lookups, Lookup(kind, SOURCE, spelling, ABSENT)))
 
     def condition(self, kind: str) -> str | None:
-        """Return the value of the condition of this kind, or None if there is no such condition."""
+        """Return the `spelling` of the first lookup of this kind, or None if there is none.
+
+        A condition is a lookup that records a fact instead of a search: see `Lookup`.
+        """
         return next((lookup.spelling for lookup in self.lookups if lookup.kind == kind), None)
 
     def to_json(self) -> dict[str, Any]:
@@ -86,7 +90,7 @@ class Includes:
 
 
 class Copy(NamedTuple):
-    """One of the user's headers, as the compiler read it."""
+    """One of the user's headers, as the compiler read it. `text` is empty if it was not read."""
 
     path: str
     text: str
@@ -151,7 +155,7 @@ class Entry:
 
     @property
     def filed_compiler(self) -> str:
-        """The compiler's identity as it is stored and hashed into the key."""
+        """The compiler's identity as stored and hashed: with a suffix, for a compile error."""
         return self.compiler + COMPILE_ERROR_SUFFIX if self.failed else self.compiler
 
     @cached
@@ -166,11 +170,11 @@ class Entry:
 
     @cached
     def inputs(self) -> Inputs:
-        """The inputs, unpacked on demand, since most hits already know the includes by digest."""
+        """The inputs, unpacked on first use, as most hits need none. May raise DamagedError."""
         return self.load_inputs()
 
     def output(self, kind: str = "") -> bytes:
-        """Return the output of this kind, or the main output if `kind` is empty."""
+        """Return `binary` if `kind` is empty, or else that one of `other_outputs` (b"" if none)."""
         return self.other_outputs.get(kind, b"") if kind else self.binary
 
     def compile_error(self, name: str, log: str) -> SourceError:

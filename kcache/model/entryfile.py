@@ -93,7 +93,11 @@ def is_compile_error(start: bytes) -> bool:
 
 
 def decode_foreign(data: bytes, key: str) -> Entry:
-    """Decode an entry from elsewhere, and check that `key` follows from the inputs in it."""
+    """Decode an untrusted entry file, such as a remote's, and recompute its key from its inputs.
+
+    Raise DamagedError if the file is damaged, disagrees with its inputs, or has a key other than
+    `key`.
+    """
     entry = decode(data)
     request, includes, _ = entry.inputs
     try:

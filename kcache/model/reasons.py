@@ -7,7 +7,7 @@ from kcache.util.errors import Cause, Uncacheable, UsageError
 
 
 class Origin(StrEnum):
-    """Where an answer came from."""
+    """Where the entry that answered a request came from."""
 
     STORE = "store"
     LAYER = "layer"
@@ -26,7 +26,11 @@ class Status(StrEnum):
 
 
 class State(StrEnum):
-    """Whether a lookup would hit an entry, in the include context where it was last used."""
+    """Whether an entry's source, headers and requesting package are unchanged since its last use.
+
+    A STALE entry still hits if only that package, or the file named by its `#line`, has changed.
+    UNKNOWN means that this machine can't tell, as when it has another compiler.
+    """
 
     FRESH = "fresh"
     STALE = "stale"
@@ -34,7 +38,7 @@ class State(StrEnum):
 
 
 class Verdict(StrEnum):
-    """The result of the compile when a program requested a kernel."""
+    """Whether a kernel compiled when a program requested it. Recordings keep this for `warm`."""
 
     FAILED = "refused"
     COMPILED = "compiled"
@@ -60,7 +64,7 @@ class Reason(StrEnum):
 
     @property
     def is_staleness(self) -> bool:
-        """Whether the kernel was built before, and one of its inputs has changed since."""
+        """Whether an earlier build went out of date. A new option or target does not count."""
         return self in (Reason.SOURCE, Reason.HEADER, Reason.COMPILER, Reason.PACKAGE)
 
 
@@ -70,8 +74,8 @@ class BypassReason(StrEnum):
     NVCC = "nvcc"
     JITIFY = "jitify"
     DEVICE_LINKING = "device linking"
-    OPTIONS = "options"
-    OWN_FAILURE = "no worker"
+    OPTIONS = "options"  # any `Cause`, not only an option
+    OWN_FAILURE = "no worker"  # any failure of kcache itself
     UNKNOWN_RELEASE = "unknown CuPy"
     NVVM = "NVVM"
     CALLBACK = "callback"
@@ -80,7 +84,7 @@ class BypassReason(StrEnum):
 
 
 class Bypass(NamedTuple):
-    """A compile that kcache leaves to the program's own compiler."""
+    """Tells a client to leave a compile to the program's own compiler, and why."""
 
     reason: BypassReason
     detail: str = ""

@@ -112,7 +112,7 @@ class SourceVersion(NamedTuple):
 class IncludeContext(NamedTuple):
     """Where a request comes from, and where its includes are looked for.
 
-    All paths but `line` are absolute.
+    Paths are absolute, except in `line`, `library` and the program's side of `spellings`.
     """
 
     file: str = ""  # empty for a string
@@ -133,15 +133,15 @@ class IncludeContext(NamedTuple):
 
     @property
     def is_native(self) -> bool:
-        """Whether the C library intercepted a program's direct call to the compiler."""
+        """Whether the request is a program's direct call to a compiler library, not CuPy's."""
         return bool(self.library)
 
     def spelled(self, path: str) -> str:
-        """Return an absolute path as the caller wrote it."""
+        """Return how the caller wrote the absolute `path`, or `path` itself if that is unknown."""
         return next((given for absolute, given in self.spellings if absolute == path), path)
 
     def with_spellings(self, given: Iterable[str], cwd: str) -> "IncludeContext":
-        """Return a copy that records how the caller wrote the paths in `given`."""
+        """Return a copy with `spellings` set to the paths `given`, which start from `cwd`."""
         first = {text.absolute(path, cwd): path for path in reversed(list(given))}
         pairs = tuple(sorted(x for x in first.items() if x[0] != x[1] or x[0] == self.name))
         spelled_from = cwd if any(not path.startswith("/") for _, path in pairs) else ""
@@ -254,7 +254,7 @@ class Compiler(NamedTuple):
 
     @classmethod
     def absent(cls, tool: str, remedy: str) -> "Compiler":
-        """Return a placeholder for a compiler that is not installed.
+        """Return a placeholder for a compiler that is not installed. `remedy` is the error to show.
 
         The placeholder can't compile, but entries from any build of the tool match it.
         """
@@ -265,7 +265,11 @@ class Compiler(NamedTuple):
         return short_name(self.identity)
 
     def matches(self, tool: str, identity: str) -> bool:
-        """Return whether an entry with this tool and identity counts as built by this compiler."""
+        """Return whether an entry with this tool and identity counts as built by this compiler.
+
+        A compiler that is not installed accepts any build of its tool whose identity contains its
+        own, which is usually empty.
+        """
         if self.missing:
             return tool == self.tool and self.identity in identity
         return identity == self.identity
@@ -277,7 +281,7 @@ def short_name(identity: str) -> str:
 
 
 class Hints(NamedTuple):
-    """What a client knows of its own kernels. Hints never change a job's result."""
+    """A client's knowledge of its kernels, to speed up compiles and explain misses. In no key."""
 
     toolkit_headers: str = ""  # a pattern for the names of headers that no typedef affects
     declared_types: tuple[tuple[str, str], ...] = ()  # a header, and a type that it declares
@@ -298,7 +302,7 @@ class Hints(NamedTuple):
 
 
 class Part(NamedTuple):
-    """Where one of a link's inputs comes from."""
+    """One input of a link, and the job that compiles it."""
 
     input: str  # its name among the request's binaries
     job: "Job"
@@ -324,7 +328,10 @@ class Job(NamedTuple):
         return self._replace(context=self.context._replace(versions=versions)) if versions else self
 
     def with_inputs(self, made: Mapping[str, bytes]) -> "Job":
-        """Return this link job with its parts' binaries, `made`, in place of the placeholders."""
+        """Return this link job with the binaries in `made` replacing its inputs of the same names.
+
+        Until a part is compiled, its input holds only a placeholder.
+        """
         binaries = tuple((name, made.get(name, data)) for name, data in self.request.binaries)
         return self._replace(request=replace(self.request, binaries=binaries))
 

@@ -36,9 +36,10 @@ def parse(spellings: str | float | Iterable[str]) -> tuple[str, ...]:
 
 
 def combined(given: Iterable[str]) -> str:
-    """Return the target that NVRTC derives from several `-arch` options.
+    """Return the target that NVRTC derives from the values of one or more `-arch` options.
 
-    NVRTC takes the last number, with the most specific prefix and suffix among all the options.
+    It takes the last number, `sm` if any value has it, and the suffix `a`, or else `f`, if any has
+    it. Raise UsageError if there is no value, or one is not written like sm_90 or compute_90.
     """
     matches = [_AS_NVRTC_WRITES_IT.fullmatch(target) for target in given]
     parts = [match.groups() for match in matches if match]
@@ -50,14 +51,14 @@ def combined(given: Iterable[str]) -> str:
 
 
 def suffix(target: str) -> str:
-    """Return the a of sm_90a or the f of sm_100f, which ties code to one GPU or one family."""
+    """Return the a of sm_90a (one capability only), the f of sm_100f (one family), or ""."""
     return target[len(target.rstrip("af")) :]
 
 
 def fixed_target(target: str) -> str:
-    """Return the target to record for a kernel that can't simply be built for any GPU.
+    """Return the target that a recording must keep, or "" if `warm` may choose any target.
 
-    That is DEFAULT, or a target with a suffix. Return "" for all other targets.
+    DEFAULT is kept, and so is a target with a suffix, as `sm_`: compute_90a gives sm_90a.
     """
     if target == DEFAULT:
         return target
@@ -65,7 +66,11 @@ def fixed_target(target: str) -> str:
 
 
 def with_output(target: str, emit: str | None) -> tuple[str, str]:
-    """Return the target and the output kind, made consistent with each other."""
+    """Return (target, output kind), with the target's prefix changed to suit the kind `emit`.
+
+    Without `emit`, sm_90 gives a cubin and compute_90 PTX. Raise UsageError for an unknown kind, or
+    a cubin for a `compute_` target.
+    """
     kind, version = target.split("_")
     emit = emit or ("ptx" if kind == "compute" else "cubin")
     if emit in (BOTH, ADDED):
@@ -95,7 +100,8 @@ def runs_on(target: str, capability: int) -> bool:
 def retargeted(target: str, to: str) -> str | None:
     """Return `target` with the compute capability of `to`, keeping its prefix and suffix.
 
-    Return None if the suffix ties `target` to other GPUs, or if only `to` is DEFAULT.
+    DEFAULT stays DEFAULT. Otherwise return None if `to` is DEFAULT, or if `target` has a suffix and
+    can't run on `to`.
     """
     if DEFAULT in (target, to):
         return DEFAULT if target == DEFAULT else None

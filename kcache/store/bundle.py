@@ -43,7 +43,11 @@ class Imported(NamedTuple):
 
 
 def may_replace(path: str) -> bool:
-    """Return whether an export may overwrite `path`: False for a file that is not a bundle."""
+    """Return False if `path` is a readable file that does not start with a bundle's gzip header.
+
+    This keeps an export from overwriting most other files. An empty or unreadable file gives True,
+    and so does any gzip file with the same ten-byte header.
+    """
     with suppress(OSError):
         start = text.read_regular(path, len(_GZIP_HEADER), start_only=True)[0]
         return _GZIP_HEADER.startswith(start)
@@ -69,9 +73,10 @@ def write(stream: IO[bytes], entries: Iterable[tuple[str, bytes]]) -> None:
 
 
 def read(stream: IO[bytes], store: Store) -> Imported:
-    """Import a bundle into the store.
+    """Import a bundle into the store, replacing any damaged copies of its entries.
 
-    The entries are held in a temporary file, and published only after the whole bundle is checked.
+    The whole bundle is checked first, so a bad one raises KcacheError and imports nothing. A
+    failure to write also raises KcacheError, but the entries that were imported before it stay.
     """
     usage_log = UsageLog(store)
     imported = present = 0

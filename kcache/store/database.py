@@ -43,7 +43,7 @@ MIGRATIONS = [
 
 
 class NewerSchemaError(sqlite3.OperationalError):
-    """A later release wrote the index, so this release must not change it."""
+    """A later release wrote the index. This release neither uses nor deletes that file."""
 
 
 def path_in(store: Store) -> str:
@@ -99,7 +99,7 @@ def shrink(db: sqlite3.Connection) -> None:
 
 
 def is_corrupt(error: Exception) -> bool:
-    """Return whether an error means that the index is corrupt.
+    """Return whether one of `FAILURES` is taken to mean a corrupt index, which should be rebuilt.
 
     An index that is locked, read-only, on a full disk or from a newer release is not corrupt.
     """
@@ -121,7 +121,10 @@ def storable(value: str) -> str:
 
 
 def refresh(db: sqlite3.Connection, store: Store, address: Address) -> bool:
-    """Update an entry's row from its file. Return False if the file is damaged."""
+    """Add or update an entry's row from its file, or drop the row if the file is gone or damaged.
+
+    Return False only if the file is damaged. If it is unreadable, the row is left as it is.
+    """
     try:
         entry, size = store.read(address), store.size(address)
     except DamagedError:

@@ -26,7 +26,7 @@ class Pruned:
     debris: int = 0  # damaged entries, and abandoned temporary and lock files
     pinned: int = 0  # entries that only a pin saved from removal
     undeletable: dict[str, str] = field(default_factory=dict)  # the error, by path
-    unpinned: tuple[str, ...] = ()
+    unpinned: tuple[str, ...] = ()  # the names of the pins that were removed
     misses: int = 0  # records dropped from the journal
     headers: int = 0  # precompiled headers, which belong to the user and not to the store
     header_bytes: int = 0
@@ -62,7 +62,11 @@ class Pruner:
         test: Callable[[Row], bool] | None = None,
         down_to: int = -1,
     ) -> None:
-        """Remove entries, least recently used first, until no more than `down_to` bytes remain."""
+        """Remove unpinned entries that match `where` and pass `test`, least recently used first.
+
+        Stop once all of the store's entries total at most `down_to` bytes. By default, remove them
+        all.
+        """
         after = None
         while self._remaining_bytes() > down_to:
             if not (page := self._index.page(where or Filter(), "used", False, after)):

@@ -77,7 +77,7 @@ class Store:
         return f"{self.folder(address.request)}/{address.key}"
 
     def candidates(self, request: str) -> list[Address]:
-        """Return the addresses of a request's entries, newest first."""
+        """Return the entries for a request's digest, newest first; [] if they can't be listed."""
         with suppress(OSError):
             keys = list(filter(DIGEST.fullmatch, os.listdir(folder := self.folder(request))))
             if len(keys) > 1:
@@ -87,7 +87,10 @@ class Store:
         return []
 
     def read_bytes(self, address: Address) -> bytes | None:
-        """Return an entry's file, or None if it is gone. Raise OSError if it is unreadable."""
+        """Return the bytes of an entry's file, or None if it is gone.
+
+        Raise OSError if it is unreadable, and DamagedError if it is too large to be an entry.
+        """
 
         def attempt() -> bytes | None:
             try:
@@ -156,9 +159,10 @@ class Store:
                         yield Address(folder.name, file.name)
 
     def children(self, relative: str, pattern: re.Pattern[str]) -> list[os.DirEntry[str]]:
-        """List the items in the folder `relative` whose names match `pattern`.
+        """List the items whose names match `pattern` in `relative`, a folder below `base`.
 
-        A folder behind a symbolic link counts as empty.
+        A folder that is missing or behind a symbolic link counts as empty. Raise KcacheError if
+        `base` itself is a link.
         """
         path = self.base
         if os.path.islink(path):
@@ -260,7 +264,10 @@ class Store:
             file.write(filesystem.CACHEDIR_TAG)
 
     def _share(self, target: int | str, bits: int) -> None:
-        """In a group-writable store, give a new file or folder to the group, despite the umask."""
+        """Add the mode `bits` to a new path or descriptor, and give it the group of the store.
+
+        Do so only if the store's root is group-writable and, unlike /tmp, not sticky.
+        """
         with suppress(OSError):
             root = os.stat(self.root)
             if root.st_mode & stat.S_IWGRP and not root.st_mode & stat.S_ISVTX:

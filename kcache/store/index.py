@@ -87,17 +87,21 @@ def starting(column: str, prefix: str) -> Filter:
 
 
 def named(name: str) -> Filter:
-    """Select the kernels with this name, including the drop-in's `name@caller`."""
+    """Select the entries named `name`, or `name@CALLER` as a program's kernels may be."""
     return equal("name", name) | starting("name", f"{name}@")
 
 
 def context_with_name(name: str) -> Filter:
-    """Select the entries whose include context has a path that ends with `name`."""
+    """Select the entries whose last include context has a path or other text ending in `name`."""
     return Filter("instr(site, ?)", (json.dumps(name)[1:],))
 
 
 def matching(pattern: str | None, targets: Sequence[str] = ()) -> Filter:
-    """Select by a glob over whole names, a part of a name or a key prefix, and by target."""
+    """Select the entries that match `pattern` and have one of `targets`. An empty one selects all.
+
+    `pattern` may be a part of the name in any case, a glob for the name with or without its
+    `@CALLER`, or at least the first four digits of the key.
+    """
     found = Filter()
     if pattern:
         pattern = database.storable(pattern)
@@ -111,12 +115,12 @@ def matching(pattern: str | None, targets: Sequence[str] = ()) -> Filter:
 
 
 class Index:
-    """A store's index.
+    """A store's index, which catches up with new entries and usage logs at the first query.
 
-    It uses the store's SQLite file if it can, or else a private copy of that file, or else a
-    private database built from the entry files.
-
-    With `read_only`, the index is never updated, and a failure gives no rows.
+    It uses the store's SQLite file, and rebuilds that if it is corrupt. Failing that, it uses a
+    private copy, or else a private database built from the entry files, or else raises KcacheError.
+    With `read_only`, it only reads the file as it is, and after any failure all queries give no
+    rows.
     """
 
     def __init__(self, store: Store, read_only: bool = False) -> None:
@@ -169,12 +173,15 @@ class Index:
         return {row.address: row for row in self._select(starting("request", shard))}
 
     def requested_with(self, key: str, program: str, slack: float, most: int) -> list[Row]:
-        """Return the rows of the entries that `usage.requested_with` finds."""
+        """Return the rows of up to `most` entries that a program requested along with `key`.
+
+        `usage.requested_with` explains the arguments and the order. `key`'s own row is included.
+        """
         keys = self._run(lambda db: usage.requested_with(db, key, program, slack, most)) or []
         return [row for each in keys for row in self._select(equal("key", each))]
 
     def drop_removed(self) -> None:
-        """Drop the request history of removed entries, and shrink the file."""
+        """Forget which programs requested entries that are gone, and shrink a mostly empty file."""
         self._run(usage.forget_removed_entries)
         self._run(database.shrink)
 
@@ -219,7 +226,7 @@ class Index:
         return self._run(fetch) or []
 
     def check(self) -> None:
-        """Look for damage that queries would not notice. Finding any sets `was_corrupt`."""
+        """Check the whole database. As in any query, damage sets `was_corrupt` and rebuilds it."""
 
         def examine(db: sqlite3.Connection) -> None:
             sums = "SELECT (SELECT total(size) FROM entries) - (SELECT total(size) FROM totals)"
@@ -235,11 +242,18 @@ class Index:
         self._run(lambda db: self._refresh(db, addresses))
 
     def synchronise(self) -> list[Address]:
-        """Update the index from all entry files. Return the entries too damaged to index."""
+        """Update the rows of the entry files that are new, gone or changed in size.
+
+        Return those among them that are damaged. Other files are not read, so their damage is
+        missed.
+        """
         return self._run(self._synchronise) or []
 
     def _run(self, action: Callable[[sqlite3.Connection], T]) -> T | None:
-        """Call `action` with the database. After a failure, rebuild it or use the next fallback."""
+        """Return `action(database)`. After a failure, retry with a rebuilt or a fallback database.
+
+        If none is left, raise KcacheError, or return None if the index is read-only.
+        """
         while self._openers:
             try:
                 if self._db is None:

@@ -33,7 +33,11 @@ class Problem(NamedTuple):
 
 
 def check(index: Index, repair: bool, visit: Callable[[Entry], None]) -> Iterator[Problem]:
-    """Yield the problems in a store's entries, index and pins. `visit` gets each intact entry."""
+    """Yield the problems in a store's entries, index and pins. `visit` gets each intact entry.
+
+    With `repair`, delete damaged entries and correct wrong rows. A corrupt index is rebuilt even
+    without it.
+    """
     index.check()
     for shard in SHARDS:
         rows = index.in_shard(shard)

@@ -25,7 +25,10 @@ class Pin(NamedTuple):
 
 
 def lock(store: Store) -> AbstractContextManager[LockResult]:
-    """Return the lock to hold while changing a pin, or while removing unpinned entries."""
+    """Return the lock to hold while writing a pin, or while removing unpinned entries.
+
+    If it can't be had within 10 seconds, the block runs without it.
+    """
     return store.lock("pins", 10)
 
 

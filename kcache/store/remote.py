@@ -26,7 +26,7 @@ _CANDIDATES = 64  # the most entries to fetch for one request, newest first
 
 
 class Pushed(NamedTuple):
-    """The counts of a push."""
+    """What a push did: how many entries it uploaded, and how many the remote already had."""
 
     pushed: int
     present: int
@@ -51,9 +51,10 @@ class Remote:
         self._slow_until = 0.0
 
     def entries(self, request: str) -> Iterator[Entry]:
-        """Yield a request's validated entries, newest first.
+        """Download and yield the intact entries for a request's digest, newest first.
 
-        An error or a timeout sets `failure` instead of raising, so a lookup never waits long.
+        An error or a timeout sets `failure` instead of raising. From then on, this yields nothing
+        for any request, so that a broken remote delays only one lookup.
         """
         if self.failure:
             return
@@ -87,9 +88,10 @@ class Remote:
 
     @contextmanager
     def _within_time_limit(self) -> Iterator[None]:
-        """Time a call, and raise TimeoutError if earlier slow calls have used up the timeout.
+        """Time the block. Raise TimeoutError before it if earlier slow calls add up to the timeout.
 
-        Slow calls share one time limit, or a slow remote could delay every kernel in turn.
+        A call is slow if it takes over a tenth of the timeout. Without this shared limit, a slow
+        remote could delay every kernel in turn.
         """
         if self._slow_seconds > self._timeout:
             raise TimeoutError("it is too slow")
@@ -106,7 +108,7 @@ class Remote:
             self._connect().list(f"{BUCKET}/{'0' * 64}/").collect()
 
     def push(self, store: Store) -> Pushed:
-        """Upload the store's entries that the remote lacks."""
+        """Upload the store's intact entries that the remote lacks. Raise KcacheError on failure."""
 
         def upload(address: Address) -> int:
             """Upload an entry. Return its size, or 0 if it is gone, or -1 if it is damaged."""

@@ -1,7 +1,7 @@
 """Notes on the entries that were compiled speculatively, and that no program has requested yet.
 
 A note holds the reason why the request would have missed. The first process to request the entry
-takes the note, and counts that miss.
+takes the note. A program counts it as its own miss if the entry was built during its run.
 """
 
 import json
@@ -24,7 +24,10 @@ def is_waiting(store: Store, request: str) -> bool:
 
 
 def take_note(store: Store, request: str) -> Miss | None:
-    """Remove and return a request's note, if any. Of concurrent callers, only one gets it."""
+    """Remove and return the note for a request's digest, or None if it is absent or unusable.
+
+    Of concurrent callers, only one gets it.
+    """
     with suppress(OSError, ValueError, TypeError, LookupError):
         note = text.read_regular(path := _path(store, request))[0]
         os.unlink(path)

@@ -78,7 +78,7 @@ class UsageLog:
         self._append(counts | _client_counter(client, "bypassed"))
 
     def compiled_again(self, seconds: float) -> None:
-        """Record a compile that was needed despite a hit, which cancels the time saved."""
+        """Take `seconds` off the time saved, since the real compiler had to run despite a hit."""
         self._append({SECONDS_LOST: seconds})
 
     def _append(
@@ -121,9 +121,9 @@ class UsageLog:
         atexit.unregister(self.flush)
 
     def flush_periodically(self) -> None:
-        """Flush all processes' logs, at most once a second.
+        """Flush all processes' logs, unless this method did so less than a second ago.
 
-        The service calls this while a program is waiting for it.
+        The service calls this before it consults the index about a miss.
         """
         with self._flushing:
             if time.monotonic() > self._next_flush:
@@ -131,9 +131,10 @@ class UsageLog:
                 self._next_flush = time.monotonic() + _FLUSH_SECONDS
 
     def flush(self, even_if_idle: bool = False) -> None:
-        """Move the published entries and all usage logs into the index.
+        """Move the entries that this process published, and all processes' logs, into the index.
 
-        If the index is unavailable, everything stays on disk for the next process.
+        Do nothing if this log has had no event since its last flush, unless `even_if_idle`. If the
+        index is unavailable, everything stays on disk for the next process.
         """
         if not (self._needs_flush or even_if_idle):
             return
@@ -165,7 +166,7 @@ class UsageLog:
 
 
 def _client_counter(client: str, counted: str) -> dict[str, int]:
-    """Return a client's own counter. The format has none for CuPy: see `counts_by_client`."""
+    """Return {the client's counter of `counted`: 1}, or {} for CuPy: see `counts_by_client`."""
     return {} if client.lower() == DEFAULT_CLIENT else {f"{CLIENT}{client} {counted}": 1}
 
 
@@ -175,10 +176,10 @@ def counts_starting(counters: Mapping[str, float], prefix: str) -> dict[str, int
 
 
 def counts_by_client(counters: Mapping[str, float]) -> dict[str, dict[str, int]]:
-    """Return each client's hits, misses and bypasses.
+    """Return {client: {"hits": n, "misses": n, "bypassed": n}} for the clients with any count.
 
-    Earlier releases may share the store, and they count CuPy's only in the totals. So CuPy's
-    counts are the totals minus those of the other clients.
+    CuPy has no counters of its own, since earlier releases, which may share the store, keep only
+    totals. So its counts are the totals minus those of the other clients.
     """
     prefixes = {"hits": HITS, "misses": MISS, "bypassed": BYPASS}
     rest = {kind: sum(counts_starting(counters, x).values()) for kind, x in prefixes.items()}
@@ -212,7 +213,7 @@ class _Line(NamedTuple):
 
 
 def has_backlog(db: sqlite3.Connection, store: Store) -> bool:
-    """Return whether `absorb` has anything to do."""
+    """Return whether `absorb` has work: usage logs, or times of last use to clamp or restore."""
     now = time.time()
     has_ahead = db.execute("SELECT 1 FROM sqlite_master WHERE name = 'ahead'").fetchone()
     return bool(
@@ -303,9 +304,10 @@ _MAX_PROGRAMS = 128
 
 
 def note_requests(db: sqlite3.Connection, program: str, times: Mapping[str, float]) -> None:
-    """Record when a program first requested each key in `times`.
+    """Record when a program requested each key in `times`, replacing any time recorded before.
 
-    The history is kept for only the most recent programs.
+    `program` is the hash of its command line. The history is kept for only the most recent
+    programs.
     """
     # Outside the versioned schema, so that release 0.1.0 can go on using the same index.
     db.execute(
@@ -329,11 +331,11 @@ def forget_removed_entries(db: sqlite3.Connection) -> None:
 def requested_with(
     db: sqlite3.Connection, key: str, program: str, slack: float, most: int
 ) -> list[str]:
-    """Return up to `most` keys that a program requested along with `key`.
+    """Return up to `most` keys that a program requested along with `key`, including `key` itself.
 
-    The history is `program`'s if it has requested `key`, or else that of the last program that did.
-    Keys requested after `key` come first. Keys last requested more than `slack` seconds before
-    `key` are left out.
+    Use the history of `program`, a hash of a command line, if it has `key`, or else that of the
+    last program to request `key`; return [] if none did. First come `key` and the later requests,
+    then those from up to `slack` seconds before it, each group oldest first.
     """
     askers = "SELECT program, time FROM asked WHERE key = ? ORDER BY program = ? DESC, time DESC"
     if not _has_history(db) or not (found := db.execute(askers, [key, program]).fetchone()):

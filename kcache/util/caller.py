@@ -16,7 +16,7 @@ class CallerContext(NamedTuple):
 
     cwd: str  # empty if that folder has been deleted
     command: Sequence[str] = ()  # the command line
-    environments: Sequence[Mapping[str, str]] = ()  # one for each time the compiler would read it
+    environments: Sequence[Mapping[str, str]] = ()  # see `environments()`
 
 
 current: ContextVar[CallerContext | None] = ContextVar("caller", default=None)
@@ -32,10 +32,14 @@ def cwd() -> str:
 
 
 def command() -> Sequence[str]:
-    """Return the caller's command line. For this process, the interpreter is left out."""
+    """Return the caller's command line; for this process, without the Python interpreter."""
     return context.command if (context := current.get()) else sys.orig_argv[1:]
 
 
 def environments() -> Sequence[Mapping[str, str]]:
-    """Return the caller's environments: earlier ones that still matter, then the current one."""
+    """Return the caller's environment variables, as a series of snapshots with the newest last.
+
+    A compiler library reads some variables only once, so the proxy also has the snapshots from when
+    it was loaded and when a link began. The service has no snapshots at all.
+    """
     return context.environments if (context := current.get()) else (os.environ,)

@@ -13,7 +13,10 @@ _HUNK = re.compile(r"([-+])(\d+)")
 
 
 def unified(name: str, old: str, new: str) -> str:
-    """Return a unified diff, with long lines shortened. A diff that is cut off ends in "..."."""
+    """Return a unified diff of the file `name`, with long lines shortened; "" if no line differs.
+
+    If the part that differs is very long, only its start is compared, and the last line is "...".
+    """
     before, after = (text.removesuffix("\n").split("\n") for text in (old, new))
     start = max(0, _common_length(before, after) - _CONTEXT)
     end = _common_length(before[start:][::-1], after[start:][::-1])
@@ -30,7 +33,10 @@ def unified(name: str, old: str, new: str) -> str:
 
 
 def changed_lines(diff: str, most: int) -> list[str]:
-    """Return the first `most` removed lines and the first `most` added lines of a diff."""
+    """Return a diff's first `most` removed lines, then its first `most` added lines.
+
+    A last item "..." means that there were more.
+    """
     body = diff.split("\n")[2:]
     removed, added = ([line for line in body if line[:1] == sign] for sign in "-+")
     is_whole = max(len(removed), len(added)) <= most

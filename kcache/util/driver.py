@@ -45,7 +45,7 @@ def _gpu(cuda: ctypes.CDLL, number: int) -> Gpu:
 
 
 def variable(module: int, name: str) -> tuple[int, int] | None:
-    """Return the address and size of a variable in a loaded module, or None on failure."""
+    """Return the device address and size of a global in a CUmodule, or None on failure."""
     address, size = ctypes.c_uint64(), ctypes.c_size_t()
     status = _library().cuModuleGetGlobal_v2(
         ctypes.byref(address), ctypes.byref(size), ctypes.c_void_p(module), name.encode()

@@ -7,7 +7,7 @@ INSTALL_HINT = "install the cuda12 or cuda13 extra, as in: pip install '.[cuda12
 
 
 class KcacheError(Exception):
-    """The base of everything that kcache raises."""
+    """The base of kcache's own errors. A command prints the message, without a traceback."""
 
 
 class UsageError(KcacheError):
@@ -15,7 +15,7 @@ class UsageError(KcacheError):
 
 
 class Cause(StrEnum):
-    """What makes a call uncacheable. `stats` counts each, and gives their total as `options`."""
+    """Why a call is `Uncacheable`. `stats` counts each, and their sum as `options` bypasses."""
 
     OPTION = "unsupported option"
     OWN_PCH = "own precompiled header"
@@ -32,7 +32,10 @@ class Cause(StrEnum):
 
 
 class Uncacheable(UsageError):
-    """kcache can't answer this call exactly. A program's call then goes to the real compiler."""
+    """kcache can't reproduce exactly what the compiler would do with this call.
+
+    A program's call is then left to its own compiler, or fails if the cache is frozen.
+    """
 
     def __init__(self, cause: Cause, message: str) -> None:
         super().__init__(cause, message)
@@ -52,11 +55,11 @@ class UnknownTargetError(UsageError):
 
 
 class NoCompilerError(KcacheError):
-    """NVRTC is not installed, or does not load."""
+    """A compiler (NVRTC, nvcc or nvJitLink) is not installed, or can't be loaded or started."""
 
 
 class CompilerReplacedError(NoCompilerError):
-    """The library on disk is no longer the build that this process found there."""
+    """A compiler's files changed after this process identified it, so kcache refuses to use it."""
 
     def __str__(self) -> str:
         return f"{self.args[0]} was replaced while this process was running"
@@ -85,19 +88,30 @@ class SourceError(CompileError):
 
 
 class InternalError(CompileError):
-    """No answer came from the compiler: it crashed or ran out of time, or kcache itself failed."""
+    """A compile failed, but not through a known fault in the kernel, so the failure is not cached.
+
+    For example, the compiler crashed or timed out, or the service could not be reached. A program's
+    call is then left to its own compiler.
+    """
 
 
 class Cancelled(KcacheError):
-    """The requester cancelled the work."""
+    """Work was stopped before it finished. This says nothing about the kernel, and is not cached.
+
+    Its requester cancelled it or ended, or a speculative compile had to make way for other work.
+    """
 
 
 class Starved(Cancelled):
-    """A speculative compile got too little CPU time while a program may have been waiting."""
+    """Stops a speculative compile that gets too little CPU time while others may be waiting for it.
+
+    A speculative compile builds a predicted kernel at low priority, so on a busy machine it could
+    hold up a program. Its worker is killed, the job is queued again, and speculation pauses.
+    """
 
 
 class FrozenMissError(KcacheError):
-    """A kernel would have been compiled while the cache is frozen."""
+    """A kernel needs compiling, but the `frozen` setting forbids that, so the call fails."""
 
 
 class LoadError(KcacheError):
@@ -117,11 +131,11 @@ class KernelNotFoundError(KcacheError):
 
 
 class DamagedError(KcacheError):
-    """Stored bytes are not what was written."""
+    """An entry file, a bundle or the index is corrupt or malformed, and can't be used."""
 
 
 class CannotCheck(KcacheError):
-    """`verify` lacks something that a check needs. The entry itself may be fine."""
+    """`verify` can't recompile or load an entry here, so it counts it as unchecked, not faulty."""
 
 
 def suggestion(word: str, valid: Iterable[str]) -> str:

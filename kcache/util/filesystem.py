@@ -16,7 +16,7 @@ def temporary_parent() -> str:
 
 
 def private_folder(parent: str, make: bool = True) -> str:
-    """Return this user's private folder in a shared folder such as /tmp.
+    """Return the path of `parent`/kcache-UID, which only this user may access. `make` creates it.
 
     Return "" if the folder is missing or is not private, as when another user has taken its name.
     """
@@ -42,7 +42,11 @@ def is_private_file(fd: int) -> bool:
 
 @contextmanager
 def replacing(path: str) -> Iterator[IO[bytes]]:
-    """Yield a temporary file that atomically replaces `path` if the block succeeds."""
+    """Yield a temporary file that atomically replaces `path` if the block succeeds.
+
+    If `path` is a symbolic link, its target is replaced. Any OSError, even one from the block, is
+    raised again with `path` as its file name.
+    """
     import shutil  # imported late, since a hit imports this module too
 
     target = os.path.realpath(path)

@@ -9,7 +9,7 @@ FOLDER = f"{os.path.dirname(os.path.dirname(os.path.abspath(__file__)))}/lib"
 
 
 def path(name: str) -> str:
-    """Return the path of one of kcache's own libraries.
+    """Return the path of kcache's own library `name`.so for this CPU architecture.
 
     Return "" on an unsupported architecture, and in a source tree that was never installed.
     """
@@ -18,9 +18,10 @@ def path(name: str) -> str:
 
 
 def for_preloading(name: str) -> str:
-    """Return a path for LD_PRELOAD to one of kcache's libraries, valid while this process lives.
+    """Return a path for LD_PRELOAD to kcache's library `name`.so, or "" if there is none.
 
-    The path goes through /proc, because LD_PRELOAD treats spaces and colons as separators.
+    The path goes through /proc, because LD_PRELOAD treats spaces and colons as separators. So it is
+    valid only while this process lives.
     """
     return path(name) and f"/proc/{os.getpid()}/fd/{_opened(path(name))}"
 
@@ -41,5 +42,5 @@ def find_installed(name: str) -> str:
 
 
 def cuda_root(library: str) -> str:
-    """Return the root folder of the CUDA installation that a library belongs to."""
+    """Guess a library's CUDA root from its real path, ROOT/[targets/ARCH/]FOLDER/FILE."""
     return re.sub(r"(/targets/[^/]+)?/[^/]+/[^/]+$", "", os.path.realpath(library))

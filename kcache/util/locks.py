@@ -40,7 +40,11 @@ class LockResult(Enum):
 def locked(
     path: str, timeout: float, opener: Callable[[str], int] = _create
 ) -> Iterator[LockResult]:
-    """Lock `path` against other threads and processes. The holder may delete or replace it."""
+    """Try for `timeout` seconds to lock `path` against other threads and processes.
+
+    The block runs even without the lock, so check the yielded result. `opener` opens or creates the
+    file, and returns its descriptor. The holder may delete or replace the file.
+    """
     fd = _acquire(path, time.monotonic() + timeout, opener)
     try:
         yield fd if isinstance(fd, LockResult) else LockResult.HELD
@@ -50,7 +54,10 @@ def locked(
 
 
 def is_in_use(fd: int) -> bool:
-    """Return whether another holder has the file locked. If not, `fd` locks it until closed."""
+    """Return whether another holder has the file locked. If not, `fd` locks it until closed.
+
+    Where flock does not work, lock nothing, and return whether the file changed in the last hour.
+    """
     try:
         fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:

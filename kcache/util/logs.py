@@ -56,7 +56,10 @@ class Warnings:
 
 
 class DeploymentWarnings:
-    """Warnings that a deployment is incomplete, which `--strict` turns into a failure."""
+    """Logs and collects warnings that a build leaves out kernels that a program may need.
+
+    With `is_strict` (`--strict`), `raise_if_strict` raises KcacheError if there were any.
+    """
 
     def __init__(self, is_strict: bool = False) -> None:
         self.messages: list[str] = []

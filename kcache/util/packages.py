@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 
 def files(pattern: str, among: list[str] | None = None) -> list[str]:
-    """Return the paths that match a glob in the folders `among`, or else in any site-packages."""
+    """Return the matches of a glob in the folders `among`, or in sys.path's site-packages."""
     sites = among or [folder for folder in sys.path if folder.endswith("-packages")]
     return [path for each in sites for path in glob.glob(f"{glob.escape(each)}/{pattern}")]
 
@@ -56,7 +56,7 @@ _METADATA = re.compile(r"([^-]+)-([^-]+)(?:-py[\d.]+)?\.(?:dist|egg)-info")
 
 
 class Release(NamedTuple):
-    """An installed package, named as pip would name it."""
+    """An installed package. Its name is normalised: lower case, with - for _ and for a dot."""
 
     name: str
     version: str
@@ -68,7 +68,10 @@ def release_named(folder: str, name: str) -> Release | None:
 
 
 def release_providing(folder: str, file: str) -> Release | None:
-    """Return the release that installed `file`, a path relative to `folder`."""
+    """Return the release in `folder` that provides `file`, a path relative to it, or None.
+
+    A release named after the file's top-level module is assumed to, without reading its RECORD.
+    """
     module = _normalised(file.partition("/")[0].removesuffix(".py"))
     releases = _installed(folder)
     if module in releases or not releases:
@@ -78,7 +81,7 @@ def release_providing(folder: str, file: str) -> Release | None:
 
 @lru_cache(256)
 def _with_record_of(folder: str, file: str, as_of: int) -> Release | None:
-    """Return the release whose RECORD lists `file`, for a package not named after its module.
+    """Return the release whose RECORD lists `file`, or None. `as_of` is the folder's mtime.
 
     An installer writes a file and its metadata together, so the closest in time is tried first.
     """
@@ -96,7 +99,7 @@ def _installed(folder: str) -> dict[str, Release]:
 
 @lru_cache(64)
 def _listed(folder: str, _as_of: int) -> dict[str, Release]:
-    """Return the releases in a folder, by name. `_as_of` invalidates the cache after a change."""
+    """Return a folder's releases by name. `_as_of`, its mtime, only keeps the cache fresh."""
     found: dict[str, Release] = {}
     with suppress(OSError, ValueError):
         for match in filter(None, map(_METADATA.fullmatch, os.listdir(folder))):

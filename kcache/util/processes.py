@@ -14,7 +14,7 @@ _INTERVAL_SECONDS, _FAIR_SHARE = 0.14, 0.4
 
 
 def is_running(pid: int) -> bool:
-    """Return whether a process is running. A zombie is not."""
+    """Return whether a process is running. A zombie is not, unless other threads of it live on."""
     if len(fields := _status(pid)) > 17:
         state, threads = fields[0], int(fields[17])
         return state != b"Z" or threads > 1
@@ -39,10 +39,11 @@ class StarvationMonitor:
         self._since: tuple[float, float] | None = None  # wall and CPU time at the interval's start
 
     def is_starved(self, matters: bool) -> bool:
-        """Return whether the process got too little CPU time in the last interval.
+        """Return True if an interval has just ended in which the process got under 40% of a core.
 
-        Call this periodically. An interval counts only if `matters` was true and the process was
-        runnable at every call during it.
+        Call this periodically. An interval lasts at least 0.14 s, and starts again whenever the
+        process is not runnable, or the caller passes `matters=False` because nobody is waiting for
+        it.
         """
         fields = _status(self._pid) if matters else []
         if fields[:1] != [b"R"]:
@@ -64,7 +65,7 @@ def _status(pid: int) -> list[bytes]:
 
 
 def find_python() -> str:
-    """Return the path of a Python interpreter of this version.
+    """Return the path of a Python interpreter of this version, or raise NoCompilerError.
 
     In a packaged app or an embedded Python, `sys.executable` is the app or is missing.
     """

@@ -15,7 +15,10 @@ _field_types = cache(get_type_hints)
 
 
 def encode(value: Any) -> Any:
-    """Return the value with each named tuple in it as a dictionary."""
+    """Return a value for JSON, with named tuples as dictionaries and other tuples as lists.
+
+    Lists and dictionaries are returned as they are, without converting what they hold.
+    """
     if hasattr(value, "to_json"):
         return value.to_json()
     if hasattr(value, "_asdict"):

@@ -18,9 +18,10 @@ T = TypeVar("T")
 
 
 def shielded(work: Callable[[], T]) -> T:
-    """Call `work`, on another thread if the program has signal handlers.
+    """Return `work()`, which runs on another thread if a signal handler could interrupt this one.
 
-    An exception from a handler then reaches the caller without passing through `work`.
+    An exception from a handler then reaches the caller without passing through `work`, which runs
+    on in the background. If no thread can be started, `work` runs on this one.
     """
     if not _has_handlers() or _thread.get_native_id() != (pid := os.getpid()):
         return work()

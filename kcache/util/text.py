@@ -43,7 +43,7 @@ def from_path(path: str) -> str:
 
 
 def printable(text: str) -> str:
-    """Escape control characters and surrogates, so that text is safe to print to a terminal."""
+    """Escape surrogates and control characters, except tab and newline, for a terminal."""
     return re.sub(_CONTROL, lambda match: _escaped(ord(match[0])), text)
 
 
@@ -52,7 +52,10 @@ def _escaped(code: int) -> str:
 
 
 def canonical(data: bytes, name: str) -> bytes:
-    """Return a file's bytes with LF line ends, no byte-order mark, and UTF-16 or -32 as UTF-8."""
+    """Return a file's bytes with LF line ends, no byte-order mark, and UTF-16 or -32 as UTF-8.
+
+    Raise UsageError if they are not text. `name` is only for that message.
+    """
     if b"\0" in data:
         data = _narrowed(data, name)
     while data.startswith(codecs.BOM_UTF8):
@@ -65,7 +68,10 @@ def canonical(data: bytes, name: str) -> bytes:
 
 
 def canonical_string(content: str, name: str) -> str:
-    """Return the canonical form of a program's string. A canonical string is not copied."""
+    """Return a source string with CRLF as LF and no byte-order mark; the same object if unchanged.
+
+    Raise UsageError, calling it `name`, if it is too large, holds a NUL or can't be encoded.
+    """
     if len(content if content.isascii() else checked(content, name)) > MAX_BYTES:
         raise UsageError(f"{name} is larger than the limit of {MAX_BYTES >> 20} MiB")
     if "\0" in content:
@@ -75,7 +81,7 @@ def canonical_string(content: str, name: str) -> str:
 
 
 def checked(content: str, name: str) -> bytes:
-    """Encode text from any origin. Raise UsageError if it is not valid Unicode."""
+    """Like `encode`, but raise UsageError, calling the text `name`, if it can't be encoded."""
     try:
         return encode(content)
     except UnicodeError as error:
@@ -104,8 +110,8 @@ def read_regular(
 ) -> tuple[bytes, tuple[int, int], int]:
     """Return a regular file's bytes, its (device, inode) and its mtime in whole seconds.
 
-    This never blocks on a FIFO. A file over `limit` raises OSError without being read, unless
-    `start_only` asks for its first `limit` bytes.
+    Anything else, such as a FIFO, raises OSError without blocking. So does a file over `limit`
+    bytes, unless `start_only` asks for just its first `limit` bytes.
     """
     fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
     try:
@@ -125,7 +131,7 @@ def read_regular(
 
 
 def read(path: str) -> str:
-    """Return the canonical text of a file that the user named."""
+    """Return a text file's content as `canonical` converts it. Raise UsageError on failure."""
     try:
         return decode(canonical(read_regular(path)[0], path))
     except OSError as error:

@@ -12,9 +12,10 @@ T = TypeVar("T")
 def in_threads(
     tasks: Mapping[int, Callable[[], T]], threads: int, finish: Callable[[int, T], None]
 ) -> None:
-    """Start `tasks` in order on up to `threads` threads, and call `finish` on this thread for each.
+    """Start `tasks` in order on up to `threads` threads, and wait for them all.
 
-    The threads are daemons, unlike an executor's, so that Ctrl-C waits for none of them.
+    As each ends, call `finish(its key, its result)` on this thread. If a task raises, raise that
+    here and start no more. The threads are daemons, so that Ctrl-C waits for none of them.
     """
     waiting = list(tasks.items())[::-1]
     done: queue.SimpleQueue[tuple[int, T] | BaseException] = queue.SimpleQueue()
