@@ -38,14 +38,15 @@ class Outcome:
     reason: str | None = None  # why it was, or would be, compiled
     error: str | None = None
     origin: Origin | None = None
-    stored: bool = False
-    seconds: float = 0
+    stored: bool = False  # its entry is in the store or a layer
+    seconds: float = 0  # CPU time of the compile; 0 for a cached kernel
     defines: tuple[str, ...] = ()
     log: str = ""
     binary: bytes = field(default=b"", repr=False)
-    cause: str | None = None  # the reason in plain words
-    refused: bool = False  # a compile error, which a recorded program may expect
-    generated: bool = field(default=False, repr=False)  # a client wrote its source, not a person
+    cause: str | None = None  # the likely cause behind `reason`, in plain words
+    refused: bool = False  # a compile error; not FAILED if the recorded program may expect it
+    # CuPy generated it, or a program sent it straight to the compiler, so its log is not printed.
+    generated: bool = field(default=False, repr=False)
     tool: str = ""  # the compiler or linker that makes it
 
 
@@ -57,9 +58,13 @@ _MISSING_PART = Miss(Reason.NEW, "a part of it is not built")
 
 
 class Batch:
-    """The jobs of one `build` or `warm`, each identified by its position in `items`.
+    """The jobs of one `kcache build` or `kcache warm`. A job's number is its index in `items`.
 
-    `build` passes no `deployment`. With one, a kernel that compiles but can't be stored fails.
+    `deployment` collects warnings that the store may lack kernels that a program needs; under
+    `--strict`, any of them makes `check` and `run` raise KcacheError at the end. `warm` passes one,
+    and a kernel that can't be stored then fails. `build` passes None, and that is only a warning.
+
+    A job can be left out: it then has no `Outcome`, and at most adds a warning to `deployment`.
     """
 
     def __init__(
@@ -87,7 +92,10 @@ class Batch:
         self._in_store: list[Entry] = []
 
     def check(self) -> list[Outcome]:
-        """Report which jobs are cached, stale or missing, without compiling any."""
+        """Look every job up in the store and its layers, and return the outcomes in item order.
+
+        Compiles nothing, and ignores the remote.
+        """
         looked_up = set()
         for wave in self._waves():
             looked_up.update(wave)
@@ -107,10 +115,10 @@ class Batch:
     def run(
         self, slots: int | None, cluster: Cluster | None = None, pin: str | None = None
     ) -> list[Outcome]:
-        """Look up every job, compile the missing ones, and pin the entries if all were stored.
+        """Look every job up, compile the missing ones, and return the outcomes in item order.
 
-        `slots` is how many to compile at once. By default, the service picks what suits the
-        machine.
+        `slots` is how many to compile at once; None lets the service choose. If `pin` is given and
+        every outcome is stored, the entries are protected from pruning under that name.
         """
         try:
             for wave in self._waves():
@@ -133,8 +141,13 @@ class Batch:
         return self._in_order()
 
     def _waves(self) -> Iterator[list[int]]:
-        """Yield groups of job numbers: the compiles, then the links whose parts are now stored."""
-        # A native job's program has its own compiler, so no other build's entry would serve it.
+        """Yield groups of job numbers: first the compiles, then links as their inputs get stored.
+
+        The caller must handle each group before it takes the next. A link with an input that is
+        never stored is never yielded.
+        """
+        # With no compiler installed, a lookup accepts an entry from any build. That would not help
+        # a native job, whose program brings its own compiler.
         native = [number for number, job in enumerate(self._jobs) if job.context.is_native]
         self._leave_out_if_no_compiler(native)
         links = {number for number in self._missing() if self._jobs[number].parts}
@@ -144,13 +157,13 @@ class Batch:
             yield wave
 
     def _fill_in_inputs(self, number: int) -> bool:
-        """Fill in a link's inputs if all of its parts are stored, and return whether they are."""
+        """Put the stored binaries of a link's inputs into its job. Return False if one has none."""
         whole = self._stores.with_link_inputs(self._jobs[number])
         self._jobs[number] = whole or self._jobs[number]
         return whole is not None
 
     def _look_up(self, wave: list[int]) -> None:
-        """Finish the jobs that are in the store, in a layer or in the remote."""
+        """Finish the jobs of `wave` that have a fresh entry in the store, a layer or the remote."""
         for number in wave:
             self._finish_with(number, self._resolver.find(self._jobs[number]))
         if self._service.options.remote and (missing := self._missing(wave)):
@@ -161,10 +174,10 @@ class Batch:
             in_threads(fetches, _FETCHES_AT_ONCE, self._finish_with)
 
     def _leave_out_if_no_compiler(self, numbers: list[int]) -> None:
-        """Leave out links and native jobs whose compiler is not installed here.
+        """Leave out those of the jobs whose compiler is not installed, if they are links or native.
 
-        They need not fail the batch: the driver can do CuPy's links, and a program that calls the
-        compiler directly can compile for itself.
+        They need not fail the batch. The driver can do CuPy's links, and a native job comes from a
+        program that calls a compiler library directly, and so can compile for itself.
         """
         for number in numbers:
             job = self._jobs[number]
@@ -248,10 +261,10 @@ class Batch:
         in_threads(builds, slots, finish)
 
     def _prepare(self, compiler: Compiler, numbers: list[int], cluster: Cluster | None) -> int:
-        """Load the compiler, and return how many compiles may run at once.
+        """Have the service load the compiler of these jobs, and return how many may run at once.
 
-        Return 0 on an error if all of the jobs are native or extra, since those can't fail the
-        batch.
+        On an error, raise, unless each job is native or was not listed by the user. Then return 0
+        and leave them all out; but after an unknown target keep them, since other targets may work.
         """
         jobs = [self._jobs[number] for number in numbers]
         targets = sorted({job.request.arch for job in jobs})
@@ -265,11 +278,14 @@ class Batch:
             return 0
 
     def _may_fail(self, number: int) -> bool:
-        """Return whether a compile error is an acceptable result, to be cached like a binary."""
+        """Return whether a compile error is an acceptable result, to be cached like a binary.
+
+        It is if the recorded program got an error too, or never got to compile the kernel.
+        """
         return self._specs[number].verdict is not Verdict.COMPILED
 
     def _finish_with(self, number: int, answer: Answer | None) -> None:
-        """Finish the job with this answer, if there is one."""
+        """Finish the job as built, cached or failed, according to `answer`. Do nothing for None."""
         if answer is None:
             return
         entry, job, built = answer.entry, self._jobs[number], answer.origin is Origin.COMPILER
@@ -302,7 +318,11 @@ class Batch:
         )
 
     def _finish(self, number: int, status: Status, miss: Miss | None, **details: Any) -> None:
-        """Record the job's outcome and report progress. Extras and failed native jobs get none."""
+        """Record the job's outcome, with `details` as further fields, and report progress.
+
+        Leave the job out instead if the user did not list it (`is_extra`), or if it failed and its
+        program calls the compiler directly (`is_native`).
+        """
         job = self._jobs[number]
         if key := details.get("key"):
             self._keys.add(key)
@@ -337,5 +357,5 @@ class Batch:
 
 
 def _cluster_for(job: Job, cluster: Cluster | None) -> Cluster | None:
-    """Return the cluster with the job's compiler library, which Dask workers have to find."""
+    """Return `cluster`, if any, set to the compiler library that its workers need for the job."""
     return cluster and cluster._replace(library=job.context.library)

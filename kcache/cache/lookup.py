@@ -1,4 +1,8 @@
-"""Look jobs up in the store and its layers, and check that the entries found are fresh."""
+"""Look jobs up in the store and its layers.
+
+An entry is fresh for a job if the job's compiler built it, and its includes still find the same
+headers. If the compiler is not installed, entries from other builds of it count too.
+"""
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
@@ -35,7 +39,10 @@ class Stores:
         return not any(os.path.isdir(f"{store.base}/entries") for store in self)
 
     def find(self, job: Job) -> Answer | None:
-        """Return the first fresh entry for the job, trying the store before its layers."""
+        """Return the first fresh entry for the job, or None. The store goes before its layers.
+
+        If the job's compiler is not installed, the order is that of `_preferred_first` instead.
+        """
         candidates: Iterable[tuple[Store, Entry]]
         candidates = ((store, entry) for store in self for entry in self.entries(store, job))
         if job.compiler.missing:
@@ -50,7 +57,7 @@ class Stores:
     def _preferred_first(
         self, candidates: Iterable[tuple[Store, Entry]]
     ) -> list[tuple[Store, Entry]]:
-        """Sort entries from different compiler builds: pinned ones first, then the newest."""
+        """Sort the entries newest first. If their compiler builds differ, put pinned ones first."""
         found = sorted(candidates, key=lambda candidate: -candidate[1].built.time)
         if len({entry.compiler for _, entry in found}) < 2:
             return found
@@ -63,7 +70,10 @@ class Stores:
         return sorted(found, key=lambda candidate: candidate[1].key not in pinned)
 
     def with_link_inputs(self, job: Job) -> Job | None:
-        """Return the job with its link inputs filled in, or None if a part is missing or failed."""
+        """Return a link job with the stored binaries of its inputs filled in; any other job as is.
+
+        Return None if an input has no fresh entry, or its entry is a compile error.
+        """
         inputs = {}
         for name, part, output in job.parts:
             if not (answer := self.find(part)) or answer.entry.failed:
@@ -72,10 +82,9 @@ class Stores:
         return job.with_inputs(inputs) if inputs else job
 
     def match(self, entry: Entry, job: Job) -> Freshness | None:
-        """Check an entry of the job's request against the job's compiler and headers.
+        """Return a `Freshness` (for cheap rechecks) if the entry is fresh for the job, else None.
 
-        Return None unless the entry is fresh. Entries from the service and the remote get this
-        check too.
+        The entry must be one of the job's request: only the compiler and the headers are compared.
         """
         with suppress(DamagedError):
             is_comparable = entry.includes_digest and job.compiler.matches(
@@ -88,7 +97,10 @@ class Stores:
     def entries(
         self, store: Store, job: Job, damaged: list[Address] | None = None
     ) -> Iterator[Entry]:
-        """Yield the entries of the job's request, fresh or not. Add bad ones to `damaged`."""
+        """Yield the entries that `store` has for the job's request, fresh or not.
+
+        Skip damaged or unreadable ones with a warning, and append their addresses to `damaged`.
+        """
         for address in store.candidates(job.request.digest):
             try:
                 if entry := store.read(address):
@@ -101,7 +113,10 @@ class Stores:
                     damaged.append(address)
 
     def publish(self, entry: Entry) -> str | None:
-        """Write the entry and its companions to the store. Return a message if that fails."""
+        """Write the entry, and any that its tool derives from it, to the writable store.
+
+        Return None on success, or else an error message.
+        """
         for each in (*tools.named(entry.tool).companions(entry), entry):
             try:
                 self.own.publish(Address.of(each), each.file)

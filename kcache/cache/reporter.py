@@ -28,7 +28,7 @@ _AUDIT = "`kcache run --audit -- COMMAND`"
 
 
 class Reporter:
-    """Writes hits, misses and bypasses. A write error never reaches the program."""
+    """Reports one process's hits, misses and bypasses. A failed write never fails a compile."""
 
     def __init__(
         self, stores: Stores, clients: Registry, warnings: Warnings, is_frozen: bool
@@ -51,10 +51,10 @@ class Reporter:
         run_state.set_flag(run_state.USED_KCACHE)
 
     def used(self, job: Job, answer: Answer, by_a_program: bool) -> Answer:
-        """Record a use of an entry, and return the answer as it was counted.
+        """Log a use of the answer's entry, as a hit unless it has a `miss`, and return the answer.
 
-        If this run compiled the entry speculatively, a program's first use counts as a miss, so
-        that statistics match a run with no look-ahead.
+        If this run compiled the entry speculatively, a program's first use counts as a miss, and
+        the returned answer has `miss` set. So the statistics match a run with no speculation.
         """
         entry, usage_log = answer.entry, self._usage_log
         request = entry.request_digest
@@ -67,11 +67,15 @@ class Reporter:
         return answer
 
     def compiled_again(self, seconds: float) -> None:
-        """Take back the time that a hit saved, since the real compiler had to run after all."""
+        """Subtract `seconds` from the time saved, since the compiler had to run despite a hit."""
         self._usage_log.compiled_again(seconds)
 
     def requested(self, job: Job, verdict: Verdict) -> None:
-        """Add the job to the recordings. If that fails, `kcache run` fails afterwards."""
+        """Add the job, and how its compile went, to each recording that is being made.
+
+        On an error, warn and flag it so that `kcache run` fails at the end. A job that recordings
+        can't hold fails the run only under `--strict`.
+        """
         for recorder in self._recorders.values():
             try:
                 recorder.add(job, verdict)
@@ -90,7 +94,11 @@ class Reporter:
         self._usage_log.bypassed(bypass.reason, client, bypass.cause)
 
     def compiled_by_client(self, client: str, kernel: str, bypass: Bypass) -> None:
-        """Note in the journal that a client is about to compile a bypassed kernel by itself."""
+        """Report to the journal and `kcache run` that a client needs to compile a kernel itself.
+
+        While frozen, this is flagged as a frozen miss. Otherwise, if recording, warn that the
+        recording lacks the kernel.
+        """
         cause = f"{client} compiles it by itself ({bypass.reason})"
         detail = f": {bypass.detail}" if bypass.detail else ""
         run_state.set_flag(run_state.MISSED)
@@ -103,17 +111,17 @@ class Reporter:
             self._left_out_of_the_recording(kernel, cause + detail, topic=cause + detail)
 
     def missed_while_frozen(self, job: Job, miss: Miss) -> str:
-        """Count, record and journal a miss that may not be compiled. Return advice for the user."""
+        """Count, record and journal a miss while compiling is forbidden. Return how to build it."""
         self._usage_log.missed(Reason.FROZEN, job.context.client)
         self.requested(job, Verdict.UNTRIED)
         run_state.set_flag(run_state.MISSED_WHILE_FROZEN)
         return self.missed(job, miss, Verdict.UNTRIED)
 
     def missed(self, job: Job, miss: Miss, verdict: Verdict) -> str:
-        """Add a miss to the journal, and return advice on how to build it.
+        """Report a miss to the journal and `kcache run`, and return advice on how to build it.
 
-        The service counts the misses that it compiles, so that a miss that several ranks share is
-        counted once.
+        This does not count the miss. The service does when it compiles, so that a miss that several
+        ranks share is counted once.
         """
         run_state.set_flag(run_state.MISSED)
         with suppress(Exception):
@@ -161,7 +169,7 @@ class Reporter:
 
 
 def _record_size(job: Job) -> int:
-    """Estimate how many bytes the job takes in the journal."""
+    """Estimate the job's bytes in the journal: its source, plus a link's inputs."""
     parts = {name: _record_size(part) for name, part, _ in job.parts}
     inputs = (parts.get(name, len(data)) for name, data in job.request.binaries)
     return len(job.request.source) + sum(inputs)

@@ -28,7 +28,11 @@ class Resolver:
         is_frozen: bool,
         speculation: Callable[[], SpeculationContext | None],
     ) -> None:
-        """`speculation` is called at each miss, for what the service needs to look ahead."""
+        """While `is_frozen`, `get` compiles nothing.
+
+        Before `get` compiles, it calls `speculation` for a description of the program, from which
+        the service predicts its next kernels. A result of None turns that off.
+        """
         self._stores = stores
         self._service = service
         self._reporter = reporter
@@ -43,10 +47,12 @@ class Resolver:
         check_entry: Callable[[Entry], None] = lambda _: None,
         session: str = "",
     ) -> Answer:
-        """Return the entry that a running program waits for, even if the store can't keep it.
+        """Find or compile the entry that a running program waits for, and report the request.
 
-        `check_entry` runs before a hit is counted, and raises Uncacheable if the entry is unusable.
-        Raises FrozenMissError for a miss while frozen.
+        The entry may be a compile error, and may not have been stored. `check_entry` may raise
+        Uncacheable to reject it, and a local hit is then not counted. `session` names a link that a
+        worker has open. A miss raises FrozenMissError while frozen, or else NoCompilerError if the
+        compiler is not installed.
         """
         if answer := self._stores.find(job):
             check_entry(answer.entry)
@@ -66,7 +72,10 @@ class Resolver:
         return answer
 
     def get_link(self, job: Job) -> Entry | None:
-        """Like `get`, but return None to leave the link to the driver, even while frozen."""
+        """Find or make a link's entry, as `get` does. Return None if the driver must link instead.
+
+        That is if the link fails, or if it misses while frozen or with no linker installed.
+        """
         if job.compiler.missing and not (self._stores.find(job) or self.fetch(job)):
             self._reporter.requested(job, Verdict.COMPILED)  # `warm` may run where a linker exists
             return None
@@ -76,20 +85,28 @@ class Resolver:
         return None
 
     def find(self, job: Job) -> Answer | None:
-        """Look for the job in the store and its layers, and count a hit."""
+        """Return a fresh entry from the store or a layer and count the hit, or else return None.
+
+        Raises Uncacheable if the compiler reads an environment variable that is set here, and that
+        the entry was built without.
+        """
         if not (answer := self._stores.find(job)):
             return None
         variables.check(answer.entry)
         return self._reporter.used(job, answer, by_a_program=False)
 
     def fetch(self, job: Job, cancel: Cancel | None = None) -> Answer | None:
-        """Look for the job in the remote, and count a hit."""
+        """Return a fresh entry from the remote and count the hit, or else return None."""
         reply = self._service.fetch(job, cancel)
         answer = reply and self._checked(job, reply, by_a_program=True)
         return answer if answer and answer.freshness else None
 
     def build(self, job: Job, options: CompileOptions, cancel: Cancel | None = None) -> Answer:
-        """Have the service find or compile the job's entry."""
+        """Have the service find or compile the job's entry, and check it against the headers here.
+
+        A stale entry is compiled again, once, unless it has just been compiled without a PCH. The
+        answer's `freshness` is None if the final entry is stale too.
+        """
         by_a_program = options.priority is Priority.PROGRAM
         answer = self._checked(job, self._service.build(job, options, cancel), by_a_program)
         is_plain_compile = answer.origin is Origin.COMPILER and not answer.entry.built.pch
@@ -101,13 +118,17 @@ class Resolver:
         return self._checked(job, self._service.build(job, options, cancel), by_a_program)
 
     def _checked(self, job: Job, reply: Answer, by_a_program: bool) -> Answer:
-        """Check the service's entry against the headers here, and count its use if it is fresh."""
+        """Return the service's reply with `freshness` set, and count its use unless it is stale."""
         freshness = self._stores.match(reply.entry, job)
         answer = reply._replace(freshness=freshness)
         return self._reporter.used(job, answer, by_a_program) if freshness else answer
 
     def _resolve_miss(self, job: Job, cancel: Cancel | None, session: str) -> Answer:
-        """Compile the job. While frozen, or with no compiler, only the remote can help."""
+        """Have the service fetch or compile the job. While frozen or with no compiler, only fetch.
+
+        If that fetch finds nothing, raise FrozenMissError (after reporting the miss) while frozen,
+        or else NoCompilerError.
+        """
         if not (self._is_frozen or job.compiler.missing):
             options = self._service.options
             options = options._replace(speculation=self._speculation(), session=session)

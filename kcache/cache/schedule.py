@@ -12,12 +12,12 @@ from kcache.tools.base import Cost, Precompile
 
 _SLOW_SECONDS = 1
 _MOST_FOR_LATER_RUNS = 4  # PCHs that a batch builds only for later runs; each is large
-# The time to build a PCH and the time to use one, relative to parsing its headers.
+# The time to build a PCH and the time to use one, as multiples of the time to parse its headers.
 _BUILD_COST, _USE_COST = 1.3, 0.2
 
 
 class Step(NamedTuple):
-    """One compile of a plan."""
+    """One compile of a plan: which job, and whether it uses or builds a PCH."""
 
     number: int  # the job's position in the list of costs
     precompile: Precompile
@@ -35,7 +35,10 @@ class _Group(NamedTuple):
 
 
 def costs(jobs: Sequence[Job], misses: Sequence[Miss], may_precompile: bool) -> list[Cost]:
-    """Return each tool's estimate, raised to what earlier builds of the same source took."""
+    """Return each job's estimated cost, raised to the earlier compile time in its miss, if longer.
+
+    Unless `may_precompile`, the costs name no group, so that no job gets a PCH.
+    """
     estimates = []
     for job, miss in zip(jobs, misses, strict=True):
         cost = tools.of(job).cost(job)
@@ -45,9 +48,10 @@ def costs(jobs: Sequence[Job], misses: Sequence[Miss], may_precompile: bool) -> 
 
 
 def plan(costs: Sequence[Cost], slots: int, has_pch_folder: bool = False) -> list[Step]:
-    """Schedule a batch, longest compile first.
+    """Return a batch's compiles in the order to start them, if `slots` of them run at once.
 
-    With `has_pch_folder`, PCHs outlive the service, so a few slow groups build one for later runs.
+    The longest go first, but short ones that would wait for a PCH go last. With `has_pch_folder`,
+    PCHs outlive the service, so a few slow groups build one for later runs.
     """
     seconds = [cost.seconds for cost in costs]
     order = sorted(range(len(costs)), key=lambda number: -seconds[number])
@@ -69,9 +73,10 @@ def plan(costs: Sequence[Cost], slots: int, has_pch_folder: bool = False) -> lis
 
 
 def plan_speculative(costs: Sequence[Cost], slots: int) -> list[Step]:
-    """Schedule speculative compiles, given in the order in which the program should need them.
+    """Return speculative compiles in the order to start them, if `slots` of them run at once.
 
-    Each one moves forward by its own duration, so that a slow compile is ready in time.
+    `costs` is in the order in which the program should need the kernels. Each compile is due to
+    start its own duration before that time, so that a slow one is ready in time.
     """
     seconds = [cost.seconds for cost in costs]
     # The cores would otherwise be idle, so only wall time counts.

@@ -1,8 +1,8 @@
 """The name of the service's socket, which decides who shares a service.
 
-The ranks of a job share one if they agree on everything that the service inherits from the rank
-that starts it. The name is in Linux's abstract namespace, so it disappears with the service and
-leaves no file.
+The ranks of a job share one if they agree on the store and on what matters of the state that the
+service inherits from the rank that starts it. The name is in Linux's abstract namespace, so it
+disappears with the service and leaves no file.
 """
 
 import os
@@ -21,7 +21,11 @@ _RIGHTS = r"(?m)^(?:Umask|Uid|Gid|Groups|CapEff|NoNewPrivs|Seccomp):.*"
 
 
 def of(launcher: str, store: str) -> str:
-    """Return the socket name for this process, given its launcher and its store."""
+    """Return the name of the socket at which this process's service listens, or is to listen.
+
+    It is a hash of `launcher` (the id that a job's ranks share), the store's folder, and this
+    process's Python, limits, rights, cgroup, namespaces and some environment variables.
+    """
     facts = [
         launcher,
         store,

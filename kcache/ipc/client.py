@@ -35,6 +35,7 @@ class ServiceClient:
     """
 
     def __init__(self, settings: Settings, warnings: Warnings, on_behalf_of: int = 0) -> None:
+        """The service counts process `on_behalf_of` as its client, or this process if that is 0."""
         self._connection = Connection(run_state.launcher(), settings.dir, on_behalf_of)
         self._warnings = warnings
         pch_folder = PchFolder.of_user(settings)
@@ -49,14 +50,22 @@ class ServiceClient:
         )
 
     def build(self, job: Job, options: CompileOptions, cancel: Cancel | None = None) -> Answer:
-        """Have the service find or compile the job's entry."""
+        """Have the service find or compile the job's entry, which may be a compile error.
+
+        The answer is not yet checked against the headers here. Raises NoCompilerError if the job's
+        compiler is not installed.
+        """
         _require(job.compiler)
         reply = self._get(job, options, cancel)
         assert reply is not None  # only a fetch can come back empty
         return reply
 
     def fetch(self, job: Job, cancel: Cancel | None = None) -> Answer | None:
-        """Have the service look for the job in the remote. A failure is a warning and a miss."""
+        """Have the service copy the job's entry from the remote into the store, and return it.
+
+        Return None if no remote is set, if it has no fresh entry, or, with a warning, if the remote
+        or the service fails.
+        """
         if not self.options.remote:
             return None
         try:
@@ -66,7 +75,10 @@ class ServiceClient:
             return None
 
     def compile_only(self, job: Job, substitutes: Mapping[str, str], cancel: Cancel) -> Entry:
-        """Compile with no PCH and store nothing, reading `substitutes` for the user's headers."""
+        """Compile the job with no PCH, and return the entry without storing it.
+
+        `substitutes` maps the path of a user's header to a file that is read in its place.
+        """
         options = self.options._replace(
             goal=Goal.COMPILE_ONLY,
             priority=Priority.BATCH,
@@ -76,12 +88,18 @@ class ServiceClient:
         return self.build(job, options, cancel).entry
 
     def add_link_inputs(self, job: Job, session: str, cancel: Cancel) -> Entry:
-        """Have a worker add the job's inputs to the link that it keeps open for `session`."""
+        """Have a worker add the job's inputs to the link that it keeps open for `session`.
+
+        The returned entry is not stored. Its `binary` is only a status: see `LinkRunner._try_step`.
+        """
         options = self.options._replace(goal=Goal.COMPILE_ONLY, session=session)
         return self.build(job, options, cancel).entry
 
     def _get(self, job: Job, options: CompileOptions, cancel: Cancel | None) -> Answer | None:
-        """Send a job. After the remote has failed once, later jobs leave it out."""
+        """Send a job, and return the service's answer, or None if a fetch found nothing.
+
+        Once the remote fails or the service hangs, the remote is dropped from `self.options`.
+        """
         patience = 4 * options.remote_timeout if options.remote else 0
         head = {"job": encode(job), "options": encode(options)}
         try:
@@ -99,12 +117,12 @@ class ServiceClient:
         return Answer(entry, Origin(reply["origin"]), miss=miss, unstored=reply["unstored"])
 
     def expect(self, speculation: SpeculationContext | None, target: str) -> None:
-        """Have the service start on a program's recordings before the program requests a kernel."""
+        """Have the service compile a program's recorded kernels for `target`, without waiting."""
         options = self.options._replace(speculation=speculation)
         self._connection.tell(MessageType.EXPECT, {"options": encode(options), "target": target})
 
     def start(self) -> None:
-        """Start the service without waiting for it."""
+        """Start the service if none is running, without waiting for it to be ready."""
         self._connection.start()
 
     def preload(self, compiler: Compiler) -> None:
@@ -116,9 +134,10 @@ class ServiceClient:
     def prepare(
         self, compiler: Compiler, targets: Sequence[str] = (), cluster: Cluster | None = None
     ) -> tuple[Features, int]:
-        """Return a compiler's features and how many compiles may run at once.
+        """Have the service load a compiler. Return its features, and how many compiles run at once.
 
-        Raises UnknownTargetError if the compiler lacks one of the targets.
+        That number is for `cluster` if given, or else for this machine. Raises NoCompilerError if
+        the compiler does not load, and UnknownTargetError if it lacks one of the targets.
         """
         _require(compiler)
         head = {"compiler": encode(compiler), "targets": targets, "cluster": cluster}

@@ -27,11 +27,19 @@ _FAIL_FAST_SECONDS = 5
 
 
 class StuckError(InternalError):
-    """The service took a message and then fell silent."""
+    """The service sent no reply or heartbeat in time.
+
+    The message is not retried. The connection abandons that service, and starts a new one for the
+    next message.
+    """
 
 
 class Cancel:
-    """Cancels the messages sent with it by shutting their sockets, so the service stops work."""
+    """A handle to cancel messages from another thread.
+
+    `set` shuts their sockets, so the service stops work on them and `ask` raises Cancelled, as does
+    any later `ask` with this handle.
+    """
 
     def __init__(self) -> None:
         self.is_set = False
@@ -45,10 +53,13 @@ class Cancel:
 
 
 class Connection:
-    """Reaches the service that `launcher`'s ranks share, and starts it if there is none."""
+    """Sends messages to the service, and starts it if there is none."""
 
     def __init__(self, launcher: str, store: str, pid: int = 0) -> None:
-        """With a `pid`, send messages on behalf of that process."""
+        """Processes share a service only if `launcher` (their job's id) and `store` are equal.
+
+        The service counts process `pid` as its client, or this process if that is 0.
+        """
         self._pid = pid
         self._launcher = launcher
         self._store = store
@@ -63,9 +74,10 @@ class Connection:
         cancel: Cancel | None = None,
         patience: float = 0,
     ) -> tuple[Head, bytes]:
-        """Send a message and return the reply, or raise the error in it. Retry a failed connection.
+        """Send a message, and return the reply's head and payload, or raise the error in it.
 
-        `patience` is how many more seconds than usual the service may go without a heartbeat.
+        Raise InternalError if the service can't be reached in a few tries, and StuckError if it is
+        silent for SILENCE_SECONDS plus `patience` seconds.
         """
         cancel, silence = cancel or Cancel(), SILENCE_SECONDS + patience
         failed_at, problem = self._last_failure
@@ -88,7 +100,7 @@ class Connection:
         raise InternalError(f"can't reach the compile service: {problem}")
 
     def tell(self, message_type: MessageType, head: Head) -> None:
-        """Send a message and wait for no reply. Ignore failures: the next `ask` reports them."""
+        """Send a message and wait for no reply. If that fails, the message is silently dropped."""
         with suppress(OSError, InternalError):
             channel = self._reach()
             try:
@@ -102,9 +114,10 @@ class Connection:
             self._reach().close()
 
     def leave(self) -> None:
-        """Tell the service that this client is done.
+        """Tell the service, if one was used, that this client is done.
 
-        If nobody else uses the service, its workers have ended when this returns.
+        If the service has no other client and no message to answer, its workers have ended when
+        this returns.
         """
         if self._address:
             with suppress(OSError):

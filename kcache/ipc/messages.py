@@ -25,10 +25,10 @@ class MessageType(StrEnum):
 
 
 class Goal(StrEnum):
-    """How far the service goes for a job."""
+    """What the service is to do with a job."""
 
-    FETCH = "fetch"  # look in the stores and the remote
-    BUILD = "build"  # fetch, or else compile and store
+    FETCH = "fetch"  # only look in the remote, and copy a fresh entry into the store
+    BUILD = "build"  # use a fresh entry from the remote or the stores, or else compile and store
     REBUILD = "rebuild"  # compile and store, even if there is an entry
     COMPILE_ONLY = "compile only"  # compile, and store nothing
 
@@ -46,11 +46,11 @@ class Cluster(NamedTuple):
 
     scheduler: str
     session: str  # tells batches apart
-    library: str = ""  # the jobs' `IncludeContext.library`
+    library: str = ""  # the compiler library that the jobs' program loaded; empty for CuPy
 
 
 class SpeculationContext(NamedTuple):
-    """What the service needs to look ahead for a program."""
+    """What the service needs to predict a program's next kernels and compile them early."""
 
     program: str  # its id in the usage log
     profiles: tuple[Profile, ...]  # of the compilers that it is known to use
@@ -58,7 +58,7 @@ class SpeculationContext(NamedTuple):
     modules: tuple[str, ...] = ()  # the modules in the hints' `pch_seeds` that it has imported
 
     def profile(self, tool: str, library: str) -> Profile:
-        """Return the program's profile for a tool and library, or one with no compiler."""
+        """Return the program's profile for a tool and library; if none, one with no compiler."""
         fitting = (p for p in self.profiles if (p.compiler.tool, p.library) == (tool, library))
         return next(fitting, Profile("", Compiler.absent(tool, "the program has not used it")))
 
@@ -69,8 +69,8 @@ class Answer(NamedTuple):
     entry: Entry
     origin: Origin
     freshness: Freshness | None = None  # None if the entry is already stale, or not yet checked
-    miss: Miss | None = None  # why it was compiled
-    unstored: str | None = None  # why it is in no store
+    miss: Miss | None = None  # why it was compiled; None for a hit
+    unstored: str | None = None  # why storing it failed; None also if it was not to be stored
 
 
 class CompileOptions(NamedTuple):
@@ -88,10 +88,10 @@ class CompileOptions(NamedTuple):
     stores_errors: bool = True  # cache compile errors; off for a kernel still being written
     slots: int = 0  # allow this many compiles at once, even if that is more than suits the machine
     cluster: Cluster | None = None  # compile there, not here
-    speculation: SpeculationContext | None = None  # None turns look-ahead off
+    speculation: SpeculationContext | None = None  # None turns speculative compiles off
     miss: Miss | None = None  # if the client has explained it already
     substitutes: Mapping[str, str] | None = None  # files to read in place of the user's headers
-    session: str = ""  # as in `RunOptions`
+    session: str = ""  # names a link that a worker may keep open for its next job
 
     @property
     def run_options(self) -> RunOptions:

@@ -4,7 +4,7 @@
 2 bytes   the protocol's version
 8 bytes   the lengths of the next two parts, 4 bytes each; all numbers are little-endian
 head      a JSON object
-payload   bytes: an entry's file, or nothing
+payload   bytes: an entry's file, a C library call or its answer, or nothing
 """
 
 import json
@@ -35,7 +35,10 @@ _ERRORS: dict[str, type[errors.KcacheError]] = {
 
 
 class ProtocolError(ConnectionError):
-    """The other side uses another version of the protocol, or sent a malformed message."""
+    """The other side sent a malformed message, or uses another version of the protocol.
+
+    Callers treat it as any other lost connection.
+    """
 
 
 def send(channel: socket, head: Head, payload: bytes = b"") -> None:
@@ -45,7 +48,10 @@ def send(channel: socket, head: Head, payload: bytes = b"") -> None:
 
 
 def receive(channel: socket) -> tuple[Head, bytes]:
-    """Read one message. Raise ConnectionError if the other side has gone."""
+    """Read one message, and return its head and payload.
+
+    Raise ConnectionError if the other side has gone, or the message is malformed.
+    """
     magic, version, head_size, payload_size = _START.unpack(_read_exactly(channel, _START.size))
     if (magic, version) != (_MAGIC, VERSION) or head_size + payload_size > _MAX_BYTES:
         raise ProtocolError(f"this is version {VERSION} of kcache's protocol, and that was not")
@@ -69,7 +75,7 @@ def _read_exactly(channel: socket, size: int) -> bytes:
 
 
 def encode_error(error: Exception) -> Head:
-    """Return the head that reports an error. An unexpected error becomes an InternalError."""
+    """Return the head that reports an error. Any but a KcacheError is sent as an InternalError."""
     for name, kind in _ERRORS.items():
         if isinstance(error, kind):
             return {"error": name, "details": error.args}

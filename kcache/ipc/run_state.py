@@ -1,5 +1,6 @@
-"""The variables that `kcache run` sets for its processes, and the run flags that they set for it.
+"""The variables that `kcache run` sets for its processes, and the flags that they set for it.
 
+The flags tell `kcache run` what happened, such as a miss, and decide whether it warns or fails.
 Every program imports this module as it starts, so it imports almost nothing itself.
 """
 
@@ -13,7 +14,7 @@ LAUNCHER = "KCACHE_RUN_LAUNCHER"  # the process that started `kcache run`, and p
 RECORDING = "KCACHE_RUN_RECORDING"
 AUDIT = "KCACHE_RUN_AUDIT"  # a token that identifies this run's misses in the journal
 STARTED = "KCACHE_RUN_STARTED"  # in whole milliseconds
-WARM = "KCACHE_RUN_WARM"  # the recordings to look ahead from, a line each
+WARM = "KCACHE_RUN_WARM"  # the recordings whose kernels are compiled speculatively, a line each
 FLAGS = "KCACHE_RUN_FLAGS"  # the path and the name of the in-memory file of run flags
 HOOK = "KCACHE_RUN_HOOK"  # the path of the C library
 PROXY = "KCACHE_RUN_PROXY"  # the C library's command to start the proxy, one argument a line
@@ -23,9 +24,10 @@ USED_KCACHE, MISSED, MISSED_WHILE_FROZEN, LOST_A_RECORD, LEFT_OUT_A_RECORD, LOST
 
 
 def launcher() -> str:
-    """Return an id that the ranks of one job share: by default, their parent's process id.
+    """Return an id that the ranks of one job share, so that they can share a service.
 
-    A process that init started gets an id of its own, since init's children are unrelated.
+    It is the id that `kcache run` passed down, or else the parent's process id. A process that init
+    started gets an id of its own, since init's children are unrelated.
     """
     parent = os.getppid()
     return os.environ.get(LAUNCHER) or str(parent if parent > 1 else f"alone-{os.getpid()}")
@@ -50,7 +52,7 @@ def _preloaded(environment: Mapping[str, str]) -> list[str]:
 
 
 def hook_library() -> str:
-    """Return the path of the C library that intercepts this process's compiles, if any."""
+    """Return the path of the C library that `kcache run` preloads, or "" if none is found."""
     return os.environ.get(HOOK, "") if os.path.exists(os.environ.get(HOOK, "")) else ""
 
 
@@ -65,7 +67,7 @@ def without_hook(environment: Mapping[str, str]) -> dict[str, str]:
 
 
 def set_flag(flag: int) -> None:
-    """Set a run flag for the enclosing `kcache run`. Do nothing if its file can't be reached."""
+    """Set a flag, such as MISSED, for the enclosing `kcache run`, if one can be reached."""
     path, _, name = os.environ.get(FLAGS, "").partition(" ")
     try:
         # On another machine the same path may be an unrelated process's file.
@@ -80,7 +82,10 @@ def set_flag(flag: int) -> None:
 
 
 class RunFlags:
-    """The file that `set_flag` writes to. It is in memory, so a kill leaves nothing behind."""
+    """`kcache run`'s end of the flags: the file that `set_flag` writes to in its processes.
+
+    The file is in memory, so a kill leaves nothing behind. `address` is the value for FLAGS.
+    """
 
     def __init__(self) -> None:
         name = f"kcache-{os.urandom(8).hex()}"

@@ -26,7 +26,7 @@ _CANCEL_SECONDS = 6 * TICK_SECONDS
 
 
 class Peer:
-    """The process behind one message."""
+    """The process that sent a message, and the socket on which it awaits the reply."""
 
     def __init__(self, channel: socket, pid: int, cpus: list[int]) -> None:
         self.cpus = cpus  # the CPUs that it may run on
@@ -57,10 +57,16 @@ class Handler(Protocol):
     def handle(
         self, message_type: MessageType, head: Head, payload: bytes, peer: Peer
     ) -> tuple[Head, bytes]:
-        """Return the reply to a message. Runs on several threads at once, one for each message."""
+        """Return the reply's head and payload. An exception is sent back as the reply instead.
+
+        Runs on several threads at once, one for each message.
+        """
 
     def clean_up(self, idle_seconds: float) -> None:
-        """Stop workers that have been idle for that long. Runs each second, on its own thread."""
+        """Do periodic upkeep, such as stopping workers that have been idle for `idle_seconds`.
+
+        Runs each second, on its own thread.
+        """
 
     def is_busy(self) -> bool:
         """Return whether background work is going on, so that the server is not idle."""
@@ -79,7 +85,11 @@ class _ToPeer(logging.Handler):
 
 
 class Server:
-    """Answers only its own user. Ends when all of its clients have, or after IDLE_SECONDS idle."""
+    """Passes messages to a `Handler`, from processes of the same user only.
+
+    It ends once all of its clients have ended or left, or after IDLE_SECONDS without work.
+    `first_client` is the process id and token of the client that started it.
+    """
 
     def __init__(self, listener: socket, handler: Handler, first_client: tuple[int, str]) -> None:
         self._listener = listener
@@ -168,7 +178,7 @@ class Server:
         return reply
 
     def _leave(self, client: tuple[int, str], peer: Peer) -> None:
-        """Forget a client. If it was the last one and no work is open, stop, reply and exit."""
+        """Forget a client. If it was the last and no other message is open, reply and exit."""
         with self._lock:
             self._clients.discard(client)
             # Work that the client has just cancelled takes a moment to end.

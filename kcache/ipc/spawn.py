@@ -1,4 +1,4 @@
-"""Start one of kcache's own processes: a clean Python, with nothing of the program's in it."""
+"""Start one of kcache's own processes: a new Python, with none of `kcache run`'s hooks in it."""
 
 import os
 import posix
@@ -29,7 +29,11 @@ def start(
     channel: int | None = None,
     environment: Mapping[str, str] | None = None,
 ) -> int:
-    """Start a process and return its id. It listens at `address`, or else talks on `channel`."""
+    """Start background.py in a role, with `environment` added to ours, and return its process id.
+
+    `argument` goes to the role's `main`. Given an `address`, the process binds that socket, leaves
+    a forked child to serve it, and exits at once. Otherwise it serves the descriptor `channel`.
+    """
     python = processes.find_python()
     paths = [os.path.dirname(_PACKAGE), *filter(os.path.isabs, map(str, sys.path))]
     # -S skips the environment's start-up hooks, which take time and are the program's business.

@@ -8,7 +8,10 @@ _BYTES_PER_WORKER = 600 << 20
 
 
 def workers(cpus: int, root: Path = Path("/")) -> int:
-    """Return how many workers fit in `cpus` cores, free memory and every enclosing cgroup."""
+    """Return how many workers fit in `cpus` cores, free memory and our cgroups; at least 1.
+
+    `root` is where /proc and /sys are looked for.
+    """
     limits: list[float] = [cpus]
     if available := _field(root / "proc/meminfo", "MemAvailable:"):
         limits.append(available * 1024 // _BYTES_PER_WORKER)

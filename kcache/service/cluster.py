@@ -22,7 +22,7 @@ _MOST_SLOTS = 512
 
 
 class DaskWorkers:
-    """One batch's use of a cluster.
+    """One batch's connection to a Dask cluster, for the jobs of one compiler.
 
     A worker whose compiler or inputs differ from this machine's is excluded, and named in a
     warning.
@@ -85,9 +85,11 @@ class DaskWorkers:
     def compile(
         self, job: Job, options: CompileOptions, check: Check, differences: Callable[[Entry], str]
     ) -> Entry:
-        """Compile the job on a worker, or locally if it fails there.
+        """Compile the job on a Dask worker, or locally if it fails there, and return the entry.
 
-        `differences` describes how an entry's inputs differ from this machine's, if they do.
+        `differences` returns how an entry's inputs differ from this machine's, or "". If they
+        differ, the job is sent again, and a worker is excluded the second time. Raises KcacheError
+        once no worker is left.
         """
         suspects: set[str] = set()
         while True:
@@ -111,7 +113,8 @@ class DaskWorkers:
     ) -> tuple[str, bytes | None]:
         """Run the job on any usable worker, and return that worker's address and the entry file.
 
-        The file is None if the compile failed. The address is empty too if the job killed workers.
+        The file is None if the worker could not compile the job. The result is ("", None) if Dask
+        gave up on the job because the workers that ran it kept dying.
         """
         args = (self._find_profile, job, options._replace(miss=None, pch_folder=None))
         limit = 3 * options.timeout

@@ -57,7 +57,11 @@ def main(channel: socket, argument: str) -> None:
 
 
 def _supervise(channel: socket, runner: Runner, workers: set[int]) -> None:
-    """Serve the pool: stop a worker and report its status, or fork one and send back its socket."""
+    """Serve the pool's messages until the channel closes, which raises ConnectionError.
+
+    Each message asks either to kill a worker and report its exit status, or to fork one and send
+    back its pid and socket. `workers` is kept up to date with their pids.
+    """
     dying: set[int] = set()
     while True:
         head, _ = protocol.receive(channel)

@@ -47,7 +47,11 @@ def main(listener: socket, first_client: str, find_profile: FindProfile) -> None
 
 
 class _Claim:
-    """A request that one of the service's threads is compiling, for the others to wait on."""
+    """A request that one of the service's threads has taken on, for the others to wait on.
+
+    Once `is_over`, `answer` is the result. It is None if the thread raised, or found that another
+    process holds the request's lock.
+    """
 
     def __init__(self, is_speculative: bool) -> None:
         self.is_speculative = is_speculative
@@ -57,7 +61,7 @@ class _Claim:
 
 
 class Service:
-    """Answers the service's messages. Each request is compiled once, whoever asks for it."""
+    """Answers the service's messages. Clients that ask for one request at once share a compile."""
 
     def __init__(self, workers: Workers) -> None:
         self._workers = workers
@@ -143,7 +147,10 @@ class Service:
         return planner
 
     def fetch(self, job: Job, options: CompileOptions, check: Check) -> Answer | None:
-        """Look for a fresh entry in the remote, and copy it into the store."""
+        """Return a fresh entry from the remote, after trying to copy it into the store.
+
+        Return None if there is no such entry or no remote, or if `options.goal` demands a compile.
+        """
         stores, remote = self._stores_of(options), self._remote(options)
         if remote and options.goal in (Goal.FETCH, Goal.BUILD):
             found: Iterable[Entry] = remote.entries(job.request.digest)
@@ -170,7 +177,11 @@ class Service:
     def _speculate(
         self, stores: Stores, job: Job, options: CompileOptions, check: Check
     ) -> _Claim | None:
-        """Build a link's parts and then the job. Return its claim, or None if a part is missing."""
+        """Build the job, after its inputs if it is a link, unless others are building it already.
+
+        Return the request's claim, which may be another thread's and have no answer yet. Return
+        None for a link with an input that failed or was not stored.
+        """
         for _, part, _ in job.parts:
             if (claim := self._speculate(stores, part, options, check)) and not claim.answer:
                 _wait_for_holder(stores, part, claim, time.monotonic() + options.timeout, check)
@@ -190,7 +201,7 @@ class Service:
         return self._remotes.setdefault(key, Remote(*key))
 
     def _build(self, stores: Stores, job: Job, options: CompileOptions, peer: Peer) -> Answer:
-        """Compile the job, or wait for the thread or process that is already compiling it.
+        """Return the job's entry: compile it, or wait for the thread or process that is doing so.
 
         The slot is taken before the request's lock, so that no lock is held while waiting for a
         slot.
@@ -219,9 +230,10 @@ class Service:
     def _claim(
         self, stores: Stores, job: Job, deadline: float, is_speculative: bool = False
     ) -> Iterator[tuple[_Claim, bool]]:
-        """Try to claim the request, without waiting. Yield a claim and whether to compile under it.
+        """Try to claim the request against other threads and processes, without waiting.
 
-        Past the deadline, the request's current holder counts as stuck and is ignored.
+        Yield (our claim, True) if the caller is to compile, or else (the claim to wait on, False).
+        Past `deadline`, on the monotonic clock, another holder counts as stuck and is ignored.
         """
         key, ours = (stores.own.root, job.request.digest), _Claim(is_speculative)
         is_overdue = time.monotonic() > deadline
@@ -238,7 +250,11 @@ class Service:
     def _build_locked(
         self, stores: Stores, job: Job, options: CompileOptions, check: Check
     ) -> Answer:
-        """Compile and publish a claimed job, unless its entry has been stored in the meantime."""
+        """Compile and store a claimed job. With the goal BUILD, prefer an entry stored meanwhile.
+
+        An entry whose headers could not be traced is not stored, nor is a compile error unless
+        `options.stores_errors`.
+        """
         if options.goal is Goal.BUILD and (answer := stores.find(job)):
             return answer
         # The explanation reads earlier entries, so it is worked out while the compiler runs.
@@ -269,7 +285,7 @@ class Service:
 
 
 def _explain_and_count(stores: Stores, job: Job, options: CompileOptions) -> Miss:
-    """Explain and log a miss, and count it unless this is a rebuild or a speculative compile."""
+    """Log and return why the job missed. Count the miss, unless a rebuild or speculative."""
     from kcache.cache.explain import nearest  # late, so that the compiler can load sooner
 
     if not options.miss and options.priority is Priority.PROGRAM:
@@ -284,7 +300,10 @@ def _explain_and_count(stores: Stores, job: Job, options: CompileOptions) -> Mis
 def _wait_for_holder(
     stores: Stores, job: Job, claim: _Claim, deadline: float, check: Check
 ) -> Answer | None:
-    """Wait until another thread or process is done with the request, and return any entry."""
+    """Wait until another thread or process is done with the request, or until `deadline`.
+
+    Return a fresh entry, or None if there is still none.
+    """
     while not claim.is_over.wait(5 * TICK_SECONDS) and time.monotonic() < deadline:
         check()
     made = claim.answer  # use this if possible, since storing it may have failed

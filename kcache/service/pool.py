@@ -1,4 +1,4 @@
-"""The workers of one compiler, started on demand. Any thread may call `compile`."""
+"""The worker processes of one compiler, forked on demand by a host process that has loaded it."""
 
 import json
 import os
@@ -38,11 +38,14 @@ class _Worker(NamedTuple):
     pid: int
     channel: socket.socket
     is_speculative: bool  # its priority is low, and can't be raised again
-    session: str = ""  # of its last job
+    session: str = ""  # the `CompileOptions.session` of its last job
 
 
 class _Ended(Exception):
-    """A worker or its host is gone. `signal` is what ended it."""
+    """A worker or its host died before replying. `Pool.compile` retries or reports a crash.
+
+    `signal` is what ended the worker, or SIGKILL if that is unknown.
+    """
 
     def __init__(self, ending: signal.Signals) -> None:
         self.signal = ending
@@ -80,7 +83,11 @@ class _Host:
         return self.features is not None and is_readable(self._channel, 0)
 
     def worker(self, is_speculative: bool, session: str) -> _Worker:
-        """Return an idle worker (the session's own, or else the last used), or fork a new one."""
+        """Return an idle worker of the given priority, or else have the host fork one.
+
+        Prefer one whose last job had this `session`, since it may hold that link open, and then the
+        most recently used.
+        """
         fitting = [each for each in self.idle if each[0].is_speculative == is_speculative]
         for idle in sorted(fitting, key=lambda each: (each[0].session != session, -each[1])):
             self.idle.remove(idle)
@@ -96,7 +103,11 @@ class _Host:
         return _Worker(int(pid), socket.socket(fileno=fds[0]), is_speculative)
 
     def stop(self, worker: _Worker) -> signal.Signals:
-        """Stop a worker, and return the signal that ended it. Don't wait for a speculative one."""
+        """Kill a worker, and return the signal that ended it, which differs if it had crashed.
+
+        Return SIGKILL if it exited by itself or the host does not answer, and for a speculative
+        worker, whose end is not waited for.
+        """
         worker.channel.close()
         with suppress(OSError, ValueError):
             protocol.send(self._channel, {"stop": worker.pid, "wait": not worker.is_speculative})
@@ -121,7 +132,7 @@ class _Host:
 
 
 class Pool:
-    """Starts one worker for each concurrent compile. The caller limits how many there are."""
+    """Runs each concurrent compile in its own worker. Thread-safe; callers limit how many run."""
 
     def __init__(self, compiler: Compiler) -> None:
         self._compiler = compiler
@@ -131,9 +142,10 @@ class Pool:
         self._last_work = time.monotonic()
 
     def features(self, check: Check, wanted: Sequence[str] = ()) -> Features:
-        """Wait until the compiler is loaded, and return its features.
+        """Load the compiler if need be, and return its features. `check` may raise to cancel.
 
-        Raise UnknownTargetError if it lacks one of the `wanted` targets.
+        Raise NoCompilerError if it does not load, and UnknownTargetError if it lacks one of the
+        `wanted` targets.
         """
         for tries_left in reversed(range(_TRIES)):
             while not self._lock.acquire(timeout=TICK_SECONDS):
@@ -168,9 +180,11 @@ class Pool:
         cpus: Sequence[int] = (),
         is_in_demand: Callable[[], bool] = lambda: False,
     ) -> Entry:
-        """Compile the job on a worker. If the worker dies, retry where that may help.
+        """Compile the job on a worker bound to `cpus`. A compile error is returned as an entry too.
 
-        A speculative compile raises Starved if it gets too little CPU time while `is_in_demand()`.
+        Raise InternalError on a timeout, or if the worker dies and no retry helps. A speculative
+        compile raises Starved if it gets too little CPU time while `is_in_demand()` says that a
+        program may be waiting for it.
         """
         options = options._replace(miss=None, speculation=None)
         for _ in range(_TRIES):
@@ -196,7 +210,10 @@ class Pool:
     def _ask(
         self, head: Head, options: CompileOptions, check: Check, is_in_demand: Callable[[], bool]
     ) -> tuple[Head, bytes]:
-        """Send a job to a worker and return its reply. Raise `_Ended` if it or the host is gone."""
+        """Send a job to a worker, and return its reply: any error in the head, or an entry file.
+
+        Raise `_Ended` if the worker or the host died. A timeout or a cancel kills the worker.
+        """
 
         def check_worker() -> None:
             check()
@@ -243,7 +260,10 @@ class Pool:
             host.close()
 
     def stop_idle(self, seconds: float) -> None:
-        """Stop workers that have been idle for `seconds`, and the host if the whole pool has."""
+        """Stop workers that have been idle for `seconds`, and the host if the whole pool has.
+
+        Do nothing if another thread holds the pool's lock.
+        """
         if not self._lock.acquire(blocking=False):
             return
         try:

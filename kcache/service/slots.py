@@ -30,7 +30,8 @@ class Slots:
     ) -> Iterator[None]:
         """Wait for a slot, and hold it for the duration of the block.
 
-        `check` is called while waiting, and may raise. `at_least` raises `count` for this call.
+        `check` is called while waiting, and may raise to cancel. If `at_least` exceeds `count`,
+        this call uses it as the limit instead.
         """
         with self._changed:
             self._waiting.add(ticket := (priority, next(self._numbers)))
@@ -59,12 +60,16 @@ class Slots:
 
     @property
     def is_in_demand(self) -> bool:
-        """Whether anyone may be waiting for a speculative compile, or for the PCH it builds."""
+        """Whether a speculative compile is awaited, or a regular one runs and may need its PCH."""
         return bool(self._taken or self._awaiting)
 
     @contextmanager
     def lend(self, check: Callable[[], None]) -> Iterator[Callable[[], bool]]:
-        """Wait for an idle slot and borrow it. Yield a function that says if it is needed back."""
+        """Wait for an idle slot, and lend it to a speculative compile until the block ends.
+
+        Yield a function that returns True while regular compiles need the slot. The borrower must
+        poll it and stop. `check` is called while waiting, and may raise to cancel.
+        """
         with self._changed:
             while not self._changed.wait_for(self._has_one_idle, TICK_SECONDS):
                 check()
@@ -77,7 +82,11 @@ class Slots:
                 self._changed.notify_all()
 
     def _has_one_idle(self) -> bool:
-        """Return whether a slot can be lent. One is left for the program, unless it is waiting."""
+        """Return whether a slot can be lent.
+
+        One is kept free for the program's own CPU work, unless the program is waiting for a
+        compile.
+        """
         reserved = 0 if self._awaiting else 1
         return len(self._lent) + max(self._taken, reserved) < self.count
 

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 class Workers:
-    """Sends each job to a pool or a cluster. All pools share this machine's set of slots."""
+    """Sends each job to a local pool or a Dask cluster. The local pools share one `Slots`."""
 
     def __init__(self, find_profile: FindProfile) -> None:
         """A Dask worker calls `find_profile` on its own machine, to find its own compiler."""
@@ -50,9 +50,10 @@ class Workers:
     def compile(
         self, job: Job, options: CompileOptions, check: Check, differences: Callable[[Entry], str]
     ) -> Entry:
-        """Compile the job locally or on its cluster. The caller must hold a slot.
+        """Compile the job on `options.cluster` if set, or else here. The caller must hold a slot.
 
-        `differences` checks the entries that a cluster sends back; see `DaskWorkers.compile`.
+        `differences` is used only for a cluster's entries. It returns how an entry's inputs differ
+        from this machine's, or "" if they don't.
         """
         if options.precompile is None:
             options = options._replace(precompile=self._precompile(job, options.pch_folder))
@@ -63,7 +64,11 @@ class Workers:
         return pool.compile(job, options, check, sorted(self._cpus), lambda: slots.is_in_demand)
 
     def _precompile(self, job: Job, pch_folder: PchFolder | None) -> Precompile:
-        """Choose a PCH mode. Share a PCH if the job's group has recurred, or is likely to."""
+        """Choose whether the job builds a precompiled header (PCH), or only uses an existing one.
+
+        It builds one if a job with the same PCH came before or is likely to follow, or if it is
+        slow and `pch_folder` can keep the PCH for later runs.
+        """
         cost = tools.of(job).cost(job)
         is_repeated = cost.group in self._groups_seen
         self._groups_seen.add(cost.group)

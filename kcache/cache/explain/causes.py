@@ -28,9 +28,10 @@ _CAUSES = {
 def classify(
     job: Job, old: str, old_versions: Sequence[SourceVersion], changes: list[Change]
 ) -> Miss:
-    """Explain a miss as a new variant of a kernel, an edit or a package upgrade.
+    """Return a `Miss` that sums up `changes`, the job's differences from the nearest entry.
 
-    `old` and `old_versions` are the nearest entry's source and source versions.
+    `old` is that entry's source, and `old_versions` its package versions. A changed source is told
+    apart as a new variant of the kernel, an edit or a package upgrade. `changes` can't be empty.
     """
     new = job.request.source
     is_changed_string = old != new and not (job.context.file or job.context.line)
@@ -50,7 +51,7 @@ def classify(
 
 
 def upgrades(then: Sequence[SourceVersion], now: Sequence[SourceVersion]) -> list[Change]:
-    """Return a change for each package that is in both lists, with different versions."""
+    """Return a change for each package whose version differs between the lists, up or down."""
     current = {each.name: each.version for each in now if each.kind == "package"}
     return [
         source_versions.upgrade(old, current[old.name])
@@ -71,7 +72,7 @@ def _miss(changes: list[Change], found: list[str]) -> Miss:
 
 
 def describe(miss: Miss) -> str:
-    """Format a miss's reason, cause and differing lines for a log, often the only evidence left."""
+    """Return a miss as lines for an error message: its reason, cause and first differing lines."""
     lines = [f"{miss.explanation}."]
     if miss.cause:
         lines.append(f"The cause: {miss.cause}.")
@@ -82,7 +83,10 @@ def describe(miss: Miss) -> str:
 
 
 def _by_traits(old: str, new: str, hints: Hints) -> list[str]:
-    """Return the causes that the client's hints give for a difference in generated source."""
+    """Return the cause of each pattern in `hints.traits` that captures a new value in `new`.
+
+    A pattern that names a particular value counts only if that value is the new one.
+    """
     found = []
     for pattern, value, cause in hints.traits:
         before, after = re.findall(pattern, old), re.findall(pattern, new)
@@ -96,7 +100,7 @@ def _by_traits(old: str, new: str, hints: Hints) -> list[str]:
 
 
 def _of_variant(old: str, new: str) -> list[str]:
-    """Return the causes if the two sources differ only in macro values and types, or else none."""
+    """Return the causes if the sources differ only in `#define` values and types, or else []."""
     before, after = (dict(_DEFINITION.findall(source)) for source in (old, new))
     rests = [_DEFINITION.sub("", source) for source in (old, new)]
     if before.keys() != after.keys() or not _differ_in_types_at_most(*rests):
@@ -107,7 +111,7 @@ def _of_variant(old: str, new: str) -> list[str]:
 
 
 def _of_changes(changes: Iterable[Change]) -> list[str]:
-    """Return the causes for all changes other than those to the source."""
+    """Return causes in plain words for the changes, except those to the source or a package."""
     found, macros = [], []
     expressions: dict[str, str] = {"added": "", "removed": ""}
     for kind, subject, change, _ in changes:
@@ -135,7 +139,7 @@ def of_upgrades(upgrades: list[Change]) -> str:
 
 
 def differing_words(old: str, new: str) -> Counter[str]:
-    """Count the tokens that one text has more often than the other, ignoring shared lines."""
+    """Return by how much each token's count differs between the texts, ignoring shared lines."""
     old_lines, new_lines = set(old.split("\n")), set(new.split("\n"))
     before = Counter(_TOKEN.findall("\n".join(old_lines - new_lines)))
     after = Counter(_TOKEN.findall("\n".join(new_lines - old_lines)))

@@ -27,7 +27,10 @@ def summary(found: list[Change]) -> str:
 
 
 def changes(entry: Entry, job: Job, checker: Checker, diffs: bool = False) -> list[Change]:
-    """Return the differences in request, compiler and headers, with text diffs if `diffs`."""
+    """Return how the job differs from the entry in request, compiler and headers; [] if in none.
+
+    With `diffs`, a changed source or header comes with a unified diff, if the old text was kept.
+    """
     found = list(request_changes(entry.inputs.request, job, diffs))
     if not job.compiler.matches(entry.tool, entry.compiler):
         found.append(_compiler_change(entry.compiler, job.compiler))

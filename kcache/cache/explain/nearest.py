@@ -15,22 +15,25 @@ from kcache.store.files import Address, Store
 from kcache.store.index import Index, Row, context_with_name, equal, named, starting
 from kcache.util.errors import DamagedError
 
-_RELATIVES = 48  # how many earlier builds of one kind are compared
-_EQUALLY_NEAR = 24  # how many of them also have their headers compared
+_RELATIVES = 48  # how many earlier builds one query of the index returns
+_EQUALLY_NEAR = 24  # how many builds with equally near requests have their headers compared
 
 
 class _Relative(NamedTuple):
-    """An entry that a job may be a variant of."""
+    """A stored entry that resembles a job, and so may be an earlier build of the same kernel."""
 
     store: Store
     address: Address
     request: Request
     seconds: float  # its compile time
-    versions: tuple[SourceVersion, ...]  # as of its last use, where that is known
+    versions: tuple[SourceVersion, ...]  # of its packages and source file
 
 
 def explain_miss(stores: Stores, job: Job, diffs: bool = False) -> Miss:
-    """Return why the job is in no store, with text diffs if `diffs`."""
+    """Return why the job has no fresh entry: a damaged entry, changed inputs, or a new kernel.
+
+    With `diffs`, the changes include unified diffs of the source and headers.
+    """
     damaged: list[Address] = []
     own = [
         _Relative(store, Address.of(e), job.request, e.built.seconds, e.built.context.versions)
@@ -68,7 +71,11 @@ def _relatives(store: Store, job: Job) -> Iterator[_Relative]:
 
 
 def _related_rows(index: Index, job: Job) -> list[Row]:
-    """Return earlier builds of the same source, and of the same file (or else kernel name)."""
+    """Return index rows of builds with the job's source, or its file (for a string, its name).
+
+    For a generated kernel, use only the first of these that finds any: the same source, the same
+    name, or the same name apart from its type and shape suffix.
+    """
     rows = [*index.rows(equal("source", job.request.source_digest), "built", True, _RELATIVES)]
     if rows and job.is_generated:
         return rows
@@ -93,10 +100,10 @@ def _request_and_seconds(store: Store, address: Address) -> tuple[Request, float
 
 @lru_cache(64)  # keeps the answer from before this process built any of the package's kernels
 def _known_versions(store: Store, package: str) -> list[SourceVersion]:
-    """Return the package's version in most of its recently used entries, and in its last build.
+    """Return the package's commonest version among recently used entries, then its latest build's.
 
-    Either alone would soon show the new version after an upgrade: the first through hits, the
-    second through the first miss.
+    The list is empty if no entry names the package. Either version alone would soon be the new one
+    after an upgrade: the first through hits, the second through the first miss.
     """
     with Index(store, read_only=True) as index:
         rows = list(index.rows(context_with_name(f"/{package}"), "used", True, _RELATIVES))
@@ -112,9 +119,10 @@ def _known_versions(store: Store, package: str) -> list[SourceVersion]:
 def _nearest(
     stores: Stores, relatives: list[_Relative], job: Job, diffs: bool
 ) -> tuple[_Relative, list[Change]] | None:
-    """Return the relative with the nearest request and then the fewest changes, and its changes.
+    """Return the relative that is most like the job, and how the job differs from it.
 
-    The earlier relative wins a tie.
+    The nearest request wins, then the fewest changes, then the first in `relatives`. Return None if
+    no relative with the nearest request is readable and differs from the job.
     """
     distances = [_distance(relative.request, job) for relative in relatives]
     least = min(distances, default=None)

@@ -25,7 +25,7 @@ class Speculator(Protocol):
     def fetch(self, job: Job, options: CompileOptions, check: Check) -> object: ...
 
     def speculate(self, job: Job, options: CompileOptions, check: Check) -> bool:
-        """Build the job, and return whether further speculative compiles are worthwhile."""
+        """Build the job. Return False if its entry could not be stored, which ends the queue."""
 
 
 class SpeculativeCompile(NamedTuple):
@@ -33,12 +33,15 @@ class SpeculativeCompile(NamedTuple):
 
     job: Job
     options: CompileOptions
-    group: str = ""  # the group whose PCH it builds or waits for
-    is_certain: bool = False  # a follow-up or a PCH seed, built even while predictions fail
+    group: str = ""  # the `Cost.group` whose PCH it builds or waits for, if any
+    is_certain: bool = False  # goes first, and is built even while predictions keep failing
 
 
 class CompileQueue:
-    """The speculative compiles for some programs. It ends for good when the last program does."""
+    """The speculative compiles for the programs that use one store.
+
+    It ends for good when the last program ends or leaves, or when an entry can't be stored.
+    """
 
     def __init__(self, slots: Slots, speculator: Speculator, pid: int) -> None:
         self.slots = slots
@@ -59,7 +62,7 @@ class CompileQueue:
         return self._threads > 0
 
     def enter(self, pid: int) -> bool:
-        """Add a program. Return False if this queue has ended, so that a new one is needed."""
+        """Add a program. Return False if it is new and the queue has ended, so it needs another."""
         with suppress(Cancelled):
             if pid not in self._programs:
                 self.check()
@@ -70,7 +73,7 @@ class CompileQueue:
         self._programs.discard(pid)
 
     def check(self) -> None:
-        """Raise Cancelled if this queue has ended, or none of its programs is running."""
+        """End the queue if none of its programs is running, and raise Cancelled if it has ended."""
         if self._is_over or not any(map(processes.is_running, list(self._programs))):
             self._is_over = True
             raise Cancelled
@@ -88,7 +91,7 @@ class CompileQueue:
             self._start_threads()
 
     def trust_predictions(self, trusts: bool) -> None:
-        """Pause or resume the predicted compiles. Those marked `is_certain` are always built."""
+        """Resume predicted compiles if `trusts`, or else start no more. `is_certain` ones go on."""
         with self._changed:
             self._trusts_predictions = trusts
             self._start_threads()
@@ -120,7 +123,10 @@ class CompileQueue:
                 self._changed.wait(TICK_SECONDS)
 
     def _next(self) -> SpeculativeCompile | None:
-        """Take the next compile, skipping any that would hold a core just to wait for its PCH."""
+        """Take the next compile that may start, or return None if none may now.
+
+        Skip any whose PCH is being built, since it would hold a core just to wait.
+        """
         with self._changed:
             for item in self._eligible() if time.monotonic() > self._resume_at else ():
                 if item.group not in self._making:

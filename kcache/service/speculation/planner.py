@@ -21,7 +21,8 @@ from kcache.store import speculative
 from kcache.tools.base import Precompile
 from kcache.util import caller
 
-# Look-ahead pauses after this many unpredicted misses in a row, and resumes at a predicted one.
+# Predicted compiles pause after this many unpredicted misses in a row. They resume at a miss that
+# was predicted, or that follows the use of a speculative entry.
 _MOST_UNPREDICTED_MISSES = 3
 _MISSES_OF_A_COLD_START = 3
 _SLOTS_FOR_PCH_SEEDS = 4
@@ -29,7 +30,7 @@ _FETCHES_AT_ONCE = 16
 
 
 class Planner:
-    """Plans for the programs that use one store, on its own thread so that no request waits."""
+    """Picks the speculative compiles for one store's programs, on a thread so no request waits."""
 
     def __init__(self, stores: Stores, queue: CompileQueue) -> None:
         self.queue = queue
@@ -47,12 +48,15 @@ class Planner:
         self._executor.shutdown(wait=False, cancel_futures=True)
 
     def expect(self, options: CompileOptions, target: str) -> None:
-        """Queue the recorded kernels of a program that is about to start."""
+        """Queue the recorded kernels of a program that is about to start on the GPU `target`."""
         self._submit(partial(self._read_recordings, options, target))
 
     @contextmanager
     def during(self, job: Job, options: CompileOptions) -> Iterator[None]:
-        """Plan from a miss while the block builds it. A miss that ranks share counts once."""
+        """Wrap the fetch or compile of a missed job, and meanwhile predict and queue the next ones.
+
+        If another rank is already waiting for the same request, do nothing.
+        """
         request, token = job.request.digest, object()
         if self._asked.setdefault(request, token) is not token:
             yield
@@ -72,7 +76,7 @@ class Planner:
             self._executor.submit(context.run, task).add_done_callback(_print_any_error)
 
     def _read_recordings(self, options: CompileOptions, target: str) -> None:
-        """Queue the recorded kernels for a target, unless that has been done already."""
+        """Queue the program's recorded kernels for `target`, once. Skip `targets.DEFAULT`."""
         # Imported on the planner's thread, where no request waits for the import.
         from kcache.service.speculation import predictors
 
@@ -104,9 +108,10 @@ class Planner:
         self.queue.trust_predictions(self._unpredicted_misses < _MOST_UNPREDICTED_MISSES)
 
     def _were_any_used(self) -> bool:
-        """Return whether a program has used a speculative entry since the last call.
+        """Return whether a speculative entry seems to have been used since the last call.
 
-        A program deletes an entry's note (store/speculative.py) when it first uses the entry.
+        Each such entry has a marker file (store/speculative.py) until its first use. A finished
+        compile with no marker counts as used, even if it failed.
         """
         built = self._unused - self.queue.pending
         used = {each for each in built if not speculative.is_waiting(self._stores.own, each)}
@@ -114,7 +119,11 @@ class Planner:
         return bool(used)
 
     def _is_cold_start(self, job: Job, options: CompileOptions) -> bool:
-        """Return whether PCH seeds are due, since the program seems to have no cached kernels."""
+        """Return whether to precompile slow headers now, since nothing seems to be cached yet.
+
+        True only before that has been done, for a generated kernel with no -D or debug paths, and
+        with PCHs on and enough slots.
+        """
         is_cold = self._misses >= _MISSES_OF_A_COLD_START
         is_cold = is_cold or not os.path.isdir(f"{self._stores.own.base}/entries")
         is_ordinary = job.is_generated and not job.request.defines and not job.request.paths
@@ -130,7 +139,10 @@ class Planner:
         self.queue.add([SpeculativeCompile(job, options, is_certain=True) for job in jobs])
 
     def _add(self, jobs: Iterable[Job], options: CompileOptions, is_certain: bool = False) -> None:
-        """Note the jobs as predicted, and queue those that are in no store or remote."""
+        """Note the jobs as predicted, and queue those that are not stored, fetchable or under way.
+
+        With `is_certain`, they go first, and are built even while predictions keep failing.
+        """
         by_request = {job.request.digest: job for job in jobs}
         missing = list(filter(self._is_missing, by_request.values()))
         if missing and options.remote:
@@ -146,7 +158,7 @@ class Planner:
         planned = []
         for number, mode in schedule.plan_speculative(costs, max(1, self.queue.slots.count - 1)):
             if is_certain and mode is not Precompile.NEVER:
-                mode = Precompile.SHARED  # a follow-up shares the missed kernel's PCH
+                mode = Precompile.SHARED  # so that it shares the missed kernel's PCH
             group = costs[number].group if mode is Precompile.SHARED else ""
             job_options = options._replace(precompile=mode)
             planned.append(SpeculativeCompile(missing[number], job_options, group, is_certain))
@@ -166,7 +178,7 @@ class Planner:
 
 
 def _print_any_error(task: Future[None]) -> None:
-    """Print a planning task's exception, which costs only speculative compiles.
+    """Print a planning task's exception, if any. Only speculative compiles are lost by it.
 
     With KCACHE_LOG=debug, the service's stderr is the program's, so the traceback is seen there.
     """

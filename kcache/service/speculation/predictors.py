@@ -23,7 +23,10 @@ _MOST_EARLIER_BUILDS = 16  # how many entries with the same source are tried
 
 
 def from_recordings(speculation: SpeculationContext, cwd: str, target: str) -> Iterator[Job]:
-    """Yield the jobs in the recordings that were named, or else in the nearest manifest's."""
+    """Yield the jobs for the GPU `target` in the program's recordings, if their compiler is known.
+
+    The recordings are `speculation.recordings`, or else those of the manifest in or above `cwd`.
+    """
     paths = speculation.recordings
     with suppress(KcacheError):
         paths = paths or (manifest.recordings(manifest.find(cwd)) if cwd else ())
@@ -44,7 +47,8 @@ def _can_be_built(job: Job) -> bool:
 def from_history(stores: Stores, missed: Job, program: str) -> list[Job]:
     """Return the jobs that were requested along with an earlier build of the missed kernel.
 
-    That build may have had another target, compiler or headers, so the jobs are adapted to match.
+    The history of `program` (its id in the usage log) is preferred to other programs'. That build
+    may have had another target, compiler or headers, so the jobs are adapted to the missed one.
     """
     for store in stores:
         with Index(store, read_only=True) as index:
@@ -64,7 +68,10 @@ def from_history(stores: Stores, missed: Job, program: str) -> list[Job]:
 
 
 def _is_earlier_build(stores: Stores, entry: Entry, missed: Job) -> bool:
-    """Return whether the entry is the missed kernel, other than one just built for this miss."""
+    """Return whether the entry is the missed kernel, but stale or for another target or output.
+
+    A fresh entry does not count, since it was built just now for this miss.
+    """
     if entry.request_digest == missed.request.digest:
         return not stores.match(entry, missed)
     return _retargeted(entry.inputs.request, missed.request) == missed.request
@@ -88,10 +95,11 @@ def _adapted(
     earlier_context: IncludeContext,
     missed: Job,
 ) -> Job | None:
-    """Rebuild an entry's job with the target, compiler and include folders of the missed job.
+    """Return the entry's job, moved to the target, compiler and include folders of `missed`.
 
-    `earlier` and `earlier_context` are from the missed kernel's earlier build, and show what has
-    changed since. Return None if the entry's job can't be adapted.
+    `context` is the entry's at its last use, if known. `earlier` and `earlier_context` are from the
+    missed kernel's earlier build, and show what has changed since. Return None for a compile error,
+    or a job that can't be adapted.
     """
     request, context = entry.inputs.request, context or entry.built.context
     is_same_tool = entry.tool == missed.compiler.tool and context.library == missed.context.library
@@ -128,7 +136,11 @@ def follow_ups(missed: Job) -> Iterator[Job]:
 
 
 def pch_seeds(missed: Job, modules: tuple[str, ...]) -> Iterator[Job]:
-    """Yield jobs whose sources only include slow headers that the client is likely to need."""
+    """Yield jobs that only include slow headers, so that compiling them leaves a PCH behind.
+
+    The client's hints list the headers by Python module; `modules` are those that the program has
+    imported.
+    """
     for module, source, options in missed.hints.pch_seeds:
         if module in modules:
             parsed = tools.of(missed).parse([*missed.request.options, *options])
