@@ -14,7 +14,7 @@ from kcache.util.errors import UsageError
 
 
 class CachedFile(NamedTuple):
-    """A file in the client's cache. Uses are not recorded, so `last_used` is its atime or mtime."""
+    """A file in the client's cache. `last_used` is a guess: the later of its atime and mtime."""
 
     last_used: float
     size: int
@@ -22,7 +22,7 @@ class CachedFile(NamedTuple):
 
 
 def files(cache: OwnCache) -> list[CachedFile]:
-    """Return the regular files that have the client's kind of name, least recently used first."""
+    """Return the folder's regular files that match `cache.names`, least recently used first."""
     found = []
     with suppress(FileNotFoundError, NotADirectoryError), os.scandir(cache.folder) as listing:
         for child in listing:
@@ -45,9 +45,10 @@ def totals(cache: OwnCache) -> tuple[int, int]:
 def prune(
     cache: OwnCache, options: PruneOptions, max_size: int, report: Callable[[CachedFile], None]
 ) -> Pruned:
-    """Remove the files that `options` select, and call `report` with each of them.
+    """Remove the files that `options` select, call `report` with each, and return the counts.
 
-    `max_size` is the configured size, which applies if `options` give no other limit.
+    `max_size` is the size from the settings, which applies if `options` give no size and no age.
+    Raise UsageError for `stale` and `unpin`, which apply only to the store.
     """
     if options.stale or options.unpin:
         raise UsageError("--stale and --unpin are about the store, so not for --cupy-cache")

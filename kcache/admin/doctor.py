@@ -133,9 +133,10 @@ def _compilers(stores: Stores, service: ServiceClient, clients: Registry) -> Ite
 
 
 def _compiler(service: ServiceClient, compiler: Compiler, title: str) -> Iterator[Finding]:
-    """Load one compiler in the service, and report its features.
+    """Load one compiler in the service, and yield findings on its features, labelled `title`.
 
-    Only a problem with NVRTC is a fault, since a program may well not need the other tools.
+    A compiler that is unusable, or whose includes can't be traced, is a fault if it is NVRTC. For
+    the other tools that is only a note, since a program may well not need them.
     """
     severity = FAULT if compiler.tool == DEFAULT_TOOL else NOTE
     try:

@@ -27,9 +27,11 @@ def specs(
     used_within: float | str | None,
     deployment: DeploymentWarnings,
 ) -> list[KernelSpec]:
-    """Return a spec for each matching entry, with the include context of the entry's last use.
+    """Return a spec for each entry that matches `pattern`, with the folders of its last use.
 
-    Entries that can't be built again here are left out, with a deployment warning.
+    `used_within`, in seconds or as in "30d", leaves out entries that were last used before then.
+    Entries that can't be built again here are left out with a warning to `deployment`, which
+    `--strict` fails on. Raise KcacheError if no entry is left.
     """
     where = matching(pattern)
     if used_within is not None:
@@ -54,7 +56,7 @@ def specs(
 
 
 class _Skipped(Exception):
-    """An entry can't be built again here. The message says why."""
+    """An entry can't be built again here, so `specs` leaves it out and warns with this message."""
 
 
 def _spec(
@@ -93,9 +95,9 @@ def _spec(
 
 
 def _missing_folder(entry: Entry, context: IncludeContext) -> str:
-    """Return a source or include folder of the user's that does not exist here, or "".
+    """Return a source or include folder of the user's that does not exist here, or "" if all do.
 
-    A missing folder counts only if a header that the entry read is missing too.
+    Also return "" if all of the user's headers that the entry read still exist.
     """
     source_folder = [os.path.dirname(context.file)] if context.file else []
     gone = [path for path in (*context.own_folders, *source_folder) if not os.path.isdir(path)]

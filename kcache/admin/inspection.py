@@ -1,4 +1,8 @@
-"""Find stored entries, and judge whether each is still fresh where it was last used."""
+"""Find stored entries, and judge each against the files and folders of its last use.
+
+An entry is stale if its source, a header or the package that requested it has changed, and fresh if
+not. Its state is unknown if this machine can't tell, as when it has another compiler.
+"""
 
 import os
 import re
@@ -38,7 +42,7 @@ class Inspection(NamedTuple):
     state: State
     changes: list[Change]
     note: str = ""  # why the state is unknown, or what was not checked
-    # Whether the same request would still hit. A stale entry can, as after a package upgrade.
+    # Whether the same request is known to still hit. A stale entry can, as after a package upgrade.
     would_hit: bool = False
 
 
@@ -52,9 +56,10 @@ class Inspector:
         self._compiler = cache(partial(_compiler, clients))
 
     def inspect(self, subject: str, targets: Sequence[str] = ()) -> list[Inspection]:
-        """Judge the entries that match a source file, a name, a key prefix or a pattern.
+        """Judge the entries that `subject` names: a source file, a name, a key prefix or a pattern.
 
         Fresh entries come first. If any entry is for one of `targets`, the others are left out.
+        Raise UsageError if `subject` is taken as a key prefix and several keys start with it.
         """
         file = text.absolute(subject, os.getcwd())
         source = None
@@ -74,9 +79,9 @@ class Inspector:
         return sorted(found, key=lambda inspection: inspection.state is not State.FRESH)
 
     def _nearest_builds(self, rows: list[Row], file: str, source: str | None) -> list[Inspection]:
-        """Judge the builds of the file's current text.
+        """Judge against `file` those `rows` that were built from `source`, the file's current text.
 
-        If there are none, judge the last used build for each target and set of options.
+        If none was, judge the last used one for each target, output kind and set of options.
         """
         digest = source is not None and _digest(source)
         if current := [row for row in rows if row.source == digest]:
@@ -88,7 +93,11 @@ class Inspector:
         return list(latest.values())
 
     def _rows_of_file(self, file: str, source: str | None, may_match_by_name: bool) -> list[Row]:
-        """Return the rows that have this file's path or text, most recently used first."""
+        """Return the rows that have this file's path or its text, `source`, last used first.
+
+        If there are none, `may_match_by_name` allows the kernels that are named after the file,
+        except those that include it as a header.
+        """
         paths = {file, os.path.normpath(file), os.path.realpath(file)}
         filters = [equal("file", path) for path in paths]
         if source is not None:
@@ -100,7 +109,10 @@ class Inspector:
         return sorted(rows.values(), key=lambda row: -row.last_used)
 
     def _rows_that_include(self, file: str) -> list[Row]:
-        """Return the rows of the kernels that are named after this header and include it."""
+        """Return the rows of the kernels that are named after the header `file` and include it.
+
+        For `a/x.h`, those are the kernels named `x` that include an `x.h` from any folder.
+        """
         return [row for row in self._rows_named_after(file) if self._includes(row, file)]
 
     def _rows_named_after(self, file: str) -> list[Row]:
@@ -115,7 +127,10 @@ class Inspector:
         return False
 
     def _rows_that_name(self, file: str) -> list[Row]:
-        """Return the rows of the source strings whose leading `#line` names this file."""
+        """Return the rows of the source strings whose leading `#line` names this file.
+
+        A relative path in the `#line` only has to match the end of the file's path.
+        """
         real = os.path.realpath(file)
 
         def names_file(context: IncludeContext) -> bool:
@@ -139,9 +154,10 @@ class Inspector:
         return list(queries.select(self._stores, where, "used", _MOST_SHOWN))
 
     def judge(self, row: Row, file: str = "", diffs: bool = False) -> Inspection:
-        """Compare an entry with the current sources, headers and compiler.
+        """Compare an entry with the current source, headers, compiler and package versions.
 
-        `file` is the source to compare with. By default, it is the file of the entry's last use.
+        `file` is the source to compare with, by default that of the entry's last use. `diffs` adds
+        text diffs to the changes. A damaged or missing entry gets the state UNKNOWN.
         """
         try:
             entry = self._stores.by_root[row.store].read(row.address)
@@ -192,7 +208,10 @@ def unknown_tool(entry: Entry) -> str:
 
 
 def compiler_name(entry: Entry) -> str:
-    """Return what a message calls the entry's compiler: its library's file name, or its title."""
+    """Return a name for the entry's compiler in a message, such as "NVRTC".
+
+    For an entry that was built through the C library, it is the library's file name instead.
+    """
     return os.path.basename(entry.built.context.library) or entry.compiler.split()[0]
 
 
@@ -204,9 +223,10 @@ def _compiler(clients: Registry, tool: str, library: str) -> Compiler:
 
 
 def _on_trust(row: Row, entry: Entry, changes: list[Change], can_be_used: bool) -> Inspection:
-    """Judge an entry whose compiler is not installed, as fresh or unknown.
+    """Judge an entry whose compiler is not installed: fresh if `can_be_used` and nothing changed.
 
-    It is never called stale, since this machine may only maintain the store for others.
+    `can_be_used` says that a program here could hit it even so, as CuPy can. Otherwise the state is
+    unknown, never stale, since this machine may only maintain the store for others.
     """
     note = f"no {compiler_name(entry)} here"
     if changes or not can_be_used:
@@ -218,7 +238,8 @@ def _on_trust(row: Row, entry: Entry, changes: list[Change], can_be_used: bool) 
 def _outdated(entry: Entry, context: IncludeContext, diffs: bool) -> Iterator[Change]:
     """Yield the changes after which the entry's program may ask for a different source.
 
-    These are an upgraded package, and an edit to the file that the leading `#line` names.
+    These are a new version of a package that requested it, and for a source string, an edit to that
+    text in the file that its leading `#line` names.
     """
     yield from source_versions.upgrades(context.versions)
     # A hit reads no source file, so the file's version may be known only from the build.
@@ -236,9 +257,9 @@ def _outdated(entry: Entry, context: IncludeContext, diffs: bool) -> Iterator[Ch
 
 
 def only_entry(found: list[Inspection], subject: str) -> Entry:
-    """Return the single entry for `-o` to write, preferring a fresh one.
+    """Return the entry for `inspect -o` to write: the only fresh one, or else the only one at all.
 
-    Raise if there are several, or if the entry is damaged or a cached compile error.
+    Raise if that leaves several, or if the entry is damaged or a cached compile error.
     """
     best = [i for i in found if i.state is State.FRESH] or found
     if len({i.row.key for i in best}) > 1:
@@ -253,9 +274,10 @@ def only_entry(found: list[Inspection], subject: str) -> Entry:
 
 
 def _invisible_path(entry: Entry, context: IncludeContext) -> str:
-    """Return an unreadable header or an inaccessible include folder of the entry, or "".
+    """Return a path that this process can't look at to check the entry's headers, or "" if none.
 
-    A folder of the user's is ignored if the build read no header from it.
+    That is a header that exists but is unreadable, or an include folder that is missing or
+    inaccessible. A folder of the user's is ignored if the build read no header from it.
     """
     paths = [copy.path for copy in entry.inputs.copies.values()]
     for path in paths:
@@ -284,7 +306,10 @@ def _variant(inspection: Inspection) -> object:
 
 
 def header_tree(entry: Entry) -> Iterator[tuple[int, str]]:
-    """Yield the depth and path of each user header, under the first file that includes it."""
+    """Yield the depth and path of each user header once, below the first file that includes it.
+
+    Depth 0 is for the source's own includes, and for headers included through a macro or an option.
+    """
     request, includes, copies = entry.inputs
     left = {number for number in copies if includes.headers[number].digest}
 

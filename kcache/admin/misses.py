@@ -32,17 +32,17 @@ class Missed(NamedTuple):
 
 
 def as_recorded(records: Iterable[Record]) -> list[Missed]:
-    """Return the misses as the records have them, without checking for later builds."""
+    """Return the misses in a journal's records. All have the state MISSING, even if built since."""
     return [_missed(record) for record in records]
 
 
 def find(
     stores: Stores, clients: Registry, subject: str | None, arch: Sequence[str]
 ) -> list[Missed]:
-    """Return the journal's misses, each with its current state.
+    """Return the journal's misses for the targets in `arch` (all if empty), with current states.
 
     `subject` is a name pattern or a source file to filter by, a copy of a journal to read in place
-    of the store's own, or None for all misses.
+    of the store's own, or None for no filter.
     """
     if subject and _is_journal(subject):
         path = os.path.abspath(subject)
@@ -64,15 +64,18 @@ def journals(stores: Stores, subject: str | None) -> list[str]:
 
 
 def _is_journal(subject: str) -> bool:
-    """Return whether `subject` names a journal file.
+    """Return whether `subject` is to be read as a journal: it is a recording, or ends in .jsonl.
 
-    Any .jsonl name counts, even a missing one: a mistyped path must be an error, not "No misses".
+    A missing .jsonl file counts too, since a mistyped path must be an error, not "No misses".
     """
     return subject.endswith(".jsonl") or jsonl.is_recording(subject)
 
 
 def _judged(records: list[Record], path: str, stores: Stores, clients: Registry) -> list[Missed]:
-    """Look up each record in the stores, and return its miss with the resulting state."""
+    """Return each record's miss, with whether the stores have the kernel by now as its `state`.
+
+    `path` is the journal that the records came from.
+    """
     reader, find_profile = RecordReader(path), cache(clients.profile)
 
     def state(record: Record) -> Status | State:
@@ -95,9 +98,9 @@ def _missed(record: Record) -> Missed:
 
 
 def _named(pattern: str) -> Callable[[Record], bool]:
-    """Return a test for records whose name contains `pattern`, or matches it as a glob.
+    """Return a test for records whose name contains `pattern` in any case, or matches it as a glob.
 
-    These are the rules by which a pattern selects entries by name.
+    As for entries, a glob need not match the `@caller` at the end of a name.
     """
 
     def matches(record: Record) -> bool:
@@ -115,9 +118,10 @@ def _from_file(file: str, journal_path: str) -> Callable[[Record], bool]:
 
 
 def by_cause(misses: Iterable[Missed]) -> dict[str, list[Missed]]:
-    """Group misses by cause: the commonest first, and those without a cause last.
+    """Group misses by cause, largest group first. In each, the kernels not built yet come first.
 
-    Within a group, the kernels that are not built yet come first.
+    Misses with no known cause go under a general one if a similar entry was found, and otherwise
+    under "", which comes last.
     """
     groups: dict[str, list[Missed]] = {}
     for missed in sorted(misses, key=lambda missed: (missed.state is Status.BUILT, missed.name)):

@@ -30,10 +30,11 @@ class MissingBuilds:
         self._clients = clients
 
     def find(self, changes: Kernel, latest: Entry | None) -> list[Missed]:
-        """Return the builds of the file `changes.source` that would miss.
+        """Return the builds of the file `changes.source` that would miss, or [] if it is no file.
 
-        If `changes` gives targets, options or include folders, apply them to the `latest` build.
-        Otherwise, check the builds of the file that the nearest manifest lists.
+        If `changes` gives targets, options or include folders, and `latest` is an NVRTC or nvcc
+        entry of the file, check that build with the changes. Otherwise check the file's builds in
+        the manifest nearest to the working directory, leaving out misses that are due to edits.
         """
         if not os.path.isfile(changes.source):
             if changes.options or changes.include:
@@ -54,7 +55,10 @@ class MissingBuilds:
         return [item.job for item in items]
 
     def _changed(self, entry: Entry, changes: Kernel) -> Kernel:
-        """Return the kernel that `entry` was built from, with `changes` applied."""
+        """Return a kernel that builds the file `changes.source` the way that `entry` was built.
+
+        Targets and options in `changes` override the entry's, and its folders are searched first.
+        """
         request, context = entry.inputs.request, entry.built.context
         profile = self._clients.profile(entry.tool)
         kept = list(request.options)

@@ -17,7 +17,10 @@ from kcache.tools.pch_folder import PchFolder
 
 
 class PruneOptions(NamedTuple):
-    """The options of `prune`. An entry is removed if any one criterion selects it."""
+    """The options of `prune`. An entry goes if any one criterion selects it and no pin holds it.
+
+    `max_size` is in bytes, and `older_than` in seconds. `everything` also releases every pin.
+    """
 
     max_size: int | None = None
     older_than: float | None = None
@@ -29,7 +32,8 @@ class PruneOptions(NamedTuple):
     def size_limit(self, configured: int) -> int | None:
         """Return the size to prune down to, or None for no limit.
 
-        The configured size applies only without `max_size`, `older_than` and `stale`.
+        That is `max_size` if it is given, None if only `older_than` or `stale` is, and otherwise
+        `configured`, the size from the settings.
         """
         is_plain = self.max_size is None and self.older_than is None and not self.stale
         return configured if is_plain else self.max_size
@@ -42,7 +46,10 @@ def prune(
     settings: Settings,
     report: Callable[[Row], None],
 ) -> Pruned:
-    """Prune the entries, the journal and the PCH folder. Call `report` for each removed entry."""
+    """Prune the store's entries and journal, and the user's precompiled headers. Return the counts.
+
+    `report` is called for each entry that is removed, or that a dry run would remove.
+    """
     max_size, age, stale, everything, unpin, dry_run = options
     size = options.size_limit(settings.max_size)
 

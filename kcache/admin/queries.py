@@ -1,4 +1,4 @@
-"""Read-only queries over the store and its layers, for `list`, `stats`, `export` and others."""
+"""Queries over the store and its layers, for `list`, `stats` and others. They change no entry."""
 
 import heapq
 from collections.abc import Iterator, Sequence
@@ -21,15 +21,19 @@ LIST_HINT = "`kcache list` shows what there is"
 def rows(
     stores: Stores, pattern: str | None, arch: Sequence[str], order: str, limit: int | None = None
 ) -> Iterator[Row]:
-    """Return the rows that match a pattern and targets, sorted and limited as by `select`."""
+    """Return the index rows of the entries that match `pattern` and are for a target in `arch`.
+
+    `pattern` is a glob, a part of a name or the start of a key. An empty `pattern` or `arch`
+    matches all. `limit` applies to each store. `order` is as in `select`.
+    """
     wanted = [target for word in targets.parse(arch) for target in resolved(word)]
     return select(stores, matching(pattern, wanted), order, limit)
 
 
 def select(stores: Stores, where: Filter, order: str, limit: int | None) -> Iterator[Row]:
-    """Merge the matching rows of all stores, taking at most `limit` from each.
+    """Return the matching index rows of the store and its layers, at most `limit` from each.
 
-    Names ascend. In the other orders, the latest or largest comes first.
+    `order` is "name" (ascending), or "used", "built" or "size" (the latest or largest first).
     """
     descending = order != "name"
 
@@ -42,9 +46,10 @@ def select(stores: Stores, where: Filter, order: str, limit: int | None) -> Iter
 
 
 def is_compile_error(row: Row) -> bool:
-    """Return whether the entry is a cached compile error, by reading the start of its file.
+    """Return whether the entry is a cached compile error. False if its file can't be read.
 
-    The index has no column for this, since earlier releases write to the index too.
+    This reads the start of the file. The index has no column for it, since earlier releases write
+    to the index too.
     """
     with suppress(OSError):
         path = Store(row.store).path(row.address)
@@ -77,7 +82,7 @@ class Statistics(NamedTuple):
     hits: int
     misses_by_reason: dict[str, int]
     bypassed: dict[str, int]  # by reason
-    uncacheable: dict[str, int]  # the bypasses whose reason is `options`, by cause
+    uncacheable: dict[str, int]  # calls bypassed for an unsupported option or input, by cause
     seconds_saved: float
     guesses_built: int  # speculative compiles
     guesses_used: int  # speculative compiles that a program then asked for
@@ -107,9 +112,9 @@ def statistics(store: Store) -> Statistics:
 def rows_to_export(
     stores: Stores, pattern: str | None, arch: Sequence[str], pin: str | None
 ) -> list[Row]:
-    """Return the rows for a bundle, sorted by key.
+    """Return one row for each entry that matches `pattern`, `arch` and `pin`, sorted by key.
 
-    Raise if nothing matches, or if a whole pin was asked for and some of its entries are gone.
+    Raise if nothing matches, or if `pin` is the only filter and some of its entries are gone.
     """
     pinned = None if pin is None else pins.read(stores.own, pin).keys
     matches = rows(stores, pattern, arch, "name")

@@ -20,7 +20,7 @@ from kcache.util.logs import DeploymentWarnings
 class Recorded(NamedTuple):
     """One recorded kernel for one target."""
 
-    package: str  # the package that asked for the kernel
+    package: str  # the Python package that asked for the kernel; empty if unknown
     outcome: Outcome
 
     @property
@@ -38,9 +38,10 @@ def kernels(
     arch: Sequence[str],
     deployment: DeploymentWarnings,
 ) -> list[Recorded]:
-    """Check each kernel of the recording at `path`, and return them sorted by package.
+    """Look up each kernel of the recording at `path`, and return the results sorted by package.
 
-    With no target given and no GPU, check for the targets that the stores have entries for.
+    With no target in `arch` or the settings, and no GPU, look up the targets that the stores have
+    entries for. `deployment` collects the warnings, such as for kernels that can't be built here.
     """
     if not (arch or settings.arch or driver.gpus()):
         numbers = {targets.number(target) for target in queries.targets_in(stores)} - {0}

@@ -35,7 +35,7 @@ class Verified:
     rebuilt: int = 0
     loaded: int = 0
     problems: list[Problem] = field(default_factory=list)
-    unchecked: Counter[str] = field(default_factory=Counter)  # numbers of entries, by reason
+    unchecked: Counter[str] = field(default_factory=Counter)  # skipped rebuilds and loads, by why
     short_pins: dict[str, int] = field(default_factory=dict)  # how many entries each pin lacks
 
     @property
@@ -44,7 +44,10 @@ class Verified:
 
 
 class Verifier:
-    """Makes one pass over the store. Layers are left out, since they are not ours to repair."""
+    """Checks the store once, and with `repair` removes or mends what it can.
+
+    Layers are not checked, since they are read-only.
+    """
 
     def __init__(
         self, stores: Stores, service: ServiceClient, clients: Registry, repair: bool
@@ -58,7 +61,11 @@ class Verifier:
         self._rebuilds: list[tuple[Entry, Future[Entry]]] = []
 
     def run(self, rebuild: bool, load: Callable[[Entry], None] | None) -> Verified:
-        """Check the store. `load`, if given, is called to load each entry on a GPU."""
+        """Check the store's entry files, index and pins, and return what was found.
+
+        With `rebuild`, also compile each intact entry again and compare the code. `load`, if given,
+        is called with each intact entry, and should load it on a GPU or raise.
+        """
         result = self._result
         threads = ThreadPoolExecutor(64)  # the service limits how many compiles run at once
 
@@ -91,10 +98,10 @@ class Verifier:
         return result
 
     def _rebuild(self, entry: Entry, profile: Profile) -> Entry:
-        """Compile an entry again from its stored texts, with this environment's toolkit headers.
+        """Compile an entry again from its stored source and user headers, and return the new entry.
 
-        The compile is a plain one, and is not stored. Raise `CannotCheck` if its result can't be
-        compared with the entry.
+        The compile uses this machine's toolkit headers and no PCH, and is not stored. Raise
+        `CannotCheck` if the two entries can't be compared, as when the compiler differs.
         """
         if entry.compiler != profile.compiler.identity:
             raise errors.CannotCheck(f"built by {short_name(entry.compiler)}, another compiler")
@@ -125,7 +132,10 @@ class Verifier:
         return again
 
     def _collect(self, leave: int) -> None:
-        """Wait for the oldest rebuilds and record their results, until only `leave` are pending."""
+        """Wait for the oldest rebuilds and record their results, until at most `leave` are pending.
+
+        With `repair`, an entry whose rebuild gives other code is replaced by the rebuild.
+        """
         while len(self._rebuilds) > leave:
             entry, future = self._rebuilds.pop(0)
             try:
@@ -153,7 +163,7 @@ class Verifier:
             self._add_problem(entry, str(error))
 
     def _replace(self, entry: Entry, again: Entry) -> bool:
-        """Replace a wrong entry with its rebuild, and return whether that succeeded."""
+        """Remove a wrong entry, then store its rebuild `again`. Return whether both succeeded."""
         return self._stores.own.remove(Address.of(entry)) and not self._stores.publish(again)
 
     def _add_problem(self, entry: Entry, problem: str, repaired: bool = False) -> None:

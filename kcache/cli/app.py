@@ -73,6 +73,6 @@ def _before_the_command(
         bool, typer.Option("--version", callback=_print_version, help="Show the version and exit.")
     ] = False,
 ) -> None:
-    """Pass on the options that every command takes, which may also come before its name."""
+    """Accept --cache-dir, --json and --quiet before a command's name, as defaults for it."""
     given = {"cache_dir": cache_dir, "as_json": as_json, "quiet": quiet}
     ctx.default_map = {str(ctx.invoked_subcommand): given}

@@ -14,7 +14,7 @@ from kcache.util import text, units
 
 
 def print_texts(output: Output, found: list[Inspection], source: bool, log: bool) -> None:
-    """Print the entries' sources, logs or both. Equal texts are printed once."""
+    """Print the entries' sources, logs or both, equal texts only once. Raise if one is damaged."""
     texts: dict[str, str] = {}
     for inspection in found:
         entry = inspection.entry or only_entry([inspection], inspection.row.key[:12])

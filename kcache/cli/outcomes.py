@@ -17,7 +17,11 @@ _JSON_FIELDS = [f.name for f in fields(Outcome) if f.name not in ("binary", "gen
 def run_and_show(
     output: Output, work: Callable[[Progress], list[Outcome]], store: str, lists_hits: bool
 ) -> list[Outcome]:
-    """Run `work`, print each outcome as it arrives and then a summary, and return the outcomes."""
+    """Run `work`, print outcomes as they arrive and then a summary, and return the outcomes.
+
+    Kernels that were already cached get a line only with `lists_hits`. `store` is the store's
+    folder, for the summary.
+    """
     started = time.monotonic()
     # A kernel's variants and targets mostly give the same message, so print each only once.
     said: set[tuple[str, str]] = set()
@@ -67,7 +71,10 @@ def run_and_show(
 
 
 def _warnings(outcome: Outcome) -> str:
-    """Return the text that follows a warning's heading, or "" if there is nothing to warn of."""
+    """Return the text that follows a warning's heading, or "" if there is nothing to warn of.
+
+    Only a new, successful build warns: with the compiler's log, or else if its cubin has no kernel.
+    """
     if outcome.status is not Status.BUILT or outcome.refused:
         return ""
     if outcome.log.strip():

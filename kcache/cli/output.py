@@ -27,7 +27,10 @@ _COLOURS = {
 
 
 def one_line(text: str, width: int = 200) -> str:
-    """Escape `text` to fit on one line. Shorten its middle, where generated names differ least."""
+    """Escape `text` to fit on one line, and shorten it to at most `width` characters.
+
+    The middle is what goes, since generated kernel names differ least there.
+    """
     text = printable(text).replace("\n", "\\n").replace("\t", "\\t")
     if len(text) <= width:
         return text
@@ -35,7 +38,7 @@ def one_line(text: str, width: int = 200) -> str:
 
 
 def tool_tag(tool: str) -> str:
-    """Return a tag that tells a link or an nvcc build from the NVRTC kernel of the same name."""
+    """Return " [TOOL]", or "" for NVRTC, to tell apart builds that have the same kernel name."""
     return "" if tool == DEFAULT_TOOL else f" [{tool}]"
 
 
@@ -64,16 +67,19 @@ class Output:
         return sys.stderr if self._to_stderr else sys.stdout
 
     def line(self, text: str = "", status: str = "") -> None:
-        """Print a line of the text result, with the word `status` in it coloured."""
+        """Print a line of the result, unless text is turned off, as by --json or --quiet.
+
+        `status` is a word in `text`, such as "stale", to colour on a terminal.
+        """
         if self.shows_text:
             self.write(_styled(text, status, self._stream) + "\n")
 
     def field(self, label: str, text: str, indent: int = 11, status: str = "") -> None:
-        """Print a label with wrapped text beside it."""
+        """Print, as `line` does, a label with wrapped text beside it that starts at `indent`."""
         self.line(_wrapped(text, label.ljust(indent - 1) + " ", " " * indent), status)
 
     def diff(self, text: str) -> None:
-        """Print a diff in colour, but only the first time, since many entries may share it."""
+        """Print a diff in colour. If it was printed before, print "(the diff is above)" instead."""
         lines = ["(the diff is above)"] if text in self._diffs else text.split("\n")
         self._diffs.add(text)
         for line in lines if self.shows_text else ():
@@ -86,7 +92,7 @@ class Output:
             _to_stderr(_styled(text, status, sys.stderr))
 
     def problem(self, text: str, status: str = "") -> None:
-        """Print a result line that reports a problem, even with --quiet."""
+        """Print a result line that reports a problem: even with --quiet, but not with --json."""
         if not self.as_json:
             self.write(_styled(text, status, sys.stdout) + "\n")
 
@@ -129,9 +135,10 @@ class Output:
                 file.write(data)
 
     def will_write(self, path: str | None, source: str = "") -> None:
-        """Check an output path before any work is done.
+        """Raise UsageError if the output `path` is the file `source`, or is an unusable `-`.
 
-        The path `-` means stdout, so it also turns the text result off.
+        `-` means stdout, which must be open, no terminal, and not needed for --json. It also turns
+        the text result off. Call this before any work is done.
         """
         if path and os.path.isfile(source) and os.path.realpath(path) == os.path.realpath(source):
             raise UsageError(f"-o {path} would overwrite the source")
@@ -144,9 +151,9 @@ class Output:
 
     @contextmanager
     def progress(self, label: str) -> Iterator[Callable[[int], None]]:
-        """Show a progress bar on a terminal. Yield a function to call after each item.
+        """Show a progress bar if stderr is a terminal and --quiet was not given.
 
-        That function takes the total number of items.
+        Yield a function to call after each item, with the total number of items.
         """
         if self.quiet or not sys.stderr.isatty():
             yield lambda total: None
@@ -163,7 +170,10 @@ class Output:
 
 
 def reported(output: Output, command: Callable[[], int]) -> int:
-    """Run a command and return its exit status, printing expected errors as messages."""
+    """Run a command and return its exit status. Print expected errors without a traceback.
+
+    Wrong usage gives status 2, and other errors 1. Ctrl-C ends the process at once, with 130.
+    """
     _prepare_streams()
     try:
         return command()
@@ -188,9 +198,9 @@ def reported(output: Output, command: Callable[[], int]) -> int:
 
 
 def _prepare_streams() -> None:
-    """Open /dev/null for closed standard streams, and make output escape what it can't encode.
+    """Open /dev/null for each closed standard stream, so that no later file gets its descriptor.
 
-    Otherwise the next file to be opened would get a closed stream's descriptor.
+    Also make stdout and stderr escape the characters that they can't encode.
     """
     for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
         if getattr(sys, name) is None:
@@ -213,13 +223,16 @@ def _silence(stream: TextIO) -> None:
 
 
 def _wrapped(text: str, first: str, rest: str) -> str:
-    """Wrap text to the terminal's width, without breaking paths or options."""
+    """Wrap text to the terminal's width, only at spaces, so that paths and options stay whole.
+
+    `first` goes before the first line, and `rest` before each other line.
+    """
     wrapper = TextWrapper(width(), first, rest, break_long_words=False, break_on_hyphens=False)
     return wrapper.fill(text)
 
 
 def _styled(text: str, status: str, stream: TextIO) -> str:
-    """Make `text` printable, and colour the first occurrence of the word `status`, if any."""
+    """Escape control characters in `text`, and on a terminal colour the first `status` in it."""
     return printable(text).replace(status, _coloured(status, _COLOURS.get(status), stream), 1)
 
 

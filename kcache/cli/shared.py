@@ -16,14 +16,20 @@ _COMMON_TARGETS = (70, 75, 80, 86, 87, 89, 90, "90a", 100, 103, 110, 120, 121)
 
 
 def assemble(directory: str | None) -> "Components":
-    """Load the settings and return the components. `directory` is the value of --cache-dir."""
+    """Load the settings, and return them with the stores, clients and service connection to use.
+
+    `directory` is the value of --cache-dir, or None for the configured store.
+    """
     from kcache.clients.components import Components  # lazy, since `run` does not need it
 
     return Components(settings.load(dir=directory))
 
 
 def _indexed(ctx: Any, column: str, prefix: str) -> Iterator[str]:
-    """Yield the values of an index column that start with `prefix`, without updating any index."""
+    """Yield up to 200 values from each store's index that are in `column` and start with `prefix`.
+
+    This is for shell completion, so no index is updated, and a KcacheError only ends the list.
+    """
     from kcache.store.index import Index
 
     with suppress(KcacheError):

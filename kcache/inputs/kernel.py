@@ -24,9 +24,10 @@ _MACRO = re.compile(r"[A-Za-z_$][\w$]*(\([\w\s,.]*\))?")
 
 @dataclass(frozen=True)
 class Kernel:
-    """A kernel to build.
+    """A kernel to build, as the user describes it.
 
-    `source` is a path or CUDA text. Relative paths start at the working directory.
+    `source` is a path or CUDA text. A string is text if it has a line break, or if it has `{` or
+    `;` and names no file. Relative paths start at the working directory.
     """
 
     source: PathLike
@@ -45,7 +46,10 @@ class Kernel:
 
 @dataclass(frozen=True)
 class KernelSpec:
-    """A kernel that has been read and checked. It lacks only a client's profile and a target."""
+    """A kernel whose source has been read and whose arguments have been checked.
+
+    `job` turns it into a job, by adding a target and the client's compiler and defaults.
+    """
 
     source: str
     context: IncludeContext  # with only the user's folders
@@ -55,26 +59,27 @@ class KernelSpec:
     headers: Mapping[str, str] = field(default_factory=dict)
     emit: str | None = None
     arch: tuple[str, ...] = ()
-    default_options: bool = True  # whether to add the options of the client's profile
-    default_folders: bool = True
-    own_target: str = ""  # a recorded program's fixed target, such as sm_90a: see `targets.own`
-    tool: str = DEFAULT_TOOL  # the tool that takes `options`; it also selects the profile
-    verdict: Verdict = Verdict.COMPILED  # with any other verdict, a compile error is tolerated
+    default_options: bool = True  # whether to add the client's default options
+    default_folders: bool = True  # whether to add the client's default include folders
+    own_target: str = ""  # from `targets.fixed_target`, such as sm_90a; empty if any GPU will do
+    tool: str = DEFAULT_TOOL  # the compiler or linker that builds it
+    verdict: Verdict = Verdict.COMPILED  # with any other, a compile error is cached, not a failure
     recorded_target: str = ""  # the target that it has in the journal or store that it came from
     package: str = ""  # the package that requested the kernel
-    outdated: str = ""  # why a program may no longer request the kernel
+    outdated: str = ""  # if a package or file has changed since it was recorded, which one
     binaries: Mapping[str, bytes] = field(default_factory=dict)  # a link's ready-made inputs
     parts: tuple[tuple[str, "KernelSpec", str], ...] = ()  # a link's inputs to build, as in `Job`
-    is_extra: bool = False  # not listed by the user: built if possible, and not reported
+    is_extra: bool = False  # added by kcache, not the user: built if possible, and not reported
 
     def with_defines(self, defines: Mapping[str, Define]) -> "KernelSpec":
         added = [define_option(name, value) for name, value in defines.items()]
         return replace(self, options=tools.named(self.tool).parse([*self.options, *added]).options)
 
     def target_for(self, wanted: str) -> str | None:
-        """Return the target to build for the GPU `wanted`.
+        """Return the target to build for the GPU `wanted`, which is normally `wanted` itself.
 
-        Return None if the recorded program would not request this kernel on such a GPU.
+        A kernel that was recorded with a suffix, as in sm_90a, keeps the suffix, and gives None if
+        that GPU can't run such code. One recorded with no target gives `targets.DEFAULT`.
         """
         if self.own_target in ("", targets.DEFAULT):
             return self.own_target or wanted
@@ -86,15 +91,16 @@ class KernelSpec:
         return find(self.tool, self.context.library)
 
     def linked(self, profile: Profile) -> "KernelSpec":
-        """Return the link with which the client would make this relocatable kernel loadable."""
+        """Return a spec for the link that the client runs before loading this relocatable code."""
         tool, source = profile.link
         context, parts = IncludeContext(), (("0", self, ""),)
         return KernelSpec(source, context, self.name, (), tool=tool, parts=parts, is_extra=True)
 
     def job(self, find: FindProfile, target: str, more_folders: Sequence[str] = ()) -> Job:
-        """Return the job that builds this kernel for `target`.
+        """Return the job that builds this kernel for `target`, with `more_folders` added as -I.
 
-        Until a link's parts are built, the digests of their requests are placeholders for them.
+        In a link's job, the inputs that `parts` make are placeholders, for `Job.with_inputs` to
+        replace once they are built.
         """
         profile, real = self.profile(find), f"sm_{target.partition('_')[2]}"
         parts = tuple(
@@ -127,7 +133,10 @@ def is_text(source: PathLike) -> bool:
 
 
 def read(kernel: Kernel, base: str) -> KernelSpec:
-    """Check a kernel's arguments and read its source. Relative paths start at `base`."""
+    """Check a kernel's arguments, read its source, and return its spec. Raise UsageError if wrong.
+
+    Relative paths start at the folder `base`.
+    """
     if not isinstance(kernel.source, str | os.PathLike):
         raise UsageError(f"a source is a path or text, not {type(kernel.source).__name__}")
     for name in ("include", "options", "name_expressions"):

@@ -31,7 +31,7 @@ _SCALARS = (str, int, float, bool)
 
 
 def find(folder: str) -> str:
-    """Return the path of the nearest manifest in `folder` or above it."""
+    """Return the path of the nearest manifest in `folder` or above it. Raise if there is none."""
     for parent in (Path(folder), *Path(folder).parents):
         if (own := parent / "kcache.toml").exists():
             return str(own)
@@ -66,7 +66,10 @@ def default_targets(path: str) -> tuple[str, ...]:
 
 
 def read(path: str) -> list[KernelSpec]:
-    """Return the kernels that the manifest lists, without those in its recordings."""
+    """Validate a manifest, and return a spec for each source file and matrix combination in it.
+
+    The kernels of the recordings that it names are not included.
+    """
     document, where = _document(path), "[defaults]: "
     try:
         defaults = _checked(document.get("defaults", {}), _SHARED)
@@ -129,7 +132,10 @@ def _merged(defaults: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
 
 
 def _expanded(table: dict[str, Any], base: str, room: int) -> Iterator[KernelSpec]:
-    """Yield a spec for each source file and matrix combination. Raise if they exceed `room`."""
+    """Yield a spec for each source file and matrix combination of one `[[kernel]]` table.
+
+    Paths start at the folder `base`. Raise UsageError if there would be more than `room` specs.
+    """
     if not table.get("source"):
         raise UsageError("'source' is missing")
     files, matrix = _files(table.pop("source"), base), table.pop("matrix")
@@ -143,7 +149,10 @@ def _expanded(table: dict[str, Any], base: str, room: int) -> Iterator[KernelSpe
 
 
 def _files(source: str, base: str) -> list[str]:
-    """Expand a `source` glob. The name of an existing file is taken literally, even with `[`."""
+    """Return the files that `source`, a path or a glob, names from the folder `base`.
+
+    An existing name is never taken as a glob. Raise UsageError if a glob matches no file.
+    """
     if not any(mark in source for mark in "*?[") or os.path.lexists(os.path.join(base, source)):
         return [source]
     for pattern in (source, source.replace("[", "[[]")):

@@ -18,9 +18,10 @@ from kcache.util.errors import UsageError
 
 @lru_cache(256)
 def of_module(name: str, file: str) -> tuple[SourceVersion, ...]:
-    """Return the version of the installed package that provides a module, or () if none does.
+    """Return a 1-tuple with the version of the package that installed a module, or () if none did.
 
-    A package in editable mode counts as the user's own code, and gives ().
+    `name` and `file` are the module's `__name__` and `__file__`. The package's metadata must be in
+    the folder that the module was imported from, so an editable install normally gives ().
     """
     depth = name.count(".") + (2 if file.endswith("/__init__.py") else 1)
     folder, *inner = file.rsplit("/", depth)
@@ -30,7 +31,7 @@ def of_module(name: str, file: str) -> tuple[SourceVersion, ...]:
 
 @lru_cache(256)
 def of_library(path: str) -> tuple[SourceVersion, ...]:
-    """Return the version of the installed package that provides a shared library, or ()."""
+    """Return a 1-tuple with the version of the package that installed a shared library, or ()."""
     start, marker, inner = path.partition("-packages/")
     folder = start + marker[:-1]
     release = packages.release_providing(folder, inner) if inner else None
@@ -55,7 +56,11 @@ def of_file(path: str) -> SourceVersion | None:
 
 
 def with_named_file(job: Job) -> Job:
-    """Return the job with the version of its source file, or of the file that its `#line` names."""
+    """Return the job with the hash of its source file added to `context.versions`.
+
+    For a source string, that is the file in its leading `#line`, or under the C library the file
+    that the program named it after. If there is no such readable file, the job is unchanged.
+    """
     context = job.context
     with suppress(OSError, UsageError):
         # A native client may give a source any name, so check that the file contains the source.
@@ -72,7 +77,7 @@ def _cwd(path: str) -> str:
 
 
 def upgrades(versions: Iterable[SourceVersion]) -> Iterator[Change]:
-    """Yield a change for each package that now has a different version in the same folder."""
+    """Yield a change for each package in `versions` whose folder has another version now."""
     for dependency in versions:
         if dependency.kind == "package":
             folder = os.path.dirname(dependency.path)

@@ -42,11 +42,13 @@ def items(
 ) -> list[Item]:
     """Return an item for each distinct kernel and target in `sources`.
 
-    Profiles are looked up last, so that a wrong input is reported even with no compiler installed.
+    `arch` overrides the sources' own targets, and `include` adds -I folders to every kernel.
+    `deployment` collects the warnings that `--strict` fails on, as for a kernel that is left out.
     """
     cwd = os.getcwd()
     deployment = deployment or DeploymentWarnings()
     find_profile = cache(find_profile)
+    # A source is read before its compiler is looked for, so a wrong input is reported first.
     specs = [spec for s in sources for spec in _specs(s, cwd, find_profile, deployment)]
     folders = [text.absolute(os.fspath(folder), cwd) for folder in include]
     _warn_of_overridden_options(specs, find_profile)
@@ -72,10 +74,11 @@ def items(
 
 
 def with_extras(listed: Sequence[Item], find_profile: FindProfile) -> list[Item]:
-    """Return the items, plus the other jobs that a program would request.
+    """Return `listed`, followed by the other jobs that a program would request along with them.
 
-    Those are the links of relocatable kernels, and any unlisted part of a link. If files get more
-    include folders than CuPy gives a program, each file is also built without the extra folders.
+    Those are the unlisted jobs that make a link's inputs and, for a kernel with CuPy's defaults:
+    - its link, if it is a relocatable cubin;
+    - the same kernel without any include folders that kcache adds but CuPy does not (`for_files`).
     """
     found, requests = list(listed), {job.request.digest for job, _ in listed}
     for job, spec in listed:
@@ -144,7 +147,7 @@ def _recorded(
 
 
 def resolved(target: str) -> Iterator[str]:
-    """Yield the target, or for `native` the target of each visible GPU."""
+    """Yield the target, or for `native` that of each visible GPU. Raise if it finds no GPU."""
     if target != targets.NATIVE:
         yield target
         return

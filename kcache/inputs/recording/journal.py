@@ -29,14 +29,21 @@ _MAX_CHANGES, _MAX_DIFF_LINES = 8, 40
 
 
 class Journal:
-    """The journal of one store. Safe for concurrent writers, and if a writer is killed."""
+    """The journal of one store, which many processes may append to.
+
+    Writers wait up to 2 s for a lock, then go on without it. They cut off any partial line that a
+    killed writer left.
+    """
 
     def __init__(self, store: Store) -> None:
         self.path = _path_in(store)
         self._store = store
 
     def _locations(self, make: bool = False) -> Iterator[Store]:
-        """Yield the store, and then the private temporary folders that serve as fallbacks."""
+        """Yield each place where the journal may be: the store, then the user's temporary folders.
+
+        A temporary folder that does not exist is skipped, unless `make` asks to create it.
+        """
         yield self._store
         name = f"misses-{content_digest(os.fsencode(os.path.realpath(self._store.root)))[:12]}"
         for parent in dict.fromkeys([filesystem.temporary_parent(), "/dev/shm"]):
@@ -47,7 +54,10 @@ class Journal:
         return [path for path in map(_path_in, self._locations()) if os.path.exists(path)]
 
     def add(self, record: Record) -> str:
-        """Append a record. Return the path of the file, or "" if no file could be written."""
+        """Append a record to the first journal file that can be written, and return its path or "".
+
+        A file that grows beyond `MAX_BYTES` is merged, and loses its oldest records as needed.
+        """
         for place in self._locations(make=True):
             with suppress(OSError), locks.locked(_path_in(place), _LOCK_SECONDS, place.create):
                 if _append(place, jsonl.encoded(record)) > MAX_BYTES:
@@ -56,12 +66,18 @@ class Journal:
         return ""
 
     def records(self, run: str = "") -> list[Record]:
-        """Return one record for each kernel and target. `run` selects those of one audit run."""
+        """Return one record for each kernel and target missed in the last 30 days, oldest first.
+
+        If `run` is the id of a `kcache run --audit`, return only that run's misses.
+        """
         found = (record for place in self._locations() for record in _read(place))
         return _recent([record for record in found if not run or record.get("run") == run])
 
     def prune(self, max_age: float | None, dry_run: bool) -> int:
-        """Merge duplicate records and drop old ones. Return the number dropped for their age."""
+        """Merge duplicate records, drop the old ones, and return how many merged records were old.
+
+        `max_age` is in seconds. None, or anything over 30 days, means 30 days.
+        """
         dropped = 0
         for place in self._locations():
             if os.path.isfile(path := _path_in(place)) and os.access(path, os.W_OK):
@@ -76,7 +92,10 @@ class Journal:
 
 
 def miss_fields(miss: Miss, target: str, run: str) -> Record:
-    """Return the fields that the journal adds to a kernel's record."""
+    """Return the fields that the journal adds to a kernel's record for a miss that happens now.
+
+    `run` is the id of the current `kcache run --audit`, or "" if there is none.
+    """
     changes = [
         change._replace(diff=diffs.shortened(change.diff, _MAX_DIFF_LINES))._asdict()
         for change in miss.changes[:_MAX_CHANGES]
@@ -93,7 +112,7 @@ def miss_fields(miss: Miss, target: str, run: str) -> Record:
 
 
 def why(record: Record) -> Miss:
-    """Return the miss that a record describes, or a NEW miss if that is absent or malformed."""
+    """Return a record's `why` field as a Miss, or one of kind NEW if it is absent or malformed."""
     with suppress(LookupError, TypeError, ValueError):
         details = record["why"]
         changes = ([str(change[key]) for key in Change._fields] for change in details["changes"])
@@ -103,7 +122,10 @@ def why(record: Record) -> Miss:
 
 
 def merged(records: list[Record]) -> list[Record]:
-    """Return one record for each kernel and target, oldest first, with the counts added up."""
+    """Return one record for each kernel and target, in order of last miss, with counts added up.
+
+    Records with no `time`, which are not a journal's, are dropped.
+    """
     unique: dict[object, Record] = {}
     for record in sorted((x for x in records if "time" in x), key=lambda record: record["time"]):
         # A record whose source was left out is told apart from others by its name.
@@ -132,7 +154,10 @@ def _path_in(place: Store) -> str:
 
 
 def _append(place: Store, data: bytes) -> int:
-    """Append data to the journal, and return the file's new size."""
+    """Append whole lines to the journal in `place`, and return the file's new size.
+
+    A new file gets a header first. Raise OSError if the data can't all be written.
+    """
     with open(place.create(_path_in(place), os.O_APPEND), "r+b", buffering=0) as file:
         end = file.seek(0, os.SEEK_END)
         # A killed writer left a partial line.
@@ -147,7 +172,10 @@ def _append(place: Store, data: bytes) -> int:
 
 
 def _read(place: Store) -> list[Record]:
-    """Return the journal's records. Damaged lines are skipped, since no user edits this file."""
+    """Return the records of the journal in `place`, or [] if it is missing or unreadable.
+
+    Damaged lines are skipped without a warning, since no user edits this file.
+    """
     records = []
     with suppress(OSError):
         data = text.read_regular(_path_in(place), 2 * MAX_BYTES, start_only=True)[0]
@@ -158,7 +186,10 @@ def _read(place: Store) -> list[Record]:
 
 
 def _rewrite(place: Store, records: list[Record]) -> None:
-    """Replace the journal with the newest records that fit in three quarters of `MAX_BYTES`."""
+    """Replace the journal with as many of the last `records` as fit in 3/4 of `MAX_BYTES`.
+
+    If `records` is empty, delete the file.
+    """
     if not records:
         return os.unlink(_path_in(place))
     rows, room = [], MAX_BYTES * 3 // 4

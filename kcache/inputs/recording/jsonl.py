@@ -33,7 +33,10 @@ def is_recording(path: str) -> bool:
 
 
 def read(path: str, warn: Callable[[str], None] = log.warning) -> list[Record]:
-    """Return a recording's validated records, without the header."""
+    """Return a recording's records, without the header. Raise if it is unreadable or malformed.
+
+    A last line that was cut short is only left out, with a message to `warn`.
+    """
     try:
         data = text.read_regular(path, _MAX_BYTES)[0]
     except OSError as error:
@@ -61,7 +64,10 @@ def encoded(record: Record) -> bytes:
 
 @contextmanager
 def exclusive(path: str) -> Iterator[IO[bytes]]:
-    """Lock a recording, and open it for reading and appending."""
+    """Lock a recording, and open or create it for reading and appending.
+
+    An OSError, also one from the `with` block, is raised as KcacheError.
+    """
     folder, name = os.path.split(os.path.realpath(path))
     try:
         with lockfile.exclusive(f"{folder}/.{name[:200]}.lock"), open(path, "ab+") as file:
@@ -71,7 +77,11 @@ def exclusive(path: str) -> Iterator[IO[bytes]]:
 
 
 def compact(path: str) -> int:
-    """Sort a recording and merge its duplicates, or create it. Return the number of kernels."""
+    """Sort a recording and merge its duplicates, or create it. Return the number of kernels.
+
+    Records that came from a journal lose the details of their miss, or are dropped if they have no
+    source.
+    """
     if os.path.exists(path) and not os.path.isfile(path):
         raise UsageError(f"{path} is not a file")
     with exclusive(path):
@@ -95,17 +105,17 @@ def compact(path: str) -> int:
 
 
 def compact_if_possible(path: str) -> None:
-    """Compact a recording at program exit, if it still exists.
-
-    Errors are ignored, since the file is valid without compaction.
-    """
+    """Compact a recording if it exists. Ignore errors, since compaction only tidies the file."""
     with suppress(KcacheError, OSError):
         if os.path.exists(path):
             compact(path)
 
 
 def _without_journal_fields(record: Record, path: str) -> Record:
-    """Return a record without the journal's fields, marked as `missed` if it had any."""
+    """Return a journal's record with `missed` in place of the miss's details; others unchanged.
+
+    `path` is the recording that holds it. `home` is dropped too if that file's folder will do.
+    """
     if "time" not in record:
         return record
     folded = without(record, *MISS_FIELDS, "cupy")
@@ -115,7 +125,7 @@ def _without_journal_fields(record: Record, path: str) -> Record:
 
 
 def _in_order(record: Record) -> Record:
-    """Return the record with its notes at the end, followed by the source, which is long."""
+    """Return the record with its `NOTES` fields moved to the end, then the long source."""
     values = dict(record)
     last = {key: values.pop(key) for key in (*NOTES, "source") if key in values}
     return cast(Record, values | last)

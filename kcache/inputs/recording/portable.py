@@ -1,4 +1,7 @@
-"""Paths that stay valid on another machine: `./from/the/recording` or `package:name/inside/it`."""
+"""Convert paths to and from a portable form, which stays valid on another machine.
+
+That is `./a/b` or `../a/b`, relative to the recording's folder, or `package:name/inside/it`.
+"""
 
 import importlib.util
 import os
@@ -16,7 +19,11 @@ _PACKAGE = "package:"
 
 
 def encode(path: str, home: str) -> str | None:
-    """Return a path's portable form, or None if it has none. `home` is the recording's folder."""
+    """Return a path's portable form, in which relative paths start at the folder `home`.
+
+    Return None unless the path is in a Python package, or is below `home`, or both it and `home`
+    are below the working directory. A working directory of `/` or `~` does not count.
+    """
     if packaged := in_a_package(path):
         return packaged
     if (inner := _inside(path, home)) is not None:
@@ -34,15 +41,15 @@ def encode(path: str, home: str) -> str | None:
 
 
 def in_a_package(path: str) -> str:
-    """Return the `package:` form of a path, or "" if it is not in an installed package."""
+    """Return the `package:` form of a path, or "" if it is not below a site-packages folder."""
     inners = (_inside(path, site) for site in sys.path if site.endswith("-packages"))
     return next((_PACKAGE + inner for inner in inners if inner), "")
 
 
 def decode(portable: str, home: str) -> str | None:
-    """Return the local path for a portable one, or None if its package is not installed.
+    """Return the absolute path for a portable one, or None if it names a package that is not here.
 
-    The package is located without being imported.
+    Relative paths start at the folder `home`. The result need not exist. No package is imported.
     """
     if portable.partition("/")[0] == "..":  # `encode` derived this from the real paths
         return os.path.normpath(os.path.join(os.path.realpath(home), portable))
@@ -57,7 +64,7 @@ def decode(portable: str, home: str) -> str | None:
 
 
 def _inside(path: str, folder: str) -> str | None:
-    """Return `path` relative to `folder`, or None if it lies outside."""
+    """Return `path` relative to `folder`: "" for the folder itself, and None if it is outside."""
     for resolve in (os.path.normpath, os.path.realpath):
         inner = os.path.relpath(resolve(path), resolve(folder))
         if inner.split("/")[0] != "..":
@@ -73,7 +80,10 @@ def _imported_packages() -> Iterator[tuple[str, str]]:
 
 
 def relative_paths(record: Record) -> list[str]:
-    """Return the record's paths that are relative to its home folder and have to exist."""
+    """Return the `./` and `../` paths among the source files and folders of a record and its parts.
+
+    These are the paths that should exist, unlike a name that a program gave to a source string.
+    """
     paths = list(record.get("include", ()))
     paths += (record.get("file", ""), record.get("line", ""), record.get("cwd", ""))
     paths += (path for part in record.get("parts", {}).values() for path in relative_paths(part))
@@ -83,8 +93,9 @@ def relative_paths(record: Record) -> list[str]:
 def home(record: Record, file: str) -> str:
     """Return the folder at which the relative paths of a record in `file` start.
 
-    A journal's record names that folder itself. For a copy of a journal, the copy's folder and then
-    the working directory are preferred, if all of the paths exist there.
+    That is the record's `home` field, which the journal writes, or else the folder of `file`. If
+    the journal was copied out of its store, the copy's folder and then the working directory are
+    preferred to the field, provided that all of the record's relative paths exist there.
     """
     beside = os.path.dirname(file)
     if "home" not in record:

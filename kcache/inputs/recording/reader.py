@@ -34,9 +34,11 @@ _NOT_INSTALLED = "that is not installed here; install it, or warm where it is"
 def specs(
     records: list[Record], path: str, find_profile: FindProfile, deployment: DeploymentWarnings
 ) -> list[KernelSpec]:
-    """Return the kernel specs for the records of the file at `path`.
+    """Return a spec for each of the `records` that has a source. `path` is the file they came from.
 
-    Missing packages, a different compiler and outdated records give deployment warnings.
+    Warn through `deployment`, which `--strict` fails on, of missing packages, a different compiler,
+    misses with no source, and records made with another version of a package or file. In a store's
+    own journal, such outdated records are dropped without a warning.
     """
     reader, is_own_journal = RecordReader(path), path.endswith(portable.JOURNAL_ENDING)
     made = [(record, reader.spec(record)) for record in records if "source" in record]
@@ -74,7 +76,10 @@ def specs(
 
 
 class RecordReader:
-    """Converts the records of the file at `path` to kernel specs with local paths."""
+    """Converts the records of the file at `path` to kernel specs with local paths.
+
+    A path in a package that is not installed is left out, and noted in `missing_packages`.
+    """
 
     def __init__(self, path: str) -> None:
         self.missing_packages: set[str] = set()
@@ -144,14 +149,20 @@ class RecordReader:
         )
 
     def files(self, record: Record) -> Iterator[tuple[str, str]]:
-        """Yield the local path and the recorded hash of each source file that a record names."""
+        """Yield the local path and the recorded hash of each source file in the record's `hashes`.
+
+        A file in a package that is not installed is skipped.
+        """
         for recorded, digest in record.get("hashes", {}).items():
             if path := self._decoded(recorded, portable.home(record, self._path)):
                 yield path, digest
 
 
 def _with_spellings(context: IncludeContext, spellings: list[tuple[str, str]]) -> IncludeContext:
-    """Return the context with its relative paths and source name as the program wrote them."""
+    """Return the context with `spellings`: pairs of a local path and how the program wrote it.
+
+    Also work out the folder at which they start, and how a C library client wrote its source name.
+    """
     inner = (pair for pair in spellings if ".." not in pair[1])
     starts = (path.removesuffix(text.absolute(given, "/").rstrip("/")) for path, given in inner)
     spelled_from = context.spelled_from or next(starts, context.cwd if spellings else "")
@@ -178,10 +189,10 @@ def _options(record: Record) -> tuple[str, ...]:
 
 
 class _Versions:
-    """Compares the package and file versions in a recording with those on this machine.
+    """Compares the package versions and file hashes in a recording with those on this machine.
 
-    A package or file is up to date if some program was recorded with its local version. A record
-    from a journal vouches only for itself, since the program may have ended at that miss.
+    A record is up to date if each local version appears in it, or in another record that is not
+    from a journal. A journal's record says nothing of others: its program may have ended there.
     """
 
     def __init__(self, reader: RecordReader, records: list[Record], profile: Profile) -> None:
@@ -201,7 +212,11 @@ class _Versions:
         return {**client, **record.get("packages", {}), **dict(self._reader.files(record))}
 
     def with_versions(self, record: Record, spec: KernelSpec) -> KernelSpec:
-        """Return the spec with its source versions, marked as outdated if one differs here."""
+        """Return the spec with `context.versions` set, and `outdated` too if one differs here.
+
+        Each difference is counted in `problems`. So is a package that is not installed, though that
+        does not make the spec outdated.
+        """
         found, outdated, own = [], "", self._versions(record)
         is_generated = spec.source.startswith(self._profile.hints.generated_start)
         for subject, here in self._subjects(record):
@@ -219,7 +234,11 @@ class _Versions:
         return replace(spec, context=context, outdated=outdated)
 
     def _subjects(self, record: Record) -> Iterator[tuple[str, SourceVersion | None]]:
-        """Yield each package and file that the record's source came from, and its local version."""
+        """Yield the name and local version of each package and source file behind a record.
+
+        CuPy is one of them if it made the request. A package that is not installed has the version
+        None, and an unreadable file is skipped.
+        """
         yield from ((name, self._package(name)) for name in record.get("packages", ()))
         if "client" not in record:
             yield _CLIENT, next(iter(self._profile.versions), None)

@@ -62,7 +62,7 @@ class Record(TypedDict, total=False):
     why: dict[str, Any]
 
 
-VERSION = 2  # written only where a record needs it, so that release 0.1.0 can read other files
+VERSION = 2  # only if a record has `tool` or `client`, so that release 0.1.0 reads other files
 HEADER = Record(format="kcache-recording", version=1)
 _PATTERNS = {
     "emit": "|".join([*targets.EMITS, re.escape(targets.BOTH), targets.ADDED]),
@@ -94,7 +94,8 @@ def without_empty_fields(**fields: object) -> Record:
 def checked(record: Any, is_first: bool = False) -> Record:
     """Validate a parsed line, and return it as a record. Raise UsageError if it is malformed.
 
-    A header may also appear after the first line, where one recording was appended to another.
+    With `is_first`, the line must be the header. A later line may be a header too, where one
+    recording was appended to another.
     """
     if is_first or (isinstance(record, dict) and "format" in record):
         if not isinstance(record, dict) or record.get("format") != HEADER["format"]:
@@ -138,7 +139,10 @@ def is_from_a_journal(record: Record) -> bool:
 
 
 def identity(record: Record) -> str:
-    """Return a digest that is equal for all records of a kernel, whatever their names and notes."""
+    """Return a digest that is equal for records of the same kernel.
+
+    It leaves out the name, `MISS_FIELDS`, and in a record with a source also `NOTES` and `cupy`.
+    """
     ignored = (
         ("name", *NOTES, *MISS_FIELDS, "cupy") if "source" in record else ("name", *MISS_FIELDS)
     )
@@ -146,7 +150,11 @@ def identity(record: Record) -> str:
 
 
 def merged(earlier: Record, later: Record) -> Record:
-    """Merge two records of the same kernel. The later record's fields win, where it has them."""
+    """Return one record for two of the same kernel. The later one's fields win, with exceptions.
+
+    `packages` and `hashes` are combined, a later verdict of `untried` is ignored, and `missed` is
+    kept only if the later record has it.
+    """
     record = earlier | later
     record["verdict"] = verdict(earlier if verdict(later) is Verdict.UNTRIED else later)
     if record["verdict"] is Verdict.COMPILED:

@@ -27,9 +27,10 @@ def why_unrecordable(job: Job) -> str:
 
 
 class RecordWriter:
-    """Converts jobs to records, with paths relative to `home` or to a package.
+    """Converts jobs to records, with paths relative to the folder `home` or to a Python package.
 
-    A path with no portable form is left out with a warning, or kept as it is if `warn` is None.
+    Other paths are left out, and `warn` is told of those that a build may need. They stay absolute
+    instead if `warn` is None, or if the binary embeds them, as under -G and -lineinfo.
     """
 
     def __init__(self, find: FindProfile, home: str, warn: Callable[[str], None] | None) -> None:
@@ -44,7 +45,7 @@ class RecordWriter:
             _warn_of_paths(job, self._warn)
         has_defaults, folders = _folders(job, profile)
         place = partial(self._portable, is_input=bool(request.paths), defaults=profile.folders)
-        # For a native client, the path in a `#line` is an input, so it is recorded unchanged.
+        # Under the C library, the path in a `#line` affects the result, so it is recorded as is.
         is_line_path = context.line.startswith("/") and not context.is_native
         versions = (version for version in context.versions if version not in profile.versions)
         parts = {name: self._part(part, output) for name, part, output in job.parts}
@@ -78,21 +79,26 @@ class RecordWriter:
         return record | {"source": request.source}
 
     def _part(self, job: Job, output: str) -> Record:
-        """Return a link input's full record, so that the link's record can be built by itself.
+        """Return the record of a job that makes a link's input, to be nested in the link's record.
 
-        A journal may hold the link's record and no record of its inputs.
+        `output` is the kind of output to link, or "" for the main one. The record is nested, since
+        a journal may hold the link and no separate record of its inputs.
         """
         record = schema.without(self.record(job, Verdict.COMPILED), "name", *NOTES)
         return record | schema.without_empty_fields(output=output)
 
     def _spelled(self, job: Job) -> dict[str, str]:
-        """Map each relative path that the program wrote to the portable path that it meant."""
+        """Map each relative path, as the program wrote it, to the path to record for it, if any."""
         relative = (pair for pair in job.context.spellings if not pair[1].startswith("/"))
         places = {given: self._portable(path, False, is_wanted=False) for path, given in relative}
         return {given: place for given, place in places.items() if place}
 
     def _program(self, job: Job) -> str | None:
-        """Return the name that the caller gave a string source, if it can affect the result."""
+        """Return what to record of the name that the caller gave a source string; "" for nothing.
+
+        A name with no real folder is kept only for debug or relocatable code, which it affects. A
+        path goes through `_portable`; if that drops it, a C library client keeps the base name.
+        """
         name = job.context.name
         if name.startswith(f"{NO_FOLDER}/"):
             matters = job.request.paths or tools.of(job).needs_linking(job.request)
@@ -103,11 +109,11 @@ class RecordWriter:
     def _portable(
         self, path: str, is_input: bool, is_wanted: bool = True, defaults: tuple[str, ...] = ()
     ) -> str | None:
-        """Return a path as it should be recorded, or None to leave it out.
+        """Return a path's portable form. If it has none: None, or the path if `warn` is None.
 
-        A path that is an input of the compile stays absolute unless its portable form decodes to
-        the same text here. Leaving a path out gives a warning if it `is_wanted` and not among
-        `defaults`.
+        `is_input` says that the binary embeds the path, which then stays absolute unless its
+        portable form decodes to the same text here. Returning None gives a warning, unless
+        `is_wanted` is false or the path is among `defaults`, the client's default include folders.
         """
         encoded = portable.encode(path, self._home)
         if is_input and not (encoded and portable.decode(encoded, self._home) == path):
@@ -128,12 +134,16 @@ class RecordWriter:
 
 
 def _folders(job: Job, profile: Profile) -> tuple[bool, tuple[str, ...]]:
-    """Return whether the job uses the client's default folders, and the folders to record."""
+    """Return whether `warm` should add the client's default include folders, and the other folders.
+
+    If the binary embeds the search path (-G, -lineinfo) and adding the defaults would not reproduce
+    it, return False and the whole search path, with any default folders that are in it.
+    """
     context = job.context
     inner = context.search[len(profile.before) : len(context.search) - len(profile.after)]
     if context.toolkit and context.search == (*profile.before, *inner, *profile.after):
         return True, inner
-    if job.request.paths:  # then the exact list is an input
+    if job.request.paths:  # a debug build, whose binary embeds the exact list
         return False, context.search
     return bool(context.toolkit), context.own_folders
 
@@ -158,7 +168,10 @@ class Recorder:
         self._last_read = (0, b"")  # the offset and the text of the last line read
 
     def add(self, job: Job, verdict: Verdict) -> None:
-        """Append the job if it is new. Raise Uncacheable if it can't be recorded."""
+        """Append the job's record, unless the recording already has it.
+
+        Raise Uncacheable if the job has an option that a recording may not pass to a compiler.
+        """
         if (job.request.digest, job.context, verdict) in self._jobs:
             return
         if why := why_unrecordable(job):
@@ -175,7 +188,10 @@ class Recorder:
         self._jobs.add((job.request.digest, job.context, verdict))
 
     def _catch_up(self, file: IO[bytes]) -> None:
-        """Read the records added since the last call, and prepare the file for appending."""
+        """Add the records that were appended since the last call to `_recorded`.
+
+        Also prepare for appending: cut off a partial last line, and give an empty file its header.
+        """
         offset, row = self._last_read
         file.seek(offset)
         if file.read(len(row)) != row:  # the file was compacted meanwhile, so read it all again
@@ -193,5 +209,5 @@ class Recorder:
 
 
 def _key(record: Record) -> str:
-    """Return a key that is equal for records with the same kernel and the same notes."""
+    """Return a key that is equal for records of the same kernel with the same `NOTES` fields."""
     return schema.identity(record) + repr([record.get(key) for key in schema.NOTES])
