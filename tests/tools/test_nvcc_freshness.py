@@ -1,4 +1,5 @@
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -96,3 +97,20 @@ def test_a_header_of_the_systems_is_shadowed(project):
         assert value_in(build(cache, include=["inc"]).binary) == B
         # gcc searches its own folders last, wherever they are named.
         assert value_in(build(cache, include=["/usr/include", "inc"]).binary) == B
+
+
+@pytest.mark.parametrize(
+    ("start", "path"),
+    [
+        ("", "__builtin_FILE()"),
+        ("#define JOIN(a, b) a##b", "JOIN(__FI, LE__)"),
+        ('#line 1 "named.cu"', "__BASE_FILE__"),
+    ],
+)
+def test_code_that_computes_with_its_path_misses_under_another_name(project, start, path):
+    length = "constexpr int length(const char* s) { return *s ? 1 + length(s + 1) : 0; }"
+    for name in ("a.cu", "longer.cu"):
+        project.write({name: f"{start}\n{length}\n__device__ int v = length({path});"})
+        bare, _ = bare_nvcc.compile_it(project.root / name, [], "compute_90")
+        built = project.build(name, "compute_90", backend="nvcc", cupy_defaults=False)
+        assert re.findall(rb"v = \d+", built.binary) == re.findall(rb"v = \d+", bare) != []

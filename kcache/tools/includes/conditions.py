@@ -5,7 +5,8 @@ hit after a move. Where a spelling shows in the result, the entry stores it amon
 """
 
 import os
-from collections.abc import Callable, Iterable
+import re
+from collections.abc import Callable, Iterable, Sequence
 
 from kcache.model.entry import Includes, Lookup
 from kcache.model.request import NO_FOLDER, IncludeContext
@@ -15,6 +16,13 @@ from kcache.util import text
 # condition applies only to programs that call a compiler themselves. CuPy, `build` and `load` share
 # entries among files and strings, so they accept the path of the first build.
 SHOWN = "shown "
+
+# The ways in which code can get a file's path, and the pieces from which `##` could paste one of
+# those macros. Code may compute with a path, and then no trace of it is left in the binary.
+FILE_MACROS = re.compile(
+    r"__(BASE_)?FILE__|__builtin_FILE|source_location|FILE_*\s*##|##\s*FILE"
+    r"|\b(__(F|FI|FIL|FILE_?|BASE_?)?|(_?FIL|IL|L)?E__)\b"
+)
 
 
 def _spelled(context: IncludeContext, folders: Iterable[str]) -> str:
@@ -39,6 +47,15 @@ _FACTS: dict[str, Callable[[IncludeContext], str]] = {
 def fact(kind: str, context: IncludeContext) -> str:
     """Return the context's value for a kind of condition, such as its file name for "name"."""
     return _FACTS[kind.removeprefix(SHOWN)](context)
+
+
+def kinds_for_file_macros(texts: Sequence[str], has_headers: bool) -> tuple[str, ...]:
+    """Return the kinds of condition that a compile needs if these texts ask for a file's path."""
+    if not any(map(FILE_MACROS.search, texts)):
+        return ()
+    if has_headers:
+        return ("called", "source name", "own folders")
+    return ("called", "source name") if any("__BASE" in each for each in texts) else ("called",)
 
 
 def added(includes: Includes, kinds: Iterable[str], context: IncludeContext) -> Includes:

@@ -131,9 +131,8 @@ class NvccRunner:
         if embeds_paths(options.parse(shlex.split(self._toolchain.flags)).options):
             includes = conditions.added(includes, ("site", "called"), context)
         texts = (request.source, *request.options, *(copy.text for copy in copies.values()))
-        if any("__FILE__" in each or "__BASE_FILE__" in each for each in texts):
-            spelled = ("source name", "own folders") if copies else ()
-            includes = conditions.added(includes, ("called", *spelled), context)
+        kinds = conditions.kinds_for_file_macros(texts, has_headers=bool(copies))
+        includes = conditions.added(includes, kinds, context)
         return output._replace(includes=includes, copies=copies)
 
     def _system_folders_at(self, context: IncludeContext) -> Mapping[str, str]:

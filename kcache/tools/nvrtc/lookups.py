@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from kcache.model.entry import SOURCE, Copy, Includes, Inputs
 from kcache.model.request import IncludeContext, Request
 from kcache.tools.binaries import holds_source_name, holds_text
-from kcache.tools.includes.conditions import SHOWN
+from kcache.tools.includes.conditions import FILE_MACROS, SHOWN, kinds_for_file_macros
 from kcache.tools.includes.derivation import LookupRecorder
 from kcache.tools.includes.replay import HeaderFile, Replay
 from kcache.tools.includes.trace import Trace
@@ -37,11 +37,6 @@ def derive(trace: Trace, request: Request) -> tuple[Includes, dict[int, Copy]]:
     return recorder.finish()
 
 
-# Matched against the source text, since code may compute with a path and leave no sign of it in the
-# binary.
-_ASKS_FOR_A_PATH = re.compile(
-    r"__(BASE_)?FILE__|__builtin_FILE|source_location|FILE_*\s*##|##\s*FILE"
-)
 # NVIDIA's and CuPy's own headers use their paths only in the messages of failed assertions.
 _OF_A_TOOLKIT = re.compile(r"(cub|thrust|cuda|cupy|crt|nv|cooperative_groups)[/_.]")
 # NVRTC gives these warnings only in the file that it was told to compile, and not after a #line.
@@ -61,10 +56,7 @@ def condition_kinds(
     texts += (copy.text for copy in copies.values())
     names = [os.path.basename(copy.path) for copy in copies.values() if copy.text]
     folders = ("source name", "own folders") if names else ()
-    if any(map(_ASKS_FOR_A_PATH.search, texts)):
-        yield from ("called", *folders)
-        if any("__BASE_FILE__" in each for each in texts):
-            yield "source name"
+    yield from kinds_for_file_macros(texts, has_headers=bool(names))
     is_relocatable = options.is_relocatable(request.options, request.emit)
     if is_relocatable and holds_source_name(code, request.emit):
         yield "name"
@@ -95,7 +87,7 @@ def condition_kinds_for_packages(
     for name, file in headers.items():
         if _OF_A_TOOLKIT.match(name):
             continue
-        if _ASKS_FOR_A_PATH.search(text.decode(file.raw)):
+        if FILE_MACROS.search(text.decode(file.raw)):
             yield from ("called", "source name", "package folders")
             continue
         may_show = b"assert" in file.raw and request.emit != "cubin"
@@ -107,9 +99,10 @@ def includes_itself(inputs: Inputs, context: IncludeContext) -> bool:
     """Return whether the source may include itself, which NVRTC does from memory with no trace.
 
     That is assumed if its name is relative, and appears as an include name in the source, the
-    options or the user's header files.
+    options or the user's headers, on disk or in memory.
     """
     request, _, copies = inputs
     quoted = re.compile(rf'[<"/]{re.escape(os.path.basename(context.origin))}[>"]')
-    texts = [request.source, *request.options, *(copy.text for copy in copies.values())]
+    texts = [request.source, *request.options, *dict(request.headers).values()]
+    texts += (copy.text for copy in copies.values())
     return not context.display_name.startswith("/") and any(map(quoted.search, texts))

@@ -74,12 +74,25 @@ def same_as_bare(project, steps, **how):
     return after["hits"] - before["hits"] - 1, causes
 
 
+PASTED = "#define JOIN(a, b) a##b\n__device__ int v = sizeof(JOIN(__FI, LE__));"
+INCLUDED_AGAIN = '#ifndef ONCE\n#define ONCE\n#include "h.h"\n__device__ int v = 1;\n#endif'
 CASES = {
     "a constant from __FILE__": [
         ["write", "inc/v.h", HASH + "constexpr int V = hash(__FILE__) + sizeof(__BASE_FILE__);"],
         *compiled(V, "-Iinc"),
         *compiled(V, "-I./inc"),
         *compiled(V, "-Iinc", name="other.cu"),
+    ],
+    "a __FILE__ that is pasted together": [
+        step for name in ("a.cu", "longer.cu") for step in compiled(PASTED, name=name)
+    ],
+    "a header in memory that includes the source": [
+        step
+        for name in ("a.cu", "b.cu")
+        for step in (
+            ["create", 0, INCLUDED_AGAIN, name, {"h.h": '#include "a.cu"'}],
+            *compiled("")[1:],
+        )
     ],
     "an unused variable": [
         *compiled("const int unused = 4;"),
