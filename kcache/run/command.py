@@ -101,6 +101,8 @@ def _judge(report: Report, flags: run_state.RunFlags, checks: Checks, settings: 
     failure = warning = ""
     if checks.audit and (report.misses or flags.has(run_state.MISSED)):
         failure = _audit_failure(report, settings, store)
+    elif flags.has(run_state.LOST_A_RECORD):
+        failure = "some kernels could not be written to the recording"
     elif flags.has(run_state.LOST_A_CALL):
         warning = (
             "a compile may have gone by that was not seen, since a process could not be hooked or"
@@ -114,8 +116,6 @@ def _judge(report: Report, flags: run_state.RunFlags, checks: Checks, settings: 
             " For CuPy, its Python needs kcache installed, PYTHONPATH passed on, and no -I, -E or"
             ' -S. Other programs need LD_PRELOAD and KCACHE_RUN_* passed on, and clients = "all".'
         )
-    elif flags.has(run_state.LOST_A_RECORD):
-        failure = "some kernels could not be written to the recording"
     elif flags.has(run_state.MISSED_WHILE_FROZEN):
         warning = (
             "a kernel missed while frozen, and the program carried on;"

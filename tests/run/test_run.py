@@ -87,3 +87,9 @@ def test_run_passes_on_status_and_signals(project, flags):
 def test_a_frozen_miss_that_the_program_swallows_is_reported(project):
     body = f"try: raw_module({IS_A + KERNEL!r})\nexcept Exception: pass"
     assert "missed while frozen" in project.run("run", "-q", "--frozen", *python(body)).stderr
+
+
+def test_a_warning_does_not_hide_a_recording_that_failed(project):
+    both = "from kcache.ipc.run_state import *; set_flag(LOST_A_CALL); set_flag(LOST_A_RECORD)"
+    result = project.run("run", "--record=r.jsonl", "--", sys.executable, "-c", both, status=1)
+    assert "could not be written to the recording" in result.stderr
