@@ -11,6 +11,7 @@ import gzip
 import hashlib
 import io
 import json
+import os
 import re
 import tarfile
 import tempfile
@@ -22,7 +23,6 @@ from typing import IO, Any, NamedTuple
 from kcache.model import entryfile
 from kcache.store.files import Address, Store
 from kcache.store.usage import UsageLog
-from kcache.util import text
 from kcache.util.errors import DamagedError, KcacheError
 
 VERSION = 1
@@ -43,15 +43,12 @@ class Imported(NamedTuple):
 
 
 def may_replace(path: str) -> bool:
-    """Return False if `path` is a readable file that does not start with a bundle's gzip header.
-
-    This keeps an export from overwriting most other files. An empty or unreadable file gives True,
-    and so does any gzip file with the same ten-byte header.
-    """
-    with suppress(OSError):
-        start = text.read_regular(path, len(_GZIP_HEADER), start_only=True)[0]
-        return _GZIP_HEADER.startswith(start)
-    return True
+    """Return whether an export may overwrite `path`: False for any file with other content."""
+    if not os.path.isfile(path) or not os.path.getsize(path):
+        return True
+    with suppress(OSError, EOFError, zlib.error), gzip.open(path) as archive:
+        return archive.read(len(_FIRST)) == _FIRST.encode()
+    return False
 
 
 def write(stream: IO[bytes], entries: Iterable[tuple[str, bytes]]) -> None:

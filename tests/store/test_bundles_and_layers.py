@@ -58,7 +58,13 @@ def test_export_filters(project, exported):
     project.run("export", "all.kcache", "nothing", status=1)
     assert "not a bundle" in project.run("export", "k.cu", status=2).stderr
     project.run("czf", "sources.tar.gz", "k.cu", program=["tar"])
-    assert "not a bundle" in project.run("export", "sources.tar.gz", status=2).stderr
+    with gzip.GzipFile(
+        "", "wb", fileobj=(packed := io.BytesIO()), mtime=0, compresslevel=6
+    ) as file:
+        file.write(b"with the very gzip header that a bundle has")
+    project.write({"notes.gz": packed.getvalue()})
+    for name in ("sources.tar.gz", "notes.gz"):
+        assert "not a bundle" in project.run("export", name, status=2).stderr
     project.entry_files()[0].write_bytes(b"damaged")
     project.run("export", "all.kcache", status=1)
     assert Path("all.kcache").read_bytes() == exported
