@@ -76,13 +76,13 @@ class Reporter:
         On an error, warn and flag it so that `kcache run` fails at the end. A job that recordings
         can't hold fails the run only under `--strict`.
         """
-        for recorder in self._recorders.values():
+        for path, recorder in self._recorders.items():
             try:
                 recorder.add(job, verdict)
             except Uncacheable as error:
                 self._left_out_of_the_recording(job.name, str(error))
             except (KcacheError, OSError, ValueError) as error:
-                self.warnings.once(f"{job.name} is not recorded: {error}", "recording")
+                self.warnings.once(f"{job.name} is not recorded: {error}", topic=path)
                 run_state.set_flag(run_state.LOST_A_RECORD)
 
     def _left_out_of_the_recording(self, kernel: str, why: str, topic: str = "") -> None:

@@ -73,7 +73,8 @@ class DaskWorkers:
             found = find_profile(compiler.tool, library).compiler
             return found.missing or found.identity
 
-        imports = self._client.run(lambda: bool(__import__("kcache")), on_error="return")
+        module = find_profile.__module__
+        imports = self._client.run(lambda: bool(__import__(module)), on_error="return")
         for address, answer in imports.items():
             if answer is not True:
                 self._refuse(address, f"it can't import kcache ({answer})")
