@@ -119,7 +119,11 @@ class LoadError(KcacheError):
 
 
 class KernelNotFoundError(KcacheError):
-    """A module has no such kernel or variable. `available` holds the names that it has."""
+    """A module has no such kernel or variable.
+
+    `available` lists its kernels or its variables, whichever was asked for. If none can be read
+    from the binary, as after `Module.wrap`, it lists the module's name expressions, if any.
+    """
 
     def __init__(self, name: str, available: Iterable[str] = ()) -> None:
         self.available = tuple(available)

@@ -102,7 +102,11 @@ class Trace:
         return self.substitutes.get(path, SENTINEL_FOLDER)
 
     def snapshot(self, path: str) -> HeaderFile | None:
-        """Return the header at `path`, or None. It is read once, so a compile sees one version."""
+        """Return the header at `real_path(path)`, or None if no readable regular file is there.
+
+        Return TOO_LARGE for a file over the size limit. Each path is read only once, so a compile
+        sees one version.
+        """
         if path not in self.files:
             self.files[path] = read_header(self.real_path(path))
         return self.files[path]

@@ -83,8 +83,8 @@ class NvrtcRunner:
     def _raise_unless_repeatable(self, job: Job, result: CompileResult) -> None:
         """Raise unless the result is fit to store: a binary, or a compile error that would recur.
 
-        A refused target and an empty output raise, and so does an invalid trace, even with a
-        binary.
+        Also raise if NVRTC rejects the target, if the binary is empty, or if `Trace.problem` reports
+        a file access that kcache can't cache, such as reading /dev/stdin.
         """
         failed = f"{job.name} failed to compile"
         if problem := result.trace.problem():
