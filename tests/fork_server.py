@@ -29,7 +29,7 @@ _AT_START = _read_at_start(os.environ)
 
 def can_run(arguments, environment):
     """Return whether the command behaves in a fork as it would in a new interpreter."""
-    is_plain = "run" not in arguments and "doctor" not in arguments
+    is_plain = arguments[:2] != ["run", "--"] and "doctor" not in arguments
     is_alike = _read_at_start(environment) == _AT_START
     return is_plain and is_alike
 

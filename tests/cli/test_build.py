@@ -143,7 +143,6 @@ def test_warnings_are_shown_when_built_and_kept(project):
         ("", "--nonsense", 2, "kcache build --help"),
     ],
 )
-@pytest.mark.short
 def test_errors(project, content, arguments, status, said):
     project.write({"k.cu": content, "binary.h": b"int\0x;", "huge.cu": ""})
     os.mkfifo("fifo")

@@ -29,6 +29,7 @@ def states(project, *arguments, **keywords):
     return [each["state"] for each in found.get("kernels") or found["entries"]]
 
 
+@pytest.mark.long
 def test_an_upgrade_is_noticed_before_production_and_mended_as_the_messages_say(project, tmp_path):
     env = install(tmp_path, "1.0", IS_A + KERNEL)
     project.run("run", "--record=r.jsonl", "--cache-dir=ci", *PROGRAM, env=env)
@@ -72,6 +73,7 @@ def test_a_first_miss_after_an_upgrade_does_not_stand_for_a_new_recording(projec
         jsonl.compact(os.path.abspath("r.jsonl"))
 
 
+@pytest.mark.long
 def test_a_kernel_that_an_upgrade_brings_is_put_down_to_it(project, tmp_path):
     project.run("run", *PROGRAM, env=install(tmp_path, "1.0", STEADY))
     project.run("run", *PROGRAM, env=install(tmp_path, "1.1", STEADY))  # a hit, by the new one

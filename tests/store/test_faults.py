@@ -77,6 +77,7 @@ def test_threads_compile_once(project):
         assert sorted(statuses) == ["built"] + ["cached"] * 7
 
 
+@pytest.mark.long
 def test_thirty_two_processes_open_an_empty_store(project):
     project.write({"k.cu": KERNEL})
     commands = [(*BUILD, f"-DV={n}") if n % 2 else ("list",) for n in range(32)]

@@ -83,6 +83,7 @@ def test_a_compile_error_is_cupys_exception_each_time(project):
 
 
 @needs_nvcc
+@pytest.mark.long
 def test_recorded_warmed_elsewhere_and_run_with_no_nvcc(project):
     project.with_header(A)
     for extra in ((), ("-dc",)):
@@ -275,6 +276,7 @@ def test_parsing_is_stable_and_lets_nothing_through_to_the_shell():
 
 
 @needs_nvcc
+@pytest.mark.long
 def test_a_frozen_deployment_may_still_ship_cupys_own_cache(project):
     project.with_header(A)
     project.run(*program(project)[2:], program=[sys.executable])
@@ -286,6 +288,7 @@ def test_a_frozen_deployment_may_still_ship_cupys_own_cache(project):
 
 
 @needs_nvcc
+@pytest.mark.long
 def test_bundles_remotes_and_looking_ahead(project, tmp_path):
     pytest.importorskip("obstore")
     project.write({"v.h": IS_B})

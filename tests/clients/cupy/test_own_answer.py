@@ -67,6 +67,7 @@ def test_every_option_has_its_class():
             options.parse([option])
 
 
+@pytest.mark.long
 def test_no_option_breaks_a_program_or_changes_what_it_gets(project):
     project.write({"v.h": IS_A, "ptxas.txt": "-O1"})
     slips = [
