@@ -81,10 +81,10 @@ class NvrtcRunner:
         return output._replace(includes=includes, copies=copies)
 
     def _raise_unless_repeatable(self, job: Job, result: CompileResult) -> None:
-        """Raise unless the result is fit to store: a binary, or a compile error that would recur.
+        """Raise unless the result can be stored: a binary, or an error that would recur.
 
-        Also raise if NVRTC rejects the target, if the binary is empty, or if `Trace.problem` reports
-        a file access that kcache can't cache, such as reading /dev/stdin.
+        Also raise if NVRTC rejects the target, if the binary is empty, or if `Trace.problem`
+        reports a file access that kcache can't cache, such as reading /dev/stdin.
         """
         failed = f"{job.name} failed to compile"
         if problem := result.trace.problem():
