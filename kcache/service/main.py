@@ -165,7 +165,9 @@ class Service:
     def speculate(self, job: Job, options: CompileOptions, check: Check) -> bool:
         """Build a job speculatively, unless another thread or process is already building it.
 
-        Return False if the entry could not be stored, which makes further speculation pointless.
+        A link's inputs are built or awaited first. With the goal COMPILE_ONLY, which seeds a PCH,
+        always compile and store nothing. Return False only if the entry should have been stored
+        but could not be, which makes further speculation pointless.
         """
         stores = self._stores_of(options)
         if options.goal is Goal.COMPILE_ONLY:

@@ -18,7 +18,7 @@ def without_line_path(source: str) -> tuple[str, str]:
     """Take the path out of a leading `#line N "path"`. Return the new source and the path.
 
     Line numbers are preserved. Return `(source, "")` if there is no such directive, or if the
-    source includes `__FILE__` and so needs the path.
+    source needs the path to find itself, as in `#include __FILE__`.
     """
     if not (match := _LEADING_LINE.match(source)) or _includes_itself(source):
         return source, ""
