@@ -83,9 +83,11 @@ def describe(miss: Miss) -> str:
 
 
 def _by_traits(old: str, new: str, hints: Hints) -> list[str]:
-    """Return the cause of each pattern in `hints.traits` that captures a new value in `new`.
+    """Return the causes in `hints.traits` whose pattern captures a changed value in `new`.
 
-    A pattern that names a particular value counts only if that value is the new one.
+    Captures are compared by position if both sources have equally many. Otherwise a value has
+    changed if `old` has captures and it is not among them. A row that gives a value counts only if
+    a capture changed to that value.
     """
     found = []
     for pattern, value, cause in hints.traits:
