@@ -22,7 +22,8 @@ _ATTRIBUTES = (
 class SharedModule:
     """One binary in one device's context, shared by the `Module`s that are its handles.
 
-    It is loaded on first use, and unloaded when the last open handle is closed.
+    It is loaded on first use. Closing the last open handle drops the reference to CuPy's module,
+    which CuPy unloads once nothing else, such as a `get_global` array, holds it.
     """
 
     def __init__(
