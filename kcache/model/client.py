@@ -38,7 +38,10 @@ class Profile(NamedTuple):
         return self.before + self.after + self.for_files
 
     def added_to(self, given: tuple[str, ...]) -> tuple[str, ...]:
-        """Return the options that the client appends to `given`, which are written `name=value`."""
+        """Return the options that the client appends to the user's canonical options, `given`.
+
+        These are all of `options`, then each of `fallback_options` that `given` does not set.
+        """
         named = {option.partition("=")[0] for option in given}
         fallbacks = (o for o in self.fallback_options if o.partition("=")[0] not in named)
         return (*self.options, *fallbacks)

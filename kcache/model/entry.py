@@ -97,7 +97,10 @@ class Copy(NamedTuple):
 
 
 class Inputs(NamedTuple):
-    """What an entry was built from."""
+    """An entry's request, its includes, and copies of the user's headers.
+
+    Most hits need none of these, so `Entry.inputs` unpacks them on first use.
+    """
 
     request: Request
     includes: Includes
