@@ -276,8 +276,9 @@ def only_entry(found: list[Inspection], subject: str) -> Entry:
 def _invisible_path(entry: Entry, context: IncludeContext) -> str:
     """Return a path that this process can't look at to check the entry's headers, or "" if none.
 
-    That is a header that exists but is unreadable, or an include folder that is missing or
-    inaccessible. A folder of the user's is ignored if the build read no header from it.
+    That is one of the user's headers that exists but is unreadable, or an include folder that is
+    missing or inaccessible. A folder that the build searched, other than the toolkit's, counts only
+    if the entry has a copy of a header in it. Entries keep no copies of a package's headers.
     """
     paths = [copy.path for copy in entry.inputs.copies.values()]
     for path in paths:

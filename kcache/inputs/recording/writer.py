@@ -93,11 +93,12 @@ class RecordWriter:
         places = {given: self._portable(path, False, is_wanted=False) for path, given in relative}
         return {given: place for given, place in places.items() if place}
 
-    def _program(self, job: Job) -> str | None:
-        """Return what to record of the name that the caller gave a source string; "" for nothing.
+    def _program(self, job: Job) -> str:
+        """Return the record's `program` field: the caller's name for a source string, or "".
 
-        A name with no real folder is kept only for debug or relocatable code, which it affects. A
-        path goes through `_portable`; if that drops it, a C library client keeps the base name.
+        A name with no real folder is kept only for debug or relocatable code, whose binary it
+        affects. A path with no portable form becomes its base name for a call through the C
+        library, and "" otherwise.
         """
         name = job.context.name
         if name.startswith(f"{NO_FOLDER}/"):

@@ -177,7 +177,10 @@ def repeats_any(arguments: tuple[str, ...]) -> bool:
 
 
 def may_use_cwd(options: tuple[str, ...]) -> bool:
-    """Return whether a pre-include or an unknown option may use the working directory."""
+    """Return whether the options include any `--pre-include`, or one that is not recordable.
+
+    Either may make NVRTC look for files in the working directory.
+    """
     return bool(values_of(options, "--pre-include")) or not all(map(is_recordable, options))
 
 
