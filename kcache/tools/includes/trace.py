@@ -92,10 +92,11 @@ class Trace:
         return f"{self.context.cwd or NO_FOLDER}/{path}"
 
     def real_path(self, path: str) -> str:
-        """Return the file to read for `path`: itself, unless `substitutes` is given.
+        """Return the file to read when the compiler asks for `path`: normally `path` itself.
 
-        Then a path outside the toolkit and installed packages gives its substitute, or else a path
-        that does not exist.
+        `verify` sets `substitutes` to recompile from an entry's copies of the user's headers. A
+        path outside the toolkit and installed packages then gives its substitute. If it has none,
+        it gives a path that does not exist, so that today's files can't affect the compile.
         """
         if self.substitutes is None or path.startswith(self.context.toolkit_prefixes):
             return path
