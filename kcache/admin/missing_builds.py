@@ -30,11 +30,14 @@ class MissingBuilds:
         self._clients = clients
 
     def find(self, changes: Kernel, latest: Entry | None) -> list[Missed]:
-        """Return the builds of the file `changes.source` that would miss, or [] if it is no file.
+        """Return the builds of the file `changes.source` that would miss.
 
         If `changes` gives targets, options or include folders, and `latest` is an NVRTC or nvcc
         entry of the file, check that build with the changes. Otherwise check the file's builds in
-        the manifest nearest to the working directory, leaving out misses that are due to edits.
+        the nearest manifest, if there is a valid one, leaving out misses that are due to edits.
+
+        If the source is not a file, return [], or raise UsageError if `changes` gives options or
+        include folders.
         """
         if not os.path.isfile(changes.source):
             if changes.options or changes.include:

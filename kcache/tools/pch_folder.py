@@ -94,10 +94,10 @@ class PchFolder(NamedTuple):
         return _usage_of(self._files())
 
     def trim(self, max_age: float | None = None, dry_run: bool = False) -> PchUsage:
-        """Remove abandoned temporary files, PCH files unused for `max_age` seconds, and any excess.
+        """Remove abandoned partial files, PCH files unused for `max_age` seconds, and any excess.
 
-        To meet the size limit, the least recently used PCH files go first. Return what was removed,
-        or with `dry_run` what would be.
+        Keep each file that still fits in the size limit: self-test files first, then PCH files,
+        most recently used first. Return what was removed, or with `dry_run` what would be.
         """
         room, gone = self.limit, []
         for path, status in sorted(self._files(), key=_first_to_keep):
