@@ -212,7 +212,9 @@ class Pool:
     ) -> tuple[Head, bytes]:
         """Send a job to a worker, and return its reply: any error in the head, or an entry file.
 
-        Raise `_Ended` if the worker or the host died. A timeout or a cancel kills the worker.
+        Raise `_Ended` if the worker or the host died. Kill the worker and raise on a timeout, if
+        `check` raises to cancel, or if the worker is speculative and gets too little CPU time while
+        `is_in_demand()` says that a program may be waiting for it.
         """
 
         def check_worker() -> None:

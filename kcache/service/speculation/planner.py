@@ -119,10 +119,11 @@ class Planner:
         return bool(used)
 
     def _is_cold_start(self, job: Job, options: CompileOptions) -> bool:
-        """Return whether to precompile slow headers now, since nothing seems to be cached yet.
+        """Return whether to precompile slow headers now, since many more misses seem likely.
 
-        True only before that has been done, for a generated kernel with no -D or debug paths, and
-        with PCHs on and enough slots.
+        They do if the store has no entries yet, or after `_MISSES_OF_A_COLD_START` misses. True
+        only if no PCH seeds were queued before, `job` is a generated kernel with no -D or debug
+        paths, PCHs are on, and there are enough slots.
         """
         is_cold = self._misses >= _MISSES_OF_A_COLD_START
         is_cold = is_cold or not os.path.isdir(f"{self._stores.own.base}/entries")
