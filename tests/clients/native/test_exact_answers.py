@@ -75,7 +75,6 @@ def same_as_bare(project, steps, **how):
 
 
 PASTED = "#define JOIN(a, b) a##b\n__device__ int v = sizeof(JOIN(__FI, LE__));"
-INCLUDED_AGAIN = '#ifndef ONCE\n#define ONCE\n#include "h.h"\n__device__ int v = 1;\n#endif'
 CASES = {
     "a constant from __FILE__": [
         ["write", "inc/v.h", HASH + "constexpr int V = hash(__FILE__) + sizeof(__BASE_FILE__);"],
@@ -85,14 +84,6 @@ CASES = {
     ],
     "a __FILE__ that is pasted together": [
         step for name in ("a.cu", "longer.cu") for step in compiled(PASTED, name=name)
-    ],
-    "a header in memory that includes the source": [
-        step
-        for name in ("a.cu", "b.cu")
-        for step in (
-            ["create", 0, INCLUDED_AGAIN, name, {"h.h": '#include "a.cu"'}],
-            *compiled("")[1:],
-        )
     ],
     "an unused variable": [
         *compiled("const int unused = 4;"),
@@ -140,6 +131,14 @@ def test_a_second_compile_that_fails_leaves_what_the_first_made(project):
     steps = [["write", "v.h", "#define V 1"], *compiled(V, "-I.", "-arch=sm_80"), ["delete", "v.h"]]
     steps += compiled(V, "-I.", get=["CUBIN", "PTX", "ProgramLog"])[1:]
     assert same_as_bare(project, steps) == (1, {})
+
+
+def test_a_header_in_memory_finds_the_source_only_under_its_name(project):
+    source = '#ifndef ONCE\n#define ONCE\n#include "h.h"\n__device__ int v = 1;\n#endif'
+    steps = []
+    for name in ("a.cu", "b.cu"):
+        steps += [["create", 0, source, name, {"h.h": '#include "a.cu"'}], *compiled("")[1:]]
+    assert played(project, steps) == played(project, steps, is_bare=True)
 
 
 def test_a_function_that_two_inputs_define_is_reported_by_the_call_that_adds_it(project):
