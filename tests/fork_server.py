@@ -15,6 +15,7 @@ from pathlib import Path
 import kcache.__main__
 from kcache.cli import app
 
+_TESTS = str(Path(__file__).parent)
 _CONTEXT = multiprocessing.get_context("forkserver")
 _COMMANDS = [f"kcache.cli.{path.stem}" for path in Path(app.__file__).parent.glob("[a-z]*.py")]
 _CONTEXT.set_forkserver_preload([__name__, "kcache.cache.batch", "typer._adapters", *_COMMANDS])
@@ -31,7 +32,7 @@ def can_run(arguments, environment):
     """Return whether the command behaves in a fork as it would in a new interpreter."""
     is_plain = arguments[:2] != ["run", "--"] and "doctor" not in arguments
     is_alike = _read_at_start(environment) == _AT_START
-    return is_plain and is_alike
+    return is_plain and is_alike and not os.path.exists("kcache")  # which `python -m` would run
 
 
 def run(arguments, environment):
@@ -53,6 +54,7 @@ def _main(arguments, environment, umask, outputs):
     os.environ.clear()
     os.environ.update(environment)
     tempfile.tempdir = None
+    sys.path[:] = [os.getcwd(), *(path for path in sys.path if not path.startswith(_TESTS))]
     sys.argv = ["kcache", *arguments]
     try:
         kcache.__main__.main()

@@ -46,6 +46,7 @@ def test_a_long_comment_takes_little_memory(project, comment):
 
 @pytest.mark.parametrize("fd", [0, 1, 2])
 @pytest.mark.parametrize("state", ["closed", "full"])
+@pytest.mark.long
 def test_closed_and_full_streams(project, fd, state):
     def spoil():
         os.close(fd) if state == "closed" else os.dup2(os.open("/dev/full", os.O_RDWR), fd)

@@ -76,6 +76,7 @@ def test_outputs(project, arguments, arch, start):
 
 
 @pytest.mark.parametrize("encoding", ENCODINGS)
+@pytest.mark.long
 def test_files_as_editors_save_them_give_the_same_binary(project, encoding):
     files = {"k.cu": f'// café\n#include "v.h"{KERNEL}', "v.h": f"// naïve\n#define V \\\n {A}\n"}
     folder = "my [kernels] é"

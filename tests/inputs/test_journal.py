@@ -46,6 +46,7 @@ def recorded_on_small_arrays(project):
 
 
 @pytest.mark.short
+@pytest.mark.long
 def test_the_frozen_error_has_the_cause_the_difference_and_a_remedy_that_works(project):
     large = recorded_on_small_arrays(project)
     for name in ("cupy_copy", "cupy_negative"):
@@ -80,6 +81,7 @@ def test_inspect_groups_misses_by_cause_and_counts_them(project):
     assert {m["state"] for m in project.json("inspect", "--misses")["misses"]} == {"built"}
 
 
+@pytest.mark.long
 def test_an_audit_lists_every_miss_of_its_own_run_and_fails(project):
     large = recorded_on_small_arrays(project)
     project.run("run", *asking_for(IS_A + KERNEL))
@@ -133,6 +135,7 @@ def test_a_read_only_store_says_where_the_miss_went(project, tmp_path):
     assert counts(project.json(*named_commands(said)[0])) == (1, 0, 0)
 
 
+@pytest.mark.long
 def test_a_copy_is_built_on_another_machine_and_folded_into_the_recording(project, tmp_path):
     project.write({"inc/v.h": IS_A})
     project.run("run", "--record=r.jsonl", "--cache-dir=elsewhere", *asking_for(IS_A + KERNEL))

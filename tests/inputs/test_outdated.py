@@ -59,6 +59,7 @@ def test_an_upgrade_is_noticed_before_production_and_mended_as_the_messages_say(
     project.run("warm", "r.jsonl", "--arch=90", "--strict", status=1)
 
 
+@pytest.mark.long
 def test_a_first_miss_after_an_upgrade_does_not_stand_for_a_new_recording(project, tmp_path):
     env = install(tmp_path, "1.0", IS_A + KERNEL)
     project.run("run", "--record=r.jsonl", *PROGRAM, env=env)

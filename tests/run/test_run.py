@@ -7,7 +7,7 @@ import sys
 import pytest
 from cupy_programs import python
 from freshness_cases import IS_A
-from support import KERNEL, finish
+from support import KCACHE, KERNEL, finish
 
 
 @pytest.mark.parametrize("flag", ["--frozen", "--record=r.jsonl"])
@@ -66,7 +66,8 @@ def test_an_audit_reports_as_json_on_stderr(project):
 def test_a_flag_does_not_change_the_commands_variables(project, monkeypatch):
     monkeypatch.delenv("KCACHE_DIR")
     plain, quiet = (
-        project.run("run", *flags, "--", "env").stdout.splitlines() for flags in ((), ("--quiet",))
+        project.run("run", *flags, "--", "env", program=KCACHE).stdout.splitlines()
+        for flags in ((), ("--quiet",))
     )
     assert {line.partition("=")[0] for line in {*plain} ^ {*quiet}} == {"KCACHE_RUN_STARTED"}
 

@@ -20,6 +20,7 @@ def dask(tmp_path):
 
 
 @pytest.mark.short
+@pytest.mark.long
 def test_two_workers_build_what_a_local_warm_would(project, dask):
     dask.add_worker("one")
     dask.add_worker("two")

@@ -125,6 +125,7 @@ def two_cores():
 
 @pytest.mark.usefixtures("two_cores")
 @pytest.mark.parametrize("change", ["target", "header", "compiler", "killed"])
+@pytest.mark.long
 def test_the_store_remembers_the_rest_of_a_program_in_order(project, other_nvrtc, change):
     first = Program(project).ask(*SOURCES)
     if change == "killed":

@@ -178,6 +178,7 @@ def test_a_full_disk(project, room):
 
 
 @pytest.mark.parametrize("situation", ["read-only", "read-only without an index", "another's"])
+@pytest.mark.long
 def test_a_store_that_cannot_be_written(project, situation):
     project.with_header()
     project.run("warm", umask=0o022)

@@ -58,6 +58,7 @@ def multiply(project, count, padding=b""):
 
 @pytest.mark.parametrize("kind", ["s3", "file"])
 @pytest.mark.short
+@pytest.mark.long
 def test_push_then_fetch_through_the_freshness_check(project, request, monkeypatch, tmp_path, kind):
     if kind == "s3":
         request.getfixturevalue("s3")
@@ -106,6 +107,7 @@ def test_a_wrong_object_is_never_used(project, s3, fault):
 
 @pytest.mark.parametrize("variable", ["AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"])
 @pytest.mark.short
+@pytest.mark.long
 def test_wrong_credentials_warn_once_and_are_never_shown(project, s3, variable):
     project.with_matrix(3)
     env = {variable: "wrong-credential", "KCACHE_LOG": "debug"}

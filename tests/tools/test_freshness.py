@@ -11,7 +11,6 @@ from kcache.tools import binaries as binary
 
 
 @pytest.mark.parametrize("name", CASES)
-@pytest.mark.short
 def test_case(project, name):
     case = CASES[name]
     kernel = kcache.Kernel("src/k.cu", options=case.options.split())

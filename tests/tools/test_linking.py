@@ -45,6 +45,7 @@ def links(store):
 
 
 @pytest.mark.short
+@pytest.mark.long
 def test_a_recording_replays_for_another_target_and_follows_an_edit(project):
     project.write({"inc/v.h": IS_A})
     project.run("run", "--record=r.jsonl", *program())

@@ -56,6 +56,7 @@ def processes_in(folder):
 
 @needs_nvcc
 @pytest.mark.parametrize("extra", [(), ("-dc",)])
+@pytest.mark.long
 def test_a_program_gets_nvccs_code_and_log_and_sees_an_edit(project, extra):
     source = SOURCE + "__device__ void warns() { int unused; }"
     body = "log = io.StringIO()\n"

@@ -27,6 +27,7 @@ print(b".nv_debug_line_sass" in cubin, b".debug_line" in cubin)"""
         ({"LIBRARY_PATH": "/usr/lib", "TOP": "/nowhere", "TERM": "xterm"}, (1, {})),
     ],
 )
+@pytest.mark.long
 def test_a_program_gets_what_nvcc_makes_with_it(project, env, counts):
     project.write({"options": "-g"})
     env = {name: value.replace("$ROOT", str(project.root)) for name, value in env.items()}
@@ -39,6 +40,7 @@ def test_a_program_gets_what_nvcc_makes_with_it(project, env, counts):
     ("name", "value"),
     [("NVCC_PREPEND_FLAGS", "-Ipatched"), ("CPATH", "patched:"), ("INCLUDES", "-Ipatched")],
 )
+@pytest.mark.long
 def test_a_relative_folder_starts_in_the_callers_folder(project, monkeypatch, name, value):
     monkeypatch.setenv(name, value)
     source = f"#if __has_include(<h.h>)\n#include <h.h>\n#else\n{IS_B}\n#endif{KERNEL}"

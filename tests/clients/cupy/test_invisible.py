@@ -124,6 +124,7 @@ def run(project, body, *flags, prelude="", **keywords):
 
 @pytest.mark.parametrize("doing", PROGRAMS)
 @pytest.mark.short
+@pytest.mark.long
 def test_a_program_is_served_and_sees_nothing(project, doing):
     result = run(project, PROGRAMS[doing], "--record=r.jsonl")
     assert "kcache" not in result.stderr and project.keys()

@@ -135,6 +135,7 @@ def test_remarks_of_ptxas_stay_in_the_log(project):
         (f"#ifndef V\n{IS_A}#include __FILE__\n#undef k\n#else\n#define k inner\n#endif", {}, {}),
     ],
 )
+@pytest.mark.long
 def test_includes_mean_what_they_do_in_a_raw_module(project, head, files, variables):
     project.write(files)
     body = f"""{VALUE}
@@ -187,6 +188,7 @@ def test_build_warns_when_a_default_overrides_an_option(project):
 
 
 @pytest.mark.parametrize("cupy_path", ["", *OTHER_CUPYS])
+@pytest.mark.long
 def test_saved_source_is_where_a_debug_build_says_and_replays(project, cupy_path):
     env = cupy_environment(cupy_path) | {"CUPY_CACHE_SAVE_CUDA_SOURCE": 1}
     body = f"raw_module({IS_A + KERNEL!r}, '-lineinfo', '-I/usr/share', '-I..', '-I/usr/share')\n"

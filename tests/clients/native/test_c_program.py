@@ -124,6 +124,7 @@ def test_frozen_warns_by_name_and_fails_only_if_strict(project, program):
 
 
 @needs_the_device_runtime
+@pytest.mark.long
 def test_threads_and_forks_under_the_sanitizer(project, sanitized):
     for mode in ("once", "link", "crowd"):
         assert not project.run("run", "--", *sanitized, mode).stderr

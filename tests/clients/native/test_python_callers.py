@@ -110,6 +110,7 @@ def test_its_name_for_the_source_counts(project):
 
 
 @pytest.mark.parametrize("is_on_disk", [False, True])
+@pytest.mark.long
 def test_a_source_finds_itself_under_its_name(project, is_on_disk):
     project.write(
         {"inc/again.h": '#include "gen.cu"'} | ({"gen.cu": "#define V 2"} if is_on_disk else {})
