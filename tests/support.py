@@ -21,6 +21,8 @@ from kcache import settings
 from kcache.clients import registry
 from kcache.inputs import sources
 from kcache.ipc.spawn import SCRIPT, Role
+from kcache.model import entryfile
+from kcache.util import driver
 
 REPOSITORY = Path(__file__).resolve().parent.parent
 KCACHE = [sys.executable, "-m", "kcache"]
@@ -34,6 +36,19 @@ def value_in(binary):
     """Which of A and B a binary of KERNEL stores."""
     (value,) = [v for v in (A, B) if v.to_bytes(4, "little") in binary or b"%d" % v in binary]
     return value
+
+
+def read_entry(path):
+    return entryfile.decode(path.read_bytes())
+
+
+def profile_of(tool="nvrtc"):
+    """Return the compiler and the folders that CuPy would use here."""
+    return registry.find(tool)
+
+
+def gpus():
+    return driver.gpus()
 
 
 def nvrtc_library():

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 from freshness_cases import IS_A, IS_B
-from support import KCACHE, KERNEL, REPOSITORY, A, B, unwrapped, value_in
+from support import KCACHE, KERNEL, REPOSITORY, A, B, read_entry, unwrapped, value_in
 
 from kcache.model import entryfile
 from kcache.store import index
@@ -214,11 +214,11 @@ def test_rebuild_uses_the_stored_inputs_and_finds_wrong_code(project):
     assert project.json("verify", "--rebuild")["rebuilt"] == 1
     (path,) = project.entry_files()
     wrong = right.binary.replace(A.to_bytes(4, "little"), B.to_bytes(4, "little"))
-    path.write_bytes(entryfile.encode(replace(entryfile.decode(path.read_bytes()), binary=wrong)))
+    path.write_bytes(entryfile.encode(replace(read_entry(path), binary=wrong)))
     project.run("verify")
     assert project.json("verify", "--rebuild", status=1)["problems"][0]["key"] == right.key
     project.run("verify", "--rebuild", "--repair")
-    assert value_in(entryfile.decode(path.read_bytes()).binary) == A
+    assert value_in(read_entry(path).binary) == A
 
 
 def test_verify_says_what_it_could_not_check(project):

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from cupy_programs import python
-from support import KERNEL, unwrapped
+from support import KERNEL, read_entry, unwrapped
 
 from kcache.model import entryfile
 
@@ -12,7 +12,7 @@ def test_an_entry_of_an_unknown_tool_is_skipped_with_a_word(project):
     project.with_matrix(2)
     project.run("warm")
     path = project.entry_files()[0]
-    path.write_bytes(entryfile.encode(replace(entryfile.decode(path.read_bytes()), tool="future")))
+    path.write_bytes(entryfile.encode(replace(read_entry(path), tool="future")))
     commands = ["list --stale", "prune --stale", "inspect k", "warm --from-store --arch=80"]
     for command in [*commands, "verify --rebuild"]:
         result = project.run(*command.split())

@@ -10,12 +10,11 @@ from pathlib import Path
 import pytest
 from cupy_programs import PRELUDE, python
 from freshness_cases import IS_A, IS_B
-from support import KERNEL, REPOSITORY, A, B, counts, value_in
+from support import KERNEL, REPOSITORY, A, B, counts, read_entry, value_in
 
 import kcache
 from kcache.clients.cupy.client import CupyClient
 from kcache.inputs.recording import jsonl, reader
-from kcache.model import entryfile
 from kcache.util.logs import DeploymentWarnings
 
 SOURCE = '#include "v.h"' + KERNEL
@@ -75,12 +74,7 @@ raw_module('#line 1 "%s/k.cu"\\n#include "local.h"\\n' % here + {SOURCE!r}, "-I"
     (tmp_path / "two/site-packages/pkg/v.h").write_text(IS_B)  # headers are read when warming
     project.run("warm", moved / "r.jsonl", "--arch=90", env=environment("two"))
     project.run("run", "--frozen", *python("import pkg", ""), env=environment("two"), cwd=moved)
-    assert (
-        value_in(
-            entryfile.decode(next(tmp_path.glob("two-store/v1/entries/*/*/*")).read_bytes()).binary
-        )
-        == B
-    )
+    assert value_in(read_entry(next(tmp_path.glob("two-store/v1/entries/*/*/*"))).binary) == B
 
 
 def test_a_folder_elsewhere_warns_and_is_given_to_warm(project, tmp_path):
@@ -120,7 +114,7 @@ def test_a_recording_runs_no_package_and_names_another_cupy(project):
     path = os.pathsep.join(filter(None, ["lib", os.environ.get("PYTHONPATH")]))
     result = project.run("warm", "r.jsonl", "--arch=90", "-q", env={"PYTHONPATH": path})
     assert "recorded with CuPy 1.0" in result.stderr and not Path("ran").exists()
-    assert value_in(entryfile.decode(project.entry_files()[0].read_bytes()).binary) == A
+    assert value_in(read_entry(project.entry_files()[0]).binary) == A
 
 
 def test_recording_never_overwrites_another_file(project):

@@ -15,11 +15,10 @@ from pathlib import Path
 
 import generator
 import pytest
-
-from kcache.clients import registry
+from support import profile_of
 
 PLAYER = Path(__file__).parent / "player.py"
-INSTALLED = [registry.find(tool).compiler.path for tool in ("nvrtc", "nvjitlink")]
+INSTALLED = [profile_of(tool).compiler.path for tool in ("nvrtc", "nvjitlink")]
 LIBRARIES = os.environ.get("TEST_LIBRARIES", "").split() or INSTALLED
 MORE_BARE_RUNS = 12
 SCENARIOS_IN_A_PART = 100  # a long run is cut up, so that it can use every core

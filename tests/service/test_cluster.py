@@ -6,9 +6,7 @@ from pathlib import Path
 import pytest
 import servers
 from freshness_cases import IS_B
-from support import KERNEL, children, counts, finish, wait_until
-
-from kcache.clients import registry
+from support import KERNEL, children, counts, finish, profile_of, wait_until
 
 
 @pytest.fixture
@@ -49,7 +47,7 @@ def test_a_lost_workers_kernels_are_built_by_another(project, dask):
 @pytest.mark.long
 def test_workers_that_differ_are_refused_by_name(project, dask, tmp_path, other_nvrtc):
     # A CuPy with one header of its own, as far as a compile can tell.
-    headers = Path(registry.find().before[0]).parents[2]
+    headers = Path(profile_of().before[0]).parents[2]
     patched = tmp_path / "site/cupy"
     shutil.copytree(headers, patched / "_core/include", ignore=shutil.ignore_patterns("_cccl"))
     for name in ("__init__.py", "_version.py"):

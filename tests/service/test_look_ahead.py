@@ -10,10 +10,9 @@ from pathlib import Path
 import pytest
 from cupy_programs import PRELUDE, elementwise
 from freshness_cases import IS_A, IS_B
-from support import ENDLESS, KERNEL, counts, cpu_ticks, wait_until
+from support import ENDLESS, KERNEL, counts, cpu_ticks, read_entry, wait_until
 
 from kcache.inputs.recording import jsonl, schema
-from kcache.model import entryfile
 from kcache.service import capacity
 from kcache.util.processes import StarvationMonitor
 
@@ -54,7 +53,7 @@ def a_header(project):
 
 
 def entries(project):
-    found = (entryfile.decode(path.read_bytes()) for path in project.entry_files())
+    found = (read_entry(path) for path in project.entry_files())
     return sorted(found, key=lambda entry: entry.built.time)
 
 

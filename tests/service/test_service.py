@@ -18,10 +18,9 @@ import pytest
 from cupy_programs import python
 from freshness_cases import IS_A
 from services import service_in_this_process
-from support import ENDLESS, KERNEL, A, children, finish, jobs_of, value_in, wait_until
+from support import ENDLESS, KERNEL, A, children, finish, jobs_of, profile_of, value_in, wait_until
 
 import kcache
-from kcache.clients import registry
 from kcache.ipc import address, connection, protocol, run_state, server
 from kcache.ipc.messages import CompileOptions, Priority
 from kcache.service.pool import Pool
@@ -62,7 +61,7 @@ def test_a_client_needs_only_what_the_docs_say(project, running):
     request |= {"name_expressions": [], "headers": [], "paths": []}
     context = {"file": "", "search": [], "toolkit": [], "cwd": "", "line": ""}
     job = {"request": request, "context": context, "name": "k"}
-    job["compiler"] = registry.find().compiler._asdict()
+    job["compiler"] = profile_of().compiler._asdict()
     head = {"type": "get", "pid": os.getpid(), "token": "t", "job": job}
     said = exchange(running, message(head | {"options": {"directory": str(project.store)}}))
     while True:

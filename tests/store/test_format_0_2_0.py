@@ -4,13 +4,10 @@ import shutil
 import sys
 
 import pytest
-from support import REPOSITORY, counts
-
-from kcache.clients import registry
-from kcache.model import entryfile
+from support import REPOSITORY, counts, profile_of, read_entry
 
 FOLDER = REPOSITORY / "tests/fixtures/0.2.0"
-COMPILERS = [registry.find(tool).compiler for tool in ("nvrtc", "nvjitlink")]
+COMPILERS = [profile_of(tool).compiler for tool in ("nvrtc", "nvjitlink")]
 APP = [sys.executable, "app.py", *(compiler.path for compiler in COMPILERS)]
 
 needs_its_compilers = pytest.mark.skipif(
@@ -23,7 +20,7 @@ needs_its_compilers = pytest.mark.skipif(
 def entries(project):
     shutil.copytree(FOLDER, project.root, dirs_exist_ok=True)
     project.run("import", "bundle.kcache")
-    return [entryfile.decode(path.read_bytes()) for path in project.entry_files()]
+    return [read_entry(path) for path in project.entry_files()]
 
 
 @pytest.fixture

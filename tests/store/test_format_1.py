@@ -5,14 +5,14 @@ import shutil
 from dataclasses import replace
 
 import pytest
-from support import REPOSITORY, counts, nvrtc_identity, value_in
+from support import REPOSITORY, counts, nvrtc_identity, read_entry, value_in
 
 import kcache
 from kcache.model import entryfile
 
 FOLDER = REPOSITORY / "tests/fixtures/format-1"
 KEYS = frozenset(path.name for path in FOLDER.glob("store/v1/entries/*/*/*"))
-BUILT_BY = entryfile.decode(next(FOLDER.glob("store/v1/entries/*/*/*")).read_bytes()).compiler
+BUILT_BY = read_entry(next(FOLDER.glob("store/v1/entries/*/*/*"))).compiler
 
 needs_their_compiler = pytest.mark.skipif(
     nvrtc_identity() != BUILT_BY, reason=f"only {BUILT_BY} can hit these"
@@ -83,7 +83,7 @@ def test_an_entry_that_another_nvrtc_built_under_this_ones_name_misses(project):
     with kcache.Cache() as cache:
         cache.warm(arch="compute_90")
     (path,) = project.entry_files()
-    entry = entryfile.decode(path.read_bytes())
+    entry = read_entry(path)
     path.write_bytes(
         entryfile.encode(
             replace(entry, binary=entry.binary.replace(b", V1", b", V2"), unset_variables=None)

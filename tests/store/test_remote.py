@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import pytest
 import servers
-from support import B, counts, finish, wait_until
+from support import B, counts, finish, read_entry, wait_until
 
 import kcache
 from kcache.ipc import spawn
@@ -47,7 +47,7 @@ def objects(server):
 
 def multiply(project, count, padding=b""):
     """Many more entries, made from the one that was compiled."""
-    entry = entryfile.decode(project.entry_files()[0].read_bytes())
+    entry = read_entry(project.entry_files()[0])
     for number in range(count):
         request = replace(entry.inputs.request, options=(f"-DN={number}",))
         inputs = Inputs(request, *entry.inputs[1:])

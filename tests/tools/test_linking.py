@@ -8,11 +8,9 @@ from pathlib import Path
 import pytest
 from cupy_programs import python
 from freshness_cases import IS_A
-from support import A, B, counts, value_in
+from support import A, B, counts, profile_of, read_entry, value_in
 
-from kcache.clients import registry
 from kcache.clients.cupy import installation
-from kcache.model import entryfile
 from kcache.model.request import Compiler
 from kcache.tools import binaries
 
@@ -20,7 +18,7 @@ CHILD_LAUNCH = """#include "v.h"
 extern "C" __global__ void child(int* out) { *out = V; }
 extern "C" __global__ void k(int* out) { child<<<1, 1>>>(out); }
 """
-LINKER = registry.find("nvjitlink")
+LINKER = profile_of("nvjitlink")
 # Run in the program, to mimic a machine where the linker or the runtime's library is elsewhere.
 HIDING = """
 import glob
@@ -40,7 +38,7 @@ def program(head=""):
 
 
 def links(store):
-    entries = (entryfile.decode(path.read_bytes()) for path in Path(store).glob("v1/entries/*/*/*"))
+    entries = (read_entry(path) for path in Path(store).glob("v1/entries/*/*/*"))
     return [entry for entry in entries if entry.tool == "nvjitlink"]
 
 

@@ -6,10 +6,9 @@ import subprocess
 import pytest
 from cupy_programs import same_as_stock
 from freshness_cases import IS_A, IS_B
-from support import KERNEL, A, B, value_in
+from support import KERNEL, A, B, profile_of, value_in
 
 import kcache
-from kcache.clients import registry
 
 pytestmark = pytest.mark.nvcc
 
@@ -45,7 +44,7 @@ def test_a_relative_folder_starts_in_the_callers_folder(project, monkeypatch, na
     monkeypatch.setenv(name, value)
     source = f"#if __has_include(<h.h>)\n#include <h.h>\n#else\n{IS_B}\n#endif{KERNEL}"
     project.write({"k.cu": source, "one/patched/h.h": IS_A, "two/.keep": ""})
-    nvcc = shlex.split(registry.find("nvcc").compiler.path)[-1]
+    nvcc = shlex.split(profile_of("nvcc").compiler.path)[-1]
     for folder, expected in (("two", B), ("one", A), ("two", B)):
         monkeypatch.chdir(project.root / folder)
         bare = subprocess.run([nvcc, "-ptx", "../k.cu", "-o", "-"], capture_output=True).stdout

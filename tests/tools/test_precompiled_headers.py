@@ -6,12 +6,11 @@ from contextlib import closing
 import pytest
 import support
 from freshness_cases import IS_A, IS_B
-from support import KERNEL, A, B, value_in
+from support import KERNEL, A, B, profile_of, value_in
 
 import kcache
 from kcache import settings
 from kcache.cache import schedule
-from kcache.clients import registry
 from kcache.clients.components import Components
 from kcache.ipc.messages import CompileOptions
 from kcache.model.reasons import Miss, Reason
@@ -35,7 +34,7 @@ def plan(jobs, slots, recorded=()):
 
 @pytest.fixture(params=[Precompile.SHARED, Precompile.INLINE], ids=["shared", "inline"])
 def compile_in_one_worker(request, project):
-    pool = Pool(registry.find().compiler)
+    pool = Pool(profile_of().compiler)
 
     def compile(source, precompile=True, **arguments):
         (job,) = support.jobs_of(kcache.Kernel(source, **arguments))

@@ -8,9 +8,8 @@ from pathlib import Path
 import pytest
 from cupy_programs import OTHER_CUPYS, PRELUDE, cupy_environment, python
 from freshness_cases import IS_A, IS_B
-from support import KERNEL, counts, nvrtc_identity
+from support import KERNEL, counts, nvrtc_identity, read_entry
 
-from kcache.model import entryfile
 from kcache.tools import binaries as binary
 from kcache.tools.nvrtc import options
 
@@ -39,7 +38,7 @@ def test_nvrtc_gets_what_this_cupy_would_give_it(project, cupy_path):
     project.run(*python(SPY + body)[2:], program=[sys.executable], env=env)
     project.run("run", *python(body), env=env)
 
-    entries = [entryfile.decode(path.read_bytes()) for path in project.entry_files()]
+    entries = [read_entry(path) for path in project.entry_files()]
     calls = pickle.loads(Path("stock.pickle").read_bytes())
     assert len(entries) == len(calls) == 3
     for entry, (source, given, stock) in zip(
@@ -56,7 +55,7 @@ def test_nvrtc_gets_what_this_cupy_would_give_it(project, cupy_path):
     (built,) = project.json(
         "build", "k.cu", "-Iinc", "-DN=1", "--arch=90", "--cache-dir=s", env=env
     )["kernels"]
-    context = entryfile.decode(next(Path("s").rglob(built["key"])).read_bytes()).built.context
+    context = read_entry(next(Path("s").rglob(built["key"]))).built.context
     cupys = tuple(map(os.path.abspath, options.parse(calls[0][1]).folders))
     # Before CUDA 12.2 CuPy adds no runtime headers, and a file gets them last.
     has_runtime = any(Path(folder, "vector_types.h").exists() for folder in cupys)

@@ -6,11 +6,9 @@ import sys
 
 import pytest
 from freshness_cases import IS_A, IS_B
-from support import A, B, counts, nvrtc_library
+from support import A, B, counts, gpus, nvrtc_library, profile_of
 
 import kcache
-from kcache.clients import registry
-from kcache.util import driver
 
 pytestmark = pytest.mark.gpu
 cupy = pytest.importorskip("cupy")
@@ -48,7 +46,7 @@ def warmed_with_no_gpu(project, command):
     project.write({"inc/v.h": IS_A})
     assert project.run("run", "--record=r.jsonl", "--cache-dir=ci", *command).stdout == f"{A}\n"
     project.write({"inc/v.h": IS_B})
-    target = f"--arch={driver.gpus()[0].capability}"
+    target = f"--arch={gpus()[0].capability}"
     assert counts(project.json("warm", "r.jsonl", target, env={"CUDA_VISIBLE_DEVICES": ""}))[2] == 0
 
 
@@ -77,7 +75,7 @@ def test_with_a_library_hidden(project, hidden):
     """With no NVRTC, everything comes from the store. With no nvJitLink, the driver links."""
     command = program(project, "nvrtc", CHILD_LAUNCH, ("-dc",))
     warmed_with_no_gpu(project, command)
-    library = nvrtc_library() if hidden == "nvrtc" else registry.find(hidden).compiler.path
+    library = nvrtc_library() if hidden == "nvrtc" else profile_of(hidden).compiler.path
     name = os.path.basename(library).partition(".")[0]
     script = f'for f in $(find {sys.prefix} /usr/local -name "{name}.so*" -type f)'
     script += '; do mount --bind /dev/null "$f"; done; exec "$@"'

@@ -9,11 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from freshness_cases import CASES, IS_A, IS_B, steps_of
-from support import KERNEL, REPOSITORY, A, B, finish
+from support import KERNEL, REPOSITORY, A, B, finish, gpus
 
 import kcache
 from kcache.clients.library import cupy_modules
-from kcache.util import driver
 
 pytestmark = pytest.mark.gpu
 cupy = pytest.importorskip("cupy")
@@ -101,7 +100,7 @@ def test_a_program_prints_the_same_and_replays_frozen(project, tmp_path):
     recorded = project.run("run", "--record=r.jsonl", "--", sys.executable, "app.py")
     assert recorded.stdout == finish(stock).stdout
     shutil.rmtree(project.store)
-    arch = f"--arch={driver.gpus()[0].capability}"
+    arch = f"--arch={gpus()[0].capability}"
     project.run(
         "warm", project.root / "r.jsonl", arch, env={"CUDA_VISIBLE_DEVICES": ""}, cwd=tmp_path
     )
@@ -235,7 +234,7 @@ def test_a_lease_waits_for_its_stream_and_returns_it(cache):
 
 
 def test_a_module_belongs_to_its_device(cache):
-    if len(driver.gpus()) < 2:
+    if len(gpus()) < 2:
         pytest.skip("needs two GPUs")
     module = cache.load(IS_A + KERNEL, device=0)
     with cupy.cuda.Device(1):
@@ -259,7 +258,7 @@ def test_the_examples_in_the_docs(project):
 
 
 def test_a_wgmma_kernel_runs_and_replays_frozen(project):
-    if driver.gpus()[0].capability != 90:
+    if gpus()[0].capability != 90:
         pytest.skip("needs a Hopper GPU")
     project.write({"app.py": WGMMA})
     program = ("--", sys.executable, "app.py")

@@ -8,15 +8,14 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import REPOSITORY, counts, finish, nvrtc_library, unwrapped, wait_until
+from support import REPOSITORY, counts, finish, nvrtc_library, profile_of, unwrapped, wait_until
 
-from kcache.clients import registry
 from kcache.tools import binaries
 from kcache.util import libraries
 
 HERE = Path(__file__).parent
 FILES = ["cubin", "ptx", "ltoir", "log", "refusal", "nothing", "linked-cubin", "linked-ptx"]
-LINKER = registry.find("nvjitlink")
+LINKER = profile_of("nvjitlink")
 COMPILERS = [Path(nvrtc_library()), Path(LINKER.compiler.path)]
 SANITIZED = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-g"]
 

@@ -8,11 +8,9 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import REPOSITORY, needs_nvrtc, wait_until
+from support import REPOSITORY, needs_nvrtc, profile_of, wait_until
 
-from kcache.clients import registry
-
-LIBRARIES = [registry.find(tool).compiler.path for tool in ("nvrtc", "nvjitlink")]
+LIBRARIES = [profile_of(tool).compiler.path for tool in ("nvrtc", "nvjitlink")]
 OLD_LIBRARIES = os.environ.get("TEST_OLD_LIBRARIES", "").split()
 BUILTINS = list(Path(LIBRARIES[0]).parent.glob("libnvrtc-builtins.so.*"))
 PLAYER = REPOSITORY / "tests/scenarios/player.py"

@@ -10,9 +10,17 @@ from pathlib import Path
 import pytest
 from cupy_programs import python
 from freshness_cases import CASES, IS_A, IS_B, steps_of
-from support import KCACHE, KERNEL, REPOSITORY, counts, nvrtc_library, value_in, wait_until
+from support import (
+    KCACHE,
+    KERNEL,
+    REPOSITORY,
+    counts,
+    nvrtc_library,
+    profile_of,
+    value_in,
+    wait_until,
+)
 
-from kcache.clients import registry
 from kcache.clients.native import fields
 from kcache.util.errors import InternalError
 
@@ -87,7 +95,7 @@ def test_the_freshness_cases(project):
                 call = {"source": (root / "src/k.cu").read_bytes().decode(), "name": "src/k.cu"}
                 call |= {"options": [*case.options.split(), "-arch=sm_90"], "cwd": str(root)}
                 if name == "toolkit header shadowed":
-                    call["options"] += [f"-I{folder}" for folder in registry.find().after]
+                    call["options"] += [f"-I{folder}" for folder in profile_of().after]
                 before = project.keys()
                 print(
                     json.dumps(call | {"emit": "cubin", "headers": {}}),
@@ -222,7 +230,7 @@ def test_nvvm_is_counted_and_reported(project):
     body = "from cuda import pathfinder; nvvm = ctypes.CDLL(sys.argv[1])\n"
     body += "nvvm.nvvmCreateProgram(ctypes.byref(program := ctypes.c_void_p()))\n"
     body += "print(nvvm.nvvmCompileProgram(program, 0, None))"
-    root = Path(registry.find("nvcc").compiler.path.split()[-1]).resolve().parent.parent
+    root = Path(profile_of("nvcc").compiler.path.split()[-1]).resolve().parent.parent
     command = (*python(body, CTYPES), next(root.rglob("libnvvm.so.4")))
     bare = project.run(*command[2:], program=[sys.executable]).stdout
     audit = project.run("run", "--audit", *command, status=1)

@@ -4,9 +4,7 @@ import importlib.util
 import sys
 
 import pytest
-from support import REPOSITORY
-
-from kcache.util import driver
+from support import REPOSITORY, gpus
 
 pytestmark = pytest.mark.gpu
 
@@ -39,7 +37,7 @@ def test_recorded_warmed_with_no_gpu_and_run_frozen(project, name):
     record = ("run", "--record=r.jsonl", "--strict", "--cache-dir=ci", "--")
     # The stock run has filled the libraries' own caches in this home folder.
     assert project.run(*record, *command, env=home).stdout == stock
-    target = f"--arch={driver.gpus()[0].capability}"
+    target = f"--arch={gpus()[0].capability}"
     project.run("warm", "r.jsonl", "--strict", target, env={"CUDA_VISIBLE_DEVICES": ""})
     frozen = project.run(
         "run", "--frozen", "--strict", "--", *command, env=new_home(project, "new")
