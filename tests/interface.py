@@ -87,6 +87,15 @@ def commands():
             yield from fields(call, json.loads(result.stdout))
 
 
+def copy_recordings():
+    """Copy a recording and a journal, so that their kernels can be built with any CuPy and CUDA."""
+    recording = (FIXTURES / "format-1/app.kcache.jsonl").read_text()
+    Path("r.jsonl").write_text(re.sub(r'\{"cupy": .*\n', "", recording))
+    journal = (FIXTURES / "0.2.0/deployed/misses.jsonl").read_text()
+    library = r'"client": "ctypes", "library": "[^"]*libnvrtc[^"]*", '
+    Path("misses.jsonl").write_text(re.sub(library, "", journal, count=1))
+
+
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
@@ -95,7 +104,6 @@ if __name__ == "__main__":
         Path("k.cu").write_text('#include "v.h"\nextern "C" __global__ void k() {}')
         Path("v.h").write_text("")
         Path("kcache.toml").write_text('[[kernel]]\nsource = "k.cu"\narch = "90"')
-        for name, copy in (("0.2.0/deployed/misses", "misses"), ("format-1/app.kcache", "r")):
-            shutil.copy(FIXTURES / f"{name}.jsonl", f"{copy}.jsonl")
+        copy_recordings()
         shutil.copytree(FIXTURES / "format-1/include", "include")
         print("\n".join(sorted({*commands(), *library()})))
