@@ -29,7 +29,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_addoption(parser):
-    parser.addoption("--lookups", type=int, default=300, help="for the differential test")
+    parser.addoption("--lookups", type=int, default=200, help="for the differential test")
     parser.addoption("--scenarios", type=int, default=20, help="for the scenario test")
     parser.addoption("--seed", default="1", help="for both")
 

@@ -236,6 +236,7 @@ def test_stats_count_hits_and_misses_by_reason(project):
     assert stats["entries_by_target"] == {"sm_90": 2} and stats["seconds_saved"] > 0
 
 
+@pytest.mark.long
 def test_doctor_gives_origins_and_remedies(project):
     shown = unwrapped(project.run("doctor", env={"KCACHE_MAX_SIZE": "1G"}).stdout)
     assert "max_size 1.0 GiB (KCACHE_MAX_SIZE)" in shown and "ok NVRTC NVRTC 1" in shown

@@ -23,6 +23,7 @@ FILES = {"inc/outer.h": '#include "optional.h"\n'}
 
 
 @pytest.mark.short
+@pytest.mark.long
 def test_a_compile_error_is_recorded_warmed_and_given_again_when_frozen(project):
     project.write(FILES)
     said = same_as_stock(project, PROBE)
@@ -39,6 +40,7 @@ def test_a_compile_error_is_recorded_warmed_and_given_again_when_frozen(project)
 
 
 @pytest.mark.parametrize("mended", ["inc/optional.h", "inc/outer.h"])
+@pytest.mark.long
 def test_a_cached_error_ends_when_a_header_appears_or_its_includer_changes(project, mended):
     project.write(FILES)
     assert "slow" in project.run("run", *python(PROBE)).stdout

@@ -58,6 +58,7 @@ def test_the_frozen_error_has_the_cause_the_difference_and_a_remedy_that_works(p
     project.run("run", "--frozen", "--strict", *large)
 
 
+@pytest.mark.long
 def test_inspect_groups_misses_by_cause_and_counts_them(project):
     large = recorded_on_small_arrays(project)
     for program in (large, large, asking_for(elementwise(rank=2)), asking_for(IS_A + KERNEL)):

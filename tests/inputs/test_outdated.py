@@ -93,6 +93,7 @@ def test_another_cupy_fails_a_check(project):
 
 
 @pytest.mark.parametrize("spelled", ["os.path.abspath('src/k.cu')", "'src/k.cu'"])
+@pytest.mark.long
 def test_an_edit_to_the_file_in_a_line_directive(project, tmp_path, spelled):
     body = f"""raw_module('#line 1 "%s"\\n#define W 1\\n' % {spelled} + open("src/k.cu").read())"""
     project.write({"src/k.cu": (IS_A + KERNEL).replace("void k", "void other_name")})

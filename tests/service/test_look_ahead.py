@@ -74,6 +74,7 @@ def accounts(project, store):
 
 
 @pytest.mark.short
+@pytest.mark.long
 def test_a_recording_is_built_before_the_program_asks_and_counts_as_without(project):
     write_recording(SOURCES)
     asked = [*SOURCES[:3], SOURCES[0]]
@@ -146,6 +147,7 @@ def test_the_store_remembers_the_rest_of_a_program_in_order(project, other_nvrtc
     assert project.json("stats")["guesses_used"] == 4
 
 
+@pytest.mark.long
 def test_each_edit_of_a_header_starts_the_rest_again(project):
     program = Program(project).ask(*SOURCES)
     for edits, value in enumerate([1, 2], 1):

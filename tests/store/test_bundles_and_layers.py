@@ -120,6 +120,7 @@ def test_members_that_do_not_belong_are_refused(exported, change, said):
 
 
 @pytest.mark.parametrize("has_index", [True, False])
+@pytest.mark.long
 def test_a_layer_is_read_and_never_written(project, tmp_path, has_index):
     def snapshot():
         return {path: path.stat().st_mtime_ns for path in (layer, *layer.rglob("*"))}

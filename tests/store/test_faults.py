@@ -121,6 +121,7 @@ def test_a_kill_at_any_point_leaves_entries_whole_or_absent(project, command, st
 
 @pytest.mark.parametrize("damage", DAMAGE)
 @pytest.mark.parametrize("victim", ["entries/*/*/*", "index.sqlite", "pins/*", "../CACHEDIR.TAG"])
+@pytest.mark.long
 def test_damage_to_any_file_heals(project, victim, damage):
     project.with_header()
     with kcache.Cache() as cache:
@@ -164,6 +165,7 @@ def test_a_locked_index_stops_nothing(project):
 
 
 @pytest.mark.parametrize("room", [0, 1000])
+@pytest.mark.long
 def test_a_full_disk(project, room):
     def full():
         resource.setrlimit(resource.RLIMIT_FSIZE, (room, room))

@@ -93,6 +93,7 @@ def test_listings_of_over_a_thousand_objects(project, s3):
 
 
 @pytest.mark.parametrize("fault", ["corrupt", "swapped"])
+@pytest.mark.long
 def test_a_wrong_object_is_never_used(project, s3, fault):
     project.with_matrix(2)
     project.run("warm")

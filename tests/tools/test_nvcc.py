@@ -109,6 +109,7 @@ def test_recorded_warmed_elsewhere_and_run_with_no_nvcc(project):
 
 
 @needs_nvcc
+@pytest.mark.long
 def test_a_manifest_builds_what_a_program_asks_for(project):
     project.with_header()
     manifest = '[[kernel]]\nsource = "k.cu"\narch = "90"\nbackend = "nvcc"\ninclude = "."'
@@ -169,6 +170,7 @@ def test_with_no_nvcc_flags_that_are_set_must_be_the_entrys(project):
 
 @needs_nvcc
 @pytest.mark.parametrize("way", ["script", "options file"])
+@pytest.mark.long
 def test_what_it_can_not_follow_is_left_to_cupy(project, way):
     project.write({"nvcc": f'#!/bin/sh\nexec {bare_nvcc.command()[0]} -DV=$VALUE "$@"\n'})
     os.chmod("nvcc", 0o755)

@@ -48,6 +48,7 @@ def pch_files(pattern="*"):
 
 
 @pytest.mark.short
+@pytest.mark.long
 def test_a_later_run_uses_one_until_its_files_change(project, build):
     assert [build(), build()] == [(A, False), (A, True)] and len(pch_files("*.passed")) == 1
     project.write({"inc/v.h": IS_A})  # only its time changes
@@ -72,6 +73,7 @@ def test_an_installed_packages_headers_are_checked_too(project, tmp_path, monkey
 
 
 @pytest.mark.parametrize("damage", ["a bit", "the trace", "cut short", "empty"])
+@pytest.mark.long
 def test_a_damaged_one_is_made_again(build, damage):
     build()
     (path,) = pch_files("*.pch")

@@ -140,6 +140,7 @@ def test_what_may_stand_before_a_precompiled_include(project, head, found):
     assert parts.rest.count("\n") == job.request.source.count("\n")
 
 
+@pytest.mark.long
 def test_any_leading_lines_compile_as_they_do_without_a_pch(project, compile_in_one_worker):
     project.write({"inc/h.h": "#pragma once\n#define short int\n"})
     lines = ["#include <h.h>", "#include <cupy/math_constants.h> // c", "#include <cuda/x>", ""]

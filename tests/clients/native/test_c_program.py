@@ -85,6 +85,7 @@ def test_every_getter_answers_as_the_real_one(project, program, mode, calls):
 
 
 @needs_the_device_runtime
+@pytest.mark.long
 def test_ptx_is_held_back_from_the_linker_unless_it_is_wrong(project, program):
     bare = results(project, "ptx", program=[program])
     recording = ("run", "--record=r.jsonl", "--cache-dir=ci", "--quiet", "--", program, "ptx")

@@ -72,6 +72,7 @@ def same_as_bare(project, body, *flags, env=None):
 
 
 @pytest.mark.parametrize("caller", CALLERS)
+@pytest.mark.long
 def test_the_second_run_hits_with_the_bare_librarys_code(project, caller):
     pytest.importorskip(caller)
     ((client, tally),) = same_as_bare(project, CALLERS[caller])["clients"].items()
@@ -219,6 +220,7 @@ compile_it(source, before=lambda: nvrtc.nvrtcSetFlowCallback(program, stop, None
         ),
     ],
 )
+@pytest.mark.long
 def test_what_is_not_understood_goes_to_the_real_library_and_is_counted(project, body, reason):
     assert same_as_bare(project, CTYPES + body)["bypassed"] == {reason: 2}
     failed = project.run("run", "--frozen", "--strict", *python(body, CTYPES), status=1)
