@@ -81,6 +81,8 @@ class Batch:
         self._service = service
         self._jobs = [item.job for item in items]
         self._specs = [item.spec for item in items]
+        # The jobs that have an outcome, or are expected to get one.
+        self._expected = {n for n, spec in enumerate(self._specs) if not spec.is_extra}
         self._deployment = deployment
         self._must_store = deployment is not None
         self._progress = progress
@@ -182,7 +184,7 @@ class Batch:
         for number in numbers:
             job = self._jobs[number]
             if job.compiler.missing and (job.parts or job.context.is_native):
-                self._left_out[number] = job.compiler.missing
+                self._leave_out([number], job.compiler.missing)
 
     def _explained(self, job: Job) -> Miss:
         from kcache.cache.explain import nearest  # late, to overlap with the service's start
@@ -210,6 +212,10 @@ class Batch:
                 what = f"the driver will have to do {units.count(count, 'link')}"
             self._deployment.warn(f"{what}: {why}")
         self._deployment.raise_if_strict()
+
+    def _leave_out(self, numbers: list[int], why: str) -> None:
+        self._left_out |= dict.fromkeys(numbers, why)
+        self._expected.difference_update(numbers)
 
     def _missing(self, among: Iterable[int] | None = None) -> list[int]:
         """Return the numbers of the jobs that are neither finished nor left out."""
@@ -274,7 +280,7 @@ class Batch:
             if not all(self._jobs[n].context.is_native or self._specs[n].is_extra for n in numbers):
                 raise
             if not isinstance(error, UnknownTargetError):
-                self._left_out |= dict.fromkeys(numbers, str(error))
+                self._leave_out(numbers, str(error))
             return 0
 
     def _may_fail(self, number: int) -> bool:
@@ -327,7 +333,7 @@ class Batch:
         if key := details.get("key"):
             self._keys.add(key)
         if self._specs[number].is_extra or (status is Status.FAILED and job.context.is_native):
-            self._left_out[number] = details.get("error") or ""
+            self._leave_out([number], details.get("error") or "")
             return
         if miss:
             details |= {"reason": miss.explanation, "cause": miss.cause or None}
@@ -335,7 +341,7 @@ class Batch:
         outcome = Outcome(job.name, job.request.arch, status, **details)
         self.outcomes[number] = outcome
         if self._progress:
-            self._progress(outcome, len(self._jobs) - len(self._left_out))
+            self._progress(outcome, len(self._expected))
 
     def _in_order(self) -> list[Outcome]:
         return [self.outcomes[number] for number in sorted(self.outcomes)]
