@@ -8,6 +8,8 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <poll.h>
+#include <sched.h>
 #include <signal.h>
 #include <spawn.h>
 #include <stdint.h>
@@ -21,6 +23,8 @@
 #include <unistd.h>
 
 enum { VERSION = 3, SILENCE_SECONDS = 30, REST_SECONDS = 30, TRIES = 3, MOST_WORDS = 256 };
+enum { POLL_MICROSECONDS = 2000 };
+static const int64_t SECOND = 1000000;
 
 // The fixed start of every message. A JSON head and a payload follow it.
 struct __attribute__((packed)) start {
@@ -145,10 +149,11 @@ static bool send_all(int channel, const void *bytes, size_t size) {
     return true;
 }
 
-static time_t now(void) {
+// In microseconds. Floating point would set the program's exception flags.
+static int64_t now(void) {
     struct timespec time;
     clock_gettime(CLOCK_MONOTONIC, &time);
-    return time.tv_sec;
+    return time.tv_sec * SECOND + time.tv_nsec / 1000;
 }
 
 // Receives exactly `size` bytes. Fails if the proxy sends nothing for SILENCE_SECONDS.
@@ -157,13 +162,13 @@ static time_t now(void) {
 // would never expire. A process that was stopped for a while also passes the deadline, so a
 // non-blocking read still collects whatever the proxy has sent in the meantime.
 static bool receive_all(int channel, void *bytes, size_t size) {
-    time_t deadline = now() + SILENCE_SECONDS;
+    int64_t deadline = now() + SILENCE_SECONDS * SECOND;
     for (size_t done = 0; done < size;) {
         int flags = now() > deadline ? MSG_DONTWAIT : 0;
         ssize_t more = recv(channel, (char *)bytes + done, size - done, flags);
         if (more > 0) {
             done += more;
-            deadline = now() + SILENCE_SECONDS;
+            deadline = now() + SILENCE_SECONDS * SECOND;
         } else if (!more) {
             errno = ECONNRESET;
             return false;
@@ -174,9 +179,19 @@ static bool receive_all(int channel, void *bytes, size_t size) {
     return true;
 }
 
+// Polls for an answer for up to 2 ms, in which most hits come. Waking a core that has gone to sleep
+// can take longer than a hit does, and a link asks once for each of its inputs.
+static void poll_briefly(int channel) {
+    struct pollfd answer = {.fd = channel, .events = POLLIN};
+    for (int64_t end = now() + POLL_MICROSECONDS; !poll(&answer, 1, 0) && now() < end;) {
+        sched_yield();
+    }
+}
+
 // Receives the answer and checks it against the checksum at its end. Skips messages with no
 // payload, which are the proxy's heartbeats while it works.
 static bool receive_answer(int channel, struct fields *answer) {
+    poll_briefly(channel);
     struct start start = {.payload_size = 0};
     while (!start.payload_size) {
         free_fields(answer);
@@ -231,7 +246,7 @@ struct fields ask_proxy(const struct fields *call) {
     static const char warning[] =
         "kcache: warning: can't reach kcache's proxy; the program will compile by itself\n";
     // After a failure the proxy is not tried for REST_SECONDS, or every kernel would wait for it.
-    static _Atomic time_t rests_until;
+    static _Atomic int64_t rests_until;
     const char *command = value_of("KCACHE_RUN_PROXY=");
     struct fields answer = {0};
     char name[64];
@@ -266,6 +281,6 @@ struct fields ask_proxy(const struct fields *call) {
     if (!rests_until && command) {
         warn(warning, sizeof warning - 1);
     }
-    rests_until = now() >= rests_until ? now() + REST_SECONDS : rests_until;
+    rests_until = now() >= rests_until ? now() + REST_SECONDS * SECOND : rests_until;
     return answer;
 }
