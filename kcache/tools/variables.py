@@ -97,6 +97,9 @@ def logged(path: str, readers: Container[int] | None = None) -> tuple[str, ...]:
     If `readers` is given, count only the reads made by code at those addresses.
     """
     with open(path, "rb") as log:
-        lines = (os.fsdecode(line).partition(" ") for line in log.read().splitlines())
+        *whole, cut_short = log.read().split(b"\n")
+    lines = (os.fsdecode(line).partition(" ") for line in whole)
     names = {name for address, _, name in lines if readers is None or int(address, 16) in readers}
+    if cut_short:  # by a full disk or a limit on file sizes, so assume all that a compiler may read
+        names.update(*_READ_FOR_LEGACY_ENTRIES.values())
     return tuple(sorted(name for name in names if not _HARMLESS.fullmatch(name)))
