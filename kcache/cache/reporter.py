@@ -51,10 +51,12 @@ class Reporter:
         run_state.set_flag(run_state.USED_KCACHE)
 
     def used(self, job: Job, answer: Answer, by_a_program: bool) -> Answer:
-        """Log a use of the answer's entry, as a hit unless it has a `miss`, and return the answer.
+        """Log a use of the answer's entry, and return the answer.
 
-        If this run compiled the entry speculatively, a program's first use counts as a miss, and
-        the returned answer has `miss` set. So the statistics match a run with no speculation.
+        The use counts as a hit unless the answer has a `miss` or the entry is only a link step. If
+        this run compiled the entry speculatively and is not frozen, a program's first use counts as
+        a miss, and the returned answer has `miss` set. So statistics match a run without
+        look-ahead.
         """
         entry, usage_log = answer.entry, self._usage_log
         request = entry.request_digest

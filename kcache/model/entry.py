@@ -108,7 +108,10 @@ class Inputs(NamedTuple):
 
 
 class Provenance(NamedTuple):
-    """Where and when an entry was built. None of it is in the key."""
+    """Where, when and how an entry was built. `Entry.key` does not hash this record.
+
+    Paths from `context` can still reach the key, through `Request.paths` or a condition.
+    """
 
     context: IncludeContext
     host: str

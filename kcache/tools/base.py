@@ -159,9 +159,10 @@ class Tool(ABC):
     def replay(
         self, compiler: Compiler, context: IncludeContext, read: Read, read_once: Read
     ) -> Replay:
-        """Return a `Replay` that finds headers by this tool's rules.
+        """Return a `Replay` that finds headers by this tool's rules; by default, NVRTC's.
 
-        `read_once` reads the compiler's own headers, and `read` reads all others.
+        `read` reads headers, including the toolkit's. Only nvcc uses `read_once`, a cached read,
+        for the folders that come with nvcc or its host compiler.
         """
         return Replay(context, read, on_trust=bool(compiler.missing))
 

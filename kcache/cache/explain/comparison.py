@@ -27,9 +27,11 @@ def summary(found: list[Change]) -> str:
 
 
 def changes(entry: Entry, job: Job, checker: Checker, diffs: bool = False) -> list[Change]:
-    """Return how the job differs from the entry in request, compiler and headers; [] if in none.
+    """List how the job's request, compiler and headers differ from the entry's.
 
-    With `diffs`, a changed source or header comes with a unified diff, if the old text was kept.
+    If nothing differs, return [], or one change if the entry has a `legacy_fault`. Options and
+    include lookups are not compared across tools. With `diffs`, a changed source or header comes
+    with a unified diff, if the old text was kept.
     """
     found = list(request_changes(entry.inputs.request, job, diffs))
     if not job.compiler.matches(entry.tool, entry.compiler):

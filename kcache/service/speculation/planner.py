@@ -48,7 +48,11 @@ class Planner:
         self._executor.shutdown(wait=False, cancel_futures=True)
 
     def expect(self, options: CompileOptions, target: str) -> None:
-        """Queue the recorded kernels of a program that is about to start on the GPU `target`."""
+        """Queue speculative compiles for the GPU `target` from a starting program's recordings.
+
+        Those are the files that `run --warm` names, or else the nearest manifest's. They are read
+        on the planner's thread, so this returns at once.
+        """
         self._submit(partial(self._read_recordings, options, target))
 
     @contextmanager
