@@ -66,7 +66,8 @@ class TracedNvrtc:
         trace.may_search_cwd = bool(request.headers) or nvrtc_options.may_use_cwd(request.options)
         if self._tracer:
             self._tracer.start(trace, header.encode())
-        _enter(context.spelled_from or context.cwd)
+        cwd = context.spelled_from or context.cwd
+        _enter(cwd)
         # A short name would start a search in the working directory, and could include itself.
         path = context.origin if context.origin.startswith(NO_FOLDER) else context.display_name
         name = text.from_path(path)
@@ -77,6 +78,8 @@ class TracedNvrtc:
             printed = stdout(), stderr()
         if self._tracer:
             self._tracer.finish()
+        if request.paths and cwd and not _is_cwd(cwd):
+            trace.failure = f"debug information holds the working directory, and {cwd} is missing"
         log, report = ptxas.split_off_report(log, request.options)
         log = log.replace(f"{NO_FOLDER}/", "")
         return CompileResult(binary, lowered, log, report, trace, has_source_error, ptx, *printed)
@@ -106,3 +109,10 @@ def _enter(folder: str) -> None:
     except OSError:
         os.chdir("/")
     os.environ["PWD"] = folder
+
+
+def _is_cwd(folder: str) -> bool:
+    try:
+        return os.path.samefile(".", folder)
+    except OSError:
+        return False

@@ -125,6 +125,15 @@ def test_the_second_run_hits_with_the_bare_answer(project, case):
     assert not project.json("stats")["bypassed"]
 
 
+def test_a_debug_build_is_not_stored_while_its_working_directory_is_missing(project):
+    steps = compiled("__global__ void k(int* x) { *x = 1; }", "-lineinfo")
+    bare = played(project, steps, is_bare=True)
+    played(project, steps, "--record=r.jsonl")
+    shutil.rmtree(project.root / "root")
+    project.run("warm", "r.jsonl", "--arch=80", "--cache-dir=new", status=None)
+    assert played(project, steps, "--cache-dir=new") == bare
+
+
 def test_a_second_compile_that_fails_leaves_what_the_first_made(project):
     steps = [["write", "v.h", "#define V 1"], *compiled(V, "-I.", "-arch=sm_80"), ["delete", "v.h"]]
     steps += compiled(V, "-I.", get=["CUBIN", "PTX", "ProgramLog"])[1:]
