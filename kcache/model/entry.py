@@ -34,8 +34,9 @@ class Lookup(NamedTuple):
     system    the same, in a folder that comes with nvcc or its host compiler
 
     The other kinds are not searches. Those in `tools/includes/conditions.py` name a fact about the
-    caller's include context, whose value must equal `spelling`. There are two more:
+    caller's include context, whose value must equal `spelling`. There are three more:
 
+    found in        header `origin`, whose path is in the result, is in the -I folder `spelling`
     system folder   `spelling` is a system folder, so gcc ignores it in the search path
     checked         the entry is free of the faults of releases 0.1.0 and 0.2.0
     """

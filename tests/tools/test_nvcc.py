@@ -314,3 +314,14 @@ def test_a_change_of_backend_is_not_put_down_to_their_default_options(project):
     project.build()
     said = project.run(*BUILD).stdout
     assert "k [nvcc]: compiler nvcc" in said and "option" not in said.partition("\n")[0]
+
+
+@needs_nvcc
+@pytest.mark.long
+def test_a_header_that_asks_for_its_path_misses_when_it_is_found_in_another_folder(project):
+    header = "__device__ char file[] = __FILE__;\n" + IS_A
+    project.write({"k.cu": SOURCE, "second/v.h": header})
+    project.run(*BUILD, "-Ifirst", "-Isecond")
+    assert counts(project.json(*BUILD, "-Ifirst", "-Isecond")) == (0, 1, 0)
+    project.write({"first/v.h": header})
+    assert counts(project.json(*BUILD, "-Ifirst", "-Isecond")) == (1, 0, 0)

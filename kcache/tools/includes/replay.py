@@ -66,6 +66,7 @@ class Place(NamedTuple):
 
 
 NOWHERE = Place("")
+_FOUND_IN = "found in"  # a kind of `Lookup`
 
 Read = Callable[[str], HeaderFile | None]
 
@@ -174,6 +175,32 @@ class Replay:
                 return Place(path, onward)
         return NOWHERE
 
+    def _include_folder(self, place: Place) -> str:
+        """Return the -I folder that led to `place`, as the caller spelled it, or "" if none did."""
+        folder = self.search[place.onward - 1] if place.onward else ""
+        return text.from_path(self.context.spelled(folder))
+
+    def with_header_folders(self, includes: Includes) -> Includes:
+        """Return the includes plus a "found in" lookup for each header whose path may be shown.
+
+        The same text in another folder has another `__FILE__`, even under the same -I options.
+        """
+        kinds = {condition.kind for condition in conditions.of(includes)}
+        if not any(kind.endswith(("own folders", "package folders")) for kind in kinds):
+            return includes
+        found, added = {SOURCE: Place(self.context.origin)}, []
+        packages = tuple(f"{folder}/" for folder in self.context.packages)
+        for kind, origin, spelling, number in includes.lookups:
+            if number == ABSENT or number in found or origin not in found:
+                continue
+            place = found[number] = self.find(kind, found[origin], text.to_path(spelling))
+            condition = "package folders" if place.path.startswith(packages) else "own folders"
+            if includes.headers[number].own or place.path.startswith(packages):
+                prefixes = [each for each in ("", conditions.SHOWN) if each + condition in kinds]
+                folder = self._include_folder(place)
+                added += [Lookup(each + _FOUND_IN, number, folder, ABSENT) for each in prefixes[:1]]
+        return Includes(includes.headers, (*includes.lookups, *added))
+
     def mismatches(self, includes: Includes) -> Iterator[Mismatch]:
         context, same_files = self.context, SameFiles()
         found = {SOURCE: Place(context.origin)}
@@ -187,6 +214,11 @@ class Replay:
                 continue  # the including file is gone, which is already reported
             if kind == "system":
                 continue  # only nvcc has these, and its replay checks them
+            if kind.endswith(_FOUND_IN):
+                applies = kind == _FOUND_IN or context.is_native
+                if applies and self._include_folder(found[origin]) != spelling:
+                    yield Mismatch(lookup, Difference.RELINKED, found[origin].path)
+                continue
             spelling = text.to_path(spelling)
             place = self.find(kind, found[origin], spelling)
             file = self.seen[place.path] if place.path else None

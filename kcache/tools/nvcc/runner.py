@@ -18,6 +18,7 @@ from kcache.tools.includes.trace import Trace
 from kcache.tools.nvcc import options, toolchain
 from kcache.tools.nvcc.lookups import derive
 from kcache.tools.nvcc.options import SOURCE_NAME
+from kcache.tools.nvcc.replay import GccReplay
 from kcache.tools.nvcc.tracer import GccTracer, write_source
 from kcache.tools.option_syntax import embeds_paths
 from kcache.tools.source_paths import line_directive
@@ -133,7 +134,9 @@ class NvccRunner:
         texts = (request.source, *request.options, *(copy.text for copy in copies.values()))
         kinds = conditions.kinds_for_file_macros(texts, has_headers=bool(copies))
         includes = conditions.added(includes, kinds, context)
-        return output._replace(includes=includes, copies=copies)
+        replay = GccReplay(context, trace.snapshot, _read_system, self._toolchain.root)
+        replay.leave_out(folders)
+        return output._replace(includes=replay.with_header_folders(includes), copies=copies)
 
     def _system_folders_at(self, context: IncludeContext) -> Mapping[str, str]:
         """Map each spelling of a system folder, including the context's, to its real path."""

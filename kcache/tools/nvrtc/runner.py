@@ -6,7 +6,7 @@ from kcache.model.entry import Inputs
 from kcache.model.request import Compiler, Job
 from kcache.tools.base import Features, RunOptions, ToolOutput
 from kcache.tools.includes import conditions
-from kcache.tools.includes.replay import HeaderFile
+from kcache.tools.includes.replay import HeaderFile, Replay
 from kcache.tools.includes.trace import Trace
 from kcache.tools.nvrtc import advice, legacy, lookups, options
 from kcache.tools.nvrtc.library import Nvrtc
@@ -76,8 +76,9 @@ class NvrtcRunner:
         kinds += sorted(set(lookups.condition_kinds_for_packages(package_headers, request, code)))
         if lookups.includes_itself(inputs, job.context):
             kinds.append("source name")
-        inputs = inputs._replace(includes=conditions.added(includes, kinds, job.context))
-        includes = legacy.cleared(inputs, binary, job.compiler.identity)
+        includes = conditions.added(includes, kinds, job.context)
+        includes = Replay(job.context, result.trace.snapshot).with_header_folders(includes)
+        includes = legacy.cleared(inputs._replace(includes=includes), binary, job.compiler.identity)
         return output._replace(includes=includes, copies=copies)
 
     def _raise_unless_repeatable(self, job: Job, result: CompileResult) -> None:

@@ -80,6 +80,12 @@ CASES = {
         *compiled(V, "-I./inc"),
         *compiled(V, "-Iinc", name="other.cu"),
     ],
+    "the same header, found in another folder": [
+        ["write", "more/v.h", HASH + "constexpr int V = hash(__FILE__);"],
+        *compiled(V, "-Iinc", "-Imore"),
+        ["write", "inc/v.h", HASH + "constexpr int V = hash(__FILE__);"],
+        *compiled(V, "-Iinc", "-Imore"),
+    ],
     "a __FILE__ that is pasted together": [
         step for name in ("a.cu", "longer.cu") for step in compiled(PASTED, name=name)
     ],
