@@ -194,11 +194,17 @@ class Replay:
             if number == ABSENT or number in found or origin not in found:
                 continue
             place = found[number] = self.find(kind, found[origin], text.to_path(spelling))
-            condition = "package folders" if place.path.startswith(packages) else "own folders"
-            if includes.headers[number].own or place.path.startswith(packages):
-                prefixes = [each for each in ("", conditions.SHOWN) if each + condition in kinds]
+            if place.path.startswith(packages):
+                condition = "package folders"
+            elif includes.headers[number].own:
+                condition = "own folders"
+            else:
+                continue
+            # The new lookup applies to the same callers as the condition on the header's folders.
+            prefix = "" if condition in kinds else conditions.SHOWN
+            if prefix + condition in kinds:
                 folder = self._include_folder(place)
-                added += [Lookup(each + _FOUND_IN, number, folder, ABSENT) for each in prefixes[:1]]
+                added.append(Lookup(prefix + _FOUND_IN, number, folder, ABSENT))
         return Includes(includes.headers, (*includes.lookups, *added))
 
     def mismatches(self, includes: Includes) -> Iterator[Mismatch]:
