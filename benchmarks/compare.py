@@ -79,8 +79,6 @@ for name, how in {"2": "2 cores", "16": "16 ranks"}.items():
         on, off = (f"{situation}, {how}{ending}" for ending in ("", ", no look-ahead"))
         ROWS[f"{short}-{name}"] = Row(f"{situation}, {how}", (on, "wall"), (off, "wall"), 1)
 
-# What release 0.1.0 can do too.
-COMPARABLE = "cold full hits ranks warm cpu two three second remote lone load"
 CUB = """#include <cub/block/block_reduce.cuh>
 extern "C" __global__ void total(float* x) {
     __shared__ cub::BlockReduce<float, 128>::TempStorage shared;
@@ -111,7 +109,7 @@ class Benchmark:
         self._rows = {name: ROWS[name] for name in arguments.rows}
         sides = [(row.ours, *[row.peer] * arguments.peers) for row in self._rows.values()]
         self._wanted = {name for side in sides for name, _ in side}
-        self._compared = {ROWS[name].ours[0] for name in COMPARABLE.split() if arguments.baseline}
+        self._compared = {row.ours[0] for row in self._rows.values() if arguments.baseline}
         self._numbers = itertools.count()
         self._tree = THIS_TREE  # whose kcache is being measured
 
@@ -320,7 +318,7 @@ def parse_arguments():
     parser.add_argument("--remote", help="for the row `remote`: push here, and warm from it")
     parser.add_argument("--verify", action="store_true", help="`verify --rebuild` each cold store")
     parser.add_argument("--chart", type=Path, help="draw the cold times into this SVG file")
-    parser.add_argument("--baseline", type=resolved, help="a checkout of 0.1.0, to measure beside")
+    parser.add_argument("--baseline", type=resolved, help="another checkout, to measure beside")
     arguments = parser.parse_args()
     arguments.rows = arguments.rows or [name for name in ROWS if name != "other" or arguments.other]
     if unknown := set(arguments.rows) - ROWS.keys():
