@@ -27,16 +27,6 @@ def predictor(name, rows):
     return Mechanism(PREDICTORS, f"del {name}\n{name} = lambda *_: []", rows)
 
 
-def pch_seed(module):
-    others = f"[each for each in modules if each != {module!r}]"
-    code = f"pch_seeds = lambda missed, modules, seeds=pch_seeds: seeds(missed, {others})"
-    return Mechanism(PREDICTORS, code, "cold")
-
-
-def memoized(module, name, rows="hits,second"):
-    return Mechanism(module, f"{name} = {name}.__wrapped__", rows)
-
-
 def checker_cache(attribute):
     code = f"""def check(self, *arguments, check=Checker.check):
     self.{attribute}.clear()
@@ -48,17 +38,10 @@ Checker.check = check"""
 MECHANISMS = {
     "recordings": predictor("from_recordings", "ahead"),
     "history": predictor("from_history", "target"),
-    "follow-ups": predictor("follow_ups", "cold"),
-    "cub-seed": pch_seed("cupy"),
-    "ndimage-seed": pch_seed("cupyx.scipy.ndimage"),
-    "open-pchs": Mechanism("tools/nvrtc/pch/cache", "del _MAX_OPEN\n_MAX_OPEN = 1", "cold,warm"),
+    "pch-seeds": predictor("pch_seeds", "cold"),
     "toolkit-headers": checker_cache("_toolkit"),
     "include-checks": checker_cache("_fresh"),
-    "options": memoized("tools/nvrtc/options", "_parse"),
-    "canonical-context": memoized("tools/nvrtc/tool", "_options_and_context"),
-    "call-context": memoized("clients/nvrtc_calls", "_target_and_context", "hits"),
-    "context-row": memoized("model/request", "IncludeContext.as_row"),
-    "nearest-entries": memoized("cache/explain/nearest", "_request_and_seconds", "cold,target"),
+    "options": Mechanism("tools/nvrtc/options", "_parse = _parse.__wrapped__", "hits,second"),
 }
 
 

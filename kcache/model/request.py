@@ -188,7 +188,6 @@ class IncludeContext(NamedTuple):
         )
         return self._replace(search=search, toolkit=toolkit, packages=packages)
 
-    @lru_cache(64)  # noqa: B019 - a program's kernels mostly share one context
     def as_row(self) -> str:
         """Return the context as a JSON array, for the index.
 
@@ -293,12 +292,9 @@ class Hints(NamedTuple):
     # How generated kernels differ, to explain misses. Each row is a pattern that captures a value,
     # the new value that matters (empty for any), and the cause to report.
     traits: tuple[tuple[str, str, str], ...] = ()
-    # Rows of (marker, option, next option, word, next word). A generated source with the marker and
-    # the option is followed by the same source with the option and the word replaced.
-    follow_ups: tuple[tuple[str, str, str, str, str], ...] = ()
-    # Rows of (module, source, options). A program that has imported the module is likely to need
-    # the source's slow includes, compiled with these options.
-    pch_seeds: tuple[tuple[str, str, tuple[str, ...]], ...] = ()
+    # Rows of (source, options). A program is likely to need each source's slow includes, compiled
+    # with these options.
+    pch_seeds: tuple[tuple[str, tuple[str, ...]], ...] = ()
 
 
 class Part(NamedTuple):

@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 import pytest
-from cupy_programs import PRELUDE, elementwise
+from cupy_programs import PRELUDE
 from freshness_cases import IS_A, IS_B
 from support import ENDLESS, KERNEL, counts, cpu_ticks, read_entry, wait_until
 
@@ -170,20 +170,6 @@ def test_the_rest_is_fetched_if_the_remote_has_it(project, tmp_path):
     wait_for_entries(project, 10)
     program.end()
     assert not any(entry.built.speculative for entry in entries(project))
-
-
-def test_a_reductions_second_pass_follows_its_first(project):
-    source = elementwise(name="sum_pass1") + "// cub::BlockLoad<>"
-    include = [f"-I{folder}" for folder in entries_folders(project)]
-    program = Program(project).ask(source, options=[*include, "-DFIRST_PASS=1"])
-    wait_for_entries(project, 3)
-    program.ask(source.replace("pass1", "pass2"), options=[*include, "-DSECOND_PASS=1"]).end()
-    assert project.json("stats")["guesses_used"] == 1
-
-
-def entries_folders(project):
-    project.build(IS_A + KERNEL)
-    return entries(project)[0].built.context.search
 
 
 @pytest.mark.parametrize("why", ["frozen", "all hit"])

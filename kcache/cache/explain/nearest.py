@@ -65,9 +65,9 @@ def _relatives(store: Store, job: Job) -> Iterator[_Relative]:
         rows = {row.address: row for row in _related_rows(index, job)}
     for address, row in rows.items():
         with suppress(OSError, DamagedError):
-            request, seconds = _request_and_seconds(store, address)
-            versions = row.context.versions if row.context else ()
-            yield _Relative(store, address, request, seconds, versions)
+            if entry := store.read(address):
+                versions = row.context.versions if row.context else ()
+                yield _Relative(store, address, entry.inputs.request, entry.built.seconds, versions)
 
 
 def _related_rows(index: Index, job: Job) -> list[Row]:
@@ -89,13 +89,6 @@ def _related_rows(index: Index, job: Job) -> list[Row]:
         alike = index.rows(starting("name", family), "name", False, 8 * _RELATIVES)
         rows = [r for r in alike if re.sub(f"{job.hints.variant_suffix}|@.*", "", r.name) == family]
     return rows[: 2 * _RELATIVES]
-
-
-@lru_cache(256)  # a program's misses have many relatives in common
-def _request_and_seconds(store: Store, address: Address) -> tuple[Request, float]:
-    if (entry := store.read(address)) is None:
-        raise FileNotFoundError
-    return entry.inputs.request, entry.built.seconds
 
 
 @lru_cache(64)  # keeps the answer from before this process built any of the package's kernels

@@ -97,7 +97,6 @@ class Planner:
 
         assert options.speculation
         self._misses += 1
-        self._add(predictors.follow_ups(job), options, is_certain=True)
         self._read_recordings(options, job.request.arch)
         if self._predicted.get(job.request.digest, -math.inf) <= since:
             self._stores.usage_log.flush_periodically()  # the index knows what programs asked for
@@ -108,7 +107,7 @@ class Planner:
         else:
             self._unpredicted_misses = 1 if self._were_any_used() else self._unpredicted_misses + 1
             if self._is_cold_start(job, options):
-                self._add_pch_seeds(predictors.pch_seeds(job, options.speculation.modules), options)
+                self._add_pch_seeds(predictors.pch_seeds(job), options)
         self.queue.trust_predictions(self._unpredicted_misses < _MOST_UNPREDICTED_MISSES)
 
     def _were_any_used(self) -> bool:
@@ -143,11 +142,8 @@ class Planner:
         )
         self.queue.add([SpeculativeCompile(job, options, is_certain=True) for job in jobs])
 
-    def _add(self, jobs: Iterable[Job], options: CompileOptions, is_certain: bool = False) -> None:
-        """Note the jobs as predicted, and queue those that are not stored, fetchable or under way.
-
-        With `is_certain`, they go first, and are built even while predictions keep failing.
-        """
+    def _add(self, jobs: Iterable[Job], options: CompileOptions) -> None:
+        """Note the jobs as predicted, and queue those not stored, fetchable or under way."""
         by_request = {job.request.digest: job for job in jobs}
         missing = list(filter(self._is_missing, by_request.values()))
         if missing and options.remote:
@@ -162,11 +158,9 @@ class Planner:
         options = options._replace(priority=Priority.SPECULATIVE, stores_errors=False, remote="")
         planned = []
         for number, mode in schedule.plan_speculative(costs, max(1, self.queue.slots.count - 1)):
-            if is_certain and mode is not Precompile.NEVER:
-                mode = Precompile.SHARED  # so that it shares the missed kernel's PCH
             group = costs[number].group if mode is Precompile.SHARED else ""
             job_options = options._replace(precompile=mode)
-            planned.append(SpeculativeCompile(missing[number], job_options, group, is_certain))
+            planned.append(SpeculativeCompile(missing[number], job_options, group))
         # Links go last, since they wait for their parts.
         planned += (SpeculativeCompile(job, options) for job in links)
         self._unused.update(job.request.digest for job in missing)

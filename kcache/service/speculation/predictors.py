@@ -123,26 +123,9 @@ def _adapted(
     return Job(request, context, entry.name, missed.compiler, missed.hints)
 
 
-def follow_ups(missed: Job) -> Iterator[Job]:
-    """Yield the jobs that the client always requests next, such as a reduction's second pass."""
-    request = missed.request
-    for marker, option, next_option, word, next_word in missed.hints.follow_ups:
-        if missed.is_generated and option in request.options and marker in request.source:
-            given = (next_option if each == option else each for each in request.options)
-            source = request.source.replace(word, next_word)
-            options = tools.of(missed).parse(given).options
-            follow_up = replace(request, source=source, options=options)
-            yield missed._replace(request=follow_up, name=missed.name.replace(word, next_word))
-
-
-def pch_seeds(missed: Job, modules: tuple[str, ...]) -> Iterator[Job]:
-    """Yield jobs that only include slow headers, so that compiling them leaves a PCH behind.
-
-    The client's hints list the headers by Python module; `modules` are those that the program has
-    imported.
-    """
-    for module, source, options in missed.hints.pch_seeds:
-        if module in modules:
-            parsed = tools.of(missed).parse([*missed.request.options, *options])
-            request = replace(missed.request, source=source, options=parsed.options)
-            yield missed._replace(request=replace(request, name_expressions=()), name="headers")
+def pch_seeds(missed: Job) -> Iterator[Job]:
+    """Yield jobs that only include slow headers, so that compiling them leaves a PCH behind."""
+    for source, options in missed.hints.pch_seeds:
+        parsed = tools.of(missed).parse([*missed.request.options, *options])
+        request = replace(missed.request, source=source, options=parsed.options)
+        yield missed._replace(request=replace(request, name_expressions=()), name="headers")

@@ -79,7 +79,6 @@ def _canonical_job(call: Call) -> Job:
     return Job(request, context, call.name, call.compiler, call.hints)
 
 
-@lru_cache(64)  # a program's kernels mostly have the same options and context
 def _options_and_context(
     given: tuple[str, ...], emit: str, context: IncludeContext, has_headers_in_memory: bool
 ) -> tuple[tuple[str, ...], IncludeContext]:

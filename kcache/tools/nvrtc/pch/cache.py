@@ -21,7 +21,6 @@ from kcache.tools.pch_folder import PchFolder, note_use
 from kcache.util.locks import locked
 
 _SCRATCH_BYTES = 1 << 30
-_MAX_OPEN = 32
 
 
 class PchCache:
@@ -37,7 +36,7 @@ class PchCache:
         self._maker = os.urandom(8).hex()
         self._self_test = PchSelfTest(traced, self._name(), scratch)
         self._checker = Checker()
-        self._open: dict[str, Pch] = {}  # by name, least recently used first
+        self._open: tuple[str, Pch] | None = None  # the last one used, and its name
 
     def compile(self, job: Job, run_options: RunOptions) -> CompileResult | None:
         """Compile the job with a PCH, building that first if `run_options.precompile` allows.
@@ -86,10 +85,8 @@ class PchCache:
         One that another host process built also needs a passed self-test. It may be a mere record
         of a failed build; see `Pch.is_usable`.
         """
-        if pch := self._open.pop(name, None):
-            if pch.holds():
-                return self._remember(name, pch)
-            os.close(pch.fd)
+        if self._open and self._open[0] == name and self._open[1].holds():
+            return self._open[1]
         for place in filter(None, [self._scratch, pch_folder]):
             if (fd := place.open(name)) is not None:
                 disk = self._checker.replay(job.compiler, job.context)
@@ -111,9 +108,10 @@ class PchCache:
             pass
 
     def _remember(self, name: str, pch: Pch) -> Pch:
-        self._open[name] = pch
-        for oldest in list(self._open)[:-_MAX_OPEN]:
-            os.close(self._open.pop(oldest).fd)
+        """Keep the PCH open for the next job, in place of the last one."""
+        if self._open:
+            os.close(self._open[1].fd)
+        self._open = (name, pch)
         return pch
 
     def _make(
