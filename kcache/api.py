@@ -43,9 +43,16 @@ class Cache:
         frozen: bool | None = None,
         timeout: float | str | None = None,
         pch: bool | None = None,
+        trusted_keys: Sequence[PathLike] | None = None,
     ) -> None:
         chosen = settings.load(
-            dir=directory, layers=layers, remote=remote, frozen=frozen, timeout=timeout, pch=pch
+            dir=directory,
+            layers=layers,
+            remote=remote,
+            frozen=frozen,
+            timeout=timeout,
+            pch=pch,
+            trusted_keys=trusted_keys,
         )
         self._components = Components(chosen)
         weakref.finalize(self, self._components.service.leave)

@@ -11,6 +11,8 @@ from kcache.model import targets
 from kcache.util import caller, filesystem, text, units
 from kcache.util.errors import UsageError, suggestion
 
+_CREDENTIALS = {"s3": "AWS_*", "gs": "GOOGLE_*", "az": "AZURE_*"}  # by the scheme of a remote
+
 
 class Settings(NamedTuple):
     """All settings, parsed and validated. docs/commands.md says what each means."""
@@ -18,10 +20,12 @@ class Settings(NamedTuple):
     dir: str
     arch: tuple[str, ...]
     max_size: int
+    auto_prune: bool
     frozen: bool
     layers: tuple[str, ...]
     remote: str
     remote_timeout: float
+    trusted_keys: tuple[str, ...]
     timeout: float
     pch: bool
     header_cache_size: int
@@ -79,7 +83,7 @@ def load(**arguments: object) -> Settings:
 
 def _folder(value: Any, base: str) -> str:
     if not isinstance(value, str | os.PathLike) or not os.fspath(value):
-        raise UsageError(f"{value!r} is not a folder's path")
+        raise UsageError(f"{value!r} is not a path")
     path = os.path.expanduser(value)
     return text.absolute(path, base or ("/" if path.startswith("/") else caller.cwd()))
 
@@ -87,6 +91,13 @@ def _folder(value: Any, base: str) -> str:
 def _folders(value: Any, base: str) -> tuple[str, ...]:
     paths = value if isinstance(value, list | tuple) else str(value).split(os.pathsep)
     return tuple(_folder(path, base) for path in paths if path)
+
+
+def _key_files(value: Any, base: str) -> tuple[str, ...]:
+    files = _folders(value, base)
+    if value and not files:  # as from "$UNSET:$ALSO_UNSET", which must not turn the check off
+        raise UsageError(f"{value!r} names no file")
+    return files
 
 
 def _targets(value: Any, _: str) -> tuple[str, ...]:
@@ -120,10 +131,11 @@ def _positive(value: Any, _: str) -> int:
 
 def _remote(value: Any, _: str) -> str:
     url = str(value)  # never repeated in a message: it may hold a password
-    if url and not url.startswith(("s3://", "file:///")):
-        raise UsageError("a remote is s3://bucket/prefix or file:///folder")
-    if url.startswith("s3://") and ("@" in url or "?" in url):
-        raise UsageError("put credentials in the AWS_* variables, not in the URL")
+    scheme = url.partition("://")[0]
+    if url and not url.startswith(("s3://", "gs://", "az://", "file:///")):
+        raise UsageError("a remote is file:///folder, or s3://, gs:// or az:// and bucket/prefix")
+    if scheme in _CREDENTIALS and ("@" in url or "?" in url):
+        raise UsageError(f"put credentials in the {_CREDENTIALS[scheme]} variables, not in the URL")
     return url
 
 
@@ -142,10 +154,12 @@ _SETTINGS: dict[str, tuple[Callable[[Any, str], Any], object]] = {
     "dir": (_folder, "/"),  # the real default depends on the user, and is filled in last
     "arch": (_targets, ()),
     "max_size": (_size, "5 GiB"),
+    "auto_prune": (_switch, False),
     "frozen": (_switch, False),
     "layers": (_folders, ()),
     "remote": (_remote, ""),
     "remote_timeout": (_seconds, 10),
+    "trusted_keys": (_key_files, ()),
     "timeout": (_seconds, 600),
     "pch": (_switch, True),
     "header_cache_size": (_size, "1 GiB"),

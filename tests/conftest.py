@@ -60,7 +60,7 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True)
 def isolated_settings(request, tmp_path, monkeypatch):
     for name in list(os.environ):
-        if name.startswith(("KCACHE_", "AWS_", "CUPY_")):
+        if name.startswith(("KCACHE_", "AWS_", "AZURE_", "GOOGLE_", "CUPY_")):
             monkeypatch.delenv(name)
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))

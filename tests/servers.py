@@ -1,5 +1,9 @@
 """Real servers on loopback, started and stopped by the tests."""
 
+import base64
+import email.utils
+import hmac
+import http.client
 import json
 import os
 import shutil
@@ -7,7 +11,7 @@ import signal
 import socket
 import subprocess
 import sys
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 
 import pytest
 from support import wait_until
@@ -104,6 +108,46 @@ class SeaweedFS:
         config = {"access_key_id": "test-key-id", "secret_access_key": "test-secret"}
         config["endpoint"] = self.environment["AWS_ENDPOINT_URL"]
         return S3Store("kernels", config=config, client_options={"allow_http": True})
+
+    def close(self):
+        stop(self.process)
+
+
+class Azurite:
+    """Microsoft's emulator of Azure Blob Storage, with one account and the container `kernels`."""
+
+    KEY = base64.b64encode(b"a key for the tests alone").decode()
+
+    def __init__(self, folder):
+        need(shutil.which("azurite-blob"), "Azurite (`azurite-blob`)")
+        (port,) = free_ports(1)
+        flags = ["--blobHost=127.0.0.1", f"--blobPort={port}", "--inMemoryPersistence", "--silent"]
+        flags += ["--skipApiVersionCheck", "--disableTelemetry"]
+        accounts = {"AZURITE_ACCOUNTS": f"tests:{self.KEY}"}
+        command = ["azurite-blob", *flags]
+        self.process = start(command, folder / "log", cwd=folder, env=os.environ | accounts)
+        self.environment = {
+            "AZURE_STORAGE_ENDPOINT": f"http://127.0.0.1:{port}/tests",
+            "AZURE_STORAGE_ACCOUNT_NAME": "tests",
+            "AZURE_STORAGE_ACCOUNT_KEY": self.KEY,
+        }
+        try:
+            wait_until(lambda: listens(port))
+            self._create_container(port)
+        except BaseException:
+            self.close()
+            raise
+
+    def _create_container(self, port):
+        """Send the one request that obstore has no call for, signed with the account's key."""
+        headers = {"x-ms-date": email.utils.formatdate(usegmt=True), "x-ms-version": "2023-11-03"}
+        listed = "".join(f"{name}:{value}\n" for name, value in headers.items())
+        message = "PUT" + "\n" * 12 + listed + "/tests/tests/kernels\nrestype:container"
+        signature = hmac.digest(base64.b64decode(self.KEY), message.encode(), "sha256")
+        headers["Authorization"] = f"SharedKey tests:{base64.b64encode(signature).decode()}"
+        with closing(http.client.HTTPConnection("127.0.0.1", port, timeout=30)) as connection:
+            connection.request("PUT", "/tests/kernels?restype=container", headers=headers)
+            assert connection.getresponse().status == 201
 
     def close(self):
         stop(self.process)

@@ -11,6 +11,7 @@ import sys
 import time
 import zipfile
 from contextlib import closing, suppress
+from functools import partial
 from pathlib import Path
 
 import fork_server
@@ -30,6 +31,20 @@ A, B = 0x5EED1234, 0x7E57ABCD
 KERNEL = '\nextern "C" __global__ void k(int* out) { *out = V; }\n'
 # Keeps the preprocessor busy for hours, in little memory.
 ENDLESS = "#if __INCLUDE_LEVEL__ < 9\n" + '#include "endless.cu"\n' * 30 + "#endif\n"
+# For `python -c`, with the arguments N and a command: it dies at its Nth change to the store.
+KILLED_AT_CALL = """if True:
+    import os, sys
+    from kcache.__main__ import main
+    store, left = os.environ["KCACHE_DIR"], [int(sys.argv.pop(1))]
+    def die_at_a_change(event, arguments):
+        writes = event != "open" or arguments[2] & os.O_CREAT
+        if event in ("open", "os.rename", "os.remove", "os.rmdir", "sqlite3.connect") and writes:
+            left[0] -= store in str(arguments[0])
+            if not left[0]:
+                os.kill(os.getpid(), 9)
+    sys.addaudithook(die_at_a_change)
+    main()
+"""
 
 
 def value_in(binary):
@@ -219,6 +234,13 @@ def unwrapped(text):
 def named_commands(message):
     """The arguments of each `kcache ...` in a message."""
     return [shlex.split(command) for command in re.findall(r"`kcache ([^`]+)`", message)]
+
+
+def make_key(name):
+    """Write NAME.pem and NAME.pub, with the commands that the manual gives."""
+    openssl = partial(subprocess.run, check=True, capture_output=True)
+    openssl(["openssl", "genpkey", "-algorithm", "ed25519", "-out", f"{name}.pem"])
+    openssl(["openssl", "pkey", "-in", f"{name}.pem", "-pubout", "-out", f"{name}.pub"])
 
 
 def pip_install(target, name, version, files):

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from kcache.admin.prune import PruneOptions
 from kcache.model.client import OwnCache
 from kcache.store.eviction import Pruned
+from kcache.util import filesystem
 from kcache.util.errors import UsageError
 
 
@@ -71,4 +72,5 @@ def prune(
         result.remaining -= 1
         result.freed_bytes += file.size
         result.remaining_bytes -= file.size
+    result.disk_bytes = filesystem.disk_usage(cache.folder)
     return result

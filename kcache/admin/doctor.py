@@ -7,20 +7,23 @@ from collections.abc import Iterator
 
 from kcache import tools
 from kcache.admin import client_cache
+from kcache.admin.shipping import Signer
 from kcache.cache.lookup import Stores
 from kcache.ipc.client import ServiceClient
 from kcache.model.client import Registry
 from kcache.model.reasons import Finding, Health
 from kcache.model.request import DEFAULT_CLIENT, DEFAULT_TOOL, Compiler
 from kcache.settings import Settings
+from kcache.store import health, releases, signing
 from kcache.store.files import Store
-from kcache.store.index import Index
+from kcache.store.index import indexes
 from kcache.tools.base import Call
 from kcache.tools.pch_folder import PchFolder
 from kcache.util import driver, filesystem, units
 from kcache.util.errors import INSTALL_HINT, InternalError, KcacheError, NoCompilerError, UsageError
 
 OK, NOTE, FAULT = Health
+OWNER = "owner"  # the subject of a note that even --quiet prints
 
 _MOVE_HINT = "name another folder with KCACHE_DIR"
 _ON_TRUST = "its stored entries are used on trust, if your own headers match"
@@ -32,8 +35,9 @@ def examine(
     return [
         *_store(stores.own, settings.max_size),
         *_layers(stores),
+        *_trust(stores),
         *_pch_folder(PchFolder.of_user(settings)),
-        *_remote(settings),
+        *_remote(settings, stores),
         *_compilers(stores, service, clients),
         *_own_cache(clients, settings.max_size),
         *_gpus(clients),
@@ -47,17 +51,18 @@ def _store(store: Store, max_size: int) -> Iterator[Finding]:
     if not os.path.isdir(existing) or not os.access(existing, os.R_OK | os.X_OK):
         yield Finding("store", FAULT, f"{existing} is not a readable folder", _MOVE_HINT)
         return
-    with Index(store) as index:
-        index.check()
-        totals = index.totals().values()
+    with indexes(store) as opened:
+        for index in opened:
+            index.check()
+        totals = [both for index in opened for both in index.totals().values()]
     entries, size = sum(entries for entries, _ in totals), sum(size for _, size in totals)
     contents = f"{units.count(entries, 'entry')}, {units.format_size(size)}"
     yield Finding("store", OK, f"{store.root}: {contents}")
-    if index.was_corrupt:
+    if any(index.was_corrupt for index in opened):
         yield Finding("index", NOTE, "it was corrupt, and was rebuilt", "run `kcache verify`")
     if size > max_size:
         detail = "the store is over its configured size"
-        yield Finding("size", NOTE, detail, "run `kcache prune` from cron")
+        yield Finding("size", NOTE, detail, "run `kcache prune` from cron, or set auto_prune")
     if not (is_writable := os.access(existing, os.W_OK)):
         detail = "read-only: misses are not kept, and hits leave no record"
         remedy = "have its owner run `kcache warm --pin NAME`, or prune may take what you use"
@@ -85,13 +90,29 @@ def _file_system(path: str) -> str:
 
 
 def _layers(stores: Stores) -> Iterator[Finding]:
-    for layer in (store for store in stores if store.is_layer):
-        if os.access(layer.base, os.R_OK | os.X_OK):
+    for layer in stores.layers:
+        if fault := health.layer_fault(layer.root):
+            yield Finding("layer", FAULT, fault, "mount it, or correct KCACHE_LAYERS")
+        else:
             remedy = "hits in a layer leave no record; its owner should warm it with --pin"
             yield Finding("layer", OK, layer.root, remedy)
-        else:
-            detail = f"{layer.root} is not a readable store"
-            yield Finding("layer", FAULT, detail, "correct KCACHE_LAYERS")
+    for warning in health.ownership_warnings(stores.by_root):
+        yield Finding(OWNER, NOTE, warning)
+
+
+def _trust(stores: Stores) -> Iterator[Finding]:
+    if not stores.trust:
+        return
+    try:
+        trusted = sorted(signing.fingerprint(key)[:16] for key in stores.trust.keys)
+    except KcacheError as error:
+        yield Finding("keys", FAULT, str(error), "until then, no layer, remote or bundle is used")
+        return
+    yield Finding("keys", OK, f"trusting {', '.join(trusted)}")
+    for layer in (layer for layer in stores.layers if not health.layer_fault(layer.root)):
+        if not any(Signer.of(each, stores.trust).trusted for each in releases.kept_in(layer)):
+            detail = f"{layer.root} has no release that a trusted key has signed"
+            yield Finding("layer", FAULT, detail, "pull or import a signed release into it")
 
 
 def _pch_folder(pch_folder: PchFolder) -> Iterator[Finding]:
@@ -100,15 +121,15 @@ def _pch_folder(pch_folder: PchFolder) -> Iterator[Finding]:
         yield Finding("kept", NOTE, detail, "remove it, or give it the mode 700")
 
 
-def _remote(settings: Settings) -> Iterator[Finding]:
+def _remote(settings: Settings, stores: Stores) -> Iterator[Finding]:
     if settings.remote:
         from kcache.store.remote import Remote
 
         try:
-            Remote(settings.remote, settings.remote_timeout).check()
+            Remote(settings.remote, settings.remote_timeout, stores.trust).check()
             yield Finding("remote", OK, settings.remote)
         except KcacheError as error:
-            remedy = "check KCACHE_REMOTE and the AWS_* variables"
+            remedy = "check KCACHE_REMOTE and the AWS_*, GOOGLE_* or AZURE_* variables"
             yield Finding("remote", FAULT, str(error), remedy)
 
 

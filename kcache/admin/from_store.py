@@ -16,7 +16,7 @@ from kcache.model.request import IncludeContext
 from kcache.store.files import DIGEST
 from kcache.store.index import Filter, matching
 from kcache.util import units
-from kcache.util.errors import DamagedError, KcacheError
+from kcache.util.errors import DamagedError, KcacheError, UntrustedError
 from kcache.util.logs import DeploymentWarnings
 
 
@@ -40,12 +40,14 @@ def specs(
     found, skipped = [], Counter[str]()
     for row in queries.select(stores, where, "used", None):
         try:
-            entry = stores.by_root[row.store].read(row.address)
+            entry = stores.read(stores.by_root[row.store], row.address)
             # Skip the entries of a link's add-input steps, which are built along with the link.
             if entry and entry.emit != targets.ADDED:
                 found.append(_spec(entry, row.context or entry.built.context, stores, find_profile))
         except _Skipped as reason:
             skipped[str(reason)] += 1
+        except UntrustedError:
+            skipped["no trusted release lists it"] += 1
         except (DamagedError, OSError):
             skipped["damaged; run `kcache verify --repair`"] += 1
     for why, number in skipped.items():
@@ -70,7 +72,7 @@ def _spec(
         raise _Skipped(f"{gone} can't be seen from here")
     parts = []
     for name, digest, output in entry.built.parts:
-        stored = (store.read(address) for store in stores for address in store.candidates(digest))
+        stored = (stores.read(store, at) for store in stores for at in store.candidates(digest))
         part = next(filter(None, stored), None) if DIGEST.fullmatch(digest) else None
         if part is None:
             raise _Skipped("a part of a link is gone")

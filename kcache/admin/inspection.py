@@ -26,7 +26,13 @@ from kcache.tools.includes.replay import folder_of
 from kcache.tools.source_paths import without_line_path
 from kcache.util import text
 from kcache.util.diffs import unified
-from kcache.util.errors import DamagedError, KcacheError, NoCompilerError, UsageError
+from kcache.util.errors import (
+    DamagedError,
+    KcacheError,
+    NoCompilerError,
+    UntrustedError,
+    UsageError,
+)
 from kcache.util.logs import Warnings
 
 _MOST_SHOWN = 200
@@ -38,7 +44,7 @@ class Inspection(NamedTuple):
     """One entry, and how it compares with today's inputs."""
 
     row: Row
-    entry: Entry | None  # None if the entry is damaged
+    entry: Entry | None  # None if the entry is damaged or untrusted
     state: State
     changes: list[Change]
     note: str = ""  # why the state is unknown, or what was not checked
@@ -160,7 +166,7 @@ class Inspector:
         text diffs to the changes. A damaged or missing entry gets the state UNKNOWN.
         """
         try:
-            entry = self._stores.by_root[row.store].read(row.address)
+            entry = self._stores.read(self._stores.by_root[row.store], row.address)
             if entry is None:
                 raise DamagedError("its file is gone")
             if entry.tool not in tools.TOOLS:
@@ -169,6 +175,8 @@ class Inspector:
                 return Inspection(row, entry, State.UNKNOWN, [], note)
             context = row.context or entry.built.context
             return self._compare(row, entry, context._replace(file=file or context.file), diffs)
+        except UntrustedError as error:
+            return Inspection(row, None, State.UNKNOWN, [], f"never used: {error}")
         except (DamagedError, OSError) as error:
             note = f"damaged ({error}); run `kcache verify --repair`"
             return Inspection(row, None, State.UNKNOWN, [], note)

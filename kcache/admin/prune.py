@@ -1,5 +1,6 @@
 """Which entries `prune` removes, and in which order. `store/eviction.py` does the removing."""
 
+import os
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import replace
@@ -12,8 +13,10 @@ from kcache.settings import Settings
 from kcache.store import pins
 from kcache.store.eviction import Pruned, Pruner
 from kcache.store.files import Store
-from kcache.store.index import Filter, Index, Row
+from kcache.store.index import Filter, Row, indexes
 from kcache.tools.pch_folder import PchFolder
+from kcache.util import units
+from kcache.util.logs import log
 
 
 class PruneOptions(NamedTuple):
@@ -52,6 +55,8 @@ def prune(
     """
     max_size, age, stale, everything, unpin, dry_run = options
     size = options.size_limit(settings.max_size)
+    if settings.origins["dir"] != "default" and not os.path.isdir(store.root):
+        log.warning("there is no folder %s, so no store was pruned", store.root)
 
     def cannot_hit(row: Row) -> bool:
         """Return whether an entry is stale and can no longer hit.
@@ -62,9 +67,9 @@ def prune(
         inspection = inspector.judge(row)
         return inspection.state is State.STALE and not inspection.would_hit
 
-    with Index(store) as index:
+    with indexes(store) as opened:
         released = {*unpin, *(pins.read_all(store) if everything else ())}
-        pruner = Pruner(index, sorted(released), dry_run, report)
+        pruner = Pruner(store, opened, sorted(released), dry_run, report)
         pruner.begin()
         old_misses = Journal(store).prune(0 if everything else age, dry_run)
         if everything:
@@ -76,6 +81,11 @@ def prune(
         if size is not None:  # last, since the other criteria may have freed enough
             pruner.remove(down_to=size)
         pruned = pruner.finish()
+    if size is not None and pruned.pinned and pruned.remaining_bytes > size:
+        log.warning(
+            "pins keep %s at %s, over its limit of %s; `kcache prune --unpin NAME` releases one",
+            *(store.root, units.format_size(pruned.remaining_bytes), units.format_size(size)),
+        )
     limits = [settings.header_cache_size, 0 if everything else max_size]
     pch_limit = min(limit for limit in limits if limit is not None)
     headers, header_bytes = PchFolder.of_user(settings)._replace(limit=pch_limit).trim(age, dry_run)

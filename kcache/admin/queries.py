@@ -1,33 +1,42 @@
-"""Queries over the store and its layers, for `list`, `stats` and others. They change no entry."""
+"""Queries over the store and its layers, for `list` and others. They change no entry."""
 
 import heapq
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from operator import attrgetter
-from typing import NamedTuple
 
 from kcache.cache.lookup import Stores
 from kcache.inputs.sources import resolved
 from kcache.model import entryfile, targets
-from kcache.store import pins, usage
+from kcache.store import pins
 from kcache.store.files import Store
-from kcache.store.index import ORDERS, Filter, Index, Row, matching
-from kcache.util import text, units
-from kcache.util.errors import DamagedError, KcacheError
+from kcache.store.index import ORDERS, Filter, Row, indexes, matching
+from kcache.util import text
 
 LIST_HINT = "`kcache list` shows what there is"
 
 
 def rows(
-    stores: Stores, pattern: str | None, arch: Sequence[str], order: str, limit: int | None = None
+    stores: Stores,
+    pattern: str | None,
+    arch: Sequence[str],
+    order: str,
+    limit: int | None = None,
+    pin: str | None = None,
 ) -> Iterator[Row]:
     """Return the index rows of the entries that match `pattern` and are for a target in `arch`.
 
     `pattern` is a glob, a part of a name or the start of a key. An empty `pattern` or `arch`
-    matches all. `limit` applies to each store. `order` is as in `select`.
+    matches all. `pin` names a pin that must hold them. `order` is as in `select`. `limit` is only a
+    hint that the caller needs no more rows than that.
     """
     wanted = [target for word in targets.parse(arch) for target in resolved(word)]
-    return select(stores, matching(pattern, wanted), order, limit)
+    if pin is None:
+        return select(stores, matching(pattern, wanted), order, limit)
+    keys = pins.read(stores, pin).keys
+    return (
+        row for row in select(stores, matching(pattern, wanted), order, None) if row.key in keys
+    )
 
 
 def select(stores: Stores, where: Filter, order: str, limit: int | None) -> Iterator[Row]:
@@ -38,11 +47,13 @@ def select(stores: Stores, where: Filter, order: str, limit: int | None) -> Iter
     descending = order != "name"
 
     def rows_of(store: Store) -> Iterator[Row]:
-        with Index(store) as index:
-            yield from index.rows(where, order, descending, limit)
+        with indexes(store) as opened:
+            yield from merged(index.rows(where, order, descending, limit) for index in opened)
 
-    each = map(rows_of, stores)
-    return heapq.merge(*each, key=attrgetter(ORDERS[order]), reverse=descending)
+    def merged(each: Iterable[Iterator[Row]]) -> Iterator[Row]:
+        return heapq.merge(*each, key=attrgetter(ORDERS[order]), reverse=descending)
+
+    return merged(map(rows_of, stores))
 
 
 def is_compile_error(row: Row) -> bool:
@@ -69,68 +80,6 @@ def targets_in(stores: Stores) -> set[str]:
 
 def _totals_by_target(stores: Stores) -> Iterator[tuple[str, tuple[int, int]]]:
     for store in stores:
-        with Index(store) as index:
-            yield from index.totals().items()
-
-
-class Statistics(NamedTuple):
-    """One store's totals, and its counts since the index was created. The names appear in JSON."""
-
-    size: int
-    entries_by_target: dict[str, int]
-    pins: dict[str, int]  # the number of entries in each pin
-    hits: int
-    misses_by_reason: dict[str, int]
-    bypassed: dict[str, int]  # by reason
-    uncacheable: dict[str, int]  # calls bypassed for an unsupported option or input, by cause
-    seconds_saved: float
-    guesses_built: int  # speculative compiles
-    guesses_used: int  # speculative compiles that a program then asked for
-    clients: dict[str, dict[str, int]]  # each client's hits, misses and bypasses
-
-
-def statistics(store: Store) -> Statistics:
-    with Index(store) as index:
-        totals, counters = index.totals(), index.counters()
-
-    saved = counters.get(usage.SECONDS_SAVED, 0) - counters.get(usage.SECONDS_LOST, 0)
-    return Statistics(
-        sum(size for _, size in totals.values()),
-        {target: entries for target, (entries, _) in totals.items()},
-        {name: len(pin.keys) for name, pin in pins.read_all(store).items()},
-        int(counters.get(usage.HITS, 0)),
-        usage.counts_starting(counters, usage.MISS),
-        usage.counts_starting(counters, usage.BYPASS),
-        usage.counts_starting(counters, usage.CAUSE),
-        max(0, round(saved, 3)),
-        int(counters.get(usage.SPECULATIVE_BUILT, 0)),
-        int(counters.get(usage.SPECULATIVE_USED, 0)),
-        usage.counts_by_client(counters),
-    )
-
-
-def rows_to_export(
-    stores: Stores, pattern: str | None, arch: Sequence[str], pin: str | None
-) -> list[Row]:
-    """Return one row for each entry that matches `pattern`, `arch` and `pin`, sorted by key.
-
-    Raise if nothing matches, or if `pin` is the only filter and some of its entries are gone.
-    """
-    pinned = None if pin is None else pins.read(stores.own, pin).keys
-    matches = rows(stores, pattern, arch, "name")
-    chosen = {row.key: row for row in matches if pinned is None or row.key in pinned}
-    if not chosen:
-        raise KcacheError(f"no entry matches, so no bundle was written; {LIST_HINT}")
-    if pinned and not pattern and not arch and (lost := len(pinned - chosen.keys())):
-        raise KcacheError(f"the store lacks {units.count(lost, 'entry')} of the pin; warm it again")
-    return [chosen[key] for key in sorted(chosen)]
-
-
-def entry_files(stores: Stores, rows: list[Row]) -> Iterator[tuple[str, bytes]]:
-    """Yield each entry's key and the bytes of its file. Raise if an entry is damaged or gone."""
-    for row in rows:
-        with suppress(DamagedError):
-            if entry := stores.by_root[row.store].read(row.address):
-                yield row.key, entry.file
-                continue
-        raise KcacheError(f"entry {row.key[:12]} is damaged or gone; run `kcache verify --repair`")
+        with indexes(store) as opened:
+            for index in opened:
+                yield from index.totals().items()

@@ -17,9 +17,9 @@ from kcache.ipc.connection import Cancel
 from kcache.model.client import Profile, Registry
 from kcache.model.entry import Entry
 from kcache.model.request import IncludeContext, Job, short_name
+from kcache.model.stored import Stored
 from kcache.store import integrity, pins
 from kcache.store.files import Address
-from kcache.store.index import Index
 from kcache.store.integrity import Fault, Problem
 from kcache.tools import binaries
 from kcache.util import errors, text
@@ -69,8 +69,9 @@ class Verifier:
         result = self._result
         threads = ThreadPoolExecutor(64)  # the service limits how many compiles run at once
 
-        def visit(entry: Entry) -> None:
+        def visit(entry: Stored) -> None:
             result.checked += 1
+            assert isinstance(entry, Entry)
             if load:
                 self._try_load(entry, load)
             if rebuild and entry.tool not in tools.TOOLS:
@@ -82,11 +83,10 @@ class Verifier:
                 result.unchecked[f"not rebuilt: there is no {compiler_name(entry)} here"] += 1
 
         try:
-            with Index(self._stores.own) as index:
-                for problem in integrity.check(index, self._repair, visit):
-                    if problem.fault in (Fault.DAMAGED_ENTRY, Fault.UNREADABLE_ENTRY):
-                        result.checked += 1  # `visit` is not called for such an entry
-                    result.problems.append(problem)
+            for problem in integrity.check(self._stores.own, self._repair, visit):
+                if problem.fault in (Fault.DAMAGED_ENTRY, Fault.UNREADABLE_ENTRY):
+                    result.checked += 1  # `visit` is not called for such an entry
+                result.problems.append(problem)
             self._collect(leave=0)
         finally:
             self._cancel.set()

@@ -7,30 +7,49 @@ headers. If the compiler is not installed, entries from other builds of it count
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from kcache import tools
 from kcache.ipc.messages import Answer
 from kcache.model.entry import Entry
 from kcache.model.reasons import Origin
 from kcache.model.request import Job
-from kcache.store.files import Address, Store
+from kcache.store.files import Address, Bucket, S, Store
 from kcache.store.usage import UsageLog
 from kcache.tools.includes.checker import Checker
 from kcache.tools.includes.replay import Freshness
-from kcache.util.errors import DamagedError
+from kcache.util.cached import cached
+from kcache.util.errors import DamagedError, UntrustedError
 from kcache.util.logs import Warnings, log
+
+if TYPE_CHECKING:
+    from kcache.store.signing import Trust
 
 
 class Stores:
     """The writable store and its read-only layers. A lookup needs no compiler, index or lock."""
 
-    def __init__(self, directory: str, layers: Sequence[str], warnings: Warnings | None) -> None:
+    def __init__(
+        self,
+        directory: str,
+        layers: Sequence[str],
+        trusted_keys: Sequence[str],
+        warnings: Warnings | None,
+    ) -> None:
         self.own = Store(directory)
         others = {path: Store(path, is_layer=True) for path in layers if path != directory}
+        self.layers = list(others.values())
         self.by_root = {directory: self.own} | others  # in the order in which they are searched
         self.usage_log = UsageLog(self.own)
         self.checker = Checker()
+        self._trusted_keys = trusted_keys
         self._warnings = warnings
+
+    @cached
+    def trust(self) -> "Trust":
+        from kcache.store.signing import Trust  # which a hit needs only with trusted keys
+
+        return Trust(self._trusted_keys)
 
     def __iter__(self) -> Iterator[Store]:
         return iter(self.by_root.values())
@@ -94,23 +113,34 @@ class Stores:
                 return self.checker.check(entry, job)
         return None
 
+    def read(self, bucket: Bucket[S], address: Address) -> S | None:
+        """Return a file that is fit to use or to pass on, or None if it is gone.
+
+        Raise UntrustedError for a layer's file that no trusted release lists, if there are trusted
+        keys. Also raise as `Bucket.read` does.
+        """
+        stored = bucket.read(address)
+        if stored and bucket.is_layer and self._trusted_keys:
+            self.trust.check_file(self.by_root[bucket.root], bucket.name, stored)
+        return stored
+
     def entries(
-        self, store: Store, job: Job, damaged: list[Address] | None = None
+        self, store: Store, job: Job, rejected: dict[Address, Exception] | None = None
     ) -> Iterator[Entry]:
         """Yield the entries that `store` has for the job's request, fresh or not.
 
-        Skip damaged or unreadable ones with a warning, and append their addresses to `damaged`.
+        Skip damaged, unreadable and untrusted ones with a warning, and add them to `rejected`.
         """
         for address in store.candidates(job.request.digest):
             try:
-                if entry := store.read(address):
+                if entry := self.read(store, address):
                     yield entry
-            except (DamagedError, OSError) as error:
+            except (DamagedError, OSError, UntrustedError) as error:
                 if self._warnings:
-                    path = store.path(address)
-                    self._warnings.once(f"ignoring the entry {path}: {error}", "damaged")
-                if damaged is not None:
-                    damaged.append(address)
+                    topic = "untrusted" if isinstance(error, UntrustedError) else "damaged"
+                    self._warnings.once(f"ignoring the entry {store.path(address)}: {error}", topic)
+                if rejected is not None:
+                    rejected[address] = error
 
     def publish(self, entry: Entry) -> str | None:
         """Write the entry, and any that its tool derives from it, to the writable store.

@@ -65,7 +65,8 @@ class Reporter:
             if by_a_program and not self._is_frozen and entry.built.time > self._run_started:
                 usage_log.missed(miss.kind, job.context.client)
                 answer = answer._replace(miss=miss)
-        usage_log.used(entry, job.context, hit=answer.miss is None and entry.emit != targets.ADDED)
+        is_hit = answer.miss is None and entry.emit != targets.ADDED
+        usage_log.used(entry, job.context, answer.origin if is_hit else None)
         return answer
 
     def compiled_again(self, seconds: float) -> None:

@@ -8,6 +8,7 @@ from kcache.model.reasons import Health
 from kcache.model.request import DEFAULT_TOOL
 from kcache.run import self_test
 from kcache.util import units
+from kcache.util.logs import log
 
 
 def command(
@@ -24,6 +25,8 @@ def command(
     for subject, status, detail, remedy in findings:
         if quiet and status is Health.FAULT:
             output.problem(f"{subject}: {detail}; {remedy}")
+        elif quiet and subject == doctor.OWNER:
+            log.warning("%s", detail)
         output.field(f"{status:<5} {subject}", detail, 17, status)
         if remedy:
             output.field("", f"-> {remedy}", 17)

@@ -1,16 +1,23 @@
 import sys
+import time
 from typing import Annotated
 
 from typer import Argument
 
+from kcache.admin import shipping
 from kcache.cli import shared
 from kcache.cli.output import Output
+from kcache.store import bundle
 from kcache.util import units
-from kcache.util.errors import UsageError
+from kcache.util.errors import DamagedError, KcacheError, UntrustedError, UsageError
+from kcache.util.logs import log
 
 
 def command(
     path: Annotated[str, Argument(metavar="BUNDLE", hidden=True)],
+    pin: Annotated[
+        str | None, shared.pin_option("Pin its entries, in place of the pin's earlier ones.")
+    ] = None,
     cache_dir: shared.CacheDir = None,
     as_json: shared.Json = False,
     quiet: shared.Quiet = False,
@@ -19,15 +26,20 @@ def command(
 
     A BUNDLE of - is standard input.
     """
-    from kcache.store import bundle
-
-    output = Output(as_json, quiet)
-    store = shared.assemble(cache_dir).stores.own
+    output, started = Output(as_json, quiet), time.time()
+    shipping.check_flags(pin, None)
+    components = shared.assemble(cache_dir)
     try:
         with open(sys.stdin.fileno() if path == "-" else path, "rb") as stream:
-            result = bundle.read(stream, store)
+            content = bundle.read(stream)
+            added = shipping.add(components.settings, components.stores, content, pin, started)
+    except (DamagedError, UntrustedError) as error:
+        raise KcacheError(f"refusing the bundle: {error}. Nothing was imported.") from None
     except OSError as error:
         raise UsageError(f"can't read {path}: {error.strerror}") from None
-    imported = units.count(result.imported, "entry")
-    output.line(f"Imported {imported}, {result.present} there already; store: {store.root}")
-    output.result(**result._asdict())
+    if content.release and pin not in (None, content.release.name):
+        log.warning("the bundle holds the release %r, now pinned as %r", content.release.name, pin)
+    imported = f"Imported {units.count(added.written, 'entry')}, {added.present} there already"
+    pinned = "" if pin is None else f", and pinned them as {pin!r}"
+    output.line(f"{imported}{pinned}; store: {components.settings.dir}")
+    output.result(imported=added.written, present=added.present, **({"pin": pin} if pin else {}))

@@ -11,7 +11,7 @@ from kcache.admin import misses as missed
 from kcache.admin.inspection import Inspector, only_entry
 from kcache.admin.missing_builds import MissingBuilds
 from kcache.admin.queries import LIST_HINT
-from kcache.cli import entries, shared
+from kcache.cli import entries, releases, shared
 from kcache.cli import misses as shown_misses
 from kcache.cli.build import define_options
 from kcache.cli.output import Output, one_line, tool_tag
@@ -20,6 +20,7 @@ from kcache.inputs.kernel import Kernel
 from kcache.inputs.recording import jsonl
 from kcache.model import targets
 from kcache.model.reasons import Status
+from kcache.store import bundle
 from kcache.util import units
 from kcache.util.errors import KcacheError, UsageError
 from kcache.util.logs import DeploymentWarnings
@@ -29,7 +30,7 @@ def command(
     subject: Annotated[
         str | None,
         Argument(
-            metavar="KEY | NAME | FILE | RECORDING",
+            metavar="KEY | NAME | FILE | RECORDING | BUNDLE",
             hidden=True,
             autocompletion=shared.complete_subject,
         ),
@@ -54,17 +55,21 @@ def command(
 
     The start of a KEY will do, and so will a part of a NAME. With a FILE, it also says why a build
     would miss: its latest one as --arch, -D, -I and --option change it, or else those of the
-    nearest manifest. With a RECORDING, it lists the kernels by package.
+    nearest manifest. With a RECORDING, it lists the kernels by package. With a BUNDLE, it checks
+    that, and shows what it holds and who has signed it.
     """
     output, chosen_targets = Output(as_json, quiet), targets.parse(arch or ())
     output.will_write(destination, subject or "")
     components = shared.assemble(cache_dir)
     needs_entry = bool(source or log or destination)
-    if misses or (subject and jsonl.is_recording(subject)):
+    is_bundle = bool(subject and _is_bundle(subject))
+    if misses or is_bundle or (subject and jsonl.is_recording(subject)):
         if needs_entry or define or include or option:
             raise UsageError("--source, --log, -o, -D, -I and --option are about one kernel")
         if misses:
             return _show_misses(output, components, subject, chosen_targets)
+        if is_bundle:
+            return releases.show_bundle(output, str(subject), components.stores.trust)
         return _show_recording(output, components, str(subject), chosen_targets)
     if subject is None:
         raise UsageError("name a key, a kernel, a source file or a recording, or give --misses")
@@ -98,6 +103,11 @@ def command(
             output.line()
         shown_misses.print_by_cause(output, recorded)
     return None
+
+
+def _is_bundle(subject: str) -> bool:
+    """Return whether `subject` is a bundle, or is named like one and so needs a bundle's errors."""
+    return bundle.is_bundle(subject) or (subject.endswith(".kcache") and os.path.isfile(subject))
 
 
 def _show_misses(

@@ -9,18 +9,24 @@ from typer import Option
 
 from kcache.admin import queries
 from kcache.admin.inspection import Inspector
-from kcache.cli import shared
+from kcache.admin.shipping import describe_pin
+from kcache.cli import releases, shared
 from kcache.cli.output import Output, one_line, timestamp, tool_tag, width
 from kcache.model.reasons import State
 from kcache.model.request import IncludeContext
 from kcache.store.index import ORDERS, Row
 from kcache.util import units
 from kcache.util.errors import UsageError, suggestion
+from kcache.util.logs import log
 
 
 def command(
     pattern: shared.Pattern = None,
     arch: shared.Arch = None,
+    pin: Annotated[str | None, shared.pin_option("Only this pin's, and a summary of it.")] = None,
+    client: Annotated[
+        str | None, Option(metavar="NAME", help="Only this client's, such as cupy or triton.")
+    ] = None,
     stale: Annotated[
         bool, Option("--stale", help="Only entries whose inputs have changed.")
     ] = False,
@@ -48,15 +54,29 @@ def command(
     output.closed_pipe_status = 0
     components = shared.assemble(cache_dir)
     stores, clients = components.stores, components.clients
-    rows = queries.rows(stores, pattern, arch or (), sort, None if stale else limit)
+    rows = queries.rows(stores, pattern, arch or (), sort, None if stale or client else limit, pin)
+    if client:
+        rows = (row for row in rows if _client_of(row).lower() == client.lower())
     if stale:
         inspector = Inspector(stores, clients)
         rows = (row for row in rows if inspector.judge(row).state is State.STALE)
     totals = queries.totals(stores)
+    contents, signer, lacking = (None, None, 0) if pin is None else describe_pin(stores, pin)
     if as_json:
-        _print_json(output, islice(rows, limit), *totals)
+        summary: dict[str, Any] = {"total_entries": totals[0], "total_bytes": totals[1]}
+        if contents and signer:
+            summary["release"] = releases.fields(pin, contents, signer) | {"lacking": lacking}
+        _print_json(output, islice(rows, limit), summary)
     else:
         _print_table(output, islice(rows, limit), list(stores.by_root), *totals)
+        if contents and signer:
+            releases.print_summary(output, pin, contents, signer)
+    if lacking:
+        log.warning("the pin lacks %s; warm or pull it again", units.count(lacking, "entry"))
+
+
+def _client_of(row: Row) -> str:
+    return (row.context or IncludeContext()).client
 
 
 def fields(row: Row) -> dict[str, Any]:
@@ -68,10 +88,10 @@ def fields(row: Row) -> dict[str, Any]:
     return {name: getattr(row, name) for name in plain} | times | asker | refused
 
 
-def _print_json(output: Output, rows: Iterator[Row], entries: int, size: int) -> None:
+def _print_json(output: Output, rows: Iterator[Row], summary: dict[str, Any]) -> None:
     """Print the JSON object in pieces, since a store may have too many rows to keep in memory."""
     first = list(islice(rows, 500))  # read first, so an early failure prints only the error object
-    output.write(f'{{"total_entries": {entries}, "total_bytes": {size}, "entries": [')
+    output.write(json.dumps(summary).removesuffix("}") + ', "entries": [')
     output.write(", ".join(json.dumps(fields(row)) for row in first))
     while some := list(islice(rows, 500)):
         output.write("".join(f", {json.dumps(fields(row))}" for row in some))

@@ -80,6 +80,7 @@ def command(
     freed = units.format_size(result.freed_bytes)
     debris = f" and {units.count(result.debris, 'leftover')}" if result.debris else ""
     left = f"{result.remaining:,} ({units.format_size(result.remaining_bytes)})"
+    left += f"; {units.format_size(result.disk_bytes)} on disk" if result.disk_bytes else ""
     output.line(f"{removed} {units.count(result.removed, noun)} ({freed}){debris}, leaving {left}")
     if result.misses:
         output.line(f"{removed} {units.count(result.misses, 'miss')} from the journal")

@@ -1,25 +1,45 @@
+from typing import Annotated
+
+from kcache.admin import shipping
 from kcache.cli import shared
 from kcache.cli.output import Output
+from kcache.store.transfer import Transfer
 from kcache.util import units
-from kcache.util.errors import UsageError
+from kcache.util.logs import log
 
 
 def command(
-    cache_dir: shared.CacheDir = None, as_json: shared.Json = False, quiet: shared.Quiet = False
+    pin: Annotated[
+        str | None, shared.pin_option("Upload only this pin, as a release for `kcache pull`.")
+    ] = None,
+    sign: shared.Sign = None,
+    cache_dir: shared.CacheDir = None,
+    as_json: shared.Json = False,
+    quiet: shared.Quiet = False,
 ) -> int:
     """Upload the entries that the remote lacks."""
-    from kcache.store.remote import Remote
-
     output = Output(as_json, quiet)
+    shipping.check_flags(pin, sign)
     components = shared.assemble(cache_dir)
     settings, stores = components.settings, components.stores
-    if not settings.remote:
-        remedy = "set KCACHE_REMOTE to s3://bucket/prefix or file:///folder"
-        raise UsageError(f"no remote is set; {remedy}")
-    result = Remote(settings.remote, settings.remote_timeout).push(stores.own)
+    transfer = Transfer(shared.remote_of(settings), settings.remote_timeout, may_create=True)
+    if pin is None:
+        result = transfer.push_all(stores.own)
+        for layer in stores.layers:
+            if left := transfer.lacking(layer)[0]:
+                entries = units.count(len(left), "entry")
+                log.warning(
+                    "left out %s of the layer %s; --pin takes those too", entries, layer.root
+                )
+    else:
+        chosen = shipping.Selection(stores, None, (), pin)
+        result = transfer.push(chosen.release(pin, sign), chosen.read)
     pushed = f"{units.count(result.pushed, 'entry')} ({units.format_size(result.pushed_bytes)})"
-    output.line(f"Pushed {pushed}, {result.present} there already; remote: {settings.remote}")
-    output.result(**result._asdict())
+    named = "" if pin is None else f", as the release {pin!r}"
+    output.line(
+        f"Pushed {pushed}, {result.present} there already{named}; remote: {settings.remote}"
+    )
+    output.result(**result._asdict(), **({"pin": pin} if pin else {}))
     if result.damaged:
         damaged = units.count(result.damaged, "damaged entry")
         output.error(f"left out {damaged}; run `kcache verify --repair`")

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 from kcache import settings
-from kcache.util.errors import KcacheError
+from kcache.util.errors import KcacheError, UsageError
 
 if TYPE_CHECKING:
     from kcache.clients.components import Components
@@ -114,3 +114,19 @@ Timeout = Annotated[
 Pattern = Annotated[
     str | None, Argument(metavar="PATTERN", hidden=True, autocompletion=complete_name)
 ]
+Sign = Annotated[
+    str | None,
+    Option("--sign", metavar="KEY", help="Sign the release with this Ed25519 private key (PEM)."),
+]
+
+
+def pin_option(meaning: str) -> Any:
+    return Option("--pin", metavar="NAME", help=meaning, autocompletion=complete_pin)
+
+
+def remote_of(chosen: settings.Settings) -> str:
+    """Return the remote's URL, or raise UsageError if none is set."""
+    if not chosen.remote:
+        remedy = "set KCACHE_REMOTE to s3://bucket/prefix, gs://..., az://... or file:///folder"
+        raise UsageError(f"no remote is set; {remedy}")
+    return chosen.remote

@@ -1,26 +1,45 @@
 from collections.abc import Mapping
+from typing import Annotated
 
-from kcache.admin import client_cache, queries
+from typer import Option
+
+from kcache.admin import client_cache, statistics
 from kcache.cli import shared
 from kcache.cli.output import Output
 from kcache.model.request import DEFAULT_CLIENT
 from kcache.tools.pch_folder import PchFolder
 from kcache.util import units
+from kcache.util.errors import UsageError
 
 
 def command(
-    cache_dir: shared.CacheDir = None, as_json: shared.Json = False, quiet: shared.Quiet = False
+    prometheus: Annotated[
+        bool, Option("--prometheus", help="Print the text format for a node exporter.")
+    ] = False,
+    reset: Annotated[
+        bool, Option("--reset", help="Zero the counts of hits, misses and bypasses first.")
+    ] = False,
+    cache_dir: shared.CacheDir = None,
+    as_json: shared.Json = False,
+    quiet: shared.Quiet = False,
 ) -> None:
     """Show the store's size, and its hits and misses."""
+    if prometheus and as_json:
+        raise UsageError("give --prometheus or --json, not both")
     output = Output(as_json, quiet)
     components = shared.assemble(cache_dir)
     settings, stores = components.settings, components.stores
-    found = queries.statistics(stores.own)
+    found = statistics.of(stores.own, reset)
+    if prometheus:
+        lines = statistics.prometheus(found, stores.own.root, settings.max_size)
+        output.write("".join(f"{line}\n" for line in lines).encode())
+        return
     hits, misses = found.hits, sum(found.misses_by_reason.values())
 
     output.field("store", stores.own.root)
     limit = units.format_size(settings.max_size)
-    output.field("size", f"{units.format_size(found.size)} of {limit}")
+    on_disk = units.format_size(found.disk_bytes)
+    output.field("size", f"{units.format_size(found.size)} of {limit}; {on_disk} on disk")
     output.field("entries", _broken_down(found.entries_by_target))
     if found.pins:
         output.field("pinned", _broken_down(found.pins))

@@ -47,7 +47,7 @@ def command(
         output.line(f"There is no store in {stores.own.root}")
     for reason, number in result.unchecked.items():
         output.line(f"{units.count(number, 'entry')} {reason}")
-    layers = list(stores.by_root)[1:]
+    layers = [layer.root for layer in stores.layers]
     for layer in layers:
         output.line(f"The layer {layer} was not checked; name it with --cache-dir")
     done = f"Checked {units.count(result.checked, 'entry')}"

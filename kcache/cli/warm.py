@@ -33,11 +33,7 @@ def command(
     strict: shared.Strict = False,
     pin: Annotated[
         str | None,
-        Option(
-            metavar="NAME",
-            help="Protect these entries from prune, in place of the pin's earlier ones.",
-            autocompletion=shared.complete_pin,
-        ),
+        shared.pin_option("Protect these entries from prune, in place of the pin's earlier ones."),
     ] = None,
     scheduler: Annotated[
         str | None, Option(metavar="URL", help="Compile on this Dask cluster.")

@@ -27,7 +27,7 @@ class Components:
         warnings = logs.Warnings()
         self.settings = settings
         self.clients = registry.create()
-        self.stores = Stores(settings.dir, settings.layers, warnings)
+        self.stores = Stores(settings.dir, settings.layers, settings.trusted_keys, warnings)
         self.service = ServiceClient(settings, warnings, on_behalf_of)
         self.reporter = Reporter(self.stores, self.clients, warnings, settings.frozen)
         self.resolver = Resolver(

@@ -14,7 +14,8 @@ from kcache.ipc import run_state
 from kcache.ipc.protocol import VERSION
 from kcache.model.request import digest_of
 
-_VARIABLES = ("AWS_", "DASK_", "LD_", "TMPDIR", "SSL_CERT", "LC_", "LANG", "PYTHONHOME")
+_CREDENTIALS = ("AWS_", "AZURE_", "IDENTITY_", "GOOGLE_", "GCE_", "SERVICE_ACCOUNT", "HOME")
+_VARIABLES = (*_CREDENTIALS, "DASK_", "LD_", "TMPDIR", "SSL_CERT", "LC_", "LANG", "PYTHONHOME")
 # These limits are ignored, since libraries often raise them after `kcache run` has started.
 _OFTEN_RAISED = r"Max (open files|stack size).*"
 _RIGHTS = r"(?m)^(?:Umask|Uid|Gid|Groups|CapEff|NoNewPrivs|Seccomp):.*"

@@ -36,7 +36,9 @@ class ServiceClient:
 
     def __init__(self, settings: Settings, warnings: Warnings, on_behalf_of: int = 0) -> None:
         """The service counts process `on_behalf_of` as its client, or this process if that is 0."""
-        self._connection = Connection(run_state.launcher(), settings.dir, on_behalf_of)
+        # Clients share their answers, so those that trust different keys must not share a service.
+        store = "\n".join([settings.dir, *settings.trusted_keys])
+        self._connection = Connection(run_state.launcher(), store, on_behalf_of)
         self._warnings = warnings
         pch_folder = PchFolder.of_user(settings)
         self.options = CompileOptions(
@@ -44,7 +46,10 @@ class ServiceClient:
             layers=settings.layers,
             remote=settings.remote,
             remote_timeout=settings.remote_timeout,
+            trusted_keys=settings.trusted_keys,
             timeout=settings.timeout,
+            max_size=settings.max_size if settings.auto_prune else None,
+            started=run_state.started(),
             precompile=None if settings.pch else Precompile.NEVER,
             pch_folder=pch_folder if pch_folder.folder and pch_folder.limit else None,
         )

@@ -81,7 +81,10 @@ class CompileOptions(NamedTuple):
     layers: tuple[str, ...] = ()
     remote: str = ""
     remote_timeout: float = 10
+    trusted_keys: tuple[str, ...] = ()
     timeout: float = 600
+    max_size: int | None = None  # evict down to this after a write; None if `auto_prune` is off
+    started: float = 0  # when the client's command started; what was used since is not evicted
     precompile: Precompile | None = None  # None leaves it to the service
     pch_folder: PchFolder | None = None
     stores_errors: bool = True  # cache compile errors; off for a kernel still being written

@@ -9,7 +9,6 @@ inputs    JSON, deflated: the request, the includes, and copies of the user's he
 binary    the rest
 """
 
-import hashlib
 import json
 import struct
 import zlib
@@ -17,12 +16,10 @@ from functools import partial
 
 from kcache.model.entry import COMPILE_ERROR_SUFFIX, Copy, Entry, Includes, Inputs, Provenance
 from kcache.model.request import IncludeContext, Request
+from kcache.model.stored import BODY, MAX_BYTES, check_frame, framed
 from kcache.util.errors import DamagedError
 
-MAX_BYTES = 256 << 20
-
 _MAGIC = b"kcache 1\n"
-_BODY = len(_MAGIC) + 32
 _LENGTHS = struct.Struct("<II")
 _TEXTS: tuple[str, ...] = ("request_digest", "compiler", "includes_digest", "source_digest")
 _TEXTS += ("name", "defines", "arch", "emit", "log", "report")
@@ -43,17 +40,14 @@ def encode(entry: Entry) -> bytes:
     inputs = zlib.compress(_json(fields))
     inputs += b"".join(entry.other_outputs.values())  # release 0.1.0 ignores these extra bytes
     body = _LENGTHS.pack(len(head), len(inputs)) + head + inputs + entry.binary
-    return _MAGIC + hashlib.sha256(body).digest() + body
+    return framed(_MAGIC, body)
 
 
 def decode(data: bytes) -> Entry:
-    if not data.startswith(_MAGIC):
-        raise DamagedError("not an entry file")
-    if hashlib.sha256(memoryview(data)[_BODY:]).digest() != data[len(_MAGIC) : _BODY]:
-        raise DamagedError("wrong checksum")
+    check_frame(_MAGIC, data, "an entry file")
     try:
-        head_size, inputs_size = _LENGTHS.unpack_from(data, _BODY)
-        head_end = _BODY + _LENGTHS.size + head_size
+        head_size, inputs_size = _LENGTHS.unpack_from(data, BODY)
+        head_end = BODY + _LENGTHS.size + head_size
         head = json.loads(data[head_end - head_size : head_end])
         built, tool = head["built"], head.get("tool", Entry.tool)
         if not all(isinstance(head[name], str) for name in _TEXTS) or not tool.isidentifier():

@@ -59,6 +59,7 @@ class Reason(StrEnum):
     PACKAGE = "package"  # the package that requests the kernel has a different version
     PATH = "path"
     DAMAGED = "damaged"
+    UNTRUSTED = "untrusted"  # a layer has it, but no trusted release lists it
     FROZEN = "frozen"
     BYPASS = "bypass"  # the compile was left to the program's own compiler
 
@@ -117,6 +118,7 @@ class Miss(NamedTuple):
     cause: str = ""  # the likely cause in plain words, if one is known
     changes: tuple[Change, ...] = ()  # since the nearest entry
     nearest: str = ""  # that entry's key
+    layer: str = ""  # a warning, if a layer has the kernel only for another GPU or compiler
 
 
 class Health(StrEnum):

@@ -20,6 +20,7 @@ from kcache.model.client import FindProfile
 from kcache.model.entry import Entry
 from kcache.model.reasons import Miss, Origin
 from kcache.model.request import Compiler, Job
+from kcache.service.evictor import Evictor
 from kcache.service.pool import Check
 from kcache.service.speculation.compile_queue import CompileQueue
 from kcache.service.speculation.planner import Planner
@@ -69,8 +70,9 @@ class Service:
         self._threads = ThreadPoolExecutor(4)
         self._speculation_threads = ThreadPoolExecutor(1)
         self._flushing = threading.Lock()
-        self._stores: dict[tuple[str, ...], Stores] = {}
-        self._remotes: dict[tuple[str, float], Remote] = {}
+        self._evictor = Evictor()
+        self._stores: dict[object, Stores] = {}
+        self._remotes: dict[object, Remote] = {}
         self._planners: dict[Stores, Planner] = {}
         self._claims: dict[tuple[str, str], _Claim] = {}
 
@@ -98,10 +100,12 @@ class Service:
             for planner in list(self._planners.values()):
                 planner.queue.leave(peer.pid)
             self._flush()
+            self._evictor.evict()
         return {}, b""
 
     def clean_up(self, idle_seconds: float) -> None:
         self._workers.stop_idle(idle_seconds)
+        self._evictor.evict()
 
     def is_busy(self) -> bool:
         return any(planner.queue.is_busy for planner in list(self._planners.values()))
@@ -131,11 +135,18 @@ class Service:
         return head, answer.entry.file
 
     def _stores_of(self, options: CompileOptions) -> Stores:
+        places = (options.directory, options.layers, options.trusted_keys)
         with self._lock:
-            if (places := (options.directory, *options.layers)) not in self._stores:
+            if places not in self._stores:
                 # The client has met any damage already, and has warned of it.
-                self._stores[places] = Stores(options.directory, options.layers, warnings=None)
+                self._stores[places] = Stores(*places, warnings=None)
         return self._stores[places]
+
+    def _publish(self, stores: Stores, entry: Entry, options: CompileOptions) -> str | None:
+        """Store an entry. Return None on success, or else an error message."""
+        problem = stores.publish(entry)
+        self._evictor.note_write(stores, options)
+        return problem
 
     def _planner(self, options: CompileOptions, peer: Peer) -> Planner:
         stores, slots = self._stores_of(options), self._workers.local_slots(peer)
@@ -153,12 +164,14 @@ class Service:
         """
         stores, remote = self._stores_of(options), self._remote(options)
         if remote and options.goal in (Goal.FETCH, Goal.BUILD):
-            found: Iterable[Entry] = remote.entries(job.request.digest)
+            found: Iterable[Entry] = remote.files(stores.own, job.request.digest)
             if job.compiler.missing:  # any compiler build will do, so prefer the newest entry
                 found = sorted(found, key=lambda entry: -entry.built.time)
             for entry in found:
                 if stores.match(entry, job):
-                    return Answer(entry, Origin.REMOTE, unstored=stores.publish(entry))
+                    return Answer(
+                        entry, Origin.REMOTE, unstored=self._publish(stores, entry, options)
+                    )
                 check()
         return None
 
@@ -199,8 +212,9 @@ class Service:
             return None
         from kcache.store.remote import Remote
 
-        key = (options.remote, options.remote_timeout)
-        return self._remotes.setdefault(key, Remote(*key))
+        remote = Remote(options.remote, options.remote_timeout, self._stores_of(options).trust)
+        key = (options.remote, options.remote_timeout, options.trusted_keys)
+        return self._remotes.setdefault(key, remote)
 
     def _build(self, stores: Stores, job: Job, options: CompileOptions, peer: Peer) -> Answer:
         """Return the job's entry: compile it, or wait for the thread or process that is doing so.
@@ -274,7 +288,7 @@ class Service:
             speculative.write_note(stores.own, job.request.digest, miss)
             stores.usage_log.speculated(was_used=False)
         untracked = f"can't tell which headers {job.name} was compiled from (see `kcache doctor`)"
-        unstored = stores.publish(entry) if entry.includes_digest else untracked
+        unstored = self._publish(stores, entry, options) if entry.includes_digest else untracked
         return Answer(entry, Origin.COMPILER, None, miss, unstored)
 
     def _compile(self, stores: Stores, job: Job, options: CompileOptions, check: Check) -> Entry:

@@ -1,6 +1,7 @@
 """Bundles: many entries in one reproducible, gzipped ustar archive.
 
-    kcache-bundle.json   {"format": "kcache-bundle", "version": 1}
+    kcache-bundle.json   {"format": "kcache-bundle", "version": 1}; version 2 if it has a release
+    release              the release's document, which lists exactly the files that follow
     entries/KEY          entry files, in order of key
     SHA256               the checksum of all the members above, so that none can go missing
 
@@ -14,45 +15,50 @@ import json
 import os
 import re
 import tarfile
-import tempfile
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import IO, Any, NamedTuple
 
-from kcache.model import entryfile
-from kcache.store.files import Address, Store
-from kcache.store.usage import UsageLog
-from kcache.util.errors import DamagedError, KcacheError
+from kcache.model import stored
+from kcache.model.stored import Stored
+from kcache.store import releases
+from kcache.store.files import BUCKET, BUCKETS, Address
+from kcache.store.releases import Release
+from kcache.util.errors import DamagedError, NewerFormatError
 
-VERSION = 1
+VERSION = 2
 MAX_BYTES = 64 << 30
 
-_FIRST, _LAST = "kcache-bundle.json", "SHA256"
-_ENTRY = re.compile(r"entries/([0-9a-f]{64})")
+_FIRST, _RELEASE, _LAST = "kcache-bundle.json", "release", "SHA256"
+_FOLDERS = {name: "entries" if name == BUCKET else name for name in BUCKETS}  # by bucket
+_FILE = re.compile(r"([\w-]+)/([0-9a-f]{64})")
 # gzip's checksum does not cover its header, so the header is compared with this constant.
 _GZIP_HEADER = b"\x1f\x8b\x08\x00\x00\x00\x00\x00\x00\xff"
 _BLOCK = tarfile.BLOCKSIZE
 
 
-class Imported(NamedTuple):
-    """The numbers of entries that an import added and skipped."""
+class Bundle(NamedTuple):
+    """A bundle's content. `files` are pairs of a bucket's name and a file, in order of key."""
 
-    imported: int
-    present: int  # already in the store
+    release: Release | None
+    files: Iterable[tuple[str, Stored]]
+
+
+def is_bundle(path: str) -> bool:
+    with suppress(OSError, EOFError, zlib.error, ValueError):
+        if os.path.isfile(path):
+            with gzip.open(path) as archive:
+                return archive.read(len(_FIRST)) == _FIRST.encode()
+    return False
 
 
 def may_replace(path: str) -> bool:
     """Return whether an export may overwrite `path`: False for any file with other content."""
-    if not os.path.isfile(path) or not os.path.getsize(path):
-        return True
-    with suppress(OSError, EOFError, zlib.error), gzip.open(path) as archive:
-        return archive.read(len(_FIRST)) == _FIRST.encode()
-    return False
+    return not os.path.isfile(path) or not os.path.getsize(path) or is_bundle(path)
 
 
-def write(stream: IO[bytes], entries: Iterable[tuple[str, bytes]]) -> None:
-    """Write a bundle. `entries` are pairs of a key and an entry file, sorted by key."""
+def write(stream: IO[bytes], bundle: Bundle) -> None:
     sha = hashlib.sha256()
     with gzip.GzipFile("", "wb", compresslevel=6, fileobj=stream, mtime=0) as archive:
 
@@ -62,83 +68,86 @@ def write(stream: IO[bytes], entries: Iterable[tuple[str, bytes]]) -> None:
             archive.write(member.tobuf(tarfile.USTAR_FORMAT) + data + bytes(-len(data) % _BLOCK))
             sha.update(name.encode() + hashlib.sha256(data).digest())
 
-        add(_FIRST, json.dumps({"format": "kcache-bundle", "version": VERSION}).encode())
-        for key, data in entries:
-            add(f"entries/{key}", data)
+        version = VERSION if bundle.release else 1  # which releases up to 0.2.0 can import
+        add(_FIRST, json.dumps({"format": "kcache-bundle", "version": version}).encode())
+        if bundle.release:
+            add(_RELEASE, bundle.release.encode())
+        for bucket, file in bundle.files:
+            add(f"{_FOLDERS[bucket]}/{file.key}", file.file)
         add(_LAST, sha.hexdigest().encode())
         archive.write(bytes(2 * _BLOCK))
 
 
-def read(stream: IO[bytes], store: Store) -> Imported:
-    """Import a bundle into the store, replacing any damaged copies of its entries.
+def read(stream: IO[bytes]) -> Bundle:
+    """Start to read a bundle. This, and iterating over its files, may raise DamagedError.
 
-    The whole bundle is checked first, so a bad one raises KcacheError and imports nothing. A
-    failure to write also raises KcacheError, but the entries that were imported before it stay.
+    Only the end shows that the bundle is whole, so use no file before `files` has ended.
     """
-    usage_log = UsageLog(store)
-    imported = present = 0
-    try:
-        store.make_folder(f"{store.base}/tmp")
-        with tempfile.TemporaryFile(dir=f"{store.base}/tmp") as spool:
-            for data in _checked_entries(stream):
-                spool.write(len(data).to_bytes(8, "little") + data)
-            spool.seek(0)
-            while size := int.from_bytes(spool.read(8), "little"):
-                entry = entryfile.decode(spool.read(size))
-                if _is_intact(store, address := Address.of(entry)):
-                    present += 1
-                else:
-                    store.publish(address, entry.file)
-                    usage_log.published(address)
-                    imported += 1
-    except (DamagedError, EOFError, zlib.error, gzip.BadGzipFile, tarfile.TarError) as error:
-        problem = "it is cut short" if isinstance(error, EOFError) else str(error)
-        raise KcacheError(f"refusing the bundle: {problem}. Nothing was imported.") from None
-    except OSError as error:
-        raise KcacheError(f"can't import into {store.root}: {error.strerror}") from None
-    finally:
-        usage_log.flush()
-    return Imported(imported, present)
+    members = _checksummed(stream)
+    if _header(*next(members, ("", b"")))["version"] == 1:
+        return Bundle(None, _files(members))
+    name, data = next(members, ("", b""))
+    if name != _RELEASE:
+        raise DamagedError("its release's document is missing")
+    release = releases.decode(data)
+    return Bundle(release, _listed_by(release, _files(members)))
 
 
-def _is_intact(store: Store, address: Address) -> bool:
-    try:
-        return store.read(address) is not None
-    except DamagedError:
-        return False
-
-
-def _checked_entries(stream: IO[bytes]) -> Iterator[bytes]:
-    sha, members = hashlib.sha256(), _members(stream)
-    for number, (name, data) in enumerate(members):
-        if number == 0:
-            _check_version(name, data)
-        elif match := _ENTRY.fullmatch(name):
-            try:
-                entryfile.decode_foreign(data, match[1])
-            except DamagedError as error:
-                raise DamagedError(f"entry {match[1][:12]} is damaged ({error})") from None
-            yield data
-        elif name != _LAST:
+def _files(members: Iterable[tuple[str, bytes]]) -> Iterator[tuple[str, Stored]]:
+    buckets = {folder: BUCKETS[name] for name, folder in _FOLDERS.items()}
+    for name, data in members:
+        if not (match := _FILE.fullmatch(name)) or match[1] not in buckets:
             raise DamagedError(f"its member {name!r} is not an entry")
-        elif data == sha.hexdigest().encode() and next(members, None) is None:
-            return
-        else:
-            break
-        sha.update(name.encode() + hashlib.sha256(data).digest())
+        bucket, key = buckets[match[1]], match[2]
+        try:
+            yield bucket.name, bucket.decode_foreign(data, key)
+        except DamagedError as error:
+            raise DamagedError(f"entry {key[:12]} is damaged ({error})") from None
+
+
+def _listed_by(
+    release: Release, files: Iterable[tuple[str, Stored]]
+) -> Iterator[tuple[str, Stored]]:
+    """Pass `files` on, and raise DamagedError unless they are exactly those of the release."""
+    left = set(release.addresses())
+    for bucket, file in files:
+        if (bucket, Address.of(file)) not in left or not release.lists(bucket, file):
+            raise DamagedError(f"its release does not list the entry {file.key[:12]}")
+        left.remove((bucket, Address.of(file)))
+        yield bucket, file
+    if left:
+        raise DamagedError(f"it lacks the entry {min(left)[1].key[:12]} of its release")
+
+
+def _checksummed(stream: IO[bytes]) -> Iterator[tuple[str, bytes]]:
+    """Yield each member but the last, and then check them against the checksum in that one."""
+    sha, members = hashlib.sha256(), _members(stream)
+    try:
+        for name, data in members:
+            if name == _LAST:
+                if data == sha.hexdigest().encode() and next(members, None) is None:
+                    return
+                break
+            yield name, data
+            sha.update(name.encode() + hashlib.sha256(data).digest())
+    except EOFError:
+        raise DamagedError("it is cut short") from None
+    except (zlib.error, OSError, tarfile.TarError) as error:
+        raise DamagedError(str(error)) from None
     raise DamagedError("members were added, removed or changed")
 
 
-def _check_version(name: str, data: bytes) -> None:
+def _header(name: str, data: bytes) -> dict[str, Any]:
     try:
-        version = json.loads(data)["version"] if name == _FIRST else None
+        header: dict[str, Any] = json.loads(data)
+        version = header["version"] if name == _FIRST else None
     except (ValueError, KeyError, TypeError, RecursionError):
         version = None
-    if not isinstance(version, int):
+    if not isinstance(version, int) or version < 1:
         raise DamagedError("it is not a kcache bundle")
-    if version != VERSION:
-        problem = f"it has format {version} and this kcache reads {VERSION}"
-        raise DamagedError(f"{problem}; upgrade kcache")
+    if version > VERSION:
+        raise NewerFormatError(f"it has format {version} and this kcache reads {VERSION}")
+    return header
 
 
 def _members(stream: IO[bytes]) -> Iterator[tuple[str, bytes]]:
@@ -153,9 +162,9 @@ def _members(stream: IO[bytes]) -> Iterator[tuple[str, bytes]]:
             if member.type != tarfile.REGTYPE:
                 raise DamagedError(f"its member {member.name!r} is a link, or otherwise not a file")
             total += member.size + _BLOCK
-            if not 0 <= member.size <= entryfile.MAX_BYTES or total > MAX_BYTES:
+            if not 0 <= member.size <= stored.MAX_BYTES or total > MAX_BYTES:
                 raise DamagedError(
-                    f"it unpacks beyond the limits of {entryfile.MAX_BYTES >> 20} MiB an entry"
+                    f"it unpacks beyond the limits of {stored.MAX_BYTES >> 20} MiB an entry"
                     f" and {MAX_BYTES >> 30} GiB in all"
                 )
             yield member.name, archive.read(member.size)

@@ -6,9 +6,9 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from kcache.model.entry import Entry
 from kcache.model.request import IncludeContext
-from kcache.store.files import Address, Store
+from kcache.model.stored import Stored
+from kcache.store.files import Address, AnyBucket
 from kcache.util.errors import DamagedError
 
 FAILURES = (sqlite3.Error, OSError, DamagedError, UnicodeError, MemoryError)
@@ -46,11 +46,11 @@ class NewerSchemaError(sqlite3.OperationalError):
     """A later release wrote the index. This release neither uses nor deletes that file."""
 
 
-def path_in(store: Store) -> str:
+def path_in(store: AnyBucket) -> str:
     return f"{store.base}/index.sqlite"
 
 
-def open_shared(store: Store, timeout: float) -> sqlite3.Connection:
+def open_shared(store: AnyBucket, timeout: float) -> sqlite3.Connection:
     if not os.path.exists(path := path_in(store)):
         os.close(store.create(path))  # SQLite would not make it group-writable
     return connect(path, timeout)
@@ -109,7 +109,7 @@ def is_corrupt(error: Exception) -> bool:
     return code == sqlite3.SQLITE_ERROR and not isinstance(error, NewerSchemaError)
 
 
-def discard(store: Store) -> None:
+def discard(store: AnyBucket) -> None:
     for suffix in ("-journal", ""):
         with suppress(OSError):
             os.unlink(path_in(store) + suffix)
@@ -120,7 +120,7 @@ def storable(value: str) -> str:
     return value.encode(errors="backslashreplace").decode()
 
 
-def refresh(db: sqlite3.Connection, store: Store, address: Address) -> bool:
+def refresh(db: sqlite3.Connection, store: AnyBucket, address: Address) -> bool:
     """Add or update an entry's row from its file, or drop the row if the file is gone or damaged.
 
     Return False only if the file is damaged. If it is unreadable, the row is left as it is.
@@ -139,7 +139,7 @@ def refresh(db: sqlite3.Connection, store: Store, address: Address) -> bool:
     return True
 
 
-def _put(db: sqlite3.Connection, entry: Entry, size: int) -> None:
+def _put(db: sqlite3.Connection, entry: Stored, size: int) -> None:
     context = entry.built.context
     known = db.execute("SELECT last_used, hits, file, site FROM entries WHERE key = ?", [entry.key])
     use = known.fetchone() or (time.time(), 0, storable(context.file), context.as_row())

@@ -1,18 +1,21 @@
 """Remove entries and leftover files from a store, safely beside running jobs and other prunes."""
 
+import heapq
 import os
 import re
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
+from itertools import islice
 
-from kcache.store import pins, speculative
-from kcache.store.files import DIGEST, SHARDS, Address, Store
-from kcache.store.index import Filter, Index, Row
-from kcache.util import locks
+from kcache.store import pins, releases, speculative
+from kcache.store.files import DIGEST, SHARDS, Address, AnyBucket, Store
+from kcache.store.index import Filter, Index, Row, indexes
+from kcache.util import filesystem, locks
 from kcache.util.logs import log
 
 _LOCK = re.compile(r"[0-9a-f]{64}|pins")
+_FIRST_BATCH, _LARGEST_BATCH = 16, 512  # how many entries go while the pins are locked
 
 
 @dataclass
@@ -30,31 +33,49 @@ class Pruned:
     misses: int = 0  # records dropped from the journal
     headers: int = 0  # precompiled headers, which belong to the user and not to the store
     header_bytes: int = 0
+    disk_bytes: int = 0  # what the file system charges for the store afterwards
+
+
+def keep_size(store: Store, max_size: int, since: float) -> None:
+    """Evict the least recently used down to `max_size`, going by the index alone.
+
+    Pinned entries stay, and so do those that were built or used after the time `since`.
+    """
+    with indexes(store) as opened:
+        Pruner(store, opened).remove(Filter("last_used < ?", (since,)), down_to=max_size)
 
 
 class Pruner:
     """One prune: call `begin`, then `remove` for each criterion, then `finish`."""
 
     def __init__(
-        self, index: Index, unpin: Iterable[str], dry_run: bool, report: Callable[[Row], None]
+        self,
+        store: Store,
+        opened: Iterable[Index],
+        unpin: Iterable[str] = (),
+        dry_run: bool = False,
+        report: Callable[[Row], None] = lambda _: None,
     ) -> None:
-        self._index = index
-        self._store = index.store
+        """`opened` are the indexes of the store's buckets. `report` gets each row that goes."""
+        self._store = store
+        self._indexes = {index.store.name: index for index in opened}
         self._dry_run = dry_run
         self._report = report
         self._gone: set[str] = set()  # the keys that a dry run has pretended to remove
+        self._gone_from_disk = 0  # the bytes that they take there
         self._spared: set[str] = set()
         self._result = Pruned(unpinned=tuple(unpin))
 
     def begin(self) -> None:
         for name in self._result.unpinned:
-            pins.read(self._store, name)
+            pins.read([self._store], name)
         for name, pin in pins.read_all(self._store).items():
             if name in self._result.unpinned and not self._dry_run:
                 pins.remove(self._store, name)
             elif not pin.intact:
                 log.warning("the pin %r is damaged; make it again with `warm --pin`", name)
-        self._clear_debris(self._index.synchronise())
+        for index in self._indexes.values():
+            self._clear_debris(index)
 
     def remove(
         self,
@@ -67,71 +88,89 @@ class Pruner:
         Stop once all of the store's entries total at most `down_to` bytes. By default, remove them
         all.
         """
-        after = None
-        while self._remaining_bytes() > down_to:
-            if not (page := self._index.page(where or Filter(), "used", False, after)):
-                return
-            after = page[-1]
-            chosen = [row for row in page if row.key not in self._gone and (not test or test(row))]
+        each = (index.rows(where, "used") for index in self._indexes.values())
+        rows, size = heapq.merge(*each, key=lambda row: row.last_used), _FIRST_BATCH
+        while self._remaining_bytes() > down_to and (batch := list(islice(rows, size))):
+            chosen = [row for row in batch if row.key not in self._gone and (not test or test(row))]
             with nullcontext() if self._dry_run else pins.lock(self._store):
                 self._remove_rows(chosen, down_to)
+            size = min(2 * size, _LARGEST_BATCH)
 
     def _remove_rows(self, rows: list[Row], down_to: int) -> None:
-        result = self._result
+        result, buckets = self._result, self._store.buckets
         all_pins = pins.read_all(self._store)
         kept = [pin for name, pin in all_pins.items() if name not in result.unpinned]
-        # Another prune may have removed entries since the page was read.
-        absent = {row.address for row in rows if self._store.size(row.address) is None}
-        self._index.refresh(list(absent))
+        # Another prune may have removed entries since the rows were read.
+        absent = {row for row in rows if buckets[row.bucket].size(row.address) is None}
+        self._refresh(absent)
         remaining, removed = self._remaining_bytes(), []
         for row in rows:
             if remaining <= down_to:
                 break
             if any(row.key in pin.keys for pin in kept):
                 self._spared.add(row.key)
-            elif row.address not in absent and self._delete(row.address):
+            elif row not in absent and self._delete(buckets[row.bucket], row.address):
                 remaining -= row.size
-                removed.append(row.address)
+                removed.append(row)
                 result.removed += 1
                 result.freed_bytes += row.size
                 self._report(row)
         if self._dry_run:
-            self._gone.update(address.key for address in removed)
+            self._gone.update(row.key for row in removed)
+            for row in removed:
+                self._gone_from_disk += self._disk_bytes_of(buckets[row.bucket], row.address)
         else:
-            self._index.refresh(removed)
+            self._refresh(removed)
+            speculative.drop_removed(self._store, [row.request for row in removed])
 
-    def _delete(self, address: Address) -> bool:
+    def _disk_bytes_of(self, bucket: AnyBucket, address: Address) -> int:
+        """Return the disk space that a file takes, with its folder if it is alone there."""
+        is_alone = len(bucket.candidates(address.request)) == 1
+        return filesystem.disk_usage(
+            bucket.folder(address.request) if is_alone else bucket.path(address)
+        )
+
+    def _refresh(self, rows: set[Row] | list[Row]) -> None:
+        for name, index in self._indexes.items():
+            index.refresh([row.address for row in rows if row.bucket == name])
+
+    def _delete(self, bucket: AnyBucket, address: Address) -> bool:
         try:
-            return self._dry_run or self._store.remove(address)
+            return self._dry_run or bucket.remove(address)
         except OSError as error:  # one entry of another user's must not stop the rest
-            self._result.undeletable[self._store.path(address)] = error.strerror or str(error)
+            self._result.undeletable[bucket.path(address)] = error.strerror or str(error)
             return False
 
+    def _totals(self) -> list[tuple[int, int]]:
+        return [both for index in self._indexes.values() for both in index.totals().values()]
+
     def _remaining_bytes(self) -> int:
-        indexed = sum(size for _, size in self._index.totals().values())
+        indexed = sum(size for _, size in self._totals())
         return indexed - (self._result.freed_bytes if self._dry_run else 0)
 
     def finish(self) -> Pruned:
         result = self._result
         if not self._dry_run:
-            self._index.drop_removed()
+            for index in self._indexes.values():
+                index.drop_removed()
             speculative.drop_removed(self._store)
-        indexed = sum(entries for entries, _ in self._index.totals().values())
-        result.remaining = indexed - len(self._gone)
+            releases.drop_unused(self._store)
+        result.remaining = sum(entries for entries, _ in self._totals()) - len(self._gone)
         result.remaining_bytes = self._remaining_bytes()
         result.pinned = len(self._spared)
+        result.disk_bytes = self._store.disk_bytes() - self._gone_from_disk
         return result
 
-    def _clear_debris(self, damaged: list[Address]) -> None:
-        store = self._store
+    def _clear_debris(self, index: Index) -> None:
+        bucket, damaged = index.store, index.synchronise()
         for address in damaged:
-            self._result.debris += self._delete(address)
-        self._index.refresh(damaged)
-        for file in [*store.children("tmp", DIGEST), *store.children("locks", _LOCK)]:
+            self._result.debris += self._delete(bucket, address)
+        index.refresh(damaged)
+        for file in [*bucket.children("tmp", DIGEST), *bucket.children("locks", _LOCK)]:
             with suppress(OSError):
                 self._result.debris += _remove_if_unused(file.path, self._dry_run)
         if not self._dry_run:
-            _remove_empty_folders(store)
+            _remove_empty_folders(bucket)
 
 
 def _remove_if_unused(path: str, dry_run: bool) -> bool:
@@ -143,8 +182,8 @@ def _remove_if_unused(path: str, dry_run: bool) -> bool:
     return True
 
 
-def _remove_empty_folders(store: Store) -> None:
+def _remove_empty_folders(bucket: AnyBucket) -> None:
     for shard in SHARDS:
-        for folder in store.children(f"entries/{shard}", DIGEST):
+        for folder in bucket.children(f"entries/{shard}", DIGEST):
             with suppress(OSError):
                 os.rmdir(folder)

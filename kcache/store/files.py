@@ -4,6 +4,7 @@ CACHEDIR.TAG
 v1/entries/ab/abcd.../KEY   an entry, in the folder of its request
 v1/pending/REQUEST-KEY      empty marker: the index may not know that this entry came or went
 v1/pins/NAME.pin            keys that prune spares
+v1/releases-v1/FILE         a release document, which may be signed
 v1/guessed/REQUEST          the miss reason of a speculative entry that no program has used yet
 v1/misses.jsonl             the journal
 v1/uses/NAME                a usage log: hits and counts that are not in the index yet
@@ -17,12 +18,14 @@ import os
 import re
 import stat
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import NamedTuple, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 from kcache.model import entryfile
 from kcache.model.entry import Entry
+from kcache.model.stored import MAX_BYTES, Stored
 from kcache.util import filesystem, locks, text
 from kcache.util.errors import DamagedError, KcacheError
 
@@ -34,6 +37,7 @@ _PENDING = re.compile(r"[0-9a-f]{64}-[0-9a-f]{64}")
 _TRANSIENT_ERRORS = (errno.ESTALE, errno.EBUSY, errno.EEXIST, errno.ENOENT, errno.EAGAIN)
 
 T = TypeVar("T")
+S = TypeVar("S", bound=Stored)
 
 
 class Address(NamedTuple):
@@ -43,7 +47,7 @@ class Address(NamedTuple):
     key: str
 
     @classmethod
-    def of(cls, entry: Entry) -> "Address":
+    def of(cls, entry: Stored) -> "Address":
         return cls(entry.request_digest, entry.key)
 
 
@@ -62,13 +66,28 @@ def _retried(action: Callable[[], T]) -> T:
     return action()
 
 
-class Store:
-    """One folder of entries. Safe for concurrent processes, and if any of them is killed."""
+class Bucket(ABC, Generic[S]):
+    """A versioned folder of a store, which holds one kind of file and has an index of its own.
+
+    It is safe for concurrent processes, and if any of them is killed.
+    """
+
+    name: ClassVar[str]  # of the folder, in a store and in a remote
 
     def __init__(self, root: str, is_layer: bool = False) -> None:
         self.root = root
-        self.base = f"{root}/{BUCKET}"
+        self.base = f"{root}/{self.name}"
         self.is_layer = is_layer
+
+    @staticmethod
+    @abstractmethod
+    def decode(data: bytes) -> S:
+        """Decode a file, or raise DamagedError."""
+
+    @staticmethod
+    @abstractmethod
+    def decode_foreign(data: bytes, key: str) -> S:
+        """Decode a file from elsewhere. Raise DamagedError unless `key` follows from its inputs."""
 
     def folder(self, request: str) -> str:
         return f"{self.base}/entries/{request[:2]}/{request}"
@@ -94,7 +113,7 @@ class Store:
 
         def attempt() -> bytes | None:
             try:
-                return text.read_regular(self.path(address), entryfile.MAX_BYTES)[0]
+                return text.read_regular(self.path(address), MAX_BYTES)[0]
             except FileNotFoundError:
                 return None
             except OSError as error:
@@ -104,10 +123,10 @@ class Store:
 
         return _retried(attempt)
 
-    def read(self, address: Address) -> Entry | None:
+    def read(self, address: Address) -> S | None:
         if (data := self.read_bytes(address)) is None:
             return None
-        entry = entryfile.decode(data)
+        entry = self.decode(data)
         if Address.of(entry) != address:
             raise DamagedError("filed under another entry's name")
         return entry
@@ -131,8 +150,8 @@ class Store:
             return None
 
     def publish(self, address: Address, data: bytes) -> None:
-        if len(data) > entryfile.MAX_BYTES:
-            raise OSError(errno.EFBIG, f"the entry is over {entryfile.MAX_BYTES >> 20} MiB")
+        if len(data) > MAX_BYTES:
+            raise OSError(errno.EFBIG, f"the entry is over {MAX_BYTES >> 20} MiB")
         with self._changing(address):
             try:
                 self.write(self.path(address), data)
@@ -258,7 +277,7 @@ class Store:
 
     def _tag(self) -> None:
         # Backups skip a tagged folder, so one that holds other files must not be tagged.
-        alone = set(os.listdir(self.root)) <= {BUCKET, "CACHEDIR.TAG", "lost+found"}
+        alone = set(os.listdir(self.root)) <= {*BUCKETS, "CACHEDIR.TAG", "lost+found"}
         folder = self.root if alone else self.base
         with suppress(OSError), open(f"{folder}/CACHEDIR.TAG", "xb") as file:
             file.write(filesystem.CACHEDIR_TAG)
@@ -273,6 +292,30 @@ class Store:
             if root.st_mode & stat.S_IWGRP and not root.st_mode & stat.S_ISVTX:
                 os.chmod(target, stat.S_IMODE(os.stat(target).st_mode) | bits)
                 os.chown(target, -1, root.st_gid)
+
+
+AnyBucket = Bucket[Any]
+
+
+class Store(Bucket[Entry]):
+    """A store: the bucket of entries, which also holds the pins, releases and journal."""
+
+    name = BUCKET
+    decode = staticmethod(entryfile.decode)
+    decode_foreign = staticmethod(entryfile.decode_foreign)
+
+    def __init__(self, root: str, is_layer: bool = False) -> None:
+        super().__init__(root, is_layer)
+        self.buckets: dict[str, AnyBucket] = {self.name: self}
+
+    def disk_bytes(self) -> int:
+        """Return what the file system charges for the store's folders and files, as `du` does."""
+        paths = [self.root, f"{self.root}/CACHEDIR.TAG"] if os.path.isdir(self.base) else []
+        outside = sum(os.stat(path).st_blocks * 512 for path in paths if os.path.exists(path))
+        return outside + sum(filesystem.disk_usage(each.base) for each in self.buckets.values())
+
+
+BUCKETS: dict[str, type[AnyBucket]] = {Store.name: Store}
 
 
 def _unlink(path: str) -> bool:

@@ -6,19 +6,20 @@ import shutil
 import sqlite3
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import Any, NamedTuple, Self, TypeVar
 from urllib.parse import quote
 
 from kcache.model.request import IncludeContext
 from kcache.store import database, usage
-from kcache.store.files import DIGEST, SHARDS, Address, Store
+from kcache.store.files import DIGEST, SHARDS, Address, AnyBucket, Store
 from kcache.util.errors import DamagedError, KcacheError
 from kcache.util.logs import log
 
 PAGE = 1000
 ORDERS = {"used": "last_used", "size": "size", "name": "name", "built": "built"}
 
+_FIRST_PAGE = 64  # small, since many callers stop early
 _COMPLETE = "index complete"  # a counter that is set once every file has been seen
 _FAR_FUTURE = 1e11
 
@@ -41,7 +42,8 @@ class Row(NamedTuple):
     hits: int
     file: str  # the last source file that it was used for
     context_json: str
-    store: str
+    store: str  # the root of the store or layer
+    bucket: str
 
     @property
     def label(self) -> str:
@@ -123,7 +125,7 @@ class Index:
     rows.
     """
 
-    def __init__(self, store: Store, read_only: bool = False) -> None:
+    def __init__(self, store: AnyBucket, read_only: bool = False) -> None:
         self.store = store
         self.was_corrupt = False
         self._as_is = read_only
@@ -151,17 +153,17 @@ class Index:
         limit: int | None = None,
     ) -> Iterator[Row]:
         """Yield the matching rows. They are read in pages, to bound memory use and lock times."""
-        after = None
+        after, size = None, _FIRST_PAGE
         while limit is None or limit > 0:
-            size = min(PAGE, limit or PAGE)
-            page = self.page(where or Filter(), order, descending, after, size)
+            size = min(4 * size if after else size, PAGE, limit or PAGE)
+            page = self._page(where or Filter(), order, descending, after, size)
             yield from page
             if len(page) < size:
                 return
             after, limit = page[-1], limit and limit - size
 
-    def page(
-        self, where: Filter, order: str, descending: bool, after: Row | None, size: int = PAGE
+    def _page(
+        self, where: Filter, order: str, descending: bool, after: Row | None, size: int
     ) -> list[Row]:
         column, direction = ORDERS[order], "DESC" if descending else "ASC"
         if after:
@@ -193,7 +195,7 @@ class Index:
         return self._run(select) or []
 
     def _checked(self, values: tuple[Any, ...]) -> Row:
-        row = Row._make((*values, self.store.root))
+        row = Row._make((*values, self.store.root, self.store.name))
         for name, kind in Row.__annotations__.items():
             _require(type(getattr(row, name)) is kind)
         _require(bool(DIGEST.fullmatch(row.key) and DIGEST.fullmatch(row.request)))
@@ -207,6 +209,12 @@ class Index:
 
     def counters(self) -> dict[str, float]:
         return dict(self._fetch("SELECT * FROM counters", numbers=1))
+
+    def reset_counters(self) -> None:
+        """Zero the counts of hits, misses and bypasses, or raise KcacheError."""
+        self._run(lambda db: db.execute("DELETE FROM counters WHERE name != ?", [_COMPLETE]))
+        if self._is_private and os.path.isdir(self.store.base):
+            raise KcacheError(f"can't reset the counts: {self.store.root} is read-only or locked")
 
     def distinct(self, column: str, prefix: str, limit: int) -> list[str]:
         where = starting(column, prefix)
@@ -333,3 +341,11 @@ class Index:
                 for address in addresses[start : start + PAGE]:
                     self.store.clear_pending(address)
         return damaged
+
+
+@contextmanager
+def indexes(store: Store) -> Iterator[list[Index]]:
+    """Open the index of each of the store's buckets that exists."""
+    existing = (bucket for bucket in store.buckets.values() if os.path.lexists(bucket.base))
+    with ExitStack() as stack:
+        yield [stack.enter_context(Index(bucket)) for bucket in existing]

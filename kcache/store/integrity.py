@@ -1,15 +1,15 @@
 """Check every entry file, and the index against the files."""
 
+import os
 from collections.abc import Callable, Iterator
 from enum import Enum, auto
 from typing import NamedTuple
 
-from kcache.model import entryfile
-from kcache.model.entry import Entry
-from kcache.store import database, pins
-from kcache.store.files import SHARDS, Address
-from kcache.store.index import Index, Row, equal
-from kcache.util.errors import DamagedError
+from kcache.model.stored import Stored
+from kcache.store import database, pins, releases
+from kcache.store.files import SHARDS, Address, Store
+from kcache.store.index import Index, Row, equal, indexes
+from kcache.util.errors import DamagedError, NewerFormatError
 
 
 class Fault(Enum):
@@ -32,12 +32,32 @@ class Problem(NamedTuple):
     repaired: bool = False
 
 
-def check(index: Index, repair: bool, visit: Callable[[Entry], None]) -> Iterator[Problem]:
-    """Yield the problems in a store's entries, index and pins. `visit` gets each intact entry.
+def check(store: Store, repair: bool, visit: Callable[[Stored], None]) -> Iterator[Problem]:
+    """Yield the problems in a store's files, indexes, pins and releases. `visit` gets intact files.
 
     With `repair`, delete damaged entries and correct wrong rows. A corrupt index is rebuilt even
     without it.
     """
+    with indexes(store) as opened:
+        for index in opened:
+            yield from _check_bucket(index, repair, visit)
+    for name, pin in pins.read_all(store).items():
+        if not pin.intact:
+            # No repair can restore the keys that a damaged pin has lost.
+            yield Problem(Fault.PIN, None, name, "damaged pin; make it again with `warm --pin`")
+    for file in releases.paths_in(store):
+        try:
+            releases.read(file)
+        except NewerFormatError:
+            pass
+        except DamagedError as error:
+            if repair:
+                os.unlink(file)
+            problem = f"{error}; pull or import the release again"
+            yield Problem(Fault.PIN, None, os.path.basename(file), problem, repair)
+
+
+def _check_bucket(index: Index, repair: bool, visit: Callable[[Stored], None]) -> Iterator[Problem]:
     index.check()
     for shard in SHARDS:
         rows = index.in_shard(shard)
@@ -47,19 +67,15 @@ def check(index: Index, repair: bool, visit: Callable[[Entry], None]) -> Iterato
     if index.was_corrupt:
         message = "the index was corrupt, and was rebuilt from the files"
         yield Problem(Fault.INDEX, None, None, message, repair)
-    for name, pin in pins.read_all(index.store).items():
-        if not pin.intact:
-            # No repair can restore the keys that a damaged pin has lost.
-            yield Problem(Fault.PIN, None, name, "damaged pin; make it again with `warm --pin`")
 
 
 def _check_entry(
-    index: Index, address: Address, row: Row | None, repair: bool, visit: Callable[[Entry], None]
+    index: Index, address: Address, row: Row | None, repair: bool, visit: Callable[[Stored], None]
 ) -> Problem | None:
     store, name = index.store, row.name if row else None
     try:
         data = store.read_bytes(address)
-        entry = None if data is None else entryfile.decode_foreign(data, address.key)
+        entry = None if data is None else store.decode_foreign(data, address.key)
         if entry and entry.request_digest != address.request:
             raise DamagedError("filed under another request")
     except OSError as error:
@@ -87,7 +103,7 @@ def _check_entry(
     return Problem(Fault.INDEX, address.key, entry.name if entry else name, problem, repair)
 
 
-def _disagreement(entry: Entry | None, size: int, row: Row | None) -> str:
+def _disagreement(entry: Stored | None, size: int, row: Row | None) -> str:
     """Return how an entry's file and its row in the index differ, or "" if they agree."""
     if not entry:
         return "missing: indexed, but its file is gone" if row else ""

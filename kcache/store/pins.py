@@ -32,9 +32,24 @@ def lock(store: Store) -> AbstractContextManager[LockResult]:
     return store.lock("pins", 10)
 
 
+def is_valid_name(name: str) -> bool:
+    with suppress(UnicodeError):
+        return 0 < len(quoted(name)) <= 200
+    return False
+
+
 def check_name(name: str) -> None:
-    if not 0 < len(quote(name, safe="", errors="surrogateescape")) <= 200:
+    if not is_valid_name(name):
         raise UsageError("a pin's name must be 1 to 200 characters long")
+
+
+def quoted(name: str) -> str:
+    """Return a pin's name as a file name."""
+    return quote(name, safe="", errors="surrogateescape")
+
+
+def unquoted(file_name: str) -> str:
+    return unquote(file_name, errors="surrogateescape")
 
 
 def read_all(store: Store) -> dict[str, Pin]:
@@ -43,17 +58,20 @@ def read_all(store: Store) -> dict[str, Pin]:
         with suppress(FileNotFoundError):
             data = text.read_regular(file.path, _MAX_BYTES, start_only=True)[0]
             keys = frozenset(key.decode() for key in re.findall(rb"(?<!:)[0-9a-f]{64}", data))
-            name = unquote(file.name.removesuffix(".pin"), errors="surrogateescape")
+            name = unquoted(file.name.removesuffix(".pin"))
             pins[name] = Pin(keys, data == _encoded(keys))
     return pins
 
 
-def read(store: Store, name: str) -> Pin:
-    pins = read_all(store)
-    if name not in pins:
-        hint = suggestion(name, pins) if pins else "`warm --pin NAME` makes one"
-        raise UsageError(f"there is no pin {name!r}; {hint}")
-    return pins[name]
+def read(stores: Iterable[Store], name: str) -> Pin:
+    """Return the pin of that name in the first store that has one, or raise UsageError."""
+    known: set[str] = set()
+    for store in stores:
+        if name in (pins := read_all(store)):
+            return pins[name]
+        known.update(pins)
+    hint = suggestion(name, known) if known else "`warm --pin NAME` makes one"
+    raise UsageError(f"there is no pin {name!r}; {hint}")
 
 
 def write(store: Store, name: str, keys: Iterable[str]) -> None:
@@ -66,7 +84,7 @@ def remove(store: Store, name: str) -> None:
 
 
 def _path(store: Store, name: str) -> str:
-    return f"{store.base}/pins/{quote(name, safe='', errors='surrogateescape')}.pin"
+    return f"{store.base}/pins/{quoted(name)}.pin"
 
 
 def _encoded(keys: frozenset[str]) -> bytes:

@@ -6,6 +6,7 @@ takes the note. A program counts it as its own miss if the entry was built durin
 
 import json
 import os
+from collections.abc import Iterable
 from contextlib import suppress
 
 from kcache.model.reasons import Miss
@@ -35,12 +36,14 @@ def take_note(store: Store, request: str) -> Miss | None:
     return None
 
 
-def drop_removed(store: Store) -> None:
-    """Delete the notes of requests that no longer have an entry."""
-    for note in store.children("guessed", DIGEST):
-        if not store.candidates(note.name):
+def drop_removed(store: Store, requests: Iterable[str] | None = None) -> None:
+    """Delete the notes of those `requests` that no longer have an entry; by default, of any."""
+    if requests is None:
+        requests = (note.name for note in store.children("guessed", DIGEST))
+    for request in requests:
+        if is_waiting(store, request) and not store.candidates(request):
             with suppress(OSError):
-                os.unlink(note)
+                os.unlink(_path(store, request))
 
 
 def _path(store: Store, request: str) -> str:

@@ -18,10 +18,10 @@ from collections.abc import Iterator, Mapping
 from contextlib import closing, suppress
 from typing import TYPE_CHECKING, NamedTuple
 
-from kcache.model.entry import Entry
-from kcache.model.reasons import BypassReason, Reason
+from kcache.model.reasons import BypassReason, Origin, Reason
 from kcache.model.request import DEFAULT_CLIENT, IncludeContext, content_digest
-from kcache.store.files import Address, Store
+from kcache.model.stored import Stored
+from kcache.store.files import Address, AnyBucket
 from kcache.util import caller
 from kcache.util.errors import Cause, KcacheError
 from kcache.util.logs import log
@@ -37,6 +37,7 @@ MISS = "miss: "  # a prefix, followed by the reason
 BYPASS = "bypass: "
 CAUSE = "uncacheable: "  # followed by the cause; these add up to the bypasses for `options`
 CLIENT = "client: "  # followed by the client's name and what is counted; CuPy has none
+DETAIL = "detail: "  # followed by CLIENT/WHAT IS COUNTED/ORIGIN OR REASON
 SPECULATIVE_BUILT, SPECULATIVE_USED = "guesses built", "guesses used"
 
 _LOCK_SECONDS = 2.0
@@ -50,7 +51,7 @@ class UsageLog:
     It is safe under threads and forks, and never raises for a store that can't be written.
     """
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: AnyBucket) -> None:
         self._store = store
         self.program = _program()
         self._name = self.program + os.urandom(8).hex()
@@ -62,20 +63,21 @@ class UsageLog:
         self._published.append(address)
         self._flush_at_exit()
 
-    def used(self, entry: Entry, context: IncludeContext, hit: bool = True) -> None:
+    def used(self, entry: Stored, context: IncludeContext, hit: Origin | None) -> None:
+        """Log a use of an entry. `hit` is where it was found, or None if the use is not a hit."""
         counts = {HITS: 1, SECONDS_SAVED: entry.built.seconds} if hit else {}
-        counts |= _client_counter(context.client, "hits") if hit else {}
+        counts |= _client_counters(context.client, "hits", hit) if hit else {}
         self._append(counts, entry.key, context)
 
     def missed(self, reason: Reason, client: str) -> None:
-        self._append({MISS + reason: 1} | _client_counter(client, "misses"))
+        self._append({MISS + reason: 1} | _client_counters(client, "misses", reason))
 
     def speculated(self, was_used: bool) -> None:
         self._append({SPECULATIVE_USED if was_used else SPECULATIVE_BUILT: 1})
 
     def bypassed(self, reason: BypassReason, client: str, cause: Cause | None = None) -> None:
         counts = {BYPASS + reason: 1} | ({CAUSE + cause: 1} if cause else {})
-        self._append(counts | _client_counter(client, "bypassed"))
+        self._append(counts | _client_counters(client, "bypassed", reason))
 
     def compiled_again(self, seconds: float) -> None:
         """Take `seconds` off the time saved, since the real compiler had to run despite a hit."""
@@ -165,9 +167,11 @@ class UsageLog:
                 return
 
 
-def _client_counter(client: str, counted: str) -> dict[str, int]:
-    """Return {the client's counter of `counted`: 1}, or {} for CuPy: see `counts_by_client`."""
-    return {} if client.lower() == DEFAULT_CLIENT else {f"{CLIENT}{client} {counted}": 1}
+def _client_counters(client: str, counted: str, detail: str) -> dict[str, int]:
+    """Return 1 for each of a client's counters of one event. For CuPy, see `counts_by_client`."""
+    if client.lower() == DEFAULT_CLIENT:
+        return {f"{DETAIL}{DEFAULT_CLIENT}/{counted}/{detail}": 1}
+    return {f"{CLIENT}{client} {counted}": 1, f"{DETAIL}{client}/{counted}/{detail}": 1}
 
 
 def counts_starting(counters: Mapping[str, float], prefix: str) -> dict[str, int]:
@@ -192,6 +196,21 @@ def counts_by_client(counters: Mapping[str, float]) -> dict[str, dict[str, int]]
     return {client: counts for client, counts in clients.items() if any(counts.values())}
 
 
+def breakdown(counters: Mapping[str, float]) -> dict[str, dict[str, dict[str, int]]]:
+    """Return `counts_by_client`, with each count split up by the hits' origin or by the reason.
+
+    What releases up to 0.2.0 have counted goes under "unknown".
+    """
+    found: dict[str, dict[str, dict[str, int]]] = {}
+    for client, totals in counts_by_client(counters).items():
+        for counted, total in totals.items():
+            parts = counts_starting(counters, f"{DETAIL}{client}/{counted}/")
+            if (rest := total - sum(parts.values())) > 0:
+                parts["unknown"] = rest
+            found.setdefault(client, {})[counted] = parts
+    return found
+
+
 def _program() -> str:
     """Return 16 hex digits that identify the command line, ignoring folders and digits in it."""
     words = " ".join(word.rpartition("/")[2] for word in caller.command())
@@ -212,7 +231,7 @@ class _Line(NamedTuple):
     context: IncludeContext | None
 
 
-def has_backlog(db: sqlite3.Connection, store: Store) -> bool:
+def has_backlog(db: sqlite3.Connection, store: AnyBucket) -> bool:
     """Return whether `absorb` has work: usage logs, or times of last use to clamp or restore."""
     now = time.time()
     has_ahead = db.execute("SELECT 1 FROM sqlite_master WHERE name = 'ahead'").fetchone()
@@ -223,7 +242,7 @@ def has_backlog(db: sqlite3.Connection, store: Store) -> bool:
     )
 
 
-def absorb(db: sqlite3.Connection, store: Store, remove: bool) -> None:
+def absorb(db: sqlite3.Connection, store: AnyBucket, remove: bool) -> None:
     """Add all usage logs to the index, and with `remove` delete them.
 
     Call this inside a transaction, which keeps two processes from counting the same log.

@@ -1,12 +1,12 @@
 """A property that is computed on first use."""
 
 from collections.abc import Callable
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 T = TypeVar("T")
 
 
-class cached(Generic[T]):
+class _Cached(Generic[T]):
     """`functools.cached_property` without its lock, which a fork can inherit while it is held.
 
     Two threads may both compute the value. Both then get the value that was stored first.
@@ -21,3 +21,11 @@ class cached(Generic[T]):
             return self  # type: ignore[return-value]
         value: T = vars(instance).setdefault(self._compute.__name__, self._compute(instance))
         return value
+
+
+if TYPE_CHECKING:  # mypy accepts only this descriptor where a protocol has a property
+    from functools import cached_property
+
+    cached = cached_property
+else:
+    cached = _Cached

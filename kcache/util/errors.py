@@ -138,6 +138,17 @@ class DamagedError(KcacheError):
     """An entry file, a bundle or the index is corrupt or malformed, and can't be used."""
 
 
+class NewerFormatError(DamagedError):
+    """A later release of kcache wrote this file."""
+
+    def __str__(self) -> str:
+        return f"{self.args[0]}; upgrade kcache"
+
+
+class UntrustedError(KcacheError):
+    """A file can't be used, because no release that a trusted key has signed lists it."""
+
+
 class CannotCheck(KcacheError):
     """`verify` can't recompile or load an entry here, so it counts it as unchecked, not faulty."""
 

@@ -40,6 +40,21 @@ def is_private_file(fd: int) -> bool:
     return (status.st_uid, status.st_mode) == (os.geteuid(), stat.S_IFREG | 0o600)
 
 
+def disk_usage(path: str) -> int:
+    """Return the bytes of the blocks of a file, or of a folder and all that can be read in it."""
+    total = 0
+    with suppress(OSError):
+        total += os.stat(path).st_blocks * 512
+        with os.scandir(path) as children:
+            for child in children:
+                with suppress(OSError):
+                    if child.is_dir(follow_symlinks=False):
+                        total += disk_usage(child.path)
+                    else:
+                        total += child.stat(follow_symlinks=False).st_blocks * 512
+    return total
+
+
 @contextmanager
 def replacing(path: str) -> Iterator[IO[bytes]]:
     """Yield a temporary file that atomically replaces `path` if the block succeeds.

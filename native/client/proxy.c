@@ -59,7 +59,9 @@ static uint32_t checksum(const char *bytes, size_t size) {
 // namespaces, so that processes share a proxy if they would read the same settings and see the same
 // files.
 static void name_proxy(char *name, size_t size) {
-    static const char *const starts[] = {"KCACHE_", "HOME=", "XDG_", "AWS_", "LD_LIBRARY_PATH="};
+    static const char *const starts[] = {
+        "KCACHE_",   "HOME=",   "XDG_", "LD_LIBRARY_PATH=", "AWS_", "AZURE_",
+        "IDENTITY_", "GOOGLE_", "GCE_", "SERVICE_ACCOUNT"};
     static const char *const spaces[] = {"/proc/self/ns/mnt", "/proc/self/ns/pid"};
     uint64_t sum = 0;
     for (char **variable = variables(); variable && *variable; variable++) {

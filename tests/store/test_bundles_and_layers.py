@@ -13,7 +13,7 @@ from support import B, counts, obey_permissions
 
 import kcache
 from kcache.model import entryfile
-from kcache.store import bundle
+from kcache.store import bundle, staging
 from kcache.store.files import Store
 
 
@@ -27,7 +27,8 @@ def exported(project):
 
 def import_error_of(data):
     with pytest.raises(kcache.KcacheError) as raised:
-        bundle.read(io.BytesIO(data), Store(os.path.abspath("target")))
+        release, files = bundle.read(io.BytesIO(data))
+        staging.add_all(Store(os.path.abspath("target")), files, release, None)
     assert not list(Path("target").glob("v1/entries/*")) + list(Path("target").glob("v1/tmp/*"))
     return str(raised.value)
 
@@ -111,7 +112,7 @@ def forged(members):
         (lambda m: m.insert(2, member("entries/" + "0" * 64, tarfile.SYMTYPE)), "link"),
         (lambda m: m.insert(2, member("../../escape")), "not an entry"),
         (lambda m: m.insert(2, member("entries/" + "0" * 64, size=1 << 32)), "limits"),
-        (lambda m: m.__setitem__(0, (m[0][0], m[0][1].replace(b"1", b"2"))), "upgrade kcache"),
+        (lambda m: m.__setitem__(0, (m[0][0], m[0][1].replace(b"1", b"3"))), "upgrade kcache"),
         (forged, "does not follow from its inputs"),
     ],
 )

@@ -22,6 +22,7 @@ from services import service_in_this_process
 from support import (
     ENDLESS,
     KERNEL,
+    KILLED_AT_CALL,
     A,
     B,
     counts,
@@ -47,19 +48,6 @@ DAMAGE = {
     ),
     "deleted": lambda path, data: path.unlink(),
 }
-KILLED_AT_CALL = """if True:
-    import os, sys
-    from kcache.__main__ import main
-    store, left = os.environ["KCACHE_DIR"], [int(sys.argv.pop(1))]
-    def die_at_a_change(event, arguments):
-        writes = event != "open" or arguments[2] & os.O_CREAT
-        if event in ("open", "os.rename", "os.remove", "os.rmdir", "sqlite3.connect") and writes:
-            left[0] -= store in str(arguments[0])
-            if not left[0]:
-                os.kill(os.getpid(), 9)
-    sys.addaudithook(die_at_a_change)
-    main()
-"""
 
 
 def test_sixteen_processes_compile_once(project):

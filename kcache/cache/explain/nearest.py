@@ -4,16 +4,18 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from functools import lru_cache
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from kcache.cache.explain import causes, comparison
 from kcache.cache.lookup import Stores
+from kcache.model.entry import Entry
 from kcache.model.reasons import Change, Miss, Reason
-from kcache.model.request import Job, Request, SourceVersion
+from kcache.model.request import IncludeContext, Job, Request, SourceVersion
 from kcache.store.files import Address, Store
 from kcache.store.index import Index, Row, context_with_name, equal, named, starting
-from kcache.util.errors import DamagedError
+from kcache.util.errors import DamagedError, UntrustedError
 
 _RELATIVES = 48  # how many earlier builds one query of the index returns
 _EQUALLY_NEAR = 24  # how many builds with equally near requests have their headers compared
@@ -27,6 +29,12 @@ class _Relative(NamedTuple):
     request: Request
     seconds: float  # its compile time
     versions: tuple[SourceVersion, ...]  # of its packages and source file
+    compiler: str
+
+    @classmethod
+    def of(cls, store: Store, entry: Entry, request: Request, context: IncludeContext) -> Self:
+        seconds = entry.built.seconds
+        return cls(store, Address.of(entry), request, seconds, context.versions, entry.compiler)
 
 
 def explain_miss(stores: Stores, job: Job, diffs: bool = False) -> Miss:
@@ -34,14 +42,16 @@ def explain_miss(stores: Stores, job: Job, diffs: bool = False) -> Miss:
 
     With `diffs`, the changes include unified diffs of the source and headers.
     """
-    damaged: list[Address] = []
+    rejected: dict[Address, Exception] = {}
     own = [
-        _Relative(store, Address.of(e), job.request, e.built.seconds, e.built.context.versions)
+        _Relative.of(store, entry, job.request, entry.built.context)
         for store in stores
-        for e in stores.entries(store, job, damaged)
+        for entry in stores.entries(store, job, rejected)
     ]
-    if damaged:
-        return Miss(Reason.DAMAGED, f"entry {damaged[0].key[:12]} was damaged")
+    for address, error in rejected.items():
+        if isinstance(error, UntrustedError):
+            return Miss(Reason.UNTRUSTED, f"no trusted release lists the entry {address.key[:12]}")
+        return Miss(Reason.DAMAGED, f"entry {address.key[:12]} was damaged")
     relatives = own or [relative for store in stores for relative in _relatives(store, job)]
     # A link has the name of its kernel, but is no variant of it.
     relatives = [r for r in relatives if bool(r.request.binaries) == bool(job.request.binaries)]
@@ -57,7 +67,27 @@ def explain_miss(stores: Stores, job: Job, diffs: bool = False) -> Miss:
     if changes[0].kind is Reason.TARGET and built and job.request.arch not in built:
         changes[0] = changes[0]._replace(change=f"is not built, only {', '.join(built)}")
     miss = causes.classify(job, relative.request.source, relative.versions, changes)
-    return miss._replace(seconds=seconds, nearest=relative.address.key)
+    layer = _layer_mismatch([r for r in same_source if r.store.is_layer], job)
+    return miss._replace(seconds=seconds, nearest=relative.address.key, layer=layer)
+
+
+def _layer_mismatch(in_layers: list[_Relative], job: Job) -> str:
+    """Return a warning if the layers have the job's kernel only for other GPUs or compilers."""
+    request, compiler = job.request, job.compiler
+    found = [r for r in in_layers if replace(r.request, arch=request.arch) == request]
+    for_this_gpu = [r for r in found if r.request.arch == request.arch]
+    if not found or any(compiler.matches(compiler.tool, r.compiler) for r in for_this_gpu):
+        return ""
+    theirs, ours = [], []
+    if not for_this_gpu:
+        theirs.append(f"for {', '.join(sorted({r.request.arch for r in found}))}")
+        ours.append(f"for {request.arch}")
+    nearest = (for_this_gpu or found)[0]
+    if not compiler.matches(compiler.tool, nearest.compiler):
+        theirs.append(f"from {nearest.compiler}")
+        ours.append(f"from {compiler.identity}")
+    has, needs = " ".join(theirs), " ".join(ours)
+    return f"the layer {nearest.store.root} has {job.name} {has}, but it is needed {needs}"
 
 
 def _relatives(store: Store, job: Job) -> Iterator[_Relative]:
@@ -66,8 +96,8 @@ def _relatives(store: Store, job: Job) -> Iterator[_Relative]:
     for address, row in rows.items():
         with suppress(OSError, DamagedError):
             if entry := store.read(address):
-                versions = row.context.versions if row.context else ()
-                yield _Relative(store, address, entry.inputs.request, entry.built.seconds, versions)
+                context = row.context or IncludeContext()
+                yield _Relative.of(store, entry, entry.inputs.request, context)
 
 
 def _related_rows(index: Index, job: Job) -> list[Row]:

@@ -14,7 +14,7 @@ from kcache.model.entry import Entry
 from kcache.model.request import IncludeContext, Job, Request
 from kcache.store.files import Store
 from kcache.store.index import Index, Row, equal
-from kcache.util.errors import DamagedError, KcacheError
+from kcache.util.errors import DamagedError, KcacheError, UntrustedError
 from kcache.util.logs import DeploymentWarnings
 
 _SAME_RUN_SECONDS = 3600
@@ -54,14 +54,14 @@ def from_history(stores: Stores, missed: Job, program: str) -> list[Job]:
         with Index(store, read_only=True) as index:
             same_source = equal("source", missed.request.source_digest)
             for row in list(index.rows(same_source, "used", True, _MOST_EARLIER_BUILDS)):
-                earlier = _entry(store, row)
+                earlier = _entry(stores, store, row)
                 if not (earlier and _is_earlier_build(stores, earlier, missed)):
                     continue
                 if rows := index.requested_with(
                     row.key, program, _SAME_RUN_SECONDS, _MOST_REMEMBERED
                 ):
                     then = (earlier.inputs.request, row.context or earlier.built.context)
-                    found = ((_entry(store, each), each.context) for each in rows)
+                    found = ((_entry(stores, store, each), each.context) for each in rows)
                     jobs = (_adapted(old, context, *then, missed) for old, context in found if old)
                     return list(filter(None, jobs))
     return []
@@ -77,9 +77,9 @@ def _is_earlier_build(stores: Stores, entry: Entry, missed: Job) -> bool:
     return _retargeted(entry.inputs.request, missed.request) == missed.request
 
 
-def _entry(store: Store, row: Row) -> Entry | None:
-    with suppress(OSError, DamagedError):
-        if (entry := store.read(row.address)) and entry.inputs:
+def _entry(stores: Stores, store: Store, row: Row) -> Entry | None:
+    with suppress(OSError, DamagedError, UntrustedError):
+        if (entry := stores.read(store, row.address)) and entry.inputs:
             return entry
     return None
 

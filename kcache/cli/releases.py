@@ -1,0 +1,58 @@
+"""Show what a release holds, for `list --pin` and `inspect BUNDLE`."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from kcache.admin.shipping import Contents, Signer
+from kcache.cli.output import Output, one_line
+from kcache.model.stored import Stored
+from kcache.store import bundle
+from kcache.store.signing import Trust
+from kcache.util import units
+from kcache.util.errors import DamagedError, KcacheError
+
+_TRUST = {True: "trusted", False: "not trusted", None: "not checked: trusted_keys is not set"}
+
+
+def fields(name: str | None, contents: Contents, signer: Signer) -> dict[str, Any]:
+    return {"name": name, **contents._asdict(), **signer._asdict()}
+
+
+def print_summary(output: Output, name: str | None, contents: Contents, signer: Signer) -> None:
+    output.field("release", "none" if name is None else one_line(name))
+    for label, counts in contents._asdict().items():
+        output.field(label, ", ".join(f"{k}: {n:,}" for k, n in sorted(counts.items())))
+    signed_by = f"{signer.signer[:16]} ({_TRUST[signer.trusted]})" if signer.signer else "none"
+    output.field("signer", signed_by)
+
+
+def show_bundle(output: Output, path: str, trust: Trust) -> None:
+    """Check a whole bundle, then print its entries and a summary, or raise KcacheError."""
+    listed: list[dict[str, Any]] = []
+
+    def noted(content: bundle.Bundle) -> Iterator[Stored]:
+        for _, file in content.files:
+            plain = {k: getattr(file, k) for k in ("key", "name", "defines", "arch", "emit")}
+            client = file.built.context.client
+            listed.append(
+                plain | {"size": len(file.file), "compiler": file.compiler, "client": client}
+            )
+            yield file
+
+    try:
+        with open(path, "rb") as stream:
+            content = bundle.read(stream)
+            contents = Contents.of(noted(content))
+    except DamagedError as error:
+        raise KcacheError(f"{path} can't be imported: {error}") from None
+    listed.sort(key=lambda entry: (entry["name"], entry["defines"], entry["arch"]))
+    for entry in listed:
+        label, size = (
+            one_line(f"{entry['name']} {entry['defines']}"),
+            units.format_size(entry["size"]),
+        )
+        output.line(f"{entry['key'][:12]} {entry['arch']:<11} {size:>9} {label.rstrip()}")
+    summary = (content.release.name if content.release else None, contents)
+    signer = Signer.of(content.release, trust)
+    print_summary(output, *summary, signer)
+    output.result(entries=listed, release=fields(*summary, signer))

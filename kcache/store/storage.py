@@ -1,0 +1,144 @@
+"""One small interface to S3, Google Cloud Storage, Azure Blob Storage or a folder, via obstore."""
+
+import json
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any, NamedTuple
+from urllib.parse import unquote
+
+from kcache.util.errors import KcacheError
+
+if TYPE_CHECKING:
+    from obstore.store import ObjectStore
+
+# The variables that name a server other than the provider's own. It may then be plain HTTP.
+_ENDPOINTS = {
+    "s3": ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"),
+    "az": ("AZURE_STORAGE_ENDPOINT", "AZURE_ENDPOINT"),
+    "gs": ("GOOGLE_BASE_URL",),
+}
+_SECRET = re.compile(
+    r"(AWS|AZURE|GOOGLE)_.*(KEY|SECRET|TOKEN|PASSWORD|CONNECTION).*|IDENTITY_HEADER"
+)
+
+
+class RemoteError(KcacheError):
+    """The remote can't be reached, or has refused a request. The message holds no credential."""
+
+
+class Item(NamedTuple):
+    """One object of a listing."""
+
+    path: str
+    size: int
+    modified: float
+
+
+class Storage:
+    """The objects below a URL. Safe for threads. Every method raises RemoteError on failure.
+
+    obstore does not survive a fork, so a user's program must never hold a `Storage`.
+    """
+
+    def __init__(self, url: str, timeout: float, retries: int) -> None:
+        self._url = url
+        with self._as_remote_error():
+            self._objects = _connect(url, timeout, retries)
+
+    def list(self, folder: str) -> list[Item]:
+        with self._as_remote_error():
+            pages = self._objects.list(f"{folder}/", chunk_size=1000)
+            items = (item for page in pages for item in page)
+            return [Item(x["path"], x["size"], x["last_modified"].timestamp()) for x in items]
+
+    def get(self, path: str, limit: int) -> bytes | None:
+        """Return an object, or None if it is absent. One over `limit` bytes is returned empty."""
+        with self._as_remote_error(), suppress(FileNotFoundError):
+            found = self._objects.get(path)
+            return bytes(found.bytes()) if found.meta["size"] <= limit else b""
+        return None
+
+    def put(self, path: str, data: bytes) -> None:
+        """Write an object, or replace it. Readers never see a part of it."""
+        with self._as_remote_error():
+            self._objects.put(path, data)
+
+    def create(self, path: str, data: bytes) -> bool:
+        """Write an object that was absent a moment ago. Return False if it has appeared since."""
+        from obstore.exceptions import AlreadyExistsError, GenericError
+
+        with self._as_remote_error():
+            try:
+                self._objects.put(path, data, mode="create")
+            except AlreadyExistsError:
+                return False
+            except GenericError as error:
+                # Older S3 servers have no conditional writes, and some file systems no hard links.
+                if "501" not in str(error) and not self._url.startswith("file:"):
+                    raise
+                self._objects.put(path, data)
+        return True
+
+    @contextmanager
+    def _as_remote_error(self) -> Iterator[None]:
+        try:
+            yield
+        except ImportError:
+            remedy = "as in: pip install '.[remote]'"
+            raise RemoteError(f"{self._url} needs the remote extra, {remedy}") from None
+        except Exception as error:  # obstore raises errors of its own and of Python's
+            raise RemoteError(f"can't use the remote {self._url}: {_redacted(error)}") from None
+
+
+def _redacted(error: Exception) -> str:
+    """Return an error as one line, without the keys and signatures that servers echo."""
+    message = str(error)
+    code = re.search(r"(?<=<Code>)\w+|TimedOut|ConnectionRefused|ConnectionReset", message)
+    for name, value in os.environ.items():
+        for secret in _parts(value) if _SECRET.fullmatch(name) else ():
+            message = message.replace(secret, f"${name}")
+    message = message.partition("\n")[0].partition("<")[0].rstrip(": ")
+    message = re.sub(r"(https?://)(?:[^\s/]*@)?([^\s/?]*)\S*", r"\1\2", message)
+    return message + (f" ({code[0]})" if code else "")
+
+
+def _parts(credential: str) -> list[str]:
+    """Return a credential, and the longer values in it: those of a JSON key file or a SAS token."""
+    values = [unquote(pair.partition("=")[2]) for pair in re.split("[&;]", credential)]
+    with suppress(ValueError, AttributeError):
+        values += map(str, json.loads(credential).values())
+    return [credential, *(value for value in values if len(value) >= 8)] if credential else []
+
+
+def _connect(url: str, timeout: float, retries: int) -> "ObjectStore":
+    from obstore.store import AzureStore, GCSStore, LocalStore, S3Store
+
+    scheme, _, location = url.partition("://")
+    if scheme == "file":
+        if not os.path.isdir(location):
+            raise OSError("there is no such folder; `kcache push` makes it")
+        return LocalStore(location)
+    endpoint = next(filter(None, map(os.environ.get, _ENDPOINTS[scheme])), "")
+    bucket, _, prefix = location.partition("/")
+    limit, pause = timedelta(seconds=timeout), timedelta(seconds=0.1)
+    options: dict[str, Any] = {
+        "prefix": prefix.strip("/") or None,
+        "config": {"endpoint": endpoint} if endpoint and scheme == "s3" else {},
+        "client_options": {
+            "timeout": limit,
+            "connect_timeout": limit,
+            "allow_http": endpoint.startswith("http://"),
+        },
+        "retry_config": {
+            "max_retries": retries,
+            "retry_timeout": limit / 2,  # so a request that timed out is not made again
+            "backoff": {"init_backoff": pause, "max_backoff": 5 * pause, "base": 2},
+        },
+    }
+    store: ObjectStore = {"s3": S3Store, "gs": GCSStore, "az": AzureStore}[scheme](
+        bucket, **options
+    )
+    return store
