@@ -5,6 +5,7 @@ from contextlib import suppress
 
 from kcache import settings
 from kcache.run import command
+from kcache.run.checks import Checks
 from kcache.util.errors import KcacheError
 
 
@@ -14,7 +15,7 @@ def main() -> None:
         # A plain `kcache run -- COMMAND` skips typer, so that the program starts sooner. If this
         # call returns or fails, the full command line below repeats it and reports any error.
         with suppress(KcacheError, OSError, ValueError):
-            command.exec_unless_supervised(settings.load(), arguments[2:], command.Checks())
+            command.exec_unless_supervised(settings.load(), arguments[2:], Checks())
     from kcache.cli import app
 
     sys.exit(app.main(arguments))

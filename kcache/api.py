@@ -193,8 +193,10 @@ class Cache:
         from kcache.clients.cupy import patches
 
         if record is not None:
+            from kcache.cache import opened_files
             from kcache.inputs.recording import jsonl
 
+            opened_files.watch()
             jsonl.compact(path := os.path.abspath(record))
             atexit.register(jsonl.compact_if_possible, path)
             self._components.reporter.record_into(path)

@@ -42,9 +42,11 @@ class Reporter:
 
     def record_into(self, path: str) -> None:
         """Add every later request to the recording at `path`."""
+        from kcache.cache.opened_files import OpenedFiles
         from kcache.inputs.recording.writer import Recorder
 
-        self._recorders = {path: Recorder(path, self._clients)} | self._recorders
+        recorder = Recorder(path, self._clients, OpenedFiles().holding)
+        self._recorders = {path: recorder} | self._recorders
 
     def client_started(self) -> None:
         """Tell `kcache run` that this process's compiles go through kcache."""
@@ -67,11 +69,17 @@ class Reporter:
                 answer = answer._replace(miss=miss)
         is_hit = answer.miss is None and entry.emit != targets.ADDED
         usage_log.used(entry, job.context, answer.origin if is_hit else None)
+        if is_hit:
+            saved = entry.built.seconds
+            run_state.add_event(
+                "hit", client=job.context.client, origin=answer.origin, seconds=saved
+            )
         return answer
 
     def compiled_again(self, seconds: float) -> None:
         """Subtract `seconds` from the time saved, since the compiler had to run despite a hit."""
         self._usage_log.compiled_again(seconds)
+        run_state.add_event("lost", seconds=seconds)
 
     def requested(self, job: Job, verdict: Verdict) -> None:
         """Add the job, and how its compile went, to each recording that is being made.
@@ -95,50 +103,63 @@ class Reporter:
     def bypassed(self, client: str, bypass: Bypass) -> None:
         """Count a kernel that kcache does not serve, even if its client has it cached."""
         self._usage_log.bypassed(bypass.reason, client, bypass.cause)
+        run_state.add_event("bypass", client=_as_counted(client))
 
     def compiled_by_client(self, client: str, kernel: str, bypass: Bypass) -> None:
         """Report to the journal and `kcache run` that a client needs to compile a kernel itself.
 
-        While frozen, this is flagged as a frozen miss. Otherwise, if recording, warn that the
-        recording lacks the kernel.
+        If recording and not frozen, warn that the recording lacks the kernel.
         """
         cause = f"{client} compiles it by itself ({bypass.reason})"
         detail = f": {bypass.detail}" if bypass.detail else ""
-        run_state.set_flag(run_state.MISSED)
+        miss = Miss(Reason.BYPASS, f"left to {client}{detail}", cause=cause)
+        self._tell_the_run(kernel, _as_counted(client), miss)
         with suppress(Exception):
-            miss = Miss(Reason.BYPASS, f"left to {client}{detail}", cause=cause)
-            self._add_to_journal({"name": kernel}, miss)
-        if self._is_frozen:
-            run_state.set_flag(run_state.MISSED_WHILE_FROZEN)
-        elif self._recorders:
+            self._add_to_journal(_sourceless(kernel, _as_counted(client)), miss)
+        if self._recorders and not self._is_frozen:
             self._left_out_of_the_recording(kernel, cause + detail, topic=cause + detail)
 
     def missed_while_frozen(self, job: Job, miss: Miss) -> str:
         """Count, record and journal a miss while compiling is forbidden. Return how to build it."""
         self._usage_log.missed(Reason.FROZEN, job.context.client)
         self.requested(job, Verdict.UNTRIED)
-        run_state.set_flag(run_state.MISSED_WHILE_FROZEN)
         return self.missed(job, miss, Verdict.UNTRIED)
 
-    def missed(self, job: Job, miss: Miss, verdict: Verdict) -> str:
+    def missed(self, job: Job, miss: Miss, verdict: Verdict, seconds: float = 0) -> str:
         """Report a miss to the journal and `kcache run`, and return advice on how to build it.
 
         This does not count the miss. The service does when it compiles, so that a miss that several
-        ranks share is counted once.
+        ranks share is counted once. `seconds` is how long the compile took.
         """
-        run_state.set_flag(run_state.MISSED)
+        self._tell_the_run(job.name, job.context.client, miss, seconds)
         with suppress(Exception):
             from kcache.inputs.recording import journal, writer
 
             obstacle = writer.why_unrecordable(job)
             if _record_size(job) > journal.MAX_SOURCE_BYTES:
                 obstacle = "its source is too long for the journal"
-            record: Record = {"name": job.name} if obstacle else self._record(job, verdict)
+            unbuildable = _sourceless(job.name, job.context.client)
+            record = unbuildable if obstacle else self._record(job, verdict)
             path = self._add_to_journal(record, miss, job.request.arch)
             if obstacle:
                 return f"`kcache warm` can't build it, since {obstacle}. To store it, run {_AUDIT}."
             return f"{self._remedy(path)}\nTo find and build all misses in one run: {_AUDIT}"
         return self._remedy("")
+
+    def _tell_the_run(self, name: str, client: str, miss: Miss, seconds: float = 0) -> None:
+        """Add a miss to the run's log, and warn if a layer should have prevented it."""
+        if miss.layer:
+            self.warnings.once(miss.layer, "layer")
+        run_state.add_event(
+            "miss",
+            name=name,
+            client=client,
+            reason=miss.explanation,
+            seconds=seconds,
+            frozen=self._is_frozen,
+            layer=miss.explanation if miss.kind is Reason.UNTRUSTED else miss.layer,
+            bypass=miss.kind is Reason.BYPASS,
+        )
 
     def _record(self, job: Job, verdict: Verdict) -> "Record":
         from kcache.inputs.recording import portable
@@ -169,6 +190,16 @@ class Reporter:
                 f" the store can be written: `kcache warm {shlex.quote(journal)} {store}`"
             )
         return "There is no place to keep the miss. Record the program on such data, and warm that."
+
+
+def _as_counted(client: str) -> str:
+    """Return a client's name as statistics and `--allow` spell it. Messages write CuPy."""
+    return DEFAULT_CLIENT if client.lower() == DEFAULT_CLIENT else client
+
+
+def _sourceless(name: str, client: str) -> "Record":
+    """Return the journal's record of a kernel that `warm` can't build."""
+    return {"name": name} if client == DEFAULT_CLIENT else {"name": name, "client": client}
 
 
 def _record_size(job: Job) -> int:

@@ -64,7 +64,9 @@ class Resolver:
             answer = self._resolve_miss(versioned, cancel, session)
             check_entry(answer.entry)
         if answer.miss:
-            self._reporter.missed(versioned, answer.miss, answer.entry.verdict)
+            self._reporter.missed(
+                versioned, answer.miss, answer.entry.verdict, answer.entry.built.seconds
+            )
         self._reporter.requested(job, answer.entry.verdict)
         if answer.unstored:
             warning = f"{answer.unstored}; kernels will be compiled again next time"

@@ -6,6 +6,7 @@ from kcache import settings
 from kcache.cli import shared
 from kcache.cli.output import Output
 from kcache.run import command as launch
+from kcache.run.checks import Checks
 from kcache.util import units
 from kcache.util.errors import UsageError
 
@@ -31,6 +32,14 @@ def command(
         Option("--audit", help="Compile what is missing, list it, and exit 1 if anything was."),
     ] = False,
     strict: shared.Strict = False,
+    allow: Annotated[
+        list[str] | None,
+        Option(metavar="PATTERN", help="Let these kernels, or this client's, miss in a check."),
+    ] = None,
+    report_file: Annotated[
+        str | None,
+        Option("--report", metavar="FILE", help="Write the run's hits and misses here, as JSON."),
+    ] = None,
     cache_dir: shared.CacheDir = None,
     as_json: shared.Json = False,
     quiet: shared.Quiet = False,
@@ -53,7 +62,9 @@ def command(
 
         prefetch.start(chosen, warm)
     try:
-        report = launch.run(chosen, program, launch.Checks(record, audit, strict))
+        report = launch.run(
+            chosen, program, Checks(record, audit, strict, report_file, allow or ())
+        )
     except launch.CannotStart as error:
         return output.failure(str(error), error.status)
     if report.recorded is not None:

@@ -1,12 +1,14 @@
-"""The variables that `kcache run` sets for its processes, and the flags that they set for it.
+"""The variables that `kcache run` sets for its processes, and the log that they write for it.
 
-The flags tell `kcache run` what happened, such as a miss, and decide whether it warns or fails.
+The log tells `kcache run` what happened, such as a miss, and decides whether it warns or fails.
 Every program imports this module as it starts, so it imports almost nothing itself.
 """
 
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from typing import Any
 
 from kcache.util import filesystem
 
@@ -15,12 +17,15 @@ RECORDING = "KCACHE_RUN_RECORDING"
 AUDIT = "KCACHE_RUN_AUDIT"  # a token that identifies this run's misses in the journal
 STARTED = "KCACHE_RUN_STARTED"  # in whole milliseconds
 WARM = "KCACHE_RUN_WARM"  # the recordings whose kernels are compiled speculatively, a line each
-FLAGS = "KCACHE_RUN_FLAGS"  # the path and the name of the in-memory file of run flags
+FLAGS = "KCACHE_RUN_FLAGS"  # the path and the name of the run log, which is in memory
 HOOK = "KCACHE_RUN_HOOK"  # the path of the C library
 PROXY = "KCACHE_RUN_PROXY"  # the C library's command to start the proxy, one argument a line
 
-# The run flags. Each value is the offset of one byte in the file that FLAGS names.
-USED_KCACHE, MISSED, MISSED_WHILE_FROZEN, LOST_A_RECORD, LEFT_OUT_A_RECORD, LOST_A_CALL = range(6)
+# The run log starts with flags. Each value is the offset of one byte, so the C library can set it.
+USED_KCACHE, LOST_A_RECORD, LEFT_OUT_A_RECORD, LOST_A_CALL = 0, 3, 4, 5
+_EVENTS_START = 16  # events follow the flags, as JSON lines
+
+Event = dict[str, Any]  # run/summary.py lists the kinds
 
 
 def launcher() -> str:
@@ -66,23 +71,56 @@ def without_hook(environment: Mapping[str, str]) -> dict[str, str]:
     return rest
 
 
-def set_flag(flag: int) -> None:
-    """Set a flag, such as MISSED, for the enclosing `kcache run`, if one can be reached."""
+def _open_log(mode: int) -> int:
+    """Open the enclosing `kcache run`'s log. Raise OSError if there is none that can be reached."""
     path, _, name = os.environ.get(FLAGS, "").partition(" ")
-    try:
-        # On another machine the same path may be an unrelated process's file.
-        if name and name in os.readlink(path):
-            fd = os.open(path, os.O_WRONLY)
-            try:
-                os.pwrite(fd, b"\1", flag)
-            finally:
-                os.close(fd)
-    except OSError:
-        pass
+    # On another machine the same path may be an unrelated process's file.
+    if not name or name not in os.readlink(path):
+        raise FileNotFoundError(path)
+    return os.open(path, mode)
 
 
-class RunFlags:
-    """`kcache run`'s end of the flags: the file that `set_flag` writes to in its processes.
+def set_flag(flag: int) -> None:
+    """Set a flag, such as USED_KCACHE, for the enclosing `kcache run`, if one can be reached."""
+    with suppress(OSError), open(_open_log(os.O_WRONLY), "wb", buffering=0) as file:
+        os.pwrite(file.fileno(), b"\1", flag)
+
+
+def add_event(kind: str, **details: object) -> None:
+    """Append an event to the enclosing `kcache run`'s log, if one can be reached."""
+    if FLAGS in os.environ:
+        import json
+
+        line = json.dumps({"kind": kind, **details}).encode() + b"\n"
+        with suppress(OSError), open(_open_log(os.O_WRONLY | os.O_APPEND), "wb", 0) as file:
+            file.write(line)
+
+
+class EventReader:
+    """Reads the enclosing `kcache run`'s log as it grows."""
+
+    def __init__(self) -> None:
+        self._offset = _EVENTS_START
+
+    def new_events(self) -> list[Event]:
+        data = b""
+        with suppress(OSError), open(_open_log(os.O_RDONLY), "rb") as file:
+            file.seek(self._offset)
+            data = file.read()
+        self._offset += data.rfind(b"\n") + 1
+        return list(_parsed(data))
+
+
+def _parsed(data: bytes) -> Iterator[Event]:
+    import json
+
+    for line in data.split(b"\n")[:-1]:
+        with suppress(ValueError):
+            yield json.loads(line)
+
+
+class RunLog:
+    """`kcache run`'s end of the log that its processes write to.
 
     The file is in memory, so a kill leaves nothing behind. `address` is the value for FLAGS.
     """
@@ -90,12 +128,18 @@ class RunFlags:
     def __init__(self) -> None:
         name = f"kcache-{os.urandom(8).hex()}"
         self._fd = filesystem.memory_file(name)
+        os.ftruncate(self._fd, _EVENTS_START)
         self.address = f"/proc/{os.getpid()}/fd/{self._fd} {name}"
 
     def has(self, flag: int) -> bool:
         return os.pread(self._fd, 1, flag) == b"\1"
 
+    def events(self) -> list[Event]:
+        return list(_parsed(os.pread(self._fd, os.fstat(self._fd).st_size, _EVENTS_START)))
+
     def forward_to_parent(self) -> None:
-        """Copy the flags to the outer `kcache run`, if this one runs under another."""
-        for flag in filter(self.has, range(os.fstat(self._fd).st_size)):
+        """Copy the log to the outer `kcache run`, if this one runs under another."""
+        for flag in filter(self.has, range(_EVENTS_START)):
             set_flag(flag)
+        for event in self.events():
+            add_event(**event)

@@ -3,7 +3,7 @@
 import binascii
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import IO
 
@@ -131,6 +131,9 @@ class RecordWriter:
     def _hashes(self, job: Job) -> dict[str, str]:
         files = (dependency for dependency in job.context.versions if dependency.kind == "file")
         places = {self._portable(s.path, is_input=False, is_wanted=False): s for s in files}
+        if self._warn and (untracked := places.get(None)):
+            outside = "it is neither beside the recording nor in a package"
+            self._warn(f"`warm --check` won't notice an edit of {untracked.path}, since {outside}")
         return {place: dependency.version for place, dependency in places.items() if place}
 
 
@@ -160,11 +163,15 @@ def _warn_of_paths(job: Job, warn: Callable[[str], None]) -> None:
 class Recorder:
     """Appends a program's requests to a recording that `jsonl.compact` has prepared."""
 
-    def __init__(self, path: str, clients: Registry) -> None:
+    def __init__(
+        self, path: str, clients: Registry, files_of: Callable[[str], Iterable[str]]
+    ) -> None:
+        """`files_of` returns the paths of the files that the program read a source from."""
         self._path = path
         self._clients = clients
         self._jobs: set[tuple[str, IncludeContext, Verdict]] = set()
         self._warnings = Warnings()
+        self._files_of = files_of
         self._recorded: set[str] = set()
         self._last_read = (0, b"")  # the offset and the text of the last line read
 
@@ -182,11 +189,17 @@ class Recorder:
         records: list[Record] = []
         if not job.context.is_native:
             records.append({"cupy": self._clients[job.context.client].version})
-        records.append(writer.record(source_versions.with_named_file(job), verdict))
+        records.append(writer.record(self._with_file_versions(job), verdict))
         with jsonl.exclusive(self._path) as file:  # this also excludes our other threads
             self._catch_up(file)
             file.writelines(jsonl.encoded(x) for x in records if _key(x) not in self._recorded)
         self._jobs.add((job.request.digest, job.context, verdict))
+
+    def _with_file_versions(self, job: Job) -> Job:
+        """Add the hash of the file that the source names, and of those that it was read from."""
+        job = source_versions.with_named_file(job)
+        opened = map(source_versions.of_file, self._files_of(job.request.source))
+        return job.with_versions(*dict.fromkeys((*job.context.versions, *filter(None, opened))))
 
     def _catch_up(self, file: IO[bytes]) -> None:
         """Add the records that were appended since the last call to `_recorded`.

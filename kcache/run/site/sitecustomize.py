@@ -1,7 +1,8 @@
 """`kcache run` puts this folder on PYTHONPATH, so Pythons under it run this file at start-up.
 
 That may be any Python from 2.7 on, with or without kcache, so this file has no newer syntax. It
-prints nothing and imports no kcache module until the program imports CuPy.
+prints nothing and, unless the run is recorded, imports no kcache module until the program imports
+CuPy.
 """
 
 import os
@@ -72,6 +73,18 @@ def _load_hook():
             pass
 
 
+def _watch_opened_files():
+    # type: () -> None
+    """If the run is recorded, note the files that the program reads its kernels from."""
+    if os.environ.get("KCACHE_RUN_RECORDING"):
+        try:
+            from kcache.cache import opened_files
+
+            opened_files.watch()
+        except Exception:  # this Python has no kcache
+            pass
+
+
 def _run_next_sitecustomize():
     # type: () -> None
     """Import the sitecustomize that this file shadows, if any, and leave that in sys.modules."""
@@ -89,4 +102,5 @@ sys.path[:] = [folder for folder in sys.path if os.path.abspath(folder) != _here
 if sys.version_info >= (3, 4):  # noqa: UP036
     sys.meta_path.insert(0, _AfterCupyCompiler())
 _load_hook()
+_watch_opened_files()
 _run_next_sitecustomize()

@@ -1,0 +1,56 @@
+"""Add up the events of a run's log, which `cache/reporter.py` writes.
+
+Each event has a `kind`, a `client`, and these fields:
+
+    hit       origin, seconds     `seconds` is the compile time that it saved
+    miss      name, reason, seconds, frozen, layer, bypass
+    bypass                        a call that kcache left to the client, which may not have compiled
+    lost      seconds             saved time that was spent after all; it has no client
+
+A miss has `frozen` if compiling was forbidden, `bypass` if the client compiled by itself, and a
+warning in `layer` if a layer should have had the kernel.
+"""
+
+import fnmatch
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from kcache.ipc.run_state import Event
+
+
+def is_allowed(patterns: Sequence[str], name: str, client: str) -> bool:
+    """Return whether a pattern matches the client, or the name with or without @CALLER."""
+    words = (name, name.partition("@")[0], client)
+    return any(
+        word == glob or fnmatch.fnmatchcase(word, glob) for glob in patterns for word in words
+    )
+
+
+def of_kind(events: Sequence[Event], kind: str) -> list[Event]:
+    return [event for event in events if event["kind"] == kind]
+
+
+def report(events: Sequence[Event]) -> dict[str, Any]:
+    """Return the fields of `run --report`."""
+    hits, missed = of_kind(events, "hit"), of_kind(events, "miss")
+    counted = {
+        "hits": hits,
+        "misses": [event for event in missed if not event["bypass"]],
+        "bypassed": of_kind(events, "bypass"),
+    }
+    clients: dict[str, dict[str, int]] = {}
+    for kind, group in counted.items():
+        for event in group:
+            clients.setdefault(event["client"], dict.fromkeys(counted, 0))[kind] += 1
+    return {kind: len(group) for kind, group in counted.items()} | {
+        "hits_by_origin": Counter(event["origin"] for event in hits),
+        "clients": clients,
+        "missed": [{key: event[key] for key in ("name", "client", "reason")} for event in missed],
+        "compile_seconds": round(_seconds(missed), 3),
+        "seconds_saved": max(0, round(_seconds(hits) - _seconds(of_kind(events, "lost")), 3)),
+    }
+
+
+def _seconds(events: Sequence[Event]) -> float:
+    return float(sum(event["seconds"] for event in events))
