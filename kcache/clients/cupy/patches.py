@@ -11,7 +11,7 @@ import inspect
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -20,6 +20,7 @@ from kcache.clients.cupy.calls import CupyResult, NotStored, NvccCall
 from kcache.clients.cupy.client import CupyClient
 from kcache.clients.cupy.dropin import DropIn, cupy_compiler, has_nvrtc, interception_suspended
 from kcache.clients.nvrtc_calls import NvrtcCall
+from kcache.clients.patching import by_name, wrap
 from kcache.ipc import run_state
 from kcache.model.reasons import Bypass, BypassReason
 from kcache.model.request import UNNAMED
@@ -51,39 +52,6 @@ class _Route(threading.local):
 
 
 route = _Route()
-
-
-def wrap(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
-    """Return a decorator that replaces `owner.name` by a wrapper.
-
-    The wrapper gets the original function as its first argument. Patching again replaces the
-    earlier wrapper, so wrappers never nest.
-    """
-
-    def install(wrapper: Callable[..., Any]) -> None:
-        original = getattr(owner, name)
-        original = getattr(original, "kcache_original", original)
-
-        @functools.wraps(original)
-        def replacement(*args: Any, **kwargs: Any) -> Any:
-            return wrapper(original, *args, **kwargs)
-
-        vars(replacement)["kcache_original"] = original
-        setattr(owner, name, replacement)
-
-    return install
-
-
-@functools.cache
-def _parameters(function: Callable[..., Any]) -> tuple[list[str], dict[str, Any]]:
-    parameters = inspect.signature(function).parameters
-    return [*parameters], {k: p.default for k, p in parameters.items() if p.default is not p.empty}
-
-
-def by_name(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """Return a call's arguments by parameter name, with the defaults filled in."""
-    names, defaults = _parameters(function)
-    return defaults | dict(zip(names, args, strict=False)) | kwargs
 
 
 def answer(dropin: DropIn, source: str, call: NvrtcCall | NvccCall | Bypass) -> CupyResult | None:
