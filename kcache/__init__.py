@@ -10,7 +10,7 @@ __version__ = "0.2.0"
 TYPE_CHECKING = False  # spares every program under `kcache run` the import of typing
 if TYPE_CHECKING:
     from kcache.api import Cache, install, lease, load
-    from kcache.cache.batch import Outcome
+    from kcache.cache.outcome import Outcome
     from kcache.clients.library.leases import Lease
     from kcache.clients.library.module import Function, Module
     from kcache.inputs.kernel import Kernel
@@ -54,7 +54,7 @@ _MODULES = {
     "Lease": "clients.library.leases",
     "Module": "clients.library.module",
     "Origin": "model.reasons",
-    "Outcome": "cache.batch",
+    "Outcome": "cache.outcome",
     "Status": "model.reasons",
 }
 

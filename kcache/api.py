@@ -13,6 +13,7 @@ import kcache
 from kcache import settings
 from kcache.clients.components import Components
 from kcache.ipc.messages import Cluster
+from kcache.model import targets
 from kcache.util import logs
 from kcache.util.cached import cached
 from kcache.util.errors import UsageError
@@ -20,11 +21,13 @@ from kcache.util.errors import UsageError
 if TYPE_CHECKING:  # imported on demand, so that a program loads only the modules it uses
     from concurrent.futures import Future
 
-    from kcache.cache.batch import Batch, Outcome, Progress
+    from kcache.cache.batch import Batch
+    from kcache.cache.outcome import Outcome, Progress
     from kcache.clients.library.leases import Lease
     from kcache.clients.library.loader import Loader
     from kcache.clients.library.module import Module
     from kcache.inputs.kernel import Define, Kernel, PathLike
+    from kcache.inputs.recording.schema import Record
     from kcache.inputs.sources import Source
 
 
@@ -116,7 +119,10 @@ class Cache:
             all_sources += specs(stores, find_profile, pattern, used_within, deployment)
         elif used_within is not None:
             raise UsageError("--used-within chooses among the store's entries; add --from-store")
-        batch = self._batch(all_sources or ["."], arch, include, deployment, progress)
+        artifacts: list[Record] = []
+        batch = self._batch(all_sources or ["."], arch, include, deployment, progress, artifacts)
+        if artifacts:
+            batch.include(self._artifacts(artifacts, arch, deployment, check, strict))
         if check:
             return batch.check()
         cluster = Cluster(scheduler, os.urandom(8).hex()) if scheduler else None
@@ -129,16 +135,42 @@ class Cache:
         include: Sequence[PathLike],
         deployment: logs.DeploymentWarnings | None,
         progress: Progress | None,
+        artifacts: list[Record] | None = None,
     ) -> Batch:
         from kcache.cache.batch import Batch
         from kcache.inputs.sources import items, with_extras
 
         components, find_profile = self._components, self._components.current_profile
-        found = items(components.settings, find_profile, sources, arch, include, deployment)
+        found = items(
+            components.settings, find_profile, sources, arch, include, deployment, artifacts
+        )
         found = with_extras(found, find_profile) if deployment else found
         return Batch(
             components.stores, components.resolver, components.service, found, deployment, progress
         )
+
+    def _artifacts(
+        self,
+        records: Sequence[Record],
+        arch: str | Sequence[str],
+        deployment: logs.DeploymentWarnings,
+        check: bool,
+        strict: bool,
+    ) -> list[Outcome]:
+        """Return the outcomes of recorded artifacts. Without a check, a missing one only warns."""
+        from kcache.cache import recorded_artifacts
+        from kcache.inputs.sources import resolved
+
+        components = self._components
+        wanted = [
+            x for word in targets.parse(arch) or components.settings.arch for x in resolved(word)
+        ]
+        service = None if check else components.service
+        found = recorded_artifacts.outcomes(components.stores, service, records, wanted, deployment)
+        if check or strict:
+            return found
+        recorded_artifacts.warn_of_missing([each for each in found if not each.stored], deployment)
+        return [each for each in found if each.stored]
 
     def load(
         self,

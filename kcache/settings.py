@@ -1,6 +1,7 @@
 """Settings: an argument or flag, then the environment, then the config file, then the default."""
 
 import os
+import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -10,6 +11,8 @@ import platformdirs
 from kcache.model import targets
 from kcache.util import caller, filesystem, text, units
 from kcache.util.errors import UsageError, suggestion
+
+CLIENTS = ("cupy", "native", "triton", "inductor", "jax")
 
 _CREDENTIALS = {"s3": "AWS_*", "gs": "GOOGLE_*", "az": "AZURE_*"}  # by the scheme of a remote
 
@@ -30,10 +33,14 @@ class Settings(NamedTuple):
     pch: bool
     header_cache_size: int
     look_ahead: bool
-    clients: str
+    clients: str  # "all", or names joined by commas
     max_leases: int
     log: str
     origins: Mapping[str, str]  # each value's source: "argument", a variable, a path or "default"
+
+    @property
+    def enabled_clients(self) -> tuple[str, ...]:
+        return CLIENTS if self.clients == "all" else tuple(self.clients.split(","))
 
 
 def cache_folder() -> str:
@@ -148,6 +155,13 @@ def _one_of(what: str, *choices: str) -> Callable[[Any, str], str]:
     return parse
 
 
+def _clients(value: Any, base: str) -> str:
+    words = value if isinstance(value, list | tuple) else re.findall(r"[^\s,:;]+", str(value))
+    parse = _one_of("a choice of clients", "all", *CLIENTS)
+    chosen = {parse(word, base) for word in words or [value]}
+    return "all" if "all" in chosen else ",".join(name for name in CLIENTS if name in chosen)
+
+
 # Each setting's parser and default. A parser takes the value and the folder that relative paths
 # start in: the config file's folder, or "" for the working directory.
 _SETTINGS: dict[str, tuple[Callable[[Any, str], Any], object]] = {
@@ -164,7 +178,7 @@ _SETTINGS: dict[str, tuple[Callable[[Any, str], Any], object]] = {
     "pch": (_switch, True),
     "header_cache_size": (_size, "1 GiB"),
     "look_ahead": (_switch, True),
-    "clients": (_one_of("a choice of clients", "all", "cupy"), "all"),
+    "clients": (_clients, "all"),
     "max_leases": (_positive, 8),
     "log": (_one_of("a level", "debug", "info", "warning", "error"), "warning"),
 }

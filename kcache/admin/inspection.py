@@ -17,6 +17,7 @@ from kcache.admin import queries
 from kcache.cache.explain import comparison
 from kcache.cache.lookup import Stores
 from kcache.inputs import source_versions
+from kcache.model.artifact import Artifact
 from kcache.model.client import Registry
 from kcache.model.entry import SOURCE, Entry
 from kcache.model.reasons import Change, Reason, State
@@ -50,6 +51,7 @@ class Inspection(NamedTuple):
     note: str = ""  # why the state is unknown, or what was not checked
     # Whether the same request is known to still hit. A stale entry can, as after a package upgrade.
     would_hit: bool = False
+    artifact: Artifact | None = None  # in place of `entry`
 
 
 class Inspector:
@@ -166,9 +168,12 @@ class Inspector:
         text diffs to the changes. A damaged or missing entry gets the state UNKNOWN.
         """
         try:
-            entry = self._stores.read(self._stores.by_root[row.store], row.address)
+            entry = self._stores.read(self._stores.bucket_of(row.store, row.bucket), row.address)
             if entry is None:
                 raise DamagedError("its file is gone")
+            if isinstance(entry, Artifact):
+                note = f"only {entry.request.client} can tell whether it will ask for this again"
+                return Inspection(row, None, State.UNKNOWN, [], note, artifact=entry)
             if entry.tool not in tools.TOOLS:
                 note = unknown_tool(entry)
                 self._warnings.once(f"can't judge some entries: {note}", "unknown tool")
@@ -264,21 +269,24 @@ def _outdated(entry: Entry, context: IncludeContext, diffs: bool) -> Iterator[Ch
             yield Change(Reason.SOURCE, name, "changed", diff)
 
 
-def only_entry(found: list[Inspection], subject: str) -> Entry:
-    """Return the entry for `inspect -o` to write: the only fresh one, or else the only one at all.
+def only_binary(found: list[Inspection], subject: str) -> bytes:
+    """Return the binary for `inspect -o`: of the only fresh entry, or else of the only one at all.
 
-    Raise if that leaves several, or if the entry is damaged or a cached compile error.
+    Raise if that leaves several, or if the entry is damaged or a cached compile error. For an
+    artifact, this is its cubin or its only file.
     """
     best = [i for i in found if i.state is State.FRESH] or found
     if len({i.row.key for i in best}) > 1:
         rows = [inspection.row for inspection in best[:20]]
         listed = "".join(f"\n  {r.key[:12]}  {r.arch}  {r.emit}  {r.defines}" for r in rows)
         raise UsageError(f"-o takes one entry, and {subject} has several; give a key:{listed}")
+    if artifact := best[0].artifact:
+        return artifact.files[max(artifact.files, key=lambda name: name.endswith(".cubin"))]
     if best[0].entry is None:
         raise KcacheError(f"{subject} is {best[0].note}")
     if best[0].entry.failed:
         raise KcacheError(f"the compiler refused {subject}, so there is no binary; see --log")
-    return best[0].entry
+    return best[0].entry.binary
 
 
 def _invisible_path(entry: Entry, context: IncludeContext) -> str:

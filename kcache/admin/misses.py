@@ -7,6 +7,7 @@ from contextlib import suppress
 from functools import cache
 from typing import NamedTuple
 
+from kcache.cache import recorded_artifacts
 from kcache.cache.lookup import Stores
 from kcache.inputs.recording import journal, jsonl
 from kcache.inputs.recording.journal import Journal
@@ -15,6 +16,7 @@ from kcache.inputs.recording.schema import Record
 from kcache.inputs.sources import resolved
 from kcache.model.client import Registry
 from kcache.model.reasons import Miss, State, Status
+from kcache.model.request import DEFAULT_CLIENT
 from kcache.util.errors import NoCompilerError, UsageError
 
 
@@ -29,6 +31,8 @@ class Missed(NamedTuple):
     # Missing, built since, or unknown if `warm` can't build it here.
     state: Status | State = Status.MISSING
     defines: tuple[str, ...] = ()
+    client: str = DEFAULT_CLIENT
+    kind: str = ""  # of an artifact
 
 
 def as_recorded(records: Iterable[Record]) -> list[Missed]:
@@ -79,6 +83,8 @@ def _judged(records: list[Record], path: str, stores: Stores, clients: Registry)
     reader, find_profile = RecordReader(path), cache(clients.profile)
 
     def state(record: Record) -> Status | State:
+        if "artifact" in record:
+            return Status.BUILT if recorded_artifacts.find(stores, None, record) else Status.MISSING
         with suppress(UsageError, NoCompilerError):
             if "source" in record and record.get("target"):
                 job = reader.spec(record).job(find_profile, record["target"])
@@ -94,7 +100,8 @@ def _missed(record: Record) -> Missed:
     name, arch = record.get("name", "kernel"), record.get("target", "")
     count = record.get("count", 1)
     defines = tuple(option[2:] for option in record.get("options", ()) if option.startswith("-D"))
-    return Missed(name, arch, journal.why(record), count, record["time"], defines=defines)
+    missed = Missed(name, arch, journal.why(record), count, record["time"], defines=defines)
+    return missed._replace(client=record.get("client", DEFAULT_CLIENT), kind=record.get("kind", ""))
 
 
 def _named(pattern: str) -> Callable[[Record], bool]:

@@ -62,6 +62,8 @@ def is_compile_error(row: Row) -> bool:
     This reads the start of the file. The index has no column for it, since earlier releases write
     to the index too.
     """
+    if row.bucket != Store.name:
+        return False
     with suppress(OSError):
         path = Store(row.store).path(row.address)
         return entryfile.is_compile_error(text.read_regular(path, 1024, start_only=True)[0])
@@ -75,7 +77,8 @@ def totals(stores: Stores) -> tuple[int, int]:
 
 
 def targets_in(stores: Stores) -> set[str]:
-    return {target for target, _ in _totals_by_target(stores)}
+    """Return the GPU targets that the stores have entries or artifacts for."""
+    return {x for x, _ in _totals_by_target(stores) if x.startswith(("sm_", "compute_"))}
 
 
 def _totals_by_target(stores: Stores) -> Iterator[tuple[str, tuple[int, int]]]:

@@ -4,10 +4,13 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from kcache.admin import queries
-from kcache.cache.batch import Batch, Outcome
+from kcache.cache import recorded_artifacts
+from kcache.cache.batch import Batch
 from kcache.cache.lookup import Stores
+from kcache.cache.outcome import Outcome
 from kcache.cache.resolver import Resolver
 from kcache.inputs import sources
+from kcache.inputs.recording.schema import Record
 from kcache.ipc.client import ServiceClient
 from kcache.model import targets
 from kcache.model.client import Registry
@@ -46,8 +49,12 @@ def kernels(
     if not (arch or settings.arch or driver.gpus()):
         numbers = {targets.number(target) for target in queries.targets_in(stores)} - {0}
         settings = settings._replace(arch=tuple(f"sm_{number}" for number in sorted(numbers)))
-    items = sources.items(settings, clients.profile, [path], arch, deployment=deployment)
+    artifacts: list[Record] = []
+    items = sources.items(settings, clients.profile, [path], arch, (), deployment, artifacts)
     batch = Batch(stores, resolver, service, items, deployment, None)
     batch.check()
-    found = (Recorded(items[n].spec.package, o) for n, o in sorted(batch.outcomes.items()))
+    found = [Recorded(items[n].spec.package, o) for n, o in sorted(batch.outcomes.items())]
+    wanted = [target for word in arch for target in sources.resolved(word)]
+    named = recorded_artifacts.outcomes(stores, None, artifacts, wanted, deployment)
+    found += (Recorded(outcome.tool, outcome) for outcome in named)
     return sorted(found, key=lambda kernel: kernel.package)

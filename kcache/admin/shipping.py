@@ -149,7 +149,7 @@ def describe_pin(stores: Stores, name: str) -> tuple[Contents, Signer, int]:
 
     def files() -> Iterator[Stored]:
         for row in queries.rows(stores, None, (), "name", pin=name):
-            bucket = stores.by_root[row.store].buckets[row.bucket]
+            bucket = stores.bucket_of(row.store, row.bucket)
             with suppress(KcacheError, OSError):
                 path = releases.path(row.bucket, row.address)
                 if path not in checksums and (file := stores.read(bucket, row.address)):

@@ -71,7 +71,12 @@ class Verifier:
 
         def visit(entry: Stored) -> None:
             result.checked += 1
-            assert isinstance(entry, Entry)
+            if not isinstance(entry, Entry):
+                if rebuild or load:
+                    result.unchecked[
+                        "only checksummed: kcache can't rebuild or load artifacts"
+                    ] += 1
+                return
             if load:
                 self._try_load(entry, load)
             if rebuild and entry.tool not in tools.TOOLS:

@@ -1,14 +1,14 @@
 """Build many jobs at once: look them all up, then compile the missing ones in parallel."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
 from kcache import tools
 from kcache.cache import schedule
 from kcache.cache.lookup import Stores
+from kcache.cache.outcome import Outcome, Progress
 from kcache.cache.resolver import Resolver
 from kcache.inputs.sources import Item
 from kcache.ipc.client import ServiceClient
@@ -25,33 +25,6 @@ from kcache.util import units
 from kcache.util.errors import CompileError, KcacheError, UnknownTargetError
 from kcache.util.logs import DeploymentWarnings
 from kcache.util.threads import in_threads
-
-
-@dataclass(frozen=True)
-class Outcome:
-    """The result for one kernel and one target. `status` and `origin` compare equal to strings."""
-
-    name: str
-    arch: str
-    status: Status
-    key: str | None = None
-    reason: str | None = None  # why it was, or would be, compiled
-    error: str | None = None
-    origin: Origin | None = None
-    stored: bool = False  # its entry is in the store or a layer
-    seconds: float = 0  # CPU time of the compile; 0 for a cached kernel
-    defines: tuple[str, ...] = ()
-    log: str = ""
-    binary: bytes = field(default=b"", repr=False)
-    cause: str | None = None  # the likely cause behind `reason`, in plain words
-    refused: bool = False  # a compile error; not FAILED if the recorded program may expect it
-    # CuPy generated it, or a program sent it straight to the compiler, so its log is not printed.
-    generated: bool = field(default=False, repr=False)
-    tool: str = ""  # the compiler or linker that makes it
-
-
-Progress = Callable[[Outcome, int], None]  # called with each new outcome, and the expected total
-
 
 _FETCHES_AT_ONCE = 16
 _MISSING_PART = Miss(Reason.NEW, "a part of it is not built")
@@ -92,6 +65,16 @@ class Batch:
         self._has_compiled = False
         self._keys: set[str] = set()
         self._in_store: list[Entry] = []
+
+    def include(self, settled: Iterable[Outcome]) -> None:
+        """Add outcomes that need no job, such as artifacts'. They are pinned like the others."""
+        added = dict(enumerate(settled, len(self._jobs)))
+        self._expected.update(added)
+        for number, outcome in added.items():
+            self.outcomes[number] = outcome
+            self._keys.update([outcome.key] if outcome.key else [])
+            if self._progress:
+                self._progress(outcome, len(self._expected))
 
     def check(self) -> list[Outcome]:
         """Look every job up in the store and its layers, and return the outcomes in item order.

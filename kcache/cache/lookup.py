@@ -11,10 +11,11 @@ from typing import TYPE_CHECKING
 
 from kcache import tools
 from kcache.ipc.messages import Answer
+from kcache.model.artifact import Artifact
 from kcache.model.entry import Entry
 from kcache.model.reasons import Origin
 from kcache.model.request import Job
-from kcache.store.files import Address, Bucket, S, Store
+from kcache.store.files import Address, AnyBucket, Bucket, S, Store
 from kcache.store.usage import UsageLog
 from kcache.tools.includes.checker import Checker
 from kcache.tools.includes.replay import Freshness
@@ -41,6 +42,7 @@ class Stores:
         self.layers = list(others.values())
         self.by_root = {directory: self.own} | others  # in the order in which they are searched
         self.usage_log = UsageLog(self.own)
+        self.artifact_log = UsageLog(self.own.artifacts)
         self.checker = Checker()
         self._trusted_keys = trusted_keys
         self._warnings = warnings
@@ -53,6 +55,14 @@ class Stores:
 
     def __iter__(self) -> Iterator[Store]:
         return iter(self.by_root.values())
+
+    def bucket_of(self, root: str, name: str) -> AnyBucket:
+        return self.by_root[root].buckets[name]
+
+    def flush(self) -> None:
+        """Bring the indexes up to date with what this process has stored and counted."""
+        self.usage_log.flush()
+        self.artifact_log.flush()
 
     def are_empty(self) -> bool:
         return not any(os.path.isdir(f"{store.base}/entries") for store in self)
@@ -116,31 +126,57 @@ class Stores:
     def read(self, bucket: Bucket[S], address: Address) -> S | None:
         """Return a file that is fit to use or to pass on, or None if it is gone.
 
-        Raise UntrustedError for a layer's file that no trusted release lists, if there are trusted
-        keys. Also raise as `Bucket.read` does.
+        Raise UntrustedError unless a trusted release lists the file, if it is in a layer and there
+        are trusted keys, or if it is host code that another user has put into the store. Also raise
+        as `Bucket.read` does.
         """
-        stored = bucket.read(address)
-        if stored and bucket.is_layer and self._trusted_keys:
+        if not (stored := bucket.read(address)):
+            return None
+        if bucket.is_layer and self._trusted_keys:
             self.trust.check_file(self.by_root[bucket.root], bucket.name, stored)
+        elif stored.is_host_code and not (bucket.is_layer or bucket.is_ours(address, stored.file)):
+            if not self._trusted_keys:
+                raise UntrustedError("it is code for the host, and another user owns it")
+            self.trust.check_file(self.own, bucket.name, stored)
         return stored
+
+    def usable(
+        self,
+        bucket: Bucket[S],
+        addresses: Iterable[Address],
+        rejected: dict[Address, Exception] | None = None,
+    ) -> Iterator[S]:
+        """Yield the files at these addresses, whether fresh or not.
+
+        Skip damaged, unreadable and untrusted ones with a warning, and add them to `rejected`.
+        """
+        for address in addresses:
+            try:
+                if stored := self.read(bucket, address):
+                    yield stored
+            except (DamagedError, OSError, UntrustedError) as error:
+                if self._warnings:
+                    topic = "untrusted" if isinstance(error, UntrustedError) else "damaged"
+                    self._warnings.once(
+                        f"ignoring the entry {bucket.path(address)}: {error}", topic
+                    )
+                if rejected is not None:
+                    rejected[address] = error
 
     def entries(
         self, store: Store, job: Job, rejected: dict[Address, Exception] | None = None
     ) -> Iterator[Entry]:
-        """Yield the entries that `store` has for the job's request, fresh or not.
+        """Yield the entries that `store` has for the job's request, as `usable` does."""
+        return self.usable(store, store.candidates(job.request.digest), rejected)
 
-        Skip damaged, unreadable and untrusted ones with a warning, and add them to `rejected`.
-        """
-        for address in store.candidates(job.request.digest):
-            try:
-                if entry := self.read(store, address):
-                    yield entry
-            except (DamagedError, OSError, UntrustedError) as error:
-                if self._warnings:
-                    topic = "untrusted" if isinstance(error, UntrustedError) else "damaged"
-                    self._warnings.once(f"ignoring the entry {store.path(address)}: {error}", topic)
-                if rejected is not None:
-                    rejected[address] = error
+    def publish_artifact(self, artifact: Artifact) -> str | None:
+        """Write an artifact to the writable store. Return None, or else an error message."""
+        try:
+            self.own.artifacts.publish(Address.of(artifact), artifact.file)
+        except OSError as error:
+            return f"can't write to the store {self.own.root}: {error.strerror}"
+        self.artifact_log.published(Address.of(artifact))
+        return None
 
     def publish(self, entry: Entry) -> str | None:
         """Write the entry, and any that its tool derives from it, to the writable store.

@@ -5,6 +5,7 @@ Recordings and the journal are imported on demand, since a plain hit needs neith
 
 import os
 import shlex
+from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
@@ -12,8 +13,9 @@ from kcache.cache.lookup import Stores
 from kcache.ipc import run_state
 from kcache.ipc.messages import Answer
 from kcache.model import targets
+from kcache.model.artifact import Artifact, ArtifactRequest
 from kcache.model.client import Registry
-from kcache.model.reasons import Bypass, Miss, Reason, Verdict
+from kcache.model.reasons import Bypass, Miss, Origin, Reason, Verdict
 from kcache.model.request import DEFAULT_CLIENT, Job
 from kcache.store import speculative
 from kcache.util import caller
@@ -35,6 +37,7 @@ class Reporter:
     ) -> None:
         self.warnings = warnings
         self._store, self._usage_log = stores.own, stores.usage_log
+        self._artifact_log = stores.artifact_log
         self._clients = clients
         self._is_frozen = is_frozen
         self._run_started = run_state.started()
@@ -87,13 +90,41 @@ class Reporter:
         On an error, warn and flag it so that `kcache run` fails at the end. A job that recordings
         can't hold fails the run only under `--strict`.
         """
+        self._add_to_recordings(job.name, lambda recorder: recorder.add(job, verdict))
+
+    def artifact_used(self, artifact: Artifact, origin: Origin) -> None:
+        """Count a hit on an artifact, and add it to each recording."""
+        self._artifact_log.used(artifact, artifact.request.context, origin)
+        client, saved = artifact.request.client, artifact.built.seconds
+        run_state.add_event("hit", client=client, origin=origin, seconds=saved)
+        self._add_to_recordings(artifact.name, lambda recorder: recorder.add_artifact(artifact))
+
+    def artifact_made(self, artifact: Artifact) -> None:
+        """Note the time that an artifact took after its miss, and add it to each recording."""
+        self._artifact_log.used(artifact, artifact.request.context, None)
+        run_state.add_event("compiled", seconds=artifact.built.seconds)
+        self._add_to_recordings(artifact.name, lambda recorder: recorder.add_artifact(artifact))
+
+    def artifact_missed(self, request: ArtifactRequest, key: str, miss: Miss) -> None:
+        """Count and journal an artifact's miss. While frozen, warn of it."""
+        from kcache.inputs.recording.writer import artifact_record
+
+        self._artifact_log.missed(Reason.FROZEN if self._is_frozen else miss.kind, request.client)
+        self._tell_the_run(request.name, request.client, miss)
+        target = request.arch if request.arch.startswith("sm_") else ""
+        self._add_to_journal(artifact_record(request, key), miss, target)
+        if self._is_frozen:
+            problem = f"kcache is frozen, and {request.name} is not in {self._store.root}"
+            self.warnings.once(f"{problem}; {request.client} makes it by itself", request.client)
+
+    def _add_to_recordings(self, name: str, add: Callable[["Recorder"], None]) -> None:
         for path, recorder in self._recorders.items():
             try:
-                recorder.add(job, verdict)
+                add(recorder)
             except Uncacheable as error:
-                self._left_out_of_the_recording(job.name, str(error))
+                self._left_out_of_the_recording(name, str(error))
             except (KcacheError, OSError, ValueError) as error:
-                self.warnings.once(f"{job.name} is not recorded: {error}", topic=path)
+                self.warnings.once(f"{name} is not recorded: {error}", topic=path)
                 run_state.set_flag(run_state.LOST_A_RECORD)
 
     def _left_out_of_the_recording(self, kernel: str, why: str, topic: str = "") -> None:

@@ -3,25 +3,34 @@
 import sys
 from typing import Any
 
-from kcache.admin.inspection import Inspection, header_tree, only_entry
+from kcache.admin.inspection import Inspection, header_tree
 from kcache.cache.explain import comparison
 from kcache.cli import list_
 from kcache.cli.output import Output, one_line, timestamp, width
+from kcache.model.artifact import HASHED, Artifact
 from kcache.model.entry import Entry
 from kcache.model.reasons import State
+from kcache.model.stored import Stored
+from kcache.store.index import Row
 from kcache.tools import binaries
 from kcache.util import text, units
+from kcache.util.errors import KcacheError
 
 
 def print_texts(output: Output, found: list[Inspection], source: bool, log: bool) -> None:
     """Print the entries' sources, logs or both, equal texts only once. Raise if one is damaged."""
     texts: dict[str, str] = {}
     for inspection in found:
-        entry = inspection.entry or only_entry([inspection], inspection.row.key[:12])
-        content = (entry.inputs.request.source if source else "") + (entry.log if log else "")
+        if entry := inspection.entry:
+            content = (entry.inputs.request.source if source else "") + (entry.log if log else "")
+        elif artifact := inspection.artifact:
+            content = artifact.request.details.get("source", "") if source else ""
+            content = "" if content.startswith(HASHED) else content
+        else:
+            raise KcacheError(f"{inspection.row.key[:12]} is {inspection.note}")
         if log or sys.stdout.isatty():  # only a piped source is written byte for byte
             content = text.printable(content)
-        texts.setdefault(content, entry.key)
+        texts.setdefault(content, inspection.row.key)
     if not any(texts):
         output.note("kcache: it is empty")
     for content, key in texts.items():
@@ -43,9 +52,19 @@ def _toolkit_headers(entry: Entry) -> int:
 
 
 def fields(inspection: Inspection, source: bool, log: bool) -> dict[str, Any]:
-    row, entry, state, changes, note, _ = inspection
+    row, entry, state, changes, note, _, artifact = inspection
     common = list_.fields(row) | {"state": state, "note": note or None}
     common["changes"] = [change._asdict() for change in changes]
+    if artifact:
+        return common | {
+            "host": artifact.built.host,
+            "compile_seconds": artifact.built.seconds,
+            "compiler": artifact.compiler,
+            "host_code": artifact.is_host_code,
+            "conditions": artifact.conditions,
+            "details": artifact.request.details,
+            "files": {name: len(data) for name, data in artifact.files.items()},
+        }
     if entry is None:
         return common
     request = entry.inputs.request
@@ -68,7 +87,7 @@ def fields(inspection: Inspection, source: bool, log: bool) -> dict[str, Any]:
 
 
 def print_one(output: Output, inspection: Inspection) -> None:
-    row, entry, state, changes, note, _ = inspection
+    row, entry, state, changes, note, _, artifact = inspection
     output.line(f"{state}  {row.key[:12]}  {row.arch}  {one_line(row.label)}", state)
     if note:
         output.field("  note" if state is State.FRESH else "  why", note)
@@ -76,18 +95,15 @@ def print_one(output: Output, inspection: Inspection) -> None:
         output.field("  why", str(change))
         if change.diff:
             output.diff(change.diff)
+    if artifact:
+        _print_artifact(output, artifact, row)
     if entry is None:
         return
     built, request = entry.built, entry.inputs.request
     output.field(
         "  from", comparison.display_path(built.context.file or built.context.line) or "a string"
     )
-    took = units.format_duration(built.seconds)
-    output.field("  built", f"{_when(built.time)} on {built.host}, in {took}")
-    output.field("  used", f"{units.count(row.hits, 'hit')}, last {_when(row.last_used)}")
-    stored = "a compile error" if entry.failed else entry.emit
-    output.field("  stored", f"{stored}, {units.format_size(row.size)}, in {row.store}")
-    output.field("  compiler", entry.compiler)
+    _print_history(output, entry, row, "a compile error" if entry.failed else entry.emit)
     output.field("  options", " ".join(request.options) or "none")
     headers = [
         f"{'  ' * depth}{comparison.display_path(path)}" for depth, path in header_tree(entry)
@@ -100,6 +116,25 @@ def print_one(output: Output, inspection: Inspection) -> None:
     if entry.log.strip():
         output.field("  log", "the compiler had something to say; see --log")
     _print_kernels(output, _resources(entry))
+
+
+def _print_history(output: Output, stored: Stored, row: Row, kind: str) -> None:
+    built, took = stored.built, units.format_duration(stored.built.seconds)
+    output.field("  built", f"{_when(built.time)} on {built.host}, in {took}")
+    output.field("  used", f"{units.count(row.hits, 'hit')}, last {_when(row.last_used)}")
+    output.field("  stored", f"{kind}, {units.format_size(row.size)}, in {row.store}")
+    output.field("  compiler", stored.compiler)
+
+
+def _print_artifact(output: Output, artifact: Artifact, row: Row) -> None:
+    kind = f"{artifact.emit} (host code)" if artifact.is_host_code else artifact.emit
+    _print_history(output, artifact, row, kind)
+    if artifact.conditions:
+        output.field("  needs", ", ".join(f"{k} {v}" for k, v in artifact.conditions.items()))
+    for name, value in artifact.request.details.items():
+        if name != "source" and value and not value.startswith(HASHED):
+            output.field(f"  {name}", value.replace("\n", ", "))
+    output.field("  files", ", ".join(artifact.files))
 
 
 def _print_kernels(output: Output, kernels: list[binaries.Resources]) -> None:

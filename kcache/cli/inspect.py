@@ -8,7 +8,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from kcache.admin import misses as missed
-from kcache.admin.inspection import Inspector, only_entry
+from kcache.admin.inspection import Inspector, only_binary
 from kcache.admin.missing_builds import MissingBuilds
 from kcache.admin.queries import LIST_HINT
 from kcache.cli import entries, releases, shared
@@ -86,7 +86,7 @@ def command(
     builds = MissingBuilds(components.settings, components.stores, components.clients)
     lacking = builds.find(changes, found[0].entry if found else None)
     if destination:
-        output.save(destination, only_entry(found, subject).binary)
+        output.save(destination, only_binary(found, subject))
     if as_json:
         output.result(
             entries=[entries.fields(each, source, log) for each in found],
@@ -119,9 +119,10 @@ def _show_misses(
     if output.shows_text:
         shown_misses.print_by_cause(output, found)
     left = sum(each.state is Status.MISSING for each in found)
+    buildable = any(each.state is Status.MISSING and not each.kind for each in found)
     summary = f"{units.count(len(found), 'miss')}, {left:,} not built yet" if found else "No misses"
     output.line(f"{summary}; journal: {', '.join(journals) or 'none'}")
-    if left:
+    if buildable:
         output.line("`kcache warm --misses` builds them, and so does `kcache warm JOURNAL`")
 
 

@@ -14,6 +14,7 @@ from kcache.cli import releases, shared
 from kcache.cli.output import Output, one_line, timestamp, tool_tag, width
 from kcache.model.reasons import State
 from kcache.model.request import IncludeContext
+from kcache.store.files import Store
 from kcache.store.index import ORDERS, Row
 from kcache.util import units
 from kcache.util.errors import UsageError, suggestion
@@ -118,6 +119,7 @@ def _print_table(
         hits = str(row.hits) if row.hits < 100_000 else f"{min(row.hits // 1000, 9999)}k"
         used = units.format_duration(max(0, round(now - row.last_used)))
         tags = tool_tag((row.context or IncludeContext()).tool)
+        tags = tags if row.bucket == Store.name else f" [{_client_of(row)} {row.emit}]"
         tags += " [error]" if queries.is_compile_error(row) else ""
         name = one_line(row.label, name_width - len(tags)) + tags
         line(row.key, name, row.arch, units.format_size(row.size), hits, used, labels[row.store])

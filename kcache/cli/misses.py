@@ -14,6 +14,8 @@ def fields(missed: Missed) -> dict[str, Any]:
     miss = missed.miss
     return {
         "name": missed.name,
+        "client": missed.client,
+        "kind": missed.kind or None,
         "arch": missed.arch,
         "defines": missed.defines,
         "reason": miss.explanation,
@@ -36,9 +38,10 @@ def print_by_cause(output: Output, misses: list[Missed], with_states: bool = Tru
 
 
 def _print(output: Output, missed: Missed, state: str, is_brief: bool) -> None:
-    name, arch, miss, count, time, _, defines = missed
+    name, arch, miss, count, time, _, defines, client, kind = missed
     when = f"{units.count(count, 'time')}, last {(time or '')[:19].replace('T', ' ')} UTC"
-    cells = [state and f"{state:<7}", one_line(" ".join([name, *defines])), arch, when]
+    tag = f" [{client} {kind}]" if kind else ""
+    cells = [state and f"{state:<7}", one_line(" ".join([name, *defines])) + tag, arch, when]
     output.line(f"  {'  '.join(filter(None, cells))}", state)
     nearest = f"; the nearest entry is {miss.nearest[:12]}" if miss.nearest else ""
     if nearest or miss.kind is not Reason.NEW:

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import fields
 
-from kcache.cache.batch import Outcome, Progress
+from kcache.cache.outcome import Outcome, Progress
 from kcache.cli.output import Output, one_line, tool_tag
 from kcache.model.reasons import Origin, Reason, Status
 from kcache.tools import binaries

@@ -34,8 +34,9 @@ def _indexed(ctx: Any, column: str, prefix: str) -> Iterator[str]:
 
     with suppress(KcacheError):
         for store in assemble(ctx.params.get("cache_dir")).stores:
-            with Index(store, read_only=True) as index:
-                yield from index.distinct(column, prefix, 200)
+            for bucket in store.buckets.values():
+                with Index(bucket, read_only=True) as index:
+                    yield from index.distinct(column, prefix, 200)
 
 
 def complete_name(ctx: Any, incomplete: str) -> list[str]:

@@ -1,4 +1,3 @@
-import os
 from contextlib import closing
 from functools import partial
 from typing import Annotated
@@ -43,7 +42,7 @@ def command(
         output.problem(f"{subject and subject + ': '}{problem}{outcome if repaired else ''}")
     for name, number in result.short_pins.items():
         output.line(f"The pin {name!r} lacks {units.count(number, 'entry')}; warm it again")
-    if not os.path.isdir(stores.own.base):
+    if not stores.own.exists():
         output.line(f"There is no store in {stores.own.root}")
     for reason, number in result.unchecked.items():
         output.line(f"{units.count(number, 'entry')} {reason}")

@@ -3,7 +3,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from kcache.api import Cache
-from kcache.cache.batch import Outcome, Progress
+from kcache.cache.outcome import Outcome, Progress
 from kcache.cli import shared
 from kcache.cli.outcomes import exit_status, run_and_show
 from kcache.cli.output import Output

@@ -1,6 +1,7 @@
 """Put together the objects that look kernels up and compile them, for one set of settings."""
 
 import os
+from typing import TYPE_CHECKING
 
 from kcache.cache.lookup import Stores
 from kcache.cache.reporter import Reporter
@@ -12,6 +13,10 @@ from kcache.ipc.messages import SpeculationContext
 from kcache.model.client import Profile
 from kcache.settings import Settings
 from kcache.util import logs
+from kcache.util.cached import cached
+
+if TYPE_CHECKING:
+    from kcache.cache.artifacts import ArtifactCache
 
 
 class Components:
@@ -35,6 +40,12 @@ class Components:
         )
         if path := os.environ.get(run_state.RECORDING):
             self.reporter.record_into(path)
+
+    @cached
+    def artifacts(self) -> "ArtifactCache":
+        from kcache.cache.artifacts import ArtifactCache
+
+        return ArtifactCache(self.stores, self.service, self.reporter, self.settings.frozen)
 
     def speculation(self) -> SpeculationContext | None:
         """Return what the service needs to compile this program's likely next kernels early.
@@ -62,4 +73,4 @@ class Components:
     def close(self) -> None:
         """Disconnect from the service, and add this process's statistics to the store's index."""
         self.service.leave()
-        self.stores.usage_log.flush()
+        self.stores.flush()

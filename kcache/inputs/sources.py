@@ -2,9 +2,9 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple
 
 from kcache import tools
@@ -12,6 +12,7 @@ from kcache.inputs import kernel, manifest
 from kcache.inputs.kernel import Kernel, KernelSpec, PathLike
 from kcache.inputs.recording import jsonl, reader
 from kcache.inputs.recording.journal import Journal
+from kcache.inputs.recording.schema import Record
 from kcache.model import targets
 from kcache.model.client import FindProfile
 from kcache.model.reasons import Verdict
@@ -39,17 +40,20 @@ def items(
     arch: str | Sequence[str] = (),
     include: Iterable[PathLike] = (),
     deployment: DeploymentWarnings | None = None,
+    artifacts: list[Record] | None = None,
 ) -> list[Item]:
     """Return an item for each distinct kernel and target in `sources`.
 
     `arch` overrides the sources' own targets, and `include` adds -I folders to every kernel.
     `deployment` collects the warnings that `--strict` fails on, as for a kernel that is left out.
+    `artifacts` collects the records of artifacts, which are no jobs.
     """
     cwd = os.getcwd()
     deployment = deployment or DeploymentWarnings()
     find_profile = cache(find_profile)
     # A source is read before its compiler is looked for, so a wrong input is reported first.
-    specs = [spec for s in sources for spec in _specs(s, cwd, find_profile, deployment)]
+    from_records = partial(_from_records, find_profile, deployment, artifacts)
+    specs = [spec for source in sources for spec in _specs(source, cwd, from_records, deployment)]
     folders = [text.absolute(os.fspath(folder), cwd) for folder in include]
     _warn_of_overridden_options(specs, find_profile)
     given = targets.parse(arch)
@@ -118,32 +122,45 @@ def _warn_of_overridden_options(specs: list[KernelSpec], find_profile: FindProfi
                 )
 
 
-def _specs(
-    source: Source, cwd: str, find_profile: FindProfile, deployment: DeploymentWarnings
+_FromRecords = Callable[[list[Record], str], list[KernelSpec]]
+
+
+def _from_records(
+    find_profile: FindProfile,
+    deployment: DeploymentWarnings,
+    artifacts: list[Record] | None,
+    records: list[Record],
+    path: str,
 ) -> list[KernelSpec]:
+    if artifacts is not None:
+        artifacts += (record for record in records if "artifact" in record)
+    return reader.specs(records, path, find_profile, deployment)
+
+
+def _specs(
+    source: Source, cwd: str, from_records: _FromRecords, deployment: DeploymentWarnings
+) -> list[KernelSpec]:
+    def recorded(path: str) -> list[KernelSpec]:
+        specs = from_records(records := jsonl.read(path, deployment.warn), path)
+        if not specs and not any("artifact" in record for record in records):
+            raise UsageError(f"{path} holds no kernels")
+        return specs
+
     if isinstance(source, KernelSpec):
         return [source]
     if isinstance(source, Kernel):
         return [kernel.read(source, cwd)]
     if isinstance(source, Journal):
-        return reader.specs(source.records(), source.path, find_profile, deployment)
+        return from_records(source.records(), source.path)
     path = text.absolute(os.fspath(source), cwd)
     if path.endswith((".cu", ".cuh")):
         raise UsageError(f"{source} is a source, not a manifest; use `kcache build`")
     if jsonl.is_recording(path):
-        return _recorded(path, find_profile, deployment)
+        return recorded(path)
     path = manifest.find(path) if os.path.isdir(path) else path
     listed, arch = manifest.read(path), manifest.default_targets(path)
-    recorded = (_recorded(each, find_profile, deployment) for each in manifest.recordings(path))
-    return listed + [replace(spec, arch=arch) for specs in recorded for spec in specs]
-
-
-def _recorded(
-    path: str, find_profile: FindProfile, deployment: DeploymentWarnings
-) -> list[KernelSpec]:
-    if specs := reader.specs(jsonl.read(path, deployment.warn), path, find_profile, deployment):
-        return specs
-    raise UsageError(f"{path} holds no kernels")
+    specs = (spec for each in manifest.recordings(path) for spec in recorded(each))
+    return listed + [replace(spec, arch=arch) for spec in specs]
 
 
 def resolved(target: str) -> Iterator[str]:

@@ -1,6 +1,7 @@
 """Typed calls to the compile service, from a program or a command."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 
 from kcache.ipc import run_state
 from kcache.ipc.connection import Cancel, Connection, StuckError
@@ -13,7 +14,9 @@ from kcache.ipc.messages import (
     Priority,
     SpeculationContext,
 )
-from kcache.model import entryfile
+from kcache.ipc.protocol import Head
+from kcache.model import artifact, entryfile
+from kcache.model.artifact import Artifact
 from kcache.model.entry import Entry
 from kcache.model.reasons import Miss, Origin
 from kcache.model.request import Compiler, Job
@@ -40,6 +43,7 @@ class ServiceClient:
         store = "\n".join([settings.dir, *settings.trusted_keys])
         self._connection = Connection(run_state.launcher(), store, on_behalf_of)
         self._warnings = warnings
+        self._has_written = False
         pch_folder = PchFolder.of_user(settings)
         self.options = CompileOptions(
             settings.dir,
@@ -101,25 +105,48 @@ class ServiceClient:
         return self.build(job, options, cancel).entry
 
     def _get(self, job: Job, options: CompileOptions, cancel: Cancel | None) -> Answer | None:
-        """Send a job, and return the service's answer, or None if a fetch found nothing.
+        """Send a job, and return the service's answer, or None if a fetch found nothing."""
+        reply, payload = self._ask(MessageType.GET, {"job": encode(job)}, options, cancel)
+        if not payload:
+            return None
+        variables.check(entry := entryfile.decode(payload))
+        miss = reply["miss"] and decode(Miss, reply["miss"])
+        return Answer(entry, Origin(reply["origin"]), miss=miss, unstored=reply["unstored"])
+
+    def fetch_artifact(self, request: str, ending: str, known: Sequence[str]) -> Artifact | None:
+        """Like `fetch`, for an artifact whose key has this `ending` and is not among `known`."""
+        head = {"request": request, "ending": ending, "known": known}
+        try:
+            payload = self._ask(MessageType.FETCH_ARTIFACT, head, self.options, None)[1]
+        except InternalError as error:
+            self._warnings.once(f"can't use the remote: {error}", "remote")
+            return None
+        return artifact.decode(payload) if payload else None
+
+    def note_write(self) -> None:
+        """With `auto_prune`, have the service keep the store's size after a write of our own."""
+        if self.options.max_size is not None:
+            self._has_written = True
+            self._connection.tell(MessageType.WROTE, {"options": encode(self.options)})
+
+    def _ask(
+        self, message_type: MessageType, head: Head, options: CompileOptions, cancel: Cancel | None
+    ) -> tuple[Head, bytes]:
+        """Send a message that may involve the remote, and return the reply.
 
         Once the remote fails or the service hangs, the remote is dropped from `self.options`.
         """
         patience = 4 * options.remote_timeout if options.remote else 0
-        head = {"job": encode(job), "options": encode(options)}
+        head = head | {"options": encode(options)}
         try:
-            reply, payload = self._connection.ask(MessageType.GET, head, cancel, patience)
+            reply, payload = self._connection.ask(message_type, head, cancel, patience)
         except StuckError:
             self.options = self.options._replace(remote="")  # its file system may be what hangs
             raise
         if failure := reply["remote_failure"]:
             self._warnings.once(f"{failure}; compiling here instead", "remote")
             self.options = self.options._replace(remote="")
-        if not payload:
-            return None
-        variables.check(entry := entryfile.decode(payload))
-        miss = reply["miss"] and decode(Miss, reply["miss"])
-        return Answer(entry, Origin(reply["origin"]), miss=miss, unstored=reply["unstored"])
+        return reply, payload
 
     def expect(self, speculation: SpeculationContext | None, target: str) -> None:
         """Have the service compile a program's recorded kernels for `target`, without waiting."""
@@ -156,6 +183,10 @@ class ServiceClient:
 
     def leave(self) -> None:
         """Let the service end, unless others use it. A later compile starts it again."""
+        if self._has_written:  # once more, since our leaving may overtake a message with no reply
+            self._has_written = False
+            with suppress(InternalError):
+                self._connection.ask(MessageType.WROTE, {"options": encode(self.options)})
         self._connection.leave()
 
 

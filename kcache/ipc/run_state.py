@@ -18,6 +18,8 @@ AUDIT = "KCACHE_RUN_AUDIT"  # a token that identifies this run's misses in the j
 STARTED = "KCACHE_RUN_STARTED"  # in whole milliseconds
 WARM = "KCACHE_RUN_WARM"  # the recordings whose kernels are compiled speculatively, a line each
 FLAGS = "KCACHE_RUN_FLAGS"  # the path and the name of the run log, which is in memory
+CLIENTS = "KCACHE_RUN_CLIENTS"  # the clients that are turned on, joined by commas
+WATCH = "KCACHE_RUN_WATCH"  # for the C library: see run/uncached.py
 HOOK = "KCACHE_RUN_HOOK"  # the path of the C library
 PROXY = "KCACHE_RUN_PROXY"  # the C library's command to start the proxy, one argument a line
 

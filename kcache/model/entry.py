@@ -152,6 +152,10 @@ class Entry:
     unset_variables: tuple[str, ...] | None = field(default=None, repr=False)
 
     @property
+    def is_host_code(self) -> bool:
+        return False
+
+    @property
     def is_legacy(self) -> bool:
         """Whether release 0.1.0 or 0.2.0 built this entry."""
         return self.unset_variables is None

@@ -13,6 +13,7 @@ class Origin(StrEnum):
     LAYER = "layer"
     REMOTE = "remote"
     COMPILER = "compiler"
+    FRAMEWORK = "framework"  # an artifact that only the framework's own cache folder had
 
 
 class Status(StrEnum):
@@ -82,6 +83,9 @@ class BypassReason(StrEnum):
     CALLBACK = "callback"
     PRIVATE_ENTRY_POINT = "private entry point"
     UNKNOWN_CALL = "unknown call"
+    FRAMEWORK = "framework"  # the framework's own cache does not keep this either
+    COMMAND = "command"  # a compiler that the program started as a process
+    DRIVER = "driver"  # the driver's PTX compiler
 
 
 class Bypass(NamedTuple):

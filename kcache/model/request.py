@@ -202,7 +202,7 @@ class IncludeContext(NamedTuple):
         """Return the fields under the names that entry files use."""
         fields = dict(zip(_STORED_NAMES, self, strict=True))
         fields["tool"] = "" if self.tool == DEFAULT_TOOL else self.tool
-        fields["client"] = self.client if self.is_native else ""
+        fields["client"] = self.client if self.is_native or self.client != DEFAULT_CLIENT else ""
         return fields
 
     @classmethod

@@ -83,10 +83,15 @@ class Service:
         if message_type is MessageType.GET:
             job, options = decode(Job, head["job"]), decode(CompileOptions, head["options"])
             return self._get(job, options, peer)
+        if message_type is MessageType.FETCH_ARTIFACT:
+            return self._fetch_artifact(head, decode(CompileOptions, head["options"]))
         cluster = Cluster(*head["cluster"]) if head.get("cluster") else None
         if message_type is MessageType.EXPECT:
             options = decode(CompileOptions, head["options"])
             self._planner(options, peer).expect(options, head["target"])
+        elif message_type is MessageType.WROTE:
+            options = decode(CompileOptions, head["options"])
+            self._evictor.note_write(self._stores_of(options), options)
         elif message_type is MessageType.PREPARE and not head.get("wait", True):
             self._workers.pool(decode(Compiler, head["compiler"])).start()
         elif message_type is MessageType.PREPARE:
@@ -119,7 +124,7 @@ class Service:
     def _flush(self) -> None:
         with self._flushing:
             for stores in list(self._stores.values()):
-                stores.usage_log.flush()
+                stores.flush()
 
     def _get(self, job: Job, options: CompileOptions, peer: Peer) -> tuple[Head, bytes]:
         stores, remote = self._stores_of(options), self._remote(options)
@@ -133,6 +138,20 @@ class Service:
             return head, b""
         head |= {"origin": answer.origin, "miss": answer.miss, "unstored": answer.unstored}
         return head, answer.entry.file
+
+    def _fetch_artifact(self, head: Head, options: CompileOptions) -> tuple[Head, bytes]:
+        """Copy an artifact from the remote into the store, and reply with it if there is one."""
+        stores, remote = self._stores_of(options), self._remote(options)
+        if not remote:
+            return {"remote_failure": ""}, b""
+
+        def is_wanted(key: str) -> bool:
+            return key.endswith(head["ending"]) and key not in head["known"]
+
+        if found := next(remote.files(stores.own.artifacts, head["request"], is_wanted), None):
+            stores.publish_artifact(found)
+            self._evictor.note_write(stores, options)
+        return {"remote_failure": remote.failure}, found.file if found else b""
 
     def _stores_of(self, options: CompileOptions) -> Stores:
         places = (options.directory, options.layers, options.trusted_keys)

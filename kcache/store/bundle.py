@@ -2,12 +2,16 @@
 
     kcache-bundle.json   {"format": "kcache-bundle", "version": 1}; version 2 if it has a release
     release              the release's document, which lists exactly the files that follow
-    entries/KEY          entry files, in order of key
+    entries/KEY          entry files, in order of key, and among them artifacts-v1/KEY
     SHA256               the checksum of all the members above, so that none can go missing
+
+Version 1 has no member for an artifact, since releases up to 0.2.0 would refuse it. Its artifacts
+are in the first member instead, in Base64, under "others", which those releases ignore.
 
 The archive is parsed block by block and never extracted, so no name in it is used as a path.
 """
 
+import base64
 import gzip
 import hashlib
 import io
@@ -18,6 +22,7 @@ import tarfile
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from itertools import chain
 from typing import IO, Any, NamedTuple
 
 from kcache.model import stored
@@ -25,7 +30,7 @@ from kcache.model.stored import Stored
 from kcache.store import releases
 from kcache.store.files import BUCKET, BUCKETS, Address
 from kcache.store.releases import Release
-from kcache.util.errors import DamagedError, NewerFormatError
+from kcache.util.errors import DamagedError, KcacheError, NewerFormatError
 
 VERSION = 2
 MAX_BYTES = 64 << 30
@@ -59,6 +64,7 @@ def may_replace(path: str) -> bool:
 
 
 def write(stream: IO[bytes], bundle: Bundle) -> None:
+    """Write a bundle. With no release, `bundle.files` is iterated twice."""
     sha = hashlib.sha256()
     with gzip.GzipFile("", "wb", compresslevel=6, fileobj=stream, mtime=0) as archive:
 
@@ -68,14 +74,31 @@ def write(stream: IO[bytes], bundle: Bundle) -> None:
             archive.write(member.tobuf(tarfile.USTAR_FORMAT) + data + bytes(-len(data) % _BLOCK))
             sha.update(name.encode() + hashlib.sha256(data).digest())
 
-        version = VERSION if bundle.release else 1  # which releases up to 0.2.0 can import
-        add(_FIRST, json.dumps({"format": "kcache-bundle", "version": version}).encode())
+        header: dict[str, object] = {"format": "kcache-bundle", "version": 1}
+        if bundle.release:
+            header["version"] = VERSION
+        elif others := _packed_for_version_1(bundle.files):
+            header["others"] = others
+        add(_FIRST, json.dumps(header).encode())
         if bundle.release:
             add(_RELEASE, bundle.release.encode())
         for bucket, file in bundle.files:
-            add(f"{_FOLDERS[bucket]}/{file.key}", file.file)
+            if bundle.release or bucket == BUCKET:
+                add(f"{_FOLDERS[bucket]}/{file.key}", file.file)
         add(_LAST, sha.hexdigest().encode())
         archive.write(bytes(2 * _BLOCK))
+
+
+def _packed_for_version_1(files: Iterable[tuple[str, Stored]]) -> dict[str, str]:
+    """Return the files that are not entries, by member name. Raise KcacheError if too large."""
+    others, size = {}, 0
+    for bucket, file in files:
+        if bucket != BUCKET:
+            others[f"{bucket}/{file.key}"] = base64.b64encode(file.file).decode()
+            if (size := size + len(file.file)) > stored.MAX_BYTES // 2:
+                limit = f"{stored.MAX_BYTES >> 21} MiB"
+                raise KcacheError(f"over {limit} of artifacts need a release; export with --pin")
+    return others
 
 
 def read(stream: IO[bytes]) -> Bundle:
@@ -84,8 +107,13 @@ def read(stream: IO[bytes]) -> Bundle:
     Only the end shows that the bundle is whole, so use no file before `files` has ended.
     """
     members = _checksummed(stream)
-    if _header(*next(members, ("", b"")))["version"] == 1:
-        return Bundle(None, _files(members))
+    header = _header(*next(members, ("", b"")))
+    if header["version"] == 1:
+        try:
+            others = [(name, base64.b64decode(x)) for name, x in header.get("others", {}).items()]
+        except (ValueError, TypeError, AttributeError):
+            raise DamagedError("its artifacts are malformed") from None
+        return Bundle(None, _files(chain(others, members)))
     name, data = next(members, ("", b""))
     if name != _RELEASE:
         raise DamagedError("its release's document is missing")

@@ -10,6 +10,7 @@ v1/misses.jsonl             the journal
 v1/uses/NAME                a usage log: hits and counts that are not in the index yet
 v1/locks/, v1/tmp/          files that are locked while in use; prune deletes the others
 v1/index.sqlite
+artifacts-v1/               artifacts, with an entries/, pending/, uses/ and index of their own
 """
 
 import errno
@@ -23,7 +24,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
-from kcache.model import entryfile
+from kcache.model import artifact, entryfile
+from kcache.model.artifact import Artifact
 from kcache.model.entry import Entry
 from kcache.model.stored import MAX_BYTES, Stored
 from kcache.util import filesystem, locks, text
@@ -73,6 +75,7 @@ class Bucket(ABC, Generic[S]):
     """
 
     name: ClassVar[str]  # of the folder, in a store and in a remote
+    _withheld = 0  # the permissions that a written file never gets
 
     def __init__(self, root: str, is_layer: bool = False) -> None:
         self.root = root
@@ -130,6 +133,17 @@ class Bucket(ABC, Generic[S]):
         if Address.of(entry) != address:
             raise DamagedError("filed under another entry's name")
         return entry
+
+    def is_ours(self, address: Address, data: bytes) -> bool:
+        """Return whether this user or root owns the file, and it holds `data`.
+
+        The bytes are compared so that the file can't be swapped between a read and this check.
+        """
+        with suppress(OSError):
+            fd = os.open(self.path(address), os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+            with open(fd, "rb") as file:
+                return os.fstat(fd).st_uid in (0, os.geteuid()) and file.read(len(data)) == data
+        return False
 
     def owns(self, address: Address) -> bool:
         """Return whether an entry's path has no symbolic link in it below the store's base.
@@ -237,6 +251,9 @@ class Bucket(ABC, Generic[S]):
                 with open(self.create(temporary), "wb") as file:
                     with suppress(OSError):
                         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)  # so prune leaves it
+                    if (mode := os.fstat(file.fileno()).st_mode) & self._withheld:
+                        with suppress(OSError):  # some file systems have no modes
+                            os.fchmod(file.fileno(), mode & ~self._withheld)
                     file.write(data)
                     file.flush()
                     if durable:
@@ -297,6 +314,15 @@ class Bucket(ABC, Generic[S]):
 AnyBucket = Bucket[Any]
 
 
+class Artifacts(Bucket[Artifact]):
+    """The bucket of artifacts. Releases up to 0.2.0 do not look into it."""
+
+    name = "artifacts-v1"
+    decode = staticmethod(artifact.decode)
+    decode_foreign = staticmethod(artifact.decode_foreign)
+    _withheld = stat.S_IWGRP | stat.S_IWOTH  # host code is trusted for its owner's sake
+
+
 class Store(Bucket[Entry]):
     """A store: the bucket of entries, which also holds the pins, releases and journal."""
 
@@ -306,16 +332,20 @@ class Store(Bucket[Entry]):
 
     def __init__(self, root: str, is_layer: bool = False) -> None:
         super().__init__(root, is_layer)
-        self.buckets: dict[str, AnyBucket] = {self.name: self}
+        self.artifacts = Artifacts(root, is_layer)
+        self.buckets: dict[str, AnyBucket] = {self.name: self, Artifacts.name: self.artifacts}
+
+    def exists(self) -> bool:
+        return any(os.path.isdir(bucket.base) for bucket in self.buckets.values())
 
     def disk_bytes(self) -> int:
         """Return what the file system charges for the store's folders and files, as `du` does."""
-        paths = [self.root, f"{self.root}/CACHEDIR.TAG"] if os.path.isdir(self.base) else []
+        paths = [self.root, f"{self.root}/CACHEDIR.TAG"] if self.exists() else []
         outside = sum(os.stat(path).st_blocks * 512 for path in paths if os.path.exists(path))
         return outside + sum(filesystem.disk_usage(each.base) for each in self.buckets.values())
 
 
-BUCKETS: dict[str, type[AnyBucket]] = {Store.name: Store}
+BUCKETS: dict[str, type[AnyBucket]] = {Store.name: Store, Artifacts.name: Artifacts}
 
 
 def _unlink(path: str) -> bool:

@@ -5,7 +5,7 @@ import stat
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
-_BUCKETS = ("v1",)  # as in files.py, which takes `kcache run` too long to import
+_BUCKETS = ("v1", "artifacts-v1")  # as in files.py, which takes `kcache run` too long to import
 
 
 def layer_fault(layer: str) -> str:

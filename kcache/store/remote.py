@@ -2,6 +2,7 @@
 
     PREFIX/v1/REQUEST/KEY              an entry
     PREFIX/v1/REQUEST/KEY.CHECKSUM     another build of it, which a release lists
+    PREFIX/artifacts-v1/...            artifacts, in the same way
     PREFIX/releases-v1/NAME.release    a release's document
 
 transfer.py has `push` and `pull`.
@@ -10,13 +11,13 @@ transfer.py has `push` and `pull`.
 import re
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 from kcache.model.stored import MAX_BYTES, Stored
 from kcache.store import releases
-from kcache.store.files import BUCKET, Bucket, S
+from kcache.store.files import BUCKET, Address, Bucket, S
 from kcache.store.releases import Release
 from kcache.store.signing import Trust
 from kcache.store.storage import Item, RemoteError, Storage
@@ -26,6 +27,7 @@ from kcache.util.logs import Warnings
 _CANDIDATES = 64  # the most files to fetch for one request, newest first
 _DOCUMENTS_AT_ONCE = 16
 _FILE = re.compile(r".*/([0-9a-f]{64})(\.[0-9a-f]{64})?")
+_HOST_CODE = "it is code for the host, which needs `kcache pull`, or a signature and trusted_keys"
 
 
 class Remote:
@@ -46,8 +48,12 @@ class Remote:
         self._trusted: list[Release] = []
         self._refusal = ""  # why the newest untrusted release is not trusted
 
-    def files(self, bucket: Bucket[S], request: str) -> Iterator[S]:
+    def files(
+        self, bucket: Bucket[S], request: str, is_wanted: Callable[[str], bool] = bool
+    ) -> Iterator[S]:
         """Download and yield the intact and trusted files for a request's digest, newest first.
+
+        `is_wanted` selects among their keys. Host code is yielded only if it is signed.
 
         An error or a timeout sets `failure` instead of raising. From then on, this yields nothing
         for any request, so that a broken remote delays only one lookup.
@@ -58,27 +64,29 @@ class Remote:
             with self._within_time_limit():
                 listed = self._connect().list(f"{bucket.name}/{request}")
             untrusted = []
-            for item in _newest_first(listed)[:_CANDIDATES]:
-                if not (stored := self._download(bucket, item, request)):
+            named = ((item, _FILE.fullmatch(item.path)) for item in _newest_first(listed))
+            wanted = [(item, name[1]) for item, name in named if name and is_wanted(name[1])]
+            for item, key in wanted[:_CANDIDATES]:
+                if not (stored := self._download(bucket, item, Address(request, key))):
                     continue
-                if not self._trust or self._is_signed(bucket.name, stored):
+                if self._is_signed(bucket.name, stored) if self._trust else not stored.is_host_code:
                     yield stored
                 else:
                     untrusted.append(item.path)
             if untrusted:  # only now, since the caller stops at a file that it can use
-                why = f"no trusted release lists it{self._refusal}"
+                why = f"no trusted release lists it{self._refusal}" if self._trust else _HOST_CODE
                 self._warnings.once(f"ignoring {self.url}/{untrusted[0]}: {why}", "untrusted")
         except RemoteError as error:
             self.failure = self.failure or str(error)
 
-    def _download(self, bucket: Bucket[S], item: Item, request: str) -> S | None:
-        if self.failure or not (name := _FILE.fullmatch(item.path)) or item.size > MAX_BYTES:
+    def _download(self, bucket: Bucket[S], item: Item, address: Address) -> S | None:
+        if self.failure or item.size > MAX_BYTES:
             return None
         with self._within_time_limit():
             data = self._connect().get(item.path, MAX_BYTES)
         try:
-            stored = None if data is None else bucket.decode_foreign(data, name[1])
-            if stored and stored.request_digest != request:
+            stored = None if data is None else bucket.decode_foreign(data, address.key)
+            if stored and stored.request_digest != address.request:
                 raise DamagedError("filed under another request")
         except DamagedError as error:
             warning = f"ignoring {self.url}/{item.path} ({error}); delete it and push again"

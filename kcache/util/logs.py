@@ -49,10 +49,12 @@ class Warnings:
     def __init__(self) -> None:
         self._topics: set[str] = set()
 
-    def once(self, message: str, topic: str = "") -> None:
-        if (topic or message) not in self._topics:
+    def once(self, message: str, topic: str = "") -> bool:
+        """Warn and return True if the topic is new. By default, the message is the topic."""
+        if is_new := (topic or message) not in self._topics:
             self._topics.add(topic or message)
             log.warning("%s", message)
+        return is_new
 
 
 class DeploymentWarnings:

@@ -15,7 +15,7 @@ from kcache.model.reasons import Change, Miss, Reason
 from kcache.model.request import IncludeContext, Job, Request, SourceVersion
 from kcache.store.files import Address, Store
 from kcache.store.index import Index, Row, context_with_name, equal, named, starting
-from kcache.util.errors import DamagedError, UntrustedError
+from kcache.util.errors import DamagedError
 
 _RELATIVES = 48  # how many earlier builds one query of the index returns
 _EQUALLY_NEAR = 24  # how many builds with equally near requests have their headers compared
@@ -48,10 +48,8 @@ def explain_miss(stores: Stores, job: Job, diffs: bool = False) -> Miss:
         for store in stores
         for entry in stores.entries(store, job, rejected)
     ]
-    for address, error in rejected.items():
-        if isinstance(error, UntrustedError):
-            return Miss(Reason.UNTRUSTED, f"no trusted release lists the entry {address.key[:12]}")
-        return Miss(Reason.DAMAGED, f"entry {address.key[:12]} was damaged")
+    if rejected:
+        return causes.of_rejection(*next(iter(rejected.items())))
     relatives = own or [relative for store in stores for relative in _relatives(store, job)]
     # A link has the name of its kernel, but is no variant of it.
     relatives = [r for r in relatives if bool(r.request.binaries) == bool(job.request.binaries)]

@@ -129,7 +129,7 @@ def merged(records: list[Record]) -> list[Record]:
     unique: dict[object, Record] = {}
     for record in sorted((x for x in records if "time" in x), key=lambda record: record["time"]):
         # A record whose source was left out is told apart from others by its name.
-        name = "source" in record or record.get("name")
+        name = schema.is_kernel(record) or record.get("name")
         key = (schema.identity(record), record.get("target"), name)
         if earlier := unique.pop(key, None):
             count = earlier.get("count", 1) + record.get("count", 1)

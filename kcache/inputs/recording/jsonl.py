@@ -15,7 +15,7 @@ from contextlib import contextmanager, suppress
 from typing import IO, cast
 
 from kcache.inputs.recording import portable, schema
-from kcache.inputs.recording.schema import HEADER, MISS_FIELDS, NOTES, VERSION, Record, without
+from kcache.inputs.recording.schema import HEADER, MISS_FIELDS, NOTES, Record, without
 from kcache.util import filesystem, lockfile, text
 from kcache.util.errors import KcacheError, UsageError
 from kcache.util.logs import log
@@ -79,14 +79,16 @@ def exclusive(path: str) -> Iterator[IO[bytes]]:
 def compact(path: str) -> int:
     """Sort a recording and merge its duplicates, or create it. Return the number of kernels.
 
-    Records that came from a journal lose the details of their miss, or are dropped if they have no
-    source.
+    Records that came from a journal lose the details of their miss, or are dropped if `warm` has no
+    use for them.
     """
     if os.path.exists(path) and not os.path.isfile(path):
         raise UsageError(f"{path} is not a file")
     with exclusive(path):
         unique: dict[str, Record] = {}
-        usable = (record for record in read(path) if "source" in record or "time" not in record)
+        usable = (
+            record for record in read(path) if schema.is_kernel(record) or "time" not in record
+        )
         for record in (_without_journal_fields(each, path) for each in usable):
             if earlier := unique.get(key := schema.identity(record)):
                 earlier, record = (record, earlier) if "missed" in record else (earlier, record)
@@ -97,11 +99,10 @@ def compact(path: str) -> int:
             unique[key] = record
         records = [_in_order(record) for record in unique.values()]
         records.sort(key=lambda record: (record.get("name", ""), encoded(record)))
-        is_plain = not any("tool" in record or "client" in record for record in records)
-        header = HEADER if is_plain else HEADER | {"version": VERSION}
+        header = HEADER | {"version": schema.lowest_version(records)}
         with filesystem.replacing(path) as file:
             file.writelines(map(encoded, [header, *records]))
-    return sum("source" in record for record in records)
+    return sum(map(schema.is_kernel, records))
 
 
 def compact_if_possible(path: str) -> None:

@@ -44,7 +44,7 @@ def specs(
     made = [(record, reader.spec(record)) for record in records if "source" in record]
     for name in sorted(reader.missing_packages):
         deployment.warn(f"{path} needs {name}, which is not installed here; -I can stand in")
-    left = [record.get("name") for record in records if "why" in record and "source" not in record]
+    left = [each.get("name") for each in records if "why" in each and not schema.is_kernel(each)]
     if left:
         deployment.warn(
             f"{path} has {units.count(len(left), 'kernel')} that `warm` can't build, such as"

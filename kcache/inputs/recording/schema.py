@@ -35,6 +35,11 @@ class Record(TypedDict, total=False):
     binaries: dict[str, str]
     source: str
 
+    # In place of a request: a framework's artifact.
+    artifact: str
+    kind: str
+    made_for: str
+
     # Its include context.
     cupy_headers: bool
     include: list[str]
@@ -62,7 +67,7 @@ class Record(TypedDict, total=False):
     why: dict[str, Any]
 
 
-VERSION = 2  # only if a record has `tool` or `client`, so that release 0.1.0 reads other files
+VERSION = 3  # the newest: see `lowest_version`
 HEADER = Record(format="kcache-recording", version=1)
 _PATTERNS = {
     "emit": "|".join([*targets.EMITS, re.escape(targets.BOTH), targets.ADDED]),
@@ -70,6 +75,7 @@ _PATTERNS = {
     "target": r"((sm|compute)_[0-9]{2,3}[af]?)?",
     "verdict": "|".join(Verdict),
     "client": r"[\w.+-]*",
+    "artifact": "[0-9a-f]{64}/[0-9a-f]{64}",
     "tool": "|".join(TOOLS),
 }
 NOTES = ("release", "verdict", "packages", "hashes", "missed")  # not part of a kernel's identity
@@ -101,8 +107,10 @@ def checked(record: Any, is_first: bool = False) -> Record:
         if not isinstance(record, dict) or record.get("format") != HEADER["format"]:
             raise UsageError("not a kcache recording")
         if (version := record.get("version")) not in range(1, VERSION + 1):
-            raise UsageError(f"this kcache reads versions 1 and 2, not {version!r}; upgrade it")
-    elif not isinstance(record, dict) or not _has_source_or_cupy(record):
+            raise UsageError(
+                f"this kcache reads versions 1 to {VERSION}, not {version!r}; upgrade it"
+            )
+    elif not isinstance(record, dict) or not _has_a_subject(record):
         raise UsageError("not a kernel's record")
     for key, value in record.items():
         if key in _FIELDS and not _is_well_formed(key, value):
@@ -114,8 +122,20 @@ def checked(record: Any, is_first: bool = False) -> Record:
     return cast(Record, record)
 
 
-def _has_source_or_cupy(record: dict[str, Any]) -> bool:
-    return isinstance(record.get("source", record.get("cupy")), str)
+def _has_a_subject(record: dict[str, Any]) -> bool:
+    return isinstance(record.get("source", record.get("artifact", record.get("cupy"))), str)
+
+
+def is_kernel(record: Record) -> bool:
+    """Return whether `warm` has something to build or to find for a record."""
+    return "source" in record or "artifact" in record
+
+
+def lowest_version(records: list[Record]) -> int:
+    """Return the version that a recording needs, so that earlier releases read what they can."""
+    if any("artifact" in record for record in records):
+        return 3
+    return 2 if any("tool" in record or "client" in record for record in records) else 1
 
 
 def _is_well_formed(key: str, value: Any) -> bool:
@@ -141,10 +161,10 @@ def is_from_a_journal(record: Record) -> bool:
 def identity(record: Record) -> str:
     """Return a digest that is equal for records of the same kernel.
 
-    It leaves out the name, `MISS_FIELDS`, and in a record with a source also `NOTES` and `cupy`.
+    It leaves out the name, `MISS_FIELDS`, and in a kernel's record also `NOTES` and `cupy`.
     """
     ignored = (
-        ("name", *NOTES, *MISS_FIELDS, "cupy") if "source" in record else ("name", *MISS_FIELDS)
+        ("name", *NOTES, *MISS_FIELDS, "cupy") if is_kernel(record) else ("name", *MISS_FIELDS)
     )
     return digest_of([("line", json.dumps(without(record, *ignored), sort_keys=True))])
 

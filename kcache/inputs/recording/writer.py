@@ -12,6 +12,7 @@ from kcache.inputs import source_versions
 from kcache.inputs.recording import jsonl, portable, schema
 from kcache.inputs.recording.schema import NOTES, Record
 from kcache.model import targets
+from kcache.model.artifact import Artifact, ArtifactRequest
 from kcache.model.client import FindProfile, Profile, Registry
 from kcache.model.reasons import Verdict
 from kcache.model.request import DEFAULT_TOOL, NO_FOLDER, IncludeContext, Job
@@ -26,6 +27,17 @@ def why_unrecordable(job: Job) -> str:
     return next(filter(None, (why_unrecordable(part.job) for part in job.parts)), "")
 
 
+def artifact_record(request: ArtifactRequest, key: str) -> Record:
+    return {
+        "name": request.name,
+        "client": request.client,
+        "kind": request.kind.value,
+        "made_for": request.arch,
+        "artifact": f"{request.digest}/{key}",
+        "release": request.version,
+    }
+
+
 class RecordWriter:
     """Converts jobs to records, with paths relative to the folder `home` or to a Python package.
 
@@ -33,7 +45,7 @@ class RecordWriter:
     instead if `warn` is None, or if the binary embeds them, as under -G and -lineinfo.
     """
 
-    def __init__(self, find: FindProfile, home: str, warn: Callable[[str], None] | None) -> None:
+    def __init__(self, find: FindProfile, home: str, warn: Callable[[str], object] | None) -> None:
         self._find = find
         self._home = home
         self._warn = warn
@@ -152,7 +164,7 @@ def _folders(job: Job, profile: Profile) -> tuple[bool, tuple[str, ...]]:
     return bool(context.toolkit), context.own_folders
 
 
-def _warn_of_paths(job: Job, warn: Callable[[str], None]) -> None:
+def _warn_of_paths(job: Job, warn: Callable[[str], object]) -> None:
     for option in job.request.options:
         if option.startswith("--pre-include=/"):
             warn(f"the recording holds an absolute path in {option}; use -I and a name")
@@ -190,10 +202,17 @@ class Recorder:
         if not job.context.is_native:
             records.append({"cupy": self._clients[job.context.client].version})
         records.append(writer.record(self._with_file_versions(job), verdict))
+        self._append(records)
+        self._jobs.add((job.request.digest, job.context, verdict))
+
+    def add_artifact(self, artifact: Artifact) -> None:
+        if _key(record := artifact_record(artifact.request, artifact.key)) not in self._recorded:
+            self._append([record])
+
+    def _append(self, records: list[Record]) -> None:
         with jsonl.exclusive(self._path) as file:  # this also excludes our other threads
             self._catch_up(file)
             file.writelines(jsonl.encoded(x) for x in records if _key(x) not in self._recorded)
-        self._jobs.add((job.request.digest, job.context, verdict))
 
     def _with_file_versions(self, job: Job) -> Job:
         """Add the hash of the file that the source names, and of those that it was read from."""
