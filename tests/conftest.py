@@ -1,3 +1,4 @@
+import importlib.util
 import os
 import pkgutil
 import shutil
@@ -6,7 +7,7 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
-from support import Project, nvrtc_library
+from support import Project, node, nvrtc_library
 
 import kcache
 from kcache.clients import registry
@@ -60,7 +61,9 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True)
 def isolated_settings(request, tmp_path, monkeypatch):
     for name in list(os.environ):
-        if name.startswith(("KCACHE_", "AWS_", "AZURE_", "GOOGLE_", "CUPY_")):
+        if name.startswith(
+            ("KCACHE_", "AWS_", "AZURE_", "GOOGLE_", "CUPY_", "TRITON_", "TORCHINDUCTOR_", "JAX_")
+        ):
             monkeypatch.delenv(name)
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
@@ -93,3 +96,18 @@ def other_nvrtc(tmp_path_factory):
         copy.write(b"\xfe\xed")
     yield {"LD_PRELOAD": str(folder / library.name)}
     shutil.rmtree(folder)
+
+
+@pytest.fixture(autouse=True)
+def frameworks(request, monkeypatch):
+    """Skip unless the packages in a `frameworks` marker are here, and move their own folders."""
+    markers = list(request.node.iter_markers("frameworks"))
+    for package in (package for marker in markers for package in marker.args):
+        if not importlib.util.find_spec(package):
+            stop = pytest.fail if os.environ.get("TEST_REQUIRE_FRAMEWORKS") else pytest.skip
+            stop(f"needs {package}")
+    if markers:
+        request.getfixturevalue("isolated_settings")
+        store = request.getfixturevalue("project").store
+        for name, value in (node("first") | {"KCACHE_DIR": str(store)}).items():
+            monkeypatch.setenv(name, value)

@@ -236,6 +236,13 @@ def named_commands(message):
     return [shlex.split(command) for command in re.findall(r"`kcache ([^`]+)`", message)]
 
 
+def node(name):
+    """Return the variables of a machine with a store, a home and a temporary folder of its own."""
+    root = Path(name).resolve()
+    (root / "tmp").mkdir(parents=True, exist_ok=True)
+    return {"KCACHE_DIR": f"{root}/store", "HOME": str(root), "TMPDIR": f"{root}/tmp"}
+
+
 def make_key(name):
     """Write NAME.pem and NAME.pub, with the commands that the manual gives."""
     openssl = partial(subprocess.run, check=True, capture_output=True)

@@ -21,7 +21,7 @@ def command(
     with closing(components):
         findings = doctor.examine(chosen, components.stores, components.service, clients)
     nvrtc = clients.profile_if_installed(DEFAULT_TOOL)
-    findings.append(self_test.finding(chosen.clients, nvrtc.compiler.path if nvrtc else ""))
+    findings.append(self_test.finding(chosen.enabled_clients, nvrtc.compiler.path if nvrtc else ""))
     for subject, status, detail, remedy in findings:
         if quiet and status is Health.FAULT:
             output.problem(f"{subject}: {detail}; {remedy}")

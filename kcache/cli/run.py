@@ -46,8 +46,8 @@ def command(
 ) -> int:
     """Run a program, with its compiles going through kcache.
 
-    It sees CuPy, and every call to NVRTC and nvJitLink. It does not see Triton, compilers that are
-    linked statically, or the driver's own JIT.
+    It serves CuPy, Triton, torch.compile, JAX, and every call to NVRTC and nvJitLink. An audit also
+    counts runs of nvcc and ptxas, and the driver's JIT. Statically linked compilers are not seen.
 
     For example: kcache run --frozen -- python app.py
     """
@@ -89,6 +89,8 @@ def _print_audit(output: Output, report: launch.Report) -> None:
 
     missed, to_stderr = as_recorded(report.misses), Output(output.as_json, to_stderr=True)
     misses.print_by_cause(to_stderr, missed, with_states=False)
-    to_stderr.result(misses=list(map(misses.fields, missed)), error=report.failure or None)
-    if not (missed or report.status or report.failure or output.as_json):
-        output.note("kcache: no kernel was missing")
+    listed, error = list(map(misses.fields, missed)), report.failure or None
+    to_stderr.result(misses=listed, coverage=report.coverage, error=error)
+    if not (report.status or output.as_json):
+        passed = "" if missed or report.failure else "no kernel was missing; "
+        output.note(f"kcache: {passed}{report.coverage}")

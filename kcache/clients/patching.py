@@ -2,7 +2,9 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 
@@ -37,3 +39,17 @@ def by_name(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[
     """Return a call's arguments by parameter name, with the defaults filled in."""
     names, defaults = _parameters(function)
     return defaults | dict(zip(names, args, strict=False)) | kwargs
+
+
+class ThreadState(threading.local):
+    """Values that the patches share within one call of the patched package."""
+
+    @contextmanager
+    def set(self, **values: object) -> Iterator[None]:
+        """Set these attributes for the duration of a `with` block."""
+        before = {name: getattr(self, name) for name in values}
+        vars(self).update(values)
+        try:
+            yield
+        finally:
+            vars(self).update(before)

@@ -36,6 +36,7 @@ class Report(NamedTuple):
     misses: Sequence["Record"] = ()  # the journal's records of this run's misses; only with --audit
     failure: str = ""  # why the run fails, although the command succeeded
     warning: str = ""
+    coverage: str = ""  # what an audit has watched, and what it has not
 
 
 def exec_unless_supervised(settings: Settings, command: list[str], checks: Checks) -> None:
@@ -60,7 +61,7 @@ def run(settings: Settings, command: list[str], checks: Checks) -> Report:
     before_the_start(settings, checks)
     env, record = _environment(settings), checks.record
 
-    from kcache.run import supervisor
+    from kcache.run import supervisor, uncached
 
     if checks.report is not None:
         _check_report_path(checks.report, record)
@@ -71,6 +72,8 @@ def run(settings: Settings, command: list[str], checks: Checks) -> Report:
         env |= {run_state.AUDIT: os.urandom(8).hex(), "KCACHE_FROZEN": "0"}
     if run_state.PROXY in env and (record is not None or checks.audit):
         env |= _NO_OTHER_CACHES
+    if checks.audit or checks.report is not None:
+        env[run_state.WATCH] = uncached.WATCHED
     log = run_state.RunLog()
     status = _starting(supervisor.supervise, command, env | {run_state.FLAGS: log.address})
     log.forward_to_parent()
@@ -79,11 +82,29 @@ def run(settings: Settings, command: list[str], checks: Checks) -> Report:
     from kcache.run import verdict
     from kcache.store.files import Store
 
+    _count_uncached(settings, log, env.get(run_state.AUDIT, ""))
     if checks.report is not None:
         _write_report(checks.report, log.events(), status)
     misses = Journal(Store(settings.dir)).records(env[run_state.AUDIT]) if checks.audit else []
     judged = verdict.Verdict() if status else verdict.judge(log, misses, checks, settings)
-    return Report(status, None if record is None else _compact(record), misses, *judged)
+    coverage = verdict.coverage(log.events(), settings) if checks.audit else ""
+    return Report(status, None if record is None else _compact(record), misses, *judged, coverage)
+
+
+def _count_uncached(settings: Settings, log: run_state.RunLog, audit: str) -> None:
+    """Report the compiles that only the C library has seen, as a client reports a bypass."""
+    from kcache.run import uncached
+
+    if found := list(uncached.compiles(log.events())):
+        from kcache.clients.components import Components
+
+        os.environ |= {run_state.FLAGS: log.address, run_state.AUDIT: audit}
+        os.environ.pop(run_state.RECORDING, None)
+        reporter = Components(settings._replace(frozen=False)).reporter
+        reporter.client_started()
+        for name, client, bypass in found:
+            reporter.bypassed(client, bypass)
+            reporter.compiled_by_client(client, name, bypass)
 
 
 def _check_report_path(path: str, recording: str | None) -> None:
@@ -111,7 +132,7 @@ def _write_report(path: str, events: Sequence[run_state.Event], status: int) -> 
 
 def _environment(settings: Settings) -> dict[str, str]:
     """Return the command's environment. Paths are absolute, since it may change directory."""
-    env = environment.for_command(settings.clients) | {"KCACHE_DIR": settings.dir}
+    env = environment.for_command(settings.enabled_clients) | {"KCACHE_DIR": settings.dir}
     if settings.layers:
         env["KCACHE_LAYERS"] = os.pathsep.join(settings.layers)
     if settings.trusted_keys:

@@ -8,6 +8,7 @@ import os
 import signal
 import sys
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 
 from kcache.ipc import run_state, spawn
@@ -20,17 +21,18 @@ _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 _ASAN_DETOUR = "/lib/libasan.so.detour/../"
 
 
-def for_command(clients: str) -> dict[str, str]:
+def for_command(clients: Sequence[str]) -> dict[str, str]:
     """Return this process's environment, plus what makes a command load kcache.
 
-    `clients` is the setting: "cupy" sets up only the drop-in, and "all" the C library too.
+    `clients` are the names of those that are turned on. "native" sets up the C library.
     """
     env = run_state.without_hook(_inherited_variables())
     boot, python_path = f"{_PACKAGE}/run/site", env.get("PYTHONPATH")
     env["PYTHONPATH"] = f"{boot}{os.pathsep}{python_path}" if python_path else boot
+    env[run_state.CLIENTS] = ",".join(clients)
     env[run_state.LAUNCHER] = run_state.launcher()
     env[run_state.STARTED] = str(int(time.time() * 1000))
-    hook = libraries.path("hook") if clients == "all" else ""
+    hook = libraries.path("hook") if "native" in clients else ""
     if hook and "\n" not in hook + sys.executable:
         env[run_state.HOOK] = hook
         if can_preload():

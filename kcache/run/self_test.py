@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from collections.abc import Sequence
 
 from kcache.model.reasons import Finding, Health
 from kcache.run import environment
@@ -21,17 +22,17 @@ sys.exit(failed or size.value < 2)
 """
 
 
-def finding(clients: str, nvrtc: str) -> Finding:
+def finding(clients: Sequence[str], nvrtc: str) -> Finding:
     """Return `doctor`'s finding on the C library, tested with the NVRTC at the path `nvrtc`.
 
-    `clients` is the setting, "all" or "cupy". No test runs for "cupy", or if `nvrtc` is "".
+    No test runs unless "native" is among the enabled `clients`, or if `nvrtc` is "".
     """
-    only_cupy = "only CuPy's compiles are seen"
-    if clients != "all":
-        return Finding(_SUBJECT, Health.OK, f"{only_cupy}, as the setting says")
+    unseen = "no direct call to NVRTC is seen"
+    if "native" not in clients:
+        return Finding(_SUBJECT, Health.OK, f"{unseen}, as the setting says")
     if not libraries.path("hook"):
         remedy = "install kcache with pip, on x86-64 or AArch64"
-        return Finding(_SUBJECT, Health.NOTE, f"the C library is not built, so {only_cupy}", remedy)
+        return Finding(_SUBJECT, Health.NOTE, f"the C library is not built, so {unseen}", remedy)
     if not environment.can_preload():
         detail = "LD_PRELOAD can't hold kcache's path, so only Python programs' compiles are seen"
         return Finding(_SUBJECT, Health.NOTE, detail, "install it in a path with no space or colon")
@@ -40,7 +41,9 @@ def finding(clients: str, nvrtc: str) -> Finding:
     if not (problem := _problem(nvrtc)):
         return Finding(_SUBJECT, Health.OK, "a call to NVRTC through the C library was answered")
     detail = f"a call to NVRTC through the C library was not answered: {problem}"
-    return Finding(_SUBJECT, Health.NOTE, detail, 'set clients = "cupy" to do without it')
+    return Finding(
+        _SUBJECT, Health.NOTE, detail, "leave native out of the clients setting to do without it"
+    )
 
 
 def _problem(nvrtc: str) -> str:
@@ -49,7 +52,7 @@ def _problem(nvrtc: str) -> str:
         folder = tempfile.TemporaryDirectory(prefix="kcache-doctor-", ignore_cleanup_errors=True)
         with folder as store:
             own = {"KCACHE_DIR": store, "KCACHE_FROZEN": "0", "KCACHE_LOOK_AHEAD": "0"}
-            env = environment.for_command("all") | own
+            env = environment.for_command(["native"]) | own
             command = [sys.executable, "-S", "-c", _PROGRAM, nvrtc]
             done = subprocess.run(command, env=env, capture_output=True, timeout=120)
             is_stored = any(files for path, _, files in os.walk(store) if "/entries/" in path)

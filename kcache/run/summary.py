@@ -1,14 +1,17 @@
-"""Add up the events of a run's log, which `cache/reporter.py` writes.
+"""Add up the events of a run's log.
 
-Each event has a `kind`, a `client`, and these fields:
+Each event has a `kind`, and these fields:
 
-    hit       origin, seconds     `seconds` is the compile time that it saved
-    miss      name, reason, seconds, frozen, layer, bypass
-    bypass                        a call that kcache left to the client, which may not have compiled
-    lost      seconds             saved time that was spent after all; it has no client
+    hit        client, origin, seconds      `seconds` is the compile time that it saved
+    miss       client, name, reason, seconds, frozen, layer, bypass
+    compiled   seconds                      the time of an artifact, which is known after its miss
+    bypass     client                       a call that was left to the client
+    lost       seconds                      saved time that was spent after all
+    uncovered  client, why, by_choice       a framework that kcache does not serve in this run
 
 A miss has `frozen` if compiling was forbidden, `bypass` if the client compiled by itself, and a
-warning in `layer` if a layer should have had the kernel.
+warning in `layer` if a layer should have had the kernel. uncached.py reads the kinds `compiling`
+and `loaded`, and cache/opened_files.py the kind `opened`.
 """
 
 import fnmatch
@@ -17,6 +20,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from kcache.ipc.run_state import Event
+from kcache.run import uncached
 
 
 def is_allowed(patterns: Sequence[str], name: str, client: str) -> bool:
@@ -29,6 +33,12 @@ def is_allowed(patterns: Sequence[str], name: str, client: str) -> bool:
 
 def of_kind(events: Sequence[Event], kind: str) -> list[Event]:
     return [event for event in events if event["kind"] == kind]
+
+
+def not_covered(events: Sequence[Event]) -> dict[str, str]:
+    """Return why kcache has not served each framework that the run has used, if any."""
+    found = {event["client"]: event["why"] for event in of_kind(events, "uncovered")}
+    return found | dict.fromkeys(uncached.unseen_compilers(events), "it compiles unseen")
 
 
 def report(events: Sequence[Event]) -> dict[str, Any]:
@@ -47,7 +57,8 @@ def report(events: Sequence[Event]) -> dict[str, Any]:
         "hits_by_origin": Counter(event["origin"] for event in hits),
         "clients": clients,
         "missed": [{key: event[key] for key in ("name", "client", "reason")} for event in missed],
-        "compile_seconds": round(_seconds(missed), 3),
+        "not_covered": not_covered(events),
+        "compile_seconds": round(_seconds(missed) + _seconds(of_kind(events, "compiled")), 3),
         "seconds_saved": max(0, round(_seconds(hits) - _seconds(of_kind(events, "lost")), 3)),
     }
 

@@ -12,7 +12,16 @@ from kcache.run import environment, summary
 from kcache.run.checks import Checks
 from kcache.settings import Settings
 from kcache.store.files import Store
-from kcache.util import units
+from kcache.util import libraries, units
+
+_NEVER_CACHED = ("nvcc", "ptxas", "driver")
+_TITLES = {
+    "cupy": "CuPy",
+    "native": "NVRTC, nvJitLink, nvcc, ptxas, the driver's JIT",
+    "triton": "Triton",
+    "inductor": "torch.compile",
+    "jax": "JAX",
+}
 
 
 class Verdict(NamedTuple):
@@ -40,6 +49,15 @@ def judge(
             allow, record.get("name", ""), record.get("client", DEFAULT_CLIENT)
         )
     ]
+    # Compiles that kcache can't cache, and frameworks that it can't serve, fail only with --strict.
+    uncached = [x for x in missed if x["client"] in _NEVER_CACHED]
+    missed = [x for x in missed if x["client"] not in _NEVER_CACHED]
+    records = [x for x in records if x.get("client") not in _NEVER_CACHED]
+    uncovered = [
+        event
+        for event in summary.of_kind(log.events(), "uncovered")
+        if not (event["by_choice"] or summary.is_allowed(allow, "", event["client"]))
+    ]
     failure = warning = ""
     if checks.audit and (records or missed):
         failure = _audit_failure(records, missed, settings, store)
@@ -55,9 +73,18 @@ def judge(
             " could not reach the proxy; `kcache doctor` in its environment may say why"
         )
         failure = warning if checks.audit else ""
+    elif checks.audit and uncached:
+        name, client = uncached[0]["name"], uncached[0]["client"]
+        warning = (
+            f"{client} compiled {name}, which kcache can't cache; `--allow {client}` accepts that"
+        )
+    elif uncovered and (checks.audit or checks.strict):
+        client, why = uncovered[0]["client"], uncovered[0]["why"]
+        warning = f"{client}'s compiles were not seen: {why}; `--allow {client}` accepts that"
+        failure = "" if log.has(run_state.USED_KCACHE) else warning
     elif not log.has(run_state.USED_KCACHE):
         failure = (
-            "no process used CuPy or NVRTC through kcache, so nothing was"
+            "no process used CuPy, NVRTC or a framework through kcache, so nothing was"
             f" {'recorded' if checks.record else 'checked'}."
             " For CuPy, its Python needs kcache installed, PYTHONPATH passed on, and no -I, -E or"
             ' -S. Other programs need LD_PRELOAD and KCACHE_RUN_* passed on, and clients = "all".'
@@ -69,11 +96,22 @@ def judge(
         )
     elif log.has(run_state.LEFT_OUT_A_RECORD) and checks.strict:  # the program has warned of it
         failure = "some kernels are not in the recording"
-    elif checks.audit and settings.clients == "all" and not environment.can_preload():
+    elif checks.audit and "native" in settings.enabled_clients and not environment.can_preload():
         warning = "only Python programs were watched; `kcache doctor` says why"
     if checks.strict or failure:
         return Verdict(failure or warning)
     return Verdict(warning=warning)
+
+
+def coverage(events: Sequence[run_state.Event], settings: Settings) -> str:
+    """Return what an audit has watched, and what the program has used beyond that."""
+    left_out = summary.not_covered(events)
+    watched = [name for name in settings.enabled_clients if name not in left_out]
+    if "native" in watched and not libraries.path("hook"):
+        watched.remove("native")
+    said = f"watched: {', '.join(_TITLES[name] for name in watched) or 'nothing'}"
+    others = ", ".join(f"{name} ({why})" for name, why in left_out.items())
+    return f"{said}; not covered: {others}" if others else said
 
 
 def _audit_failure(
@@ -85,6 +123,8 @@ def _audit_failure(
             f"kernels such as {example} were missing, but are not in the journal of {settings.dir}"
         )
     failure = f"{units.count(len(records), 'kernel')} missed, and had to be compiled."
+    if any("artifact" in record for record in records):
+        failure += " A framework's artifacts get into a release by a run with --record."
     if not any("source" in record for record in records):
         return failure
     paths = " ".join(map(shlex.quote, Journal(Store(settings.dir)).paths()))

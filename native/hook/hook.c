@@ -7,6 +7,7 @@
 // process's other functions.
 
 #include "elf.h"
+#include "run_log.h"
 #include "thunks.h"
 
 // The state of the compiler that is being hooked. It needs no lock, because the loader runs
@@ -121,6 +122,7 @@ static bool hook_compiler(const object *library) {
 static void library_is_starting(void) {
     if (dl_iterate_phdr) {
         object library = object_at((uintptr_t)__builtin_return_address(0));
+        note_library(library.dlpi_name);
         if (is_compiler(linked_name(&library)) && !hook_compiler(&library)) {
             flag_lost_call();
         }
@@ -134,5 +136,12 @@ EXPORTED extern void __gmon_start__(void) __attribute__((weak, alias("library_is
 __attribute__((constructor)) static void check_that_loads_are_seen(void) {
     if (getenv && __gmon_start__ != library_is_starting) {
         flag_lost_call();
+    }
+}
+
+// The program itself may be a compiler, which an audit counts.
+__attribute__((constructor)) static void program_is_starting(void) {
+    if (getenv) {
+        note_program();
     }
 }

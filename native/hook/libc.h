@@ -23,12 +23,16 @@
 #pragma weak free
 #pragma weak getenv
 #pragma weak getpagesize
+#pragma weak getpid
+#pragma weak getppid
 #pragma weak malloc
 #pragma weak mprotect
 #pragma weak open
 #pragma weak pwrite
+#pragma weak read
 #pragma weak readlink
 #pragma weak strcmp
 #pragma weak strlen
 #pragma weak strncmp
 #pragma weak strstr
+#pragma weak write

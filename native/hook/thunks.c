@@ -1,30 +1,9 @@
 #include "elf.h"
 
+#include "run_log.h"
 #include "thunks.h"
 
-enum { LOST_A_CALL = 5 }; // the flag's byte offset, as in kcache/ipc/run_state.py
-
 struct hook hooks[MOST_HOOKS];
-
-// KCACHE_RUN_FLAGS holds the /proc path of the file of run flags, a space, and that file's name.
-// The name is checked first, because on another machine the same path may be an unrelated file.
-void flag_lost_call(void) {
-    const char *flags = getenv("KCACHE_RUN_FLAGS"), *name = flags ? strstr(flags, " ") : NULL;
-    char path[64], link[128];
-    if (!name || (size_t)(name - flags) >= sizeof path) {
-        return;
-    }
-    for (size_t i = 0; flags + i <= name; i++) {
-        path[i] = (char)(flags + i < name ? flags[i] : '\0');
-    }
-    ssize_t size = readlink(path, link, sizeof link - 1);
-    link[size > 0 ? size : 0] = '\0';
-    int fd = strstr(link, name + 1) ? open(path, O_WRONLY | O_CLOEXEC) : -1;
-    if (fd >= 0) {
-        (void)!pwrite(fd, "\1", 1, LOST_A_CALL);
-        close(fd);
-    }
-}
 
 // Loads client.so from this library's folder. $ORIGIN can't be used: a sanitizer wraps dlopen, and
 // $ORIGIN would then be the sanitizer's folder.

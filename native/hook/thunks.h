@@ -9,7 +9,3 @@ extern struct hook hooks[MOST_HOOKS];
 // Returns the thunk for hooks[number]. A thunk hands its call to client.so, which is loaded at the
 // first call.
 any_function *thunk(size_t number);
-
-// Tells `kcache run` that this process may have compiled without kcache seeing it, so that an audit
-// fails.
-void flag_lost_call(void);

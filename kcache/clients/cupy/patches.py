@@ -10,9 +10,8 @@ import importlib
 import inspect
 import os
 import sys
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from kcache.clients.components import Components
@@ -20,7 +19,7 @@ from kcache.clients.cupy.calls import CupyResult, NotStored, NvccCall
 from kcache.clients.cupy.client import CupyClient
 from kcache.clients.cupy.dropin import DropIn, cupy_compiler, has_nvrtc, interception_suspended
 from kcache.clients.nvrtc_calls import NvrtcCall
-from kcache.clients.patching import by_name, wrap
+from kcache.clients.patching import ThreadState, by_name, wrap
 from kcache.ipc import run_state
 from kcache.model.reasons import Bypass, BypassReason
 from kcache.model.request import UNNAMED
@@ -28,7 +27,7 @@ from kcache.util.errors import Cause, KcacheError, LoadError, SourceError
 from kcache.util.logs import log
 
 
-class _Route(threading.local):
+class _Route(ThreadState):
     """Per-thread state that the patches share while CuPy makes one module."""
 
     ours = False  # the module goes through kcache, with CuPy's disk cache turned off
@@ -39,16 +38,6 @@ class _Route(threading.local):
     has_jitified = False  # Jitify has prepared the source of the next NVRTC program
     is_creating = False  # CuPy is creating an NVRTC program; with no NVRTC, its handle is 0
     compiled: CupyResult | None = None  # for the link that may follow
-
-    @contextmanager
-    def set(self, **values: object) -> Iterator[None]:
-        """Set these attributes for the duration of a `with` block."""
-        before = {name: getattr(self, name) for name in values}
-        vars(self).update(values)
-        try:
-            yield
-        finally:
-            vars(self).update(before)
 
 
 route = _Route()

@@ -1,8 +1,7 @@
 """`kcache run` puts this folder on PYTHONPATH, so Pythons under it run this file at start-up.
 
 That may be any Python from 2.7 on, with or without kcache, so this file has no newer syntax. It
-prints nothing and, unless the run is recorded, imports no kcache module until the program imports
-CuPy.
+imports no kcache module until the program imports CuPy or a framework, unless the run is recorded.
 """
 
 import os
@@ -12,20 +11,36 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any  # noqa: F401 - the type comments use it
 
+# The modules that are patched as soon as they have run, and the client that each belongs to.
+_CLIENTS = {
+    "cupy.cuda.compiler": "cupy",
+    "triton": "triton",
+    "jax": "jax",
+    "torch._inductor.codecache": "inductor",
+    "torch._functorch._aot_autograd.autograd_cache": "inductor",
+    "torch._inductor.compile_fx": "inductor",
+    "torch._inductor.triton_bundler": "inductor",
+    "torch._inductor.runtime.autotune_cache": "inductor",
+    "torch._inductor.compile_worker.subproc_pool": "inductor",
+}
+_TURNED_ON = os.environ.get("KCACHE_RUN_CLIENTS", "cupy").split(",")
+_uncovered = set()  # type: set[str]
 
-class _AfterCupyCompiler:
-    """An import hook that installs the drop-in as soon as CuPy's compiler module has run."""
+
+class _AfterImport:
+    """An import hook that installs a client as soon as one of its modules has run."""
 
     def find_spec(self, name, path=None, target=None):
         # type: (str, Any, Any) -> Any
-        spec = _find(name, path) if name == "cupy.cuda.compiler" else None
-        if spec and spec.loader:
+        spec = _find(name, path) if name in _CLIENTS else None
+        if spec and spec.loader and spec.origin:
             execute = spec.loader.exec_module
 
             def execute_and_install(module):
                 # type: (Any) -> None
                 execute(module)
-                _install()
+                if module.__name__ == name:  # some loaders serve many modules
+                    _install(_CLIENTS[name], module)
 
             spec.loader.exec_module = execute_and_install
         return spec
@@ -34,30 +49,65 @@ class _AfterCupyCompiler:
 def _find(name, path):
     # type: (str, Any) -> Any
     """Return the module spec that the other import finders give, or None."""
-    finders = [f for f in sys.meta_path if type(f).__name__ != _AfterCupyCompiler.__name__]
+    finders = [f for f in sys.meta_path if type(f).__name__ != _AfterImport.__name__]
     specs = (finder.find_spec(name, path) for finder in finders if hasattr(finder, "find_spec"))
     return next(filter(None, specs), None)
 
 
-def _install():
-    # type: () -> None
+def _install(client, module):
+    # type: (str, Any) -> None
     import gc
 
+    if client not in _TURNED_ON:
+        if client != "cupy" or "native" not in _TURNED_ON:  # the C library sees CuPy's compiles too
+            _leave_uncovered(client, "the clients setting leaves it out", by_choice=True)
+        return
     was_enabled = gc.isenabled()
     gc.disable()  # imports leave no garbage, and the collector takes a tenth of their time
     try:
         import kcache
 
-        kcache.install()
+        if client == "cupy":
+            kcache.install()
+        else:
+            __import__("kcache.clients.frameworks." + client, fromlist=["install"]).install(module)
     except Exception as error:
         is_absent = getattr(error, "name", "") == "kcache"
         problem = sys.executable + " has no kcache; install it there" if is_absent else str(error)
-        if os.environ.get("KCACHE_FROZEN") == "1":
+        if client != "cupy":
+            if _leave_uncovered(client, problem, by_choice=False):
+                sys.stderr.write(
+                    "kcache: warning: " + client + " is not covered: " + problem + "\n"
+                )
+        elif os.environ.get("KCACHE_FROZEN") == "1":
             raise RuntimeError("CuPy can't run frozen: " + problem)  # noqa: B904
-        sys.stderr.write("kcache: warning: " + problem + "; CuPy runs without the drop-in\n")
+        else:
+            sys.stderr.write("kcache: warning: " + problem + "; CuPy runs without the drop-in\n")
     finally:
         if was_enabled:
             gc.enable()
+
+
+def _leave_uncovered(client, why, by_choice):
+    # type: (str, str, bool) -> bool
+    """Tell `kcache run` that a client is not covered. Return False if it has been told already.
+
+    This does what `run_state.add_event` does, since this Python may have no kcache.
+    """
+    if client in _uncovered:
+        return False
+    _uncovered.add(client)
+    path, _, name = os.environ.get("KCACHE_RUN_FLAGS", "").partition(" ")
+    try:
+        if name and name in os.readlink(path):
+            import json
+
+            event = {"kind": "uncovered", "client": client, "why": why, "by_choice": by_choice}
+            with open(path, "a") as log:
+                log.write(json.dumps(event) + "\n")
+    except OSError:
+        pass
+    return True
 
 
 def _load_hook():
@@ -100,7 +150,7 @@ def _run_next_sitecustomize():
 _here = os.path.dirname(os.path.abspath(__file__))
 sys.path[:] = [folder for folder in sys.path if os.path.abspath(folder) != _here]
 if sys.version_info >= (3, 4):  # noqa: UP036
-    sys.meta_path.insert(0, _AfterCupyCompiler())
+    sys.meta_path.insert(0, _AfterImport())
 _load_hook()
 _watch_opened_files()
 _run_next_sitecustomize()

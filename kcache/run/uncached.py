@@ -1,0 +1,84 @@
+"""The compiles that kcache can see but not cache: compiler commands, and the driver's JIT.
+
+The C library is in every process of a run. It logs each command and library whose path has one of
+the words in WATCHED, and this module decides what that means.
+"""
+
+import os
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+from kcache.ipc.run_state import Event
+from kcache.model.reasons import Bypass, BypassReason
+
+_COMMANDS = ("nvcc", "ptxas", "ptxas-blackwell")
+_DRIVER_JIT = "libnvidia-ptxjitcompiler."
+# Libraries with a compiler linked into them, by the start of their file names.
+_UNSEEN = {
+    "warp.so": "Warp",
+    "taichi_python.": "Taichi",
+    "libnvinfer.": "TensorRT",
+    "libnvoptix.": "OptiX",
+    "_cutlass_ir.": "CuTe DSL",
+}
+WATCHED = ":".join(f"/{word}" for word in (*_COMMANDS, _DRIVER_JIT, *_UNSEEN))
+
+_INPUTS = (".cu", ".ptx", ".cup", ".ii")
+_QUERIES = {"--version", "-V", "--help", "-h", "--dryrun", "-dryrun", "-E", "-M", "-MM"}
+
+
+class Uncached(NamedTuple):
+    """One compile. `client` is nvcc, ptxas or driver."""
+
+    name: str
+    client: str
+    bypass: Bypass
+
+
+def compiles(events: Sequence[Event]) -> Iterator[Uncached]:
+    """Yield the compiles in a run's events that no client has counted."""
+    compiling = Counter[int]()  # the frameworks' compiles that are under way, by process
+    for event in events:
+        if event["kind"] == "compiling":
+            compiling[event["pid"]] += event["change"]
+        elif event["kind"] == "loaded":
+            path, command = _file_name(event), _decoded(event["command"]).split("\0")[:-1]
+            is_counted = path != "nvcc" and (event["under_nvcc"] or compiling[event["parent"]])
+            if path in _COMMANDS and not is_counted and (name := _input_of(command)):
+                yield Uncached(name, path.partition("-")[0], Bypass(BypassReason.COMMAND))
+            elif path.startswith(_DRIVER_JIT) and not compiling[event["pid"]]:
+                program = os.path.basename(command[0]) if command else "a program"
+                detail = "it has loaded its PTX compiler"
+                yield Uncached(f"PTX@{program}", "driver", Bypass(BypassReason.DRIVER, detail))
+
+
+def unseen_compilers(events: Sequence[Event]) -> list[str]:
+    """Return the names of the loaded libraries that are known to compile where kcache can't see."""
+    files = {_file_name(event) for event in events if event["kind"] == "loaded"}
+    return [name for start, name in _UNSEEN.items() if any(x.startswith(start) for x in files)]
+
+
+def _input_of(command: Sequence[str]) -> str:
+    """Return the name of the file that a command compiles, or "" if it only asks or links."""
+    if _QUERIES.intersection(command):
+        return ""
+    after = list(pairwise(command))
+    words = [word for before, word in after if before not in ("-o", "--output-file")]
+    named = [word for word in words if word.endswith(_INPUTS) and not word.startswith("-")]
+    # With any other ending, a flag says that the input is CUDA, or holds the input itself.
+    is_implied = ("-x", "cu") in after or {"-x=cu", "--x=cu", "--options-file", "-optf"} & {
+        *command
+    }
+    if not named and (is_implied or (words and "ptxas" in os.path.basename(command[0]))):
+        named = [word for word in words if not word.startswith("-")][-1:] or ["stdin"]
+    return os.path.basename(named[0]) if named else ""
+
+
+def _file_name(event: Event) -> str:
+    return os.path.basename(_decoded(event["path"]))
+
+
+def _decoded(hexadecimal: str) -> str:
+    return os.fsdecode(bytes.fromhex(hexadecimal))

@@ -1,0 +1,91 @@
+"""Programs for the frameworks that need no GPU, and helpers to run them."""
+
+import json
+import sys
+from pathlib import Path
+
+TRITON = """
+import hashlib, os, sys, triton, triton.language as tl
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+@triton.jit
+def scale(x, BLOCK: tl.constexpr):
+    tl.static_assert(BLOCK > 1)
+    at = tl.arange(0, BLOCK)
+    tl.store(x + at, tl.load(x + at) * 3)
+
+def kernel(block=64, kind="*fp32", capability=90):
+    source = ASTSource(scale, {"x": kind, "BLOCK": "constexpr"}, {"BLOCK": block})
+    made = triton.compile(source, target=GPUTarget("cuda", capability, 32))
+    sums = {k: hashlib.sha256(repr(v).encode()).hexdigest() for k, v in made.asm.items()}
+    print(made.name, made.metadata.shared, sorted(sums.items()), flush=True)
+    return made
+
+def launcher():
+    from triton.runtime.build import compile_module_from_src
+    source = '''#include <Python.h>
+        static PyObject *answer(PyObject *self, PyObject *none) { return PyLong_FromLong(42); }
+        static PyMethodDef methods[] = {{"answer", answer, METH_NOARGS}, {0}};
+        static PyModuleDef module = {PyModuleDef_HEAD_INIT, "launcher", 0, -1, methods};
+        PyMODINIT_FUNC PyInit_launcher(void) { return PyModule_Create(&module); }'''
+    module = compile_module_from_src(source, "launcher")
+    print(module.answer(), flush=True)
+    return module
+
+exec(sys.argv[1])
+"""
+INDUCTOR = """
+import sys, torch
+
+@torch.compile(dynamic=True)
+def product(x):
+    return x @ x
+
+def show(function, size, **how):
+    print(function(torch.arange(size * size * 1.0, **how).reshape(size, size)).sum().item())
+
+exec(sys.argv[1])
+"""
+JAX = """
+import sys, jax, numpy
+
+@jax.jit
+def loss(x):
+    return (jax.numpy.tanh(x) ** 2).sum()
+
+def show(size=4):
+    print(float(loss(numpy.arange(size, dtype="float32"))))
+
+exec(sys.argv[1])
+"""
+
+
+class Program:
+    def __init__(self, project, source):
+        self._project = project
+        project.write({"app.py": source})
+
+    def stock(self, body, env=None):
+        return self._project.run("app.py", body, program=[sys.executable], env=env).stdout
+
+    def command(self, body, *flags):
+        return "run", *flags, "--", sys.executable, "app.py", body
+
+    def run(self, body, *flags, **how):
+        """Return the finished process, with the run's report as its `report`."""
+        result = self._project.run(*self.command(body, "--report=report.json", *flags), **how)
+        result.report = json.loads(Path("report.json").read_text())
+        return result
+
+
+def artifact_files(store):
+    return sorted(Path(store).glob("artifacts-v1/entries/*/*/*"))
+
+
+def cut(paths):
+    paths = [path for path in paths if path.is_file()]
+    assert paths
+    for path in paths:
+        with open(path, "r+b") as file:
+            file.truncate(path.stat().st_size // 2)
