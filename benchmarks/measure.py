@@ -59,3 +59,9 @@ def run(command, env=None, cores=None, copies=1):
 
 def median(costs):
     return Cost(*map(statistics.median, zip(*costs, strict=True)))
+
+
+def in_turns(repeat, *measures):
+    """Return each measure's median. They take turns, so that drift affects all alike."""
+    turns = [[measure() for measure in measures] for _ in range(repeat)]
+    return [median(costs) for costs in zip(*turns, strict=True)]

@@ -14,7 +14,7 @@ import tempfile
 from itertools import count
 from pathlib import Path
 
-from measure import KCACHE, median, run
+from measure import KCACHE, in_turns, run
 from scale import fill
 
 KERNELS = 1000
@@ -28,12 +28,6 @@ outcomes = kcache.Cache().build(*({SOURCE!r} % n + "\\n" for n in range({KERNELS
 assert sys.argv[1:] in ([], list({{outcome.origin for outcome in outcomes}}))
 print(time.perf_counter() - started, file=sys.stderr)
 """
-
-
-def in_turns(repeat, *measures):
-    """Return each measure's median. They take turns, so that drift affects all alike."""
-    turns = [[measure() for measure in measures] for _ in range(repeat)]
-    return [median(costs) for costs in zip(*turns, strict=True)]
 
 
 def verdict(label, ours, peers, is_met, target):
