@@ -27,6 +27,12 @@ def predictor(name, rows):
     return Mechanism(PREDICTORS, f"del {name}\n{name} = lambda *_: []", rows)
 
 
+def pch_seed(module):
+    others = f"[each for each in modules if each != {module!r}]"
+    code = f"pch_seeds = lambda missed, modules, seeds=pch_seeds: seeds(missed, {others})"
+    return Mechanism(PREDICTORS, code, "cold")
+
+
 def checker_cache(attribute):
     code = f"""def check(self, *arguments, check=Checker.check):
     self.{attribute}.clear()
@@ -38,7 +44,8 @@ Checker.check = check"""
 MECHANISMS = {
     "recordings": predictor("from_recordings", "ahead"),
     "history": predictor("from_history", "target"),
-    "pch-seeds": predictor("pch_seeds", "cold"),
+    "cub-seed": pch_seed("cupy"),
+    "ndimage-seed": pch_seed("cupyx.scipy.ndimage"),
     "toolkit-headers": checker_cache("_toolkit"),
     "include-checks": checker_cache("_fresh"),
     "options": Mechanism("tools/nvrtc/options", "_parse = _parse.__wrapped__", "hits,second"),

@@ -1,6 +1,7 @@
 """Put together the objects that look kernels up and compile them, for one set of settings."""
 
 import os
+import sys
 from typing import TYPE_CHECKING
 
 from kcache.cache.lookup import Stores
@@ -55,8 +56,10 @@ class Components:
         if not self.settings.look_ahead:
             return None
         known = tuple(each for client in self.clients for each in list(client.profiles.values()))
+        likely = {name for profile in known for name, *_ in profile.hints.pch_seeds}
+        modules = tuple(sorted(likely & sys.modules.keys()))
         program = self.stores.usage_log.program
-        return SpeculationContext(program, known, run_state.recordings())
+        return SpeculationContext(program, known, run_state.recordings(), modules)
 
     def current_profile(self, tool: str, library: str = "", /) -> Profile:
         """Return the compiler, options and folders that a client uses for `tool`.

@@ -57,6 +57,7 @@ class SpeculationContext(NamedTuple):
     program: str  # its id in the usage log
     profiles: tuple[Profile, ...]  # of the compilers that it is known to use
     recordings: tuple[str, ...] = ()
+    modules: tuple[str, ...] = ()  # the modules in the hints' `pch_seeds` that it has imported
 
     def profile(self, tool: str, library: str) -> Profile:
         """Return the program's profile for a tool and library; if none, one with no compiler."""

@@ -292,9 +292,9 @@ class Hints(NamedTuple):
     # How generated kernels differ, to explain misses. Each row is a pattern that captures a value,
     # the new value that matters (empty for any), and the cause to report.
     traits: tuple[tuple[str, str, str], ...] = ()
-    # Rows of (source, options). A program is likely to need each source's slow includes, compiled
-    # with these options.
-    pch_seeds: tuple[tuple[str, tuple[str, ...]], ...] = ()
+    # Rows of (module, source, options). A program that has imported the module is likely to need
+    # the source's slow includes, compiled with these options.
+    pch_seeds: tuple[tuple[str, str, tuple[str, ...]], ...] = ()
 
 
 class Part(NamedTuple):

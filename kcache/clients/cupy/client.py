@@ -24,8 +24,11 @@ _FALLBACK_NOTE = (
 _LINK = 'data cubin "cupy.ptx"\nfile library "libcudadevrt.a"\n'
 _INDEX_IS_32_BIT = r"(?:CArray<[\w:<> ]+, \d+, [01]|CIndexer<\d+), ([01])>"
 _START = "".join(f"#include <cupy/{name}.cuh>\n" for name in ("complex", "carray", "atomics"))
-_CUB_HEADERS = ("cupy/math_constants.h", "cub/block/block_reduce.cuh", "cub/block/block_load.cuh")
-_CUB_START = _START + "".join(f"#include <{name}>\n" for name in _CUB_HEADERS)
+
+
+def _seed_source(*headers: str) -> str:
+    return _START + "".join(f"#include <{name}>\n" for name in ("cupy/math_constants.h", *headers))
+
 
 _HINTS = Hints(
     toolkit_headers=r"cupy/|cub/|thrust/|cuda[/_]|cooperative_groups",
@@ -49,7 +52,18 @@ _HINTS = Hints(
         (r"CArray<[\w:<> ]+, (\d+), [01], [01]>", "", "another rank"),
         (r"CArray<[\w:<> ]+, \d+, ([01]), [01]>", "", "another layout"),
     ),
-    pch_seeds=((_CUB_START, ("-DCUB_DISABLE_BF16_SUPPORT",)),),
+    pch_seeds=(
+        (
+            "cupy",
+            _seed_source("cub/block/block_reduce.cuh", "cub/block/block_load.cuh"),
+            ("-DCUB_DISABLE_BF16_SUPPORT",),
+        ),
+        (
+            "cupyx.scipy.ndimage",
+            _seed_source("cupy/cuda_workaround.h", "cupy/float16.cuh", "cupy/math_constants.h"),
+            (),
+        ),
+    ),
 )
 
 

@@ -107,7 +107,7 @@ class Planner:
         else:
             self._unpredicted_misses = 1 if self._were_any_used() else self._unpredicted_misses + 1
             if self._is_cold_start(job, options):
-                self._add_pch_seeds(predictors.pch_seeds(job), options)
+                self._add_pch_seeds(predictors.pch_seeds(job, options.speculation.modules), options)
         self.queue.trust_predictions(self._unpredicted_misses < _MOST_UNPREDICTED_MISSES)
 
     def _were_any_used(self) -> bool:

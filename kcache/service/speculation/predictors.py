@@ -123,9 +123,14 @@ def _adapted(
     return Job(request, context, entry.name, missed.compiler, missed.hints)
 
 
-def pch_seeds(missed: Job) -> Iterator[Job]:
-    """Yield jobs that only include slow headers, so that compiling them leaves a PCH behind."""
-    for source, options in missed.hints.pch_seeds:
-        parsed = tools.of(missed).parse([*missed.request.options, *options])
-        request = replace(missed.request, source=source, options=parsed.options)
-        yield missed._replace(request=replace(request, name_expressions=()), name="headers")
+def pch_seeds(missed: Job, modules: tuple[str, ...]) -> Iterator[Job]:
+    """Yield jobs that only include slow headers, so that compiling them leaves a PCH behind.
+
+    The client's hints list the headers by Python module; `modules` are those that the program has
+    imported.
+    """
+    for module, source, options in missed.hints.pch_seeds:
+        if module in modules:
+            parsed = tools.of(missed).parse([*missed.request.options, *options])
+            request = replace(missed.request, source=source, options=parsed.options)
+            yield missed._replace(request=replace(request, name_expressions=()), name="headers")
