@@ -4,10 +4,10 @@ import os
 import re
 import shutil
 from collections.abc import Iterator
+from contextlib import suppress
 
 from kcache import tools
 from kcache.admin import client_cache
-from kcache.admin.shipping import Signer
 from kcache.cache.lookup import Stores
 from kcache.ipc.client import ServiceClient
 from kcache.model.client import Registry
@@ -15,7 +15,7 @@ from kcache.model.reasons import Finding, Health
 from kcache.model.request import DEFAULT_CLIENT, DEFAULT_TOOL, Compiler
 from kcache.settings import Settings
 from kcache.store import health, releases, signing
-from kcache.store.files import Store
+from kcache.store.files import SHARDS, Store
 from kcache.store.index import indexes
 from kcache.tools.base import Call
 from kcache.tools.pch_folder import PchFolder
@@ -91,13 +91,25 @@ def _file_system(path: str) -> str:
 
 def _layers(stores: Stores) -> Iterator[Finding]:
     for layer in stores.layers:
-        if fault := health.layer_fault(layer.root):
+        if fault := health.layer_fault(layer.root) or _unreadable_part(layer):
             yield Finding("layer", FAULT, fault, "mount it, or correct KCACHE_LAYERS")
         else:
             remedy = "hits in a layer leave no record; its owner should warm it with --pin"
             yield Finding("layer", OK, layer.root, remedy)
     for warning in health.ownership_warnings(stores.by_root):
         yield Finding(OWNER, NOTE, warning)
+
+
+def _unreadable_part(layer: Store) -> str:
+    """Read one file from each of a layer's shards. Return the first error, or ""."""
+    try:
+        for bucket in layer.buckets.values():
+            for shard in SHARDS:
+                if address := next(bucket.scan(shard), None):
+                    bucket.read(address)
+    except (OSError, KcacheError) as error:
+        return f"a part of the layer {layer.root} can't be read: {error}"
+    return ""
 
 
 def _trust(stores: Stores) -> Iterator[Finding]:
@@ -110,9 +122,23 @@ def _trust(stores: Stores) -> Iterator[Finding]:
         return
     yield Finding("keys", OK, f"trusting {', '.join(trusted)}")
     for layer in (layer for layer in stores.layers if not health.layer_fault(layer.root)):
-        if not any(Signer.of(each, stores.trust).trusted for each in releases.kept_in(layer)):
+        if not (trusted_releases := list(filter(stores.trust.accepts, releases.kept_in(layer)))):
             detail = f"{layer.root} has no release that a trusted key has signed"
             yield Finding("layer", FAULT, detail, "pull or import a signed release into it")
+        elif unusable := _unusable_files(stores, layer, trusted_releases[0]):
+            entries, name = units.count(unusable, "entry"), trusted_releases[0].name
+            detail = f"{entries} of the release {name!r} in {layer.root} can't be used"
+            yield Finding("layer", FAULT, detail, "pull or import it again")
+
+
+def _unusable_files(stores: Stores, layer: Store, release: releases.Release) -> int:
+    """Return how many of a release's files are gone, damaged or untrusted in the layer."""
+    usable = 0
+    with suppress(KcacheError):  # its kinds of file are from a later kcache
+        for bucket, address in release.addresses():
+            with suppress(KcacheError, OSError):
+                usable += stores.read(layer.buckets[bucket], address) is not None
+    return len(release.files) - usable
 
 
 def _pch_folder(pch_folder: PchFolder) -> Iterator[Finding]:

@@ -8,10 +8,11 @@ from operator import attrgetter
 from kcache.cache.lookup import Stores
 from kcache.inputs.sources import resolved
 from kcache.model import entryfile, targets
-from kcache.store import pins
+from kcache.store import pins, releases
 from kcache.store.files import Store
 from kcache.store.index import ORDERS, Filter, Row, indexes, matching
 from kcache.util import text
+from kcache.util.errors import KcacheError
 
 LIST_HINT = "`kcache list` shows what there is"
 
@@ -33,10 +34,24 @@ def rows(
     wanted = [target for word in targets.parse(arch) for target in resolved(word)]
     if pin is None:
         return select(stores, matching(pattern, wanted), order, limit)
-    keys = pins.read(stores, pin).keys
+    keys = pin_named(stores, pin).keys
     return (
         row for row in select(stores, matching(pattern, wanted), order, None) if row.key in keys
     )
+
+
+def pin_named(stores: Stores, name: str) -> pins.Pin:
+    """Return the store's or else a layer's pin. Raise UsageError if there is none.
+
+    A pin is not signed. So with trusted keys, raise KcacheError for a layer's pin unless a trusted
+    release there has the same name and entries.
+    """
+    store, pin = pins.read(stores, name)
+    if store.is_layer and stores.trust:
+        same = (x for x in releases.kept_in(store) if (x.name, x.keys) == (name, pin.keys))
+        if not any(map(stores.trust.accepts, same)):
+            raise KcacheError(f"the pin {name!r} of {store.root} is not that of a trusted release")
+    return pin
 
 
 def select(stores: Stores, where: Filter, order: str, limit: int | None) -> Iterator[Row]:

@@ -29,7 +29,7 @@ class Selection:
         rows = queries.rows(stores, pattern, arch, "name", pin=pin)
         self._files = sorted({(row.bucket, row.address) for row in rows}, key=lambda x: x[1].key)
         if pin is not None and not pattern and not arch:
-            pinned = pins.read(stores, pin)
+            pinned = queries.pin_named(stores, pin)
             if not pinned.intact:
                 raise KcacheError(f"the pin {pin!r} is damaged; make it again with `warm --pin`")
             if lost := len(pinned.keys - {address.key for _, address in self._files}):
@@ -37,6 +37,7 @@ class Selection:
                 raise KcacheError(f"the store lacks {lacking} of the pin; warm it again")
         if not self._files:
             raise KcacheError(f"no entry matches, so nothing was written; {queries.LIST_HINT}")
+        self._is_whole_pin = not pattern and not arch
         self._release: Release | None = None
 
     def __len__(self) -> int:
@@ -73,14 +74,22 @@ class Selection:
         release = Release.of(name, files)
         if key_file is None:
             kept = (each for store in self._stores for each in releases.kept_in(store))
-            same = (each for each in kept if each.document == release.document and each.signature)
-            release = next(same, release)
+            signed = [x for x in kept if x.signature and (x.name, x.keys) == (name, release.keys)]
+            release = next((x for x in signed if x.document == release.document), release)
+            if signed and not release.signature:
+                log.warning(
+                    "%r loses its signature, since some of its entries were replaced by other"
+                    " builds; pull or import it again first",
+                    name,
+                )
         else:
             release = signing.signed(release, key_file)
             try:
                 releases.keep(self._stores.own, release)
             except OSError as error:
                 log.warning("the signed document is not kept in the store: %s", error.strerror)
+        if not self._is_whole_pin:
+            log.warning("this release is named %r, but may hold only a part of that pin", name)
         if len(release.encode()) > releases.MAX_BYTES:
             raise KcacheError(f"{len(self):,} entries are too many for one release")
         self._release = release
@@ -118,11 +127,7 @@ class Signer(NamedTuple):
     @classmethod
     def of(cls, release: Release | None, trust: signing.Trust) -> "Signer":
         claimed = signing.fingerprint(release.signer) if release and release.signature else None
-        try:
-            trust.check(release)
-        except UntrustedError:
-            return cls(claimed, False)
-        return cls(claimed, True if trust else None)
+        return cls(claimed, trust.accepts(release) if trust else None)
 
 
 class Contents(NamedTuple):
@@ -144,7 +149,7 @@ class Contents(NamedTuple):
 
 def describe_pin(stores: Stores, name: str) -> tuple[Contents, Signer, int]:
     """Return what a pin holds, who has signed it, and how many of its entries are not usable."""
-    keys = pins.read(stores, name).keys
+    keys = queries.pin_named(stores, name).keys
     checksums: dict[str, str] = {}
 
     def files() -> Iterator[Stored]:
@@ -157,7 +162,10 @@ def describe_pin(stores: Stores, name: str) -> tuple[Contents, Signer, int]:
                     yield file
 
     contents = Contents.of(files())
-    kept = (each for store in stores for each in releases.kept_in(store))
-    signers = [Signer.of(each, stores.trust) for each in kept if each.files == checksums]
+    kept = [x for store in stores for x in releases.kept_in(store) if x.signature]
+    kept = list(filter(stores.trust.accepts, kept)) or kept
+    # A file may have been replaced by another signed release's build of the same key.
+    is_listed = all(any(x.files.get(k) == v for x in kept) for k, v in checksums.items())
+    signers = [Signer.of(each, stores.trust) for each in kept if is_listed and each.keys == keys]
     signer = max(signers, key=lambda x: (bool(x.trusted), bool(x.signer)), default=None)
     return contents, signer or Signer.of(None, stores.trust), len(keys) - len(checksums)

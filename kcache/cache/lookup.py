@@ -73,7 +73,7 @@ class Stores:
         If the job's compiler is not installed, the order is that of `_preferred_first` instead.
         """
         candidates: Iterable[tuple[Store, Entry]]
-        candidates = ((store, entry) for store in self for entry in self.entries(store, job))
+        candidates = ((store, entry) for store in self for entry in self._entries(store, job))
         if job.compiler.missing:
             candidates = self._preferred_first(candidates)
         for store, entry in candidates:
@@ -163,11 +163,8 @@ class Stores:
                 if rejected is not None:
                     rejected[address] = error
 
-    def entries(
-        self, store: Store, job: Job, rejected: dict[Address, Exception] | None = None
-    ) -> Iterator[Entry]:
-        """Yield the entries that `store` has for the job's request, as `usable` does."""
-        return self.usable(store, store.candidates(job.request.digest), rejected)
+    def _entries(self, store: Store, job: Job) -> Iterator[Entry]:
+        return self.usable(store, store.candidates(job.request.digest))
 
     def publish_artifact(self, artifact: Artifact) -> str | None:
         """Write an artifact to the writable store. Return None, or else an error message."""

@@ -16,6 +16,7 @@ from kcache.util.errors import UsageError
 
 _MOST_FILES = 100_000
 _NOT_SOURCES = (".py", ".pyc", ".so", ".pth")
+_SOURCES = (".cu", ".cuh", ".c", ".h", ".cpp", ".hpp", ".inc")
 _SIGNS_OF_CODE = ("__global__", "__device__", "#include", "#define")
 
 _opened_here: dict[str, None] = {}
@@ -38,7 +39,8 @@ def _on_audit_event(event: str, arguments: tuple[Any, ...]) -> None:
                 ("/proc/", "/sys/", "/dev/")
             )
             # An installed package's files are covered by its version.
-            if not (is_ignored or "-packages/" in path or path in _opened_here):
+            is_installed = "/site-packages/" in path or "/dist-packages/" in path
+            if not (is_ignored or is_installed or path in _opened_here):
                 _opened_here[path] = None
                 run_state.add_event("opened", path=path)
 
@@ -62,7 +64,8 @@ class OpenedFiles:
             content = ""
             with suppress(UsageError):
                 content = _without_line_directive(text.read(path)).strip()
-            if not any(word in content for word in _SIGNS_OF_CODE):
+            is_code = path.endswith(_SOURCES) or any(word in content for word in _SIGNS_OF_CODE)
+            if not (content and is_code):
                 self._without_code.add(path)
             elif content in source:
                 yield text.absolute(path, "/")

@@ -179,7 +179,7 @@ class Reporter:
 
     def _tell_the_run(self, name: str, client: str, miss: Miss, seconds: float = 0) -> None:
         """Add a miss to the run's log, and warn if a layer should have prevented it."""
-        if miss.layer:
+        if miss.layer and miss.kind not in (Reason.DAMAGED, Reason.UNTRUSTED):  # as the lookup has
             self.warnings.once(miss.layer, "layer")
         run_state.add_event(
             "miss",
@@ -188,7 +188,7 @@ class Reporter:
             reason=miss.explanation,
             seconds=seconds,
             frozen=self._is_frozen,
-            layer=miss.explanation if miss.kind is Reason.UNTRUSTED else miss.layer,
+            layer=miss.layer,
             bypass=miss.kind is Reason.BYPASS,
         )
 

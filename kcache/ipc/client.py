@@ -1,5 +1,6 @@
 """Typed calls to the compile service, from a program or a command."""
 
+import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
@@ -54,6 +55,7 @@ class ServiceClient:
             timeout=settings.timeout,
             max_size=settings.max_size if settings.auto_prune else None,
             started=run_state.started(),
+            pid=on_behalf_of or os.getpid(),
             precompile=None if settings.pch else Precompile.NEVER,
             pch_folder=pch_folder if pch_folder.folder and pch_folder.limit else None,
         )

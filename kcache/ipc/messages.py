@@ -88,6 +88,7 @@ class CompileOptions(NamedTuple):
     timeout: float = 600
     max_size: int | None = None  # evict down to this after a write; None if `auto_prune` is off
     started: float = 0  # when the client's command started; what was used since is not evicted
+    pid: int = 0  # of that client
     precompile: Precompile | None = None  # None leaves it to the service
     pch_folder: PchFolder | None = None
     stores_errors: bool = True  # cache compile errors; off for a kernel still being written

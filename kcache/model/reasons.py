@@ -122,7 +122,7 @@ class Miss(NamedTuple):
     cause: str = ""  # the likely cause in plain words, if one is known
     changes: tuple[Change, ...] = ()  # since the nearest entry
     nearest: str = ""  # that entry's key
-    layer: str = ""  # a warning, if a layer has the kernel only for another GPU or compiler
+    layer: str = ""  # a warning, if a layer is unusable, or has it for another GPU or compiler
 
 
 class Health(StrEnum):

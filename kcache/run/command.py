@@ -83,10 +83,11 @@ def run(settings: Settings, command: list[str], checks: Checks) -> Report:
     from kcache.store.files import Store
 
     _count_uncached(settings, log, env.get(run_state.AUDIT, ""))
-    if checks.report is not None:
-        _write_report(checks.report, log.events(), status)
+    unreported = "" if checks.report is None else _write_report(checks.report, log.events(), status)
     misses = Journal(Store(settings.dir)).records(env[run_state.AUDIT]) if checks.audit else []
     judged = verdict.Verdict() if status else verdict.judge(log, misses, checks, settings)
+    if unreported and not judged.failure:  # a warning leaves the command's own failure its status
+        judged = verdict.Verdict(warning=unreported) if status else verdict.Verdict(unreported)
     coverage = verdict.coverage(log.events(), settings) if checks.audit else ""
     return Report(status, None if record is None else _compact(record), misses, *judged, coverage)
 
@@ -121,13 +122,18 @@ def _is_a_stream(path: str) -> bool:
     return path.startswith("/dev/std") or (os.path.exists(path) and not os.path.isfile(path))
 
 
-def _write_report(path: str, events: Sequence[run_state.Event], status: int) -> None:
+def _write_report(path: str, events: Sequence[run_state.Event], status: int) -> str:
+    """Write the report of `--report`. Return "", or else an error message."""
     import json
 
     from kcache.run import summary
 
-    with open(path, "ab") if _is_a_stream(path) else filesystem.replacing(path) as file:
-        file.write(json.dumps(summary.report(events) | {"status": status}).encode() + b"\n")
+    try:
+        with open(path, "ab") if _is_a_stream(path) else filesystem.replacing(path) as file:
+            file.write(json.dumps(summary.report(events) | {"status": status}).encode() + b"\n")
+    except OSError as error:
+        return f"can't write the report {path}: {error.strerror}"
+    return ""
 
 
 def _environment(settings: Settings) -> dict[str, str]:

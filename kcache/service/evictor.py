@@ -1,25 +1,29 @@
 """`auto_prune`: keep stores within `max_size`, on a thread that no request waits for."""
 
 import threading
+import time
 from contextlib import suppress
 
 from kcache.cache.lookup import Stores
 from kcache.ipc.messages import CompileOptions
+from kcache.util import processes
 from kcache.util.errors import KcacheError
+
+_AT_WORK_SECONDS = 60  # for so long after its last write, a running command's entries are spared
 
 
 class Evictor:
     """Notes which stores have grown, so that one pass of eviction serves many writes."""
 
     def __init__(self) -> None:
-        self._grown: dict[Stores, int] = {}  # each store's `max_size`
-        self._started: dict[Stores, float] = {}  # when its earliest client started
+        self._grown: dict[Stores, CompileOptions] = {}  # with the options of the last write
+        self._last_writes: dict[tuple[int, float], float] = {}  # by a client's id and start time
         self._evicting = threading.Lock()
 
     def note_write(self, stores: Stores, options: CompileOptions) -> None:
         if options.max_size is not None:
-            self._started[stores] = min(self._started.get(stores, options.started), options.started)
-            self._grown[stores] = options.max_size
+            self._last_writes[options.pid, options.started] = time.monotonic()
+            self._grown[stores] = options
 
     def evict(self) -> None:
         """Evict from each store that has grown. A failure is left for the next write to retry."""
@@ -27,6 +31,13 @@ class Evictor:
             while self._grown:
                 from kcache.store.eviction import keep_size
 
-                stores, max_size = self._grown.popitem()
+                stores, options = self._grown.popitem()
+                since = min([options.started, *self._starts_of_those_at_work()])
                 with suppress(KcacheError, OSError):
-                    keep_size(stores.own, max_size, self._started[stores])
+                    keep_size(stores.own, options.max_size or 0, since)
+
+    def _starts_of_those_at_work(self) -> list[float]:
+        for (pid, started), when in list(self._last_writes.items()):
+            if time.monotonic() - when > _AT_WORK_SECONDS or not processes.is_running(pid):
+                del self._last_writes[pid, started]
+        return [started for _, started in list(self._last_writes)]

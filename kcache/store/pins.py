@@ -55,20 +55,23 @@ def unquoted(file_name: str) -> str:
 def read_all(store: Store) -> dict[str, Pin]:
     pins = {}
     for file in sorted(store.children("pins", _FILE), key=lambda file: file.name):
-        with suppress(FileNotFoundError):
+        try:
             data = text.read_regular(file.path, _MAX_BYTES, start_only=True)[0]
-            keys = frozenset(key.decode() for key in re.findall(rb"(?<!:)[0-9a-f]{64}", data))
-            name = unquoted(file.name.removesuffix(".pin"))
-            pins[name] = Pin(keys, data == _encoded(keys))
+        except FileNotFoundError:
+            continue
+        except OSError as error:  # which must stop a prune, since the pin's entries are unknown
+            raise OSError(error.errno, error.strerror, file.path) from None
+        keys = frozenset(key.decode() for key in re.findall(rb"(?<!:)[0-9a-f]{64}", data))
+        pins[unquoted(file.name.removesuffix(".pin"))] = Pin(keys, data == _encoded(keys))
     return pins
 
 
-def read(stores: Iterable[Store], name: str) -> Pin:
-    """Return the pin of that name in the first store that has one, or raise UsageError."""
+def read(stores: Iterable[Store], name: str) -> tuple[Store, Pin]:
+    """Return the first store that has a pin of that name, and the pin, or raise UsageError."""
     known: set[str] = set()
     for store in stores:
         if name in (pins := read_all(store)):
-            return pins[name]
+            return store, pins[name]
         known.update(pins)
     hint = suggestion(name, known) if known else "`warm --pin NAME` makes one"
     raise UsageError(f"there is no pin {name!r}; {hint}")

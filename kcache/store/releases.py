@@ -107,14 +107,20 @@ def _is_well_formed(fields: Mapping[str, object]) -> bool:
     return all(_ROW.fullmatch(f"{each} {its_checksum}") for each, its_checksum in files.items())
 
 
-def keep(store: Store, release: Release) -> None:
+def keep(store: Store, release: Release) -> str | None:
     """Save a release's document in a store, so that the store can serve as a signed layer.
 
     The file is named for its content too, so that it never replaces the document of other files.
+    Return its path, or None if it was there already.
     """
     data = release.encode()
     name = f"{pins.quoted(release.name)}.{hashlib.sha256(data).hexdigest()[:16]}.release"
-    store.write(f"{store.base}/{FOLDER}/{name}", data, durable=True)
+    file = f"{store.base}/{FOLDER}/{name}"
+    with suppress(DamagedError):
+        if read(file) == release:
+            return None
+    store.write(file, data, durable=True)
+    return file
 
 
 def paths_in(store: Store) -> list[str]:

@@ -8,6 +8,7 @@
 transfer.py has `push` and `pull`.
 """
 
+import math
 import re
 import threading
 import time
@@ -26,6 +27,7 @@ from kcache.util.logs import Warnings
 
 _CANDIDATES = 64  # the most files to fetch for one request, newest first
 _DOCUMENTS_AT_ONCE = 16
+_LISTING_PAUSE_SECONDS = 0.5
 _FILE = re.compile(r".*/([0-9a-f]{64})(\.[0-9a-f]{64})?")
 _HOST_CODE = "it is code for the host, which needs `kcache pull`, or a signature and trusted_keys"
 
@@ -44,7 +46,9 @@ class Remote:
         self._slow_seconds = 0.0
         self._slow_until = 0.0
         self._reading_releases = threading.Lock()
-        self._unread: list[Item] | None = None  # release documents, newest first
+        self._unread: list[Item] = []  # release documents, newest first
+        self._listed: set[Item] = set()
+        self._listed_at = -math.inf
         self._trusted: list[Release] = []
         self._refusal = ""  # why the newest untrusted release is not trusted
 
@@ -97,17 +101,24 @@ class Remote:
     def _is_signed(self, bucket: str, stored: Stored) -> bool:
         """Return whether a trusted release lists the file. Read no more documents than it takes."""
         with self._reading_releases:
-            if self._unread is None:
-                with self._within_time_limit():
-                    self._unread = _newest_first(self._connect().list(releases.FOLDER))
             while not any(release.lists(bucket, stored) for release in self._trusted):
-                if not self._unread:
+                if not (self._unread or self._list_releases()):
                     return False
                 with self._within_time_limit(), ThreadPoolExecutor(_DOCUMENTS_AT_ONCE) as threads:
                     read = threads.map(self._release, self._unread[:_DOCUMENTS_AT_ONCE])
                     self._trusted += filter(None, read)
                 del self._unread[:_DOCUMENTS_AT_ONCE]
         return True
+
+    def _list_releases(self) -> bool:
+        """Look for documents that are new since the last time, and return whether there are any."""
+        if time.monotonic() - self._listed_at > _LISTING_PAUSE_SECONDS:
+            with self._within_time_limit():
+                items = self._connect().list(releases.FOLDER)
+            self._listed_at = time.monotonic()
+            self._unread = _newest_first([item for item in items if item not in self._listed])
+            self._listed.update(items)
+        return bool(self._unread)
 
     def _release(self, item: Item) -> Release | None:
         data = self._connect().get(item.path, releases.MAX_BYTES)

@@ -84,6 +84,13 @@ class Trust:
         if not _verifies(release.signer, release.signature, release.document):
             raise UntrustedError("its signature does not match its document")
 
+    def accepts(self, release: Release | None) -> bool:
+        """Return whether `check` passes. A bad key file or a missing extra gives False."""
+        with suppress(KcacheError):
+            self.check(release)
+            return True
+        return False
+
     def check_file(self, store: Store, bucket: str, stored: Stored) -> None:
         """Raise UntrustedError unless a trusted release that is kept in `store` lists the file."""
         known = list(self._releases.values())

@@ -75,10 +75,19 @@ class Transfer:
 
         `read` returns a file, given its bucket's name and its address.
         """
+        if not release.signature and self._has_signed(release.name):
+            problem = f"{self._url} has a signed release {release.name!r}, and this one is unsigned"
+            raise KcacheError(f"{problem}; add --sign, or choose another name")
         upload = partial(self._upload_exactly, self._there, read)
         sizes = [size for size in _in_parallel(upload, list(release.addresses())) if size]
         self._storage.put(_document(release.name), release.encode())
         return Pushed(len(sizes), len(release.files) - len(sizes), sum(sizes), 0)
+
+    def _has_signed(self, name: str) -> bool:
+        with suppress(DamagedError):
+            data = self._prompt.get(_document(name), releases.MAX_BYTES)
+            return bool(data and releases.decode(data).signature)
+        return False
 
     def _upload_exactly(
         self, there: set[str], read: Callable[[str, Address], Stored], file: tuple[str, Address]
@@ -89,11 +98,16 @@ class Transfer:
         stays, and this file goes beside it.
         """
         stored = read(*file)
-        paths = _paths(*file, checksum(stored))
-        if any(self._storage.get(x, MAX_BYTES) == stored.file for x in paths if x in there):
+        usual, beside = _paths(*file, checksum(stored))
+        found = self._storage.get(usual, MAX_BYTES) if usual in there else None
+        if found == stored.file:
             return 0
-        if paths[0] in there or not self._storage.create(paths[0], stored.file):
-            self._storage.put(paths[1], stored.file)
+        if found is not None and not _is_intact(found, *file):
+            self._storage.put(usual, stored.file)
+        elif found is not None or not self._storage.create(usual, stored.file):
+            if beside in there and self._storage.get(beside, MAX_BYTES) == stored.file:
+                return 0
+            self._storage.put(beside, stored.file)
         return len(stored.file)
 
     def release(self, name: str) -> Release:
@@ -132,6 +146,12 @@ class Transfer:
             raise DamagedError(f"its entry {address.key[:12]} is {problem}; push it again")
 
         return _in_parallel(fetch, list(release.addresses()))
+
+
+def _is_intact(data: bytes, bucket: str, address: Address) -> bool:
+    with suppress(DamagedError):
+        return Address.of(BUCKETS[bucket].decode_foreign(data, address.key)) == address
+    return False
 
 
 def _paths(bucket: str, address: Address, its_checksum: str) -> tuple[str, str]:

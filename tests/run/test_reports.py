@@ -152,3 +152,21 @@ def test_a_recording_knows_the_file_that_a_source_was_read_from(project, program
     project.write({"k.cu": f"#define V 2{KERNEL}"})
     said = project.run("warm", "r.jsonl", "--arch=90", "--check", status=1).stderr
     assert "k.cu changed" in unwrapped(said)
+
+
+@pytest.mark.parametrize("part", ["v1/entries/*", "v1/entries/*/*/*"])
+def test_a_layer_that_is_unreadable_further_down_fails_a_strict_run(project, part):
+    project.run("run", "--cache-dir=layer", *compiling("a"))
+    next(Path("layer").glob(part)).chmod(0)
+    how = {"env": {"KCACHE_LAYERS": "layer"}, "preexec_fn": obey_permissions}
+    said = project.run("run", "--strict", *compiling("a"), status=1, **how).stderr
+    assert said.count("kcache: warning") == 1 and f"{project.root}/layer" in said
+    assert "can't be read" in project.run("doctor", "-q", status=1, **how).stdout
+
+
+def test_a_report_that_cannot_be_written_leaves_a_failing_command_its_status(project):
+    for status in (0, 7):
+        result = project.run(
+            "run", "--report=/dev/full", "--", "sh", "-c", f"exit {status}", status=status or 1
+        )
+        assert "can't write the report /dev/full" in result.stderr

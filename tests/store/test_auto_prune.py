@@ -1,5 +1,6 @@
 """`auto_prune` keeps `max_size` as entries are written, and `prune` says when it can't."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -8,6 +9,8 @@ from itertools import count
 import pytest
 from cupy_programs import python
 from support import KERNEL, KILLED_AT_CALL, wait_until
+
+import kcache
 
 
 def build(project, *values, env=None):
@@ -92,3 +95,13 @@ def test_a_warm_for_an_image_leaves_nothing_outside_the_store(project, tmp_path)
         "warm", "--arch=90", env={"KCACHE_HEADER_CACHE_SIZE": 0, "TMPDIR": tmp_path / "tmp"}
     )
     assert not [p for name in ("cache", "tmp") for p in (tmp_path / name).rglob("*") if p.is_file()]
+
+
+def test_commands_that_share_a_service_do_not_spare_each_others_work_for_ever(project):
+    build(project, 1)
+    env = {"KCACHE_AUTO_PRUNE": 1, "KCACHE_MAX_SIZE": "1B", "KCACHE_RUN_LAUNCHER": os.getppid()}
+    with kcache.Cache() as keeps_the_service:
+        keeps_the_service.build("int a;\n", arch="90")
+        for value in (3, 4, 5):
+            project.run("run", *python(f"nvrtc({f'#define V {value}' + KERNEL!r})"), env=env)
+            assert len(project.keys()) == 1

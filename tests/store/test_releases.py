@@ -174,7 +174,7 @@ def test_a_bad_release_is_refused_and_changes_nothing(project, remote, fault, sa
     assert said in project.run("pull", "v1", NODE, status=1).stderr
     assert is_untouched("node")
     project.run("push", "--pin=v1")
-    assert project.json("pull", "v1", NODE)["pulled"] == 3
+    assert project.json("pull", "v1", NODE)["pulled"] == 3 == len(list(remote.glob("v1/*/*")))
 
 
 def test_documents_survive_a_round_trip_and_no_change_to_one_goes_unnoticed():
@@ -269,3 +269,22 @@ def test_credentials_of_every_kind_stay_out_of_errors(project, url, variables):
         "not in the URL"
         in project.run("pull", "v1", env={"KCACHE_REMOTE": f"{url}?sig=x"}, status=2).stderr
     )
+
+
+def test_a_signature_is_never_lost_in_silence(project):
+    project.with_header()
+    for name in ("v1", "v2"):  # two builds of one key
+        project.run("warm", f"--pin={name}", f"--cache-dir={name}", env={"KCACHE_REMOTE": ""})
+        project.run("export", f"{name}.kcache", f"--pin={name}", f"--cache-dir={name}")
+        project.run("push", f"--pin={name}", "--sign=ci.pem", f"--cache-dir={name}")
+    project.run("pull", "v1")
+    project.run("import", "v2.kcache")  # which is unsigned
+    assert files_of(project.store) == files_of("v1")
+    (project.store / "v1/pins/v2.pin").mkdir()
+    assert "can't write" in project.run("pull", "v2", status=1).stderr
+    assert files_of(project.store) == files_of("v1")
+    (project.store / "v1/pins/v2.pin").rmdir()
+    project.run("pull", "v2")
+    assert project.json("list", "--pin=v1")["release"]["signer"]
+    said = project.run("push", "--pin=v1", status=1).stderr
+    assert "loses its signature" in said and "has a signed release 'v1'" in said

@@ -196,3 +196,31 @@ def test_a_program_gets_one_warning_and_a_strict_run_fails(project):
     assert project.json("stats")["misses_by_reason"] == {"untrusted": 2}
     shutil.rmtree(project.store)
     project.run("run", "--strict", *app, env=env, status=1)
+
+
+def test_a_layers_pin_counts_only_under_its_signed_name(project):
+    shutil.copy("layer/v1/pins/v1.pin", "layer/v1/pins/v2.pin")
+    env = behind("layer") | TRUSTING
+    project.run("export", "b", "--pin=v1", "--sign=ci.pem", env=env)
+    for command in (("list",), ("export", "b", "--sign=ci.pem")):
+        assert (
+            "not that of a trusted" in project.run(*command, "--pin=v2", env=env, status=1).stderr
+        )
+    bad_key = {"KCACHE_TRUSTED_KEYS": "gone.pub"}
+    assert project.json("inspect", "v1.kcache", env=bad_key)["release"]["trusted"] is False
+
+
+def test_doctor_finds_a_signed_layer_that_was_altered(project):
+    victim = next(Path("layer").glob("v1/entries/*/*/*"))
+    victim.write_bytes(forged(victim.read_bytes()))
+    said = project.run("doctor", "-q", env=behind("layer") | TRUSTING, status=1).stdout
+    assert "1 entry of the release 'v1'" in said
+
+
+def test_a_running_service_sees_a_release_that_is_pushed_later(project):
+    ci = {"env": {"KCACHE_DIR": "layer"} | behind("remote")}
+    with kcache.Cache(remote=ci["env"]["KCACHE_REMOTE"], trusted_keys=["ci.pub"]) as cache:
+        assert cache.warm(arch="90")[0].origin == "remote"
+        project.run("warm", "--arch=86", "--pin=v2", **ci)
+        project.run("push", "--pin=v2", "--sign=ci.pem", **ci)
+        assert cache.warm(arch="86")[0].origin == "remote"

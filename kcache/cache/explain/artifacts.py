@@ -3,11 +3,11 @@
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 
-from kcache.cache.explain import causes, comparison
+from kcache.cache.explain import comparison, rejections
 from kcache.cache.lookup import Stores
 from kcache.model.artifact import HASHED, Artifact, ArtifactRequest, key_ending
 from kcache.model.reasons import Change, Miss, Reason
-from kcache.store.files import Address, Store
+from kcache.store.files import Store
 from kcache.store.index import Index, equal
 from kcache.util import diffs
 from kcache.util.errors import DamagedError
@@ -34,14 +34,14 @@ _OPTION = (Reason.OPTION, "other options")
 
 
 def explain_miss(stores: Stores, request: ArtifactRequest, conditions: Mapping[str, str]) -> Miss:
-    rejected: dict[Address, Exception] = {}
     ending, relatives = key_ending(request, conditions), []
     for store in stores:
-        same_key = store.artifacts.candidates(request.digest)
-        relatives += [(store, each) for each in stores.usable(store.artifacts, same_key, rejected)]
-    for address, error in rejected.items():
-        if address.key.endswith(ending):
-            return causes.of_rejection(address, error)
+        same_key, rejection = rejections.examine(
+            stores, store.artifacts, request.digest, lambda key: key.endswith(ending)
+        )
+        if rejection:
+            return rejection
+        relatives += [(store, each) for each in same_key]
     relatives = relatives or [(store, each) for store in stores for each in _named(store, request)]
     now = _described(request, conditions)
     compared = [

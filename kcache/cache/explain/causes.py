@@ -8,9 +8,7 @@ from kcache.cache.explain import comparison
 from kcache.inputs import source_versions
 from kcache.model.reasons import Change, Miss, Reason
 from kcache.model.request import Hints, Job, SourceVersion
-from kcache.store.files import Address
 from kcache.util.diffs import changed_lines
-from kcache.util.errors import UntrustedError
 from kcache.util.text import printable
 
 _DEFINITION = re.compile(r"(?m)^[ \t]*#[ \t]*define[ \t]+(\w+)(.*)")
@@ -50,13 +48,6 @@ def classify(
         found = ["a changed source"]
     found += [*_of_changes(changes), of_upgrades(upgraded)]
     return _miss(changes, found)
-
-
-def of_rejection(address: Address, error: Exception) -> Miss:
-    """Return the miss that is due to a damaged or untrusted file."""
-    if isinstance(error, UntrustedError):
-        return Miss(Reason.UNTRUSTED, f"no trusted release lists the entry {address.key[:12]}")
-    return Miss(Reason.DAMAGED, f"entry {address.key[:12]} was damaged")
 
 
 def upgrades(then: Sequence[SourceVersion], now: Sequence[SourceVersion]) -> list[Change]:

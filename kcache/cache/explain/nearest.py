@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple, Self
 
-from kcache.cache.explain import causes, comparison
+from kcache.cache.explain import causes, comparison, rejections
 from kcache.cache.lookup import Stores
 from kcache.model.entry import Entry
 from kcache.model.reasons import Change, Miss, Reason
@@ -42,14 +42,12 @@ def explain_miss(stores: Stores, job: Job, diffs: bool = False) -> Miss:
 
     With `diffs`, the changes include unified diffs of the source and headers.
     """
-    rejected: dict[Address, Exception] = {}
-    own = [
-        _Relative.of(store, entry, job.request, entry.built.context)
-        for store in stores
-        for entry in stores.entries(store, job, rejected)
-    ]
-    if rejected:
-        return causes.of_rejection(*next(iter(rejected.items())))
+    own: list[_Relative] = []
+    for store in stores:
+        entries, rejection = rejections.examine(stores, store, job.request.digest)
+        if rejection:
+            return rejection
+        own += (_Relative.of(store, each, job.request, each.built.context) for each in entries)
     relatives = own or [relative for store in stores for relative in _relatives(store, job)]
     # A link has the name of its kernel, but is no variant of it.
     relatives = [r for r in relatives if bool(r.request.binaries) == bool(job.request.binaries)]
