@@ -102,6 +102,7 @@ def test_commands_that_share_a_service_do_not_spare_each_others_work_for_ever(pr
     env = {"KCACHE_AUTO_PRUNE": 1, "KCACHE_MAX_SIZE": "1B", "KCACHE_RUN_LAUNCHER": os.getppid()}
     with kcache.Cache() as keeps_the_service:
         keeps_the_service.build("int a;\n", arch="90")
+        project.run("list")  # which indexes that entry as older than what follows
         for value in (3, 4, 5):
             project.run("run", *python(f"nvrtc({f'#define V {value}' + KERNEL!r})"), env=env)
             assert len(project.keys()) == 1
