@@ -7,7 +7,7 @@ Each event has a `kind`, and these fields:
     compiled   seconds                      the time of an artifact, which is known after its miss
     bypass     client                       a call that was left to the client
     lost       seconds                      saved time that was spent after all
-    uncovered  client, why, by_choice       a framework that kcache does not serve in this run
+    uncovered  client, why, by_choice, pid  a framework that kcache does not serve in this run
 
 A miss has `frozen` if compiling was forbidden, `bypass` if the client compiled by itself, and a
 warning in `layer` if a layer should have had the kernel. uncached.py reads the kinds `compiling`

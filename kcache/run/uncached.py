@@ -40,13 +40,17 @@ class Uncached(NamedTuple):
 def compiles(events: Sequence[Event]) -> Iterator[Uncached]:
     """Yield the compiles in a run's events that no client has counted."""
     compiling = Counter[int]()  # the frameworks' compiles that are under way, by process
+    with_stock_triton = set()  # the processes whose ptxas goes by that name, for `--allow triton`
     for event in events:
         if event["kind"] == "compiling":
             compiling[event["pid"]] += event["change"]
+        elif event["kind"] == "uncovered" and event["client"] == "triton":
+            with_stock_triton.add(event["pid"])
         elif event["kind"] == "loaded":
             path, command = _file_name(event), _decoded(event["command"]).split("\0")[:-1]
             is_counted = path != "nvcc" and (event["under_nvcc"] or compiling[event["parent"]])
             if path in _COMMANDS and not is_counted and (name := _input_of(command)):
+                name = "triton" if path != "nvcc" and event["parent"] in with_stock_triton else name
                 yield Uncached(name, path.partition("-")[0], Bypass(BypassReason.COMMAND))
             elif path.startswith(_DRIVER_JIT) and not compiling[event["pid"]]:
                 program = os.path.basename(command[0]) if command else "a program"

@@ -21,6 +21,7 @@ _MEANINGS = {
     "target": (Reason.TARGET, "another GPU"),
     "GPU": (Reason.TARGET, "another GPU"),
     "CPU": (Reason.TARGET, "another host"),
+    "instructions": (Reason.TARGET, "another host"),
     "platform": (Reason.TARGET, "another host"),
     "glibc": (Reason.TARGET, "another host"),
     "Python": (Reason.TARGET, "another host"),

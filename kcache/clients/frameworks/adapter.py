@@ -56,7 +56,9 @@ class Adapter:
     def stand_aside(self, why: str) -> None:
         """Say once that the framework is left to its own cache, and tell `kcache run`."""
         if self._warnings.once(f"{self.client} is not covered: {why}", "uncovered"):
-            run_state.add_event("uncovered", client=self.client, why=why, by_choice=False)
+            run_state.add_event(
+                "uncovered", pid=os.getpid(), client=self.client, why=why, by_choice=False
+            )
 
     @contextmanager
     def shielded(self) -> Iterator[None]:

@@ -16,6 +16,7 @@ from typing import Any
 from kcache.clients.frameworks import conditions, own_folder
 from kcache.clients.frameworks.adapter import Adapter
 from kcache.clients.patching import ThreadState, by_name, wrap
+from kcache.ipc import run_state
 from kcache.model.artifact import ArtifactRequest, Kind, hashed
 
 adapter = Adapter("inductor")
@@ -23,12 +24,14 @@ adapter = Adapter("inductor")
 _SITE = os.path.join(os.path.dirname(os.path.dirname(os.path.dirname(__file__))), "run", "site")
 _PICKLE = "graph.pickle"
 _KEY_PART = re.compile(r"\[(\w+)\] (\w+)")  # a line of a key's explanation: a hash, and of what
+_CPU_KERNEL = b"cpp_fused"  # starts the name of each
 _LONGEST_CODE = 1 << 16
 _NAME = "_kcache_name"  # the attribute that gives a tuning's cache its kernel's name
 
 
 class _State(ThreadState):
     saving: Any = None  # the graph that Inductor is writing to its own folder
+    request: ArtifactRequest | None = None  # of the last lookup
     has_missed = False  # a graph has missed, so the next compile is counted already
 
 
@@ -48,16 +51,28 @@ def _patch_graphs(codecache: ModuleType) -> None:
     _patch_cache(codecache.FxGraphCache, Kind.GRAPH, "_save_graph")
     wrap(codecache, "compiled_fx_graph_hash")(_note_key_parts)
 
+    @wrap(codecache.FxGraphCache, "_lookup_graph")
+    def look_up(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Count a miss if Inductor turns down a graph that it found, as for a new libdevice."""
+        _state.request = None
+        result = original(*args, **kwargs)
+        with adapter.shielded():
+            if result[0] is None and _state.request and not _state.has_missed:
+                _note_miss(_state.request)
+        return result
+
 
 def _patch_autograd(autograd_cache: ModuleType) -> None:
     _patch_cache(autograd_cache.AOTAutogradCache, Kind.AUTOGRAD, "save")
     wrap(autograd_cache, "autograd_cache_key")(_note_key_parts)
 
 
-def _note_key_parts(original: Any, graph: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+def _note_key_parts(original: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Keep a key's graph and inputs, and a hash of each of its parts, to explain a miss with."""
-    result = original(graph, inputs, *args, **kwargs)
+    result = original(*args, **kwargs)
     with adapter.shielded():
+        given = by_name(original, args, kwargs)
+        graph, inputs = given.get("gm", given.get("mod")), given["example_inputs"]
         hashes: dict[str, str] = {}
         for match in filter(None, map(_KEY_PART.match, result[1])):
             hashes[match[2]] = hashes.get(match[2], "") + match[1]
@@ -75,17 +90,23 @@ def _patch_cache(cache_class: Any, kind: Kind, save: str) -> None:
     """Patch one of Inductor's two caches of guarded graphs. `save` names its method for that."""
 
     @wrap(cache_class, "find_guarded_entry")
-    def find(original: Any, key: str, local: bool, remote: Any, *guards: Any) -> Any:
-        if remote is not None:
+    def find(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        given = by_name(original, args, kwargs)
+        if given["remote_cache"] is not None:
             adapter.stand_aside("the program has a remote cache of its own")
             _state.has_missed = True
-            return original(key, local, remote, *guards)
-        return _find(kind, key, local, lambda *where: original(key, *where, *guards))
+            return original(**given)
+
+        def search(local: bool, remote: Any) -> Any:
+            return original(**given | {"local": local, "remote_cache": remote})
+
+        return _find(kind, given["key"], given["local"], search)
 
     @wrap(cache_class, save)
-    def save_graph(original: Any, key: str, graph: Any, *args: Any, **kwargs: Any) -> Any:
-        with _state.set(saving=graph):
-            return original(key, graph, *args, **kwargs)
+    def save_graph(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        given = by_name(original, args, kwargs)
+        with _state.set(saving=given.get("compiled_graph", given.get("entry"))):
+            return original(*args, **kwargs)
 
     @wrap(cache_class, "_write_to_local_cache")
     def write(original: Any, key: str, content: bytes) -> None:
@@ -100,40 +121,63 @@ def _find(kind: Kind, key: str, local: bool, search: Callable[[bool, Any], Any])
 
     `search(local, remote)` is Inductor's lookup in its own folder and in a remote cache.
     """
-    request = None
+    _state.request = request = None
     with adapter.shielded():
         about = (_traced_function(), adapter.version, _arch())
         request = ArtifactRequest(adapter.client, kind, key, *about, "", _key_parts.pop(key, {}))
-        for found in adapter.cache.candidates(request, conditions.of_host_code):
-            answer = {"data": base64.b64encode(found.artifact.files[_PICKLE])}
-            result = search(False, SimpleNamespace(get={key: answer}.get))
-            if result[0] is not None:
-                adapter.cache.used(found)
-                return result
+        _state.request = request
+        for needs in dict.fromkeys([_needs(request), _of_cpu_kernels]):
+            for found in adapter.cache.candidates(request, needs):
+                content = found.artifact.files[_PICKLE]
+                answer = {"data": base64.b64encode(content)}
+                if (result := search(False, SimpleNamespace(get={key: answer}.get)))[0]:
+                    adapter.cache.used(found)
+                    _note_cpu_kernels(content)
+                    return result
     graph, content, _ = result = search(local, None)
-    _state.has_missed |= graph is None and kind is Kind.GRAPH
     with adapter.shielded():
         if request and graph is None:
-            _missed[key] = request, time.monotonic()
-            # An autograd graph is saved only once its backward pass has run, which may be never. So
-            # its miss counts at that point, or an audit could never pass.
-            if kind is Kind.GRAPH:
-                adapter.cache.missed(request, conditions.of_host_code)
+            _note_miss(request)
         elif request and _has_whole_kernels(graph):
             adapter.cache.adopt(
-                request, conditions.of_host_code, {_PICKLE: content}, _guards(graph)
+                request, _needs(request, content), {_PICKLE: content}, _guards(graph)
             )
     return result
 
 
+def _note_miss(request: ArtifactRequest) -> None:
+    _missed[request.framework_key] = request, time.monotonic()
+    # An autograd graph is saved only once its backward pass has run, which may be never. So its
+    # miss counts at that point, or an audit could never pass.
+    if request.kind is Kind.GRAPH:
+        _state.has_missed = True
+        adapter.cache.missed(request, _needs(request))
+
+
 def _put(request: ArtifactRequest, started: float, graph: Any, content: bytes) -> None:
-    seconds = time.monotonic() - started
+    seconds, needs = time.monotonic() - started, _needs(request, content)
     if request.kind is Kind.AUTOGRAD:
-        adapter.cache.missed(request, conditions.of_host_code)
+        adapter.cache.missed(request, needs)
         seconds = 0  # most of it was its graphs' time, which is counted with them
     if _has_whole_kernels(graph):
-        files = {_PICKLE: content}
-        adapter.cache.put(request, conditions.of_host_code, files, seconds, _guards(graph))
+        adapter.cache.put(request, needs, {_PICKLE: content}, seconds, _guards(graph))
+
+
+def _needs(request: ArtifactRequest, pickled: bytes = b"") -> Callable[[], dict[str, str]]:
+    """Return a graph's conditions. Its C++ has a vector width built in, which the key lacks."""
+    is_for_this_cpu = request.arch == "host" or _CPU_KERNEL in pickled
+    return _of_cpu_kernels if is_for_this_cpu else conditions.of_host_code
+
+
+def _of_cpu_kernels() -> dict[str, str]:
+    chosen = sys.modules["torch"].backends.cpu.get_cpu_capability()  # which a variable may lower
+    return conditions.of_cpu_code() | {"instructions": str(chosen)}
+
+
+def _note_cpu_kernels(pickled: bytes) -> None:
+    if _CPU_KERNEL in pickled:
+        why = "Inductor compiles them into its own folder"
+        run_state.add_event("uncovered", client="CPU kernels", why=why, by_choice=True)
 
 
 def _guards(graph: Any) -> str:
@@ -164,7 +208,7 @@ def _arch() -> str:
 
 def _patch_compiles(compile_fx: ModuleType) -> None:
     @wrap(compile_fx, "fx_codegen_and_compile")
-    def compile_graph(original: Any, *args: Any, **kwargs: Any) -> Any:
+    def compile_graph(original: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not _state.has_missed:
             with adapter.shielded():
                 why = "Inductor's cache is off, or can't hold this graph"

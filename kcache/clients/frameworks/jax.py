@@ -3,6 +3,7 @@
 JAX's cache folder stays unset, so no path gets into its keys.
 """
 
+import os
 import sys
 import time
 from contextlib import ExitStack
@@ -12,6 +13,7 @@ from typing import Any
 from kcache.clients.frameworks import conditions
 from kcache.clients.frameworks.adapter import Adapter
 from kcache.clients.patching import ThreadState, by_name, wrap
+from kcache.model import stored
 from kcache.model.artifact import ArtifactRequest, Kind
 
 adapter = Adapter("jax")
@@ -39,6 +41,8 @@ class _Compile:
         return None
 
     def put(self, key: str, value: bytes) -> None:
+        if len(value) > stored.MAX_BYTES:  # as with weights for constants, which don't compress
+            return
         request, self.is_settled = self._request._replace(framework_key=key), True
         with adapter.shielded():
             adapter.cache.missed(request, self._needs)
@@ -62,7 +66,7 @@ def install(jax: ModuleType) -> None:
     )
 
     @wrap(compiler, "compile_or_get_cached")
-    def compile_or_get_cached(original: Any, *args: Any, **kwargs: Any) -> Any:
+    def compile_or_get_cached(original: Any, /, *args: Any, **kwargs: Any) -> Any:
         request = None
         with adapter.shielded():
             if obstacle := _obstacle(config):
@@ -76,12 +80,18 @@ def install(jax: ModuleType) -> None:
             at_end.enter_context(config.persistent_cache_min_compile_time_secs(0))
             executable = original(*args, **kwargs)
         if not call.is_settled:
-            adapter.bypassed(request.name, "JAX can't store this executable")
+            adapter.bypassed(request.name, "it can't be serialized, or is over 256 MiB")
         return executable
 
     @wrap(cache, "_get_cache")
     def get_cache(original: Any, backend: Any) -> Any:
         return _state.compile or original(backend)
+
+    def unless_serving(original: Any, data: bytes) -> Any:
+        return data if _state.compile else original(data)  # the store compresses its files itself
+
+    wrap(cache, "compress_executable")(unless_serving)
+    wrap(cache, "decompress_executable")(unless_serving)
 
     def or_else(failure: Any) -> Any:
         """Return a wrapper that hides errors, of which JAX would warn only due to kcache."""
@@ -107,6 +117,10 @@ def _obstacle(config: Any) -> str:
         return "the program has a compilation cache folder of its own"
     if not config.enable_compilation_cache.value:
         return "the program has turned its compilation cache off"
+    if "xla_dump" in os.environ.get("XLA_FLAGS", ""):
+        return "XLA is set to dump its compiles"
+    if "jax.experimental.serialize_executable" in sys.modules:
+        return "the program serializes executables, which XLA gets wrong for those from a cache"
     if sys.modules["jax._src.distributed"].global_state.num_processes > 1:
         # XLA's processes share out a compile's tuning, so those that miss wait for any that hit.
         return "processes of jax.distributed could hang unless all of them hit or all miss"

@@ -28,6 +28,7 @@ class _State(ThreadState):
     tuning: ArtifactRequest | None = None  # the tuner that is looking, but without its key
     # Set while triton_tuner.py compiles ahead: takes over `triton.compile`, given the real one.
     divert: Callable[..., Any] | None = None
+    launcher_lock = ExitStack()
 
 
 state = _State()

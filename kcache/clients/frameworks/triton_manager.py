@@ -118,6 +118,8 @@ class Manager:
         files = cache.get(request, needs)
         # Ranks don't wait for each other's tunings, since a kernel may need all ranks to run.
         if files is None and request.kind is Kind.LIBRARY:
+            state.launcher_lock.close()  # which this thread still holds if its last build failed
+            state.launcher_lock = self._held
             self._held.enter_context(cache.lock(request, _LAUNCHER_WAIT_SECONDS))
             files = cache.get(request, needs)
         return (

@@ -53,7 +53,7 @@ def install(autotuner: ModuleType) -> None:
         return configs
 
     @wrap(tuner_class, "_bench")
-    def bench(original: Any, tuner: Any, *args: Any, config: Any, **meta: Any) -> Any:
+    def bench(original: Any, tuner: Any, /, *args: Any, config: Any, **meta: Any) -> Any:
         if configs := _tuning.uncompiled:
             _tuning.uncompiled = ()
             with adapter.shielded():
@@ -61,42 +61,89 @@ def install(autotuner: ModuleType) -> None:
         with state.set(divert=_take_result):
             return original(tuner, *args, config=config, **meta)
 
+    @wrap(tuner_class, "warmup")
+    def warm_up(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        with _tuning.set(keywords={}, uncompiled=()):  # so that no tensor is kept alive
+            return original(*args, **kwargs)
+
     @wrap(tuner_class, "check_disk_cache")
     def check_disk_cache(original: Any, tuner: Any, key: Any, configs: Any, run: Any) -> Any:
-        keywords, _tuning.keywords = _tuning.keywords, {}  # so that no tensor is kept alive
-        was_found = _look_up(partial(original, tuner, key, configs), tuner, key, configs, run)
-        if was_found and _TURNED_ON in vars(tuner):
-            # After tuning, Triton zeroes the `reset_to_zero` arguments. A program may rely on that.
-            tuner.pre_hook(tuner.nargs | keywords | tuner.cache[key].all_kwargs(), reset_only=True)
-        return was_found
+        keywords, _tuning.keywords = _tuning.keywords, {}
+        request = _request(tuner, key, configs)
+        if _TURNED_ON not in vars(tuner):
+            with state.set(tuning=request):
+                return original(tuner, key, configs, run)
+        if request and _look_up(
+            partial(original, tuner), request, tuner, key, keywords, configs, run
+        ):
+            return True
+        if key not in tuner.cache:
+            run()
+        return False
+
+
+def _request(tuner: Any, key: Any, configs: Sequence[Any]) -> ArtifactRequest | None:
+    """Describe a tuning, without the framework's key. Return None if it is not to be stored."""
+    with adapter.shielded():
+        function = _jit_function(tuner)
+        if calls.is_serving() and _survives_json(key, configs):
+            details = calls.describe(function) | {"signature": ", ".join(map(str, key))}
+            about = (function.__name__, adapter.version, calls.arch_of(calls.current_target()))
+            return ArtifactRequest(adapter.client, Kind.TUNING, "", *about, details=details)
+        if calls.is_serving():
+            _count_as_unstored(tuner)
+    return None
+
+
+def _count_as_unstored(tuner: Any) -> None:
+    adapter.bypassed(
+        _jit_function(tuner).__name__, "Triton can't store this tuning", compiles=False
+    )
 
 
 def _look_up(
-    check: Callable[[Callable[[], None]], bool],
+    check: Callable[..., bool],
+    request: ArtifactRequest,
     tuner: Any,
-    key: Any,
+    key: tuple[Any, ...],
+    keywords: dict[str, Any],
     configs: Sequence[Any],
     benchmark: Callable[[], None],
 ) -> bool:
-    """Return True if Triton's `check` finds the tuning. Otherwise run `benchmark`."""
-    is_ours, function, request = _TURNED_ON in vars(tuner), _jit_function(tuner), None
-    if calls.is_serving() and _survives_json(key, configs):
-        with adapter.shielded():
-            details = calls.describe(function) | {"signature": ", ".join(map(str, key))}
-            about = (function.__name__, adapter.version, calls.arch_of(calls.current_target()))
-            request = ArtifactRequest(adapter.client, Kind.TUNING, "", *about, details=details)
-    elif calls.is_serving():
-        adapter.bypassed(function.__name__, "Triton can't store this tuning", compiles=False)
-    if is_ours and not request:
-        benchmark()
-        return False
+    """Return True if Triton's `check` finds a tuning that works. If not, it may have tuned anew.
+
+    This program has not asked for its tunings to be kept, so it must not be able to tell.
+    """
+    given, function = tuner.nargs | keywords, _jit_function(tuner)
+    # Triton's key lacks the constants that are not in `key=`, though a winner may fail with others.
+    variables = {parameter.name for parameter in function.params if not parameter.is_constexpr}
+    constants = [f"{k}={v}" for k, v in given.items() if k not in variables and _is_plain(v)]
+    whole_key = (*key, *sorted(constants))
+    request = request._replace(details={**request.details, "constants": " ".join(constants)})
     try:
         with state.set(tuning=request):
-            return check(benchmark)
+            if not check(whole_key, configs, benchmark):
+                return False
     except TypeError:
-        if not (is_ours and key in tuner.cache):
+        if key not in tuner.cache:
             raise
-        return False  # the user's `do_bench` returns timings that JSON can't hold
+        _count_as_unstored(tuner)  # the user's `do_bench` returns timings that JSON can't hold
+        return False
+    best = tuner.cache.pop(whole_key)
+    launch = keywords | best.all_kwargs()
+    try:  # `triton.heuristics` may have derived yet other constants
+        if kernel := tuner.fn.run(*tuner.nargs.values(), **launch | {"warmup": True}):
+            kernel._init_handles()
+    except Exception:
+        _count_as_unstored(tuner)
+        return False
+    tuner.cache[key], tuner.bench_time = best, 0.0
+    tuner.pre_hook(tuner.nargs | launch, reset_only=True)  # as after a tuning: see `reset_to_zero`
+    return True
+
+
+def _is_plain(value: object) -> bool:
+    return isinstance(value, int | float | str | None | sys.modules["triton.language"].dtype)
 
 
 def _jit_function(tuner: Any) -> Any:
@@ -111,8 +158,8 @@ def _survives_json(key: Any, configs: Sequence[Any]) -> bool:
     plain = sys.modules["triton"].Config
     with suppress(TypeError, ValueError):
         fields = [vars(config) for config in configs]
-        is_plain = all(type(config) is plain for config in configs)
-        return bool(key and is_plain and json.loads(json.dumps([fields, key]))[0] == fields)
+        read_back = [vars(plain(**each)) for each in json.loads(json.dumps([fields, key]))[0]]
+        return bool(key) and read_back == fields and all(type(each) is plain for each in configs)
     return False
 
 

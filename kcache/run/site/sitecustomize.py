@@ -103,6 +103,7 @@ def _leave_uncovered(client, why, by_choice):
             import json
 
             event = {"kind": "uncovered", "client": client, "why": why, "by_choice": by_choice}
+            event["pid"] = os.getpid()
             with open(path, "a") as log:
                 log.write(json.dumps(event) + "\n")
     except OSError:

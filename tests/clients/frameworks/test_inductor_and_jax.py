@@ -120,3 +120,26 @@ def test_a_users_own_jax_cache_is_left_alone(project):
     result = Program(project, JAX).run(body, "--audit", env=env)
     assert len(list(Path("mine").glob("*-cache"))) == 2 and not artifact_files(project.store)
     assert "not covered: jax (the program has" in unwrapped(result.stderr)
+
+
+@pytest.mark.frameworks("torch")
+def test_cpu_kernels_are_served_only_for_the_same_instructions(project):
+    app = Program(project, INDUCTOR)
+    body = "x = torch.arange(64.0); print(torch.compile(lambda x: x * 2 + 1)(x).tolist())"
+    right = f"{[n * 2.0 + 1 for n in range(64)]}\n"
+    assert app.run(body).stdout == right
+    shutil.rmtree(next(Path("first/tmp").glob("torchinductor_*")) / "fxgraph")
+    assert "CPU kernels" in app.run(body, "--audit", "--strict").report["not_covered"]
+    env = node("other") | {"KCACHE_DIR": project.store, "ATEN_CPU_CAPABILITY": "default"}
+    other = app.run(body, env=env)
+    assert other.stdout == right and "instructions" in other.report["missed"][0]["reason"]
+
+
+@pytest.mark.frameworks("jax")
+def test_jax_is_left_alone_when_it_dumps_or_serializes(project):
+    app = Program(project, JAX)
+    app.run("show()")
+    dumping = app.run("show()", env={"XLA_FLAGS": "--xla_dump_to=dump"})
+    serializing = app.run("import jax.experimental.serialize_executable; show()")
+    assert all(each.report["not_covered"].keys() == {"jax"} for each in (dumping, serializing))
+    assert any(Path("dump").glob("*after_optimizations*"))

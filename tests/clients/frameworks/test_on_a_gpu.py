@@ -36,6 +36,27 @@ def tune(blocks=(32, 64, 128, 256), kind=1):
 
 exec(sys.argv[1])
 """
+# The first configuration wins if it compiles, and that depends on a constant outside the key.
+OTHER_CONSTANTS = """
+@triton.jit
+def fill(original, n, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+    tl.static_assert(BLOCK * WIDTH <= 4096)
+    tl.store(original, BLOCK)
+
+def launch(width, kernel=fill, label=None):
+    configs = [triton.Config({"BLOCK": block}) for block in (64, 32)]
+    if label:
+        configs[0].label = label
+    tuner = triton.autotune(configs, [], do_bench=timed)(kernel)
+    constants = {"WIDTH": width} if kernel is fill else {}
+    tuner[1,](original=(out := torch.zeros(1).cuda()), n=width, **constants)
+    print(out.item(), type(tuner.bench_time))
+
+def derive(width):
+    launch(width, triton.heuristics({"WIDTH": lambda arguments: arguments["n"]})(fill))
+
+exec(sys.argv[1])
+"""
 MIXED = (
     TUNED.replace("exec(sys.argv[1])", "tune()")
     + """
@@ -101,3 +122,11 @@ def test_a_mixed_program_is_shipped_audited_and_survives_damage(project):
 
     cut(path for path in Path("new").rglob("*") if path.suffix in (".cubin", ".so", ".best_config"))
     assert app.run("", "--audit", "--strict", env=new).stdout == stock
+
+
+def test_a_kept_tuning_never_breaks_a_launch_that_would_work_alone(project):
+    app = Program(project, TUNED.replace("exec(sys.argv[1])", OTHER_CONSTANTS))
+    for width in (64, 128):
+        body = f"launch({width}); derive({width}); launch({width}, label='mine')"
+        stock = app.stock(body, node("stock"))
+        assert [app.run(body).stdout for _ in range(2)] == [stock, stock]

@@ -129,7 +129,7 @@ def test_a_users_manager_is_left_alone_and_the_audit_says_so(project, app):
     )
     project.write({"mine.py": manager})
     body = "os.environ['TRITON_CACHE_MANAGER'] = 'mine:Mine'; kernel(); kernel(32)"
-    result = app.run(body, "--audit", "--allow=ptxas")
+    result = app.run(body, "--audit", "--strict", "--allow=triton")
     assert result.stderr.count("triton is not covered") == 1 and not artifact_files(project.store)
     assert "not covered: triton (the program has a cache manager" in unwrapped(result.stderr)
     assert result.report["clients"] == {"ptxas": {"hits": 0, "misses": 0, "bypassed": 2}}
