@@ -2,6 +2,7 @@
 
 import json
 from contextlib import closing, contextmanager
+from contextvars import copy_context
 from types import SimpleNamespace
 
 from kcache.clients import registry
@@ -18,8 +19,8 @@ def service_in_this_process():
 
         def get(job, options, check=lambda: None):
             head = json.loads(json.dumps({"job": encode(job), "options": encode(options)}))
-            return service.handle(
-                MessageType.GET, head, b"", SimpleNamespace(cpus=[0], check=check)
-            )[0]
+            peer = SimpleNamespace(cpus=[0], check=check)
+            # The service sets its caller, which must not outlast this request.
+            return copy_context().run(service.handle, MessageType.GET, head, b"", peer)[0]
 
         yield get

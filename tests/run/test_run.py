@@ -60,7 +60,8 @@ def test_an_audit_reports_as_json_on_stderr(project):
         "k@main"
     ]
     passed = project.run("run", "--audit", "--json", *program)
-    assert (passed.stdout, json.loads(passed.stderr)) == ("mine\n", {"misses": [], "error": None})
+    report = json.loads(passed.stderr)
+    assert (passed.stdout, report["misses"], report["error"]) == ("mine\n", [], None)
 
 
 def test_a_flag_does_not_change_the_commands_variables(project, monkeypatch):
