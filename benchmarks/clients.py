@@ -2,8 +2,8 @@
 
 python benchmarks/clients.py [ROW]...
 
-The rows are the programs in programs/, `import`, `miss` and `link`. The last two need no GPU. It
-needs gcc too, and exits 1 if a target is missed.
+The rows are the programs in programs/, `cold-compute`, `cold-special`, `import`, `miss` and
+`link`. The last two need no GPU. It needs gcc too, and exits 1 if a target is missed.
 """
 
 import os
@@ -12,9 +12,10 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
-from measure import KCACHE, median, run
+from measure import KCACHE, in_turns, median, run
 
 from kcache.clients import registry
 from kcache.util import libraries
@@ -78,7 +79,10 @@ class Bench:
 
     def add(self, name, ours, peer, target):
         self.rows.append(peer / ours >= target)
-        print(f"{name:<34}{ours:7.3f} s against {peer:7.3f} s: {peer / ours:6.2f} ({target:.2f})")
+        print(
+            f"{name:<34}{ours:7.3f} s against {peer:7.3f} s: {peer / ours:6.2f} ({target:.2f})",
+            flush=True,
+        )
 
     def program(self, name):
         program, store = [sys.executable, HERE / f"programs/{name}.py"], self.folder / name
@@ -93,6 +97,22 @@ class Bench:
         self.add(f"{name}: in the compilers", inner.inner, stock.inner, 10)
         whole = median([run([*ours, *program], self.fresh(store)) for _ in range(3)])
         self.add(f"{name}: as a whole", whole.wall, stock.wall, 6 if name == "compute" else 0)
+
+    def cold(self, name):
+        """Time a first run, and one with a recording. Each store is then checked by a rebuild."""
+        program, recording = [sys.executable, HERE / f"programs/{name}.py"], self.folder / "r.jsonl"
+        recording.unlink(missing_ok=True)
+        run([*KCACHE, "run", "--record", recording, "--", *program], self.fresh())
+
+        def ours(*flags):
+            cost = run([*KCACHE, "run", *flags, "--", *program], env := self.fresh())
+            run([*KCACHE, "verify", "--rebuild"], env)
+            return cost
+
+        measures = (lambda: run(program, self.fresh()), ours, lambda: ours("--warm", recording))
+        stock, first, ahead = in_turns(3, *measures)
+        self.add(f"{name}: the first run", first.wall, stock.wall, 1)
+        self.add(f"{name}: run --warm", ahead.wall, stock.wall, 3)
 
     def import_torch(self):
         command = [*KCACHE, "run", "--", sys.executable, "-c", "import torch"]
@@ -130,6 +150,7 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         bench = Bench(folder)
         others = {"import": bench.import_torch, "miss": bench.miss, "link": bench.link}
+        others |= {f"cold-{name}": partial(bench.cold, name) for name in ("compute", "special")}
         for row in sys.argv[1:] or [*PROGRAMS, *others]:
             others[row]() if row in others else bench.program(row)
     return not all(bench.rows)

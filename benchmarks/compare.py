@@ -50,17 +50,17 @@ class Row(NamedTuple):
 
 STOCK, COMPILING, PLAIN = ("CuPy, cold", "wall"), ("CuPy, cold", "inner"), ("plain NVRTC", "wall")
 ROWS = {
-    "cold": Row("Nothing at all: run", ("run, cold", "wall"), STOCK, 2.6, cores=16),
+    "cold": Row("Nothing at all: run", ("run, cold", "wall"), STOCK, 3, cores=16),
     "pch": Row("Nothing at all: run", ("run, cold", "wall"), ("CuPy with PCH, cold", "wall"), 1),
     "other": Row("After another program: run", ("run, after another", "wall"), STOCK, 3, cores=16),
-    "target": Row("Known for another GPU: run", ("run, new GPU", "wall"), STOCK, 8, cores=16),
-    "ahead": Row("Empty store: run --warm", ("run --warm", "wall"), STOCK, 10, cores=16),
-    "full": Row("Full store: run", ("run, full", "wall"), ("CuPy, full", "wall"), 1 / 1.05),
+    "target": Row("Known for another GPU: run", ("run, new GPU", "wall"), STOCK, 9, cores=16),
+    "ahead": Row("Empty store: run --warm", ("run --warm", "wall"), STOCK, 11, cores=16),
+    "full": Row("Full store: run", ("run, full", "wall"), ("CuPy, full", "wall"), 0.97),
     "hits": Row("Full store: compile path", ("run, full", "inner"), ("CuPy, full", "inner"), 1),
     "core": Row("Full store: compile path", ("run, full", "inner"), ("cuda.core, full", "inner")),
     "floor": Row("Full store: compile path", ("run, full", "inner"), ("from memory", "inner")),
     "ranks": Row("16 ranks, CPU time", ("run, 16 ranks", "cpu"), ("CuPy, 16 ranks", "cpu"), 8),
-    "warm": Row("Cold warm", ("warm", "wall"), COMPILING, 12, cores=16),
+    "warm": Row("Cold warm", ("warm", "wall"), STOCK, 14, cores=16),
     "pool": Row("Cold warm", ("warm", "wall"), ("process pool", "wall")),
     "kept": Row("Cold warm, headers kept", ("warm, kept", "wall"), COMPILING, 20, cores=16),
     "cpu": Row("Cold warm, CPU time", ("warm", "cpu"), ("plain NVRTC", "cpu"), 1.5),
@@ -68,7 +68,7 @@ ROWS = {
     "three": Row("Cold warm, three targets", ("warm, three targets", "wall"), COMPILING, 20, 3, 16),
     "second": Row("Second warm", ("second warm", "wall"), PLAIN),
     "remote": Row("Warm from the remote", ("warm, remote", "wall"), PLAIN),
-    "lone": Row("First build with CUB", ("build, cold", "wall"), ("plain CUB", "inner")),
+    "lone": Row("First build with CUB", ("build, cold", "wall"), ("plain CUB", "inner"), 0.9),
     "edit": Row(
         "Build with CUB after an edit", ("build, edited", "wall"), ("plain CUB", "inner"), 2
     ),
