@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Any, Self
 import kcache
 from kcache import settings
 from kcache.clients.components import Components
-from kcache.ipc.messages import Cluster
 from kcache.model import targets
 from kcache.util import logs
 from kcache.util.cached import cached
@@ -58,7 +57,7 @@ class Cache:
             trusted_keys=trusted_keys,
         )
         self._components = Components(chosen)
-        weakref.finalize(self, self._components.service.leave)
+        weakref.finalize(self, self._components.leave)
 
     @property
     def directory(self) -> str:
@@ -76,6 +75,8 @@ class Cache:
         A compile error is a failed outcome, and is not raised. A failure to store a kernel is only
         a warning. `jobs` is how many to compile at once.
         """
+        if self._components.stores.are_empty():
+            self._components.service.start()  # the service starts while the files are read
         described = [k if isinstance(k, kcache.Kernel) else kcache.Kernel(k) for k in kernels]
         return self._batch(described, arch, (), None, progress).run(_checked_jobs(jobs))
 
@@ -103,6 +104,7 @@ class Cache:
         if not check and stores.are_empty():
             components.service.start()  # the service starts while the files are read
         from kcache.inputs.recording.journal import Journal
+        from kcache.ipc.messages import Cluster
         from kcache.store import pins
 
         if pin is not None:

@@ -4,15 +4,18 @@ import os
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, suppress
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from kcache.cache.lookup import Stores
 from kcache.cache.reporter import Reporter
-from kcache.ipc.client import ServiceClient
 from kcache.model import artifact
 from kcache.model.artifact import Artifact, ArtifactRequest
 from kcache.model.reasons import Origin
+from kcache.settings import Settings
 from kcache.store.files import Address
+
+if TYPE_CHECKING:  # needed only for a remote or `auto_prune`
+    from kcache.ipc.client import ServiceClient
 
 # Returns an artifact's conditions. It is called only when needed, since it may ask the driver.
 Conditions = Callable[[], Mapping[str, str]]
@@ -26,7 +29,7 @@ class Found(NamedTuple):
 
 
 def find(
-    stores: Stores, service: ServiceClient | None, request: str, ending: Callable[[], str]
+    stores: Stores, service: "ServiceClient | None", request: str, ending: Callable[[], str]
 ) -> Iterator[Found]:
     """Yield the artifacts of a request's digest whose keys end in `ending()`, nearest first.
 
@@ -49,12 +52,16 @@ class ArtifactCache:
     """What the frameworks' adapters use. Safe under threads and forks."""
 
     def __init__(
-        self, stores: Stores, service: ServiceClient, reporter: Reporter, is_frozen: bool
+        self,
+        stores: Stores,
+        service: Callable[[], "ServiceClient"],
+        reporter: Reporter,
+        settings: Settings,
     ) -> None:
         self._stores = stores
         self._service = service
         self._reporter = reporter
-        self._is_frozen = is_frozen
+        self._settings = settings
 
     def candidates(self, request: ArtifactRequest, conditions: Conditions) -> Iterator[Found]:
         """Yield each variant that is valid here. Report the one that is taken to `used`."""
@@ -62,7 +69,8 @@ class ArtifactCache:
         def ending() -> str:
             return artifact.key_ending(request, conditions())
 
-        return find(self._stores, self._service, request.digest, ending)
+        service = self._service() if self._settings.remote else None
+        return find(self._stores, service, request.digest, ending)
 
     def used(self, found: Found) -> None:
         self._reporter.artifact_used(*found)
@@ -133,12 +141,12 @@ class ArtifactCache:
             if request.kind.is_host_code and owner not in (0, os.geteuid()):
                 variant += f" (user {os.geteuid()})"  # or two users would replace each other's
         made = artifact.create(request, conditions, variant, files, time.time(), seconds)
-        if self._is_frozen:
+        if self._settings.frozen:
             return made
         if problem := self._stores.publish_artifact(made):
             self._reporter.warnings.once(
                 f"{problem}; {request.client}'s work is not kept", "unstored"
             )
-        else:
-            self._service.note_write()
+        elif self._settings.auto_prune:
+            self._service().note_write()
         return made

@@ -11,9 +11,10 @@ from kcache.cache.lookup import Stores
 from kcache.cache.outcome import Outcome, Progress
 from kcache.cache.resolver import Resolver
 from kcache.inputs.sources import Item
+from kcache.ipc.answer import Answer
 from kcache.ipc.client import ServiceClient
 from kcache.ipc.connection import Cancel
-from kcache.ipc.messages import Answer, Cluster, Priority
+from kcache.ipc.messages import Cluster, Priority
 from kcache.model.entry import Entry
 from kcache.model.reasons import Miss, Origin, Reason, Status, Verdict
 from kcache.model.request import Compiler, Job

@@ -10,8 +10,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from kcache import tools
-from kcache.ipc.messages import Answer
-from kcache.model.artifact import Artifact
+from kcache.ipc.answer import Answer
 from kcache.model.entry import Entry
 from kcache.model.reasons import Origin
 from kcache.model.request import Job
@@ -24,6 +23,7 @@ from kcache.util.errors import DamagedError, UntrustedError
 from kcache.util.logs import Warnings, log
 
 if TYPE_CHECKING:
+    from kcache.model.artifact import Artifact
     from kcache.store.signing import Trust
 
 
@@ -166,7 +166,7 @@ class Stores:
     def _entries(self, store: Store, job: Job) -> Iterator[Entry]:
         return self.usable(store, store.candidates(job.request.digest))
 
-    def publish_artifact(self, artifact: Artifact) -> str | None:
+    def publish_artifact(self, artifact: "Artifact") -> str | None:
         """Write an artifact to the writable store. Return None, or else an error message."""
         try:
             self.own.artifacts.publish(Address.of(artifact), artifact.file)

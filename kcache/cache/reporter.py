@@ -11,13 +11,11 @@ from typing import TYPE_CHECKING
 
 from kcache.cache.lookup import Stores
 from kcache.ipc import run_state
-from kcache.ipc.messages import Answer
+from kcache.ipc.answer import Answer
 from kcache.model import targets
-from kcache.model.artifact import Artifact, ArtifactRequest
 from kcache.model.client import Registry
 from kcache.model.reasons import Bypass, Miss, Origin, Reason, Verdict
 from kcache.model.request import DEFAULT_CLIENT, Job
-from kcache.store import speculative
 from kcache.util import caller
 from kcache.util.errors import KcacheError, Uncacheable
 from kcache.util.logs import Warnings
@@ -25,6 +23,7 @@ from kcache.util.logs import Warnings
 if TYPE_CHECKING:
     from kcache.inputs.recording.schema import Record
     from kcache.inputs.recording.writer import Recorder
+    from kcache.model.artifact import Artifact, ArtifactRequest
 
 _AUDIT = "`kcache run --audit -- COMMAND`"
 
@@ -65,7 +64,7 @@ class Reporter:
         """
         entry, usage_log = answer.entry, self._usage_log
         request = entry.request_digest
-        if entry.built.speculative and (miss := speculative.take_note(self._store, request)):
+        if entry.built.speculative and (miss := self._take_note(request)):
             usage_log.speculated(was_used=True)
             if by_a_program and not self._is_frozen and entry.built.time > self._run_started:
                 usage_log.missed(miss.kind, job.context.client)
@@ -78,6 +77,11 @@ class Reporter:
                 "hit", client=job.context.client, origin=answer.origin, seconds=saved
             )
         return answer
+
+    def _take_note(self, request: str) -> Miss | None:
+        from kcache.store import speculative
+
+        return speculative.take_note(self._store, request)
 
     def compiled_again(self, seconds: float) -> None:
         """Subtract `seconds` from the time saved, since the compiler had to run despite a hit."""
@@ -92,20 +96,20 @@ class Reporter:
         """
         self._add_to_recordings(job.name, lambda recorder: recorder.add(job, verdict))
 
-    def artifact_used(self, artifact: Artifact, origin: Origin) -> None:
+    def artifact_used(self, artifact: "Artifact", origin: Origin) -> None:
         """Count a hit on an artifact, and add it to each recording."""
         self._artifact_log.used(artifact, artifact.request.context, origin)
         client, saved = artifact.request.client, artifact.built.seconds
         run_state.add_event("hit", client=client, origin=origin, seconds=saved)
         self._add_to_recordings(artifact.name, lambda recorder: recorder.add_artifact(artifact))
 
-    def artifact_made(self, artifact: Artifact) -> None:
+    def artifact_made(self, artifact: "Artifact") -> None:
         """Note the time that an artifact took after its miss, and add it to each recording."""
         self._artifact_log.used(artifact, artifact.request.context, None)
         run_state.add_event("compiled", seconds=artifact.built.seconds)
         self._add_to_recordings(artifact.name, lambda recorder: recorder.add_artifact(artifact))
 
-    def artifact_missed(self, request: ArtifactRequest, key: str, miss: Miss) -> None:
+    def artifact_missed(self, request: "ArtifactRequest", key: str, miss: Miss) -> None:
         """Count and journal an artifact's miss. While frozen, warn of it."""
         from kcache.inputs.recording.writer import artifact_record
 

@@ -1,20 +1,26 @@
 """Resolve a job to an entry: look in the stores, ask the service on a miss, and report it."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from kcache.cache.lookup import Stores
 from kcache.cache.reporter import Reporter
 from kcache.inputs import source_versions
-from kcache.ipc.client import ServiceClient
-from kcache.ipc.connection import Cancel
-from kcache.ipc.messages import Answer, CompileOptions, Goal, Priority, SpeculationContext
+from kcache.ipc.answer import Answer
 from kcache.model.entry import Entry
 from kcache.model.reasons import Origin, Verdict
 from kcache.model.request import Job
 from kcache.tools import variables
 from kcache.tools.base import Precompile
 from kcache.util.errors import FrozenMissError, NoCompilerError
+
+if TYPE_CHECKING:  # a hit imports nothing of the service
+    from kcache.ipc.client import ServiceClient
+    from kcache.ipc.connection import Cancel
+    from kcache.ipc.messages import CompileOptions, SpeculationContext
 
 
 class Resolver:
@@ -23,12 +29,12 @@ class Resolver:
     def __init__(
         self,
         stores: Stores,
-        service: ServiceClient,
+        service: Callable[[], ServiceClient],
         reporter: Reporter,
         is_frozen: bool,
         speculation: Callable[[], SpeculationContext | None],
     ) -> None:
-        """While `is_frozen`, `get` compiles nothing.
+        """While `is_frozen`, `get` compiles nothing. `service` is not called for a hit.
 
         Before `get` compiles, it calls `speculation` for a description of the program, from which
         the service predicts its next kernels. A result of None turns that off.
@@ -99,7 +105,7 @@ class Resolver:
 
     def fetch(self, job: Job, cancel: Cancel | None = None) -> Answer | None:
         """Return a fresh entry from the remote and count the hit, or else return None."""
-        reply = self._service.fetch(job, cancel)
+        reply = self._service().fetch(job, cancel)
         answer = reply and self._checked(job, reply, by_a_program=True)
         return answer if answer and answer.freshness else None
 
@@ -109,15 +115,17 @@ class Resolver:
         A stale entry is compiled again, once, unless it has just been compiled without a PCH. The
         answer's `freshness` is None if the final entry is stale too.
         """
+        from kcache.ipc.messages import Goal, Priority
+
         by_a_program = options.priority is Priority.PROGRAM
-        answer = self._checked(job, self._service.build(job, options, cancel), by_a_program)
+        answer = self._checked(job, self._service().build(job, options, cancel), by_a_program)
         is_plain_compile = answer.origin is Origin.COMPILER and not answer.entry.built.pch
         if answer.freshness or is_plain_compile:
             return answer
         # The entry is stale here. The service reads a toolkit's headers only once, and they may
         # have been upgraded since, so compile again without a PCH.
         options = options._replace(goal=Goal.REBUILD, precompile=Precompile.NEVER)
-        return self._checked(job, self._service.build(job, options, cancel), by_a_program)
+        return self._checked(job, self._service().build(job, options, cancel), by_a_program)
 
     def _checked(self, job: Job, reply: Answer, by_a_program: bool) -> Answer:
         """Return the service's reply with `freshness` set, and count its use unless it is stale."""
@@ -132,7 +140,7 @@ class Resolver:
         or else NoCompilerError.
         """
         if not (self._is_frozen or job.compiler.missing):
-            options = self._service.options
+            options = self._service().options
             options = options._replace(speculation=self._speculation(), session=session)
             return self.build(job, options, cancel)
         if answer := self.fetch(job, cancel):

@@ -9,15 +9,15 @@ from kcache.cache.reporter import Reporter
 from kcache.cache.resolver import Resolver
 from kcache.clients import registry
 from kcache.ipc import run_state
-from kcache.ipc.client import ServiceClient
-from kcache.ipc.messages import SpeculationContext
 from kcache.model.client import Profile
 from kcache.settings import Settings
 from kcache.util import logs
 from kcache.util.cached import cached
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # imported on demand, since a hit needs none of these
     from kcache.cache.artifacts import ArtifactCache
+    from kcache.ipc.client import ServiceClient
+    from kcache.ipc.messages import SpeculationContext
 
 
 class Components:
@@ -34,25 +34,34 @@ class Components:
         self.settings = settings
         self.clients = registry.create()
         self.stores = Stores(settings.dir, settings.layers, settings.trusted_keys, warnings)
-        self.service = ServiceClient(settings, warnings, on_behalf_of)
+        # Noted now, so that a later fork shares its parent's service.
+        self._identity = (run_state.launcher(), run_state.started(), on_behalf_of)
         self.reporter = Reporter(self.stores, self.clients, warnings, settings.frozen)
         self.resolver = Resolver(
-            self.stores, self.service, self.reporter, settings.frozen, self.speculation
+            self.stores, lambda: self.service, self.reporter, settings.frozen, self.speculation
         )
         if path := os.environ.get(run_state.RECORDING):
             self.reporter.record_into(path)
 
     @cached
+    def service(self) -> "ServiceClient":
+        from kcache.ipc.client import ServiceClient
+
+        return ServiceClient(self.settings, self.reporter.warnings, *self._identity)
+
+    @cached
     def artifacts(self) -> "ArtifactCache":
         from kcache.cache.artifacts import ArtifactCache
 
-        return ArtifactCache(self.stores, self.service, self.reporter, self.settings.frozen)
+        return ArtifactCache(self.stores, lambda: self.service, self.reporter, self.settings)
 
-    def speculation(self) -> SpeculationContext | None:
+    def speculation(self) -> "SpeculationContext | None":
         """Return what the service needs to compile this program's likely next kernels early.
 
         Return None if the `look_ahead` setting is off.
         """
+        from kcache.ipc.messages import SpeculationContext
+
         if not self.settings.look_ahead:
             return None
         known = tuple(each for client in self.clients for each in list(client.profiles.values()))
@@ -73,7 +82,12 @@ class Components:
                 self.stores.checker.forget()
         return self.clients.profile(tool, library)
 
+    def leave(self) -> None:
+        """Disconnect from the service, if this process has used it."""
+        if "service" in vars(self):
+            self.service.leave()
+
     def close(self) -> None:
         """Disconnect from the service, and add this process's statistics to the store's index."""
-        self.service.leave()
+        self.leave()
         self.stores.flush()

@@ -4,10 +4,9 @@ import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
-from kcache.ipc import run_state
+from kcache.ipc.answer import Answer
 from kcache.ipc.connection import Cancel, Connection, StuckError
 from kcache.ipc.messages import (
-    Answer,
     Cluster,
     CompileOptions,
     Goal,
@@ -38,11 +37,21 @@ class ServiceClient:
     `options` holds the user's settings, and goes with each job unless a call gives others.
     """
 
-    def __init__(self, settings: Settings, warnings: Warnings, on_behalf_of: int = 0) -> None:
-        """The service counts process `on_behalf_of` as its client, or this process if that is 0."""
+    def __init__(
+        self,
+        settings: Settings,
+        warnings: Warnings,
+        launcher: str,
+        started: float,
+        on_behalf_of: int,
+    ) -> None:
+        """The service counts process `on_behalf_of` as its client, or this process if that is 0.
+
+        `launcher` and `started` are the values of the functions in `run_state`.
+        """
         # Clients share their answers, so those that trust different keys must not share a service.
         store = "\n".join([settings.dir, *settings.trusted_keys])
-        self._connection = Connection(run_state.launcher(), store, on_behalf_of)
+        self._connection = Connection(launcher, store, on_behalf_of)
         self._warnings = warnings
         self._has_written = False
         pch_folder = PchFolder.of_user(settings)
@@ -54,7 +63,7 @@ class ServiceClient:
             trusted_keys=settings.trusted_keys,
             timeout=settings.timeout,
             max_size=settings.max_size if settings.auto_prune else None,
-            started=run_state.started(),
+            started=started,
             pid=on_behalf_of or os.getpid(),
             precompile=None if settings.pch else Precompile.NEVER,
             pch_folder=pch_folder if pch_folder.folder and pch_folder.limit else None,
@@ -126,10 +135,9 @@ class ServiceClient:
         return artifact.decode(payload) if payload else None
 
     def note_write(self) -> None:
-        """With `auto_prune`, have the service keep the store's size after a write of our own."""
-        if self.options.max_size is not None:
-            self._has_written = True
-            self._connection.tell(MessageType.WROTE, {"options": encode(self.options)})
+        """Have the service keep the store's size after a write of our own."""
+        self._has_written = True
+        self._connection.tell(MessageType.WROTE, {"options": encode(self.options)})
 
     def _ask(
         self, message_type: MessageType, head: Head, options: CompileOptions, cancel: Cancel | None

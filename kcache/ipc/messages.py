@@ -5,11 +5,9 @@ from enum import IntEnum, StrEnum
 from typing import NamedTuple
 
 from kcache.model.client import Profile
-from kcache.model.entry import Entry
-from kcache.model.reasons import Miss, Origin
+from kcache.model.reasons import Miss
 from kcache.model.request import Compiler
 from kcache.tools.base import Precompile, RunOptions
-from kcache.tools.includes.replay import Freshness
 from kcache.tools.pch_folder import PchFolder
 
 
@@ -63,16 +61,6 @@ class SpeculationContext(NamedTuple):
         """Return the program's profile for a tool and library; if none, one with no compiler."""
         fitting = (p for p in self.profiles if (p.compiler.tool, p.library) == (tool, library))
         return next(fitting, Profile("", Compiler.absent(tool, "the program has not used it")))
-
-
-class Answer(NamedTuple):
-    """An entry for a job, and where it came from."""
-
-    entry: Entry
-    origin: Origin
-    freshness: Freshness | None = None  # None if the entry is already stale, or not yet checked
-    miss: Miss | None = None  # why it was compiled; None for a hit
-    unstored: str | None = None  # why storing it failed; None also if it was not to be stored
 
 
 class CompileOptions(NamedTuple):

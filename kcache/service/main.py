@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING
 
 from kcache.cache.explain import comparison
 from kcache.cache.lookup import Stores
-from kcache.ipc.messages import Answer, Cluster, CompileOptions, Goal, MessageType, Priority
+from kcache.ipc.answer import Answer
+from kcache.ipc.messages import Cluster, CompileOptions, Goal, MessageType, Priority
 from kcache.ipc.protocol import Head
 from kcache.ipc.server import TICK_SECONDS, Peer, Server
 from kcache.model.client import FindProfile

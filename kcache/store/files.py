@@ -22,14 +22,17 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, TypeVar
 
-from kcache.model import artifact, entryfile
-from kcache.model.artifact import Artifact
+from kcache.model import entryfile
 from kcache.model.entry import Entry
 from kcache.model.stored import MAX_BYTES, Stored
-from kcache.util import filesystem, locks, text
+from kcache.util import filesystem, text
 from kcache.util.errors import DamagedError, KcacheError
+
+if TYPE_CHECKING:
+    from kcache.model.artifact import Artifact
+    from kcache.util.locks import LockResult
 
 BUCKET = "v1"  # the version of this layout, in a store and in a remote
 DIGEST = re.compile(r"[0-9a-f]{64}")
@@ -233,7 +236,9 @@ class Bucket(ABC, Generic[S]):
         mark()  # again, since a reader may have cleared the mark before the change was made
 
     @contextmanager
-    def lock(self, name: str, timeout: float) -> Iterator[locks.LockResult]:
+    def lock(self, name: str, timeout: float) -> Iterator["LockResult"]:
+        from kcache.util import locks  # a hit takes none
+
         with locks.locked(path := f"{self.base}/locks/{name}", timeout, self.create) as held:
             try:
                 yield held
@@ -314,13 +319,23 @@ class Bucket(ABC, Generic[S]):
 AnyBucket = Bucket[Any]
 
 
-class Artifacts(Bucket[Artifact]):
+class Artifacts(Bucket["Artifact"]):
     """The bucket of artifacts. Releases up to 0.2.0 do not look into it."""
 
     name = "artifacts-v1"
-    decode = staticmethod(artifact.decode)
-    decode_foreign = staticmethod(artifact.decode_foreign)
     _withheld = stat.S_IWGRP | stat.S_IWOTH  # host code is trusted for its owner's sake
+
+    @staticmethod
+    def decode(data: bytes) -> "Artifact":
+        from kcache.model import artifact  # which CuPy's hits do without
+
+        return artifact.decode(data)
+
+    @staticmethod
+    def decode_foreign(data: bytes, key: str) -> "Artifact":
+        from kcache.model import artifact
+
+        return artifact.decode_foreign(data, key)
 
 
 class Store(Bucket[Entry]):

@@ -42,6 +42,7 @@ SPECULATIVE_BUILT, SPECULATIVE_USED = "guesses built", "guesses used"
 
 _LOCK_SECONDS = 2.0
 _FLUSH_SECONDS = 1
+_MOST_WAITING_LOGS = 16
 _BACKLOG_BYTES = 4 << 20  # a process flushes its log each time it has written this much
 
 
@@ -116,11 +117,23 @@ class UsageLog:
     def _flush_at_exit(self) -> None:
         if not self._needs_flush:
             self._needs_flush = True
-            atexit.register(self.flush)
+            atexit.register(self._flush_if_due)
+
+    def _flush_if_due(self) -> None:
+        """Flush if this process has stored anything, or if logs are piling up.
+
+        A run that only hits otherwise leaves its log to the next reader of the index, which spares
+        it the import of SQLite and a wait for its lock.
+        """
+        waiting = 0
+        with suppress(OSError):
+            waiting = len(os.listdir(f"{self._store.base}/uses"))
+        if self._published or waiting > _MOST_WAITING_LOGS:
+            self.flush()
 
     def abandon(self) -> None:
         """Skip the flush at exit, and leave the log for the next process to absorb."""
-        atexit.unregister(self.flush)
+        atexit.unregister(self._flush_if_due)
 
     def flush_periodically(self) -> None:
         """Flush all processes' logs, unless this method did so less than a second ago.
@@ -143,7 +156,7 @@ class UsageLog:
         from kcache.store import database  # SQLite is not needed for a hit
 
         self._needs_flush, store = False, self._store
-        atexit.unregister(self.flush)
+        atexit.unregister(self._flush_if_due)
         published, self._published = self._published, []
         for _ in range(2):
             try:

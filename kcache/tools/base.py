@@ -3,12 +3,14 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from enum import IntEnum
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from kcache.model.entry import Copy, Entry, Includes
 from kcache.model.request import Compiler, Hints, IncludeContext, Job, Request
 from kcache.tools.includes.replay import Read, Replay
-from kcache.tools.pch_folder import PchFolder
+
+if TYPE_CHECKING:
+    from kcache.tools.pch_folder import PchFolder
 
 # For a tool's `environment`: stops malloc from returning memory to the system. The compiler
 # libraries free and reallocate the same memory for every kernel, and would otherwise take a page
@@ -73,7 +75,7 @@ class RunOptions(NamedTuple):
 
     timeout: float  # in seconds
     precompile: Precompile = Precompile.NEVER
-    pch_folder: PchFolder | None = None  # where PCH files outlive the service
+    pch_folder: "PchFolder | None" = None  # where PCH files outlive the service
     # Maps each of the user's headers to the file to read in its place. Others count as missing.
     substitutes: Mapping[str, str] | None = None
     session: str = ""  # names work, such as a link, that a worker may keep open for its next job

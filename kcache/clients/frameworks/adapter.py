@@ -26,7 +26,7 @@ def components() -> "Components":
 
         made = Components(settings.load())
         if _components.setdefault("default", made) is made:
-            atexit.register(made.service.leave)
+            atexit.register(made.leave)
     return _components["default"]
 
 

@@ -247,5 +247,8 @@ def test_a_store_behind_a_link(project, tmp_path):
     (tmp_path / "elsewhere").mkdir()
     project.store.mkdir()
     (project.store / "v1").symlink_to(tmp_path / "elsewhere")
+    (project.store / "v1/uses").mkdir()
+    for number in range(20):  # no process indexes logs here, so they must stop piling up
+        (project.store / f"v1/uses/{number:032x}-{2**22 + number}").touch()
     assert run(project, "new_kernel(0x12345678); new_kernel(0x12345678)").stderr == ""
-    assert len(project.keys()) == 1 and not os.listdir(project.store / "v1/uses")
+    assert len(project.keys()) == 1 and len(os.listdir(project.store / "v1/uses")) == 20
