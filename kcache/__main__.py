@@ -1,5 +1,7 @@
 """The `kcache` command."""
 
+import atexit
+import gc
 import sys
 from contextlib import suppress
 
@@ -16,6 +18,10 @@ def main() -> None:
         # call returns or fails, the full command line below repeats it and reports any error.
         with suppress(KcacheError, OSError, ValueError):
             command.exec_unless_supervised(settings.load(), arguments[2:], Checks())
+    # Collect garbage seldom, and not at exit. Python's defaults cost a short command a third of its
+    # time, spent on the objects that imports create.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     from kcache.cli import app
 
     sys.exit(app.main(arguments))
