@@ -1,14 +1,18 @@
-"""What 0.3.0 added to entries and recordings, which every later release must open.
+"""The formats that 0.3.0 added or extended, which every later release must open.
 
 The bundle holds literal calls, observed variables and link steps. It and the recording come from
-two runs of 0.2.0's app.py, one of them with `wrong`. Never regenerate them.
+two runs of 0.2.0's app.py, one of them with `wrong`. `released/` has the signed release v1, of one
+entry and two artifacts, as a store and as bundles. Never regenerate any of these.
 """
 
 import shutil
 
 import pytest
 from support import REPOSITORY
+from test_artifacts import H100, get, names, request
 from test_format_0_2_0 import APP, needs_its_compilers
+
+from kcache.model.artifact import Kind
 
 FIXTURES = REPOSITORY / "tests/fixtures"
 
@@ -33,3 +37,35 @@ def test_a_frozen_deployment_keeps_hitting(project, imported, arguments):
     frozen = project.run("run", "--frozen", "--strict", "--", *APP, *arguments)
     assert (frozen.stdout, frozen.stderr) == (bare, "")
     project.run("warm", "app.kcache.jsonl", "--arch=90", "--check", "--strict")
+
+
+@pytest.fixture
+def released(project):
+    shutil.copytree(FIXTURES / "0.3.0/released", project.root, dirs_exist_ok=True)
+
+
+def assert_artifacts_are_served(**settings):
+    assert get(request("k"), **settings) == {"k.cubin": b"k" * 999}
+    assert get(request("t", Kind.TUNING), lambda: H100, **settings) == {"k.cubin": b"t" * 999}
+
+
+@pytest.mark.parametrize(
+    ("bundle", "trusted"), [("signed.kcache", "ci.pub"), ("unpinned.kcache", "")]
+)
+def test_a_bundle_with_artifacts_opens_whole(project, released, bundle, trusted):
+    project.run("import", bundle, env={"KCACHE_TRUSTED_KEYS": trusted})
+    assert names(project) == ["k", "k", "t"]
+    assert project.json("verify")["problems"] == []
+    assert_artifacts_are_served()
+    project.run("warm", "artifacts.kcache.jsonl", "--arch=90", "--check", "--strict")
+
+
+def test_a_signed_store_serves_as_a_layer(project, released):
+    assert names(project, "--cache-dir=layer", "--pin=v1") == ["k", "k", "t"]
+    assert_artifacts_are_served(layers=["layer"], trusted_keys=["ci.pub"])
+
+
+@needs_its_compilers
+def test_a_signed_entry_keeps_hitting(project, released):
+    env = {"KCACHE_LAYERS": "layer", "KCACHE_TRUSTED_KEYS": "ci.pub"}
+    project.run("warm", "--arch=90", "--check", "--strict", env=env)
