@@ -82,18 +82,17 @@ class Benchmark:
 
     def _beside_a_kept_folder(self, label, script, kept):
         program = [sys.executable, PROGRAMS / script]
-        released, cold = self.with_release(program), run(program, self.node() | kept)
-        by_hand, ours = in_turns(self._repeat, lambda: run(program, self.node() | kept), released)
+        released, cold = self.with_release(program), run(program, kept)
+        by_hand, ours = in_turns(self._repeat, lambda: run(program, kept), released)
         self.row(f"{label} with its release; folder kept", ours.wall, by_hand.wall, 1 / 1.1)
         print(f"{label}, stock and cold: {cold.wall:.2f} s")
 
     def inductor(self):
-        kept = {"TORCHINDUCTOR_CACHE_DIR": self._folder / "inductor"}
-        kept["TRITON_CACHE_DIR"] = self._folder / "triton"
-        self._beside_a_kept_folder("torch.compile", "blocks.py", kept)
+        self._beside_a_kept_folder("torch.compile", "blocks.py", self.node())
 
     def jax(self):
-        kept = {"JAX_COMPILATION_CACHE_DIR": self._folder / "jax"}
+        kept = self.node()
+        kept["JAX_COMPILATION_CACHE_DIR"] = kept["HOME"] / "jax"
         kept["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = 0
         self._beside_a_kept_folder("JAX", "gradient.py", kept)
 

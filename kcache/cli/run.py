@@ -83,7 +83,10 @@ def command(
 
 
 def _print_audit(output: Output, report: launch.Report) -> None:
-    """Print the misses to stderr, as text or as JSON, since stdout is the program's."""
+    """Print the audit's result: the misses, and which compilers were watched.
+
+    It goes to stderr, as text or as JSON, since stdout is the program's.
+    """
     from kcache.admin.misses import as_recorded
     from kcache.cli import misses
 

@@ -44,7 +44,10 @@ class Adapter:
         return components().artifacts
 
     def accepts(self, version: str, oldest: str, newest: str) -> bool:
-        """Return whether the framework's release is a known one. If not, stand aside."""
+        """Note the framework's version, and return whether it is from `oldest` to `newest`.
+
+        If so, tell `kcache run` that kcache is in use. If not, warn that it is not covered.
+        """
         is_first, self.version = not self.version, str(version)
         if not _minor(oldest) <= _minor(self.version) <= _minor(newest):
             self.stand_aside(f"this kcache serves its releases {oldest} to {newest}, not {version}")

@@ -20,7 +20,7 @@ _KNOWN = (
 
 
 class Files(NamedTuple):
-    """The paths of a compiler library, and of the executable or library that called it.
+    """The files behind one call: the compiler library, its caller, and NVRTC's builtins.
 
     A path is "" if it is unknown, and ends in " (deleted)" if the file was removed or replaced.
     """
