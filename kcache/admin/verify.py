@@ -63,6 +63,8 @@ class Verifier:
     def run(self, rebuild: bool, load: Callable[[Entry], None] | None) -> Verified:
         """Check the store's entry files, index and pins, and return what was found.
 
+        A verifier that was made with `repair` also removes or mends what is faulty.
+
         With `rebuild`, also compile each intact entry again and compare the code. `load`, if given,
         is called with each intact entry, and should load it on a GPU or raise.
         """

@@ -13,7 +13,10 @@ _AT_WORK_SECONDS = 60  # for so long after its last write, a running command's e
 
 
 class Evictor:
-    """Notes which stores have grown, so that one pass of eviction serves many writes."""
+    """Evicts entries from stores that have outgrown `max_size`, but none of a running command's.
+
+    `note_write` only marks a store, so that one pass of eviction serves many writes.
+    """
 
     def __init__(self) -> None:
         self._grown: dict[Stores, CompileOptions] = {}  # with the options of the last write

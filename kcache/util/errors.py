@@ -15,7 +15,11 @@ class UsageError(KcacheError):
 
 
 class Cause(StrEnum):
-    """Why a call is `Uncacheable`. `stats` counts each, and their sum as `options` bypasses."""
+    """Why kcache can't cache a call; see `Uncacheable`.
+
+    `stats` counts each cause. It lists their total under the bypass reason `options`, even for
+    causes that are not about an option.
+    """
 
     OPTION = "unsupported option"
     OWN_PCH = "own precompiled header"

@@ -25,7 +25,10 @@ _END = struct.Struct("<QI")  # the length of NVRTC's part, and the CRC-32 of all
 
 
 class Pch(NamedTuple):
-    """An open PCH file that was intact and fresh when it was loaded."""
+    """An open PCH file that was intact and fresh when it was loaded.
+
+    Unless `is_usable`, it holds no precompiled header, and only records that the build failed.
+    """
 
     fd: int
     signature: tuple[int, int]
