@@ -126,7 +126,10 @@ class KernelSpec:
 
 
 def is_text(source: PathLike) -> bool:
-    """Return whether `source` is CUDA text rather than a path."""
+    """Guess whether `source` is CUDA text rather than a path.
+
+    It is text if it has a line break, or if it has `{` or `;` and no file has that name.
+    """
     if not isinstance(source, str):
         return False
     return "\n" in source or (any(mark in source for mark in "{;") and not os.path.exists(source))

@@ -57,7 +57,10 @@ class Transfer:
         """Upload the store's intact files that the remote lacks."""
 
         def upload(file: tuple[AnyBucket, Address]) -> int:
-            """Return the bytes uploaded, which is 0 if the file is gone, or -1 if it is damaged."""
+            """Upload one file, and return its size.
+
+            Return 0 if it has left the store or the remote has it by now, and -1 if it is damaged.
+            """
             bucket, address = file
             with suppress(DamagedError):
                 stored, path = bucket.read(address), releases.path(bucket.name, address)

@@ -153,9 +153,10 @@ class Manager:
         return None
 
     def _served(self, filename: str, data: bytes) -> str:
-        """Write a tuning or a launcher into Triton's folder, and return the path to read it from.
+        """Release any build lock, and write a tuning or a launcher into Triton's folder.
 
-        That is a private copy if possible, since cutting a loaded library crashes the program.
+        Return the path of a second, private copy if one can be made, since truncating a loaded
+        library crashes the program. Otherwise return the path in Triton's folder.
         """
         self._held.close()
         path = own_folder.mend(self._path(filename), data)
