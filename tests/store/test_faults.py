@@ -237,6 +237,7 @@ def test_errors_of_a_network_file_system(project, monkeypatch, module, name, cod
 @pytest.mark.long
 def test_prunes_beside_readers_and_writers(project):
     project.with_matrix(12)
+    project.store.mkdir()  # or the first prune may warn that there is no store
     for _ in range(3):
         busy = [project.start("warm", "-j1") for _ in range(2)]
         while any(process.poll() is None for process in busy):

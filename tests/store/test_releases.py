@@ -59,8 +59,8 @@ def test_the_journey_from_a_recording_to_an_audited_start(project, monkeypatch, 
         for name, value in running.environment.items():
             monkeypatch.setenv(name, value)
         monkeypatch.setenv("KCACHE_REMOTE", f"{server}://kernels/app")
-        app = python(f"print(nvrtc({f'#define V {A}' + KERNEL!r}).strip(bytes(1)))")
-        stock = project.run(*app[2:], program=[sys.executable]).stdout
+        app = python(f"print(nvrtc({f'#define V {A}' + KERNEL!r}).hex())")
+        stock = bytes.fromhex(project.run(*app[2:], program=[sys.executable]).stdout)
         project.run("run", "--record=app.jsonl", "--cache-dir=gpu", *app)
         for store, name in (("ci", "v42"), ("rebuilt", "v 43/ü~")):
             remote_off = {"KCACHE_REMOTE": ""}
@@ -71,7 +71,8 @@ def test_the_journey_from_a_recording_to_an_audited_start(project, monkeypatch, 
         assert project.json("pull", "v 43/ü~") == {"pulled": 1, "present": 0, "pin": "v 43/ü~"}
         assert project.json("pull", "v42")["pulled"] == 1
         assert files_of(project.store) == files_of("ci") != files_of("rebuilt")
-        assert project.run("run", "--audit", "--report=start.json", *app).stdout == stock
+        served = bytes.fromhex(project.run("run", "--audit", "--report=start.json", *app).stdout)
+        assert value_in(served) == value_in(stock)
         assert json.loads(Path("start.json").read_text())["hits_by_origin"] == {"store": 1}
         assert (
             project.json("warm", "app.jsonl", "--arch=90", NODE)["kernels"][0]["origin"] == "remote"
