@@ -24,9 +24,13 @@ def imported(project):
     project.run("import", "bundle.kcache")
 
 
-def test_bundle_and_recording_open_whole(project, imported):
+def test_a_bundle_opens_whole(project, imported):
     report = project.json("verify")
     assert (report["checked"], report["problems"]) == (15, [])
+
+
+@needs_its_compilers
+def test_a_recording_opens_whole(project, imported):
     assert len(project.json("inspect", "app.kcache.jsonl")["kernels"]) == 12
 
 
