@@ -168,22 +168,23 @@ class Stores:
 
     def publish_artifact(self, artifact: "Artifact") -> str | None:
         """Write an artifact to the writable store. Return None, or else an error message."""
-        try:
-            self.own.artifacts.publish(Address.of(artifact), artifact.file)
-        except OSError as error:
-            return f"can't write to the store {self.own.root}: {error.strerror}"
-        self.artifact_log.published(Address.of(artifact))
-        return None
+        return _publish_all(self.own.artifacts, self.artifact_log, [artifact])
 
     def publish(self, entry: Entry) -> str | None:
         """Write the entry, and any that its tool derives from it, to the writable store.
 
         Return None on success, or else an error message.
         """
-        for each in (*tools.named(entry.tool).companions(entry), entry):
-            try:
-                self.own.publish(Address.of(each), each.file)
-            except OSError as error:
-                return f"can't write to the store {self.own.root}: {error.strerror}"
-            self.usage_log.published(Address.of(each))
-        return None
+        files = (*tools.named(entry.tool).companions(entry), entry)
+        return _publish_all(self.own, self.usage_log, files)
+
+
+def _publish_all(bucket: Bucket[S], usage_log: UsageLog, files: Iterable[S]) -> str | None:
+    """Write files to a bucket, and note them for its index. Return None, or the first error."""
+    for each in files:
+        try:
+            bucket.publish(Address.of(each), each.file)
+        except OSError as error:
+            return f"can't write to the store {bucket.root}: {error.strerror}"
+        usage_log.published(Address.of(each))
+    return None

@@ -95,6 +95,14 @@ class Bucket(ABC, Generic[S]):
     def decode_foreign(data: bytes, key: str) -> S:
         """Decode a file from elsewhere. Raise DamagedError unless `key` follows from its inputs."""
 
+    @classmethod
+    def decode_foreign_at(cls, data: bytes, address: Address) -> S:
+        """Like `decode_foreign`, but also raise DamagedError if the file is another request's."""
+        stored = cls.decode_foreign(data, address.key)
+        if stored.request_digest != address.request:
+            raise DamagedError("filed under another request")
+        return stored
+
     def folder(self, request: str) -> str:
         return f"{self.base}/entries/{request[:2]}/{request}"
 

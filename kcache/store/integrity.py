@@ -75,9 +75,7 @@ def _check_entry(
     store, name = index.store, row.name if row else None
     try:
         data = store.read_bytes(address)
-        entry = None if data is None else store.decode_foreign(data, address.key)
-        if entry and entry.request_digest != address.request:
-            raise DamagedError("filed under another request")
+        entry = None if data is None else store.decode_foreign_at(data, address)
     except OSError as error:
         return Problem(Fault.UNREADABLE_ENTRY, address.key, name, f"unreadable: {error.strerror}")
     except DamagedError as error:

@@ -89,14 +89,11 @@ class Remote:
         with self._within_time_limit():
             data = self._connect().get(item.path, MAX_BYTES)
         try:
-            stored = None if data is None else bucket.decode_foreign(data, address.key)
-            if stored and stored.request_digest != address.request:
-                raise DamagedError("filed under another request")
+            return None if data is None else bucket.decode_foreign_at(data, address)
         except DamagedError as error:
             warning = f"ignoring {self.url}/{item.path} ({error}); delete it and push again"
             self._warnings.once(warning, "damaged")
             return None
-        return stored
 
     def _is_signed(self, bucket: str, stored: Stored) -> bool:
         """Return whether a trusted release lists the file. Read no more documents than it takes."""

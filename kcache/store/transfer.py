@@ -153,7 +153,8 @@ class Transfer:
 
 def _is_intact(data: bytes, bucket: str, address: Address) -> bool:
     with suppress(DamagedError):
-        return Address.of(BUCKETS[bucket].decode_foreign(data, address.key)) == address
+        BUCKETS[bucket].decode_foreign_at(data, address)
+        return True
     return False
 
 
