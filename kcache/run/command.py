@@ -83,12 +83,13 @@ def run(settings: Settings, command: list[str], checks: Checks) -> Report:
     from kcache.store.files import Store
 
     _count_uncached(settings, log, env.get(run_state.AUDIT, ""))
-    unreported = "" if checks.report is None else _write_report(checks.report, log.events(), status)
+    events = log.events()
+    unreported = "" if checks.report is None else _write_report(checks.report, events, status)
     misses = Journal(Store(settings.dir)).records(env[run_state.AUDIT]) if checks.audit else []
-    judged = verdict.Verdict() if status else verdict.judge(log, misses, checks, settings)
+    judged = verdict.Verdict() if status else verdict.judge(log, events, misses, checks, settings)
     if unreported and not judged.failure:  # a warning leaves the command's own failure its status
         judged = verdict.Verdict(warning=unreported) if status else verdict.Verdict(unreported)
-    coverage = verdict.coverage(log.events(), settings) if checks.audit else ""
+    coverage = verdict.coverage(events, settings) if checks.audit else ""
     return Report(status, None if record is None else _compact(record), misses, *judged, coverage)
 
 

@@ -26,6 +26,7 @@ _UNSEEN = {
 WATCHED = ":".join(f"/{word}" for word in (*_COMMANDS, _DRIVER_JIT, *_UNSEEN))
 
 _INPUTS = (".cu", ".ptx", ".cup", ".ii")
+_IMPLYING_INPUT = {"-x=cu", "--x=cu", "--options-file", "-optf"}
 _QUERIES = {"--version", "-V", "--help", "-h", "--dryrun", "-dryrun", "-E", "-M", "-MM"}
 
 
@@ -72,9 +73,7 @@ def _input_of(command: Sequence[str]) -> str:
     words = [word for before, word in after if before not in ("-o", "--output-file")]
     named = [word for word in words if word.endswith(_INPUTS) and not word.startswith("-")]
     # With any other ending, a flag says that the input is CUDA, or holds the input itself.
-    is_implied = ("-x", "cu") in after or {"-x=cu", "--x=cu", "--options-file", "-optf"} & {
-        *command
-    }
+    is_implied = ("-x", "cu") in after or _IMPLYING_INPUT.intersection(command)
     if not named and (is_implied or (words and "ptxas" in os.path.basename(command[0]))):
         named = [word for word in words if not word.startswith("-")][-1:] or ["stdin"]
     return os.path.basename(named[0]) if named else ""

@@ -32,16 +32,20 @@ class Verdict(NamedTuple):
 
 
 def judge(
-    log: run_state.RunLog, journalled: Sequence[Record], checks: Checks, settings: Settings
+    log: run_state.RunLog,
+    events: Sequence[run_state.Event],
+    journalled: Sequence[Record],
+    checks: Checks,
+    settings: Settings,
 ) -> Verdict:
     """Return the first failure or warning that applies. With --strict, a warning is a failure.
 
-    `journalled` are the journal's records of an audit's misses. They also come from processes that
-    can't reach `log`, as on another machine.
+    `events` are those of `log`. `journalled` are the journal's records of an audit's misses. They
+    also come from processes that can't reach `log`, as on another machine.
     """
     allow, store = checks.allow, f"--cache-dir {shlex.quote(settings.dir)}"
-    events = summary.of_kind(log.events(), "miss")
-    missed = [x for x in events if not summary.is_allowed(allow, x["name"], x["client"])]
+    all_misses = summary.of_kind(events, "miss")
+    missed = [x for x in all_misses if not summary.is_allowed(allow, x["name"], x["client"])]
     records = [
         record
         for record in journalled
@@ -55,7 +59,7 @@ def judge(
     records = [x for x in records if x.get("client") not in _NEVER_CACHED]
     uncovered = [
         event
-        for event in summary.of_kind(log.events(), "uncovered")
+        for event in summary.of_kind(events, "uncovered")
         if not (event["by_choice"] or summary.is_allowed(allow, "", event["client"]))
     ]
     failure = warning = ""
