@@ -10,7 +10,7 @@ from cupy_programs import python
 from freshness_cases import IS_A
 from support import A, B, counts, profile_of, read_entry, value_in
 
-from kcache.clients.cupy import installation
+from kcache.clients.cupy import toolkit
 from kcache.model.request import Compiler
 from kcache.tools import binaries
 
@@ -75,7 +75,7 @@ def test_a_recording_replays_for_another_target_and_follows_an_edit(project):
 def test_the_runtimes_library_is_an_input(project):
     def run():
         finder = (
-            "import kcache.clients.cupy.installation as t; t.device_runtime_folders = lambda *_:"
+            "import kcache.clients.cupy.toolkit as t; t.device_runtime_folders = lambda *_:"
         )
         project.run("run", *program(f"{finder} ({str(project.root / 'lib')!r},)\n"))
         return len(links(project.store))
@@ -134,4 +134,4 @@ def test_with_no_nvrtc_the_wheels_runtime_comes_before_the_systems():
     if "-packages/" not in LINKER.folders[0]:
         pytest.skip("needs CUDA's runtime from a wheel")
     absent = Compiler.absent("nvrtc", "install it")
-    assert installation.device_runtime_folders("14.2.0", absent) == LINKER.folders
+    assert toolkit.device_runtime_folders("14.2.0", absent) == LINKER.folders

@@ -130,8 +130,10 @@ class CupyClient(Client):
 
     @cached
     def _nvcc_command(self) -> list[str]:
+        from kcache.clients.cupy import toolkit
+
         nvrtc = self.profile(NVRTC)
-        return list(filter(None, installation.nvcc_command(nvrtc.version, nvrtc.compiler)))
+        return list(filter(None, toolkit.nvcc_command(nvrtc.version, nvrtc.compiler)))
 
     def _for_nvcc(self, nvrtc: Profile) -> Profile:
         from kcache.tools.nvcc import toolchain
@@ -146,11 +148,13 @@ class CupyClient(Client):
         return nvrtc._replace(compiler=compiler, options=options, hints=hints, link=(), root=root)
 
     def _for_linker(self, tool: str) -> Profile:
+        from kcache.clients.cupy import toolkit
+
         if tool != LINKER:
             raise NoCompilerError(f"kcache does not know how CuPy would use {tool}")
         version, nvrtc, *_ = self.profile(NVRTC)
-        folders = installation.device_runtime_folders(version, nvrtc)
-        linker = _or_absent(LINKER, lambda: installation.linker(nvrtc))
+        folders = toolkit.device_runtime_folders(version, nvrtc)
+        linker = _or_absent(LINKER, lambda: toolkit.linker(nvrtc))
         return Profile(version, linker, before=folders)
 
     def notice_upgrade(self) -> bool:
