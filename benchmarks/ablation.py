@@ -41,6 +41,12 @@ Checker.check = check"""
     return Mechanism(CHECKER, code, "hits,second")
 
 
+WITHOUT_CONTEXTS = """from kcache.store import usage
+from kcache.tools.nvrtc import tool
+_target_and_context = _target_and_context.__wrapped__
+tool._options_and_context = tool._options_and_context.__wrapped__
+usage._as_row = usage._as_row.__wrapped__"""
+
 MECHANISMS = {
     "recordings": predictor("from_recordings", "ahead"),
     "history": predictor("from_history", "target"),
@@ -48,6 +54,7 @@ MECHANISMS = {
     "ndimage-seed": pch_seed("cupyx.scipy.ndimage"),
     "toolkit-headers": checker_cache("_toolkit"),
     "include-checks": checker_cache("_fresh"),
+    "contexts": Mechanism("clients/nvrtc_calls", WITHOUT_CONTEXTS, "hits"),
     "options": Mechanism("tools/nvrtc/options", "_parse = _parse.__wrapped__", "hits,second"),
 }
 

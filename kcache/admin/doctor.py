@@ -36,7 +36,7 @@ def examine(
         *_store(stores.own, settings.max_size),
         *_layers(stores),
         *_trust(stores),
-        *_pch_folder(PchFolder.of_user(settings)),
+        *_pch_folder(PchFolder.of_user(settings.header_cache_size)),
         *_remote(settings, stores),
         *_compilers(stores, service, clients),
         *_own_cache(clients, settings.max_size),

@@ -88,5 +88,5 @@ def prune(
         )
     limits = [settings.header_cache_size, 0 if everything else max_size]
     pch_limit = min(limit for limit in limits if limit is not None)
-    headers, header_bytes = PchFolder.of_user(settings)._replace(limit=pch_limit).trim(age, dry_run)
+    headers, header_bytes = PchFolder.of_user(pch_limit).trim(age, dry_run)
     return replace(pruned, misses=old_misses, headers=headers, header_bytes=header_bytes)

@@ -56,7 +56,7 @@ def command(
     if found.guesses_built:
         output.field("ahead", f"{found.guesses_used:,} used of {found.guesses_built:,} built ahead")
     output.field("saved", f"{units.format_duration(found.seconds_saved)} of compiling")
-    pch_folder = PchFolder.of_user(settings)
+    pch_folder = PchFolder.of_user(settings.header_cache_size)
     usage = pch_folder.usage()
     if usage.headers:
         sizes = f"{units.format_size(usage.size)} of {units.format_size(pch_folder.limit)}"

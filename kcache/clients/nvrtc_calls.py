@@ -7,6 +7,7 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import lru_cache
 from typing import NamedTuple
 
 from kcache.model import targets
@@ -70,6 +71,7 @@ def _logical_cwd(cwd: str) -> str:
     return cwd
 
 
+@lru_cache(64)  # a program's calls mostly differ only in their source
 def _target_and_context(
     parsed: Parsed, emit: str, context: IncludeContext, profile: Profile, given_name: str
 ) -> tuple[str, IncludeContext]:

@@ -1,15 +1,21 @@
 """The list of clients."""
 
-from kcache.clients.cupy.client import CupyClient
-from kcache.clients.native.client import NativeClient
-from kcache.model.client import Profile, Registry
+from importlib import import_module
+
+from kcache.model.client import Client, Profile, Registry
 from kcache.model.request import DEFAULT_TOOL
 
-CLIENTS = (CupyClient, NativeClient)
+# The name of each client's folder here, and of its class in that folder's `client.py`.
+CLIENTS = {"cupy": "CupyClient", "native": "NativeClient"}
 
 
 def create() -> Registry:
-    return Registry(*(client() for client in CLIENTS))
+    return Registry(list(CLIENTS), _new_client)
+
+
+def _new_client(name: str) -> Client:
+    client: Client = getattr(import_module(f"kcache.clients.{name}.client"), CLIENTS[name])()
+    return client
 
 
 def find(tool: str = DEFAULT_TOOL, library: str = "") -> Profile:

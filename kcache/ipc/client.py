@@ -54,7 +54,7 @@ class ServiceClient:
         self._connection = Connection(launcher, store, on_behalf_of)
         self._warnings = warnings
         self._has_written = False
-        pch_folder = PchFolder.of_user(settings)
+        pch_folder = PchFolder.of_user(settings.header_cache_size)
         self.options = CompileOptions(
             settings.dir,
             layers=settings.layers,

@@ -6,7 +6,7 @@ its `Profile`.
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -133,16 +133,21 @@ class Client(ABC):
 
 
 class Registry:
-    """The clients of one process, by name. Each looks for its compiler only on demand."""
+    """The clients of one process, by name.
 
-    def __init__(self, *clients: Client) -> None:
-        self._clients = {client.name: client for client in clients}
+    Each is created on first use, so that a program imports only the one that it needs.
+    """
+
+    def __init__(self, names: Sequence[str], create: Callable[[str], Client]) -> None:
+        self._names = names
+        self._create = create
+        self._clients: dict[str, Client] = {}
 
     def __getitem__(self, name: str) -> Client:
-        return self._clients[name]
+        return self._clients.get(name) or self._clients.setdefault(name, self._create(name))
 
     def __iter__(self) -> Iterator[Client]:
-        return iter(self._clients.values())
+        return (self[name] for name in self._names)
 
     def profile(self, tool: str, library: str = "", /) -> Profile:
         """Return `Client.profile` from the client that serves `library`; by default, from CuPy."""

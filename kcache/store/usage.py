@@ -16,6 +16,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import closing, suppress
+from functools import lru_cache
 from typing import TYPE_CHECKING, NamedTuple
 
 from kcache.model.reasons import BypassReason, Origin, Reason
@@ -44,6 +45,8 @@ _LOCK_SECONDS = 2.0
 _FLUSH_SECONDS = 1
 _MOST_WAITING_LOGS = 16
 _BACKLOG_BYTES = 4 << 20  # a process flushes its log each time it has written this much
+
+_as_row = lru_cache(64)(IncludeContext.as_row)  # most of a program's kernels share a context
 
 
 class UsageLog:
@@ -87,7 +90,7 @@ class UsageLog:
     def _append(
         self, counts: Mapping[str, float], key: str = "", context: IncludeContext | None = None
     ) -> None:
-        place = context.as_row() if context else "null"
+        place = _as_row(context) if context else "null"
         added = ", ".join([f'"{name}": {amount}' for name, amount in counts.items()])
         line = f'[{time.time()}, {{{added}}}, "{key}", {place}]\n'.encode()
         with suppress(OSError):

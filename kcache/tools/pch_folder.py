@@ -12,7 +12,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
-from kcache.settings import Settings, cache_folder
 from kcache.util import filesystem, locks
 
 _LARGE_PCH_BYTES = 160 << 20
@@ -33,10 +32,12 @@ class PchFolder(NamedTuple):
     limit: int
 
     @classmethod
-    def of_user(cls, settings: Settings) -> "PchFolder":
+    def of_user(cls, limit: int) -> "PchFolder":
         """Return the user's PCH folder. Its `folder` is empty for a user with no home folder."""
+        from kcache.settings import cache_folder  # slow to import, and the service has no settings
+
         store = cache_folder()
-        return cls(store and f"{store}-headers", settings.header_cache_size)
+        return cls(store and f"{store}-headers", limit)
 
     @property
     def fits_a_large_pch(self) -> bool:

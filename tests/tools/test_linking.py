@@ -74,9 +74,7 @@ def test_a_recording_replays_for_another_target_and_follows_an_edit(project):
 
 def test_the_runtimes_library_is_an_input(project):
     def run():
-        finder = (
-            "import kcache.clients.cupy.toolkit as t; t.device_runtime_folders = lambda *_:"
-        )
+        finder = "import kcache.clients.cupy.toolkit as t; t.device_runtime_folders = lambda *_:"
         project.run("run", *program(f"{finder} ({str(project.root / 'lib')!r},)\n"))
         return len(links(project.store))
 

@@ -44,7 +44,7 @@ def build(project):
 
 
 def pch_files(pattern="*"):
-    return sorted(Path(PchFolder.of_user(settings.load()).folder).glob(pattern))
+    return sorted(Path(PchFolder.of_user(0).folder).glob(pattern))
 
 
 @pytest.mark.short

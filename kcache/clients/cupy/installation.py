@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from kcache.tools import library_identity
-from kcache.util import packages, processes
+from kcache.util import packages
 from kcache.util.errors import INSTALL_HINT, CompilerReplacedError, NoCompilerError
 
 _WHEEL_LIBRARIES = "nvidia/cu*/lib/libnvrtc.so.[0-9][0-9]"
@@ -103,6 +103,8 @@ def _library_to_load(package: str, version: str) -> str:
 def _ask_python(code: str, *arguments: str) -> str:
     """Run `code` in a new Python process. Return what it prints, or "" if it fails."""
     import subprocess
+
+    from kcache.util import processes
 
     with suppress(OSError, subprocess.SubprocessError):
         command = [processes.find_python(), "-P", "-c", code, *arguments]

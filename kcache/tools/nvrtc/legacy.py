@@ -126,12 +126,7 @@ def _shows_a_rewrite(entry: Entry, job: Job, facts: _Facts) -> str:
 
 
 def known_fault(entry: Entry, job: Job) -> str:
-    """Return why an entry from release 0.1.0 or 0.2.0 may be wrong for this job.
-
-    Return "" if it is sound, or if a later release built it.
-    """
-    if not entry.is_legacy:
-        return ""
+    """Return why an entry from release 0.1.0 or 0.2.0 may be wrong for this job, or ""."""
     facts, request = _facts_of(entry), job.request
     if rewritten := _shows_a_rewrite(entry, job, facts):
         return rewritten

@@ -11,7 +11,6 @@ import re
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
 
-from kcache.tools import ptxas
 from kcache.tools.base import Parsed
 from kcache.tools.option_syntax import spellings, values_of
 from kcache.util.errors import Cause, Uncacheable, UsageError
@@ -53,9 +52,8 @@ _PASSED_THROUGH = re.compile(
 )
 # kcache decides these itself, and so drops them. The value is the first NVRTC to accept each.
 SPEED_HINTS = {"--pch": (12, 8), "-pch": (12, 8), "--no-cache": (12, 9), "-no-cache": (12, 9)}
-_RECORDABLE_FOR_A_PHASE = (
-    rf"{ptxas.HARMLESS_OPTIONS}"
-    r"|-Xcudafe=--(diag_(suppress|warning|error|remark)=[\w,]+|display_error_number)"
+_RECORDABLE_FOR_THE_FRONT_END = (
+    r"-Xcudafe=--(diag_(suppress|warning|error|remark)=[\w,]+|display_error_number)"
 )
 
 RELOCATABLE = "--relocatable-device-code=true"
@@ -192,6 +190,10 @@ def is_relocatable(options: Iterable[str], emit: str) -> bool:
 def is_recordable(option: str) -> bool:
     """Return whether a canonical option is known to write no file."""
     name = option.partition("=")[0]
-    if name in ("--ptxas-options", "-Xcudafe"):
-        return bool(re.fullmatch(_RECORDABLE_FOR_A_PHASE, option))
+    if name == "--ptxas-options":
+        from kcache.tools import ptxas
+
+        return bool(re.fullmatch(ptxas.HARMLESS_OPTIONS, option))
+    if name == "-Xcudafe":
+        return bool(re.fullmatch(_RECORDABLE_FOR_THE_FRONT_END, option))
     return option[:2] in ("-D", "-U") or name in _KNOWN or bool(re.fullmatch(_AS_WRITTEN, option))

@@ -7,7 +7,7 @@ from kcache.model.entry import Entry
 from kcache.model.request import NO_FOLDER, Compiler, IncludeContext, Job, Request, digest_of
 from kcache.tools import library_identity
 from kcache.tools.base import KEEP_MEMORY_MAPPED, Call, Cost, Parsed, Runner, Tool
-from kcache.tools.nvrtc import legacy, options
+from kcache.tools.nvrtc import options
 from kcache.tools.option_syntax import check_c_strings, embeds_paths
 from kcache.tools.source_paths import without_line_path
 from kcache.util import text
@@ -44,6 +44,10 @@ class NvrtcTool(Tool):
         return leading_includes.cost(job)
 
     def legacy_fault(self, entry: Entry, job: Job) -> str:
+        if not entry.is_legacy:
+            return ""
+        from kcache.tools.nvrtc import legacy
+
         return legacy.known_fault(entry, job)
 
     def start(self, compiler: Compiler, scratch: str) -> Runner:
@@ -79,6 +83,7 @@ def _canonical_job(call: Call) -> Job:
     return Job(request, context, call.name, call.compiler, call.hints)
 
 
+@lru_cache(64)  # a program's calls mostly differ only in their source
 def _options_and_context(
     given: tuple[str, ...], emit: str, context: IncludeContext, has_headers_in_memory: bool
 ) -> tuple[tuple[str, ...], IncludeContext]:

@@ -252,3 +252,15 @@ def test_a_store_behind_a_link(project, tmp_path):
         (project.store / f"v1/uses/{number:032x}-{2**22 + number}").touch()
     assert run(project, "new_kernel(0x12345678); new_kernel(0x12345678)").stderr == ""
     assert len(project.keys()) == 1 and len(os.listdir(project.store / "v1/uses")) == 20
+
+
+def test_a_hit_imports_nothing_that_only_a_miss_or_another_client_needs(project):
+    body = "new_kernel(0x12345678); print(*sys.modules)"
+    missed, hit = (set(run(project, body).stdout.split()) for _ in range(2))
+    assert "kcache.ipc.client" in missed and "kcache.cache.lookup" in hit
+    unneeded = (
+        *("sqlite3", "kcache.ipc.client", "kcache.cache.explain", "kcache.inputs.recording"),
+        *("kcache.clients.native", "kcache.clients.cupy.toolkit", "kcache.tools.nvrtc.legacy"),
+        *("kcache.tools.nvcc", "kcache.util.processes"),
+    )
+    assert not hit.intersection(unneeded)
