@@ -2,6 +2,7 @@
 
 import os
 import sys
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from kcache.cache.lookup import Stores
@@ -11,8 +12,9 @@ from kcache.clients import registry
 from kcache.ipc import run_state
 from kcache.model.client import Profile
 from kcache.settings import Settings
-from kcache.util import logs
+from kcache.util import logs, signals
 from kcache.util.cached import cached
+from kcache.util.errors import KcacheError
 
 if TYPE_CHECKING:  # imported on demand, since a hit needs none of these
     from kcache.cache.artifacts import ArtifactCache
@@ -69,6 +71,14 @@ class Components:
         modules = tuple(sorted(likely & sys.modules.keys()))
         program = self.stores.usage_log.program
         return SpeculationContext(program, known, run_state.recordings(), modules)
+
+    def prepare_for_misses(self) -> None:
+        """If the first kernel is sure to be compiled, have CuPy's NVRTC loaded in the meantime."""
+        settings = self.settings
+        may_compile = not (settings.frozen or settings.remote)
+        if may_compile and settings.look_ahead and self.stores.are_empty():
+            with suppress(KcacheError):  # the first miss will meet it again, and report it
+                signals.shielded(self.service.preload_default)
 
     def current_profile(self, tool: str, library: str = "", /) -> Profile:
         """Return the compiler, options and folders that a client uses for `tool`.

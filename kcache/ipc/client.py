@@ -167,6 +167,14 @@ class ServiceClient:
         """Start the service if none is running, without waiting for it to be ready."""
         self._connection.start()
 
+    def preload_default(self) -> None:
+        """Have the service find and load the default tool, without waiting for either.
+
+        The service looks for it because the search may take a subprocess.
+        """
+        self._connection.tell(MessageType.PREPARE, {"compiler": None, "wait": False})
+        self._connection.forget_address()
+
     def preload(self, compiler: Compiler) -> None:
         """Have the service load a compiler, without waiting for it."""
         if not compiler.missing:

@@ -113,6 +113,10 @@ class Connection:
         with suppress(OSError, KcacheError):
             self._reach().close()
 
+    def forget_address(self) -> None:
+        """Choose the service anew at the next message, by this process's rights and limits then."""
+        self._address = ""
+
     def leave(self) -> None:
         """Tell the service, if one was used, that this client is done.
 

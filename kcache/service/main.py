@@ -94,7 +94,7 @@ class Service:
             options = decode(CompileOptions, head["options"])
             self._evictor.note_write(self._stores_of(options), options)
         elif message_type is MessageType.PREPARE and not head.get("wait", True):
-            self._workers.pool(decode(Compiler, head["compiler"])).start()
+            self._workers.preload(head["compiler"] and decode(Compiler, head["compiler"]))
         elif message_type is MessageType.PREPARE:
             compiler = decode(Compiler, head["compiler"])
             features = self._workers.pool(compiler).features(peer.check, head.get("targets", ()))

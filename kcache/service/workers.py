@@ -9,7 +9,7 @@ from kcache.ipc.messages import Cluster, CompileOptions
 from kcache.ipc.server import Peer
 from kcache.model.client import FindProfile
 from kcache.model.entry import Entry
-from kcache.model.request import Compiler, Job
+from kcache.model.request import DEFAULT_TOOL, Compiler, Job
 from kcache.service import capacity
 from kcache.service.pool import Check, Pool
 from kcache.service.slots import Slots
@@ -35,6 +35,12 @@ class Workers:
 
     def pool(self, compiler: Compiler) -> Pool:
         return self._pools.setdefault(compiler, Pool(compiler))
+
+    def preload(self, compiler: Compiler | None) -> None:
+        """Have a compiler loaded in the background. None stands for the default tool's."""
+        compiler = compiler or self._find_profile(DEFAULT_TOOL, "").compiler
+        if not compiler.missing:
+            self.pool(compiler).start()
 
     def slots(self, compiler: Compiler, cluster: Cluster | None, peer: Peer) -> Slots:
         return self._dask(compiler, cluster).slots if cluster else self.local_slots(peer)

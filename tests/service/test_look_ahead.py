@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 import pytest
-from cupy_programs import PRELUDE
+from cupy_programs import PRELUDE, python
 from freshness_cases import IS_A, IS_B
 from support import ENDLESS, KERNEL, counts, cpu_ticks, read_entry, wait_until
 
@@ -170,6 +170,27 @@ def test_the_rest_is_fetched_if_the_remote_has_it(project, tmp_path):
     wait_for_entries(project, 10)
     program.end()
     assert not any(entry.built.speculative for entry in entries(project))
+
+
+def test_with_an_empty_store_the_compiler_is_loaded_before_the_first_miss(project):
+    program = Program(project)
+    loaded = wait_until(project.hosts)
+    program.ask(SOURCES[0])
+    assert project.hosts() == loaded
+    program.end()
+
+
+def test_a_compiler_that_was_loaded_early_ends_with_a_program_that_compiles_nothing(project):
+    program = Program(project)
+    wait_until(project.hosts)
+    program.end()
+    wait_until(lambda: not project.own_processes(), 10)
+    assert not project.store.exists()
+
+
+def test_a_umask_that_is_set_after_the_import_applies_to_the_entries(project):
+    project.run("run", *python(f"os.umask(0o077); nvrtc({IS_A + KERNEL!r})"))
+    assert [path.stat().st_mode & 0o777 for path in project.entry_files()] == [0o600]
 
 
 @pytest.mark.parametrize("why", ["frozen", "all hit"])

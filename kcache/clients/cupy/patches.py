@@ -88,6 +88,7 @@ def install(components: Components) -> None:
     if is_recognised():
         components.clients[CupyClient.name].keeps_compiler = True
         patch(DropIn(components))
+        components.prepare_for_misses()
         return
     if run_state.hook_library():
         # The C library will see CuPy's compiles, but only if CuPy's disk cache is off.
