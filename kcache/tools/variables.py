@@ -21,7 +21,7 @@ from kcache.util.errors import Cause, Uncacheable
 
 LOG = "KCACHE_GETENV_LOG"  # names the file to which the tracer writes
 
-_HARMLESS = re.compile(
+_HARMLESS = (
     # Where programs and scratch files are. kcache's identities cover the programs.
     r"PATH|LD_LIBRARY_PATH|HOME|PWD|TMP|TMPDIR|TEMP|TEMPDIR"
     # How output would look on a terminal, which is never where it goes.
@@ -102,4 +102,4 @@ def logged(path: str, readers: Container[int] | None = None) -> tuple[str, ...]:
     names = {name for address, _, name in lines if readers is None or int(address, 16) in readers}
     if cut_short:  # by a full disk or a limit on file sizes, so assume all that a compiler may read
         names.update(*_READ_FOR_LEGACY_ENTRIES.values())
-    return tuple(sorted(name for name in names if not _HARMLESS.fullmatch(name)))
+    return tuple(sorted(name for name in names if not re.fullmatch(_HARMLESS, name)))

@@ -19,7 +19,7 @@ SHOWN = "shown "
 
 # The ways in which code can get a file's path, and the pieces from which `##` could paste one of
 # those macros. Code may compute with a path, and then no trace of it is left in the binary.
-FILE_MACROS = re.compile(
+FILE_MACROS = (
     r"__(BASE_)?FILE__|__builtin_FILE|source_location|FILE_*\s*##|##\s*FILE"
     r"|\b(__(F|FI|FIL|FILE_?|BASE_?)?|(_?FIL|IL|L)?E__)\b"
 )
@@ -51,7 +51,7 @@ def fact(kind: str, context: IncludeContext) -> str:
 
 def kinds_for_file_macros(texts: Sequence[str], has_headers: bool) -> tuple[str, ...]:
     """Return the kinds of condition that a compile needs if these texts ask for a file's path."""
-    if not any(map(FILE_MACROS.search, texts)):
+    if not any(re.search(FILE_MACROS, each) for each in texts):
         return ()
     if has_headers:
         return ("called", "source name", "own folders")

@@ -87,7 +87,7 @@ def condition_kinds_for_packages(
     for name, file in headers.items():
         if _OF_A_TOOLKIT.match(name):
             continue
-        if FILE_MACROS.search(text.decode(file.raw)):
+        if re.search(FILE_MACROS, text.decode(file.raw)):
             yield from ("called", "source name", "package folders")
             continue
         may_show = b"assert" in file.raw and request.emit != "cubin"
