@@ -56,7 +56,7 @@ def plan(costs: Sequence[Cost], slots: int, has_pch_folder: bool = False) -> lis
     seconds = [cost.seconds for cost in costs]
     order = sorted(range(len(costs)), key=lambda number: -seconds[number])
     groups = _groups(costs, order)
-    shared = _worth_a_pch(groups, seconds, slots, cpu_weight=1)
+    shared = _worth_a_pch(groups, seconds, slots)
     modes = _pch_modes(costs, shared)
     slow = [members[0] for members, _ in groups if costs[members[0]].is_worth_a_pch]
     if has_pch_folder:
@@ -79,8 +79,7 @@ def plan_speculative(costs: Sequence[Cost], slots: int) -> list[Step]:
     start its own duration before that time, so that a slow one is ready in time.
     """
     seconds = [cost.seconds for cost in costs]
-    # The cores would otherwise be idle, so only wall time counts.
-    shared = _worth_a_pch(_groups(costs, range(len(costs))), seconds, slots, cpu_weight=0)
+    shared = _worth_a_pch(_groups(costs, range(len(costs))), seconds, slots)
     for members, parse in shared:
         for number in members:
             build_cost = _BUILD_COST if number == members[0] else 0
@@ -106,14 +105,11 @@ def _pch_modes(costs: Sequence[Cost], shared: list[_Group]) -> list[Precompile]:
     return [Precompile.SHARED if n in sharing else mode for n, mode in enumerate(unshared)]
 
 
-def _worth_a_pch(
-    groups: list[_Group], seconds: list[float], slots: int, cpu_weight: int
-) -> list[_Group]:
+def _worth_a_pch(groups: list[_Group], seconds: list[float], slots: int) -> list[_Group]:
     """Return the groups that should share a PCH.
 
     A PCH saves CPU time, but its group ends later than if all members compiled side by side. So the
-    groups that would end last may go without. The cut-off minimises the product of wall time and
-    CPU time, or wall time alone if `cpu_weight` is 0.
+    groups that would end last go without, if idle cores then finish the whole batch sooner.
     """
 
     def end(group: _Group) -> float:
@@ -125,5 +121,4 @@ def _worth_a_pch(
     cpu_times = accumulate((-group.saving for group in groups), initial=sum(seconds))
     ends = [0, *map(end, groups)]
     walls = [(max(cpu / slots, longest, ends[n]), cpu) for n, cpu in enumerate(cpu_times)]
-    scores = [(wall * cpu**cpu_weight, cpu) for wall, cpu in walls]
-    return groups[: scores.index(min(scores))]
+    return groups[: walls.index(min(walls))]

@@ -19,6 +19,7 @@ _BUILT_IN = "bool char short int long signed unsigned float double size_t ptrdif
 _LINES_SCANNED = 200
 _SLOWEST_HEADERS, _SLOW_HEADERS = "cub/", "thrust/|cuda/std/|cooperative_groups"
 _BYTES_PER_SECOND = 200_000
+_LEAST_SECONDS = 0.05  # what NVRTC takes for the smallest kernel, apart from its headers
 
 
 class Split(NamedTuple):
@@ -102,7 +103,7 @@ def cost(job: Job) -> Cost:
     source, hints = job.request.source, job.hints
     parts = split(job.request, hints)
     return Cost(
-        _parse_seconds(source, hints) + len(source) / _BYTES_PER_SECOND,
+        _LEAST_SECONDS + _parse_seconds(source, hints) + len(source) / _BYTES_PER_SECOND,
         group(job, parts),
         _parse_seconds(parts.prefix, hints),
         bool(hints.family_header) and hints.family_header in parts.prefix,
