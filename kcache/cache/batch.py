@@ -243,8 +243,8 @@ class Batch:
         suitable = [self._prepare(*each, cluster) for each in by_compiler.items()]
         slots = slots or min(filter(None, suitable), default=1)
         missing = self._missing(missing)
-        jobs, why = [self._jobs[n] for n in missing], [misses[n] for n in missing]
-        costs = schedule.costs(jobs, why, may_precompile=self._service.options.precompile is None)
+        jobs = [self._jobs[n].with_seconds(misses[n].seconds) for n in missing]
+        costs = schedule.costs(jobs, may_precompile=self._service.options.precompile is None)
         pch_folder = self._service.options.pch_folder
         steps = schedule.plan(costs, slots, bool(pch_folder and pch_folder.fits_a_large_pch))
         builds = {missing[n]: partial(build, missing[n], precompile) for n, precompile in steps}

@@ -88,13 +88,13 @@ class Reporter:
         self._usage_log.compiled_again(seconds)
         run_state.add_event("lost", seconds=seconds)
 
-    def requested(self, job: Job, verdict: Verdict) -> None:
-        """Add the job, and how its compile went, to each recording that is being made.
+    def requested(self, job: Job, verdict: Verdict, seconds: float = 0) -> None:
+        """Add the job, with its compile's verdict and time, to each recording that is being made.
 
         On an error, warn and flag it so that `kcache run` fails at the end. A job that recordings
         can't hold fails the run only under `--strict`.
         """
-        self._add_to_recordings(job.name, lambda recorder: recorder.add(job, verdict))
+        self._add_to_recordings(job.name, lambda recorder: recorder.add(job, verdict, seconds))
 
     def artifact_used(self, artifact: "Artifact", origin: Origin) -> None:
         """Count a hit on an artifact, and add it to each recording."""

@@ -73,7 +73,7 @@ class Resolver:
             self._reporter.missed(
                 versioned, answer.miss, answer.entry.verdict, answer.entry.built.seconds
             )
-        self._reporter.requested(job, answer.entry.verdict)
+        self._reporter.requested(job, answer.entry.verdict, answer.entry.built.seconds)
         if answer.unstored:
             warning = f"{answer.unstored}; kernels will be compiled again next time"
             self.warnings.once(warning, "unstored")

@@ -6,7 +6,6 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from kcache import tools
-from kcache.model.reasons import Miss
 from kcache.model.request import Job
 from kcache.tools.base import Cost, Precompile
 
@@ -34,16 +33,16 @@ class _Group(NamedTuple):
         return self.parse * (len(self.members) * (1 - _USE_COST) - _BUILD_COST)
 
 
-def costs(jobs: Sequence[Job], misses: Sequence[Miss], may_precompile: bool) -> list[Cost]:
-    """Return each job's estimated cost, raised to the earlier compile time in its miss, if longer.
+def costs(jobs: Sequence[Job], may_precompile: bool) -> list[Cost]:
+    """Return each job's estimated cost, raised to the time of an earlier compile, if longer.
 
     Unless `may_precompile`, the costs name no group, so that no job gets a PCH.
     """
     estimates = []
-    for job, miss in zip(jobs, misses, strict=True):
+    for job in jobs:
         cost = tools.of(job).cost(job)
         group = cost.group if may_precompile else ""
-        estimates.append(cost._replace(seconds=max(cost.seconds, miss.seconds), group=group))
+        estimates.append(cost._replace(seconds=max(cost.seconds, job.seconds), group=group))
     return estimates
 
 

@@ -70,6 +70,7 @@ class KernelSpec:
     binaries: Mapping[str, bytes] = field(default_factory=dict)  # a link's ready-made inputs
     parts: tuple[tuple[str, "KernelSpec", str], ...] = ()  # a link's inputs to build, as in `Job`
     is_extra: bool = False  # added by kcache, not the user: built if possible, and not reported
+    seconds: float = 0  # the compile time in its recording, if any
 
     def with_defines(self, defines: Mapping[str, Define]) -> "KernelSpec":
         added = [define_option(name, value) for name, value in defines.items()]
@@ -122,7 +123,7 @@ class KernelSpec:
             {**self.binaries, **{name: job.request.digest.encode() for name, job, _ in parts}},
             profile.hints,
         )
-        return tools.named(self.tool).job(call)._replace(parts=parts)
+        return tools.named(self.tool).job(call)._replace(parts=parts, seconds=self.seconds)
 
 
 def is_text(source: PathLike) -> bool:

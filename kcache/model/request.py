@@ -314,6 +314,7 @@ class Job(NamedTuple):
     compiler: Compiler
     hints: Hints = Hints()
     parts: tuple[Part, ...] = ()  # the jobs behind a link's inputs, to relink for another target
+    seconds: float = 0  # how long an earlier compile of it took, if known; only for scheduling
 
     @property
     def is_generated(self) -> bool:
@@ -322,6 +323,10 @@ class Job(NamedTuple):
 
     def with_versions(self, *versions: SourceVersion) -> "Job":
         return self._replace(context=self.context._replace(versions=versions)) if versions else self
+
+    def with_seconds(self, seconds: float) -> "Job":
+        """Return the job with this time of an earlier compile, unless it knows of a longer one."""
+        return self._replace(seconds=max(self.seconds, seconds))
 
     def with_inputs(self, made: Mapping[str, bytes]) -> "Job":
         """Return this link job with the binaries in `made` replacing its inputs of the same names.

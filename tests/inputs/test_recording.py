@@ -14,7 +14,7 @@ from support import KERNEL, REPOSITORY, A, B, counts, read_entry, value_in
 
 import kcache
 from kcache.clients.cupy.client import CupyClient
-from kcache.inputs.recording import jsonl, reader
+from kcache.inputs.recording import jsonl, reader, schema
 from kcache.util.logs import DeploymentWarnings
 
 SOURCE = '#include "v.h"' + KERNEL
@@ -137,7 +137,7 @@ def test_malformed_recordings_are_refused_clearly(project):
         "file",
         "cupy",
         "cupy_headers",
-        *("packages", "hashes", "verdict", "home", "target", "count", "why"),
+        *("packages", "hashes", "verdict", "home", "target", "count", "why", "seconds"),
     ]
     values = [
         "",
@@ -181,3 +181,28 @@ def test_a_stored_recording_with_a_target_and_a_name_still_covers_its_program(pr
     project.run("run", "--frozen", *python(body % "named.cu"))
     renamed = project.run("run", "--frozen", *python(body % "other.cu"), status=None)
     assert "frozen" in renamed.stderr
+
+
+def test_warm_starts_with_the_kernel_that_took_longest_when_it_was_recorded(project):
+    times = {"a": {}, "b": {"seconds": 4}, "c": {"seconds": 10**400}, "d": {"seconds": 9}}
+    lines = [{"name": k, "source": f"#define V {ord(k)}{KERNEL}"} | v for k, v in times.items()]
+    Path("r.jsonl").write_bytes(b"".join(map(jsonl.encoded, [schema.HEADER, *lines])))
+    project.run("warm", "r.jsonl", "--arch=90", "-j1")
+    built = sorted(map(read_entry, project.entry_files()), key=lambda entry: entry.built.time)
+    assert [entry.name for entry in built] == list("cdba")
+
+
+@pytest.mark.long
+def test_a_slow_kernel_is_recorded_with_its_time_once(project):
+    each = 'extern "C" __global__ void k%d(double* p) { *p = sin(*p) + tgamma(p[%d]); }'
+    slow = "".join(each % (n, n) for n in range(200))
+    program = python(f"nvrtc({slow!r}); nvrtc({IS_A + KERNEL!r})")
+    project.run("run", "--record=r.jsonl", *program)
+    longest = max(read_entry(path).built.seconds for path in project.entry_files())
+    times = {r["source"]: r.get("seconds") for r in jsonl.read("r.jsonl") if "source" in r}
+    assert times == {slow: round(longest), IS_A + KERNEL: None}
+
+    edited = Path("r.jsonl").read_text().replace('"seconds": ', '"seconds": 7')
+    Path("r.jsonl").write_text(edited)
+    project.run("run", "--record=r.jsonl", *program)
+    assert Path("r.jsonl").read_text() == edited

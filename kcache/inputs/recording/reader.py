@@ -28,6 +28,7 @@ from kcache.util.errors import UsageError
 from kcache.util.logs import DeploymentWarnings
 
 _CLIENT = "CuPy"
+_MOST_SECONDS = 86400  # so that an absurd time can't overflow a schedule
 _NOT_INSTALLED = "that is not installed here; install it, or warm where it is"
 
 
@@ -146,6 +147,7 @@ class RecordReader:
             parts=parts,
             recorded_target=record.get("target", ""),
             package=next(iter(record.get("packages", ())), calling_package),
+            seconds=min(record.get("seconds", 0), _MOST_SECONDS),
         )
 
     def files(self, record: Record) -> Iterator[tuple[str, str]]:

@@ -18,6 +18,7 @@ class Record(TypedDict, total=False):
     # The header, and the record that names a CuPy version that has recorded into the file.
     format: str
     version: int
+    order: list[str]
     cupy: str
 
     # The request.
@@ -58,6 +59,9 @@ class Record(TypedDict, total=False):
     packages: dict[str, str]
     hashes: dict[str, str]
     missed: bool
+
+    # How long a slow kernel took to compile when it was first recorded.
+    seconds: int
 
     # MISS_FIELDS: what the journal adds.
     time: str
@@ -161,11 +165,9 @@ def is_from_a_journal(record: Record) -> bool:
 def identity(record: Record) -> str:
     """Return a digest that is equal for records of the same kernel.
 
-    It leaves out the name, `MISS_FIELDS`, and in a kernel's record also `NOTES` and `cupy`.
+    It leaves out the name, `seconds`, `MISS_FIELDS`, and for a kernel also `NOTES` and `cupy`.
     """
-    ignored = (
-        ("name", *NOTES, *MISS_FIELDS, "cupy") if is_kernel(record) else ("name", *MISS_FIELDS)
-    )
+    ignored = ("name", "seconds", *MISS_FIELDS, *((*NOTES, "cupy") if is_kernel(record) else ()))
     return digest_of([("line", json.dumps(without(record, *ignored), sort_keys=True))])
 
 

@@ -19,6 +19,9 @@ from kcache.model.request import DEFAULT_TOOL, NO_FOLDER, IncludeContext, Job
 from kcache.util.errors import Cause, Uncacheable
 from kcache.util.logs import Warnings
 
+# Shorter compiles are estimated well enough, and their times would only make recordings differ.
+_SLOW_SECONDS = 3
+
 
 def why_unrecordable(job: Job) -> str:
     """Return why the job can't be recorded, or "" if it can."""
@@ -187,8 +190,8 @@ class Recorder:
         self._recorded: set[str] = set()
         self._last_read = (0, b"")  # the offset and the text of the last line read
 
-    def add(self, job: Job, verdict: Verdict) -> None:
-        """Append the job's record, unless the recording already has it.
+    def add(self, job: Job, verdict: Verdict, seconds: float) -> None:
+        """Append the job's record, unless the recording has it. Its compile took `seconds`.
 
         Raise Uncacheable if the job has an option that a recording may not pass to a compiler.
         """
@@ -202,6 +205,8 @@ class Recorder:
         if not job.context.is_native:
             records.append({"cupy": self._clients[job.context.client].version})
         records.append(writer.record(self._with_file_versions(job), verdict))
+        if seconds >= _SLOW_SECONDS:
+            records[-1]["seconds"] = round(seconds)
         self._append(records)
         self._jobs.add((job.request.digest, job.context, verdict))
 

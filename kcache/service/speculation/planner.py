@@ -10,7 +10,6 @@ from contextlib import contextmanager, suppress
 from contextvars import Context
 from functools import partial
 
-from kcache import tools
 from kcache.cache import schedule
 from kcache.cache.lookup import Stores
 from kcache.ipc.messages import CompileOptions, Goal, Priority
@@ -152,9 +151,7 @@ class Planner:
             missing = list(filter(self._is_missing, missing))
         links = [job for job in missing if job.parts]
         missing = [job for job in missing if not job.parts]
-        costs = [tools.of(job).cost(job) for job in missing]
-        if options.precompile is Precompile.NEVER:
-            costs = [cost._replace(group="") for cost in costs]
+        costs = schedule.costs(missing, may_precompile=options.precompile is None)
         options = options._replace(priority=Priority.SPECULATIVE, stores_errors=False, remote="")
         planned = []
         for number, mode in schedule.plan_speculative(costs, max(1, self.queue.slots.count - 1)):

@@ -120,7 +120,9 @@ def _adapted(
     packages = {each.name: each for each in missed.context.versions if each.kind == "package"}
     versions = tuple(packages.get(each.name, each) for each in context.versions)
     context = context._replace(versions=versions)
-    return Job(request, context, entry.name, missed.compiler, missed.hints)
+    return Job(
+        request, context, entry.name, missed.compiler, missed.hints, seconds=entry.built.seconds
+    )
 
 
 def pch_seeds(missed: Job, modules: tuple[str, ...]) -> Iterator[Job]:
