@@ -206,3 +206,22 @@ def test_a_slow_kernel_is_recorded_with_its_time_once(project):
     Path("r.jsonl").write_text(edited)
     project.run("run", "--record=r.jsonl", *program)
     assert Path("r.jsonl").read_text() == edited
+
+
+def test_compaction_sorts_the_lines_and_keeps_the_order_of_first_requests(project):
+    rng = random.Random(24)
+    for _ in range(40):
+        Path("r.jsonl").write_bytes(jsonl.encoded(schema.HEADER))
+        requested = []
+        for _ in range(3):
+            names = [rng.choice("abcdefgh") for _ in range(rng.randrange(5))]
+            requested += names
+            with open("r.jsonl", "ab") as file:
+                file.writelines(jsonl.encoded({"name": each, "source": each}) for each in names)
+            jsonl.compact("r.jsonl")
+            in_order = [each["name"] for each in jsonl.read_in_program_order("r.jsonl")]
+            assert in_order == list(dict.fromkeys(requested))
+            assert [each["name"] for each in jsonl.read("r.jsonl")] == sorted(set(requested))
+            compacted = Path("r.jsonl").read_bytes()
+            jsonl.compact("r.jsonl")
+            assert Path("r.jsonl").read_bytes() == compacted

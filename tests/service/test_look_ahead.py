@@ -147,6 +147,16 @@ def test_the_store_remembers_the_rest_of_a_program_in_order(project, other_nvrtc
     assert project.json("stats")["guesses_used"] == 4
 
 
+@pytest.mark.usefixtures("two_cores")
+def test_a_recording_is_built_in_the_order_of_its_program(project):
+    Program(project, "--record=r.jsonl", "-q", "--cache-dir=first").ask(*SOURCES).end()
+    assert [each["name"][0] for each in jsonl.read("r.jsonl") if "name" in each] == list("abcde")
+    program = Program(project, "--warm=r.jsonl", KCACHE_ARCH=90)
+    wait_for_entries(project, 5)
+    program.end()
+    assert [entry.name[0] for entry in entries(project)] == list("ecadb")
+
+
 @pytest.mark.long
 def test_each_edit_of_a_header_starts_the_rest_again(project):
     program = Program(project).ask(*SOURCES)

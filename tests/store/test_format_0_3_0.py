@@ -12,6 +12,7 @@ from support import REPOSITORY
 from test_artifacts import H100, get, names, request
 from test_format_0_2_0 import APP, needs_its_compilers
 
+from kcache.inputs.recording import jsonl
 from kcache.model.artifact import Kind
 
 FIXTURES = REPOSITORY / "tests/fixtures"
@@ -32,6 +33,12 @@ def test_a_bundle_opens_whole(project, imported):
 @needs_its_compilers
 def test_a_recording_opens_whole(project, imported):
     assert len(project.json("inspect", "app.kcache.jsonl")["kernels"]) == 12
+
+
+def test_a_recording_keeps_its_programs_order_and_a_slow_kernels_time():
+    records = jsonl.read_in_program_order(str(FIXTURES / "0.3.0/ordered.kcache.jsonl"))
+    kernels = [(each["name"], each.get("seconds")) for each in records if "source" in each]
+    assert kernels == [("z@app", None), ("slow@app", 32), ("a@app", None)]
 
 
 @needs_its_compilers

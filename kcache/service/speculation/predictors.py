@@ -32,7 +32,7 @@ def from_recordings(speculation: SpeculationContext, cwd: str, target: str) -> I
         paths = paths or (manifest.recordings(manifest.find(cwd)) if cwd else ())
     for path in paths:
         with suppress(KcacheError):  # reporting a bad recording is left to `warm`
-            lines = jsonl.read(path)
+            lines = jsonl.read_in_program_order(path)
             for spec in reader.specs(lines, path, speculation.profile, DeploymentWarnings()):
                 if fitting := spec.target_for(f"sm_{targets.number(target)}"):
                     job = spec.job(speculation.profile, fitting)
