@@ -157,6 +157,19 @@ def test_a_recording_is_built_in_the_order_of_its_program(project):
     assert [entry.name[0] for entry in entries(project)] == list("ecadb")
 
 
+@pytest.mark.parametrize("layer", ["", "shipped"], ids=["store", "layer"])
+def test_a_release_for_another_gpu_predicts_the_rest_of_the_program(project, layer):
+    write_recording(SOURCES)
+    project.run("warm", "r.jsonl", "--arch=80", "--pin=v1", "--cache-dir=ci")
+    project.run("export", "v1.kcache", "--pin=v1", "--cache-dir=ci")
+    project.run("import", "v1.kcache", "--pin=v1", "--cache-dir", layer or project.store)
+    shipped = len(project.entry_files())
+    program = Program(project, KCACHE_LAYERS=layer, KCACHE_LOG="error").ask(SOURCES[0])
+    wait_for_entries(project, shipped + 5)
+    program.ask(*SOURCES[1:]).end()
+    assert project.json("stats")["guesses_used"] == 4
+
+
 @pytest.mark.long
 def test_each_edit_of_a_header_starts_the_rest_again(project):
     program = Program(project).ask(*SOURCES)

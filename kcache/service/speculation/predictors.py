@@ -12,6 +12,7 @@ from kcache.ipc.messages import SpeculationContext
 from kcache.model import targets
 from kcache.model.entry import Entry
 from kcache.model.request import IncludeContext, Job, Request
+from kcache.store import pins
 from kcache.store.files import Store
 from kcache.store.index import Index, Row, equal
 from kcache.util.errors import DamagedError, KcacheError, UntrustedError
@@ -47,8 +48,9 @@ def _can_be_built(job: Job) -> bool:
 def from_history(stores: Stores, missed: Job, program: str) -> list[Job]:
     """Return the jobs that were requested along with an earlier build of the missed kernel.
 
-    The history of `program` (its id in the usage log) is preferred to other programs'. That build
-    may have had another target, compiler or headers, so the jobs are adapted to the missed one.
+    The history of `program` (its id in the usage log) is preferred to other programs', and then to
+    a pin, which is all that a release brings. That build may have had another target, compiler or
+    headers, so the jobs are adapted to the missed one.
     """
     for store in stores:
         with Index(store, read_only=True) as index:
@@ -57,13 +59,22 @@ def from_history(stores: Stores, missed: Job, program: str) -> list[Job]:
                 earlier = _entry(stores, store, row)
                 if not (earlier and _is_earlier_build(stores, earlier, missed)):
                     continue
-                if rows := index.requested_with(
-                    row.key, program, _SAME_RUN_SECONDS, _MOST_REMEMBERED
-                ):
+                rows = index.requested_with(row.key, program, _SAME_RUN_SECONDS, _MOST_REMEMBERED)
+                if rows := rows or _pinned_with(store, index, row.key):
                     then = (earlier.inputs.request, row.context or earlier.built.context)
                     found = ((_entry(stores, store, each), each.context) for each in rows)
                     jobs = (_adapted(old, context, *then, missed) for old, context in found if old)
                     return list(filter(None, jobs))
+    return []
+
+
+def _pinned_with(store: Store, index: Index, key: str) -> list[Row]:
+    """Return the rows of the smallest pin that has `key`, in the order in which they were built."""
+    with suppress(OSError):
+        holding = (pin.keys for pin in pins.read_all(store).values() if key in pin.keys)
+        keys = sorted(min(holding, key=len, default=()))[:_MOST_REMEMBERED]
+        rows = (row for each in keys for row in index.rows(equal("key", each), "built"))
+        return sorted(rows, key=lambda row: row.built)
     return []
 
 
