@@ -13,7 +13,6 @@ from kcache import settings
 from kcache.cache import schedule
 from kcache.clients.components import Components
 from kcache.ipc.messages import CompileOptions
-from kcache.model.reasons import Miss, Reason
 from kcache.service.pool import Pool
 from kcache.tools import binaries as binary
 from kcache.tools.base import Precompile
@@ -28,8 +27,8 @@ def jobs_of(*texts, defines=({},)):
 
 def plan(jobs, slots, recorded=()):
     """Schedule the jobs. `recorded` has the seconds that the first few took in an earlier build."""
-    misses = [Miss(Reason.NEW, "", s) for s in [*recorded, *[0] * len(jobs)][: len(jobs)]]
-    return schedule.plan(schedule.costs(jobs, misses, True), slots)
+    timed = [job.with_seconds(seconds) for job, seconds in zip(jobs, recorded, strict=False)]
+    return schedule.plan(schedule.costs([*timed, *jobs[len(timed) :]], True), slots)
 
 
 @pytest.fixture(params=[Precompile.SHARED, Precompile.INLINE], ids=["shared", "inline"])
