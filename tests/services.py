@@ -1,6 +1,7 @@
 """The service's work in the test's own process, where faults can be injected and locks watched."""
 
 import json
+import os
 from contextlib import closing, contextmanager
 from contextvars import copy_context
 from types import SimpleNamespace
@@ -13,13 +14,13 @@ from kcache.util.serialization import encode
 
 
 @contextmanager
-def service_in_this_process():
-    """Yield `get(job, options)`, which returns the head of a one-slot service's reply."""
+def service_in_this_process(cpus=(0,)):
+    """Yield `get(job, options)`, which returns the head of the reply of a service on `cpus`."""
     with closing(Service(Workers(registry.find))) as service:
 
         def get(job, options, check=lambda: None):
             head = json.loads(json.dumps({"job": encode(job), "options": encode(options)}))
-            peer = SimpleNamespace(cpus=[0], check=check)
+            peer = SimpleNamespace(cpus=cpus, pid=os.getpid(), check=check)
             # The service sets its caller, which must not outlast this request.
             return copy_context().run(service.handle, MessageType.GET, head, b"", peer)[0]
 

@@ -81,7 +81,8 @@ class Workers:
         if cost.group and (cost.has_siblings or is_repeated):
             return Precompile.SHARED
         is_for_later = cost.is_worth_a_pch and pch_folder and pch_folder.fits_a_large_pch
-        # Building a PCH inline adds a fifth to a compile, which pays only if kernels get edited.
+        # Building a PCH inline adds up to a fifth to a compile, which pays only if kernels get
+        # edited. For a native job, look-ahead builds it on an idle core instead.
         if is_for_later and not job.context.is_native:
             return Precompile.INLINE
         return Precompile.IF_CACHED

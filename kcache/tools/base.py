@@ -154,6 +154,10 @@ class Tool(ABC):
     def start(self, compiler: Compiler, scratch: str) -> Runner:
         """Load that exact build, or raise NoCompilerError. `scratch` is for its temporary files."""
 
+    def pch_seed(self, job: Job) -> Job:
+        """Return the cheapest job that builds the same precompiled header as `job`."""
+        return job
+
     def needs_linking(self, request: Request) -> bool:
         """Return whether the request's output has to be linked before it can be loaded."""
         return False

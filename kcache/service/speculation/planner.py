@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from contextvars import Context
 from functools import partial
 
+from kcache import tools
 from kcache.cache import schedule
 from kcache.cache.lookup import Stores
 from kcache.ipc.messages import CompileOptions, Goal, Priority
@@ -25,6 +26,7 @@ from kcache.util import caller
 _MOST_UNPREDICTED_MISSES = 3
 _MISSES_OF_A_COLD_START = 3
 _SLOTS_FOR_PCH_SEEDS = 4
+_MOST_SEEDED_GROUPS = 4  # each PCH is large, and in a sweep over -D options none is used again
 _FETCHES_AT_ONCE = 16
 
 
@@ -39,7 +41,8 @@ class Planner:
         self._predicted: dict[str, float] = {}  # when each request was last predicted
         self._unused: set[str] = set()  # queued requests that are not yet known to be used
         self._recordings_read: set[object] = set()
-        self._has_seeded = False
+        self._has_seeded_modules = False
+        self._seeded_groups: set[str] = set()
         self._misses = self._unpredicted_misses = 0
 
     def close(self) -> None:
@@ -105,8 +108,8 @@ class Planner:
             self._unpredicted_misses = 0
         else:
             self._unpredicted_misses = 1 if self._were_any_used() else self._unpredicted_misses + 1
-            if self._is_cold_start(job, options):
-                self._add_pch_seeds(predictors.pch_seeds(job, options.speculation.modules), options)
+            if options.precompile is None and self.queue.slots.count >= _SLOTS_FOR_PCH_SEEDS:
+                self._add_pch_seeds(self._pch_seeds(job, options.speculation.modules), options)
         self.queue.trust_predictions(self._unpredicted_misses < _MOST_UNPREDICTED_MISSES)
 
     def _were_any_used(self) -> bool:
@@ -120,22 +123,41 @@ class Planner:
         self._unused -= used
         return bool(used)
 
-    def _is_cold_start(self, job: Job, options: CompileOptions) -> bool:
-        """Return whether to precompile slow headers now, since many more misses seem likely.
+    def _pch_seeds(self, job: Job, modules: tuple[str, ...]) -> list[Job]:
+        """Return jobs that build the slow PCHs which are likely to be needed after this miss.
 
-        They do if the store has no entries yet, or after `_MISSES_OF_A_COLD_START` misses. True
-        only if no PCH seeds were queued before, `job` is a generated kernel with no -D or debug
-        paths, PCHs are on, and there are enough slots.
+        A program that calls a compiler itself gets the PCH of the missed job, which compiles
+        without one meanwhile. CuPy gets those of the `modules` that it has imported.
+        """
+        from kcache.service.speculation import predictors
+
+        if job.context.is_native:
+            cost, seeded = tools.of(job).cost(job), self._seeded_groups
+            if (
+                not cost.is_worth_a_pch
+                or cost.group in seeded
+                or len(seeded) >= _MOST_SEEDED_GROUPS
+            ):
+                return []
+            seeded.add(cost.group)
+            return [tools.of(job).pch_seed(job)]
+        if self._has_seeded_modules or not self._is_cold_start(job):
+            return []
+        self._has_seeded_modules = True
+        return list(predictors.pch_seeds(job, modules))
+
+    def _is_cold_start(self, job: Job) -> bool:
+        """Return whether many more generated kernels like `job` seem likely to miss.
+
+        They do if the store has no entries yet, or after `_MISSES_OF_A_COLD_START` misses. A kernel
+        with -D options or debug paths is not like the others.
         """
         is_cold = self._misses >= _MISSES_OF_A_COLD_START
         is_cold = is_cold or not os.path.isdir(f"{self._stores.own.base}/entries")
-        is_ordinary = job.is_generated and not job.request.defines and not job.request.paths
-        has_room = options.precompile is None and self.queue.slots.count >= _SLOTS_FOR_PCH_SEEDS
-        return is_cold and is_ordinary and has_room and not self._has_seeded
+        return is_cold and job.is_generated and not job.request.defines and not job.request.paths
 
     def _add_pch_seeds(self, jobs: Iterable[Job], options: CompileOptions) -> None:
         """Queue jobs that are compiled only for the PCHs that they leave behind."""
-        self._has_seeded = True
         options = options._replace(
             goal=Goal.COMPILE_ONLY, priority=Priority.SPECULATIVE, precompile=Precompile.SHARED
         )

@@ -1,6 +1,7 @@
 """The `Tool` for NVRTC."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from functools import lru_cache
 
 from kcache.model.entry import Entry
@@ -42,6 +43,12 @@ class NvrtcTool(Tool):
         from kcache.tools.nvrtc.pch import leading_includes
 
         return leading_includes.cost(job)
+
+    def pch_seed(self, job: Job) -> Job:
+        from kcache.tools.nvrtc.pch import leading_includes
+
+        includes = leading_includes.split(job.request, job.hints).prefix
+        return job._replace(request=replace(job.request, source=includes, name_expressions=()))
 
     def legacy_fault(self, entry: Entry, job: Job) -> str:
         if not entry.is_legacy:
