@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from kcache import tools
 from kcache.clients import callers
+from kcache.clients.callers import CallingModule
 from kcache.clients.components import Components
 from kcache.clients.library import cupy_modules
 from kcache.clients.library import device as devices
@@ -59,10 +60,13 @@ class Loader:
         self._threads = ThreadPoolExecutor(64, "kcache")  # the service limits the compiles
 
     def submit(self, kernel: Kernel, device: Any, cwd: str) -> Future[Module]:
-        # Capture the arguments and device now, since they may change before the thread runs.
-        return self._threads.submit(self.load, copy.deepcopy(kernel), devices.number(device), cwd)
+        # Capture all of these now: they may change, and the thread's stack won't show the caller.
+        captured = (copy.deepcopy(kernel), devices.number(device), cwd, callers.nearest())
+        return self._threads.submit(self.load, *captured)
 
-    def load(self, kernel: Kernel, device: Any, cwd: str) -> Module:
+    def load(
+        self, kernel: Kernel, device: Any, cwd: str, caller: CallingModule | None = None
+    ) -> Module:
         device = devices.number(device)
         rest = (kernel.defines, kernel.include, kernel.options, kernel.name_expressions)
         call = (
@@ -77,13 +81,14 @@ class Loader:
         with self._locks.setdefault(call, threading.Lock()):
             known = self._loaded.get(call)
             if known is None or not known.is_fresh():
-                known = self._loaded[call] = self._from_store(kernels.read(kernel, cwd), device)
+                spec, caller = kernels.read(kernel, cwd), caller or callers.nearest()
+                known = self._loaded[call] = self._from_store(spec, device, caller)
                 for oldest in list(self._locks)[:-_REMEMBERED]:
                     self._loaded.pop(oldest, None)
                     self._locks.pop(oldest, None)
         return Module(known.shared)
 
-    def _from_store(self, spec: KernelSpec, device: int) -> _Loaded:
+    def _from_store(self, spec: KernelSpec, device: int, caller: CallingModule) -> _Loaded:
         """Look up or compile the kernel for `device`. PTX text is used as it is."""
         if _PTX.match(spec.source):
             shared = SharedModule(text.encode(spec.source), {}, device)
@@ -92,7 +97,7 @@ class Loader:
             with devices.current(device), devices.translated("can't tell the device's target"):
                 target, _ = cupy_modules.current_target()
             self._reporter.client_started()
-            job = spec.job(self._profile, target).with_versions(*callers.nearest().versions)
+            job = spec.job(self._profile, target).with_versions(*caller.versions)
             entry, _, freshness, _, _ = signals.shielded(partial(self._resolver.get, job))
             if entry.failed:
                 raise entry.compile_error(

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from freshness_cases import CASES, IS_A, IS_B, steps_of
-from support import KERNEL, REPOSITORY, A, B, finish, gpus
+from support import KERNEL, REPOSITORY, A, B, finish, gpus, pip_install, read_entry
 
 import kcache
 from kcache.clients.library import cupy_modules
@@ -265,3 +265,15 @@ def test_a_wgmma_kernel_runs_and_replays_frozen(project):
     assert project.run("run", "--record=r.jsonl", *program).stdout == "[32.]\n"
     project.run("warm", "r.jsonl", "--arch=90", "--cache-dir=new", env={"CUDA_VISIBLE_DEVICES": ""})
     assert project.run("run", "--frozen", "--cache-dir=new", *program).stdout == "[32.]\n"
+
+
+@pytest.mark.parametrize("call", ["load(%r)", "submit(%r).result()"])
+def test_an_entry_notes_the_version_of_the_package_that_asked_for_it(project, tmp_path, call):
+    code = f"import kcache\nkcache.Cache().{call % (IS_A + KERNEL)}"
+    pip_install(tmp_path / "site", "asker", "1.5", {"asker/__init__.py": code})
+    body = f"import sys; sys.path.append({str(tmp_path / 'site')!r}); import asker"
+    project.run("-c", body, program=[sys.executable])
+    (entry,) = map(read_entry, project.entry_files())
+    assert [(each.name, each.version) for each in entry.built.context.versions] == [
+        ("asker", "1.5")
+    ]
