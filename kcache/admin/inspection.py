@@ -17,6 +17,7 @@ from kcache.admin import queries
 from kcache.cache.explain import comparison
 from kcache.cache.lookup import Stores
 from kcache.inputs import source_versions
+from kcache.inputs.sources import resolved
 from kcache.model.artifact import Artifact
 from kcache.model.client import Registry
 from kcache.model.entry import SOURCE, Entry
@@ -83,7 +84,8 @@ class Inspector:
                 others = self._rows(matching(subject))
         found = self._nearest_builds(builds, file, source)
         found += [self.judge(row, diffs=True) for row in others]
-        found = [i for i in found if i.row.arch in targets] or found
+        wanted = [target for word in targets for target in resolved(word)]
+        found = [i for i in found if i.row.arch in wanted] or found
         return sorted(found, key=lambda inspection: inspection.state is not State.FRESH)
 
     def _nearest_builds(self, rows: list[Row], file: str, source: str | None) -> list[Inspection]:

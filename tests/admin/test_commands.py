@@ -12,6 +12,7 @@ from support import KCACHE, KERNEL, REPOSITORY, A, B, read_entry, unwrapped, val
 from kcache.model import entryfile
 from kcache.store import index
 from kcache.store.files import Store
+from kcache.util import driver
 
 
 def last_used(project, key, days_ago):
@@ -329,3 +330,11 @@ def test_rebuild_takes_no_made_up_name_for_damage(project):
         project.build(source, emit=emit, name_expressions=["k<1>", "k<2>"])
     result = project.json("verify", "--rebuild")
     assert result["rebuilt"] >= 2 and result["rebuilt"] + sum(result["unchecked"].values()) == 3
+
+
+@pytest.mark.gpu
+def test_inspect_with_the_native_target_shows_only_this_gpus_entry(project):
+    project.with_header()
+    here = f"sm_{driver.gpus()[0].capability}"
+    project.run("build", "k.cu", "-Iinc", "--arch", f"{here},{'sm_80' if here != 'sm_80' else 90}")
+    assert [x["arch"] for x in project.json("inspect", "k", "--arch=native")["entries"]] == [here]
