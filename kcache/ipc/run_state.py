@@ -23,6 +23,9 @@ WATCH = "KCACHE_RUN_WATCH"  # for the C library: see run/uncached.py
 HOOK = "KCACHE_RUN_HOOK"  # the path of the C library
 PROXY = "KCACHE_RUN_PROXY"  # the C library's command to start the proxy, one argument a line
 
+# The folder with the sitecustomize.py that installs the clients, for PYTHONPATH.
+SITE = f"{os.path.dirname(os.path.dirname(os.path.abspath(__file__)))}/run/site"
+
 # The run log starts with flags. Each value is the offset of one byte, so the C library can set it.
 USED_KCACHE, LOST_A_RECORD, LEFT_OUT_A_RECORD, LOST_A_CALL = 0, 3, 4, 5
 _EVENTS_START = 16  # events follow the flags, as JSON lines

@@ -27,7 +27,7 @@ def for_command(clients: Sequence[str]) -> dict[str, str]:
     `clients` are the names of those that are turned on. "native" sets up the C library.
     """
     env = run_state.without_hook(_inherited_variables())
-    boot, python_path = f"{_PACKAGE}/run/site", env.get("PYTHONPATH")
+    boot, python_path = run_state.SITE, env.get("PYTHONPATH")
     env["PYTHONPATH"] = f"{boot}{os.pathsep}{python_path}" if python_path else boot
     env[run_state.CLIENTS] = ",".join(clients)
     env[run_state.LAUNCHER] = run_state.launcher()

@@ -21,7 +21,6 @@ from kcache.model.artifact import ArtifactRequest, Kind, hashed
 
 adapter = Adapter("inductor")
 
-_SITE = os.path.join(os.path.dirname(os.path.dirname(os.path.dirname(__file__))), "run", "site")
 _PICKLE = "graph.pickle"
 _KEY_PART = re.compile(r"\[(\w+)\] (\w+)")  # a line of a key's explanation: a hash, and of what
 _CPU_KERNEL = b"cpp_fused"  # starts the name of each
@@ -293,7 +292,7 @@ def _patch_workers(subproc_pool: ModuleType) -> None:
     def environment(original: Any) -> Any:
         """Have the compile workers load the adapters too. Their parent gives any warnings."""
         env = {"KCACHE_LOG": "error"} | original()
-        return env | {"PYTHONPATH": os.pathsep.join([_SITE, env["PYTHONPATH"]])}
+        return env | {"PYTHONPATH": os.pathsep.join([run_state.SITE, env["PYTHONPATH"]])}
 
 
 # run/site/sitecustomize.py lists the same modules.

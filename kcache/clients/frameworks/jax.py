@@ -129,15 +129,7 @@ def _obstacle(config: Any) -> str:
 
 def _request(call: Any) -> ArtifactRequest:
     """Describe a call of `compile_or_get_cached`, whose arguments are the attributes of `call`."""
-    module, device = call.computation, call.devices.flat[0]
-    capability = str(getattr(device, "compute_capability", "")).replace(".", "")
-    arch = (
-        "host"
-        if device.platform == "cpu"
-        else f"sm_{capability}"
-        if capability
-        else device.platform
-    )
+    module, arch = call.computation, _arch_of(call.devices.flat[0])
     functions = (
         each.attributes for each in module.body.operations if "function_type" in each.attributes
     )
@@ -146,3 +138,10 @@ def _request(call: Any) -> ArtifactRequest:
     return ArtifactRequest(
         adapter.client, Kind.EXECUTABLE, "", name, adapter.version, arch, "", details
     )
+
+
+def _arch_of(device: Any) -> str:
+    if device.platform == "cpu":
+        return "host"
+    capability = str(getattr(device, "compute_capability", "")).replace(".", "")
+    return f"sm_{capability}" if capability else str(device.platform)

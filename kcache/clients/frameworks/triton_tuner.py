@@ -85,13 +85,14 @@ def install(autotuner: ModuleType) -> None:
 def _request(tuner: Any, key: Any, configs: Sequence[Any]) -> ArtifactRequest | None:
     """Describe a tuning, without the framework's key. Return None if it is not to be stored."""
     with adapter.shielded():
-        function = _jit_function(tuner)
-        if calls.is_serving() and _survives_json(key, configs):
+        if not calls.is_serving():
+            return None
+        if _survives_json(key, configs):
+            function = _jit_function(tuner)
             details = calls.describe(function) | {"signature": ", ".join(map(str, key))}
             about = (function.__name__, adapter.version, calls.arch_of(calls.current_target()))
             return ArtifactRequest(adapter.client, Kind.TUNING, "", *about, details=details)
-        if calls.is_serving():
-            _count_as_unstored(tuner)
+        _count_as_unstored(tuner)
     return None
 
 
