@@ -336,5 +336,5 @@ def test_rebuild_takes_no_made_up_name_for_damage(project):
 def test_inspect_with_the_native_target_shows_only_this_gpus_entry(project):
     project.with_header()
     here = f"sm_{driver.gpus()[0].capability}"
-    project.run("build", "k.cu", "-Iinc", "--arch", f"{here},{'sm_80' if here != 'sm_80' else 90}")
+    project.run("build", "k.cu", "--arch", f"{here},{'sm_80' if here != 'sm_80' else 90}")
     assert [x["arch"] for x in project.json("inspect", "k", "--arch=native")["entries"]] == [here]
