@@ -73,10 +73,18 @@ class Components:
         return SpeculationContext(program, known, run_state.recordings(), modules)
 
     def prepare_for_misses(self) -> None:
-        """If the first kernel is sure to be compiled, have CuPy's NVRTC loaded in the meantime."""
+        """If the stores are empty, have CuPy's NVRTC loaded while the program is still importing.
+
+        Do nothing if no compile is likely (frozen, or with a remote), or with look-ahead off.
+        """
         settings = self.settings
         may_compile = not (settings.frozen or settings.remote)
-        if may_compile and settings.look_ahead and self.stores.are_empty():
+        if not (may_compile and settings.look_ahead and self.stores.are_empty()):
+            return
+        from kcache.util import processes
+
+        # A program that adopts the service may wait for it, although it never compiles.
+        if len(os.sched_getaffinity(0)) > 1 and not processes.adopts_orphans():
             with suppress(KcacheError):  # the first miss will meet it again, and report it
                 signals.shielded(self.service.preload_default)
 

@@ -168,12 +168,11 @@ class ServiceClient:
         self._connection.start()
 
     def preload_default(self) -> None:
-        """Have the service find and load the default tool, without waiting for either.
+        """Have the service find and load CuPy's NVRTC, and return at once.
 
-        The service looks for it because the search may take a subprocess.
+        The service does the search too, because that may take a subprocess.
         """
-        self._connection.tell(MessageType.PREPARE, {"compiler": None, "wait": False})
-        self._connection.forget_address()
+        self._connection.tell_early(MessageType.PREPARE, {"compiler": None, "wait": False})
 
     def preload(self, compiler: Compiler) -> None:
         """Have the service load a compiler, without waiting for it."""

@@ -65,6 +65,7 @@ class Connection:
         self._store = store
         self._token = os.urandom(8).hex()  # a process may have several caches
         self._address = ""  # of the service that was last used
+        self._is_provisional = False  # see `tell_early`
         self._last_failure = (-math.inf, "")  # when, and why
 
     def ask(
@@ -113,9 +114,13 @@ class Connection:
         with suppress(OSError, KcacheError):
             self._reach().close()
 
-    def forget_address(self) -> None:
-        """Choose the service anew at the next message, by this process's rights and limits then."""
-        self._address = ""
+    def tell_early(self, message_type: MessageType, head: Head) -> None:
+        """Like `tell`, for a program that is still starting, and may yet change its rights.
+
+        The next message therefore chooses the service again, and leaves this one if that differs.
+        """
+        self.tell(message_type, head)
+        self._is_provisional = True
 
     def leave(self) -> None:
         """Tell the service, if one was used, that this client is done.
@@ -158,6 +163,11 @@ class Connection:
 
     def _reach(self) -> socket:
         """Connect to the service, and start it first if nothing is listening."""
+        if self._is_provisional:
+            self._is_provisional = False
+            if self._address != address.of(self._launcher, self._store):
+                self.leave()
+                self._address = ""
         with suppress(ConnectionRefusedError):
             return self._connect(self._address or self._set_launcher(self._launcher))
         self._set_launcher(self._launcher)  # the facts behind the address may have changed

@@ -37,7 +37,7 @@ class Workers:
         return self._pools.setdefault(compiler, Pool(compiler))
 
     def preload(self, compiler: Compiler | None) -> None:
-        """Have a compiler loaded in the background. None stands for the default tool's."""
+        """Have a compiler loaded in the background. None stands for CuPy's NVRTC."""
         compiler = compiler or self._find_profile(DEFAULT_TOOL, "").compiler
         if not compiler.missing:
             self.pool(compiler).start()

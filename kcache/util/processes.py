@@ -10,6 +10,7 @@ from contextlib import suppress
 from kcache.util.errors import NoCompilerError
 
 _TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
+_PR_GET_CHILD_SUBREAPER = 37
 _INTERVAL_SECONDS, _FAIR_SHARE = 0.14, 0.4
 
 
@@ -23,6 +24,15 @@ def is_running(pid: int) -> bool:
     except OSError as error:
         return not isinstance(error, ProcessLookupError)
     return True
+
+
+def adopts_orphans() -> bool:
+    """Return whether this process becomes the parent of its descendants when theirs ends."""
+    import ctypes
+
+    is_subreaper = ctypes.c_int()
+    ctypes.CDLL(None).prctl(_PR_GET_CHILD_SUBREAPER, ctypes.byref(is_subreaper))
+    return os.getpid() == 1 or bool(is_subreaper.value)
 
 
 def is_own_user(channel: socket) -> bool:

@@ -211,9 +211,32 @@ def test_a_compiler_that_was_loaded_early_ends_with_a_program_that_compiles_noth
     assert not project.store.exists()
 
 
-def test_a_umask_that_is_set_after_the_import_applies_to_the_entries(project):
-    project.run("run", *python(f"os.umask(0o077); nvrtc({IS_A + KERNEL!r})"))
+def test_closing_the_cache_stops_a_compiler_that_was_loaded_early(project):
+    body = "import kcache; c = kcache.Cache(); c.install(); input(); c.close(); print(); input()"
+    command = ("-u", *python(body)[2:])
+    process = project.start(*command, program=[sys.executable], stdin=subprocess.PIPE)
+    wait_until(project.hosts)
+    print(file=process.stdin, flush=True)
+    process.stdout.readline()
+    assert not project.hosts()
+    process.communicate("\n")
+
+
+def test_a_umask_that_is_set_after_the_import_gets_a_new_service_in_place_of_the_first(project):
+    body = f"input(); os.umask(0o077); nvrtc({IS_A + KERNEL!r}); print(flush=True); input()"
+    process = project.start("run", *python(body), stdin=subprocess.PIPE)
+    (early,) = wait_until(project.hosts)
+    print(file=process.stdin, flush=True)
+    process.stdout.readline()
+    assert len(project.hosts()) == 1 and early not in project.hosts()
     assert [path.stat().st_mode & 0o777 for path in project.entry_files()] == [0o600]
+    process.communicate("\n")
+
+
+def test_a_program_that_adopts_orphans_gets_no_service_before_it_misses(project):
+    subreaper = "import ctypes; ctypes.CDLL(None).prctl(36, 1)\n" + PRELUDE
+    body = "import signal; signal.alarm(20); os.wait()"
+    assert "ChildProcessError" in project.run("run", *python(body, subreaper), status=1).stderr
 
 
 @pytest.mark.parametrize("why", ["frozen", "all hit"])
