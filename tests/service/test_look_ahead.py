@@ -235,8 +235,8 @@ def test_a_umask_that_is_set_after_the_import_gets_a_new_service_in_place_of_the
 
 def test_a_program_that_adopts_orphans_gets_no_service_before_it_misses(project):
     subreaper = "import ctypes; ctypes.CDLL(None).prctl(36, 1)\n" + PRELUDE
-    body = "import signal; signal.alarm(20); os.wait()"
-    assert "ChildProcessError" in project.run("run", *python(body, subreaper), status=1).stderr
+    body = "try: os.waitpid(-1, os.WNOHANG)\nexcept ChildProcessError: print('no child')"
+    assert project.run("run", *python(body, subreaper)).stdout == "no child\n"
 
 
 @pytest.mark.parametrize("why", ["frozen", "all hit"])

@@ -1,11 +1,10 @@
 """Read, lock and compact a recording: the requests that a program made, as JSON lines.
 
-    {"format": "kcache-recording", "version": 1, "order": [...]}
+    {"format": "kcache-recording", "version": 1}
     {"cupy": "14.2.0"}                      one for each CuPy that recorded into it
     {"name": ..., "source": ..., ...}       one for each request; empty fields are left out
 
-`writer.py` appends whole lines under a lock, and `compact` sorts them afterwards. It keeps the
-program's order in the header, so that a new kernel changes that line and no other record.
+`writer.py` appends whole lines under a lock, and `compact` sorts them afterwards.
 """
 
 import io
@@ -38,26 +37,6 @@ def read(path: str, warn: Callable[[str], None] = log.warning) -> list[Record]:
 
     A last line that was cut short is only left out, with a message to `warn`.
     """
-    return [line for line in _lines(path, warn) if "format" not in line]
-
-
-def read_in_program_order(path: str) -> list[Record]:
-    """Like `read`, but in the order in which the kernels were first requested.
-
-    Records that no header lists, such as those appended since `compact`, follow in file order.
-    """
-    lines = _lines(path, log.warning)
-    listed = [each for line in lines if "format" in line for each in line.get("order", ())]
-    places = {each: place for place, each in enumerate(dict.fromkeys(listed))}
-    records = (line for line in lines if "format" not in line)
-    return sorted(records, key=lambda record: places.get(_short_id(record), len(places)))
-
-
-def _short_id(record: Record) -> str:
-    return schema.identity(record)[:8]
-
-
-def _lines(path: str, warn: Callable[[str], None]) -> list[Record]:
     try:
         data = text.read_regular(path, _MAX_BYTES)[0]
     except OSError as error:
@@ -76,7 +55,7 @@ def _lines(path: str, warn: Callable[[str], None]) -> list[Record]:
             warn(f"{path}: the last line was cut short, and is left out")
         except UsageError as error:
             raise UsageError(f"{path}: line {number}: {error}") from None
-    return records
+    return [record for record in records if "format" not in record]
 
 
 def encoded(record: Record) -> bytes:
@@ -107,7 +86,9 @@ def compact(path: str) -> int:
         raise UsageError(f"{path} is not a file")
     with exclusive(path):
         unique: dict[str, Record] = {}
-        usable = (x for x in read_in_program_order(path) if schema.is_kernel(x) or "time" not in x)
+        usable = (
+            record for record in read(path) if schema.is_kernel(record) or "time" not in record
+        )
         for record in (_without_journal_fields(each, path) for each in usable):
             if earlier := unique.get(key := schema.identity(record)):
                 earlier, record = (record, earlier) if "missed" in record else (earlier, record)
@@ -116,19 +97,12 @@ def compact(path: str) -> int:
                 if names:
                     record["name"] = min(names)
             unique[key] = record
-        records = [_with_source_last(record) for record in unique.values()]
-        order = _kernel_ids(records)
+        records = [_in_order(record) for record in unique.values()]
         records.sort(key=lambda record: (record.get("name", ""), encoded(record)))
         header = HEADER | {"version": schema.lowest_version(records)}
-        if order != _kernel_ids(records):
-            header["order"] = order
         with filesystem.replacing(path) as file:
             file.writelines(map(encoded, [header, *records]))
     return sum(map(schema.is_kernel, records))
-
-
-def _kernel_ids(records: list[Record]) -> list[str]:
-    return [_short_id(record) for record in records if schema.is_kernel(record)]
 
 
 def compact_if_possible(path: str) -> None:
@@ -151,8 +125,8 @@ def _without_journal_fields(record: Record, path: str) -> Record:
     return folded | {"missed": True}
 
 
-def _with_source_last(record: Record) -> Record:
-    """Return the record with its notes and time moved to the end, and then the long source."""
+def _in_order(record: Record) -> Record:
+    """Return the record with its `NOTES` fields moved to the end, then the long source."""
     values = dict(record)
-    last = {key: values.pop(key) for key in (*NOTES, "seconds", "source") if key in values}
+    last = {key: values.pop(key) for key in (*NOTES, "source") if key in values}
     return cast(Record, values | last)
