@@ -137,7 +137,7 @@ def test_malformed_recordings_are_refused_clearly(project):
         "file",
         "cupy",
         "cupy_headers",
-        *("packages", "hashes", "verdict", "home", "target", "count", "why", "seconds"),
+        *("packages", "hashes", "verdict", "home", "target", "count", "why", "seconds", "after"),
     ]
     values = [
         "",
@@ -208,20 +208,39 @@ def test_a_slow_kernel_is_recorded_with_its_time_once(project):
     assert Path("r.jsonl").read_text() == edited
 
 
-def test_compaction_sorts_the_lines_and_keeps_the_order_of_first_requests(project):
+def record(project, names):
+    """Record kernels with these one-letter names, and return the names in the program's order."""
+    sources = [IS_A + KERNEL.replace("void k", f"void {name}") for name in names]
+    project.run("run", "--record=r.jsonl", *python(f"for each in {sources!r}: nvrtc(each)"))
+    in_order = schema.in_program_order(jsonl.read("r.jsonl"))
+    return "".join(each["name"][0] for each in in_order if "source" in each)
+
+
+def test_a_new_kernel_takes_its_place_in_the_order_and_changes_no_other_line(project):
+    assert record(project, "zmb") == "zmb"
+    before = Path("r.jsonl").read_text().splitlines()
+    assert record(project, "azmcb") == "azmbc"
+    after = Path("r.jsonl").read_text().splitlines()
+    assert [line for line in after if line in before] == before and len(after) == len(before) + 2
+
+
+def test_a_recording_of_an_earlier_release_gains_its_order_when_it_is_recorded_again(project):
+    record(project, "zmb")
+    lines = [schema.HEADER, *(schema.without(each, "after") for each in jsonl.read("r.jsonl"))]
+    Path("r.jsonl").write_bytes(b"".join(map(jsonl.encoded, lines)))
+    assert record(project, "zmb") == "zmb"
+
+
+def test_any_chains_give_each_record_once_and_after_its_predecessor():
     rng = random.Random(24)
-    for _ in range(40):
-        Path("r.jsonl").write_bytes(jsonl.encoded(schema.HEADER))
-        requested = []
-        for _ in range(3):
-            names = [rng.choice("abcdefgh") for _ in range(rng.randrange(5))]
-            requested += names
-            with open("r.jsonl", "ab") as file:
-                file.writelines(jsonl.encoded({"name": each, "source": each}) for each in names)
-            jsonl.compact("r.jsonl")
-            in_order = [each["name"] for each in jsonl.read_in_program_order("r.jsonl")]
-            assert in_order == list(dict.fromkeys(requested))
-            assert [each["name"] for each in jsonl.read("r.jsonl")] == sorted(set(requested))
-            compacted = Path("r.jsonl").read_bytes()
-            jsonl.compact("r.jsonl")
-            assert Path("r.jsonl").read_bytes() == compacted
+    for _ in range(300):
+        records = [{"source": str(number)} for number in range(rng.randrange(9))]
+        choices = [*map(schema.short_identity, records), schema.START, "deleted", None]
+        for each in records:
+            each |= schema.without_empty_fields(after=rng.choice(choices))
+        in_order = schema.in_program_order(records)
+        assert sorted(in_order, key=records.index) == records
+        chain = [{"source": "0", "after": schema.START}]
+        for number in range(1, len(records)):
+            chain.append({"source": str(number), "after": schema.short_identity(chain[-1])})
+        assert schema.in_program_order(rng.sample(chain, len(chain))) == chain

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import defaultdict
 from typing import Any, Final, TypedDict, cast, get_origin, get_type_hints
 
 from kcache.model import targets
@@ -18,7 +19,6 @@ class Record(TypedDict, total=False):
     # The header, and the record that names a CuPy version that has recorded into the file.
     format: str
     version: int
-    order: list[str]
     cupy: str
 
     # The request.
@@ -60,7 +60,8 @@ class Record(TypedDict, total=False):
     hashes: dict[str, str]
     missed: bool
 
-    # How long a slow kernel took to compile when it was first recorded.
+    # SCHEDULING: when the program requested the kernel, and how long a slow one took to compile.
+    after: str
     seconds: int
 
     # MISS_FIELDS: what the journal adds.
@@ -83,6 +84,8 @@ _PATTERNS = {
     "tool": "|".join(TOOLS),
 }
 NOTES = ("release", "verdict", "packages", "hashes", "missed")  # not part of a kernel's identity
+SCHEDULING = ("after", "seconds")  # nor are these, which later runs never change
+START = "start"  # the `after` of a process's first kernel
 MISS_FIELDS = ("time", "target", "count", "run", "why")  # what a journal adds
 
 _MERGED_NOTES: Final = ("packages", "hashes")  # the notes that are combined when two records merge
@@ -165,19 +168,42 @@ def is_from_a_journal(record: Record) -> bool:
 def identity(record: Record) -> str:
     """Return a digest that is equal for records of the same kernel.
 
-    It leaves out the name, `seconds`, `MISS_FIELDS`, and for a kernel also `NOTES` and `cupy`.
+    It leaves out the name, `SCHEDULING`, `MISS_FIELDS`, and for a kernel also `NOTES` and `cupy`.
     """
-    ignored = ("name", "seconds", *MISS_FIELDS, *((*NOTES, "cupy") if is_kernel(record) else ()))
+    notes = (*NOTES, "cupy") if is_kernel(record) else ()
+    ignored = ("name", *SCHEDULING, *MISS_FIELDS, *notes)
     return digest_of([("line", json.dumps(without(record, *ignored), sort_keys=True))])
+
+
+def short_identity(record: Record) -> str:
+    """Return the value of `after` in the record of the kernel that was requested next."""
+    return identity(record)[:8]
+
+
+def in_program_order(records: list[Record]) -> list[Record]:
+    """Return the records as their `after` fields chain them, with several chains taking turns.
+
+    Each record names only its predecessor, so that a new kernel changes no other line of the file.
+    Records that are in no chain come last, in the order given.
+    """
+    identities = [short_identity(record) for record in records]
+    known, followers = set(identities), defaultdict(list)
+    for number, record in enumerate(records):
+        if "after" in record:
+            followers[record["after"] if record["after"] in known else START].append(number)
+    chained = followers.pop(START, [])
+    for number in chained:  # also visits the numbers that this loop appends
+        chained += followers.pop(identities[number], [])
+    return [records[number] for number in dict.fromkeys([*chained, *range(len(records))])]
 
 
 def merged(earlier: Record, later: Record) -> Record:
     """Return one record for two of the same kernel. The later one's fields win, with exceptions.
 
     `packages` and `hashes` are combined, a later verdict of `untried` is ignored, and `missed` is
-    kept only if the later record has it.
+    kept only if the later record has it. The earlier `SCHEDULING` fields stay.
     """
-    record = earlier | later
+    record = earlier | (without(later, *SCHEDULING) if "after" in earlier else later)
     record["verdict"] = verdict(earlier if verdict(later) is Verdict.UNTRIED else later)
     if record["verdict"] is Verdict.COMPILED:
         del record["verdict"]

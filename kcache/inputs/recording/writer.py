@@ -188,6 +188,7 @@ class Recorder:
         self._warnings = Warnings()
         self._files_of = files_of
         self._recorded: set[str] = set()
+        self._previous = schema.START  # the `after` for this process's next kernel
         self._last_read = (0, b"")  # the offset and the text of the last line read
 
     def add(self, job: Job, verdict: Verdict, seconds: float) -> None:
@@ -204,10 +205,12 @@ class Recorder:
         records: list[Record] = []
         if not job.context.is_native:
             records.append({"cupy": self._clients[job.context.client].version})
-        records.append(writer.record(self._with_file_versions(job), verdict))
+        record = writer.record(self._with_file_versions(job), verdict)
+        record["after"] = self._previous
         if seconds >= _SLOW_SECONDS:
-            records[-1]["seconds"] = round(seconds)
-        self._append(records)
+            record["seconds"] = round(seconds)
+        self._append([*records, record])
+        self._previous = schema.short_identity(record)
         self._jobs.add((job.request.digest, job.context, verdict))
 
     def add_artifact(self, artifact: Artifact) -> None:
@@ -247,5 +250,8 @@ class Recorder:
 
 
 def _key(record: Record) -> str:
-    """Return a key that is equal for records of the same kernel with the same `NOTES` fields."""
-    return schema.identity(record) + repr([record.get(key) for key in schema.NOTES])
+    """Return a key that is equal for records of the same kernel with the same `NOTES` fields.
+
+    A record of an earlier release, which has no `after`, differs too, so that it gains one.
+    """
+    return schema.identity(record) + repr(["after" in record, *map(record.get, schema.NOTES)])

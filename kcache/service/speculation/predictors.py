@@ -7,7 +7,7 @@ from dataclasses import replace
 from kcache import tools
 from kcache.cache.lookup import Stores
 from kcache.inputs import manifest
-from kcache.inputs.recording import jsonl, reader
+from kcache.inputs.recording import jsonl, reader, schema
 from kcache.ipc.messages import SpeculationContext
 from kcache.model import targets
 from kcache.model.entry import Entry
@@ -33,7 +33,7 @@ def from_recordings(speculation: SpeculationContext, cwd: str, target: str) -> I
         paths = paths or (manifest.recordings(manifest.find(cwd)) if cwd else ())
     for path in paths:
         with suppress(KcacheError):  # reporting a bad recording is left to `warm`
-            lines = jsonl.read_in_program_order(path)
+            lines = schema.in_program_order(jsonl.read(path))
             for spec in reader.specs(lines, path, speculation.profile, DeploymentWarnings()):
                 if fitting := spec.target_for(f"sm_{targets.number(target)}"):
                     job = spec.job(speculation.profile, fitting)
@@ -48,9 +48,9 @@ def _can_be_built(job: Job) -> bool:
 def from_history(stores: Stores, missed: Job, program: str) -> list[Job]:
     """Return the jobs that were requested along with an earlier build of the missed kernel.
 
-    The history of `program` (its id in the usage log) is preferred to other programs', and then to
-    a pin, which is all that a release brings. That build may have had another target, compiler or
-    headers, so the jobs are adapted to the missed one.
+    They come from the history of `program` (its id in the usage log), or else from another
+    program's, or else from a pin, since a release brings no history. That build may have had
+    another target, compiler or headers, so the jobs are adapted to the missed one.
     """
     for store in stores:
         with Index(store, read_only=True) as index:
