@@ -325,7 +325,7 @@ class Job(NamedTuple):
         return self._replace(context=self.context._replace(versions=versions)) if versions else self
 
     def with_seconds(self, seconds: float) -> "Job":
-        """Return the job with this time of an earlier compile, unless it knows of a longer one."""
+        """Return the job with the larger of its own `seconds` and these."""
         return self._replace(seconds=max(self.seconds, seconds))
 
     def with_inputs(self, made: Mapping[str, bytes]) -> "Job":

@@ -60,7 +60,7 @@ class Loader:
         self._threads = ThreadPoolExecutor(64, "kcache")  # the service limits the compiles
 
     def submit(self, kernel: Kernel, device: Any, cwd: str) -> Future[Module]:
-        # Capture all of these now: they may change, and the thread's stack won't show the caller.
+        # Capture the arguments, device and calling module now, since the thread runs later.
         captured = (copy.deepcopy(kernel), devices.number(device), cwd, callers.nearest())
         return self._threads.submit(self.load, *captured)
 

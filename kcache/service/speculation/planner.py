@@ -109,7 +109,7 @@ class Planner:
         else:
             self._unpredicted_misses = 1 if self._were_any_used() else self._unpredicted_misses + 1
             if options.precompile is None and self.queue.slots.count >= _SLOTS_FOR_PCH_SEEDS:
-                self._add_pch_seeds(self._pch_seeds(job, options.speculation.modules), options)
+                self._add_pch_seeds(self._new_pch_seeds(job, options.speculation.modules), options)
         self.queue.trust_predictions(self._unpredicted_misses < _MOST_UNPREDICTED_MISSES)
 
     def _were_any_used(self) -> bool:
@@ -123,11 +123,11 @@ class Planner:
         self._unused -= used
         return bool(used)
 
-    def _pch_seeds(self, job: Job, modules: tuple[str, ...]) -> list[Job]:
-        """Return jobs that build the slow PCHs which are likely to be needed after this miss.
+    def _new_pch_seeds(self, job: Job, modules: tuple[str, ...]) -> list[Job]:
+        """Return jobs that build the slow PCHs likely to be needed after this miss, each only once.
 
-        A program that calls a compiler itself gets the PCH of the missed job, which compiles
-        without one meanwhile. CuPy gets those of the `modules` that it has imported.
+        For a program that calls a compiler itself, that is the missed job's own PCH, which the job
+        does not wait for. For CuPy, they are those of the `modules` that it has imported.
         """
         from kcache.service.speculation import predictors
 
