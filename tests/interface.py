@@ -11,13 +11,14 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from enum import EnumType
 from pathlib import Path
 
 import kcache
 
 FIXTURES = Path(__file__).resolve().parent / "fixtures"
 COMMANDS = ["build", "warm", "list", "inspect", "prune", "verify", "stats", "doctor", "run"]
-COMMANDS += ["export", "import", "push"]
+COMMANDS += ["export", "import", "push", "pull"]
 CALLS = [
     "build k.cu --arch=90", "warm --pin=p", "warm --check --arch=80", "list", "export b",
     "import b", "inspect k.cu --arch=80 --source --log", "stats", "doctor", "push",
@@ -39,7 +40,8 @@ def library():
     for name in kcache.__all__:
         yield f"kcache.{name}"
         value = getattr(kcache, name)
-        if not name.endswith("Error") and name != "Module":
+        is_an_enum = isinstance(value, EnumType)  # whose signature is Python's, and varies with it
+        if not (name.endswith("Error") or name == "Module" or is_an_enum):
             yield from signature(name, value)
         for base in getattr(value, "__mro__", ()):
             yield f"{name} is a {base.__name__}"
