@@ -165,9 +165,9 @@ class Connection:
         """Connect to the service, and start it first if nothing is listening."""
         if self._is_provisional:
             self._is_provisional = False
-            if self._address != address.of(self._launcher, self._store):
-                self.leave()
-                self._address = ""
+            if self._address != address.of(launcher := self._launcher, self._store):
+                self.leave()  # which drops the launcher if that service is now another user's
+                self._set_launcher(launcher)
         with suppress(ConnectionRefusedError):
             return self._connect(self._address or self._set_launcher(self._launcher))
         self._set_launcher(self._launcher)  # the facts behind the address may have changed

@@ -233,6 +233,23 @@ def test_a_umask_that_is_set_after_the_import_gets_a_new_service_in_place_of_the
     process.communicate("\n")
 
 
+def test_a_program_that_becomes_another_user_still_shares_a_service_with_its_children(project):
+    child = PRELUDE + f"nvrtc({IS_B + KERNEL!r}); print(flush=True); input()"
+    body = f"""
+import subprocess
+from kcache.util import processes
+answers, real = [False], processes.is_own_user  # as the early service seems after a setuid
+processes.is_own_user = lambda channel: answers.pop() if answers else real(channel)
+os.umask(0o077)
+nvrtc({IS_A + KERNEL!r})
+subprocess.run([sys.executable, "-c", {child!r}])
+"""
+    process = project.start("run", *python(body), stdin=subprocess.PIPE)
+    process.stdout.readline()
+    assert len(project.services()) == 2  # the early one, and one for both processes
+    process.communicate("\n")
+
+
 def test_a_program_that_adopts_orphans_gets_no_service_before_it_misses(project):
     subreaper = "import ctypes; ctypes.CDLL(None).prctl(36, 1)\n" + PRELUDE
     body = "try: os.waitpid(-1, os.WNOHANG)\nexcept ChildProcessError: print('no child')"

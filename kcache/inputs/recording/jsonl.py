@@ -126,7 +126,7 @@ def _without_journal_fields(record: Record, path: str) -> Record:
 
 
 def _in_order(record: Record) -> Record:
-    """Return the record with the fields that are not its identity last, then the long source."""
+    """Return the record with its `NOTES` and `SCHEDULING` fields last, but for the long source."""
     values = dict(record)
     last = {key: values.pop(key) for key in (*NOTES, *schema.SCHEDULING, "source") if key in values}
     return cast(Record, values | last)
