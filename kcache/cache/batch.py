@@ -137,7 +137,10 @@ class Batch:
         native = [number for number, job in enumerate(self._jobs) if job.context.is_native]
         self._leave_out_if_no_compiler(native)
         links = {number for number in self._missing() if self._jobs[number].parts}
-        yield [number for number in self._missing() if number not in links]
+        compiles = [number for number in self._missing() if number not in links]
+        # An extra job may have a listed one's request, and must not take the credit for its build.
+        yield [number for number in compiles if not self._specs[number].is_extra]
+        yield [number for number in compiles if self._specs[number].is_extra]
         while wave := [n for n in sorted(links) if self._fill_in_inputs(n)]:
             links.difference_update(wave)
             yield wave

@@ -4,6 +4,7 @@ import pty
 import signal
 import subprocess
 import sys
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -23,6 +24,8 @@ from support import (
 )
 
 import kcache
+from kcache.cache.resolver import Resolver
+from kcache.clients.cupy import installation
 from kcache.service import capacity
 from kcache.tools import binaries as binary
 
@@ -248,3 +251,20 @@ def test_likely_slips_get_a_warning(project):
     project.write({"k.cu": "template <int> __global__ void k() {}"})
     said = project.run("build", "k.cu", "--arch=90", "--option=-DA=1 -DB=2").stderr
     assert "holds no kernel" in said and "taken as one macro" in said
+
+
+def test_a_listed_kernel_counts_as_built_even_if_it_is_slower_to_start_than_its_extra(
+    project, monkeypatch
+):
+    """With NVRTC 12.0, `warm` also builds each kernel without the folders that CuPy lacks."""
+    folders, build, last = installation.folders, Resolver.build, (str(project.root),)
+
+    def late_if_listed(resolver, job, *rest):
+        time.sleep(job.context.search[-1:] == last)
+        return build(resolver, job, *rest)
+
+    monkeypatch.setattr(installation, "folders", lambda *x: folders(*x)._replace(for_files=last))
+    monkeypatch.setattr(Resolver, "build", late_if_listed)
+    project.with_header()
+    with kcache.Cache() as cache:
+        assert [outcome.status for outcome in cache.warm(jobs=2)] == ["built"]
