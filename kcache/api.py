@@ -164,9 +164,7 @@ class Cache:
         from kcache.inputs.sources import resolved
 
         components = self._components
-        wanted = [
-            x for word in targets.parse(arch) or components.settings.arch for x in resolved(word)
-        ]
+        wanted = resolved(targets.parse(arch) or components.settings.arch)
         service = None if check else components.service
         found = recorded_artifacts.outcomes(components.stores, service, records, wanted, deployment)
         if check or strict:

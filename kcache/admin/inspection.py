@@ -84,7 +84,7 @@ class Inspector:
                 others = self._rows(matching(subject))
         found = self._nearest_builds(builds, file, source)
         found += [self.judge(row, diffs=True) for row in others]
-        wanted = [target for word in targets for target in resolved(word)]
+        wanted = resolved(targets)
         found = [i for i in found if i.row.arch in wanted] or found
         return sorted(found, key=lambda inspection: inspection.state is not State.FRESH)
 

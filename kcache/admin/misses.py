@@ -57,7 +57,7 @@ def find(
         if subject is not None:
             matches = _from_file(subject, path) if os.path.isfile(subject) else _named(subject)
             records = list(filter(matches, records))
-    wanted = [target for word in arch for target in resolved(word)]
+    wanted = resolved(arch)
     records = [record for record in records if not wanted or record.get("target") in wanted]
     return _judged(records, path, stores, clients) if records else []
 

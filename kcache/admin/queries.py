@@ -31,7 +31,7 @@ def rows(
     matches all. `pin` names a pin that must hold them. `order` is as in `select`. `limit` is only a
     hint that the caller needs no more rows than that.
     """
-    wanted = [target for word in targets.parse(arch) for target in resolved(word)]
+    wanted = resolved(targets.parse(arch))
     if pin is None:
         return select(stores, matching(pattern, wanted), order, limit)
     keys = pin_named(stores, pin).keys

@@ -54,7 +54,7 @@ def kernels(
     batch = Batch(stores, resolver, service, items, deployment, None)
     batch.check()
     found = [Recorded(items[n].spec.package, o) for n, o in sorted(batch.outcomes.items())]
-    wanted = [target for word in arch for target in sources.resolved(word)]
+    wanted = sources.resolved(arch)
     named = recorded_artifacts.outcomes(stores, None, artifacts, wanted, deployment)
     found += (Recorded(outcome.tool, outcome) for outcome in named)
     return sorted(found, key=lambda kernel: kernel.package)

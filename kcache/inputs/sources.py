@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from typing import NamedTuple
@@ -63,7 +63,7 @@ def items(
     for spec in specs:
         wanted = given or _wanted_targets(spec, settings)
         if wanted not in targets_of:
-            targets_of[wanted] = [target for word in wanted for target in resolved(word)]
+            targets_of[wanted] = resolved(wanted)
         for target in targets_of[wanted]:
             if fitting := spec.target_for(target):
                 job = spec.job(find_profile, fitting, folders)
@@ -163,11 +163,12 @@ def _specs(
     return listed + [replace(spec, arch=arch) for spec in specs]
 
 
-def resolved(target: str) -> Iterator[str]:
-    """Yield the target, or for `native` that of each visible GPU. Raise if it finds no GPU."""
-    if target != targets.NATIVE:
-        yield target
-        return
+def resolved(given: Iterable[str]) -> list[str]:
+    """Return the targets, with each visible GPU's in place of `native`. Raise if there is none."""
+    return [x for word in given for x in (_of_the_gpus() if word == targets.NATIVE else [word])]
+
+
+def _of_the_gpus() -> list[str]:
     if not (gpus := driver.gpus()):
         raise UsageError("no GPU here to take a target from; name one, as in --arch sm_80,sm_90")
-    yield from (f"sm_{gpu.capability}" for gpu in gpus)
+    return [f"sm_{gpu.capability}" for gpu in gpus]
