@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Self, TypeVar
 from urllib.parse import quote
 
 from kcache.model.request import IncludeContext
-from kcache.store import database, usage
+from kcache.store import database, history, usage
 from kcache.store.files import DIGEST, SHARDS, Address, AnyBucket, Store
 from kcache.util.errors import DamagedError, KcacheError
 from kcache.util.logs import log
@@ -177,14 +177,14 @@ class Index:
     def requested_with(self, key: str, program: str, slack: float, most: int) -> list[Row]:
         """Return the rows of up to `most` entries that a program requested along with `key`.
 
-        `usage.requested_with` explains the arguments and the order. `key`'s own row is included.
+        `history.requested_with` explains the arguments and the order. `key`'s own row is included.
         """
-        keys = self._run(lambda db: usage.requested_with(db, key, program, slack, most)) or []
+        keys = self._run(lambda db: history.requested_with(db, key, program, slack, most)) or []
         return [row for each in keys for row in self._select(equal("key", each))]
 
     def drop_removed(self) -> None:
         """Forget which programs requested entries that are gone, and shrink a mostly empty file."""
-        self._run(usage.forget_removed_entries)
+        self._run(history.forget_removed_entries)
         self._run(database.shrink)
 
     def _select(self, where: Filter, ending: str = "") -> list[Row]:

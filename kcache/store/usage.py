@@ -263,7 +263,7 @@ def absorb(db: sqlite3.Connection, store: AnyBucket, remove: bool) -> None:
 
     Call this inside a transaction, which keeps two processes from counting the same log.
     """
-    from kcache.store import database
+    from kcache.store import database, history
 
     counters: dict[str, float] = defaultdict(int)
     unindexed = {address.key: address for address in store.pending()}
@@ -278,7 +278,7 @@ def absorb(db: sqlite3.Connection, store: AnyBucket, remove: bool) -> None:
             for name, amount in counts.items():
                 counters[name] += amount
         if first_asked:
-            note_requests(db, file.name[:16], first_asked)
+            history.note_requests(db, file.name[:16], first_asked)
     for name, amount in counters.items():
         database.add_to_counter(db, name, amount)
     _clamp_future_times(db, time.time())
@@ -333,52 +333,3 @@ def _clamp_future_times(db: sqlite3.Connection, now: float) -> None:
     later = [_cutoff(now)]
     db.execute("REPLACE INTO ahead SELECT key, last_used FROM entries WHERE last_used > ?", later)
     db.execute("UPDATE entries SET last_used = ? WHERE last_used > ?", [now, *later])
-
-
-_MAX_PROGRAMS = 128
-
-
-def note_requests(db: sqlite3.Connection, program: str, times: Mapping[str, float]) -> None:
-    """Record when a program requested each key in `times`, replacing any time recorded before.
-
-    `program` is the hash of its command line. The history is kept for only the most recent
-    programs.
-    """
-    # Outside the versioned schema, so that release 0.1.0 can go on using the same index.
-    db.execute(
-        "CREATE TABLE IF NOT EXISTS asked (program TEXT, key TEXT, time REAL NOT NULL,"
-        " PRIMARY KEY (program, key)) WITHOUT ROWID"
-    )
-    if not db.execute("SELECT 1 FROM asked WHERE program = ?", [program]).fetchone():
-        db.execute(
-            "DELETE FROM asked WHERE program IN (SELECT program FROM asked GROUP BY program"
-            f" ORDER BY max(time) DESC LIMIT -1 OFFSET {_MAX_PROGRAMS - 1})"
-        )
-    rows = [(program, key, when) for key, when in times.items()]
-    db.executemany("REPLACE INTO asked VALUES (?, ?, ?)", rows)
-
-
-def forget_removed_entries(db: sqlite3.Connection) -> None:
-    if _has_history(db):
-        db.execute("DELETE FROM asked WHERE key NOT IN (SELECT key FROM entries)")
-
-
-def requested_with(
-    db: sqlite3.Connection, key: str, program: str, slack: float, most: int
-) -> list[str]:
-    """Return up to `most` keys that a program requested along with `key`, including `key` itself.
-
-    Use the history of `program`, a hash of a command line, if it has `key`, or else that of the
-    last program to request `key`; return [] if none did. First come `key` and the later requests,
-    then those from up to `slack` seconds before it, each group oldest first.
-    """
-    askers = "SELECT program, time FROM asked WHERE key = ? ORDER BY program = ? DESC, time DESC"
-    if not _has_history(db) or not (found := db.execute(askers, [key, program]).fetchone()):
-        return []
-    others = "SELECT key FROM asked WHERE program = ? AND time >= ? ORDER BY time < ?, time LIMIT ?"
-    asker, when = found
-    return [str(key) for (key,) in db.execute(others, [asker, when - slack, when, most])]
-
-
-def _has_history(db: sqlite3.Connection) -> bool:
-    return bool(db.execute("SELECT 1 FROM sqlite_master WHERE name = 'asked'").fetchone())
