@@ -180,6 +180,10 @@ class Index:
         `history.requested_with` explains the arguments and the order. `key`'s own row is included.
         """
         keys = self._run(lambda db: history.requested_with(db, key, program, slack, most)) or []
+        return self.with_keys(keys)
+
+    def with_keys(self, keys: Sequence[str]) -> list[Row]:
+        """Return the rows of those of the keys that the index has, in the order given."""
         return [row for each in keys for row in self._select(equal("key", each))]
 
     def drop_removed(self) -> None:

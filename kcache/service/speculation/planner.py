@@ -109,7 +109,12 @@ class Planner:
         else:
             self._unpredicted_misses = 1 if self._were_any_used() else self._unpredicted_misses + 1
             if options.precompile is None and self.queue.slots.count >= _SLOTS_FOR_PCH_SEEDS:
-                self._add_pch_seeds(self._new_pch_seeds(job, options.speculation.modules), options)
+                if job.context.is_native:
+                    self._seed_own_pch(job, options)
+                elif not self._has_seeded_modules and self._is_cold_start(job):
+                    self._has_seeded_modules = True
+                    seeds = predictors.pch_seeds(job, options.speculation.modules)
+                    self._add_pch_seeds(seeds, options)
         self.queue.trust_predictions(self._unpredicted_misses < _MOST_UNPREDICTED_MISSES)
 
     def _were_any_used(self) -> bool:
@@ -123,28 +128,15 @@ class Planner:
         self._unused -= used
         return bool(used)
 
-    def _new_pch_seeds(self, job: Job, modules: tuple[str, ...]) -> list[Job]:
-        """Return jobs that build the slow PCHs likely to be needed after this miss, each only once.
+    def _seed_own_pch(self, job: Job, options: CompileOptions) -> None:
+        """Have an idle core build a slow job's PCH, for the later jobs with the same includes.
 
-        For a program that calls a compiler itself, that is the missed job's own PCH, which the job
-        does not wait for. For CuPy, they are those of the `modules` that it has imported.
+        The job itself does not wait for it. Each PCH is queued only once.
         """
-        from kcache.service.speculation import predictors
-
-        if job.context.is_native:
-            cost, seeded = tools.of(job).cost(job), self._seeded_groups
-            if (
-                not cost.is_worth_a_pch
-                or cost.group in seeded
-                or len(seeded) >= _MOST_SEEDED_GROUPS
-            ):
-                return []
+        cost, seeded = tools.of(job).cost(job), self._seeded_groups
+        if cost.is_worth_a_pch and cost.group not in seeded and len(seeded) < _MOST_SEEDED_GROUPS:
             seeded.add(cost.group)
-            return [tools.of(job).pch_seed(job)]
-        if self._has_seeded_modules or not self._is_cold_start(job):
-            return []
-        self._has_seeded_modules = True
-        return list(predictors.pch_seeds(job, modules))
+            self._add_pch_seeds([tools.of(job).pch_seed(job)], options)
 
     def _is_cold_start(self, job: Job) -> bool:
         """Return whether many more generated kernels like `job` seem likely to miss.

@@ -73,8 +73,7 @@ def _pinned_with(store: Store, index: Index, key: str) -> list[Row]:
     with suppress(OSError):
         holding = (pin.keys for pin in pins.read_all(store).values() if key in pin.keys)
         keys = sorted(min(holding, key=len, default=()))[:_MOST_REMEMBERED]
-        rows = (row for each in keys for row in index.rows(equal("key", each), "built"))
-        return sorted(rows, key=lambda row: row.built)
+        return sorted(index.with_keys(keys), key=lambda row: row.built)
     return []
 
 
