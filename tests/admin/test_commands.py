@@ -7,12 +7,11 @@ from pathlib import Path
 
 import pytest
 from freshness_cases import IS_A, IS_B
-from support import KCACHE, KERNEL, REPOSITORY, A, B, read_entry, unwrapped, value_in
+from support import KCACHE, KERNEL, REPOSITORY, A, B, gpus, read_entry, unwrapped, value_in
 
 from kcache.model import entryfile
 from kcache.store import index
 from kcache.store.files import Store
-from kcache.util import driver
 
 
 def last_used(project, key, days_ago):
@@ -335,6 +334,6 @@ def test_rebuild_takes_no_made_up_name_for_damage(project):
 @pytest.mark.gpu
 def test_inspect_with_the_native_target_shows_only_this_gpus_entry(project):
     project.with_header()
-    here = f"sm_{driver.gpus()[0].capability}"
+    here = f"sm_{gpus()[0].capability}"
     project.run("build", "k.cu", "--arch", f"{here},{'sm_80' if here != 'sm_80' else 90}")
     assert [x["arch"] for x in project.json("inspect", "k", "--arch=native")["entries"]] == [here]

@@ -36,6 +36,7 @@ def test_a_batch_starts_with_its_longest_job():
 
 def test_a_group_shares_a_header_unless_idle_cores_finish_sooner():
     assert ways(schedule.plan([CUB] * 8, slots=2)) == [Precompile.SHARED] * 8
+    assert ways(schedule.plan([CUB] * 2, slots=16)) == [Precompile.IF_CACHED] * 2
     assert ways(schedule.plan([CUB] * 8, slots=16)) == [Precompile.IF_CACHED] * 8
 
 

@@ -249,7 +249,7 @@ def test_a_long_compile_does_not_go_last_for_a_header(project):
 
 @pytest.mark.parametrize(
     ("slots", "reductions", "without_header"),
-    [(2, 4, set()), (16, 4, {"cub"}), (16, 24, set()), (128, 4, {"cub"})],
+    [(2, 4, set()), (16, 4, {"cub"}), (16, 12, {"cub"}), (16, 24, set()), (128, 4, {"cub"})],
 )
 def test_only_a_few_kernels_that_would_end_last_go_without_a_header(
     project, slots, reductions, without_header
