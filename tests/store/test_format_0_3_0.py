@@ -2,7 +2,8 @@
 
 The bundle holds literal calls, observed variables and link steps. It and the recording come from
 two runs of 0.2.0's app.py, one of them with `wrong`. `released/` has the signed release v1, of one
-entry and two artifacts, as a store and as bundles. Never regenerate any of these.
+entry and two artifacts, as a store and as bundles. `frameworks/` has what Triton 3.9, PyTorch 2.13
+and JAX 0.10 made of its app.py. Never regenerate any of these.
 """
 
 import shutil
@@ -80,3 +81,14 @@ def test_a_signed_store_serves_as_a_layer(project, released):
 def test_a_signed_entry_keeps_hitting(project, released):
     env = {"KCACHE_LAYERS": "layer", "KCACHE_TRUSTED_KEYS": "ci.pub"}
     project.run("warm", "--arch=90", "--check", "--strict", env=env)
+
+
+def test_the_artifacts_of_real_frameworks_open_whole(project):
+    shutil.copytree(FIXTURES / "0.3.0/frameworks", project.root, dirs_exist_ok=True)
+    project.run("import", "bundle.kcache", "--pin=v1")
+    listed = ["fill", "jit_plain", "jit_with_data", "product", "product"]
+    assert names(project, "--pin=v1") == listed
+    assert project.json("verify")["problems"] == []
+    assert project.json("warm", "app.kcache.jsonl", "--pin=v2")["cached"] == 5
+    (kernel,) = project.json("inspect", "fill")["entries"]
+    assert kernel["compiler"] == "triton 3.9.0" and "fill.cubin" in kernel["files"]
