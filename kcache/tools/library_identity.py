@@ -1,4 +1,4 @@
-"""Identify the build of an NVRTC or nvJitLink library without loading it."""
+"""Identify the build of a compiler's library or program without loading it."""
 
 import hashlib
 import os
@@ -7,6 +7,8 @@ import struct
 
 from kcache.tools import elf
 from kcache.util.errors import NoCompilerError
+
+_WHOLE_BYTES, _SAMPLES, _SAMPLE_BYTES = 2 << 20, 64, 4096
 
 _known: dict[tuple[int, ...], str] = {}  # by file signature, since reading takes milliseconds
 
@@ -36,6 +38,20 @@ def release(name: str) -> tuple[int, ...]:
     "12.9.1" and "NVRTC 12.9.86 (build 1f0c...)" both give (12, 9).
     """
     return tuple(map(int, re.findall(r"\d+", name.partition(" (")[0])[:2]))
+
+
+def fingerprint(path: str) -> str:
+    """Hash a small file whole, and identify a large one by its size and evenly spaced samples.
+
+    Samples are enough, since any new build shifts a program's code. CUDA's programs have no build
+    id, and hashing 200 MB would slow the start of every user's program.
+    """
+    with open(path, "rb", buffering=0) as file:
+        if (size := os.fstat(file.fileno()).st_size) <= _WHOLE_BYTES:
+            return hashlib.sha256(file.readall()).hexdigest()
+        offsets = ((size - _SAMPLE_BYTES) * n // (_SAMPLES - 1) for n in range(_SAMPLES))
+        samples = b"".join(os.pread(file.fileno(), _SAMPLE_BYTES, offset) for offset in offsets)
+    return f"{size} {hashlib.sha256(samples).hexdigest()}"
 
 
 def _read(library: str) -> str:

@@ -4,7 +4,6 @@ For nvcc, `Compiler.path` is a shell command that holds all of these: `CPATH=/op
 """
 
 import glob
-import hashlib
 import os
 import re
 import shlex
@@ -15,7 +14,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from kcache.model.request import Compiler, digest_of
-from kcache.tools import elf
+from kcache.tools import elf, library_identity
 from kcache.util import text
 from kcache.util.errors import NoCompilerError, UsageError
 
@@ -43,7 +42,6 @@ _HOST_OPTION = r"(?:^|\s)(?:-ccbin|--compiler-bindir)[=\s]+(\S+)"
 _EXEC_WRAPPER = r'(?m)^exec +"?(/[^\s"$]+)"? +"\$@"$'  # a script that execs another program
 # A script that uses variables or other files.
 _USES_OUTSIDE_INPUT = r"\$(?![@*])|`|(?m:^\s*(\.|source)\s)"
-_WHOLE_BYTES, _SAMPLES, _SAMPLE_BYTES = 2 << 20, 64, 4096
 
 
 class Toolchain(NamedTuple):
@@ -200,7 +198,7 @@ def _identity(path: str, _signature: object) -> str:
     given = {name: value for name, value in given.items() if value or name not in _LATER_INPUTS}
     # Leave -ccbin out: the host compiler is identified by its files, wherever they are.
     facts = [(name, re.sub(_HOST_OPTION, "", value).strip()) for name, value in given.items()]
-    facts += [("file", _fingerprint(file)) for file in found.files]
+    facts += [("file", library_identity.fingerprint(file)) for file in found.files]
     versions = [os.path.basename(os.path.dirname(f)) for f in found.files if f.endswith("/cc1plus")]
     host = f"gcc {versions[0]}" if len(versions) == 1 else os.path.basename(found.host)
     others = "".join(f", {name}" for name in (*_OTHER_INPUTS, *_LATER_INPUTS) if given.get(name))
@@ -226,17 +224,3 @@ def _version(found: Toolchain) -> str:
         if version := file.search(".rodata", elf.CUDA_VERSION):
             return version
     return "of unknown version"
-
-
-def _fingerprint(path: str) -> str:
-    """Hash a small file whole, and identify a large one by its size and evenly spaced samples.
-
-    Samples are enough, since any new build shifts a program's code. CUDA's programs have no build
-    id, and hashing 200 MB would slow the start of every user's program.
-    """
-    with open(path, "rb", buffering=0) as file:
-        if (size := os.fstat(file.fileno()).st_size) <= _WHOLE_BYTES:
-            return hashlib.sha256(file.readall()).hexdigest()
-        offsets = ((size - _SAMPLE_BYTES) * n // (_SAMPLES - 1) for n in range(_SAMPLES))
-        samples = b"".join(os.pread(file.fileno(), _SAMPLE_BYTES, offset) for offset in offsets)
-    return f"{size} {hashlib.sha256(samples).hexdigest()}"
