@@ -70,7 +70,8 @@ def _install(client, module):
         if client == "cupy":
             kcache.install()
         else:
-            __import__("kcache.clients.frameworks." + client, fromlist=["install"]).install(module)
+            patches = "kcache.clients.frameworks." + client + ".patches"
+            __import__(patches, fromlist=["install"]).install(module)
     except Exception as error:
         is_absent = getattr(error, "name", "") == "kcache"
         problem = sys.executable + " has no kcache; install it there" if is_absent else str(error)

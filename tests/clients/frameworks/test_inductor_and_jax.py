@@ -8,7 +8,7 @@ import pytest
 from framework_programs import INDUCTOR, JAX, Program, artifact_files, cut
 from support import REPOSITORY, node, unwrapped
 
-from kcache.clients.frameworks import inductor
+from kcache.clients.frameworks.inductor import patches as inductor
 
 
 @pytest.fixture(autouse=True)

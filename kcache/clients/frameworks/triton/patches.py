@@ -1,4 +1,4 @@
-"""Patch Triton, so that its cache goes through triton_manager.py.
+"""Patch Triton, so that its cache goes through manager.py.
 
 The manager is put in place inside the process, and not by TRITON_CACHE_MANAGER. Children would
 inherit that variable, and Triton fails in any Python that can't import the manager that it names.
@@ -10,9 +10,9 @@ from functools import partial
 from types import ModuleType
 from typing import Any
 
-from kcache.clients.frameworks import triton_tuner
-from kcache.clients.frameworks.triton_calls import Compile, adapter, is_serving, state
-from kcache.clients.frameworks.triton_manager import Manager
+from kcache.clients.frameworks.triton import tuner
+from kcache.clients.frameworks.triton.calls import Compile, adapter, is_serving, state
+from kcache.clients.frameworks.triton.manager import Manager
 from kcache.clients.patching import wrap
 
 _MOST_RETRIES = 5  # to get a kernel out of a folder whose files keep being damaged
@@ -44,7 +44,7 @@ def install(triton: ModuleType) -> None:
             vars(module).update(
                 {k: v for k, v in patched.items() if vars(module).get(k) is stock[k]}
             )
-    triton_tuner.install(sys.modules["triton.runtime.autotuner"])
+    tuner.install(sys.modules["triton.runtime.autotuner"])
 
 
 def _compile(run: Callable[[], Any], source: Any, target: Any, options: Any) -> Any:

@@ -10,9 +10,9 @@ from functools import partial
 from types import ModuleType
 from typing import Any
 
-from kcache.clients.frameworks import triton_calls as calls
 from kcache.clients.frameworks.adapter import components
-from kcache.clients.frameworks.triton_calls import adapter, state
+from kcache.clients.frameworks.triton import calls
+from kcache.clients.frameworks.triton.calls import adapter, state
 from kcache.clients.patching import ThreadState, wrap
 from kcache.model.artifact import ArtifactRequest, Kind
 

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 from kcache.clients.frameworks import conditions, own_folder
 from kcache.clients.frameworks.adapter import components
-from kcache.clients.frameworks.triton_calls import (
+from kcache.clients.frameworks.triton.calls import (
     Compile,
     adapter,
     is_debugging,

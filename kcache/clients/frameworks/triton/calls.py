@@ -26,7 +26,7 @@ class Compile:
 class _State(ThreadState):
     compile: Compile | None = None
     tuning: ArtifactRequest | None = None  # the tuner that is looking, but without its key
-    # Set while triton_tuner.py compiles ahead: takes over `triton.compile`, given the real one.
+    # Set while tuner.py compiles ahead: takes over `triton.compile`, given the real one.
     divert: Callable[..., Any] | None = None
     launcher_lock = ExitStack()
 

@@ -1,0 +1,1 @@
+"""The adapter for torch.compile: the graphs and tunings of Inductor and AOTAutograd."""

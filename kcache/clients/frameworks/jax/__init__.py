@@ -1,0 +1,1 @@
+"""The adapter for JAX: the executables that XLA compiles for it."""

@@ -1,0 +1,1 @@
+"""The adapter for Triton: its kernels, tunings and launchers."""
