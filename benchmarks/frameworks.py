@@ -1,6 +1,6 @@
 """Time Triton, torch.compile and JAX on a new node with their release, beside their own caches.
 
-    python benchmarks/frameworks.py [triton|ranks|inductor|jax|import]... [--repeat N]
+    python benchmarks/frameworks.py [triton|ranks|inductor|llama|vit|jax|import]... [--repeat N]
 
 Needs a GPU, and packages with compiled bytecode. Each run has a new home and temporary folder,
 unless its row says that a folder is kept. Exits 1 if a target is missed.
@@ -8,6 +8,7 @@ unless its row says that a folder is kept. Exits 1 if a target is missed.
 
 import argparse
 import json
+import math
 import sys
 import tempfile
 from itertools import count
@@ -75,7 +76,8 @@ class Benchmark:
         launcher = ["sh", "-c", script, "sh", sys.executable, PROGRAMS / "tuned.py"]
         cost = run([*KCACHE, "run", "--", *launcher], node)
         journal = (node["KCACHE_DIR"] / "v1/misses.jsonl").read_text().splitlines()
-        compiled = [x["artifact"] for x in map(json.loads, journal[1:]) if x["kind"] != "tuning"]
+        records = [x for x in map(json.loads, journal[1:]) if x.get("kind") != "tuning"]
+        compiled = [x.get("artifact") or (x["source"], *x["options"]) for x in records]
         self.is_all_met &= len(compiled) == len(set(compiled))
         print(f"{RANKS} ranks, {cost.wall:.1f} s: {len(compiled)} compiles", end="")
         print(f" of {len(set(compiled))} kernels and launchers", flush=True)
@@ -86,9 +88,17 @@ class Benchmark:
         by_hand, ours = in_turns(self._repeat, lambda: run(program, kept), released)
         self.row(f"{label} with its release; folder kept", ours.wall, by_hand.wall, 1 / 1.1)
         print(f"{label}, stock and cold: {cold.wall:.2f} s")
+        if not math.isnan(ours.inner):
+            self.row(f"{label}'s first step alone", ours.inner, by_hand.inner, 1 / 1.1)
 
     def inductor(self):
         self._beside_a_kept_folder("torch.compile", "blocks.py", self.node())
+
+    def llama(self):
+        self._beside_a_kept_folder("Llama", "llama.py", self.node())
+
+    def vit(self):
+        self._beside_a_kept_folder("ViT", "vit.py", self.node())
 
     def jax(self):
         kept = self.node()
@@ -109,7 +119,7 @@ class Benchmark:
 
 
 def main():
-    rows = ["triton", "ranks", "inductor", "jax", "import"]
+    rows = ["triton", "ranks", "inductor", "llama", "vit", "jax", "import"]
     parser = argparse.ArgumentParser(usage=__doc__)
     parser.add_argument("rows", nargs="*", default=rows)
     parser.add_argument("--repeat", type=int, default=3)

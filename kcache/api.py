@@ -26,7 +26,7 @@ if TYPE_CHECKING:  # imported on demand, so that a program loads only the module
     from kcache.clients.library.loader import Loader
     from kcache.clients.library.module import Module
     from kcache.inputs.kernel import Define, Kernel, PathLike
-    from kcache.inputs.recording.schema import Record
+    from kcache.inputs.recording.reader import RecordedArtifact
     from kcache.inputs.sources import Source
 
 
@@ -121,7 +121,7 @@ class Cache:
             all_sources += specs(stores, find_profile, pattern, used_within, deployment)
         elif used_within is not None:
             raise UsageError("--used-within chooses among the store's entries; add --from-store")
-        artifacts: list[Record] = []
+        artifacts: list[RecordedArtifact] = []
         batch = self._batch(all_sources or ["."], arch, include, deployment, progress, artifacts)
         if artifacts:
             batch.include(self._artifacts(artifacts, arch, deployment, check, strict))
@@ -137,7 +137,7 @@ class Cache:
         include: Sequence[PathLike],
         deployment: logs.DeploymentWarnings | None,
         progress: Progress | None,
-        artifacts: list[Record] | None = None,
+        artifacts: list[RecordedArtifact] | None = None,
     ) -> Batch:
         from kcache.cache.batch import Batch
         from kcache.inputs.sources import items, with_extras
@@ -153,7 +153,7 @@ class Cache:
 
     def _artifacts(
         self,
-        records: Sequence[Record],
+        records: Sequence[RecordedArtifact],
         arch: str | Sequence[str],
         deployment: logs.DeploymentWarnings,
         check: bool,
@@ -218,21 +218,20 @@ class Cache:
         return Loader(self._components)
 
     def install(self, record: PathLike | None = None) -> None:
-        """Send CuPy's later compiles through this cache.
+        """Send the later compiles of CuPy, Triton, torch.compile and JAX through this cache.
 
         If `record` is a path, also add this cache's later requests to the recording there.
         """
-        from kcache.clients.cupy import patches
+        from kcache.clients import installation
 
         if record is not None:
             from kcache.cache import opened_files
-            from kcache.inputs.recording import jsonl
+            from kcache.inputs.recording.update import Update
 
             opened_files.watch()
-            jsonl.compact(path := os.path.abspath(record))
-            atexit.register(jsonl.compact_if_possible, path)
+            atexit.register(Update(path := os.path.abspath(record)).finish_at_exit)
             self._components.reporter.record_into(path)
-        patches.install(self._components)
+        installation.install(self._components)
         _live_caches["installed"] = self
 
     def close(self) -> None:
@@ -249,7 +248,7 @@ class Cache:
         return f"kcache.Cache({self.directory!r})"
 
 
-# Keeps the default cache, and the cache that is installed in CuPy, from being garbage-collected.
+# Keeps the default cache, and the cache that is installed, from being garbage-collected.
 _live_caches: dict[str, Cache] = {}
 
 

@@ -42,6 +42,17 @@ class Settings(NamedTuple):
     def enabled_clients(self) -> tuple[str, ...]:
         return CLIENTS if self.clients == "all" else tuple(self.clients.split(","))
 
+    def as_variables(self) -> dict[str, str]:
+        """Return the variables that give another process the same stores, with absolute paths."""
+        values = {
+            "KCACHE_DIR": self.dir,
+            "KCACHE_LAYERS": os.pathsep.join(self.layers),
+            "KCACHE_REMOTE": self.remote if self.origins["remote"] == "argument" else "",
+            "KCACHE_TRUSTED_KEYS": os.pathsep.join(self.trusted_keys),
+            "KCACHE_FROZEN": "1" if self.frozen else "",
+        }
+        return {name: value for name, value in values.items() if value}
+
 
 def cache_folder() -> str:
     """Return kcache's folder in the user's cache, or "" for a user with no home folder."""

@@ -21,8 +21,16 @@ from kcache.inputs.sources import resolved
 from kcache.model.artifact import Artifact
 from kcache.model.client import Registry
 from kcache.model.entry import SOURCE, Entry
+from kcache.model.frameworks import FRAMEWORKS
 from kcache.model.reasons import Change, Reason, State
-from kcache.model.request import DEFAULT_CLIENT, Compiler, IncludeContext, Job, content_digest
+from kcache.model.request import (
+    DEFAULT_CLIENT,
+    TRITON,
+    Compiler,
+    IncludeContext,
+    Job,
+    content_digest,
+)
 from kcache.store.index import Filter, Row, context_with_name, equal, matching, named, starting
 from kcache.tools.includes.replay import folder_of
 from kcache.tools.source_paths import without_line_path
@@ -137,13 +145,16 @@ class Inspector:
         return False
 
     def _rows_that_name(self, file: str) -> list[Row]:
-        """Return the rows of the source strings whose leading `#line` names this file.
+        """Return the rows of the source strings whose leading `#line` names this file, and of the
+        frameworks' kernels and graphs that it defines.
 
         A relative path in the `#line` only has to match the end of the file's path.
         """
         real = os.path.realpath(file)
 
         def names_file(context: IncludeContext) -> bool:
+            if context.client in FRAMEWORKS:
+                return any(os.path.realpath(each.path) == real for each in context.versions)
             if context.file or not context.line:
                 return False
             if context.line.startswith("/"):
@@ -174,8 +185,7 @@ class Inspector:
             if entry is None:
                 raise DamagedError("its file is gone")
             if isinstance(entry, Artifact):
-                note = f"only {entry.request.client} can tell whether it will ask for this again"
-                return Inspection(row, None, State.UNKNOWN, [], note, artifact=entry)
+                return _judge_artifact(row, entry)
             if entry.tool not in tools.TOOLS:
                 note = unknown_tool(entry)
                 self._warnings.once(f"can't judge some entries: {note}", "unknown tool")
@@ -218,6 +228,21 @@ class Inspector:
         return Inspection(row, entry, state, [*outdated, *changes], would_hit=not changes)
 
 
+def _judge_artifact(row: Row, artifact: Artifact) -> Inspection:
+    """Judge an artifact by the files that define it. It may still hit after an edit of those."""
+    if changes := list(_edits(row.context or artifact.built.context)):
+        return Inspection(row, None, State.STALE, changes, would_hit=True, artifact=artifact)
+    note = f"only {artifact.request.client} can tell whether it will ask for this again"
+    return Inspection(row, None, State.UNKNOWN, [], note, artifact=artifact)
+
+
+def _edits(context: IncludeContext) -> Iterator[Change]:
+    """Yield a change for each file that has been edited since it defined a kernel or a graph."""
+    for then in (version for version in context.versions if version.kind == "file"):
+        if (now := source_versions.of_file(then.path)) and now != then:
+            yield Change(Reason.SOURCE, comparison.display_path(then.path), "changed")
+
+
 def unknown_tool(entry: Entry) -> str:
     return f"built by {entry.tool}, a tool that this release of kcache does not know"
 
@@ -227,7 +252,8 @@ def compiler_name(entry: Entry) -> str:
 
     For an entry that was built through the C library, it is the library's file name instead.
     """
-    return os.path.basename(entry.built.context.library) or entry.compiler.split()[0]
+    library = "" if entry.tool == TRITON else entry.built.context.library
+    return os.path.basename(library) or entry.compiler.split()[0]
 
 
 def _compiler(clients: Registry, tool: str, library: str) -> Compiler:
@@ -257,6 +283,9 @@ def _outdated(entry: Entry, context: IncludeContext, diffs: bool) -> Iterator[Ch
     text in the file that its leading `#line` names.
     """
     yield from source_versions.upgrades(context.versions)
+    if context.client in FRAMEWORKS:
+        yield from _edits(context)
+        return
     # A hit reads no source file, so the file's version may be known only from the build.
     versions = (*context.versions, *entry.built.context.versions)
     known = [version for version in versions if version.kind == "file"]

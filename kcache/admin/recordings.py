@@ -10,7 +10,7 @@ from kcache.cache.lookup import Stores
 from kcache.cache.outcome import Outcome
 from kcache.cache.resolver import Resolver
 from kcache.inputs import sources
-from kcache.inputs.recording.schema import Record
+from kcache.inputs.recording.reader import RecordedArtifact
 from kcache.ipc.client import ServiceClient
 from kcache.model import targets
 from kcache.model.client import Registry
@@ -49,7 +49,7 @@ def kernels(
     if not (arch or settings.arch or driver.gpus()):
         numbers = {targets.number(target) for target in queries.targets_in(stores)} - {0}
         settings = settings._replace(arch=tuple(f"sm_{number}" for number in sorted(numbers)))
-    artifacts: list[Record] = []
+    artifacts: list[RecordedArtifact] = []
     items = sources.items(settings, clients.profile, [path], arch, (), deployment, artifacts)
     batch = Batch(stores, resolver, service, items, deployment, None)
     batch.check()

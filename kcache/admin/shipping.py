@@ -5,13 +5,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from kcache.admin import queries
+from kcache.admin import program_data, queries
 from kcache.cache.lookup import Stores
 from kcache.model.stored import Stored, checksum
 from kcache.settings import Settings
 from kcache.store import eviction, pins, releases, signing, staging
 from kcache.store.bundle import Bundle
-from kcache.store.files import Address
+from kcache.store.files import Address, Artifacts
 from kcache.store.releases import Release
 from kcache.util import units
 from kcache.util.errors import DamagedError, KcacheError, UntrustedError, UsageError
@@ -45,6 +45,11 @@ class Selection:
 
     def __iter__(self) -> Iterator[tuple[str, Stored]]:
         return ((bucket, self.read(bucket, address)) for bucket, address in self._files)
+
+    def refuse_data(self) -> None:
+        """Raise KcacheError if any of the files holds a program's arrays."""
+        addresses = [address for bucket, address in self._files if bucket == Artifacts.name]
+        program_data.refuse((store.artifacts, at) for at in addresses for store in self._stores)
 
     def read(self, bucket: str, address: Address) -> Stored:
         """Return a file from the first store that has a good copy, or raise KcacheError.

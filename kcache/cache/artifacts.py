@@ -8,11 +8,13 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from kcache.cache.lookup import Stores
 from kcache.cache.reporter import Reporter
+from kcache.ipc import run_state
 from kcache.model import artifact
 from kcache.model.artifact import Artifact, ArtifactRequest
 from kcache.model.reasons import Origin
 from kcache.settings import Settings
 from kcache.store.files import Address
+from kcache.util.errors import DamagedError
 
 if TYPE_CHECKING:  # needed only for a remote or `auto_prune`
     from kcache.ipc.client import ServiceClient
@@ -72,37 +74,43 @@ class ArtifactCache:
         service = self._service() if self._settings.remote else None
         return find(self._stores, service, request.digest, ending)
 
-    def used(self, found: Found) -> None:
-        self._reporter.artifact_used(*found)
+    def used(self, request: ArtifactRequest, found: Found) -> None:
+        """Count a hit, and add the artifact to any recording."""
+        self._reporter.artifact_used(*found, request.context)
+        self._reporter.artifact_requested(request, found.artifact.key)
 
-    def get(self, request: ArtifactRequest, conditions: Conditions) -> dict[str, bytes] | None:
-        """Return an artifact's files and count the hit, or else return None and count nothing."""
-        if not (found := next(self.candidates(request, conditions), None)):
-            return None
-        files = found.artifact.files
-        self.used(found)
-        return files
-
-    def adopt(
+    def get(
         self,
         request: ArtifactRequest,
         conditions: Conditions,
-        files: Mapping[str, bytes],
-        variant: str = "",
-    ) -> bool:
-        """Store files that only the framework's own folder has, and count a hit.
+        accepts: Callable[[Found], object] = bool,
+    ) -> dict[str, bytes] | None:
+        """Return the files of the first variant that the caller `accepts`, and count the hit.
 
-        Return False instead if they are a copy of an artifact that is not valid here. kcache on
-        another machine may have written that into a shared folder.
+        If there is none, return None and count nothing.
         """
-        for store in self._stores:
-            for address in store.artifacts.candidates(request.digest):
-                with suppress(Exception):
-                    other = store.artifacts.read(address)
-                    if other and other.files == files and other.conditions != conditions():
-                        return False
-        self.used(Found(self._store(request, conditions(), files, 0, variant), Origin.FRAMEWORK))
-        return True
+        if not (found := next(filter(accepts, self.candidates(request, conditions)), None)):
+            return None
+        files = found.artifact.files
+        self.used(request, found)
+        return files
+
+    def is_released(self, found: Found) -> bool:
+        """Return whether an artifact is in a layer or a pin, which all ranks of a job share."""
+        from kcache.store import pins
+
+        pinned = (pin.keys for pin in pins.read_all(self._stores.own).values())
+        return found.origin is Origin.LAYER or any(found.artifact.key in keys for keys in pinned)
+
+    def may_use_own_folder(self, request: ArtifactRequest) -> bool:
+        """Return whether the framework may look in its own folder for what the stores lack.
+
+        It may not during a recording or an audit, which must see every compile. Nor may it if a
+        store has the key under other conditions, since the folder may hold that very result.
+        """
+        if self._reporter.recordings or run_state.AUDIT in os.environ:
+            return False
+        return not any(store.artifacts.candidates(request.digest) for store in self._stores)
 
     def lock(self, request: ArtifactRequest, timeout: float) -> AbstractContextManager[object]:
         """Return the lock that lets one process or thread make an artifact while others wait."""
@@ -122,31 +130,35 @@ class ArtifactCache:
         files: Mapping[str, bytes],
         seconds: float,
         variant: str = "",
+        has_data: bool = False,
     ) -> None:
-        """Store what the framework has just made, which took `seconds`."""
-        self._reporter.artifact_made(self._store(request, conditions(), files, seconds, variant))
+        """Record what the framework has just made in `seconds`, and store it unless frozen."""
+        variant += self._suffix(request, artifact.key_of(request, conditions(), variant))
+        made = artifact.create(
+            request, conditions(), variant, files, time.time(), seconds, has_data
+        )
+        if not self._settings.frozen:
+            self._publish(made)
+        self._reporter.artifact_made(made)
+        self._reporter.artifact_requested(request, made.key)
 
-    def _store(
-        self,
-        request: ArtifactRequest,
-        conditions: Mapping[str, str],
-        files: Mapping[str, bytes],
-        seconds: float,
-        variant: str,
-    ) -> Artifact:
-        """Make an artifact and, unless frozen, write it to the store or warn that this failed."""
-        usual = Address(request.digest, artifact.key_of(request, conditions, variant))
-        with suppress(OSError):
-            owner = os.lstat(self._stores.own.artifacts.path(usual)).st_uid
+    def _suffix(self, request: ArtifactRequest, key: str) -> str:
+        """Return what a variant needs if the file at `key` must not be replaced, or else "".
+
+        That file may be another user's host code, or a part of a release that 0.3.0 has signed.
+        """
+        bucket, address = self._stores.own.artifacts, Address(request.digest, key)
+        with suppress(OSError, DamagedError):
+            owner = os.lstat(bucket.path(address)).st_uid
             if request.kind.is_host_code and owner not in (0, os.geteuid()):
-                variant += f" (user {os.geteuid()})"  # or two users would replace each other's
-        made = artifact.create(request, conditions, variant, files, time.time(), seconds)
-        if self._settings.frozen:
-            return made
+                return f" (user {os.geteuid()})"
+            if (existing := bucket.read(address)) and existing.is_legacy:
+                return " (made again)"
+        return ""
+
+    def _publish(self, made: Artifact) -> None:
         if problem := self._stores.publish_artifact(made):
-            self._reporter.warnings.once(
-                f"{problem}; {request.client}'s work is not kept", "unstored"
-            )
+            warning = f"{problem}; {made.request.client}'s work is not kept"
+            self._reporter.warnings.once(warning, "unstored")
         elif self._settings.auto_prune:
             self._service().note_write()
-        return made

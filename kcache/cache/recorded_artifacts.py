@@ -11,22 +11,23 @@ from kcache.cache.lookup import Stores
 from kcache.cache.outcome import Outcome
 from kcache.inputs import source_versions
 from kcache.inputs.recording import schema
+from kcache.inputs.recording.reader import RecordedArtifact
 from kcache.inputs.recording.schema import Record
 from kcache.ipc.client import ServiceClient
 from kcache.model import targets
+from kcache.model.frameworks import FRAMEWORKS
 from kcache.model.reasons import Status
 from kcache.util import units
 from kcache.util.logs import DeploymentWarnings
 from kcache.util.threads import in_threads
 
 _FETCHES_AT_ONCE = 16
-_PACKAGES = {"triton": "triton", "inductor": "torch", "jax": "jax"}  # by client
 
 
 def outcomes(
     stores: Stores,
     service: ServiceClient | None,
-    records: Sequence[Record],
+    recorded: Sequence[RecordedArtifact],
     arch: Sequence[str],
     deployment: DeploymentWarnings,
 ) -> list[Outcome]:
@@ -35,7 +36,8 @@ def outcomes(
     An empty `arch` selects all. With `service`, the remote is searched too. Artifacts that can't be
     found, and targets that the recording has none for, are warned of through `deployment`.
     """
-    chosen = _for_targets({x["artifact"]: x for x in records}.values(), arch, deployment)
+    unique = {each.record["artifact"]: each for each in recorded}
+    chosen = _for_targets((each.record for each in unique.values()), arch, deployment)
     found: dict[int, Found | None] = {}
     lookups = {n: partial(find, stores, service, record) for n, record in enumerate(chosen)}
     if lookups:  # the first goes alone, or every thread would start a service
@@ -47,8 +49,8 @@ def outcomes(
         client, kind = record.get("client", ""), record.get("kind", "artifact")
         name, target = record.get("name", "artifact"), record.get("made_for", "host")
         outcome = partial(Outcome, name, target, tool=client, generated=True)
-        if client in outdated and not service:
-            results.append(outcome(Status.STALE, reason=outdated[client]))
+        if not service and (why := outdated.get(client) or unique[record["artifact"]].outdated):
+            results.append(outcome(Status.STALE, reason=why))
         elif hit := found[number]:
             if service:
                 stores.artifact_log.used(hit.artifact, hit.artifact.request.context, None)
@@ -102,10 +104,10 @@ def _outdated_clients(records: Sequence[Record], deployment: DeploymentWarnings)
     """Warn of each framework that is installed in a version that no record has. Return why."""
     recorded, outdated = defaultdict(set), {}
     for record in records:
-        if not schema.is_from_a_journal(record) and record.get("client") in _PACKAGES:
+        if not schema.is_from_a_journal(record) and record.get("client") in FRAMEWORKS:
             recorded[record["client"]].add(_public(record.get("release", "")))
     for client, versions in recorded.items():
-        here = source_versions.of_installed(package := _PACKAGES[client])
+        here = source_versions.of_installed(package := FRAMEWORKS[client].package)
         if here and _public(here.version) not in versions:
             then = ", ".join(sorted(versions))
             outdated[client] = f"recorded with {package} {then}, but this is {here.version}"

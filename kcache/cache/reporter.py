@@ -15,10 +15,10 @@ from kcache.ipc.answer import Answer
 from kcache.model import targets
 from kcache.model.client import Registry
 from kcache.model.reasons import Bypass, Miss, Origin, Reason, Verdict
-from kcache.model.request import DEFAULT_CLIENT, Job
+from kcache.model.request import DEFAULT_CLIENT, IncludeContext, Job
 from kcache.util import caller
 from kcache.util.errors import KcacheError, Uncacheable
-from kcache.util.logs import Warnings
+from kcache.util.logs import Warnings, log
 
 if TYPE_CHECKING:
     from kcache.inputs.recording.schema import Record
@@ -49,6 +49,11 @@ class Reporter:
 
         recorder = Recorder(path, self._clients, OpenedFiles().holding)
         self._recorders = {path: recorder} | self._recorders
+
+    @property
+    def recordings(self) -> list[str]:
+        """The paths of the recordings that are being made."""
+        return list(self._recorders)
 
     def client_started(self) -> None:
         """Tell `kcache run` that this process's compiles go through kcache."""
@@ -96,30 +101,43 @@ class Reporter:
         """
         self._add_to_recordings(job.name, lambda recorder: recorder.add(job, verdict, seconds))
 
-    def artifact_used(self, artifact: "Artifact", origin: Origin) -> None:
-        """Count a hit on an artifact, and add it to each recording."""
-        self._artifact_log.used(artifact, artifact.request.context, origin)
-        client, saved = artifact.request.client, artifact.built.seconds
-        run_state.add_event("hit", client=client, origin=origin, seconds=saved)
-        self._add_to_recordings(artifact.name, lambda recorder: recorder.add_artifact(artifact))
+    def artifact_used(self, artifact: "Artifact", origin: Origin, context: IncludeContext) -> None:
+        """Count a hit on an artifact by a request with this context."""
+        self._artifact_log.used(artifact, context, origin)
+        saved = artifact.built.seconds
+        run_state.add_event("hit", client=context.client, origin=origin, seconds=saved)
+
+    def hit_in_own_folder(self, client: str) -> None:
+        """Count a hit in a framework's own cache folder."""
+        self._artifact_log.hit_in_own_folder(client)
+        run_state.add_event("hit", client=client, origin=Origin.FRAMEWORK, seconds=0)
 
     def artifact_made(self, artifact: "Artifact") -> None:
-        """Note the time that an artifact took after its miss, and add it to each recording."""
+        """Note the time that an artifact took after its miss."""
         self._artifact_log.used(artifact, artifact.request.context, None)
         run_state.add_event("compiled", seconds=artifact.built.seconds)
-        self._add_to_recordings(artifact.name, lambda recorder: recorder.add_artifact(artifact))
+
+    def artifact_requested(self, request: "ArtifactRequest", key: str) -> None:
+        """Add the artifact with this key to each recording that is being made."""
+        self._add_to_recordings(request.name, lambda recorder: recorder.add_artifact(request, key))
 
     def artifact_missed(self, request: "ArtifactRequest", key: str, miss: Miss) -> None:
-        """Count and journal an artifact's miss. While frozen, warn of it."""
+        """Log, count and journal an artifact's miss. While frozen, warn of it."""
         from kcache.inputs.recording.writer import artifact_record
 
+        subject = f"{request.name} [{request.client} {request.kind}]"
+        log.info("%s: compiling for %s: %s", subject, request.arch, miss.explanation)
         self._artifact_log.missed(Reason.FROZEN if self._is_frozen else miss.kind, request.client)
         self._tell_the_run(request.name, request.client, miss)
         target = request.arch if request.arch.startswith("sm_") else ""
         self._add_to_journal(artifact_record(request, key), miss, target)
         if self._is_frozen:
-            problem = f"kcache is frozen, and {request.name} is not in {self._store.root}"
-            self.warnings.once(f"{problem}; {request.client} makes it by itself", request.client)
+            self.warn_of_frozen_miss(request.name, request.client)
+
+    def warn_of_frozen_miss(self, name: str, client: str) -> None:
+        """Warn, once for each framework, that it compiles although the cache is frozen."""
+        problem = f"kcache is frozen, and {name} is not in {self._store.root}"
+        self.warnings.once(f"{problem}; {client} makes it by itself", client)
 
     def _add_to_recordings(self, name: str, add: Callable[["Recorder"], None]) -> None:
         for path, recorder in self._recorders.items():

@@ -11,7 +11,7 @@ from kcache.cache.reporter import Reporter
 from kcache.inputs import source_versions
 from kcache.ipc.answer import Answer
 from kcache.model.entry import Entry
-from kcache.model.reasons import Origin, Verdict
+from kcache.model.reasons import Miss, Origin, Verdict
 from kcache.model.request import Job
 from kcache.tools import variables
 from kcache.tools.base import Precompile
@@ -52,13 +52,15 @@ class Resolver:
         cancel: Cancel | None = None,
         check_entry: Callable[[Entry], None] = lambda _: None,
         session: str = "",
+        miss: Miss | None = None,
     ) -> Answer:
         """Find or compile the entry that a running program waits for, and report the request.
 
         The entry may be a compile error, and may not have been stored. `check_entry` may raise
         Uncacheable to reject it, and a local hit is then not counted. `session` names a link that a
-        worker has open. A miss raises FrozenMissError while frozen, or else NoCompilerError if the
-        compiler is not installed.
+        worker has open. `miss` is the reason to give for a miss, if the client knows it. A miss
+        raises FrozenMissError while frozen, or else NoCompilerError if the compiler is not
+        installed.
         """
         if answer := self._stores.find(job):
             check_entry(answer.entry)
@@ -67,7 +69,7 @@ class Resolver:
         # Reading the file that the source names takes time, so do it only for a miss.
         versioned = job if answer and not answer.miss else source_versions.with_named_file(job)
         if not answer:
-            answer = self._resolve_miss(versioned, cancel, session)
+            answer = self._resolve_miss(versioned, cancel, session, miss)
             check_entry(answer.entry)
         if answer.miss:
             self._reporter.missed(
@@ -133,7 +135,9 @@ class Resolver:
         answer = reply._replace(freshness=freshness)
         return self._reporter.used(job, answer, by_a_program) if freshness else answer
 
-    def _resolve_miss(self, job: Job, cancel: Cancel | None, session: str) -> Answer:
+    def _resolve_miss(
+        self, job: Job, cancel: Cancel | None, session: str, miss: Miss | None
+    ) -> Answer:
         """Have the service fetch or compile the job. While frozen or with no compiler, only fetch.
 
         If that fetch finds nothing, raise FrozenMissError (after reporting the miss) while frozen,
@@ -141,7 +145,7 @@ class Resolver:
         """
         if not (self._is_frozen or job.compiler.missing):
             options = self._service().options
-            options = options._replace(speculation=self._speculation(), session=session)
+            options = options._replace(speculation=self._speculation(), session=session, miss=miss)
             return self.build(job, options, cancel)
         if answer := self.fetch(job, cancel):
             return answer
@@ -149,7 +153,7 @@ class Resolver:
             raise NoCompilerError(job.compiler.missing)
         from kcache.cache.explain import causes, nearest
 
-        miss = nearest.explain_miss(self._stores, job, diffs=True)
+        miss = miss or nearest.explain_miss(self._stores, job, diffs=True)
         remedy = self._reporter.missed_while_frozen(job, miss)
         raise FrozenMissError(
             f"kcache is frozen, and {job.name} for {job.request.arch} is not in"

@@ -47,6 +47,11 @@ def _resources(entry: Entry) -> list[binaries.Resources]:
     return [kernel._replace(name=spelled.get(kernel.name, kernel.name)) for kernel in found]
 
 
+def _file_of(entry: Entry) -> str:
+    context = entry.built.context
+    return context.file or context.line or next(iter(context.files), "")
+
+
 def _toolkit_headers(entry: Entry) -> int:
     return sum(not header.own for header in entry.inputs.includes.headers)
 
@@ -61,6 +66,7 @@ def fields(inspection: Inspection, source: bool, log: bool) -> dict[str, Any]:
             "compile_seconds": artifact.built.seconds,
             "compiler": artifact.compiler,
             "host_code": artifact.is_host_code,
+            "has_data": artifact.has_data,
             "conditions": artifact.conditions,
             "details": artifact.request.details,
             "files": {name: len(data) for name, data in artifact.files.items()},
@@ -70,7 +76,7 @@ def fields(inspection: Inspection, source: bool, log: bool) -> dict[str, Any]:
     request = entry.inputs.request
     return common | {
         "tool": entry.tool,
-        "file": entry.built.context.file or entry.built.context.line or None,
+        "file": _file_of(entry) or None,
         "refused": entry.failed,
         "host": entry.built.host,
         "compile_seconds": entry.built.seconds,
@@ -99,10 +105,8 @@ def print_one(output: Output, inspection: Inspection) -> None:
         _print_artifact(output, artifact, row)
     if entry is None:
         return
-    built, request = entry.built, entry.inputs.request
-    output.field(
-        "  from", comparison.display_path(built.context.file or built.context.line) or "a string"
-    )
+    request = entry.inputs.request
+    output.field("  from", comparison.display_path(_file_of(entry)) or "a string")
     _print_history(output, entry, row, "a compile error" if entry.failed else entry.emit)
     output.field("  options", " ".join(request.options) or "none")
     headers = [
@@ -129,10 +133,12 @@ def _print_history(output: Output, stored: Stored, row: Row, kind: str) -> None:
 def _print_artifact(output: Output, artifact: Artifact, row: Row) -> None:
     kind = f"{artifact.emit} (host code)" if artifact.is_host_code else artifact.emit
     _print_history(output, artifact, row, kind)
-    if artifact.conditions:
-        output.field("  needs", ", ".join(f"{k} {v}" for k, v in artifact.conditions.items()))
+    if artifact.has_data:
+        output.field("  data", "it holds the program's arrays, and ships only with --with-data")
+    if needs := [f"{k} {v}" for k, v in artifact.conditions.items() if not v.startswith(HASHED)]:
+        output.field("  needs", ", ".join(needs))
     for name, value in artifact.request.details.items():
-        if name != "source" and value and not value.startswith(HASHED):
+        if name not in ("source", "switches") and value and not value.startswith(HASHED):
             output.field(f"  {name}", value.replace("\n", ", "))
     output.field("  files", ", ".join(artifact.files))
 

@@ -18,6 +18,7 @@ def command(
     arch: shared.Arch = None,
     pin: Annotated[str | None, shared.pin_option("Only this pin's entries, as a release.")] = None,
     sign: shared.Sign = None,
+    with_data: shared.WithData = False,
     cache_dir: shared.CacheDir = None,
     as_json: shared.Json = False,
     quiet: shared.Quiet = False,
@@ -33,6 +34,8 @@ def command(
         raise UsageError(f"{path} exists and is not a bundle; the bundle's name comes first")
     stores = shared.assemble(cache_dir).stores
     chosen = shipping.Selection(stores, pattern, arch or (), pin)
+    if not with_data:
+        chosen.refuse_data()
     content = bundle.Bundle(None if pin is None else chosen.release(pin, sign), chosen)
     if path == "-" or (os.path.exists(path) and not os.path.isfile(path)):
         with open(sys.stdout.fileno() if path == "-" else path, "wb", closefd=path != "-") as pipe:

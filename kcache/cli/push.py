@@ -1,8 +1,9 @@
 from typing import Annotated
 
-from kcache.admin import shipping
+from kcache.admin import program_data, shipping
 from kcache.cli import shared
 from kcache.cli.output import Output
+from kcache.store.files import Artifacts
 from kcache.store.transfer import Transfer
 from kcache.util import units
 from kcache.util.logs import log
@@ -13,6 +14,7 @@ def command(
         str | None, shared.pin_option("Upload only this pin, as a release for `kcache pull`.")
     ] = None,
     sign: shared.Sign = None,
+    with_data: shared.WithData = False,
     cache_dir: shared.CacheDir = None,
     as_json: shared.Json = False,
     quiet: shared.Quiet = False,
@@ -24,6 +26,9 @@ def command(
     settings, stores = components.settings, components.stores
     transfer = Transfer(shared.remote_of(settings), settings.remote_timeout, may_create=True)
     if pin is None:
+        if not with_data:
+            missing = transfer.lacking(stores.own)[0]
+            program_data.refuse((x, at) for x, at in missing if isinstance(x, Artifacts))
         result = transfer.push_all(stores.own)
         for layer in stores.layers:
             if left := transfer.lacking(layer)[0]:
@@ -33,6 +38,8 @@ def command(
                 )
     else:
         chosen = shipping.Selection(stores, None, (), pin)
+        if not with_data:
+            chosen.refuse_data()
         result = transfer.push(chosen.release(pin, sign), chosen.read)
     pushed = f"{units.count(result.pushed, 'entry')} ({units.format_size(result.pushed_bytes)})"
     named = "" if pin is None else f", as the release {pin!r}"

@@ -115,6 +115,9 @@ Timeout = Annotated[
 Pattern = Annotated[
     str | None, Argument(metavar="PATTERN", hidden=True, autocompletion=complete_name)
 ]
+WithData = Annotated[
+    bool, Option("--with-data", help="Also ship the entries that hold a program's arrays.")
+]
 Sign = Annotated[
     str | None,
     Option("--sign", metavar="KEY", help="Sign the release with this Ed25519 private key (PEM)."),

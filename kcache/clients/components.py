@@ -21,6 +21,9 @@ if TYPE_CHECKING:  # imported on demand, since a hit needs none of these
     from kcache.ipc.client import ServiceClient
     from kcache.ipc.messages import SpeculationContext
 
+# Has one item, once `Cache.install` or a framework's first compile has chosen the objects to use.
+installed: dict[str, "Components"] = {}
+
 
 class Components:
     """The objects behind a `Cache`, a command, or one process that the proxy serves."""
@@ -37,7 +40,8 @@ class Components:
         self.clients = registry.create()
         self.stores = Stores(settings.dir, settings.layers, settings.trusted_keys, warnings)
         # Noted now, so that a later fork shares its parent's service.
-        self._identity = (run_state.launcher(), run_state.started(), on_behalf_of)
+        self.launcher = run_state.launcher()
+        self._identity = (self.launcher, run_state.started(), on_behalf_of)
         self.reporter = Reporter(self.stores, self.clients, warnings, settings.frozen)
         self.resolver = Resolver(
             self.stores, lambda: self.service, self.reporter, settings.frozen, self.speculation

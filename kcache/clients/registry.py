@@ -6,7 +6,7 @@ from kcache.model.client import Client, Profile, Registry
 from kcache.model.request import DEFAULT_TOOL
 
 # The name of each client's folder here, and of its class in that folder's `client.py`.
-CLIENTS = {"cupy": "CupyClient", "native": "NativeClient"}
+CLIENTS = {"cupy": "CupyClient", "native": "NativeClient", "frameworks": "FrameworksClient"}
 
 
 def create() -> Registry:

@@ -12,6 +12,7 @@ from kcache.inputs import kernel, manifest
 from kcache.inputs.kernel import Kernel, KernelSpec, PathLike
 from kcache.inputs.recording import jsonl, reader
 from kcache.inputs.recording.journal import Journal
+from kcache.inputs.recording.reader import RecordedArtifact
 from kcache.inputs.recording.schema import Record
 from kcache.model import targets
 from kcache.model.client import FindProfile
@@ -40,13 +41,13 @@ def items(
     arch: str | Sequence[str] = (),
     include: Iterable[PathLike] = (),
     deployment: DeploymentWarnings | None = None,
-    artifacts: list[Record] | None = None,
+    artifacts: list[RecordedArtifact] | None = None,
 ) -> list[Item]:
     """Return an item for each distinct kernel and target in `sources`.
 
     `arch` overrides the sources' own targets, and `include` adds -I folders to every kernel.
     `deployment` collects the warnings that `--strict` fails on, as for a kernel that is left out.
-    `artifacts` collects the records of artifacts, which are no jobs.
+    `artifacts` collects the recorded artifacts, which are no jobs.
     """
     cwd = os.getcwd()
     deployment = deployment or DeploymentWarnings()
@@ -128,12 +129,12 @@ _FromRecords = Callable[[list[Record], str], list[KernelSpec]]
 def _from_records(
     find_profile: FindProfile,
     deployment: DeploymentWarnings,
-    artifacts: list[Record] | None,
+    artifacts: list[RecordedArtifact] | None,
     records: list[Record],
     path: str,
 ) -> list[KernelSpec]:
     if artifacts is not None:
-        artifacts += (record for record in records if "artifact" in record)
+        artifacts += reader.artifacts(records, path, deployment)
     return reader.specs(records, path, find_profile, deployment)
 
 

@@ -13,22 +13,24 @@ import json
 import os
 import re
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import NamedTuple
 
 from kcache.model import stored
 from kcache.model.entry import Provenance
-from kcache.model.request import IncludeContext, content_digest, digest_of
+from kcache.model.request import IncludeContext, SourceVersion, content_digest, digest_of
 from kcache.util import text
 from kcache.util.cached import cached
 from kcache.util.errors import DamagedError
 
 HASHED = "sha:"  # starts a detail that is only a hash, and so not worth showing
 
+HEAD = stored.BODY + 4  # the offset of the head
+
 _MAGIC = b"kcacheA1\n"
-_HEAD = stored.BODY + 4
+_SMALL_ARRAY_BYTES = 32
 _MAX_UNPACKED_BYTES = 8 * stored.MAX_BYTES
 _PLAIN_NAME = re.compile(r"(?!\.\.?$)[^/\0]{1,255}")  # a file's name must not lead out of a folder
 _MALFORMED = (ValueError, LookupError, TypeError, AttributeError, RecursionError, OverflowError)
@@ -37,7 +39,7 @@ _MALFORMED = (ValueError, LookupError, TypeError, AttributeError, RecursionError
 class Kind(StrEnum):
     """What an artifact holds. The values appear in JSON and in keys."""
 
-    KERNEL = "kernel"  # a Triton kernel's cubin, its intermediate forms and its metadata
+    KERNEL = "kernel"  # a Triton kernel's files, as release 0.3.0 stored them
     TUNING = "tuning"  # the result of an autotuner, as JSON
     LIBRARY = "library"  # a shared library for the host, such as one of Triton's launchers
     GRAPH = "graph"  # Inductor's compiled graph, pickled
@@ -60,6 +62,7 @@ class ArtifactRequest(NamedTuple):
     arch: str = "host"
     defines: str = ""  # tells the specializations of one kernel apart in a list
     details: Mapping[str, str] = {}  # the parts of the framework's key, as far as it tells them
+    versions: tuple[SourceVersion, ...] = ()  # of the user's files that define it
 
     @property
     def digest(self) -> str:
@@ -69,11 +72,19 @@ class ArtifactRequest(NamedTuple):
 
     @property
     def context(self) -> IncludeContext:
-        return IncludeContext(tool=self.client, client=self.client)
+        return IncludeContext(tool=self.client, client=self.client, versions=self.versions)
 
 
 def hashed(detail: str) -> str:
     return HASHED + content_digest(detail.encode(errors="replace"))[:16]
+
+
+def is_data(sizes: Sequence[int]) -> bool:
+    """Return whether constant arrays of these sizes, in bytes, count as the program's data.
+
+    A few small ones do not: compilers make those themselves, as for a generator of random numbers.
+    """
+    return max(sizes, default=0) >= _SMALL_ARRAY_BYTES or sum(sizes) > 4 * _SMALL_ARRAY_BYTES
 
 
 def key_of(request: ArtifactRequest, conditions: Mapping[str, str], variant: str = "") -> str:
@@ -95,6 +106,8 @@ class Artifact:
     request: ArtifactRequest
     conditions: Mapping[str, str]  # what its validity needs, but the framework's key leaves out
     variant: str  # tells apart several results under one key, such as graphs with other guards
+    has_data: bool  # the compiler has built some of the program's arrays into it
+    is_legacy: bool  # release 0.3.0 stored it, taking the framework's key and folder on trust
     built: Provenance = field(repr=False)
     file: bytes = field(repr=False)
     load_files: Callable[[], dict[str, bytes]] = field(repr=False, compare=False)
@@ -148,10 +161,12 @@ def create(
     files: Mapping[str, bytes],
     built_at: float,
     seconds: float,
+    has_data: bool = False,
 ) -> Artifact:
     head = request._asdict() | {
         "conditions": conditions,
         "variant": variant,
+        "has_data": has_data,
         "files": {name: len(data) for name, data in files.items()},
         "built": {"host": os.uname().nodename, "time": built_at, "seconds": seconds},
     }
@@ -162,10 +177,21 @@ def create(
 
 def decode(data: bytes) -> Artifact:
     stored.check_frame(_MAGIC, data, "an artifact file")
-    head_end = _HEAD + int.from_bytes(data[stored.BODY : _HEAD], "little")
+    return decode_head(data)
+
+
+def head_end(start: bytes) -> int:
+    """Return the offset at which a file's head ends, given its first `HEAD` bytes or more."""
+    return HEAD + int.from_bytes(start[stored.BODY : HEAD], "little")
+
+
+def decode_head(data: bytes) -> Artifact:
+    """Decode a file that may end after its head. The checksum is not verified."""
     try:
-        head = json.loads(data[_HEAD:head_end])
-        texts = {name: head[name] for name in ArtifactRequest._fields if name != "details"}
+        head = json.loads(data[HEAD : head_end(data)])
+        names = (name for name in ArtifactRequest._fields if name not in ("details", "versions"))
+        texts = {name: head[name] for name in names}
+        versions = tuple(SourceVersion._make(map(str, row)) for row in head.get("versions", ()))
         conditions, details, sizes, built = map(
             head.get, ("conditions", "details", "files", "built")
         )
@@ -178,7 +204,8 @@ def decode(data: bytes) -> Artifact:
         when, seconds = float(built["time"]), float(built["seconds"])
         if not (texts["client"].isidentifier() and 0 <= when < 1e11 and 0 <= seconds < 1e11):
             raise ValueError("its client or time is impossible")
-        request = ArtifactRequest(**texts | {"kind": Kind(head["kind"])}, details=details)
+        texts["kind"] = Kind(head["kind"])
+        request = ArtifactRequest(**texts, details=details, versions=versions)
     except _MALFORMED as error:
         raise DamagedError(f"malformed head: {error!r}") from None
     provenance = Provenance(request.context, built["host"], when, seconds, pch=False)
@@ -186,9 +213,11 @@ def decode(data: bytes) -> Artifact:
         request,
         conditions,
         head["variant"],
+        bool(head.get("has_data")),
+        "has_data" not in head,
         provenance,
         data,
-        lambda: _files(data[head_end:], sizes),
+        lambda: _files(data[head_end(data) :], sizes),
     )
 
 

@@ -13,7 +13,7 @@ class Origin(StrEnum):
     LAYER = "layer"
     REMOTE = "remote"
     COMPILER = "compiler"
-    FRAMEWORK = "framework"  # an artifact that only the framework's own cache folder had
+    FRAMEWORK = "framework"  # the framework's own cache folder, from which nothing is stored
 
 
 class Status(StrEnum):
@@ -83,7 +83,7 @@ class BypassReason(StrEnum):
     CALLBACK = "callback"
     PRIVATE_ENTRY_POINT = "private entry point"
     UNKNOWN_CALL = "unknown call"
-    FRAMEWORK = "framework"  # the framework's own cache does not keep this either
+    FRAMEWORK = "framework"  # a framework's compile that can't be kept, or must be repeated
     COMMAND = "command"  # a compiler that the program started as a process
     DRIVER = "driver"  # the driver's PTX compiler
 

@@ -19,6 +19,7 @@ UNNAMED = f"{NO_FOLDER}/kernel.cu"
 # Files, manifests and `kcache.load` compile as CuPy does with NVRTC, so that programs hit their
 # entries. Release 0.1.0 knew no other client or tool, so the file formats leave these names out.
 DEFAULT_CLIENT, DEFAULT_TOOL = "cupy", "nvrtc"
+TRITON = "triton"  # the name of a tool, and of the client that uses it
 
 
 def digest_of(fields: Iterable[tuple[str, str]]) -> str:
@@ -125,15 +126,17 @@ class IncludeContext(NamedTuple):
     versions: tuple[SourceVersion, ...] = ()
     tool: str = DEFAULT_TOOL
     client: str = DEFAULT_CLIENT  # or the library that called the compiler, such as torch
-    library: str = ""  # the compiler library that a native client loaded, as a recording names it
+    library: str = ""  # the compiler that a native client loaded, as a recording names it
     # Pairs of an absolute path and the program's spelling of it, for the source, the folders and a
     # link's files. The compiler gets the spellings, since `__FILE__` and its log repeat them.
     spellings: tuple[tuple[str, str], ...] = ()
     spelled_from: str = ""  # the working directory, if any spelling is relative
+    # For a request in Triton's IR: the source files that its locations refer to by number.
+    files: tuple[str, ...] = ()
 
     @property
     def is_native(self) -> bool:
-        """Whether the request is a program's direct call to a compiler library, not CuPy's."""
+        """Whether the program brings its own compiler, such as Triton, and does not use CuPy's."""
         return bool(self.library)
 
     def spelled(self, path: str) -> str:
@@ -225,6 +228,7 @@ class IncludeContext(NamedTuple):
             str(fields.get("library", "")),
             tuple((str(path), str(given)) for path, given in fields.get("spellings", ())),
             str(fields.get("spelled_from", "")),
+            tuple(map(str, fields.get("files", ()))),
         )
 
 

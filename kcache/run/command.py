@@ -66,7 +66,9 @@ def run(settings: Settings, command: list[str], checks: Checks) -> Report:
     if checks.report is not None:
         _check_report_path(checks.report, record)
     if record is not None:
-        _compact(record := os.path.abspath(record))
+        from kcache.inputs.recording.update import Update
+
+        update = Update(record := os.path.abspath(record))
         env[run_state.RECORDING] = record
     if checks.audit:
         env |= {run_state.AUDIT: os.urandom(8).hex(), "KCACHE_FROZEN": "0"}
@@ -90,7 +92,10 @@ def run(settings: Settings, command: list[str], checks: Checks) -> Report:
     if unreported and not judged.failure:  # a warning leaves the command's own failure its status
         judged = verdict.Verdict(warning=unreported) if status else verdict.Verdict(unreported)
     coverage = verdict.coverage(events, settings) if checks.audit else ""
-    return Report(status, None if record is None else _compact(record), misses, *judged, coverage)
+    recorded = (
+        None if record is None else update.finish(has_succeeded=not (status or judged.failure))
+    )
+    return Report(status, recorded, misses, *judged, coverage)
 
 
 def _count_uncached(settings: Settings, log: run_state.RunLog, audit: str) -> None:
@@ -139,20 +144,7 @@ def _write_report(path: str, events: Sequence[run_state.Event], status: int) -> 
 
 def _environment(settings: Settings) -> dict[str, str]:
     """Return the command's environment. Paths are absolute, since it may change directory."""
-    env = environment.for_command(settings.enabled_clients) | {"KCACHE_DIR": settings.dir}
-    if settings.layers:
-        env["KCACHE_LAYERS"] = os.pathsep.join(settings.layers)
-    if settings.trusted_keys:
-        env["KCACHE_TRUSTED_KEYS"] = os.pathsep.join(settings.trusted_keys)
-    if settings.frozen:
-        env["KCACHE_FROZEN"] = "1"
-    return env
-
-
-def _compact(path: str) -> int:
-    from kcache.inputs.recording import jsonl
-
-    return jsonl.compact(path)
+    return environment.for_command(settings.enabled_clients) | settings.as_variables()
 
 
 def _starting(

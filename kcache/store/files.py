@@ -20,7 +20,7 @@ import re
 import stat
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, TypeVar
 
@@ -78,7 +78,6 @@ class Bucket(ABC, Generic[S]):
     """
 
     name: ClassVar[str]  # of the folder, in a store and in a remote
-    _withheld = 0  # the permissions that a written file never gets
 
     def __init__(self, root: str, is_layer: bool = False) -> None:
         self.root = root
@@ -179,11 +178,15 @@ class Bucket(ABC, Generic[S]):
             raise OSError(errno.EFBIG, f"the entry is over {MAX_BYTES >> 20} MiB")
         with self._changing(address):
             try:
-                self.write(self.path(address), data)
+                self.write(self.path(address), data, withheld=self._withheld(data))
             except OSError as error:
                 # NFS may report a failed rename although ours, or another writer's, succeeded.
                 if error.errno not in _TRANSIENT_ERRORS or self.size(address) is None:
                     raise
+
+    def _withheld(self, data: bytes) -> int:
+        """Return the permissions that the file with this content must not get."""
+        return 0
 
     def remove(self, address: Address) -> bool:
         """Remove an entry. Return False if it was already gone, or lies behind a link."""
@@ -255,18 +258,18 @@ class Bucket(ABC, Generic[S]):
                     with suppress(OSError):
                         os.unlink(path)
 
-    def write(self, path: str, data: bytes, durable: bool = False) -> None:
-        """Write `data` to `path` atomically. With `durable`, sync it to disk before the rename."""
+    def write(self, path: str, data: bytes, durable: bool = False, withheld: int = 0) -> None:
+        """Write `data` to `path` atomically. With `durable`, sync it to disk before the rename.
+
+        The file never has the permissions `withheld`.
+        """
 
         def attempt() -> None:
             temporary = f"{self.base}/tmp/{os.urandom(32).hex()}"
             try:
-                with open(self.create(temporary), "wb") as file:
+                with open(self.create(temporary, withheld=withheld), "wb") as file:
                     with suppress(OSError):
                         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)  # so prune leaves it
-                    if (mode := os.fstat(file.fileno()).st_mode) & self._withheld:
-                        with suppress(OSError):  # some file systems have no modes
-                            os.fchmod(file.fileno(), mode & ~self._withheld)
                     file.write(data)
                     file.flush()
                     if durable:
@@ -281,15 +284,15 @@ class Bucket(ABC, Generic[S]):
 
         _retried(attempt)
 
-    def create(self, path: str, flags: int = 0) -> int:
+    def create(self, path: str, flags: int = 0, withheld: int = 0) -> int:
         """Open a file for reading and writing, creating it and its folders if needed."""
         flags |= os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW
         try:
-            fd = os.open(path, flags, 0o666)
+            fd = os.open(path, flags, 0o666 & ~withheld)
         except FileNotFoundError:
             self.make_folder(os.path.dirname(path))
-            fd = os.open(path, flags, 0o666)
-        self._share(fd, stat.S_IRGRP | stat.S_IWGRP)
+            fd = os.open(path, flags, 0o666 & ~withheld)
+        self._share(fd, (stat.S_IRGRP | stat.S_IWGRP) & ~withheld)
         return fd
 
     def make_folder(self, path: str) -> None:
@@ -331,7 +334,6 @@ class Artifacts(Bucket["Artifact"]):
     """The bucket of artifacts. Releases up to 0.2.0 do not look into it."""
 
     name = "artifacts-v1"
-    _withheld = stat.S_IWGRP | stat.S_IWOTH  # host code is trusted for its owner's sake
 
     @staticmethod
     def decode(data: bytes) -> "Artifact":
@@ -344,6 +346,27 @@ class Artifacts(Bucket["Artifact"]):
         from kcache.model import artifact
 
         return artifact.decode_foreign(data, key)
+
+    def heads(self, addresses: Iterable[Address]) -> Iterator["Artifact"]:
+        """Yield the artifacts without their files, which may be large. Skip unreadable ones."""
+        from kcache.model import artifact
+
+        for path in map(self.path, addresses):
+            with suppress(OSError, DamagedError):
+                start = text.read_regular(path, artifact.HEAD, start_only=True)[0]
+                size = min(artifact.head_end(start), MAX_BYTES)
+                yield artifact.decode_head(text.read_regular(path, size, start_only=True)[0])
+
+    def _withheld(self, data: bytes) -> int:
+        """Let only the owner write, since host code is trusted for its owner's sake.
+
+        If the file holds a program's data, let only the owner read it too.
+        """
+        from kcache.model import artifact
+
+        if artifact.decode_head(data).has_data:
+            return stat.S_IRWXG | stat.S_IRWXO
+        return stat.S_IWGRP | stat.S_IWOTH
 
 
 class Store(Bucket[Entry]):

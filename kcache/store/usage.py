@@ -73,6 +73,10 @@ class UsageLog:
         counts |= _client_counters(context.client, "hits", hit) if hit else {}
         self._append(counts, entry.key, context)
 
+    def hit_in_own_folder(self, client: str) -> None:
+        """Count a hit in a framework's own cache folder, for which the store has no file."""
+        self._append({HITS: 1} | _client_counters(client, "hits", Origin.FRAMEWORK))
+
     def missed(self, reason: Reason, client: str) -> None:
         self._append({MISS + reason: 1} | _client_counters(client, "misses", reason))
 

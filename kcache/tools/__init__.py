@@ -25,6 +25,7 @@ TOOLS = {
         "nvcc", True, "use gcc as its host compiler, and a kcache that pip has installed"
     ),
     "nvjitlink": Description("nvJitLink", False),
+    "triton": Description("Triton", False),
 }
 BACKENDS = tuple(name for name, description in TOOLS.items() if description.is_backend)
 

@@ -1,16 +1,14 @@
-"""Explain an artifact's miss by what differs from the nearest artifact of the same name."""
+"""Explain an artifact's miss by what differs from the nearest one of the same function."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 
 from kcache.cache.explain import comparison, rejections
 from kcache.cache.lookup import Stores
-from kcache.model.artifact import HASHED, Artifact, ArtifactRequest, key_ending
+from kcache.model.artifact import HASHED, Artifact, ArtifactRequest, Kind, key_ending
 from kcache.model.reasons import Change, Miss, Reason
 from kcache.store.files import Store
 from kcache.store.index import Index, equal
 from kcache.util import diffs
-from kcache.util.errors import DamagedError
 
 _RELATIVES = 32  # how many earlier artifacts are compared, from each store
 _LONGEST_SHOWN = 200
@@ -25,6 +23,7 @@ _MEANINGS = {
     "platform": (Reason.TARGET, "another host"),
     "glibc": (Reason.TARGET, "another host"),
     "Python": (Reason.TARGET, "another host"),
+    "threads": (Reason.TARGET, "another host"),
     "source": (Reason.SOURCE, "a changed source"),
     "first line": (Reason.SOURCE, "a changed source"),
     "callees": (Reason.SOURCE, "a changed source"),
@@ -32,18 +31,29 @@ _MEANINGS = {
     "constants": (Reason.OPTION, "other constants"),
 }
 _OPTION = (Reason.OPTION, "other options")
+# Why an artifact with the right key and conditions was not used.
+_REFUSALS = {
+    Kind.TUNING: "a tuning that the program did not ask to keep needs a pin or a layer",
+    Kind.EXECUTABLE: "XLA can't load the stored executable",
+}
+LEGACY_MISS = Miss(
+    Reason.COMPILER,
+    "an earlier kcache stored it, and it can't be shown to be right; record the program again",
+    cause="an earlier kcache",
+)
 
 
 def explain_miss(stores: Stores, request: ArtifactRequest, conditions: Mapping[str, str]) -> Miss:
     ending, relatives = key_ending(request, conditions), []
     for store in stores:
-        same_key, rejection = rejections.examine(
+        _, rejection = rejections.examine(
             stores, store.artifacts, request.digest, lambda key: key.endswith(ending)
         )
         if rejection:
             return rejection
+        same_key = store.artifacts.heads(store.artifacts.candidates(request.digest))
         relatives += [(store, each) for each in same_key]
-    relatives = relatives or [(store, each) for store in stores for each in _named(store, request)]
+    relatives = relatives or [(s, each) for s in stores for each in _of_the_function(s, request)]
     now = _described(request, conditions)
     compared = [
         (list(_changes(_described(each.request, each.conditions), now)), store, each)
@@ -51,11 +61,9 @@ def explain_miss(stores: Stores, request: ArtifactRequest, conditions: Mapping[s
     ]
     if not compared:
         return Miss(Reason.NEW, Reason.NEW.value)
-    changes, store, nearest = min(compared, key=lambda found: len(found[0]))
+    changes, store, nearest = min(compared, key=lambda x: (x[2].is_legacy, len(x[0])))
     if not changes:
-        same_key_too = nearest.request_digest == request.digest
-        what = "its guards reject these inputs" if same_key_too else "its key differs in other ways"
-        return Miss(Reason.NEW, f"new: {what}", nearest=nearest.key)
+        return _unchanged(request, nearest)._replace(nearest=nearest.key)
     explanation, layer = comparison.summary(changes), ""
     if store.is_layer and all(each.kind in (Reason.TARGET, Reason.COMPILER) for each in changes):
         layer = f"the layer {store.root} has {request.name}, but here {explanation}"
@@ -64,21 +72,31 @@ def explain_miss(stores: Stores, request: ArtifactRequest, conditions: Mapping[s
     return Miss(changes[0].kind, explanation, 0, cause, tuple(changes), nearest.key, layer)
 
 
-def _named(store: Store, request: ArtifactRequest) -> Iterator[Artifact]:
+def _unchanged(request: ArtifactRequest, nearest: Artifact) -> Miss:
+    """Return why a request has missed, although nothing that is known of `nearest` differs."""
+    if nearest.request_digest != request.digest:
+        return Miss(Reason.NEW, "new: its key differs in other ways")
+    if nearest.is_legacy:
+        return LEGACY_MISS
+    return Miss(Reason.NEW, f"new: {_REFUSALS.get(request.kind, 'its guards reject these inputs')}")
+
+
+def _of_the_function(store: Store, request: ArtifactRequest) -> Iterator[Artifact]:
+    """Yield the heads of the newest artifacts that were made from the request's function."""
     where = equal("name", request.name) & equal("emit", request.kind.value)
     with Index(store.artifacts, read_only=True) as index:
         rows = [*index.rows(where & equal("defines", request.defines), "built", True, _RELATIVES)]
-        rows = rows or [*index.rows(where, "built", True, _RELATIVES)]
-    for row in rows:
-        with suppress(OSError, DamagedError):
-            if (
-                found := store.artifacts.read(row.address)
-            ) and found.request.client == request.client:
-                yield found
+    function = (request.client, request.details.get("function"))
+    for each in store.artifacts.heads(row.address for row in rows):
+        if (each.request.client, each.request.details.get("function")) == function:
+            yield each
 
 
 def _described(request: ArtifactRequest, conditions: Mapping[str, str]) -> dict[str, str]:
-    return {"version": request.version, "target": request.arch, **conditions, **request.details}
+    details = dict(request.details)
+    switches = (line.partition("=")[::2] for line in details.pop("switches", "").splitlines())
+    facts = {"version": request.version, "target": request.arch, **conditions}
+    return facts | details | dict(switches)
 
 
 def _differing(then: Mapping[str, str], now: Mapping[str, str]) -> list[str]:

@@ -41,6 +41,9 @@ def classify(
     if upgraded and not found:
         return _miss([*upgraded, *changes], [of_upgrades(upgraded)])
     found = found or (_of_variant(old, new) if is_changed_string else [])
+    # One function gives different IR for other arguments, so only an edit is a changed source.
+    if is_changed_string and job.context.files and not _edits(old_versions, job.context.versions):
+        found = ["other constants or types"]
     if found or (is_changed_string and job.is_generated):
         variant = Change(Reason.NEW, job.name, "is another variant", _source_diff(changes))
         changes = [variant, *(change for change in changes if change.kind is not Reason.SOURCE)]
@@ -58,6 +61,11 @@ def upgrades(then: Sequence[SourceVersion], now: Sequence[SourceVersion]) -> lis
         for old in then
         if old.kind == "package" and old.name in current and old.version != current[old.name]
     ]
+
+
+def _edits(then: Sequence[SourceVersion], now: Sequence[SourceVersion]) -> set[str]:
+    """Return the hashes of the files in `now` that no file in `then` has."""
+    return {each.version for each in now if each.kind == "file"} - {each.version for each in then}
 
 
 def _source_diff(changes: list[Change]) -> str:

@@ -1,5 +1,6 @@
 """Explain a miss by finding the nearest stored entry and comparing the job with it."""
 
+import os
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -12,12 +13,13 @@ from kcache.cache.explain import causes, comparison, rejections
 from kcache.cache.lookup import Stores
 from kcache.model.entry import Entry
 from kcache.model.reasons import Change, Miss, Reason
-from kcache.model.request import IncludeContext, Job, Request, SourceVersion
+from kcache.model.request import TRITON, IncludeContext, Job, Request, SourceVersion
 from kcache.store.files import Address, Store
 from kcache.store.index import Index, Row, context_with_name, equal, named, starting
 from kcache.util.errors import DamagedError
 
 _RELATIVES = 48  # how many earlier builds one query of the index returns
+_TRITON_RELATIVES = 2
 _EQUALLY_NEAR = 24  # how many builds with equally near requests have their headers compared
 
 
@@ -103,6 +105,8 @@ def _related_rows(index: Index, job: Job) -> list[Row]:
     name, or the same name apart from its type and shape suffix.
     """
     rows = [*index.rows(equal("source", job.request.source_digest), "built", True, _RELATIVES)]
+    if job.compiler.tool == TRITON:
+        return _of_the_same_function(index, job, rows)
     if rows and job.is_generated:
         return rows
     kernel = job.name.partition("@")[0] if job.is_generated else job.name
@@ -115,6 +119,20 @@ def _related_rows(index: Index, job: Job) -> list[Row]:
         alike = index.rows(starting("name", family), "name", False, 8 * _RELATIVES)
         rows = [r for r in alike if re.sub(f"{job.hints.variant_suffix}|@.*", "", r.name) == family]
     return rows[: 2 * _RELATIVES]
+
+
+def _of_the_same_function(index: Index, job: Job, same_source: list[Row]) -> list[Row]:
+    """Return a few rows of a Triton kernel: with the same IR if there are any, or else its newest.
+
+    A tuned kernel has hundreds of large entries, and comparing with all would outlast the compile.
+    """
+
+    def file_name(context: IncludeContext | None) -> list[str]:
+        return [os.path.basename(path) for path in context.files[:1]] if context else []
+
+    rows = same_source or index.rows(equal("name", job.name), "built", True, _RELATIVES)
+    ours = [row for row in rows if same_source or file_name(row.context) == file_name(job.context)]
+    return sorted(ours, key=lambda row: row.arch != job.request.arch)[:_TRITON_RELATIVES]
 
 
 @lru_cache(64)  # keeps the answer from before this process built any of the package's kernels

@@ -14,20 +14,20 @@ def examine(
 ) -> tuple[list[S], Miss | None]:
     """Return a request's usable files in a bucket, and the miss that the others explain, if any.
 
-    Only the files whose keys `is_wanted` accepts count as an explanation.
+    Only the files whose keys `is_wanted` accepts are read.
     """
     rejected: dict[Address, Exception] = {}
-    usable = list(stores.usable(bucket, bucket.candidates(request), rejected))
+    wanted = (address for address in bucket.candidates(request) if is_wanted(address.key))
+    usable = list(stores.usable(bucket, wanted, rejected))
     for address, error in rejected.items():
-        if is_wanted(address.key):
-            if isinstance(error, UntrustedError):
-                miss = Miss(
-                    Reason.UNTRUSTED, f"no trusted release lists the entry {address.key[:12]}"
-                )
-            else:
-                miss = Miss(Reason.DAMAGED, f"entry {address.key[:12]} was damaged")
-            layer = f"in the layer {bucket.root}, {miss.explanation}" if bucket.is_layer else ""
-            return usable, miss._replace(layer=layer)
+        if isinstance(error, UntrustedError):
+            miss = Miss(Reason.UNTRUSTED, f"no trusted release lists the entry {address.key[:12]}")
+        elif isinstance(error, PermissionError):
+            miss = Miss(Reason.DAMAGED, f"this user may not read the entry {address.key[:12]}")
+        else:
+            miss = Miss(Reason.DAMAGED, f"entry {address.key[:12]} was damaged")
+        layer = f"in the layer {bucket.root}, {miss.explanation}" if bucket.is_layer else ""
+        return usable, miss._replace(layer=layer)
     if bucket.is_layer and os.access(bucket.base, os.R_OK):  # `kcache run` reports a whole layer
         try:
             os.listdir(bucket.folder(request))

@@ -1,41 +1,48 @@
 """What the adapters share: their way to the store, and how they stand aside or fail safely."""
 
+import atexit
+import inspect
 import os
-import re
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from kcache.clients import patching
 from kcache.ipc import run_state
+from kcache.model.frameworks import FRAMEWORKS
 from kcache.util import logs
 from kcache.util.errors import KcacheError
 
 if TYPE_CHECKING:  # imported at the first lookup, since many programs import and never compile
     from kcache.cache.artifacts import ArtifactCache
     from kcache.clients.components import Components
-
-_components: dict[str, "Components"] = {}  # one for the process, made on first use
+    from kcache.model.reasons import Bypass
 
 
 def components() -> "Components":
-    if not _components:
-        import atexit
+    """Return the objects of the `Cache` that is installed, or else make them from the settings."""
+    from kcache.clients.components import Components, installed
 
+    if not installed:
         from kcache import settings
-        from kcache.clients.components import Components
 
         made = Components(settings.load())
-        if _components.setdefault("default", made) is made:
+        if installed.setdefault("components", made) is made:
             atexit.register(made.leave)
-    return _components["default"]
+    return installed["components"]
 
 
 class Adapter:
     """One framework's use of the store. `client` is its name in settings and statistics."""
 
+    # True inside PyTorch's `fresh_cache`, with which a program asks for real compiles.
+    is_fresh_cache = False
+
     def __init__(self, client: str) -> None:
         self.client = client
-        self.version = ""  # of the framework; empty until `accepts` has been called
+        self.version = ""  # of the framework; empty until `install` has been called
+        self.is_serving = False
         self._warnings = logs.Warnings()
         logs.set_up("error" if os.environ.get("KCACHE_LOG") == "error" else None)
 
@@ -43,18 +50,38 @@ class Adapter:
     def cache(self) -> "ArtifactCache":
         return components().artifacts
 
-    def accepts(self, version: str, oldest: str, newest: str) -> bool:
-        """Note the framework's version, and return whether it is from `oldest` to `newest`.
+    def install(self, version: str, patch: Callable[[], None]) -> None:
+        """Call `patch`, which wraps some of the framework's functions.
 
-        If so, tell `kcache run` that kcache is in use. If not, warn that it is not covered.
+        If the framework is too old, or lacks what `patch` needs, stand aside. All of the adapter's
+        wrappers then only pass their calls on.
         """
-        is_first, self.version = not self.version, str(version)
-        if not _minor(oldest) <= _minor(self.version) <= _minor(newest):
-            self.stand_aside(f"this kcache serves its releases {oldest} to {newest}, not {version}")
-            return False
-        if is_first:
-            run_state.set_flag(run_state.USED_KCACHE)
-        return True
+        framework = FRAMEWORKS[self.client]
+        if not self.version:
+            self.version, self.is_serving = str(version), not framework.is_too_old(version)
+            if self.is_serving:
+                run_state.set_flag(run_state.USED_KCACHE)
+            else:
+                self.stand_aside(f"kcache needs {framework.title} {framework.oldest} or later")
+        try:
+            if self.is_serving:
+                patch()
+        except Exception as error:
+            self.is_serving = False
+            self.stand_aside(f"{framework.title} {version} is not as kcache expects: {error}")
+
+    def wrap(self, owner: Any, name: str, *needed: str) -> Callable[[Callable[..., Any]], None]:
+        """Like `patching.wrap`, but raise unless the function has the `needed` parameters."""
+        require(owner, name, *needed)
+
+        def install(wrapper: Callable[..., Any]) -> None:
+            @patching.wrap(owner, name)
+            def if_serving(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+                if self.is_serving:
+                    return wrapper(original, *args, **kwargs)
+                return original(*args, **kwargs)
+
+        return install
 
     def stand_aside(self, why: str) -> None:
         """Say once that the framework is left to its own cache, and tell `kcache run`."""
@@ -74,12 +101,14 @@ class Adapter:
                 str(error) if isinstance(error, KcacheError) else f"kcache failed: {error!r}"
             )
 
-    def bypassed(self, name: str, why: str, compiles: bool = True) -> None:
-        """Count work that the framework's cache does not keep. If it `compiles`, an audit fails."""
+    def bypassed(self, name: str, why: "str | Bypass", compiles: bool = True) -> None:
+        """Count and log work that is left to the framework. If it `compiles`, an audit fails."""
         from kcache.model.reasons import Bypass, BypassReason
 
+        bypass = Bypass(BypassReason.FRAMEWORK, why) if isinstance(why, str) else why
         with self.shielded():
-            reporter, bypass = components().reporter, Bypass(BypassReason.FRAMEWORK, why)
+            reporter = components().reporter
+            logs.log.info("%s: left to %s: %s", name, self.client, bypass.detail or bypass.reason)
             reporter.bypassed(self.client, bypass)
             if compiles:
                 reporter.compiled_by_client(self.client, name, bypass)
@@ -94,5 +123,20 @@ class Adapter:
             run_state.add_event("compiling", pid=os.getpid(), change=-1)
 
 
-def _minor(version: str) -> tuple[int, ...]:
-    return tuple(map(int, re.findall(r"\d+", version)[:2]))
+def require(owner: Any, name: str, *needed: str) -> None:
+    """Raise KcacheError unless `owner` has the function `name`, with the `needed` parameters."""
+    if not callable(function := getattr(owner, name, None)):
+        raise KcacheError(f"it has no function {name}")
+    for parameter in needed:
+        if parameter not in inspect.signature(function).parameters:
+            raise KcacheError(f"its {name} takes no argument {parameter!r}")
+
+
+def rebind(owner: Any, name: str, *aliases: str) -> None:
+    """Give the wrapper of `owner.name` to each module that has imported the original by name."""
+    wrapper = getattr(owner, name)
+    for module in list(sys.modules.values()):
+        names = object.__getattribute__(module, "__dict__") if inspect.ismodule(module) else {}
+        for each in (name, *aliases):
+            if names.get(each) is wrapper.kcache_original:
+                names[each] = wrapper

@@ -10,10 +10,6 @@ from kcache.model.artifact import hashed
 from kcache.util import driver
 
 
-def none() -> dict[str, str]:
-    return {}
-
-
 @cache
 def of_host_code() -> dict[str, str]:
     glibc = "none"

@@ -4,13 +4,8 @@ import json
 import os
 import struct
 from contextlib import suppress
-from typing import TYPE_CHECKING
 
-from kcache.model.artifact import ArtifactRequest
 from kcache.util import filesystem, text
-
-if TYPE_CHECKING:
-    from kcache.cache.artifacts import ArtifactCache, Conditions
 
 _ELF = b"\x7fELF"
 _LIMIT = 1 << 30
@@ -35,15 +30,6 @@ def mend(path: str, data: bytes) -> str:
             if is_last_try:
                 raise
     return path
-
-
-def adopted(
-    cache: "ArtifactCache", request: ArtifactRequest, needs: "Conditions", path: str
-) -> bytes | None:
-    """Store the file at `path` as an artifact and return it, if it is whole and valid here."""
-    name, data = os.path.basename(path), read(path)
-    is_usable = data and looks_whole(name, data) and cache.adopt(request, needs, {name: data})
-    return data if is_usable else None
 
 
 def looks_whole(name: str, data: bytes | None) -> bool:

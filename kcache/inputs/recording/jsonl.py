@@ -11,7 +11,7 @@ import io
 import json
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import IO, cast
 
 from kcache.inputs.recording import portable, schema
@@ -76,19 +76,17 @@ def exclusive(path: str) -> Iterator[IO[bytes]]:
         raise KcacheError(f"can't write the recording {path}: {error.strerror}") from None
 
 
-def compact(path: str) -> int:
+def compact(path: str, keep: Callable[[list[Record]], list[Record]] = list) -> int:
     """Sort a recording and merge its duplicates, or create it. Return the number of kernels.
 
     Records that came from a journal lose the details of their miss, or are dropped if `warm` has no
-    use for them.
+    use for them. `keep` is given all the records, and returns those that are to stay.
     """
     if os.path.exists(path) and not os.path.isfile(path):
         raise UsageError(f"{path} is not a file")
     with exclusive(path):
         unique: dict[str, Record] = {}
-        usable = (
-            record for record in read(path) if schema.is_kernel(record) or "time" not in record
-        )
+        usable = (x for x in keep(read(path)) if schema.is_kernel(x) or "time" not in x)
         for record in (_without_journal_fields(each, path) for each in usable):
             if earlier := unique.get(key := schema.identity(record)):
                 earlier, record = (record, earlier) if "missed" in record else (earlier, record)
@@ -103,13 +101,6 @@ def compact(path: str) -> int:
         with filesystem.replacing(path) as file:
             file.writelines(map(encoded, [header, *records]))
     return sum(map(schema.is_kernel, records))
-
-
-def compact_if_possible(path: str) -> None:
-    """Compact a recording if it exists. Ignore errors, since compaction only tidies the file."""
-    with suppress(KcacheError, OSError):
-        if os.path.exists(path):
-            compact(path)
 
 
 def _without_journal_fields(record: Record, path: str) -> Record:

@@ -8,6 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache
+from typing import NamedTuple
 
 from kcache import tools
 from kcache.inputs import source_versions
@@ -20,6 +21,7 @@ from kcache.model.request import (
     DEFAULT_CLIENT,
     DEFAULT_TOOL,
     NO_FOLDER,
+    TRITON,
     IncludeContext,
     SourceVersion,
 )
@@ -57,23 +59,51 @@ def specs(
     compilers = {(x["release"], s.tool, s.context.library) for x, s in made if "release" in x}
     for release, tool_name, library in sorted(compilers):
         if (here := find_profile(tool_name, library).compiler).identity and here.name != release:
+            where = "in this environment" if tool_name == TRITON else "on LD_LIBRARY_PATH"
             deployment.warn(
                 f"{path} was recorded with {release}, but {here.path} is {here.name};"
-                " put the program's own on LD_LIBRARY_PATH"
+                f" put the program's own {where}"
             )
     versions = _Versions(reader, records, find_profile(DEFAULT_TOOL, ""))
     versioned = [versions.with_versions(record, spec) for record, spec in made]
     if is_own_journal:  # no program here will request what an older version missed
         return [spec for spec in versioned if not spec.outdated]
-    again = (
-        f"; record it again, with `kcache run --record {shlex.quote(path)} -- COMMAND`."
-        " Delete it first to drop the old kernels."
-    )
+    again = _record_again(path)
+    if not all(schema.is_of_a_framework(record) for record, _ in made):
+        again += " Delete it first to drop the old kernels."
     is_journal = all("time" in record for record, _ in made)
     for problem, number in versions.problems.items():
         remedy = "" if is_journal or problem.endswith(_NOT_INSTALLED) else again
         deployment.warn(f"{path} has {units.count(number, 'kernel')} {problem}{remedy}")
     return versioned
+
+
+class RecordedArtifact(NamedTuple):
+    """An artifact that a recording names."""
+
+    record: Record
+    outdated: str  # if a file that defines it has changed since, which one
+
+
+def artifacts(
+    records: list[Record], path: str, deployment: DeploymentWarnings
+) -> list[RecordedArtifact]:
+    """Return the artifacts among the records of the file at `path`. Warn of outdated ones."""
+    reader = RecordReader(path)
+    edits = [(record, reader.edited_file(record)) for record in records if "artifact" in record]
+    found = [RecordedArtifact(record, file and _before_an_edit(file)) for record, file in edits]
+    for problem, number in Counter(each.outdated for each in found if each.outdated).items():
+        counted = units.count(number, "artifact")
+        deployment.warn(f"{path} has {counted} {problem}{_record_again(path)}")
+    return found
+
+
+def _record_again(path: str) -> str:
+    return f"; record it again, with `kcache run --record {shlex.quote(path)} -- COMMAND`."
+
+
+def _before_an_edit(file: str) -> str:
+    return f"recorded before {file} changed"
 
 
 class RecordReader:
@@ -86,6 +116,7 @@ class RecordReader:
         self.missing_packages: set[str] = set()
         self._path = path
         self._decoded = cache(portable.decode)
+        self._hash = cache(source_versions.of_file)
 
     def spec(self, record: Record, home: str = "") -> KernelSpec:
         name, home = record.get("name", "kernel"), home or portable.home(record, self._path)
@@ -126,6 +157,7 @@ class RecordReader:
             client=record.get("client") or DEFAULT_CLIENT,
             library=record.get("library", ""),
             spelled_from=local_path(record.get("spelled_from", "")),
+            files=tuple(self._file(each, home) for each in record.get("files", ())),
         )
         spelled = record.get("spelled", {})
         spellings = [(local_path(meant), given) for given, meant in spelled.items()]
@@ -149,6 +181,18 @@ class RecordReader:
             package=next(iter(record.get("packages", ())), calling_package),
             seconds=min(record.get("seconds", 0), _MOST_SECONDS),
         )
+
+    def _file(self, recorded: str, home: str) -> str:
+        """Return the local path for a line table, or just the file's name if there is none."""
+        return ("/" in recorded and self._decoded(recorded, home)) or os.path.basename(recorded)
+
+    def edited_file(self, record: Record) -> str:
+        """Return the path of a file that has changed since the record was made, or "".
+
+        A file that is gone does not count, since an image may be built without the sources.
+        """
+        hashes = ((self._hash(path), recorded) for path, recorded in self.files(record))
+        return next((now.path for now, recorded in hashes if now and now.version != recorded), "")
 
     def files(self, record: Record) -> Iterator[tuple[str, str]]:
         """Yield the local path and the recorded hash of each source file in the record's `hashes`.
@@ -251,6 +295,6 @@ class _Versions:
 
 def _problem(subject: str, recorded: set[str], here: SourceVersion | None) -> str:
     if here and here.kind == "file":
-        return f"recorded before {subject} changed"
+        return _before_an_edit(subject)
     now = f"this is {subject} {here.version}" if here else _NOT_INSTALLED
     return f"recorded with {subject} {', '.join(sorted(recorded))}, but {now}"

@@ -7,7 +7,7 @@ from typing import Any, Final, TypedDict, cast, get_origin, get_type_hints
 
 from kcache.model import targets
 from kcache.model.reasons import Verdict
-from kcache.model.request import digest_of
+from kcache.model.request import TRITON, digest_of
 from kcache.tools import TOOLS
 from kcache.util import text
 from kcache.util.errors import UsageError
@@ -58,6 +58,7 @@ class Record(TypedDict, total=False):
     verdict: str
     packages: dict[str, str]
     hashes: dict[str, str]
+    files: list[str]
     missed: bool
 
     # SCHEDULING: when the program requested the kernel, and how long a slow one took to compile.
@@ -72,7 +73,7 @@ class Record(TypedDict, total=False):
     why: dict[str, Any]
 
 
-VERSION = 3  # the newest: see `lowest_version`
+VERSION = 4  # the newest: see `lowest_version`
 HEADER = Record(format="kcache-recording", version=1)
 _PATTERNS = {
     "emit": "|".join([*targets.EMITS, re.escape(targets.BOTH), targets.ADDED]),
@@ -83,7 +84,8 @@ _PATTERNS = {
     "artifact": "[0-9a-f]{64}/[0-9a-f]{64}",
     "tool": "|".join(TOOLS),
 }
-NOTES = ("release", "verdict", "packages", "hashes", "missed")  # not part of a kernel's identity
+# These are not part of a kernel's identity.
+NOTES = ("release", "verdict", "packages", "hashes", "files", "missed")
 SCHEDULING = ("after", "seconds")  # nor are these, which later runs never change
 START = "start"  # the `after` of a process's first kernel
 MISS_FIELDS = ("time", "target", "count", "run", "why")  # what a journal adds
@@ -140,6 +142,8 @@ def is_kernel(record: Record) -> bool:
 
 def lowest_version(records: list[Record]) -> int:
     """Return the version that a recording needs, so that earlier releases read what they can."""
+    if any(record.get("tool") == TRITON for record in records):
+        return 4
     if any("artifact" in record for record in records):
         return 3
     return 2 if any("tool" in record or "client" in record for record in records) else 1
@@ -159,6 +163,11 @@ def _is_well_formed(key: str, value: Any) -> bool:
 
 def verdict(record: Record) -> Verdict:
     return Verdict(record.get("verdict", Verdict.COMPILED))
+
+
+def is_of_a_framework(record: Record) -> bool:
+    """Return whether the record's kernel or graph was made from Python code."""
+    return "artifact" in record or record.get("tool") == TRITON
 
 
 def is_from_a_journal(record: Record) -> bool:

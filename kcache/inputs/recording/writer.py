@@ -12,10 +12,10 @@ from kcache.inputs import source_versions
 from kcache.inputs.recording import jsonl, portable, schema
 from kcache.inputs.recording.schema import NOTES, Record
 from kcache.model import targets
-from kcache.model.artifact import Artifact, ArtifactRequest
+from kcache.model.artifact import ArtifactRequest
 from kcache.model.client import FindProfile, Profile, Registry
 from kcache.model.reasons import Verdict
-from kcache.model.request import DEFAULT_TOOL, NO_FOLDER, IncludeContext, Job
+from kcache.model.request import DEFAULT_TOOL, NO_FOLDER, IncludeContext, Job, SourceVersion
 from kcache.util.errors import Cause, Uncacheable
 from kcache.util.logs import Warnings
 
@@ -89,7 +89,8 @@ class RecordWriter:
             release=bool(context.library) and "/" not in context.library and job.compiler.name,
             verdict=verdict is not Verdict.COMPILED and verdict,
             packages={v.name: v.version for v in versions if v.kind == "package"},
-            hashes=self._hashes(job),
+            hashes=self.hashes(context.versions),
+            files=[self._file(path) for path in context.files],
         )
         return record | {"source": request.source}
 
@@ -143,8 +144,14 @@ class RecordWriter:
             )
         return None
 
-    def _hashes(self, job: Job) -> dict[str, str]:
-        files = (dependency for dependency in job.context.versions if dependency.kind == "file")
+    def _file(self, path: str) -> str:
+        """Return the portable form of a path in Triton's IR, or else the file's name alone."""
+        place = path.startswith("/") and self._portable(path, is_input=False, is_wanted=False)
+        return place or os.path.basename(path)
+
+    def hashes(self, versions: Iterable[SourceVersion]) -> dict[str, str]:
+        """Return the record's `hashes` field for the files among `versions`."""
+        files = (dependency for dependency in versions if dependency.kind == "file")
         places = {self._portable(s.path, is_input=False, is_wanted=False): s for s in files}
         if self._warn and (untracked := places.get(None)):
             outside = "it is neither beside the recording nor in a package"
@@ -185,7 +192,7 @@ class Recorder:
         self._path = path
         self._clients = clients
         self._jobs: set[tuple[str, IncludeContext, Verdict]] = set()
-        self._warnings = Warnings()
+        self._writer = RecordWriter(clients.profile, os.path.dirname(path), Warnings().once)
         self._files_of = files_of
         self._recorded: set[str] = set()
         self._previous = schema.START  # the `after` for this process's next kernel
@@ -200,12 +207,10 @@ class Recorder:
             return
         if why := why_unrecordable(job):
             raise Uncacheable(Cause.OPTION, why)
-        home = os.path.dirname(self._path)
-        writer = RecordWriter(self._clients.profile, home, self._warnings.once)
         records: list[Record] = []
         if not job.context.is_native:
             records.append({"cupy": self._clients[job.context.client].version})
-        record = writer.record(self._with_file_versions(job), verdict)
+        record = self._writer.record(self._with_file_versions(job), verdict)
         record["after"] = self._previous
         if seconds >= _SLOW_SECONDS:
             record["seconds"] = round(seconds)
@@ -213,8 +218,9 @@ class Recorder:
         self._previous = schema.short_identity(record)
         self._jobs.add((job.request.digest, job.context, verdict))
 
-    def add_artifact(self, artifact: Artifact) -> None:
-        if _key(record := artifact_record(artifact.request, artifact.key)) not in self._recorded:
+    def add_artifact(self, request: ArtifactRequest, key: str) -> None:
+        hashes = schema.without_empty_fields(hashes=self._writer.hashes(request.versions))
+        if _key(record := artifact_record(request, key) | hashes) not in self._recorded:
             self._append([record])
 
     def _append(self, records: list[Record]) -> None:

@@ -2,6 +2,7 @@
 
 That may be any Python from 2.7 on, with or without kcache, so this file has no newer syntax. It
 imports no kcache module until the program imports CuPy or a framework, unless the run is recorded.
+`kcache.install()` loads it under another name, for `watch_imports` alone.
 """
 
 import os
@@ -16,6 +17,7 @@ _CLIENTS = {
     "cupy.cuda.compiler": "cupy",
     "triton": "triton",
     "jax": "jax",
+    "torch._inductor.utils": "inductor",
     "torch._inductor.codecache": "inductor",
     "torch._functorch._aot_autograd.autograd_cache": "inductor",
     "torch._inductor.compile_fx": "inductor",
@@ -23,7 +25,7 @@ _CLIENTS = {
     "torch._inductor.runtime.autotune_cache": "inductor",
     "torch._inductor.compile_worker.subproc_pool": "inductor",
 }
-_TURNED_ON = os.environ.get("KCACHE_RUN_CLIENTS", "cupy").split(",")
+_turned_on = []  # type: list[str]
 _uncovered = set()  # type: set[str]
 
 
@@ -46,6 +48,16 @@ class _AfterImport:
         return spec
 
 
+def watch_imports(clients):
+    # type: (list[str]) -> None
+    """Install these clients into the modules that are imported now, or will be."""
+    _turned_on[:] = clients
+    sys.meta_path.insert(0, _AfterImport())
+    for name, client in _CLIENTS.items():
+        if name in sys.modules and client != "cupy":  # `kcache.install` has patched CuPy
+            _install(client, sys.modules[name])
+
+
 def _find(name, path):
     # type: (str, Any) -> Any
     """Return the module spec that the other import finders give, or None."""
@@ -58,8 +70,8 @@ def _install(client, module):
     # type: (str, Any) -> None
     import gc
 
-    if client not in _TURNED_ON:
-        if client != "cupy" or "native" not in _TURNED_ON:  # the C library sees CuPy's compiles too
+    if client not in _turned_on:
+        if client != "cupy" or "native" not in _turned_on:  # the C library sees CuPy's compiles too
             _leave_uncovered(client, "the clients setting leaves it out", by_choice=True)
         return
     was_enabled = gc.isenabled()
@@ -149,10 +161,11 @@ def _run_next_sitecustomize():
             raise
 
 
-_here = os.path.dirname(os.path.abspath(__file__))
-sys.path[:] = [folder for folder in sys.path if os.path.abspath(folder) != _here]
-if sys.version_info >= (3, 4):  # noqa: UP036
-    sys.meta_path.insert(0, _AfterImport())
-_load_hook()
-_watch_opened_files()
-_run_next_sitecustomize()
+if __name__ == "sitecustomize":
+    _here = os.path.dirname(os.path.abspath(__file__))
+    sys.path[:] = [folder for folder in sys.path if os.path.abspath(folder) != _here]
+    if sys.version_info >= (3, 4):  # noqa: UP036
+        watch_imports(os.environ.get("KCACHE_RUN_CLIENTS", "cupy").split(","))
+    _load_hook()
+    _watch_opened_files()
+    _run_next_sitecustomize()

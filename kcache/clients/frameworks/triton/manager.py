@@ -1,37 +1,42 @@
-"""Triton's cache manager: it serves kernels, tunings and launchers from the store.
+"""Triton's cache manager: it writes kernels into Triton's folder, and serves tunings and launchers.
 
-Triton's folder stays as Triton lays it out, since Inductor reads it directly. It is filled or
-mended from the store before Triton reads it.
+The folder stays as Triton lays it out, since Inductor reads it directly. No kernel is taken from
+it.
 """
 
 import json
 import os
-import sys
 import time
 import weakref
 from contextlib import ExitStack, suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
-from kcache.clients.frameworks import conditions, own_folder
-from kcache.clients.frameworks.adapter import components
-from kcache.clients.frameworks.triton.calls import (
-    Compile,
-    adapter,
-    is_debugging,
-    kernel_request,
-    state,
-)
+from kcache.cache.artifacts import Conditions, Found
+from kcache.clients.frameworks import conditions, legacy, own_folder
+from kcache.clients.frameworks.adapter import Adapter, components
+from kcache.clients.frameworks.triton.calls import Written, adapter, driver, state
 from kcache.model.artifact import ArtifactRequest, Kind
 from kcache.model.request import content_digest
 from kcache.util import filesystem
 
-if TYPE_CHECKING:
-    from kcache.cache.artifacts import Conditions
-
 _TUNING = ".autotune.json"
-_BINARIES = (".cubin", ".hsaco")
 _LAUNCHER_WAIT_SECONDS = 30  # Triton does not say if gcc has failed, so this wait is short
+
+
+class _Lookup(NamedTuple):
+    """The lookup of a tuning or a launcher."""
+
+    request: ArtifactRequest
+    conditions: Conditions
+    is_kept_by_triton: bool  # False for a tuning that the program has not asked to keep
+
+    def accepts(self, found: Found) -> bool:
+        if self.request.kind is Kind.LIBRARY:
+            return legacy.was_seen_compiled(found)
+        # A rank that hits skips launches, which another rank may wait for. So all must hit or miss.
+        is_shared = self.is_kept_by_triton or adapter.cache.is_released(found)
+        return is_shared and not found.artifact.is_legacy
 
 
 class Manager:
@@ -39,9 +44,7 @@ class Manager:
 
     def __init__(self, folder: Any) -> None:
         self._folder = folder
-        self._call = state.compile
-        self._request: ArtifactRequest | None = None  # of a kernel that Triton is compiling
-        self._written: dict[str, bytes] = {}
+        self._kernel: Written | None = None  # once the key has turned out to be a served kernel's
         self._started = time.monotonic()
         self._held = ExitStack()
         weakref.finalize(self, self._held.close)
@@ -49,125 +52,87 @@ class Manager:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._folder, name)
 
-    def get_group(self, filename: str) -> dict[str, str] | None:
-        """Return the paths of a kernel's files, or None to have Triton compile it."""
-        name = filename.removesuffix(".json")
-        with adapter.shielded():
-            if self._call and is_debugging(self._call):
-                adapter.bypassed(name, "Triton is set to compile anyway, or to dump or override IR")
-                self._call.at_end.enter_context(adapter.compiling())
-            elif self._call:
-                return self._get_kernel(self._call, kernel_request(self.key, name, self._call))
-        found: dict[str, str] | None = self._folder.get_group(filename)
-        return found
-
-    def _get_kernel(self, call: Compile, request: ArtifactRequest) -> dict[str, str] | None:
-        cache, metadata = adapter.cache, f"{request.name}.json"
-        call.files = call.files or cache.get(request, conditions.none)
-        if call.files is None:
-            call.at_end.enter_context(cache.lock(request, components().settings.timeout))
-            call.files = cache.get(request, conditions.none) or self._adopted(request, metadata)
-        if call.files is not None:
-            return self._mended(metadata, call.files)
-        cache.missed(request, conditions.none)
-        call.at_end.enter_context(adapter.compiling())
-        self._request, self._started = request, time.monotonic()
+    def get_group(self, filename: str) -> Any:
+        """Return None for a kernel that kcache serves, so that Triton runs its front end."""
+        self._kernel = state.written
+        if not self._kernel:
+            return self._folder.get_group(filename)
+        self._kernel.key = self._folder.key
         return None
-
-    def _adopted(self, request: ArtifactRequest, metadata: str) -> dict[str, bytes] | None:
-        """Store and return the kernel if Triton's own folder has it whole."""
-        paths: dict[str, str] = {}
-        with suppress(OSError, ValueError, AttributeError):
-            paths = self._folder.get_group(metadata) or {}
-        files = {name: own_folder.read(path) or b"" for name, path in paths.items()}
-        is_complete = metadata in files and any(name.endswith(_BINARIES) for name in files)
-        if is_complete and all(own_folder.looks_whole(*file) for file in files.items()):
-            return files if adapter.cache.adopt(request, conditions.none, files) else None
-        return None
-
-    def _mended(self, metadata: str, files: dict[str, bytes]) -> dict[str, str]:
-        """Write a kernel's files and its group file into Triton's folder. Return the paths."""
-        paths = {name: own_folder.mend(self._path(name), data) for name, data in files.items()}
-        own_folder.mend(
-            self._path(f"__grp__{metadata}"), json.dumps({"child_paths": paths}).encode()
-        )
-        return paths
 
     def put_group(self, filename: str, group: dict[str, str]) -> Any:
-        with adapter.shielded():
-            if self._call and self._request:
-                self._call.files = files = {name: self._written[name] for name in group}
-                adapter.cache.put(self._request, conditions.none, files, self._seconds())
-                return self._mended(filename, files)
-        return self._folder.put_group(filename, group)
+        if not self._kernel:
+            return self._folder.put_group(filename, group)
+        content = json.dumps({"child_paths": group}).encode()
+        return own_folder.mend(self._path(f"__grp__{filename}"), content)
 
     def get_file(self, filename: str) -> str | None:
         """Return the path of a tuning or a launcher, or None to have Triton make it."""
         with adapter.shielded():
-            if lookup := self._single_file(filename):
-                data = self._get_single_file(filename, *lookup)
+            if lookup := self._lookup(filename):
+                path = self._find(filename, lookup)
                 self._started = time.monotonic()
-                return None if data is None else self._served(filename, data)
+                return path
         found: str | None = self._folder.get_file(filename)
         return found
 
-    def _get_single_file(
-        self, filename: str, request: ArtifactRequest, needs: "Conditions"
-    ) -> bytes | None:
-        cache = adapter.cache
-        files = cache.get(request, needs)
+    def _find(self, filename: str, lookup: _Lookup) -> str | None:
+        cache, (request, needs, is_kept) = adapter.cache, lookup
+        files = cache.get(request, needs, lookup.accepts)
+        if files is None and is_kept and cache.may_use_own_folder(request):
+            data = own_folder.read(self._path(filename))
+            if data and own_folder.looks_whole(filename, data):
+                components().reporter.hit_in_own_folder(adapter.client)
+                return self._served(filename, data, lookup)
         # Ranks don't wait for each other's tunings, since a kernel may need all ranks to run.
         if files is None and request.kind is Kind.LIBRARY:
             state.launcher_lock.close()  # which this thread still holds if its last build failed
             state.launcher_lock = self._held
             self._held.enter_context(cache.lock(request, _LAUNCHER_WAIT_SECONDS))
-            files = cache.get(request, needs)
-        return (
-            files[filename]
-            if files
-            else own_folder.adopted(cache, request, needs, self._path(filename))
-        )
+            files = cache.get(request, needs, lookup.accepts)
+        return self._served(filename, files[filename], lookup) if files else None
 
     def put(self, data: Any, filename: str, binary: bool = True) -> str:
-        data = data if isinstance(data, bytes) else str(data)
+        content = data if isinstance(data, bytes) else str(data).encode()
+        if self._kernel:
+            self._kernel.files[filename] = content
+            return own_folder.mend(self._path(filename), content)
         with adapter.shielded():
-            content = self._written[filename] = data if isinstance(data, bytes) else data.encode()
-            if self._request:
-                return own_folder.mend(self._path(filename), content)
-            if lookup := self._single_file(filename):
-                adapter.cache.missed(*lookup)
-                adapter.cache.put(*lookup, {filename: content}, self._seconds())
-                return self._served(filename, content)
+            if lookup := self._lookup(filename):
+                seconds = time.monotonic() - self._started
+                adapter.cache.missed(lookup.request, lookup.conditions)
+                adapter.cache.put(lookup.request, lookup.conditions, {filename: content}, seconds)
+                return self._served(filename, content, lookup)
         return str(self._folder.put(data, filename, binary))
 
-    def _single_file(self, filename: str) -> tuple[ArtifactRequest, "Conditions"] | None:
-        """Return the request and conditions of a tuning or a launcher; None for any other file."""
-        key = f"{self.key}/{filename}"
+    def _lookup(self, filename: str) -> _Lookup | None:
+        """Describe a tuning or a launcher. Return None for a file that is left to Triton."""
+        key = f"{self._folder.key}/{filename}"
         if filename.endswith(_TUNING) and state.tuning:
-            device = sys.modules["triton.runtime"].driver.active.get_current_device()
-            return state.tuning._replace(framework_key=key), partial(conditions.of_a_tuning, device)
-        if filename.endswith(".so"):
+            needs = partial(conditions.of_a_tuning, driver().get_current_device())
+            request = state.tuning.request._replace(framework_key=key)
+            return _Lookup(request, needs, state.tuning.is_asked_for)
+        if filename.endswith(".so") and state.is_own_library and not Adapter.is_fresh_cache:
             name = filename.partition(".")[0]
             request = ArtifactRequest(adapter.client, Kind.LIBRARY, key, name, adapter.version)
-            return request, conditions.of_host_code
+            return _Lookup(request, conditions.of_host_code, True)
         return None
 
-    def _served(self, filename: str, data: bytes) -> str:
-        """Release any build lock, and write a tuning or a launcher into Triton's folder.
+    def _served(self, filename: str, data: bytes, lookup: _Lookup) -> str:
+        """Release any build lock, write a tuning or a launcher, and return its path.
 
-        Return the path of a second, private copy if one can be made, since truncating a loaded
-        library crashes the program. Otherwise return the path in Triton's folder.
+        The path is that of a private copy if one can be made, since truncating a loaded library
+        crashes the program. Triton's folder gets the file only if Triton would have kept it.
         """
         self._held.close()
-        path = own_folder.mend(self._path(filename), data)
+        copy = ""
         with suppress(OSError):
             private = filesystem.private_folder(filesystem.temporary_parent())
             if private and not os.statvfs(private).f_flag & os.ST_NOEXEC:
-                return own_folder.mend(f"{private}/triton/{content_digest(data)}/{filename}", data)
-        return path
+                copy = own_folder.mend(f"{private}/triton/{content_digest(data)}/{filename}", data)
+        if lookup.is_kept_by_triton or not copy:
+            own_folder.mend(self._path(filename), data)
+        return copy or self._path(filename)
 
     def _path(self, filename: str) -> str:
         return os.path.join(self._folder.cache_dir, filename)
-
-    def _seconds(self) -> float:
-        return time.monotonic() - self._started

@@ -1,75 +1,91 @@
-"""Patch Triton, so that its cache goes through manager.py.
+"""Patch Triton, so that its compiles go through compiles.py and its files through manager.py.
 
 The manager is put in place inside the process, and not by TRITON_CACHE_MANAGER. Children would
 inherit that variable, and Triton fails in any Python that can't import the manager that it names.
 """
 
 import sys
-from collections.abc import Callable
+import traceback
 from functools import partial
 from types import ModuleType
 from typing import Any
 
+from kcache.clients.frameworks.adapter import rebind, require
 from kcache.clients.frameworks.triton import tuner
-from kcache.clients.frameworks.triton.calls import Compile, adapter, is_serving, state
-from kcache.clients.frameworks.triton.manager import Manager
-from kcache.clients.patching import wrap
+from kcache.clients.frameworks.triton.calls import adapter, driver, has_stock_manager, state
+from kcache.clients.patching import by_name
 
-_MOST_RETRIES = 5  # to get a kernel out of a folder whose files keep being damaged
+_BUILDERS = [f"compile_{x}_from_{y}" for x in ("module", "so") for y in ("src", "file")]
 
 
 def install(triton: ModuleType) -> None:
-    if not adapter.accepts(triton.__version__, "3.4", "3.9"):
-        return
-    cache, compiler = sys.modules["triton.runtime.cache"], sys.modules["triton.compiler.compiler"]
-    stock = {"get_cache_manager": cache.get_cache_manager, "compile": compiler.compile}
+    adapter.install(triton.__version__, _patch)
 
-    @wrap(cache, "get_cache_manager")
-    def get_cache_manager(original: Any, key: str) -> Any:
-        manager = original(key)
-        return Manager(manager) if is_serving() else manager
 
-    @wrap(compiler, "compile")
-    def compile(
-        original: Any, src: Any, target: Any = None, options: Any = None, **rest: Any
-    ) -> Any:
-        work = partial(
-            _compile, partial(original, src, target, options, **rest), src, target, options
-        )
-        return state.divert(work, src, target, options) if state.divert else work()
-
-    patched = {"get_cache_manager": cache.get_cache_manager, "compile": compiler.compile}
-    for name, module in list(sys.modules.items()):  # which have imported these by name
-        if name.partition(".")[0] == "triton":
-            vars(module).update(
-                {k: v for k, v in patched.items() if vars(module).get(k) is stock[k]}
-            )
+def _patch() -> None:
+    _patch_compiles(sys.modules["triton.compiler.compiler"])
+    _patch_manager(sys.modules["triton.runtime.cache"])
+    _patch_builders(sys.modules["triton.runtime.build"])
     tuner.install(sys.modules["triton.runtime.autotuner"])
 
 
-def _compile(run: Callable[[], Any], source: Any, target: Any, options: Any) -> Any:
-    """Return `run()`, which is Triton's compile. Repeat it if Triton read a damaged file.
+def _patch_compiles(compiler: ModuleType) -> None:
+    require(compiler, "parse", "full_name", "ext", "context")  # which a worker calls
+    require(compiler, "make_backend", "target")
+    backend_class = sys.modules["triton.backends.nvidia.compiler"].CUDABackend
 
-    The files are whole when Triton gets their paths, but may be cut before it reads them.
+    @adapter.wrap(compiler, "compile", "src", "target", "options")
+    def compile(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        from kcache.clients.frameworks.triton.compiles import Compile
+
+        if not has_stock_manager():
+            return original(*args, **kwargs)
+        given = by_name(original, args, kwargs)
+        source, target = given["src"], given["target"] or driver().get_current_target()
+        call = Compile(partial(original, *args, **kwargs), source, target, given["options"])
+        return state.divert(call) if state.divert else call.finish()
+
+    rebind(compiler, "compile")
+
+    @adapter.wrap(backend_class, "add_stages", "stages", "options", "language")
+    def add_stages(original: Any, /, *args: Any, **kwargs: Any) -> None:
+        original(*args, **kwargs)
+        if replace := state.replace_stages:
+            given = by_name(original, args, kwargs)
+            replace(given["self"], given["stages"], given["options"], given["language"])
+
+
+def _patch_manager(cache: ModuleType) -> None:
+    @adapter.wrap(cache, "get_cache_manager", "key")
+    def get_cache_manager(original: Any, key: str) -> Any:
+        from kcache.clients.frameworks.triton.manager import Manager
+
+        manager = original(key)
+        return Manager(manager) if has_stock_manager() else manager
+
+    rebind(cache, "get_cache_manager")
+
+
+def _patch_builders(build: ModuleType) -> None:
+    """Note whether a shared library is built from nothing but what Triton's key covers.
+
+    That holds for Triton's and PyTorch's launchers. A program's own may read its headers.
     """
-    call = Compile(source, target, options)
 
-    def attempt() -> Any:
-        with state.set(compile=call), call.at_end:
-            return run()
+    def compile_library(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        given = by_name(original, args, kwargs)
+        is_alone = '#include "' not in given.get("src", '#include "') and not any(
+            given.get(name) for name in ("include_dirs", "library_dirs", "libraries", "ccflags")
+        )
+        with state.set(is_own_library=is_alone or _calling_package() in ("triton", "torch")):
+            return original(*args, **kwargs)
 
-    for _ in range(_MOST_RETRIES):
-        try:
-            kernel = attempt()
-            if call.files is None or _is_made_of(kernel, call.files):
-                return kernel
-        except (OSError, ValueError):
-            if call.files is None:
-                raise
-    return attempt()
+    for name in (name for name in _BUILDERS if hasattr(build, name)):
+        adapter.wrap(build, name, "name")(compile_library)
+        rebind(build, name)
 
 
-def _is_made_of(kernel: Any, files: dict[str, bytes]) -> bool:
-    """Return whether Triton has read the binary and each intermediate form whole."""
-    forms = kernel.asm.values()
-    return all((x if isinstance(x, bytes) else x.encode()) in files.values() for x in forms)
+def _calling_package() -> str:
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    packages = (str(frame.f_globals.get("__name__")).partition(".")[0] for frame in frames)
+    return next((package for package in packages if package != "kcache"), "")

@@ -1,21 +1,23 @@
 """Keep the results of `triton.autotune`, and compile a tuner's configurations side by side."""
 
+import inspect
 import json
 import os
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from contextvars import copy_context
 from functools import partial
 from types import ModuleType
 from typing import Any
 
-from kcache.clients.frameworks.adapter import components
+from kcache.clients.frameworks.adapter import Adapter, rebind
 from kcache.clients.frameworks.triton import calls
-from kcache.clients.frameworks.triton.calls import adapter, state
-from kcache.clients.patching import ThreadState, wrap
-from kcache.model.artifact import ArtifactRequest, Kind
+from kcache.clients.frameworks.triton.calls import Tuning, adapter, state
+from kcache.clients.patching import ThreadState
+from kcache.model.artifact import ArtifactRequest, Kind, hashed
 
+# The attribute that holds a tuner's `cache_results` as the program gave it, or None if it did not.
+_CHOICE = "_kcache_choice"
 _TURNED_ON = "_kcache_turned_on"  # marks a tuner whose results kcache, not the user, chose to keep
 
 
@@ -25,81 +27,120 @@ class _Tuning(ThreadState):
     def __init__(self) -> None:
         self.keywords: dict[str, Any] = {}  # the launch's keyword arguments
         self.uncompiled: Sequence[Any] = ()  # the configurations, until the first is benchmarked
-        self.results: dict[object, Any] = {}  # each compile's kernel, or its exception
+        self.started: dict[object, Any] = {}  # each `Compile` or its exception, by its identity
 
 
 _tuning = _Tuning()
 
 
-class _Collected(BaseException):
-    """Ends a launch at the point where it would compile."""
-
-
 def install(autotuner: ModuleType) -> None:
     tuner_class = autotuner.Autotuner
 
-    @wrap(tuner_class, "__init__")
-    def create(original: Any, tuner: Any, *args: Any, **kwargs: Any) -> None:
-        original(tuner, *args, **kwargs)
-        has_chosen = tuner.cache_results or "TRITON_CACHE_AUTOTUNING" in os.environ
-        if not (has_chosen or calls.knobs().runtime.interpret):
-            vars(tuner).update({"cache_results": True, _TURNED_ON: True})
+    @adapter.wrap(tuner_class, "__init__", "cache_results", "do_bench")
+    def create(original: Any, /, *args: Any, **kwargs: Any) -> None:
+        original(*args, **kwargs)
+        _note_choice(args[0], _given(original, args, kwargs))
 
-    @wrap(tuner_class, "prune_configs")
+    @adapter.wrap(autotuner, "autotune", "cache_results")
+    def autotune(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Tell a default `cache_results` from the program's own, which `Autotuner` can't."""
+        decorate, choice = original(*args, **kwargs), _given(original, args, kwargs)
+        return lambda function: _note_choice(decorate(function), choice)
+
+    rebind(autotuner, "autotune")
+
+    @adapter.wrap(tuner_class, "prune_configs", "kwargs")
     def prune_configs(original: Any, tuner: Any, kwargs: dict[str, Any]) -> Any:
         configs = original(tuner, kwargs)
-        _tuning.uncompiled, _tuning.results = configs, {}
-        _tuning.keywords = kwargs if _TURNED_ON in vars(tuner) and len(configs) > 1 else {}
+        # An iterator can be read only once, and only Triton may do that.
+        _tuning.uncompiled = configs if isinstance(configs, Sequence) else ()
+        is_tuned = _TURNED_ON in vars(tuner) and len(_tuning.uncompiled) > 1
+        _tuning.keywords, _tuning.started = kwargs if is_tuned else {}, {}
         return configs
 
-    @wrap(tuner_class, "_bench")
+    @adapter.wrap(tuner_class, "_bench", "config")
     def bench(original: Any, tuner: Any, /, *args: Any, config: Any, **meta: Any) -> Any:
+        from kcache.clients.frameworks.triton import side_by_side
+
         if configs := _tuning.uncompiled:
             _tuning.uncompiled = ()
             with adapter.shielded():
-                _tuning.results = _compiled_side_by_side(tuner, configs, args, meta)
-        with state.set(divert=_take_result):
+                _tuning.started = side_by_side.compiled(tuner, configs, args, meta)
+        with state.set(divert=partial(side_by_side.finished, _tuning.started)):
             return original(tuner, *args, config=config, **meta)
 
-    @wrap(tuner_class, "warmup")
+    @adapter.wrap(tuner_class, "warmup")
     def warm_up(original: Any, /, *args: Any, **kwargs: Any) -> Any:
         with _tuning.set(keywords={}, uncompiled=()):  # so that no tensor is kept alive
             return original(*args, **kwargs)
 
-    @wrap(tuner_class, "check_disk_cache")
+    @adapter.wrap(tuner_class, "check_disk_cache", "tuning_key", "configs", "bench_fn")
     def check_disk_cache(original: Any, tuner: Any, key: Any, configs: Any, run: Any) -> Any:
         keywords, _tuning.keywords = _tuning.keywords, {}
         request = _request(tuner, key, configs)
         if _TURNED_ON not in vars(tuner):
-            with state.set(tuning=request):
+            with state.set(tuning=request and Tuning(request, is_asked_for=True)):
                 return original(tuner, key, configs, run)
-        if request and _look_up(
-            partial(original, tuner), request, tuner, key, keywords, configs, run
-        ):
+        check = partial(original, tuner)
+        if request and _look_up(check, request, tuner, key, keywords, configs, run):
             return True
         if key not in tuner.cache:
             run()
         return False
 
 
-def _request(tuner: Any, key: Any, configs: Sequence[Any]) -> ArtifactRequest | None:
+def _given(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool | None:
+    """Return the `cache_results` of a call, or None if it has none."""
+    given = inspect.signature(function).bind(*args, **kwargs).arguments
+    return bool(given["cache_results"]) if "cache_results" in given else None
+
+
+def _note_choice(tuner: Any, choice: bool | None) -> Any:
+    """Note the program's `cache_results`. If there is none, have the tuner ask its cache."""
+    vars(tuner)[_CHOICE] = choice
+    has_chosen = choice is not None or "TRITON_CACHE_AUTOTUNING" in os.environ
+    if not (has_chosen or tuner.cache_results or calls.knobs().runtime.interpret):
+        vars(tuner).update({"cache_results": True, _TURNED_ON: True})
+    return tuner
+
+
+def _request(tuner: Any, key: Any, configs: Any) -> ArtifactRequest | None:
     """Describe a tuning, without the framework's key. Return None if it is not to be stored."""
+    from kcache.clients.frameworks import user_code
+
     with adapter.shielded():
-        if not calls.is_serving():
+        if not calls.has_stock_manager() or vars(tuner).get(_CHOICE) is False:
             return None
-        if _survives_json(key, configs):
-            function = _jit_function(tuner)
-            details = calls.describe(function) | {"signature": ", ".join(map(str, key))}
-            about = (function.__name__, adapter.version, calls.arch_of(calls.current_target()))
-            return ArtifactRequest(adapter.client, Kind.TUNING, "", *about, details=details)
-        _count_as_unstored(tuner)
+        function = calls.jit_function(tuner)
+        if obstacle := _obstacle(tuner, key, configs):
+            adapter.bypassed(function.__name__, obstacle, compiles=False)
+            return None
+        details = {
+            "function": f"{function.__module__}.{function.__name__}",
+            "source": str(function.src),
+            "first line": str(getattr(function, "starting_line_number", "")),
+            "callees": hashed(str(function.cache_key)),
+            "signature": ", ".join(map(str, key)),
+        }
+        target = calls.driver().get_current_target()
+        arch = f"sm_{target.arch}" if target.backend == "cuda" else str(target.arch)
+        versions = user_code.versions([function]) or user_code.of_the_caller()
+        about = (function.__name__, adapter.version, arch, "", details, versions)
+        return ArtifactRequest(adapter.client, Kind.TUNING, "", *about)
     return None
 
 
-def _count_as_unstored(tuner: Any) -> None:
-    adapter.bypassed(
-        _jit_function(tuner).__name__, "Triton can't store this tuning", compiles=False
-    )
+def _obstacle(tuner: Any, key: Any, configs: Any) -> str:
+    """Return why a tuning can't be kept, or ""."""
+    stock = sys.modules["triton.runtime.autotuner"].Autotuner
+    if Adapter.is_fresh_cache:
+        return "the program tunes under fresh_cache"
+    is_stock_bench = getattr(tuner._bench, "__func__", None) is stock._bench
+    if not is_stock_bench or tuner.do_bench != calls.driver().get_benchmarker():
+        return "its tuner has a do_bench of its own"
+    if not (isinstance(configs, Sequence) and _survives_json(key, configs)):
+        return "Triton can't store this tuning"
+    return ""
 
 
 def _look_up(
@@ -115,28 +156,22 @@ def _look_up(
 
     This program has not asked for its tunings to be kept, so it must not be able to tell.
     """
-    given, function = tuner.nargs | keywords, _jit_function(tuner)
+    given, function = tuner.nargs | keywords, calls.jit_function(tuner)
     # Triton's key lacks the constants that are not in `key=`, though a winner may fail with others.
     variables = {parameter.name for parameter in function.params if not parameter.is_constexpr}
     constants = [f"{k}={v}" for k, v in given.items() if k not in variables and _is_plain(v)]
     whole_key = (*key, *sorted(constants))
     request = request._replace(details={**request.details, "constants": " ".join(constants)})
-    try:
-        with state.set(tuning=request):
-            if not check(whole_key, configs, benchmark):
-                return False
-    except TypeError:
-        if key not in tuner.cache:
-            raise
-        _count_as_unstored(tuner)  # the user's `do_bench` returns timings that JSON can't hold
-        return False
+    with state.set(tuning=Tuning(request, is_asked_for=False)):
+        if not check(whole_key, configs, benchmark):
+            return False
     best = tuner.cache.pop(whole_key)
     launch = keywords | best.all_kwargs()
     try:  # `triton.heuristics` may have derived yet other constants
         if kernel := tuner.fn.run(*tuner.nargs.values(), **launch | {"warmup": True}):
             kernel._init_handles()
     except Exception:
-        _count_as_unstored(tuner)
+        adapter.bypassed(request.name, "the stored tuning's winner fails here", compiles=False)
         return False
     tuner.cache[key], tuner.bench_time = best, 0.0
     tuner.pre_hook(tuner.nargs | launch, reset_only=True)  # as after a tuning: see `reset_to_zero`
@@ -147,13 +182,6 @@ def _is_plain(value: object) -> bool:
     return isinstance(value, int | float | str | None | sys.modules["triton.language"].dtype)
 
 
-def _jit_function(tuner: Any) -> Any:
-    function = tuner.fn
-    while not hasattr(function, "src") and hasattr(function, "fn"):  # through `triton.heuristics`
-        function = function.fn
-    return function
-
-
 def _survives_json(key: Any, configs: Sequence[Any]) -> bool:
     """Return whether Triton can write this tuning to its cache, and read the same back."""
     plain = sys.modules["triton"].Config
@@ -162,66 +190,3 @@ def _survives_json(key: Any, configs: Sequence[Any]) -> bool:
         read_back = [vars(plain(**each)) for each in json.loads(json.dumps([fields, key]))[0]]
         return bool(key) and read_back == fields and all(type(each) is plain for each in configs)
     return False
-
-
-def _compiled_side_by_side(
-    tuner: Any, configs: Sequence[Any], args: Sequence[Any], meta: dict[str, Any]
-) -> dict[object, Any]:
-    """Compile the configurations on idle cores. Return each kernel or exception, by `_identity`.
-
-    The tuner then gets them one at a time, so its errors and launches come in the usual order. This
-    waits for all, since a compile beside a benchmark would distort its timings.
-    """
-    from kcache.service import capacity
-    from kcache.util.threads import in_threads
-
-    threads = capacity.workers(len(os.sched_getaffinity(0)))
-    if threads < 2 or not components().settings.look_ahead or _is_observed(tuner):
-        return {}
-    compiles: dict[object, Callable[[], Any]] = {}
-
-    def collect(work: Callable[[], Any], *call: Any) -> None:
-        compiles[_identity(*call)] = partial(copy_context().run, _result_of, work)
-        raise _Collected
-
-    for config in configs:
-        if not config.pre_hook:  # which may change the arguments, and so the kernel
-            with state.set(divert=collect), suppress(_Collected, Exception):
-                tuner.fn.run(*args, **meta | config.all_kwargs() | {"warmup": True})
-    keys, results = list(compiles), {}
-    if len(keys) > 1:
-        tasks = dict(enumerate(compiles.values()))
-        in_threads(tasks, threads, lambda number, result: results.update({keys[number]: result}))
-    return results
-
-
-def _is_observed(tuner: Any) -> bool:
-    """Return whether the program has hooks that would notice compiles in another order."""
-    knobs, asynchronous = calls.knobs(), sys.modules.get("triton.runtime._async_compile")
-    return bool(
-        tuner.user_defined_pre_hook
-        or getattr(_jit_function(tuner), "pre_run_hooks", True)
-        or knobs.runtime.jit_cache_hook
-        or knobs.compilation.listener
-        or (asynchronous and asynchronous.active_mode.get())
-        or not calls.is_serving()
-    )
-
-
-def _identity(source: Any, target: Any, options: Any) -> object:
-    return source.hash(), repr(target), repr(options)
-
-
-def _result_of(work: Callable[[], Any]) -> Any:
-    try:
-        return work()
-    except Exception as error:
-        return error
-
-
-def _take_result(work: Callable[[], Any], *call: Any) -> Any:
-    """Return or raise what this compile gave when it ran ahead, or else run it now."""
-    result = _tuning.results.pop(_identity(*call), None) if _tuning.results else None
-    if isinstance(result, Exception):
-        raise result
-    return result or work()

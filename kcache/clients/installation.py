@@ -1,0 +1,31 @@
+"""For `Cache.install`: patch CuPy and the frameworks from inside a running program."""
+
+import importlib.util
+import sys
+
+from kcache.clients import components
+from kcache.clients.cupy import patches
+
+
+def install(chosen: components.Components) -> None:
+    """Patch CuPy now, and each framework once it is imported.
+
+    Raise LoadError if CuPy can't be imported, unless it is absent and a framework is installed.
+    """
+    if _has("cupy") or not _has_a_framework():
+        patches.install(chosen)
+    components.installed["components"] = chosen
+    # `kcache run` has set up the import hook already. Otherwise borrow it from there.
+    if not any(type(finder).__name__ == "_AfterImport" for finder in sys.meta_path):
+        hook = importlib.import_module("kcache.run.site.sitecustomize")
+        hook.watch_imports(list(chosen.settings.enabled_clients))
+
+
+def _has(package: str) -> bool:
+    return bool(sys.modules.get(package) or importlib.util.find_spec(package))
+
+
+def _has_a_framework() -> bool:
+    from kcache.model.frameworks import FRAMEWORKS
+
+    return any(_has(framework.package) for framework in FRAMEWORKS.values())

@@ -1,0 +1,1 @@
+"""The back end of Triton: all of its stages from the IR to a cubin."""
