@@ -3,7 +3,7 @@ import os
 import pkgutil
 import shutil
 import signal
-from collections import Counter
+from collections import Counter, defaultdict
 from pathlib import Path
 
 import pytest
@@ -32,17 +32,17 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 def pytest_addoption(parser):
     parser.addoption("--lookups", type=int, default=200, help="for the differential test")
     parser.addoption("--scenarios", type=int, default=20, help="for the scenario test")
-    parser.addoption("--seed", default="1", help="for both")
+    parser.addoption("--pairs", type=int, help="for each framework; by default one of each kind")
+    parser.addoption("--seed", default="1", help="for all of those")
 
 
 def pytest_terminal_summary(terminalreporter):
-    totals = {"differential": Counter(), "scenarios": Counter()}
+    totals = defaultdict(Counter)
     for report in terminalreporter.stats.get("passed", []):
         for name, tally in report.user_properties:
             totals[name].update(tally)
     for name, total in totals.items():
-        if total:
-            terminalreporter.write_line(f"{name}, all as with the bare compiler: {dict(total)}")
+        terminalreporter.write_line(f"{name}, all as with the bare compiler: {dict(total)}")
 
 
 def pytest_collection_modifyitems(items):
@@ -111,3 +111,5 @@ def frameworks(request, monkeypatch):
         store = request.getfixturevalue("project").store
         for name, value in (node("first") | {"KCACHE_DIR": str(store)}).items():
             monkeypatch.setenv(name, value)
+        monkeypatch.setenv("TRITON_DEFAULT_FP_FUSION", "1")  # or Triton 3.9 warns
+        monkeypatch.setenv("TORCHINDUCTOR_VEC_ISA_OK", "1")  # skips compiling slow probes

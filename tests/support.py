@@ -243,6 +243,19 @@ def node(name):
     return {"KCACHE_DIR": f"{root}/store", "HOME": str(root), "TMPDIR": f"{root}/tmp"}
 
 
+def released(version):
+    """Unpack a release from the repository's history. Return the variables that run it."""
+    commit, folder = {"0.3.0": "36f75f1"}[version], Path(f"../kcache-{version}").resolve()
+    archive = subprocess.run(
+        ["git", "-C", REPOSITORY, "archive", commit, "kcache"], capture_output=True
+    )
+    if archive.returncode:
+        pytest.skip(f"needs git, and the commit {commit} of this repository")
+    folder.mkdir(exist_ok=True)
+    subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
+    return {"PYTHONPATH": os.pathsep.join(filter(None, [str(folder), os.getenv("PYTHONPATH")]))}
+
+
 def make_key(name):
     """Write NAME.pem and NAME.pub, with the commands that the manual gives."""
     openssl = partial(subprocess.run, check=True, capture_output=True)

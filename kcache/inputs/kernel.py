@@ -65,6 +65,7 @@ class KernelSpec:
     tool: str = DEFAULT_TOOL  # the compiler or linker that builds it
     verdict: Verdict = Verdict.COMPILED  # with any other, a compile error is cached, not a failure
     recorded_target: str = ""  # the target that it has in the journal or store that it came from
+    default_target: str = ""  # to build if no target is named, besides those of any GPUs here
     package: str = ""  # the package that requested the kernel
     outdated: str = ""  # if a package or file has changed since it was recorded, which one
     binaries: Mapping[str, bytes] = field(default_factory=dict)  # a link's ready-made inputs

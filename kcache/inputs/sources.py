@@ -107,7 +107,10 @@ def _wanted_targets(spec: KernelSpec, settings: Settings) -> tuple[str, ...]:
     if spec.recorded_target:
         return (spec.recorded_target, *spec.arch, *settings.arch)
     overriding = settings.arch if settings.origins["arch"] == "KCACHE_ARCH" else ()
-    return overriding or spec.arch or settings.arch or (targets.NATIVE,)
+    named = overriding or spec.arch or settings.arch
+    if named or not spec.default_target:
+        return named or (targets.NATIVE,)
+    return (spec.default_target, targets.NATIVE) if driver.gpus() else (spec.default_target,)
 
 
 def _warn_of_overridden_options(specs: list[KernelSpec], find_profile: FindProfile) -> None:

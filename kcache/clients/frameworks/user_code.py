@@ -22,7 +22,7 @@ _STANDARD_LIBRARY = os.path.dirname(os.__file__) + "/"
 _KCACHE = __file__.rpartition("/clients/")[0] + "/"
 _PLAIN = (int, float, complex, str, bytes, Enum, type(None))
 _CALLABLES = (FunctionType, MethodType, partial, staticmethod, classmethod, property)
-_MOST_VALUES = 20_000
+_LONG_TABLE, _MOST_VALUES = 200, 20_000
 
 
 def versions(roots: Iterable[object], files: Iterable[str] = ()) -> tuple[SourceVersion, ...]:
@@ -172,10 +172,10 @@ def _named_by(code: CodeType, scope: dict[str, Any]) -> list[tuple[str, Any]]:
 
 def _contents(value: Any) -> list[Any]:
     """Return what a container, or the user's class or object, holds; else what `value` wraps."""
-    if type(value) is dict:
-        return [each for item in list(value.items()) for each in item]
-    if type(value) in (list, tuple):
-        return list(value)
+    if type(value) in (dict, list, tuple):
+        items = [x for item in list(value.items()) for x in item] if type(value) is dict else value
+        # A long table of anything else is a framework's, and grows as its modules are imported.
+        return [x for x in items if len(items) < _LONG_TABLE or issubclass(type(x), _PLAIN)]
     kind = value if isinstance(value, type) else type(value)
     module = sys.modules.get(kind.__module__)
     if module and (kind.__module__ == "__main__" or _is_users_module(module)):

@@ -15,6 +15,7 @@ from kcache.inputs import source_versions
 from kcache.inputs.kernel import KernelSpec
 from kcache.inputs.recording import portable, schema
 from kcache.inputs.recording.schema import Record
+from kcache.model import targets
 from kcache.model.client import FindProfile, Profile
 from kcache.model.reasons import Verdict
 from kcache.model.request import (
@@ -178,6 +179,7 @@ class RecordReader:
             binaries=binaries,
             parts=parts,
             recorded_target=record.get("target", ""),
+            default_target=next(iter(targets.parse(record.get("made_for", ""))), ""),
             package=next(iter(record.get("packages", ())), calling_package),
             seconds=min(record.get("seconds", 0), _MOST_SECONDS),
         )

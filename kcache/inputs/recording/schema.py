@@ -36,7 +36,7 @@ class Record(TypedDict, total=False):
     binaries: dict[str, str]
     source: str
 
-    # In place of a request: a framework's artifact.
+    # In place of a request: a framework's artifact. A Triton kernel has `made_for` too.
     artifact: str
     kind: str
     made_for: str

@@ -15,7 +15,7 @@ from kcache.model import targets
 from kcache.model.artifact import ArtifactRequest
 from kcache.model.client import FindProfile, Profile, Registry
 from kcache.model.reasons import Verdict
-from kcache.model.request import DEFAULT_TOOL, NO_FOLDER, IncludeContext, Job, SourceVersion
+from kcache.model.request import DEFAULT_TOOL, NO_FOLDER, TRITON, IncludeContext, Job, SourceVersion
 from kcache.util.errors import Cause, Uncacheable
 from kcache.util.logs import Warnings
 
@@ -73,6 +73,7 @@ class RecordWriter:
             options=list(request.options),
             emit=request.emit if request.emit != "cubin" else "",
             arch=targets.fixed_target(request.arch),
+            made_for=job.compiler.tool == TRITON and request.arch,
             name_expressions=list(request.name_expressions),
             cupy_headers=has_defaults,
             include=[*filter(None, (f if profile.is_in_toolkit(f) else place(f) for f in folders))],

@@ -4,6 +4,8 @@ import json
 import sys
 from pathlib import Path
 
+from support import node
+
 TRITON = """
 import hashlib, os, sys, triton, triton.language as tl
 from triton.backends.compiler import GPUTarget
@@ -32,6 +34,43 @@ def launcher():
     module = compile_module_from_src(source, "launcher")
     print(module.answer(), flush=True)
     return module
+
+exec(sys.argv[1])
+"""
+# A stand-in for Triton's driver. Kernels are really compiled, and a launch only notes its warps.
+TUNER = """
+import sys, types, triton, triton.language as tl
+from triton.backends.compiler import GPUTarget
+
+launches = []
+
+def by_warps(launch, quantiles):
+    launch()
+    return [float(launches[-1])] * 3
+
+triton.runtime.driver.set_active(types.SimpleNamespace(
+    get_current_target=lambda: GPUTarget("cuda", 90, 32),
+    get_current_device=lambda: 0,
+    get_current_stream=lambda device: 0,
+    get_benchmarker=lambda: by_warps,
+    launcher_cls=lambda source, metadata: lambda *_: launches.append(metadata.num_warps),
+    utils=types.SimpleNamespace(
+        get_device_properties=lambda device: {"max_shared_mem": 1 << 16},
+        load_binary=lambda *_: (1, 1, 32, 0, 1024),
+        unload_module=lambda module: None,
+    ),
+))
+
+@triton.jit
+def fill(out, n):
+    tl.static_print("front end")
+    tl.store(out, n)
+
+def tune(warps=(4, 2, 8), **how):
+    launches.clear()
+    tuner = triton.autotune([triton.Config({}, num_warps=n) for n in warps], ["n"], **how)(fill)
+    tuner[1,](types.SimpleNamespace(dtype=tl.int32, data_ptr=lambda: 256), 5)
+    print(launches, flush=True)
 
 exec(sys.argv[1])
 """
@@ -77,6 +116,17 @@ class Program:
         result = self._project.run(*self.command(body, "--report=report.json", *flags), **how)
         result.report = json.loads(Path("report.json").read_text())
         return result
+
+
+def new_container(project, name="new"):
+    """Return the variables of a container that shares nothing but the project's store."""
+    return node(name) | {"KCACHE_DIR": project.store}
+
+
+def stored(project, **how):
+    return sorted(
+        (x["client"], x["emit"], x["name"]) for x in project.json("list", **how)["entries"]
+    )
 
 
 def artifact_files(store):

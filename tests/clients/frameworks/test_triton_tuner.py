@@ -1,0 +1,74 @@
+"""`triton.autotune`, with a stand-in for the driver. test_on_a_gpu.py runs the same paths."""
+
+import os
+from importlib.metadata import version
+
+import pytest
+from framework_programs import TUNER, Program, new_container, stored
+from support import node
+
+pytestmark = pytest.mark.frameworks("triton")
+TUNED, SERVED = "[4, 2, 8, 2]", "[2]"
+
+
+@pytest.fixture
+def app(project):
+    return Program(project, TUNER)
+
+
+def launches(result):
+    return [line for line in result.stdout.splitlines() if line.startswith("[")]
+
+
+def test_a_tuning_that_was_not_asked_for_is_served_only_from_a_pin_or_a_layer(project, app):
+    stock = app.stock("tune()", node("stock"))
+    assert app.run("tune()", "--record=app.jsonl").stdout == stock
+    again = app.run("tune()", env=new_container(project))
+    assert again.stdout == stock and "needs a pin or a layer" in again.report["missed"][0]["reason"]
+    assert not list(project.root.glob("*/.triton/cache/*/*.autotune.json"))
+    layered = app.run("tune()", env=node("layered") | {"KCACHE_LAYERS": project.store})
+    project.run("warm", "app.jsonl", "--arch=90", "--strict", "--pin=v1")
+    pinned = app.run("tune()", "--audit", "--strict", env=new_container(project, "pinned"))
+    assert launches(layered) == launches(pinned) == [SERVED]
+
+
+def test_a_tuning_that_was_asked_for_is_served_from_the_store(project, app):
+    asking = {"TRITON_CACHE_AUTOTUNING": 1}
+    assert launches(app.run("tune()", env=asking)) == [TUNED]
+    assert launches(app.run("tune()", env=new_container(project) | asking)) == [SERVED]
+
+
+def test_a_tuning_is_never_kept_against_the_programs_wish_or_for_its_own_benchmark(project, app):
+    body = """
+tune(cache_results=False)
+tune(do_bench=lambda launch, quantiles: [-x for x in by_warps(launch, quantiles)])
+tune(do_bench=lambda launch, quantiles: by_warps(launch, quantiles), cache_results=True)
+"""
+    assert launches(app.run(body)) == [TUNED, "[4, 2, 8, 8]", TUNED]
+    assert {kind for _, kind, _ in stored(project)} == {"cubin"}
+
+
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
+def test_each_front_end_runs_once_and_on_the_tuners_own_thread(project, app):
+    body = """
+import threading, warnings
+from triton.compiler import code_generator
+threads, real = set(), code_generator.ast_to_ttir
+def noting(*args, **kwargs):
+    threads.add(threading.current_thread())
+    return real(*args, **kwargs)
+code_generator.ast_to_ttir = noting
+filters = list(warnings.filters)
+tune((1, 2, 4, 8, 16))
+print(threads, warnings.filters == filters)
+"""
+    *printed, last = app.run(body).stdout.splitlines()
+    assert printed == ["front end"] * 5 + ["[1, 2, 4, 8, 16, 1]"]
+    assert last.startswith("{<_MainThread") and last.endswith(">} True") and last.count("<") == 1
+
+
+def test_configurations_may_be_pruned_to_an_iterator(project, app):
+    if tuple(map(int, version("triton").split(".")[:2])) > (3, 6):
+        pytest.skip("this Triton takes only a list")
+    body = "tune(prune_configs_by={'early_config_prune': lambda all, *_, **__: iter(all[1:])})"
+    assert app.run(body).stdout == app.stock(body, node("stock"))
