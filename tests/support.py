@@ -253,6 +253,9 @@ def released(version):
         pytest.skip(f"needs git, and the commit {commit} of this repository")
     folder.mkdir(exist_ok=True)
     subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
+    # That release stands aside for any PyTorch after 2.14, although it works with those.
+    adapter = folder / "kcache/clients/frameworks/inductor.py"
+    adapter.write_text(adapter.read_text().replace('"2.14"', '"9.9"'))
     return {"PYTHONPATH": os.pathsep.join(filter(None, [str(folder), os.getenv("PYTHONPATH")]))}
 
 

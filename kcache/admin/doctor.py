@@ -39,6 +39,7 @@ def examine(
         *_pch_folder(PchFolder.of_user(settings.header_cache_size)),
         *_remote(settings, stores),
         *_compilers(stores, service, clients),
+        *clients["frameworks"].findings(),
         *_own_cache(clients, settings.max_size),
         *_gpus(clients),
     ]
@@ -177,8 +178,7 @@ def _compilers(stores: Stores, service: ServiceClient, clients: Registry) -> Ite
     except KcacheError as error:
         yield Finding("NVRTC", FAULT, str(error).removesuffix(f"; {INSTALL_HINT}"), INSTALL_HINT)
     else:
-        for client in clients:
-            yield from client.findings()
+        yield from clients[DEFAULT_CLIENT].findings()
 
 
 def _compiler(service: ServiceClient, compiler: Compiler, title: str) -> Iterator[Finding]:

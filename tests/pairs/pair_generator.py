@@ -160,6 +160,25 @@ INDUCTOR = {
         step="x = x @ w + x.detach().cosh()",
         around="patch.dict(lowerings, {aten.cosh.default: lambda t: lowerings[aten.mul](t, V)})",
     ),
+    "compiler": Stage(
+        "def N(graph, *args, **kwargs):\n    repeat_first_product(graph.graph, V)\n"
+        "    graph.recompile()\n    return compile_fx_inner(graph, *args, **kwargs)",
+        "x = x @ w",
+        before="backend = lambda graph, inputs: compile_fx(graph, inputs, inner_compile=N)",
+    ),
+    "replaced pass": Stage(
+        "def N(graph, *args, real=inductor.post_grad_passes, **kwargs):\n"
+        "    repeat_first_product(graph.graph, V)\n    return real(graph, *args, **kwargs)",
+        "x = x @ w",
+        around="patch.object(inductor, 'post_grad_passes', N)",
+    ),
+    "kernel": Stage(
+        "def N(library):\n"
+        "    library.impl('mv', lambda m, v: power(v[None], m, V)[0], 'AutogradCPU')\n"
+        "    return closing(library)",
+        "x = x @ torch.mv(w, w[0]).expand(4, 4)",
+        around="N(Library('aten', 'IMPL'))",
+    ),
     "attention backend": Stage(
         step="x = x @ attention(*[w.bfloat16()[None, None] / 3] * 3)[0, 0].float()",
         around="sdpa_kernel(SDPBackend.MATH if V == 2 else SDPBackend.FLASH_ATTENTION)",
@@ -175,14 +194,15 @@ INDUCTOR = {
     ),
 }
 INDUCTOR_START = """
-import torch
+import torch, torch._inductor.compile_fx as inductor
+from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.lowering import lowerings
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention as attention
 from torch.utils.checkpoint import checkpoint
-from pair_torch import Wrapper, aten, keep, power, repeat_first_product
+from pair_torch import Library, Wrapper, aten, keep, power, repeat_first_product
 """
 INDUCTOR_MAIN = """
 def {name}(x, w, first, second):
@@ -193,10 +213,10 @@ def run():
     torch.compiler.reset()
     leaf = x = (torch.arange({size} * 4.0).reshape(-1, 4) % 7 / 3 + 1).requires_grad_()
     w = torch.eye(4).roll(1, 0) * 2 + torch.eye(4)
-    first, second = torch.arange(8.0)[:4], torch.arange(8.0)[2:6]
+    first, second, backend = torch.arange(8.0)[:4], torch.arange(8.0)[2:6], "inductor"
 {before}
     with {around}:
-        result = torch.compile({name}, fullgraph=True)(x, w, first, second)
+        result = torch.compile({name}, backend=backend, fullgraph=True)(x, w, first, second)
     if result.requires_grad:
         result.backward(torch.ones_like(result))
     return getattr(result, "inner", result).tolist(), leaf.grad is None or leaf.grad.tolist()
@@ -252,7 +272,7 @@ FRAMEWORKS = {
 }
 START = """
 import os
-from contextlib import nullcontext
+from contextlib import closing, nullcontext
 from unittest.mock import patch
 constant = pure = lambda x: x
 plain = lambda x: getattr(x, "value", x)

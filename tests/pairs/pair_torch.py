@@ -23,6 +23,11 @@ def repeat_first_product(graph, count):
             node.update_arg(0, earlier)
 
 
+class Library(torch.library.Library):
+    def close(self):
+        self._destroy()
+
+
 class Wrapper(torch.Tensor):
     """A tensor subclass whose matrix product is its `product` method."""
 

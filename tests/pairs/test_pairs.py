@@ -66,7 +66,8 @@ def test_no_change_is_missed_and_unchanged_programs_hit(project, request, record
     assert compiled.keys() <= cold.keys()
     # Two stages may not go together, but a generator of broken programs would test nothing.
     failed = {x.change: right[x.name] for x in pairs if right[x.name].startswith("error")}
-    assert len(failed) <= count // 8, failed
+    print(failed)
+    assert len(failed) <= count // 8
     tally = Counter(
         pairs=count,
         changed_results=sum(cold[name] != right[name] for name in cold),

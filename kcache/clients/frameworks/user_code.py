@@ -33,12 +33,18 @@ def versions(roots: Iterable[object], files: Iterable[str] = ()) -> tuple[Source
     """
     paths = dict.fromkeys(files)
     for name, value in _reached(roots):
-        if not isinstance(value, ModuleType | CodeType | FunctionType | type):
+        if not _is(value, ModuleType, CodeType, FunctionType, type):
             # After `from limits import SIZE`, only the value's identity tells where it came from.
             holders = (m for m in _users_modules() if name and vars(m).get(name, m) is value)
             paths.update(dict.fromkeys(map(_file_of, holders)))
         paths[_file_of(value)] = None
     return tuple(filter(None, (_hash(path) for path in paths if is_users(path))))
+
+
+def as_loaded(known: Iterable[SourceVersion]) -> tuple[SourceVersion, ...]:
+    """Return the versions, with today's hash for each file that this process has imported."""
+    loaded = set(map(_file_of, _users_modules()))
+    return tuple((each.path in loaded and _hash(each.path)) or each for each in known)
 
 
 def of_the_caller() -> tuple[SourceVersion, ...]:
@@ -69,7 +75,7 @@ def is_users(file: str) -> bool:
     return not (packages.is_installed(file) or any(packages.release_providing(*x) for x in inside))
 
 
-def foreign_functions(value: object, owners: frozenset[str]) -> list[FunctionType]:
+def foreign_functions(value: Any, owners: frozenset[str]) -> list[FunctionType]:
     """Return the functions that `value` is or wraps, except those of Python or of `owners`.
 
     `owners` are the names of top-level packages. An object of a foreign class stands for its
@@ -80,11 +86,11 @@ def foreign_functions(value: object, owners: frozenset[str]) -> list[FunctionTyp
         if id(value := waiting.pop()) in seen:
             continue
         seen.add(id(value))
-        kind = value if isinstance(value, type) else type(value)
+        kind = value if _is(value, type) else type(value)
         if type(value) is FunctionType and _is_foreign(value.__globals__.get("__name__"), owners):
             found.append(value)
         elif _is_foreign(kind.__module__, owners):
-            waiting += (x for x in vars(kind).values() if issubclass(type(x), _CALLABLES))
+            waiting += (x for x in vars(kind).values() if _is(x, *_CALLABLES))
         if not (found and found[-1] is value) and kind is not value:
             waiting += filter(callable, _wrapped(value))
     return found
@@ -97,7 +103,7 @@ def fingerprint(roots: Iterable[object]) -> str:
     """
     facts: list[object] = []
     for name, value in _reached(roots):
-        if isinstance(value, CodeType):
+        if _is(value, CodeType):
             constants = [_shown(each) for each in value.co_consts]
             facts.append((value.co_code, value.co_names, constants))
             if {"environ", "getenv"}.intersection(value.co_names):
@@ -108,6 +114,11 @@ def fingerprint(roots: Iterable[object]) -> str:
     return hashed(repr(facts))
 
 
+def _is(value: object, *kinds: type) -> bool:
+    """Like `isinstance`, but without asking a proxy for its `__class__`, which runs its code."""
+    return issubclass(type(value), kinds)
+
+
 def _is_foreign(module: object, owners: frozenset[str]) -> bool:
     package = str(module).partition(".")[0]
     return package not in owners and package not in sys.stdlib_module_names
@@ -115,13 +126,13 @@ def _is_foreign(module: object, owners: frozenset[str]) -> bool:
 
 def _shown(value: Any) -> str:
     """Describe a value in words that are the same in every process, so without addresses."""
-    if issubclass(type(value), _PLAIN) or type(value).__name__ in ("dtype", "device", "OpOverload"):
+    if _is(value, *_PLAIN) or type(value).__name__ in ("dtype", "device", "OpOverload"):
         return repr(value)
     if type(value) in (tuple, frozenset, set):
         items = list(map(_shown, value))
         return repr(items if type(value) is tuple else sorted(items))
-    named = value if isinstance(value, type) or callable(value) else type(value)
-    module = _attributes(value).get("__name__") if isinstance(value, ModuleType) else None
+    named = value if _is(value, type) or callable(value) else type(value)
+    module = _attributes(value).get("__name__") if _is(value, ModuleType) else None
     module = module or str(getattr(named, "__module__", ""))
     release = source_versions.of_module(module, _file_of(sys.modules.get(module)))
     name = getattr(named, "__qualname__", type(value).__name__)
@@ -136,7 +147,7 @@ def _reached(roots: Iterable[object]) -> Iterator[tuple[str, Any]]:
     waiting, seen = [("", root) for root in roots], {}
     for name, value in waiting:  # also visits the values that this loop appends
         yield name, value
-        if id(value) in seen or issubclass(type(value), _PLAIN) or len(waiting) > _MOST_VALUES:
+        if id(value) in seen or _is(value, *_PLAIN) or len(waiting) > _MOST_VALUES:
             continue
         seen[id(value)] = value
         if type(value) is FunctionType and _is_followed(value.__globals__.get("__file__")):
@@ -145,7 +156,7 @@ def _reached(roots: Iterable[object]) -> Iterator[tuple[str, Any]]:
         elif type(value) is CodeType and not name:
             modules = (m for m in _users_modules() if _file_of(m) == value.co_filename)
             waiting += _named_by(value, vars(module)) if (module := next(modules, None)) else ()
-        elif not isinstance(value, ModuleType):
+        elif not _is(value, ModuleType):
             waiting += (("", each) for each in _contents(value))
 
 
@@ -158,13 +169,13 @@ def _named_by(code: CodeType, scope: dict[str, Any]) -> list[tuple[str, Any]]:
     """Return the code objects in `code`, and the globals and module attributes that they name."""
     codes = [code]
     for each in codes:  # also visits the code objects that this loop appends
-        codes += (inner for inner in each.co_consts if isinstance(inner, CodeType))
+        codes += (inner for inner in each.co_consts if _is(inner, CodeType))
     names = dict.fromkeys(name for each in codes for name in each.co_names)
     found, scopes = [(each.co_name, each) for each in codes], [scope]
     for namespace in scopes:  # also visits the modules that this loop appends
         for name in (name for name in names if name in namespace):
             found.append((name, value := namespace[name]))
-            is_module = isinstance(value, ModuleType) and _is_users_module(value)
+            is_module = _is(value, ModuleType) and _is_users_module(value)
             if is_module and not any(vars(value) is each for each in scopes):
                 scopes.append(vars(value))
     return found
@@ -175,8 +186,8 @@ def _contents(value: Any) -> list[Any]:
     if type(value) in (dict, list, tuple):
         items = [x for item in list(value.items()) for x in item] if type(value) is dict else value
         # A long table of anything else is a framework's, and grows as its modules are imported.
-        return [x for x in items if len(items) < _LONG_TABLE or issubclass(type(x), _PLAIN)]
-    kind = value if isinstance(value, type) else type(value)
+        return [x for x in items[:_MOST_VALUES] if len(items) < _LONG_TABLE or _is(x, *_PLAIN)]
+    kind = value if _is(value, type) else type(value)
     module = sys.modules.get(kind.__module__)
     if module and (kind.__module__ == "__main__" or _is_users_module(module)):
         held = (x for name, x in _attributes(value).items() if not name.startswith("_abc"))
@@ -200,7 +211,7 @@ def _wrapped(value: Any) -> list[Any]:
         return [value.fget]
     inner = _attributes(value).values()
     # A tuner holds a `JITFunction` as `fn`, which holds the function.
-    return [x for x in inner if issubclass(type(x), _CALLABLES) or "fn" in _attributes(x)]
+    return [x for x in inner if _is(x, *_CALLABLES) or "fn" in _attributes(x)]
 
 
 def _in_cells(function: FunctionType) -> Iterator[Any]:
@@ -211,23 +222,21 @@ def _in_cells(function: FunctionType) -> Iterator[Any]:
             continue
 
 
-def _attributes(value: object) -> dict[str, Any]:
+def _attributes(value: Any) -> dict[str, Any]:
     """Return `vars(value)`, or {}, without running the hooks of a lazy module or a proxy."""
     try:
-        return dict(
-            vars(value) if isinstance(value, type) else object.__getattribute__(value, "__dict__")
-        )
+        return dict(vars(value) if _is(value, type) else object.__getattribute__(value, "__dict__"))
     except (AttributeError, TypeError):
         return {}
 
 
-def _file_of(value: object) -> str:
+def _file_of(value: Any) -> str:
     """Return the file that defines a module, class, function or code object, or else ""."""
-    if isinstance(value, CodeType):
-        return value.co_filename
-    if isinstance(value, type):
+    if _is(value, CodeType):
+        return str(value.co_filename)
+    if _is(value, type):
         value = sys.modules.get(value.__module__)
-    is_module = issubclass(type(value), ModuleType)
+    is_module = _is(value, ModuleType)
     return (
         str(object.__getattribute__(value, "__dict__").get("__file__") or "") if is_module else ""
     )

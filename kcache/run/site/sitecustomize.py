@@ -20,6 +20,7 @@ _CLIENTS = {
     "torch._inductor.utils": "inductor",
     "torch._inductor.codecache": "inductor",
     "torch._functorch._aot_autograd.autograd_cache": "inductor",
+    "torch._functorch.aot_autograd": "inductor",
     "torch._inductor.compile_fx": "inductor",
     "torch._inductor.triton_bundler": "inductor",
     "torch._inductor.runtime.autotune_cache": "inductor",

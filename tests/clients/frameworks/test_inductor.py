@@ -175,7 +175,7 @@ def test_what_a_program_loads_by_name_or_compiles_under_fresh_cache_is_left_to_i
     app = Program(project, LEFT_ALONE)
     app.run("save old")
     app.stock("save new", node("stock"))
-    result = app.run("load new", env=new_container(project))
+    result = app.run("load new", env=new_container(project, "other"))
     assert result.stdout == "[[32.0, 32.0], [32.0, 32.0]]\n2\n"
     assert [x["reason"].rpartition(" ")[2] for x in result.report["missed"]] == ["fresh_cache"] * 2
 

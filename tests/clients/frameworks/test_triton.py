@@ -5,11 +5,12 @@ import os
 import shutil
 import subprocess
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
 from framework_programs import TRITON, Program, artifact_files, cut, new_container, stored
-from support import counts, make_key, node, released, unwrapped
+from support import counts, make_key, node, pip_install, released, unwrapped
 
 pytestmark = pytest.mark.frameworks("triton")
 BOTH = "kernel(); launcher()"
@@ -342,3 +343,10 @@ def test_host_code_comes_only_from_those_who_are_trusted(project, app, tmp_path)
     assert misses("signed", remote | {"KCACHE_TRUSTED_KEYS": "ci.pub"}) == []
     shared = {"KCACHE_DIR": project.store}
     assert [misses(name, shared) for name in ("sharing", "again")] == [["launcher"], []]
+
+
+def test_doctor_says_if_a_framework_is_newer_than_those_tested(project):
+    env = pip_install(project.root / "site", "jax", "99.0", {"jax/__init__.py": ""})
+    checks = {x["subject"]: x for x in project.json("doctor", env=env)["checks"]}
+    assert checks["JAX"]["detail"].startswith("99.0, newer than those tested")
+    assert checks["Triton"]["detail"].startswith(version("triton"))

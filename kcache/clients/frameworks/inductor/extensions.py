@@ -20,6 +20,9 @@ _NAMESPACES = re.compile(
     r"|mkl|mkldnn|onednn|_?quantized(_decomposed)?|profiler|streams|symm_mem"
 )
 _OWNERS = frozenset({"torch", "torchgen", "functorch", "kcache", "sympy", "typing_extensions"})
+_DEPENDENCIES = ("triton", "jinja2", "numpy", "networkx", "mpmath", "filelock", "optree")
+# The modules that turn a graph into code, without those that are that code.
+_COMPILER = re.compile(r"torch\._(inductor\.(?!runtime\.compile_tasks\.)|functorch\.partitioners)")
 _PASS_MODULES = [f"torch._inductor.fx_passes.{x}" for x in ("pre_grad", "joint_graph", "post_grad")]
 _PUBLIC_MODULES = (
     "torch",
@@ -40,7 +43,8 @@ def _is_own_namespace(operator: Any) -> bool:
 
 def is_own_operator(target: Any) -> bool:
     """Return False for an operator that PyTorch does not define. Any other value gives True."""
-    return not _is_operator(type(target)) or _is_own_namespace(target)
+    kind: type = type(target)
+    return not _is_operator(kind) or _is_own_namespace(target)
 
 
 @cache
@@ -65,11 +69,17 @@ def of_inductor(operators: Iterable[object] = ()) -> list[object]:
     used, lowering = set(operators), sys.modules.get("torch._inductor.lowering")
     lowerings = list(getattr(lowering, "lowerings", {}).items())
     reachable = (code for target, code in lowerings if target in used or is_own_operator(target))
-    return foreign([*_settings("torch._inductor.config"), *_patterns(), *reachable])
+    devices = getattr(sys.modules.get("torch._inductor.codegen.common"), "device_codegens", {})
+    generators = (each for device in devices.values() for each in vars(device).values())
+    settings = _settings("torch._inductor.config")
+    return [*foreign([*settings, *_patterns(), *reachable, *generators]), *_replaced_functions()]
 
 
-def of_autograd(decompositions: Any) -> list[object]:
-    """Return the foreign code that may run while AOTAutograd traces PyTorch's own operators."""
+def of_autograd(decompositions: Any, compilers: Iterable[object]) -> list[object]:
+    """Return the foreign code that may run while AOTAutograd traces PyTorch's own operators.
+
+    `compilers` are the functions that it hands its graphs to.
+    """
     tables = [decompositions or {}, *torch()._decomp.global_decomposition_table.values()]
     rules = (code for table in tables for op, code in list(table.items()) if is_own_operator(op))
     owners = [sys.modules[name] for name in _PUBLIC_MODULES] + [torch().Tensor]
@@ -81,7 +91,9 @@ def of_autograd(decompositions: Any) -> list[object]:
     ]
     settings = _settings("torch._functorch.config")
     candidates = [*rules, *filter(callable, public), *_python_kernels(), *modes, *settings]
-    return [*foreign(candidates), *_library_kernels()]
+    # These are made for each graph, and hold it, so `foreign` must not remember them.
+    in_compilers = (x for each in compilers for x in user_code.foreign_functions(each, _OWNERS))
+    return [*in_compilers, *foreign(candidates), *_library_kernels()]
 
 
 def _settings(module: str) -> Iterator[object]:
@@ -104,6 +116,23 @@ def _patterns() -> Iterator[object]:
                     yield from (x for entry in entries for x in vars(entry).values() if callable(x))
 
 
+def _replaced_functions() -> Iterator[object]:
+    """Yield the functions that have been put in place of Inductor's functions and methods."""
+    modules = [x for name, x in list(sys.modules.items()) if _COMPILER.match(name)]
+    classes = (x for module in modules for x in vars(module).values() if isinstance(x, type))
+    for owner in [*modules, *{x for x in classes if x.__module__.startswith("torch.")}]:
+        for value in list(vars(owner).values()):
+            if type(value) is FunctionType and not _is_usual(value.__globals__.get("__name__")):
+                yield value
+
+
+@cache
+def _is_usual(module: str | None) -> bool:
+    """Return whether Inductor may have a function of this module. None means a generated one."""
+    package = (module or "torch").partition(".")[0]
+    return package in _OWNERS or package in _DEPENDENCIES or package in sys.stdlib_module_names
+
+
 def _python_kernels() -> Iterator[object]:
     """Yield the functions that `py_impl` has registered for ATen's operators."""
     aten = torch().ops.aten
@@ -113,13 +142,17 @@ def _python_kernels() -> Iterator[object]:
 
 
 def _library_kernels() -> Iterator[str]:
-    """Yield ATen's operators for which a `torch.library.Library` outside PyTorch has a kernel."""
-    own = (torch().__path__[0], "/dev/null")
+    """Yield ATen's operators for which code outside PyTorch has registered a kernel in Python."""
     for name in list(torch().library._impls):
-        if name.startswith("aten/") and not name.endswith(
-            "/Meta"
-        ):  # PyTorch has thousands of those
+        if name.startswith("aten/") and not name.endswith("/Meta"):  # PyTorch has thousands
             registrations = torch()._C._dispatch_dump(f"aten::{name.split('/')[1]}")
-            places = re.findall(r"registered at (.*?):\d+", registrations)
-            if any(not (x.startswith(own) or x.endswith((".cpp", ".h", ".cu"))) for x in places):
+            if not all(map(_is_own_place, re.findall(r"registered at (.*?):\d+", registrations))):
                 yield name
+
+
+def _is_own_place(file: str) -> bool:
+    """Return whether PyTorch has made a registration here. `torch.library` makes a program's."""
+    folder = torch().__path__[0]
+    if file.startswith(folder):
+        return not file.startswith((f"{folder}/library.py", f"{folder}/_library/"))
+    return file == "/dev/null" or file.endswith((".cpp", ".h", ".cu"))

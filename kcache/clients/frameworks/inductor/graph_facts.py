@@ -72,7 +72,9 @@ def described_aliasing(inputs: Sequence[Any]) -> str:
     return "\n".join(lines)
 
 
-def obstacle_to_autograd(graph: Any, inputs: Sequence[Any], decompositions: Any) -> str:
+def obstacle_to_autograd(
+    graph: Any, inputs: Sequence[Any], decompositions: Any, compilers: Sequence[object]
+) -> str:
     """Return what could reach AOTAutograd's trace of Dynamo's graph from outside its key, or "".
 
     This is an allow-list: plain inputs, PyTorch's own functions, and no code plugged into PyTorch.
@@ -89,7 +91,7 @@ def obstacle_to_autograd(graph: Any, inputs: Sequence[Any], decompositions: Any)
     operators = foreign_operators(graph)
     for code in operators or extensions.foreign(targets(graph)):
         return f"it calls {getattr(code, '__name__', type(code).__name__)}"
-    for code in extensions.of_inductor() or extensions.of_autograd(decompositions):
+    for code in extensions.of_inductor() or extensions.of_autograd(decompositions, compilers):
         name = code if isinstance(code, str) else getattr(code, "__name__", type(code).__name__)
         return f"the program has plugged {name} into PyTorch"
     return ""

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from types import ModuleType
@@ -14,9 +14,12 @@ from kcache.clients.frameworks.inductor.calls import adapter, subject
 from kcache.clients.patching import ThreadState, by_name
 from kcache.ipc import run_state
 
+_COMPILERS = ("fw_compiler", "bw_compiler", "inference_compiler", "partition_fn")
+
 
 class _State(ThreadState):
     saving: Any = None  # the graph that Inductor is writing to its own folder
+    compilers: Sequence[object] = ()  # the functions that AOTAutograd hands its graphs to
 
 
 _state = _State()
@@ -59,7 +62,8 @@ def _patch_autograd(autograd_cache: ModuleType) -> None:
         key, lines = result = original(*args, **kwargs)
         with adapter.shielded():
             if graphs.state.load and not Adapter.is_fresh_cache:
-                lookup = requests.of_an_autograd_graph(key, lines, by_name(original, args, kwargs))
+                given = by_name(original, args, kwargs)
+                lookup = requests.of_an_autograd_graph(key, lines, given, _state.compilers)
                 if isinstance(lookup, str):
                     graphs.refuse(key)
                     adapter.bypassed(subject().name, f"traced again: {lookup}", compiles=False)
@@ -73,6 +77,16 @@ def _patch_autograd(autograd_cache: ModuleType) -> None:
             result = original(*args, **kwargs)
             settle((result[0] if isinstance(result, tuple) else result) is not None)
         return result
+
+
+def _patch_tracer(aot_autograd: ModuleType) -> None:
+    @adapter.wrap(aot_autograd, "aot_module_simplified", *_COMPILERS)
+    def trace(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        given = by_name(original, args, kwargs)
+        with _state.set(compilers=[given.get(name) for name in _COMPILERS]):
+            return original(*args, **kwargs)
+
+    rebind(aot_autograd, "aot_module_simplified")
 
 
 def _patch_cache(cache_class: Any, save: str, saved: str) -> None:
@@ -155,6 +169,7 @@ PATCHES: dict[str, Callable[[ModuleType], None]] = {
     "torch._inductor.utils": _patch_fresh_cache,
     "torch._inductor.codecache": _patch_graphs,
     "torch._functorch._aot_autograd.autograd_cache": _patch_autograd,
+    "torch._functorch.aot_autograd": _patch_tracer,
     "torch._inductor.compile_fx": _patch_compiles,
     "torch._inductor.triton_bundler": folder.patch_bundles,
     "torch._inductor.runtime.autotune_cache": tunings.patch,

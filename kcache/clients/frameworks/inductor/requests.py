@@ -61,12 +61,17 @@ def of_a_graph(key: str, lines: Sequence[str], given: Mapping[str, Any]) -> Look
     return _lookup(request, facts, graph, is_stock=not (operators or plugged_in))
 
 
-def of_an_autograd_graph(key: str, lines: Sequence[str], given: Mapping[str, Any]) -> Lookup | str:
-    """Describe the lookup of AOTAutograd's trace, or return why it must be traced again."""
+def of_an_autograd_graph(
+    key: str, lines: Sequence[str], given: Mapping[str, Any], compilers: Sequence[object]
+) -> Lookup | str:
+    """Describe the lookup of AOTAutograd's trace, or return why it must be traced again.
+
+    `compilers` are the functions that would get the traced graphs, and that a hit skips.
+    """
     graph, inputs = given.get("gm", given.get("mod")), given["example_inputs"]
     graph = graph if isinstance(graph, torch().fx.GraphModule) else graph.gm
     decompositions = given["config"].decompositions
-    if obstacle := graph_facts.obstacle_to_autograd(graph, inputs, decompositions):
+    if obstacle := graph_facts.obstacle_to_autograd(graph, inputs, decompositions, compilers):
         return obstacle
     facts = {
         "aliasing": hashed(graph_facts.described_aliasing(inputs)),

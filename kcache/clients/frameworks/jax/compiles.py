@@ -5,11 +5,10 @@ import os
 import re
 import time
 from collections.abc import Callable, Mapping
-from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
-from kcache.clients.frameworks import conditions
+from kcache.clients.frameworks import conditions, user_code
 from kcache.clients.frameworks.adapter import components
 from kcache.clients.frameworks.jax import modules, serialization
 from kcache.clients.frameworks.jax.calls import adapter, private
@@ -43,7 +42,7 @@ class Compile:
     def _request(self) -> ArtifactRequest:
         """The request, without what only a miss or a recording needs."""
         arch = _arch_of(self._given["devices"].flat[0])
-        key = self._key_without_own_folder() if has_own_folder() else self.key
+        key = self._key_without_own_folder() if _has_own_folder() else self.key
         return ArtifactRequest(
             adapter.client, Kind.EXECUTABLE, key, self.name, adapter.version, arch
         )
@@ -104,23 +103,20 @@ class Compile:
     def _served(self) -> Any:
         devices, options = self._given["executable_devices"], self._given["compile_options"]
         for found in adapter.cache.candidates(self._request, self._conditions):
-            load_files, executable = found.artifact.load_files, None
             # Release 0.3.0 stored those that call Python, and let others read those with data.
             if found.artifact.is_legacy and (self._text.obstacle or self._text.has_data):
                 continue
-
-            def read(load_files: Any = load_files) -> bytes:
-                return bytes(load_files()[_FILE][_TIME_BYTES:])
-
-            with suppress(Exception):
+            read = partial(_serialized, found.artifact.load_files)
+            try:
                 executable = self._backend.deserialize_executable(read(), devices, options)
-            if executable:
-                serialization.remember(executable, read)
-                # Printing the module takes time, so only a recording gets today's files.
-                is_recorded = components().reporter.recordings
-                versions = self._text.versions() if is_recorded else found.artifact.request.versions
-                adapter.cache.used(self._request._replace(versions=versions), found)
-                return executable
+            except Exception:  # which the miss's reason will say
+                continue
+            serialization.remember(executable, read)
+            # Printing the module takes time, so only a recording looks for its files again.
+            versions = user_code.as_loaded(found.artifact.request.versions)
+            versions = self._text.versions() if components().reporter.recordings else versions
+            adapter.cache.used(self._request._replace(versions=versions), found)
+            return executable
         return None
 
     def _put(self, executable: Any, started: float) -> str:
@@ -142,7 +138,11 @@ class Compile:
         return ""
 
 
-def has_own_folder() -> bool:
+def _serialized(load_files: Callable[[], dict[str, bytes]]) -> bytes:
+    return load_files()[_FILE][_TIME_BYTES:]
+
+
+def _has_own_folder() -> bool:
     return bool(private("config").compilation_cache_dir.value)
 
 

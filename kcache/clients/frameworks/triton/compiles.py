@@ -59,8 +59,9 @@ class Compile:
 
     @property
     def identity(self) -> object:
-        """A value that is equal for equal calls from a `@triton.jit` function."""
-        return self._source.hash(), repr(self._target), repr(self._settings)
+        """A value that is equal for equal calls."""
+        source = self._source if isinstance(self._source, str) else self._source.hash()
+        return source, repr(self._target), repr(self._settings)
 
     @property
     def has_served_stages(self) -> bool:
@@ -254,6 +255,11 @@ def _package_of(module: str) -> tuple[SourceVersion, ...]:
 
 
 def _is_made_of(kernel: Any, files: dict[str, bytes]) -> bool:
-    """Return whether Triton has read the binary and each intermediate form as they were written."""
-    forms = kernel.asm.values()
-    return all((x if isinstance(x, bytes) else x.encode()) in files.values() for x in forms)
+    """Return whether Triton has read the binary, each IR and the metadata as they were written.
+
+    Another program may write other files under the same key, since that key has holes.
+    """
+    forms = (x if isinstance(x, bytes) else x.encode() for x in kernel.asm.values())
+    written = next(json.loads(data) for name, data in files.items() if name.endswith(".json"))
+    read = json.loads(json.dumps(kernel.metadata._asdict(), default=vars))
+    return all(x in files.values() for x in forms) and written.items() <= read.items()
