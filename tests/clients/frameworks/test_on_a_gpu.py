@@ -4,17 +4,19 @@ import shutil
 from pathlib import Path
 
 import pytest
-from framework_programs import Program, artifact_files, cut
+from framework_programs import Program, cut
 from support import make_key, node
 
 pytestmark = [pytest.mark.gpu, pytest.mark.frameworks("torch", "triton")]
 
 TUNED = """
-import sys, torch, triton, triton.language as tl
+import sys, torch, triton, triton.language as tl, triton.testing
 
 def timed(launch, quantiles):
     launch()
     return [len(launches)] * 3  # so that the first configuration that works always wins
+
+triton.testing.do_bench = timed  # a tuner's own `do_bench` would keep it from being stored
 
 @triton.jit
 def add(x, total, KIND: tl.constexpr, BLOCK: tl.constexpr):
@@ -26,7 +28,7 @@ triton.knobs.runtime.launch_enter_hook.add(lambda launch: launches.append(launch
 
 def tune(blocks=(32, 64, 128, 256), kind=1):
     configs = [triton.Config({"BLOCK": block}) for block in blocks]
-    tuner = triton.autotune(configs, ["KIND"], reset_to_zero=["total"], do_bench=timed)(add)
+    tuner = triton.autotune(configs, ["KIND"], reset_to_zero=["total"])(add)
     total = torch.full((1,), 7.0).cuda()
     try:
         tuner[1,](torch.ones(256).cuda(), total, kind)
@@ -47,7 +49,7 @@ def launch(width, kernel=fill, label=None):
     configs = [triton.Config({"BLOCK": block}) for block in (64, 32)]
     if label:
         configs[0].label = label
-    tuner = triton.autotune(configs, [], do_bench=timed)(kernel)
+    tuner = triton.autotune(configs, [])(kernel)
     constants = {"WIDTH": width} if kernel is fill else {}
     tuner[1,](original=(out := torch.zeros(1).cuda()), n=width, **constants)
     print(out.item(), type(tuner.bench_time))
@@ -79,7 +81,7 @@ def test_a_tuning_is_kept_for_its_gpu_model_if_triton_can_store_it(project):
     app, body = Program(project, TUNED), "tune(); tune(kind=tl.float32)"
     stock = app.stock(body, node("stock"))
     assert app.run(body).stdout == stock
-    new = node("new") | {"KCACHE_DIR": project.store}
+    new = node("new") | {"KCACHE_LAYERS": project.store}
     again = app.run("tune(); print(len(launches))", "--audit", "--strict", env=new)
     assert again.stdout.splitlines() == [stock.splitlines()[0], "1"]
     (tuning,) = [x for x in project.json("inspect", "add")["entries"] if x["emit"] == "tuning"]
@@ -112,13 +114,14 @@ def test_a_mixed_program_is_shipped_audited_and_survives_damage(project):
     alone = [removed.pop(("inductor", "tuning"))]
     for name, entries in (("short", removed.values()), ("untuned", alone)):
         shutil.copytree("imported", f"{name}/store")
-        for path in artifact_files(f"{name}/store"):
+        for path in Path(name).glob("store/*/entries/*/*/*"):
             if path.name in {entry["key"] for entry in entries}:
                 path.unlink()
         short = app.run("", "--audit", "--strict", env=node(name), status=1)
         assert short.stdout == stock
         for entry in entries:
-            assert f"{entry['name']} [{entry['client']} {entry['emit']}]" in short.stderr
+            kind = "" if entry["emit"] == "cubin" else f" [{entry['client']} {entry['emit']}]"
+            assert entry["name"] + kind in short.stderr
 
     cut(path for path in Path("new").rglob("*") if path.suffix in (".cubin", ".so", ".best_config"))
     assert app.run("", "--audit", "--strict", env=new).stdout == stock
@@ -129,4 +132,5 @@ def test_a_kept_tuning_never_breaks_a_launch_that_would_work_alone(project):
     for width in (64, 128):
         body = f"launch({width}); derive({width}); launch({width}, label='mine')"
         stock = app.stock(body, node("stock"))
-        assert [app.run(body).stdout for _ in range(2)] == [stock, stock]
+        layered = node(f"new{width}") | {"KCACHE_LAYERS": project.store}
+        assert [app.run(body, env=env).stdout for env in (layered, None, layered)] == [stock] * 3
