@@ -138,15 +138,15 @@ INDUCTOR = {
         "x = checkpoint(lambda t: N(t, w), x, use_reentrant=False)",
     ),
     "decomposition": Stage(
-        step="x = torch.ops.aten.mm(x, w.t()) + x.detach().sinh() * 0",
-        around="patch.dict(select_decomp_table(), {aten.sinh.default: lambda t: t / (t * V - t)})",
+        step="x = x @ w + x.detach().sinh()",
+        around="patch.dict(select_decomp_table(), {aten.sinh.default: lambda t: t * V})",
     ),
     "replaced function": Stage(
         step="x = torch.nn.functional.selu(x) @ w",
         around="patch.object(torch, 'selu', lambda t: power(t, t[:4].detach(), V))",
     ),
     "subclass": Stage(
-        "class N(Wrapper):\n    def product(self, w):\n        return power(self.inner, w, V)",
+        "class N(Wrapper):\n    def product(self, w):\n        return power(self.wrapped, w, V)",
         "x = x @ w",
         before="x = N(x.detach())",
     ),
@@ -155,6 +155,15 @@ INDUCTOR = {
         "        repeat_first_product(graph, V)\n    def uuid(self):\n        return 1",
         "x = x @ w",
         around="torch._inductor.config.patch(post_grad_custom_pre_pass=N())",
+    ),
+    "pass that reads a variable": Stage(
+        "class N(CustomGraphPass):\n    def __call__(self, graph):\n"
+        "        repeat_first_product(graph, int(os.getenv('N' + '_COUNT')))\n"
+        "    def uuid(self):\n        return 1",
+        "x = x @ w",
+        around="torch._inductor.config.patch(post_grad_custom_post_pass=N())",
+        before="os.environ['N_COUNT'] = str(V)",
+        may_compile=True,
     ),
     "lowering": Stage(
         step="x = x @ w + x.detach().cosh()",
@@ -219,14 +228,17 @@ def run():
         result = torch.compile({name}, backend=backend, fullgraph=True)(x, w, first, second)
     if result.requires_grad:
         result.backward(torch.ones_like(result))
-    return getattr(result, "inner", result).tolist(), leaf.grad is None or leaf.grad.tolist()
+    result = result.wrapped if isinstance(result, Wrapper) else result
+    return result.tolist(), leaf.grad is None or leaf.grad.tolist()
 """
 
 JAX = {
     "constant": Stage(step="x = x * V"),
     "helper": Stage("@jax.jit\ndef N(x):\n    return jnp.tanh(x) + V", "x = N(x)"),
     "array": Stage("N = numpy.arange(4, dtype='f') + V", "x = x + N"),
-    "large array": Stage("N = numpy.arange(400, dtype='f') ** V", "x = x + N[x.astype(int)]"),
+    "large array": Stage(
+        "N = numpy.arange(400, dtype='f') ** V", "x = x + jnp.take(N, x.astype(int))"
+    ),
     "backward": Stage(
         "N = jax.custom_vjp(lambda x: x + 1)\n"
         "N.defvjp(lambda x: (x + 1, None), lambda _, grad: (grad * V,))",

@@ -31,24 +31,24 @@ class Library(torch.library.Library):
 class Wrapper(torch.Tensor):
     """A tensor subclass whose matrix product is its `product` method."""
 
-    def __new__(cls, inner):
-        return torch.Tensor._make_wrapper_subclass(cls, inner.shape, dtype=inner.dtype)
+    def __new__(cls, wrapped):
+        return torch.Tensor._make_wrapper_subclass(cls, wrapped.shape, dtype=wrapped.dtype)
 
-    def __init__(self, inner):
-        self.inner = inner
+    def __init__(self, wrapped):
+        self.wrapped = wrapped
 
     def __repr__(self):
         return "Wrapper"
 
     def __tensor_flatten__(self):
-        return ["inner"], None
+        return ["wrapped"], None
 
     @classmethod
     def __tensor_unflatten__(cls, parts, *_):
-        return cls(parts["inner"])
+        return cls(parts["wrapped"])
 
     @classmethod
     def __torch_dispatch__(cls, operator, types, args, kwargs=None):
         if operator is aten.mm.default:
             return cls(args[0].product(args[1]))
-        return cls(operator(args[0].inner, *args[1:], **(kwargs or {})))
+        return cls(operator(args[0].wrapped, *args[1:], **(kwargs or {})))

@@ -14,7 +14,7 @@ _CALLS_OF_A_MODULE = ("forward", "inner", "_call_impl", "_wrapped_call_impl", "_
 
 # The user's files that define any of this process's graphs. A kernel is tuned at its first launch,
 # when its graph is no longer known, so an edit of any of these outdates a recorded tuning.
-defining_files: dict[SourceVersion, None] = {}
+known_files: dict[SourceVersion, None] = {}
 
 
 class Subject(NamedTuple):
@@ -36,16 +36,16 @@ def subject() -> Subject:
     if _SUBJECT not in vars(context):
         vars(context)[_SUBJECT] = _traced(list(getattr(context, "traced_code", ())))
     known: Subject = vars(context)[_SUBJECT]
-    defining_files.update(dict.fromkeys(known.versions))
+    known_files.update(dict.fromkeys(known.versions))
     return known
 
 
 def _traced(codes: list[Any]) -> Subject:
-    from kcache.clients.frameworks import user_code
+    from kcache.clients.frameworks import defining_files
 
     module = _traced_module()
     classes = [type(module)] if module is not None else []
-    versions = user_code.versions([*codes, *classes]) or user_code.of_the_caller()
+    versions = defining_files.versions([*codes, *classes]) or defining_files.of_the_caller()
     if not codes:
         return Subject("graph", "", versions)
     name, function = codes[0].co_name, codes[0].co_qualname

@@ -106,7 +106,7 @@ def find(key: str, local: bool, search: Search, keep: Callable[[str, bytes], Non
     with adapter.shielded():
         if key in loaded_keys and (result := search(local, None))[0]:
             return _from_own_folder(load, lookup, result)
-        for found in _candidates(lookup):
+        for found in () if lookup.obstacle else _candidates(lookup):
             content = found.artifact.files[_PICKLE]
             answer = {"data": base64.b64encode(content)}
             result = search(False, SimpleNamespace(get={key: answer}.get))
@@ -193,6 +193,10 @@ def _note_graph(lookup: Lookup, has_data: bool) -> None:
 
 
 def _note_miss(lookup: Lookup) -> None:
+    if lookup.obstacle:
+        state.has_missed = True
+        adapter.bypassed(lookup.request.name, lookup.obstacle)
+        return
     lookup.started = time.monotonic()
     _missed[id(lookup.request.framework_key)] = lookup
     # An autograd graph is saved only once its backward pass has run, which may be never. So its

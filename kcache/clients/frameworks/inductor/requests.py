@@ -4,13 +4,13 @@ import os
 import re
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from kcache.cache.artifacts import Conditions
-from kcache.clients.frameworks import conditions, user_code
-from kcache.clients.frameworks.inductor import extensions, graph_facts, switches
+from kcache.clients.frameworks import conditions
+from kcache.clients.frameworks.inductor import extensions, fingerprint, graph_facts, switches
 from kcache.clients.frameworks.inductor.calls import adapter, arch, subject, torch
 from kcache.model.artifact import ArtifactRequest, Kind, hashed
 
@@ -32,7 +32,8 @@ class Lookup:
     # that were kept under the key alone can be right only with the first and without the second.
     is_stock: bool = False
     has_attention: bool = False
-    started: float = field(default=0, compare=False)  # when it missed
+    obstacle: str = ""  # why it must be compiled each time, if it must
+    started: float = 0  # when it missed
 
     def conditions(self, has_cpu_kernels: bool, is_legacy: bool = False) -> Conditions:
         """Return its conditions. C++ has a vector width and a number of threads built in."""
@@ -52,13 +53,14 @@ def of_a_graph(key: str, lines: Sequence[str], given: Mapping[str, Any]) -> Look
     graph, is_backward = given["gm"], given["fx_kwargs"].get("is_backward")
     operators = graph_facts.foreign_operators(graph)
     plugged_in = extensions.of_inductor(operators)
-    facts = {
-        "nodes": hashed(graph_facts.described_nodes(graph)),
-        "passes": user_code.fingerprint(plugged_in),
-    }
+    passes = fingerprint.of(plugged_in)
+    facts = {"nodes": hashed(graph_facts.described_nodes(graph)), "passes": passes or ""}
     request = _request(Kind.GRAPH, key, lines, graph, given["example_inputs"])
     request = request._replace(defines="backward" if is_backward else "")
-    return _lookup(request, facts, graph, is_stock=not (operators or plugged_in))
+    lookup = _lookup(request, facts, graph, is_stock=not (operators or plugged_in))
+    if passes is None:
+        lookup.obstacle = "the program's passes or lowerings read what kcache can't follow"
+    return lookup
 
 
 def of_an_autograd_graph(

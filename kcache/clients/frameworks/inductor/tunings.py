@@ -6,7 +6,7 @@ from typing import Any
 
 from kcache.clients.frameworks import conditions, legacy, own_folder
 from kcache.clients.frameworks.adapter import Adapter
-from kcache.clients.frameworks.inductor.calls import adapter, arch, defining_files
+from kcache.clients.frameworks.inductor.calls import adapter, arch, known_files
 from kcache.clients.patching import by_name
 from kcache.model.artifact import ArtifactRequest, Kind
 
@@ -63,7 +63,7 @@ def _request(cache: Any) -> ArtifactRequest | None:
         return None
     key, name = os.path.basename(cache.local_cache[1]), vars(cache).get(_NAME, "kernel")
     about = (name, adapter.version, arch())
-    return ArtifactRequest(adapter.client, Kind.TUNING, key, *about, versions=tuple(defining_files))
+    return ArtifactRequest(adapter.client, Kind.TUNING, key, *about, versions=tuple(known_files))
 
 
 def _report_miss(request: ArtifactRequest) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from functools import cached_property, partial
 from typing import Any
 
-from kcache.clients.frameworks import conditions, user_code
+from kcache.clients.frameworks import conditions, defining_files
 from kcache.clients.frameworks.adapter import components
 from kcache.clients.frameworks.jax import modules, serialization
 from kcache.clients.frameworks.jax.calls import adapter, private
@@ -113,7 +113,7 @@ class Compile:
                 continue
             serialization.remember(executable, read)
             # Printing the module takes time, so only a recording looks for its files again.
-            versions = user_code.as_loaded(found.artifact.request.versions)
+            versions = defining_files.as_loaded(found.artifact.request.versions)
             versions = self._text.versions() if components().reporter.recordings else versions
             adapter.cache.used(self._request._replace(versions=versions), found)
             return executable

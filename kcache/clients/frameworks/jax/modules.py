@@ -4,7 +4,7 @@ import math
 import re
 from typing import Any
 
-from kcache.clients.frameworks import user_code
+from kcache.clients.frameworks import defining_files
 from kcache.model import artifact
 from kcache.model.request import SourceVersion
 
@@ -48,8 +48,11 @@ class Text:
     def versions(self) -> tuple[SourceVersion, ...]:
         """Return the hashes of the user's files that define the module."""
         frames = dict.fromkeys((file, name) for name, file, _ in self._frames)
-        functions = filter(None, (user_code.function_at(*each) for each in frames))
-        return user_code.versions(functions, (x for x, _ in frames)) or user_code.of_the_caller()
+        functions = filter(None, (defining_files.function_at(*each) for each in frames))
+        return (
+            defining_files.versions(functions, (x for x, _ in frames))
+            or defining_files.of_the_caller()
+        )
 
     def function(self, name: str) -> str:
         """Return where the function behind the module `name` is, to tell it from its namesakes."""

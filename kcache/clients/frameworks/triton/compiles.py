@@ -14,7 +14,7 @@ from typing import Any
 
 from kcache import tools
 from kcache.clients.fallback import Fallback
-from kcache.clients.frameworks import legacy, user_code
+from kcache.clients.frameworks import defining_files, legacy
 from kcache.clients.frameworks.adapter import components
 from kcache.clients.frameworks.client import FrameworksClient
 from kcache.clients.frameworks.triton import hooks
@@ -207,9 +207,9 @@ class Compile:
         module = str(getattr(function, "__module__", ""))
         found = [*_package_of("torch" if module.startswith(_GENERATED) else module)]
         if function is None:
-            found += user_code.versions((), [self._source])
+            found += defining_files.versions((), [self._source])
         elif not module.startswith(_GENERATED):
-            found += user_code.versions([function, *self._source.constants.values()], files)
+            found += defining_files.versions([function, *self._source.constants.values()], files)
         return tuple(dict.fromkeys([*found, *_package_of(TRITON)]))
 
     def _served(self, job: Job, stage: str, option_names: set[str]) -> Stages | None:

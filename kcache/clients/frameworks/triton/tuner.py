@@ -106,7 +106,7 @@ def _note_choice(tuner: Any, choice: bool | None) -> Any:
 
 def _request(tuner: Any, key: Any, configs: Any) -> ArtifactRequest | None:
     """Describe a tuning, without the framework's key. Return None if it is not to be stored."""
-    from kcache.clients.frameworks import user_code
+    from kcache.clients.frameworks import defining_files
 
     with adapter.shielded():
         if not calls.has_stock_manager() or vars(tuner).get(_CHOICE) is False:
@@ -124,7 +124,7 @@ def _request(tuner: Any, key: Any, configs: Any) -> ArtifactRequest | None:
         }
         target = calls.driver().get_current_target()
         arch = f"sm_{target.arch}" if target.backend == "cuda" else str(target.arch)
-        versions = user_code.versions([function]) or user_code.of_the_caller()
+        versions = defining_files.versions([function]) or defining_files.of_the_caller()
         about = (function.__name__, adapter.version, arch, "", details, versions)
         return ArtifactRequest(adapter.client, Kind.TUNING, "", *about)
     return None
