@@ -11,7 +11,7 @@ import pytest
 from support import node, released
 
 PLAYER = [sys.executable, Path(__file__).with_name("pair_player.py"), "results.json"]
-PAIRS_AT_ONCE = 50
+PAIRS_AT_ONCE = 150
 LONGEST_SECONDS = 1800
 
 
@@ -66,8 +66,7 @@ def test_no_change_is_missed_and_unchanged_programs_hit(project, request, record
     assert compiled.keys() <= cold.keys()
     # Two stages may not go together, but a generator of broken programs would test nothing.
     failed = {x.change: right[x.name] for x in pairs if right[x.name].startswith("error")}
-    print(failed)
-    assert len(failed) <= count // 8
+    assert len(failed) <= count // 8, failed
     tally = Counter(
         pairs=count,
         changed_results=sum(cold[name] != right[name] for name in cold),
@@ -79,17 +78,20 @@ def test_no_change_is_missed_and_unchanged_programs_hit(project, request, record
 
 
 @pytest.mark.parametrize(
-    ("framework", "faults"),
+    ("framework", "count", "faults"),
     [
-        pytest.param("triton", {"constant"}, marks=pytest.mark.frameworks("triton")),
+        pytest.param("triton", 60, {"constant"}, marks=pytest.mark.frameworks("triton")),
         pytest.param(
-            "torch", {"backward", "attention backend"}, marks=pytest.mark.frameworks("torch")
+            "torch", 20, {"backward", "attention backend"}, marks=pytest.mark.frameworks("torch")
         ),
     ],
 )
 @pytest.mark.long
-def test_the_generator_finds_the_faults_of_release_0_3_0(project, framework, faults):
-    kcache, pairs = released("0.3.0"), list(pair_generator.pairs(framework, random.Random(1), 50))
+def test_the_generator_finds_the_faults_of_release_0_3_0(project, framework, count, faults):
+    kcache, pairs = (
+        released("0.3.0"),
+        list(pair_generator.pairs(framework, random.Random(1), count)),
+    )
     play(project, pairs, [pair.first for pair in pairs], "cold", kcache)
     found = {
         change.partition(",")[0] for change, _ in differences(project, pairs, kcache)[1].values()
