@@ -121,7 +121,7 @@ def test_recording_never_overwrites_another_file(project):
     project.write({"app.py": "print(1)\n"})
     project.run("run", "--record=app.py", "--", "true", status=2)
     assert Path("app.py").read_text() == "print(1)\n"
-    write_recording({"source": ""}, version=4)
+    write_recording({"source": ""}, version=99)
     assert "upgrade" in project.run("warm", "r.jsonl", status=2).stderr
 
 

@@ -145,6 +145,43 @@ def test_a_kernel_that_was_stored_without_its_ir_in_the_folder_still_has_it(proj
     assert result.stdout == app.stock("kernel()", node("stock")) and "'ptx'" in result.stdout
 
 
+OTHER_SOURCES = """
+import shutil
+from triton.experimental import gluon
+from triton.experimental.gluon import _runtime, language as gl
+from triton.language.extra import libdevice
+
+@gluon.jit
+def laid_out(x):
+    gl.store(x + gl.arange(0, 128, gl.BlockedLayout([1], [32], [4], [0])), 1.0)
+
+@triton.jit
+def power(x):
+    tl.store(x, libdevice.pow(tl.load(x), 3.0))
+
+def show(source, **options):
+    made = triton.compile(source, GPUTarget("cuda", 80, 32), options)
+    print(hashlib.sha256(repr([made.asm, made.metadata]).encode()).hexdigest())
+
+nvidia = triton.__path__[0] + "/backends/nvidia"
+os.environ["TRITON_PTXAS_PATH"] = nvidia + "/bin/ptxas-blackwell"  # as PyTorch sets it to its own
+open("scale.ttir", "w").write(kernel(capability=80).asm["ttir"])
+show("scale.ttir", num_warps=8)
+show(_runtime.GluonASTSource(laid_out, {"x": "*fp32"}))
+library = shutil.copy(nvidia + "/lib/libdevice.10.bc", "mine.bc")
+show(ASTSource(power, {"x": "*fp32"}), extern_libs={"libdevice": library})
+"""
+
+
+def test_gluon_a_file_of_ir_a_library_and_another_ptxas_are_built_from_a_recording(project):
+    app = Program(project, TRITON.replace("exec(sys.argv[1])", OTHER_SOURCES))
+    stock = app.stock("", node("stock"))
+    assert app.run("", "--record=app.jsonl", "--cache-dir=elsewhere").stdout == stock
+    assert counts(project.json("warm", "app.jsonl", "--strict")) == (4, 0, 0)
+    assert app.run("", "--audit", "--strict", env=new_container(project)).stdout == stock
+    assert "can't be built for sm_90" in project.run("warm", "app.jsonl", "--arch=90").stderr
+
+
 HOOK = """
 from triton.backends.nvidia.compiler import CUDABackend as B
 B.make_ptx = lambda *args, real=B.make_ptx: real(*args) + "// mine"
