@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from kcache.cache.lookup import Stores
 from kcache.cache.reporter import Reporter
 from kcache.ipc import run_state
-from kcache.model import artifact
+from kcache.model import artifact, legacy_artifacts
 from kcache.model.artifact import Artifact, ArtifactRequest
 from kcache.model.reasons import Origin
 from kcache.settings import Settings
@@ -72,7 +72,8 @@ class ArtifactCache:
             return artifact.key_ending(request, conditions())
 
         service = self._service() if self._settings.remote else None
-        return find(self._stores, service, request.digest, ending)
+        found = find(self._stores, service, request.digest, ending)
+        return (each for each in found if not legacy_artifacts.is_unusable(each.artifact))
 
     def used(self, request: ArtifactRequest, found: Found) -> None:
         """Count a hit, and add the artifact to any recording."""

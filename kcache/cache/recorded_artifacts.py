@@ -7,6 +7,7 @@ from functools import partial
 
 from kcache.cache import artifacts
 from kcache.cache.artifacts import Found
+from kcache.cache.explain.artifacts import LEGACY_MISS
 from kcache.cache.lookup import Stores
 from kcache.cache.outcome import Outcome
 from kcache.inputs import source_versions
@@ -14,7 +15,7 @@ from kcache.inputs.recording import schema
 from kcache.inputs.recording.reader import RecordedArtifact
 from kcache.inputs.recording.schema import Record
 from kcache.ipc.client import ServiceClient
-from kcache.model import targets
+from kcache.model import legacy_artifacts, targets
 from kcache.model.frameworks import FRAMEWORKS
 from kcache.model.reasons import Status
 from kcache.util import units
@@ -44,12 +45,18 @@ def outcomes(
         found[0] = lookups.pop(0)()
     in_threads(lookups, _FETCHES_AT_ONCE, found.__setitem__)
     outdated = _outdated_clients(chosen, deployment)
+    unusable = {n for n, x in found.items() if x and legacy_artifacts.is_unusable(x.artifact)}
+    if unusable:
+        counted, example = units.count(len(unusable), "artifact"), chosen[min(unusable)].get("name")
+        deployment.warn(f"{counted}, such as {example}, will miss: {LEGACY_MISS.explanation}")
     results = []
     for number, record in enumerate(chosen):
         client, kind = record.get("client", ""), record.get("kind", "artifact")
         name, target = record.get("name", "artifact"), record.get("made_for", "host")
         outcome = partial(Outcome, name, target, tool=client, generated=True)
-        if not service and (why := outdated.get(client) or unique[record["artifact"]].outdated):
+        why = outdated.get(client) or unique[record["artifact"]].outdated
+        why = why or (LEGACY_MISS.explanation if number in unusable else "")
+        if why and not service:
             results.append(outcome(Status.STALE, reason=why))
         elif hit := found[number]:
             if service:

@@ -92,5 +92,5 @@ def test_the_artifacts_of_real_frameworks_open_whole(project):
     assert project.json("warm", "app.kcache.jsonl", "--pin=v2")["cached"] == 5
     (kernel,) = project.json("inspect", "fill")["entries"]
     assert kernel["compiler"] == "triton 3.9.0" and "fill.cubin" in kernel["files"]
-    refusal = project.run("export", "again.kcache", "--pin=v1", status=1).stderr
-    assert "1 entry" in refusal and "jit_with_data" in refusal
+    # XLA has replaced the array of `with_data` by a count, so nothing here holds data.
+    assert project.json("export", "again.kcache", "--pin=v1")["exported"] == 5

@@ -106,7 +106,13 @@ print(torch.compile(lambda x: opaque(x), fullgraph=True).aot_compile(((w,), {}))
 @needs_torch
 def test_what_the_keys_leave_out_is_never_stale_not_even_from_release_0_3_0(project):
     app = Program(project, HOLES)
-    before = project.run(*app.command(2), env=released("0.3.0")).stdout
+    before = project.run(*app.command(2, "--record=app.jsonl"), env=released("0.3.0")).stdout
+    checked = project.json("warm", "app.jsonl", "--check", status=1)["kernels"]
+    assert {x["name"] for x in checked if x["status"] == "stale"} == {
+        "backward",
+        "attention",
+        "overlap",
+    }
     again = app.run(2, env=new_container(project, "upgraded"))
     missed = {each["name"]: each["reason"] for each in again.report["missed"]}
     assert again.stdout == before and "plain" not in missed

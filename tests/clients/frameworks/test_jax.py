@@ -153,6 +153,8 @@ def test_a_miss_reads_only_the_heads_of_its_neighbours(project, app):
 
 def test_an_executable_of_release_0_3_0_hits_unless_others_could_read_its_data(project, app):
     project.run(*app.command(PRIVATE), env=released("0.3.0"))
+    refusal = project.run("export", "all.kcache", status=1).stderr
+    assert "jit_mask (" in refusal and "jit_noise" not in refusal
     result = app.run(PRIVATE, env=new_container(project))
     assert result.stdout == app.stock(PRIVATE, node("stock"))
     ((name, reason),) = [(x["name"], x["reason"]) for x in result.report["missed"]]

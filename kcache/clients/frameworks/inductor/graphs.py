@@ -17,7 +17,6 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from kcache.cache.artifacts import Found
-from kcache.clients.frameworks import legacy
 from kcache.clients.frameworks.adapter import components
 from kcache.clients.frameworks.inductor import folder
 from kcache.clients.frameworks.inductor.calls import adapter
@@ -128,9 +127,7 @@ def _candidates(lookup: Lookup) -> Iterator[Found]:
     for is_legacy in (False, True) if may_be_legacy else (False,):
         for has_cpu_kernels in (False, True) if lookup.request.arch != "host" else (True,):
             needs = lookup.conditions(has_cpu_kernels, is_legacy)
-            yield from filter(
-                legacy.was_seen_compiled, adapter.cache.candidates(lookup.request, needs)
-            )
+            yield from adapter.cache.candidates(lookup.request, needs)
 
 
 def _may_use_own_folder(lookup: Lookup) -> bool:

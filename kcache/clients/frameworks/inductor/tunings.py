@@ -4,7 +4,7 @@ import os
 from types import ModuleType
 from typing import Any
 
-from kcache.clients.frameworks import conditions, legacy, own_folder
+from kcache.clients.frameworks import conditions, own_folder
 from kcache.clients.frameworks.adapter import Adapter
 from kcache.clients.frameworks.inductor.calls import adapter, arch, known_files
 from kcache.clients.patching import by_name
@@ -49,7 +49,7 @@ def patch(autotune_cache: ModuleType) -> None:
 
 def _is_in_place(request: ArtifactRequest, path: str) -> bool:
     """Write the stored tuning to `path`. Return whether Inductor may read that file."""
-    if files := adapter.cache.get(request, conditions.of_a_tuning, legacy.was_seen_compiled):
+    if files := adapter.cache.get(request, conditions.of_a_tuning):
         own_folder.mend(path, files[request.framework_key])
         return True
     is_whole = own_folder.looks_whole(path, own_folder.read(path))

@@ -14,10 +14,10 @@ from typing import Any
 
 from kcache import tools
 from kcache.clients.fallback import Fallback
-from kcache.clients.frameworks import defining_files, legacy
+from kcache.clients.frameworks import defining_files
 from kcache.clients.frameworks.adapter import components
 from kcache.clients.frameworks.client import FrameworksClient
-from kcache.clients.frameworks.triton import hooks
+from kcache.clients.frameworks.triton import hooks, legacy
 from kcache.clients.frameworks.triton.calls import Written, adapter, state
 from kcache.inputs import source_versions
 from kcache.model.reasons import Bypass, Verdict
@@ -228,25 +228,16 @@ class Compile:
     def _resolved(self, job: Job, stage: str, option_names: set[str]) -> Stages | None:
         parts, earlier = components(), None
         if not parts.stores.find(job):
-            earlier = legacy.triton_kernel(job, self._written.key, stage)
+            earlier = legacy.kernel(job, self._written.key, stage)
         if isinstance(earlier, dict):
             parts.reporter.requested(job, Verdict.COMPILED)
-            return _from_files(earlier, option_names)
+            return legacy.stages(earlier, option_names)
         entry = parts.resolver.get(job, miss=earlier).entry
         if entry.failed:  # Triton's own stages raise its own exception
             parts.reporter.compiled_again(entry.built.seconds)
             return None
         self._printed = entry.stdout, entry.stderr
         return outputs.unpacked(entry)
-
-
-def _from_files(files: dict[str, bytes], option_names: set[str]) -> Stages:
-    """Return the stages in the files of Triton's folder, which are given by extension."""
-    metadata = json.loads(files.pop("json"))
-    # Of the options, a stage may have changed only these.
-    given = {"target", *option_names} - {"num_warps", "cluster_dims"}
-    results = {name: data if name == "cubin" else data.decode() for name, data in files.items()}
-    return Stages(results, {name: x for name, x in metadata.items() if name not in given})
 
 
 def _package_of(module: str) -> tuple[SourceVersion, ...]:

@@ -13,7 +13,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from kcache.cache.artifacts import Conditions, Found
-from kcache.clients.frameworks import conditions, legacy, own_folder
+from kcache.clients.frameworks import conditions, own_folder
 from kcache.clients.frameworks.adapter import Adapter, components
 from kcache.clients.frameworks.triton.calls import Written, adapter, driver, state
 from kcache.model.artifact import ArtifactRequest, Kind
@@ -32,11 +32,11 @@ class _Lookup(NamedTuple):
     is_kept_by_triton: bool  # False for a tuning that the program has not asked to keep
 
     def accepts(self, found: Found) -> bool:
-        if self.request.kind is Kind.LIBRARY:
-            return legacy.was_seen_compiled(found)
-        # A rank that hits skips launches, which another rank may wait for. So all must hit or miss.
-        is_shared = self.is_kept_by_triton or adapter.cache.is_released(found)
-        return is_shared and not found.artifact.is_legacy
+        """Return False for a tuning that was not asked for, if some of a job's ranks may lack it.
+
+        A rank that hits skips launches, which another rank may wait for.
+        """
+        return self.is_kept_by_triton or adapter.cache.is_released(found)
 
 
 class Manager:

@@ -1,0 +1,37 @@
+"""The formats that came after 0.3.0, which every later release must open.
+
+`frameworks/` has what Triton 3.9, PyTorch 2.16 and JAX 0.10 made of its app.py: a recording of
+version 4, a Triton entry, and artifacts with their files and `has_data`. Never regenerate it.
+"""
+
+import shutil
+
+import pytest
+from support import REPOSITORY
+
+
+@pytest.fixture(autouse=True)
+def imported(project):
+    shutil.copytree(
+        REPOSITORY / "tests/fixtures/0.4.0/frameworks", project.root, dirs_exist_ok=True
+    )
+    project.run("import", "bundle.kcache", "--pin=v1")
+
+
+def test_a_bundle_opens_whole_and_keeps_its_data_private(project):
+    verified = project.json("verify")
+    assert (verified["checked"], verified["problems"]) == (5, [])
+    assert "tt.func public @fill" in project.run("inspect", "fill", "--source").stdout
+    assert (
+        "1 entry, so nothing was written: jit_with_data"
+        in project.run("export", "x", status=1).stderr
+    )
+
+
+def test_a_recording_finds_its_artifacts_and_notices_an_edit(project):
+    warm = ("warm", "app.kcache.jsonl")
+    found = {x["name"] for x in project.json(*warm)["kernels"] if x["status"] == "cached"}
+    assert found >= {"jit_plain", "jit_with_data", "product"}
+    project.write({"app.py": "# edited"})
+    said = project.run(*warm).stderr
+    assert "has 4 artifacts recorded before" in said and "has 1 kernel recorded before" in said
