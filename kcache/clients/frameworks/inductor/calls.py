@@ -10,7 +10,6 @@ from kcache.model.request import SourceVersion
 adapter = Adapter("inductor")
 
 _SUBJECT = "_kcache_subject"  # the attribute of a tracing context that keeps its `Subject`
-_CALLS_OF_A_MODULE = ("forward", "inner", "_call_impl", "_wrapped_call_impl", "__call__")
 
 # The user's files that define any of this process's graphs. A kernel is tuned at its first launch,
 # when its graph is no longer known, so an edit of any of these outdates a recorded tuning.
@@ -52,7 +51,9 @@ def _traced(codes: list[Any]) -> Subject:
     if name == "<lambda>":
         function += f":{codes[0].co_firstlineno}"
     for kind in classes:
-        name = kind.__name__ if name in _CALLS_OF_A_MODULE else f"{kind.__name__}.{name}"
+        # A decorator's wrapper has a name that the class lacks, and stands for `forward`.
+        is_other_method = not hasattr(torch().nn.Module, name) and hasattr(kind, name)
+        name = f"{kind.__name__}.{name}" if is_other_method else kind.__name__
         function = f"{kind.__module__}.{kind.__qualname__} {function}"
     return Subject(name, f"{codes[0].co_filename.rpartition('/')[2]} {function}", versions)
 

@@ -22,12 +22,13 @@ def nodes(graph: Any) -> Iterator[Any]:
 
 def targets(graph: Any) -> list[Any]:
     """Return the functions and operators that a graph calls, or passes to a higher-order one."""
-    found = []
-    for node in nodes(graph):
-        if node.op == "call_function":
-            leaves = torch().utils._pytree.tree_leaves((node.args, node.kwargs))
-            found += [node.target, *filter(callable, leaves)]
-    return found
+    found: dict[int, Any] = {}
+    for node in (node for node in nodes(graph) if node.op == "call_function"):
+        values = [node.target]
+        if isinstance(node.target, torch()._ops.HigherOrderOperator):
+            values += filter(callable, torch().utils._pytree.tree_leaves((node.args, node.kwargs)))
+        found.update((id(value), value) for value in values)
+    return list(found.values())
 
 
 def has_attention(graph: Any) -> bool:
