@@ -68,7 +68,7 @@ TRITON = {
     ),
 }
 TRITON_START = """
-import triton, triton.language as tl
+import re, triton, triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import CUDABackend
 from triton.language.extra import libdevice
@@ -87,7 +87,9 @@ def run():
     with {around}:
         source = triton.compiler.ASTSource({name}, {{"data": "*fp32"}})
         kernel = triton.compile(source, target, options)
-    return dict(kernel.asm), kernel.metadata, kernel.hash
+    # A debug build holds the random name of ptxas's input.
+    cubin = re.sub(rb"tmp\\w{{8}}\\.ptx", b"", kernel.asm["cubin"])
+    return dict(kernel.asm, cubin=cubin), kernel.metadata, kernel.hash
 """
 
 # Most stages only multiply by a matrix, for which Inductor needs no C++.

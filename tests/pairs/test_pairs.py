@@ -1,6 +1,7 @@
 """After any one change, a program gives under kcache what it gives alone in a new home."""
 
 import json
+import os
 import random
 import sys
 from collections import Counter
@@ -34,6 +35,8 @@ def play(project, pairs, programs, home, kcache=None):
     for program in programs:
         project.write(program.files)
         env |= program.variables
+        for name in program.files:
+            os.utime(name, (0, 0))  # some releases of ptxas put this time into the cubin
     command = [*PLAYER, *(pair.name for pair in pairs)]
     if kcache is not None:
         env |= {"KCACHE_DIR": project.store, **kcache}

@@ -11,7 +11,7 @@ from kcache.model.frameworks import FRAMEWORKS
 from kcache.model.reasons import Finding, Health
 from kcache.model.request import TRITON, Compiler
 from kcache.util import packages
-from kcache.util.errors import NoCompilerError
+from kcache.util.errors import NoCompilerError, UsageError
 
 
 class FrameworksClient(Client):
@@ -27,6 +27,8 @@ class FrameworksClient(Client):
         return library.partition(" ")[0] == TRITON
 
     def profile(self, tool: str, library: str = "", /) -> Profile:
+        if tool != TRITON:
+            raise UsageError(f"Triton has no {tool}")
         if (tool, library) not in self.profiles:
             try:
                 compiler = _identify(_installed_triton(), _recorded_ptxas(library) | _chosen())
