@@ -44,7 +44,7 @@ class Benchmark:
             run([*KCACHE, "import", bundle, "--pin=v1"], node := self.node())
             return run([*KCACHE, "run", *flags, "--", *program], node)
 
-        start("--audit", "--strict")
+        start("--audit", "--strict", "--allow=cudnn", "--allow=driver")
         return start
 
     def row(self, label, ours, peers, target):
