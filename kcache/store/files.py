@@ -14,34 +14,30 @@ artifacts-v1/               artifacts, with an entries/, pending/, uses/ and ind
 """
 
 import errno
-import fcntl
 import os
 import re
 import stat
-import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, TypeVar
 
 from kcache.model import entryfile
 from kcache.model.entry import Entry
 from kcache.model.stored import MAX_BYTES, Stored
+from kcache.store.folder import TRANSIENT_ERRORS, Folder, listed, retried
 from kcache.util import filesystem, text
-from kcache.util.errors import DamagedError, KcacheError
+from kcache.util.errors import DamagedError
 
 if TYPE_CHECKING:
     from kcache.model.artifact import Artifact
-    from kcache.util.locks import LockResult
 
 BUCKET = "v1"  # the version of this layout, in a store and in a remote
 DIGEST = re.compile(r"[0-9a-f]{64}")
 SHARDS = tuple(f"{number:02x}" for number in range(256))
 
 _PENDING = re.compile(r"[0-9a-f]{64}-[0-9a-f]{64}")
-_TRANSIENT_ERRORS = (errno.ESTALE, errno.EBUSY, errno.EEXIST, errno.ENOENT, errno.EAGAIN)
 
-T = TypeVar("T")
 S = TypeVar("S", bound=Stored)
 
 
@@ -56,22 +52,7 @@ class Address(NamedTuple):
         return cls(entry.request_digest, entry.key)
 
 
-def _retried(action: Callable[[], T]) -> T:
-    """Call `action`, retrying on transient errors.
-
-    Those come from network file systems, and from a concurrent prune that removes a folder.
-    """
-    for pause in (0, 0.01, 0.05, 0.2):
-        try:
-            return action()
-        except OSError as error:
-            if error.errno not in _TRANSIENT_ERRORS:
-                raise
-            time.sleep(pause)
-    return action()
-
-
-class Bucket(ABC, Generic[S]):
+class Bucket(Folder, ABC, Generic[S]):
     """A versioned folder of a store, which holds one kind of file and has an index of its own.
 
     It is safe for concurrent processes, and if any of them is killed.
@@ -80,8 +61,7 @@ class Bucket(ABC, Generic[S]):
     name: ClassVar[str]  # of the folder, in a store and in a remote
 
     def __init__(self, root: str, is_layer: bool = False) -> None:
-        self.root = root
-        self.base = f"{root}/{self.name}"
+        super().__init__(root, self.name)
         self.is_layer = is_layer
 
     @staticmethod
@@ -134,7 +114,7 @@ class Bucket(ABC, Generic[S]):
                     raise DamagedError("larger than any entry") from None
                 raise
 
-        return _retried(attempt)
+        return retried(attempt)
 
     def read(self, address: Address) -> S | None:
         if (data := self.read_bytes(address)) is None:
@@ -181,7 +161,7 @@ class Bucket(ABC, Generic[S]):
                 self.write(self.path(address), data, withheld=self._withheld(data))
             except OSError as error:
                 # NFS may report a failed rename although ours, or another writer's, succeeded.
-                if error.errno not in _TRANSIENT_ERRORS or self.size(address) is None:
+                if error.errno not in TRANSIENT_ERRORS or self.size(address) is None:
                     raise
 
     def _withheld(self, data: bytes) -> int:
@@ -193,7 +173,7 @@ class Bucket(ABC, Generic[S]):
         if not self.owns(address):
             return False
         with self._changing(address):
-            removed = _retried(lambda: _unlink(self.path(address)))
+            removed = retried(lambda: _unlink(self.path(address)))
         with suppress(OSError):
             os.rmdir(self.folder(address.request))
         return removed
@@ -201,23 +181,9 @@ class Bucket(ABC, Generic[S]):
     def scan(self, shard: str) -> Iterator[Address]:
         for folder in self.children(f"entries/{shard}", DIGEST):
             if folder.name.startswith(shard) and folder.is_dir(follow_symlinks=False):
-                for file in _listed(folder.path, DIGEST):
+                for file in listed(folder.path, DIGEST):
                     if file.is_file(follow_symlinks=False):
                         yield Address(folder.name, file.name)
-
-    def children(self, relative: str, pattern: re.Pattern[str]) -> list[os.DirEntry[str]]:
-        """List the items whose names match `pattern` in `relative`, a folder below `base`.
-
-        A folder that is missing or behind a symbolic link counts as empty. Raise KcacheError if
-        `base` itself is a link.
-        """
-        path = self.base
-        if os.path.islink(path):
-            raise KcacheError(f"{path} is a link; name the real store with --cache-dir")
-        for part in relative.split("/"):
-            if os.path.islink(path := f"{path}/{part}"):
-                return []
-        return _listed(path, pattern)
 
     def pending(self) -> list[Address]:
         """Return the entries whose addition or removal may not be in the index yet."""
@@ -245,86 +211,6 @@ class Bucket(ABC, Generic[S]):
         mark()
         yield
         mark()  # again, since a reader may have cleared the mark before the change was made
-
-    @contextmanager
-    def lock(self, name: str, timeout: float) -> Iterator["LockResult"]:
-        from kcache.util import locks  # a hit takes none
-
-        with locks.locked(path := f"{self.base}/locks/{name}", timeout, self.create) as held:
-            try:
-                yield held
-            finally:
-                if held:
-                    with suppress(OSError):
-                        os.unlink(path)
-
-    def write(self, path: str, data: bytes, durable: bool = False, withheld: int = 0) -> None:
-        """Write `data` to `path` atomically. With `durable`, sync it to disk before the rename.
-
-        The file never has the permissions `withheld`.
-        """
-
-        def attempt() -> None:
-            temporary = f"{self.base}/tmp/{os.urandom(32).hex()}"
-            try:
-                with open(self.create(temporary, withheld=withheld), "wb") as file:
-                    with suppress(OSError):
-                        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)  # so prune leaves it
-                    file.write(data)
-                    file.flush()
-                    if durable:
-                        os.fsync(file)
-                    os.close(os.dup(file.fileno()))  # NFS reports a full disk at close
-                    self.make_folder(os.path.dirname(path))
-                    os.replace(temporary, path)
-            except BaseException:
-                with suppress(OSError):
-                    os.unlink(temporary)
-                raise
-
-        _retried(attempt)
-
-    def create(self, path: str, flags: int = 0, withheld: int = 0) -> int:
-        """Open a file for reading and writing, creating it and its folders if needed."""
-        flags |= os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW
-        try:
-            fd = os.open(path, flags, 0o666 & ~withheld)
-        except FileNotFoundError:
-            self.make_folder(os.path.dirname(path))
-            fd = os.open(path, flags, 0o666 & ~withheld)
-        self._share(fd, (stat.S_IRGRP | stat.S_IWGRP) & ~withheld)
-        return fd
-
-    def make_folder(self, path: str) -> None:
-        if os.path.isdir(path):
-            return
-        if path == self.base:
-            os.makedirs(self.root, exist_ok=True)
-        else:
-            self.make_folder(os.path.dirname(path))
-        with suppress(FileExistsError):
-            os.mkdir(path)
-            self._share(path, stat.S_IRWXG)
-            if path == self.base:
-                self._tag()
-
-    def _tag(self) -> None:
-        # Backups skip a tagged folder, so one that holds other files must not be tagged.
-        alone = set(os.listdir(self.root)) <= {*BUCKETS, "CACHEDIR.TAG", "lost+found"}
-        folder = self.root if alone else self.base
-        with suppress(OSError), open(f"{folder}/CACHEDIR.TAG", "xb") as file:
-            file.write(filesystem.CACHEDIR_TAG)
-
-    def _share(self, target: int | str, bits: int) -> None:
-        """Add the mode `bits` to a new path or descriptor, and give it the group of the store.
-
-        Do so only if the store's root is group-writable and, unlike /tmp, not sticky.
-        """
-        with suppress(OSError):
-            root = os.stat(self.root)
-            if root.st_mode & stat.S_IWGRP and not root.st_mode & stat.S_ISVTX:
-                os.chmod(target, stat.S_IMODE(os.stat(target).st_mode) | bits)
-                os.chown(target, -1, root.st_gid)
 
 
 AnyBucket = Bucket[Any]
@@ -399,11 +285,3 @@ def _unlink(path: str) -> bool:
         os.unlink(path)
         return True
     return False
-
-
-def _listed(folder: str, pattern: re.Pattern[str]) -> list[os.DirEntry[str]]:
-    try:
-        with os.scandir(folder) as listing:
-            return [child for child in listing if pattern.fullmatch(child.name)]
-    except (FileNotFoundError, NotADirectoryError):
-        return []

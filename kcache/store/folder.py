@@ -1,0 +1,148 @@
+"""Create, list and lock the files below one folder of a store, which users and hosts may share."""
+
+import errno
+import fcntl
+import os
+import re
+import stat
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING, TypeVar
+
+from kcache.util import filesystem
+from kcache.util.errors import KcacheError
+
+if TYPE_CHECKING:
+    from kcache.util.locks import LockResult
+
+TRANSIENT_ERRORS = (errno.ESTALE, errno.EBUSY, errno.EEXIST, errno.ENOENT, errno.EAGAIN)
+
+_OWN_NAMES = {"v1", "artifacts-v1", "CACHEDIR.TAG", "lost+found"}  # in a root that is only a store
+
+T = TypeVar("T")
+
+
+def retried(action: Callable[[], T]) -> T:
+    """Call `action`, retrying on transient errors.
+
+    Those come from network file systems, and from a concurrent prune that removes a folder.
+    """
+    for pause in (0, 0.01, 0.05, 0.2):
+        try:
+            return action()
+        except OSError as error:
+            if error.errno not in TRANSIENT_ERRORS:
+                raise
+            time.sleep(pause)
+    return action()
+
+
+class Folder:
+    """The folder `base`, directly below a store's `root`. Neither exists until the first write."""
+
+    def __init__(self, root: str, name: str) -> None:
+        self.root = root
+        self.base = f"{root}/{name}"
+
+    def children(self, relative: str, pattern: re.Pattern[str]) -> list[os.DirEntry[str]]:
+        """List the items whose names match `pattern` in `relative`, a folder below `base`.
+
+        A folder that is missing or behind a symbolic link counts as empty. Raise KcacheError if
+        `base` itself is a link.
+        """
+        path = self.base
+        if os.path.islink(path):
+            raise KcacheError(f"{path} is a link; name the real store with --cache-dir")
+        for part in relative.split("/"):
+            if os.path.islink(path := f"{path}/{part}"):
+                return []
+        return listed(path, pattern)
+
+    @contextmanager
+    def lock(self, name: str, timeout: float) -> Iterator["LockResult"]:
+        from kcache.util import locks  # a hit takes none
+
+        with locks.locked(path := f"{self.base}/locks/{name}", timeout, self.create) as held:
+            try:
+                yield held
+            finally:
+                if held:
+                    with suppress(OSError):
+                        os.unlink(path)
+
+    def write(self, path: str, data: bytes, durable: bool = False, withheld: int = 0) -> None:
+        """Write `data` to `path` atomically. With `durable`, sync it to disk before the rename.
+
+        The file never has the permissions `withheld`.
+        """
+
+        def attempt() -> None:
+            temporary = f"{self.base}/tmp/{os.urandom(32).hex()}"
+            try:
+                with open(self.create(temporary, withheld=withheld), "wb") as file:
+                    with suppress(OSError):
+                        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)  # so prune leaves it
+                    file.write(data)
+                    file.flush()
+                    if durable:
+                        os.fsync(file)
+                    os.close(os.dup(file.fileno()))  # NFS reports a full disk at close
+                    self.make_folder(os.path.dirname(path))
+                    os.replace(temporary, path)
+            except BaseException:
+                with suppress(OSError):
+                    os.unlink(temporary)
+                raise
+
+        retried(attempt)
+
+    def create(self, path: str, flags: int = 0, withheld: int = 0) -> int:
+        """Open a file for reading and writing, creating it and its folders if needed."""
+        flags |= os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW
+        try:
+            fd = os.open(path, flags, 0o666 & ~withheld)
+        except FileNotFoundError:
+            self.make_folder(os.path.dirname(path))
+            fd = os.open(path, flags, 0o666 & ~withheld)
+        self._share(fd, (stat.S_IRGRP | stat.S_IWGRP) & ~withheld)
+        return fd
+
+    def make_folder(self, path: str) -> None:
+        if os.path.isdir(path):
+            return
+        if path == self.base:
+            os.makedirs(self.root, exist_ok=True)
+        else:
+            self.make_folder(os.path.dirname(path))
+        with suppress(FileExistsError):
+            os.mkdir(path)
+            self._share(path, stat.S_IRWXG)
+            if path == self.base:
+                self._tag()
+
+    def _tag(self) -> None:
+        # Backups skip a tagged folder, so one that holds other files must not be tagged.
+        alone = set(os.listdir(self.root)) <= _OWN_NAMES
+        folder = self.root if alone else self.base
+        with suppress(OSError), open(f"{folder}/CACHEDIR.TAG", "xb") as file:
+            file.write(filesystem.CACHEDIR_TAG)
+
+    def _share(self, target: int | str, bits: int) -> None:
+        """Add the mode `bits` to a new path or descriptor, and give it the group of the store.
+
+        Do so only if the store's root is group-writable and, unlike /tmp, not sticky.
+        """
+        with suppress(OSError):
+            root = os.stat(self.root)
+            if root.st_mode & stat.S_IWGRP and not root.st_mode & stat.S_ISVTX:
+                os.chmod(target, stat.S_IMODE(os.stat(target).st_mode) | bits)
+                os.chown(target, -1, root.st_gid)
+
+
+def listed(folder: str, pattern: re.Pattern[str]) -> list[os.DirEntry[str]]:
+    try:
+        with os.scandir(folder) as listing:
+            return [child for child in listing if pattern.fullmatch(child.name)]
+    except (FileNotFoundError, NotADirectoryError):
+        return []
