@@ -124,7 +124,8 @@ class Cache:
         artifacts: list[RecordedArtifact] = []
         batch = self._batch(all_sources or ["."], arch, include, deployment, progress, artifacts)
         if artifacts:
-            batch.include(self._artifacts(artifacts, arch, deployment, check, strict))
+            found = self._artifacts(artifacts, arch, deployment, check, strict or pin is not None)
+            batch.include(found, (x.record["artifact"].partition("/")[0] for x in artifacts))
         if check:
             return batch.check()
         cluster = Cluster(scheduler, os.urandom(8).hex()) if scheduler else None
@@ -157,9 +158,9 @@ class Cache:
         arch: str | Sequence[str],
         deployment: logs.DeploymentWarnings,
         check: bool,
-        strict: bool,
+        needs_all: bool,
     ) -> list[Outcome]:
-        """Return the outcomes of recorded artifacts. Without a check, a missing one only warns."""
+        """Return the outcomes of recorded artifacts. Unless needed, a missing one only warns."""
         from kcache.cache import recorded_artifacts
         from kcache.inputs.sources import resolved
 
@@ -167,7 +168,7 @@ class Cache:
         wanted = resolved(targets.parse(arch) or components.settings.arch)
         service = None if check else components.service
         found = recorded_artifacts.outcomes(components.stores, service, records, wanted, deployment)
-        if check or strict:
+        if check or needs_all:
             return found
         recorded_artifacts.warn_of_missing([each for each in found if not each.stored], deployment)
         return [each for each in found if each.stored]

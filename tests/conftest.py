@@ -33,6 +33,7 @@ def pytest_addoption(parser):
     parser.addoption("--lookups", type=int, default=200, help="for the differential test")
     parser.addoption("--scenarios", type=int, default=20, help="for the scenario test")
     parser.addoption("--pairs", type=int, help="for each framework; by default one of each kind")
+    parser.addoption("--steps", type=int, default=60, help="for the stateful test of pins")
     parser.addoption("--seed", default="1", help="for all of those")
 
 
@@ -42,7 +43,7 @@ def pytest_terminal_summary(terminalreporter):
         for name, tally in report.user_properties:
             totals[name].update(tally)
     for name, total in totals.items():
-        terminalreporter.write_line(f"{name}, all as with the bare compiler: {dict(total)}")
+        terminalreporter.write_line(f"{name}, all as they should be: {dict(total)}")
 
 
 def pytest_collection_modifyitems(items):

@@ -38,7 +38,7 @@ KILLED_AT_CALL = """if True:
     store, left = os.environ["KCACHE_DIR"], [int(sys.argv.pop(1))]
     def die_at_a_change(event, arguments):
         writes = event != "open" or arguments[2] & os.O_CREAT
-        if event in ("open", "os.rename", "os.remove", "os.rmdir", "sqlite3.connect") and writes:
+        if writes and event in "open os.rename os.link os.remove os.rmdir sqlite3.connect".split():
             left[0] -= store in str(arguments[0])
             if not left[0]:
                 os.kill(os.getpid(), 9)

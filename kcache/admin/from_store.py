@@ -52,7 +52,7 @@ def specs(
         except (DamagedError, OSError):
             skipped["damaged; run `kcache verify --repair`"] += 1
     for why, number in skipped.items():
-        deployment.warn(f"leaving out {units.count(number, 'entry')}: {why}")
+        deployment.leave_out(f"leaving out {units.count(number, 'entry')}: {why}")
     if not found:
         raise KcacheError(f"the store has no such entry to build; {queries.LIST_HINT}")
     return found

@@ -80,7 +80,8 @@ def is_compile_error(row: Row) -> bool:
     if row.bucket != Store.name:
         return False
     with suppress(OSError):
-        path = Store(row.store).path(row.address)
+        store = Store(row.store)
+        path = store.path(store.builds(row.address)[0])
         return entryfile.is_compile_error(text.read_regular(path, 1024, start_only=True)[0])
     return False
 

@@ -58,47 +58,53 @@ class Selection:
         """
         problem = "is damaged, changed or gone; run `kcache verify --repair`"
         for store in self._stores:
-            try:
-                stored: Stored | None = self._stores.read(store.buckets[bucket], address)
-            except DamagedError:
-                continue
-            except (UntrustedError, OSError) as error:
-                problem = f"of {store.root} can't be used: {error}"
-                continue
-            if stored and (not self._release or self._release.lists(bucket, stored)):
-                return stored
+            for build in store.buckets[bucket].builds(address):
+                try:
+                    stored: Stored | None = self._stores.read(store.buckets[bucket], build)
+                except DamagedError:
+                    continue
+                except (UntrustedError, OSError) as error:
+                    problem = f"of {store.root} can't be used: {error}"
+                    continue
+                if stored and (not self._release or self._release.lists(bucket, stored)):
+                    return stored
         raise KcacheError(f"entry {address.key[:12]} {problem}")
 
     def release(self, name: str, key_file: str | None) -> Release:
         """Return the files as a release, signed with the private key in `key_file` if given.
 
-        A signed document is also kept in the store. With no key, a kept one that has the same name
-        and files is returned, so that a release can be passed on with its signature.
+        A pin that came as a release is passed on with that release's builds, and with no key also
+        with its signature. A newly signed document is kept in the store.
         """
-        files = {releases.path(bucket, Address.of(file)): checksum(file) for bucket, file in self}
-        release = Release.of(name, files)
-        if key_file is None:
-            kept = (each for store in self._stores for each in releases.kept_in(store))
-            signed = [x for x in kept if x.signature and (x.name, x.keys) == (name, release.keys)]
-            release = next((x for x in signed if x.document == release.document), release)
-            if signed and not release.signature:
-                log.warning(
-                    "%r loses its signature, since some of its entries were replaced by other"
-                    " builds; pull or import it again first",
-                    name,
-                )
-        else:
+        keys = frozenset(address.key for _, address in self._files)
+        kept = [each for store in self._stores for each in releases.kept_in(store)]
+        self._release = origin = releases.of_pin(kept, name, pins.Pin(keys, intact=True))
+        try:
+            release = self._as_release(name)
+        except KcacheError:
+            self._release = None
+            release = self._as_release(name)
+        if key_file is not None:
             release = signing.signed(release, key_file)
             try:
                 releases.keep(self._stores.own, release)
             except OSError as error:
                 log.warning("the signed document is not kept in the store: %s", error.strerror)
+        elif origin and origin.document == release.document:
+            release = origin
+        elif origin and origin.signature and origin.name == name:
+            problem = "loses its signature, since the store lacks some of its builds"
+            log.warning("%r %s; pull or import it again first", name, problem)
         if not self._is_whole_pin:
             log.warning("this release is named %r, but may hold only a part of that pin", name)
         if len(release.encode()) > releases.MAX_BYTES:
             raise KcacheError(f"{len(self):,} entries are too many for one release")
         self._release = release
         return release
+
+    def _as_release(self, name: str) -> Release:
+        files = {releases.path(bucket, Address.of(file)): checksum(file) for bucket, file in self}
+        return Release.of(name, files)
 
 
 def check_flags(pin: str | None, key_file: str | None) -> None:
@@ -113,13 +119,14 @@ def add(
 ) -> staging.Added:
     """Add a bundle's or a remote's files to the store, if they are all intact and trusted.
 
-    Raise DamagedError or UntrustedError if not. `auto_prune` spares what was added since `started`.
+    Raise DamagedError or UntrustedError if not. `auto_prune` spares them, and whatever was
+    used since `started`.
     """
     stores.trust.check(incoming.release)
     added = staging.add_all(stores.own, incoming.files, incoming.release, pin)
     if settings.auto_prune:
         with suppress(KcacheError, OSError):
-            eviction.keep_size(stores.own, settings.max_size, started)
+            eviction.keep_size(stores.own, settings.max_size, started, added.keys)
     return added
 
 
@@ -154,23 +161,26 @@ class Contents(NamedTuple):
 
 def describe_pin(stores: Stores, name: str) -> tuple[Contents, Signer, int]:
     """Return what a pin holds, who has signed it, and how many of its entries are not usable."""
-    keys = queries.pin_named(stores, name).keys
-    checksums: dict[str, str] = {}
+    pin, usable = queries.pin_named(stores, name), set()
 
     def files() -> Iterator[Stored]:
         for row in queries.rows(stores, None, (), "name", pin=name):
             bucket = stores.bucket_of(row.store, row.bucket)
             with suppress(KcacheError, OSError):
-                path = releases.path(row.bucket, row.address)
-                if path not in checksums and (file := stores.read(bucket, row.address)):
-                    checksums[path] = checksum(file)
+                if row.key not in usable and (file := stores.read(bucket, row.address)):
+                    usable.add(row.key)
                     yield file
 
     contents = Contents.of(files())
-    kept = [x for store in stores for x in releases.kept_in(store) if x.signature]
-    kept = list(filter(stores.trust.accepts, kept)) or kept
-    # A file may have been replaced by another signed release's build of the same key.
-    is_listed = all(any(x.files.get(k) == v for x in kept) for k, v in checksums.items())
-    signers = [Signer.of(each, stores.trust) for each in kept if is_listed and each.keys == keys]
-    signer = max(signers, key=lambda x: (bool(x.trusted), bool(x.signer)), default=None)
-    return contents, signer or Signer.of(None, stores.trust), len(keys) - len(checksums)
+    kept = [x for store in stores for x in releases.kept_in(store) if x.keys == pin.keys]
+    whole = [x for x in kept if x.signature and _has_all_builds(stores, x)]
+    release = releases.of_pin(list(filter(stores.trust.accepts, whole)) or whole, name, pin)
+    return contents, Signer.of(release, stores.trust), len(pin.keys - usable)
+
+
+def _has_all_builds(stores: Stores, release: Release) -> bool:
+    def checksums(name: str, address: Address) -> Iterator[str]:
+        buckets = (store.buckets[name] for store in stores)
+        return (bucket.checksum(build) for bucket in buckets for build in bucket.builds(address))
+
+    return all(release.files[releases.path(*x)] in checksums(*x) for x in release.addresses())

@@ -144,16 +144,13 @@ class ArtifactCache:
         self._reporter.artifact_requested(request, made.key)
 
     def _suffix(self, request: ArtifactRequest, key: str) -> str:
-        """Return what a variant needs if the file at `key` must not be replaced, or else "".
+        """Return what a variant needs if release 0.3.0 has stored an artifact at `key`, or "".
 
-        That file may be another user's host code, or a part of a release that 0.3.0 has signed.
+        That one may be unusable, and a pin could not tell two builds of one key apart.
         """
-        bucket, address = self._stores.own.artifacts, Address(request.digest, key)
         with suppress(OSError, DamagedError):
-            owner = os.lstat(bucket.path(address)).st_uid
-            if request.kind.is_host_code and owner not in (0, os.geteuid()):
-                return f" (user {os.geteuid()})"
-            if (existing := bucket.read(address)) and existing.is_legacy:
+            existing = self._stores.own.artifacts.read(Address(request.digest, key))
+            if existing and existing.is_legacy:
                 return " (made again)"
         return ""
 

@@ -9,17 +9,15 @@ from kcache import tools
 from kcache.cache import schedule
 from kcache.cache.lookup import Stores
 from kcache.cache.outcome import Outcome, Progress
+from kcache.cache.pinning import Needed
 from kcache.cache.resolver import Resolver
 from kcache.inputs.sources import Item
 from kcache.ipc.answer import Answer
 from kcache.ipc.client import ServiceClient
 from kcache.ipc.connection import Cancel
 from kcache.ipc.messages import Cluster, Priority
-from kcache.model.entry import Entry
 from kcache.model.reasons import Miss, Origin, Reason, Status, Verdict
 from kcache.model.request import Compiler, Job
-from kcache.store import pins
-from kcache.store.files import Address
 from kcache.tools.base import Precompile
 from kcache.tools.source_paths import relocated
 from kcache.util import units
@@ -64,16 +62,16 @@ class Batch:
         self.outcomes: dict[int, Outcome] = {}  # by the number of the item
         self._left_out: dict[int, str] = {}  # jobs that get no outcome, with the reason
         self._has_compiled = False
-        self._keys: set[str] = set()
-        self._in_store: list[Entry] = []
+        self._needed = Needed(stores)
 
-    def include(self, settled: Iterable[Outcome]) -> None:
-        """Add outcomes that need no job, such as artifacts'. They are pinned like the others."""
+    def include(self, settled: Iterable[Outcome], requests: Iterable[str]) -> None:
+        """Add the outcomes of artifacts, which need no job, and the digests of their requests."""
+        self._needed.artifact_requests.update(requests)
         added = dict(enumerate(settled, len(self._jobs)))
         self._expected.update(added)
         for number, outcome in added.items():
             self.outcomes[number] = outcome
-            self._keys.update([outcome.key] if outcome.key else [])
+            self._needed.artifacts.update([outcome.key] if outcome.key else [])
             if self._progress:
                 self._progress(outcome, len(self._expected))
 
@@ -95,7 +93,7 @@ class Batch:
             miss = self._explained(self._jobs[number]) if number in looked_up else _MISSING_PART
             status = Status.STALE if miss.kind.is_staleness else Status.MISSING
             self._finish(number, status, miss)
-        self._warn_of_incomplete_deployment()
+        self._judge_deployment(is_check=True)
         return self._in_order()
 
     def run(
@@ -121,9 +119,13 @@ class Batch:
             name = self._jobs[number].name
             error = f"{name} can't be linked, since {_MISSING_PART.explanation}"
             self._finish(number, Status.FAILED, None, error=error)
-        self._warn_of_incomplete_deployment()
+        self._judge_deployment(is_pinned=pin is not None)
         if pin is not None and all(outcome.stored for outcome in self.outcomes.values()):
-            self._pin(pin)
+            if any(outcome.origin is Origin.LAYER for outcome in self.outcomes.values()):
+                self._resolver.warnings.once(
+                    "a pin can't protect entries in a layer; pin them there"
+                )
+            self._needed.pin(pin)
         return self._in_order()
 
     def _waves(self) -> Iterator[list[int]]:
@@ -178,7 +180,8 @@ class Batch:
 
         return nearest.explain_miss(self._stores, job)
 
-    def _warn_of_incomplete_deployment(self) -> None:
+    def _judge_deployment(self, is_check: bool = False, is_pinned: bool = False) -> None:
+        """Warn of what the store will lack, and raise KcacheError if that is not acceptable."""
         if self._deployment is None:
             return
         for number, outcome in sorted(self.outcomes.items()):
@@ -197,8 +200,8 @@ class Batch:
                 what = f"{units.count(count, 'kernel')} of {client} can't be built"
             else:
                 what = f"the driver will have to do {units.count(count, 'link')}"
-            self._deployment.warn(f"{what}: {why}")
-        self._deployment.raise_if_strict()
+            self._deployment.leave_out(f"{what}: {why}")
+        self._deployment.raise_if_incomplete(is_check, is_pinned)
 
     def _leave_out(self, numbers: list[int], why: str) -> None:
         self._left_out |= dict.fromkeys(numbers, why)
@@ -293,8 +296,8 @@ class Batch:
         if self._must_store and not error and answer.freshness is None:
             error = f"a header of {entry.name} changed while it compiled; warm again"
         if answer.origin is not Origin.LAYER:
-            self._in_store.append(entry)
-        self._keys.update(each.key for each in tools.of(job).companions(entry))
+            self._needed.entries.append(entry)
+        self._needed.keys.update(each.key for each in tools.of(job).companions(entry))
         self._finish(
             number,
             Status.FAILED if error else Status.BUILT if built else Status.CACHED,
@@ -318,7 +321,7 @@ class Batch:
         """
         job = self._jobs[number]
         if key := details.get("key"):
-            self._keys.add(key)
+            self._needed.keys.add(key)
         if self._specs[number].is_extra or (status is Status.FAILED and job.context.is_native):
             self._leave_out([number], details.get("error") or "")
             return
@@ -332,21 +335,6 @@ class Batch:
 
     def _in_order(self) -> list[Outcome]:
         return [self.outcomes[number] for number in sorted(self.outcomes)]
-
-    def _pin(self, name: str) -> None:
-        store = self._stores.own
-        if any(outcome.origin is Origin.LAYER for outcome in self.outcomes.values()):
-            self._resolver.warnings.once("a pin can't protect entries in a layer; pin them there")
-        try:
-            with pins.lock(store):
-                pins.write(store, name, self._keys)
-        except OSError as error:
-            raise KcacheError(f"can't write the pin to {store.root}: {error.strerror}") from None
-        for entry in self._in_store:  # a prune may have removed it before the pin was written
-            files = (entry, *tools.named(entry.tool).companions(entry))
-            is_whole = all(store.size(Address.of(each)) is not None for each in files)
-            if not is_whole and (problem := self._stores.publish(entry)):
-                raise KcacheError(problem)
 
 
 def _cluster_for(job: Job, cluster: Cluster | None) -> Cluster | None:

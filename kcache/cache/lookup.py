@@ -124,21 +124,24 @@ class Stores:
         return None
 
     def read(self, bucket: Bucket[S], address: Address) -> S | None:
-        """Return a file that is fit to use or to pass on, or None if it is gone.
+        """Return the newest build that is fit to use or to pass on, or None if all are gone.
 
-        Raise UntrustedError unless a trusted release lists the file, if it is in a layer and there
-        are trusted keys, or if it is host code that another user has put into the store. Also raise
-        as `Bucket.read` does.
+        A build is untrusted unless a trusted release lists it, if it is in a layer and there are
+        trusted keys, or if it is host code that another user has put into the store. Raise
+        UntrustedError for that, and otherwise as `Bucket.read` does.
         """
-        if not (stored := bucket.read(address)):
-            return None
-        if bucket.is_layer and self._trusted_keys:
-            self.trust.check_file(self.by_root[bucket.root], bucket.name, stored)
-        elif stored.is_host_code and not (bucket.is_layer or bucket.is_ours(address, stored.file)):
-            if not self._trusted_keys:
-                raise UntrustedError("it is code for the host, and another user owns it")
-            self.trust.check_file(self.own, bucket.name, stored)
-        return stored
+
+        def check(build: Address, stored: S) -> None:
+            if bucket.is_layer and self._trusted_keys:
+                self.trust.check_file(self.by_root[bucket.root], bucket.name, stored)
+            elif stored.is_host_code and not bucket.is_layer:
+                if bucket.holds(build, stored.file, must_be_ours=True):
+                    return
+                if not self._trusted_keys:
+                    raise UntrustedError("it is code for the host, and another user owns it")
+                self.trust.check_file(self.own, bucket.name, stored)
+
+        return bucket.read(address, check)
 
     def usable(
         self,
@@ -146,11 +149,14 @@ class Stores:
         addresses: Iterable[Address],
         rejected: dict[Address, Exception] | None = None,
     ) -> Iterator[S]:
-        """Yield the files at these addresses, whether fresh or not.
+        """Yield one build of each entry among these builds, whether fresh or not.
 
         Skip damaged, unreadable and untrusted ones with a warning, and add them to `rejected`.
         """
-        for address in addresses:
+        by_key: dict[str, Address] = {}
+        for build in addresses:
+            by_key[build.key] = build.entry if build.key in by_key else build
+        for address in by_key.values():
             try:
                 if stored := self.read(bucket, address):
                     yield stored
@@ -168,7 +174,7 @@ class Stores:
 
     def publish_artifact(self, artifact: "Artifact") -> str | None:
         """Write an artifact to the writable store. Return None, or else an error message."""
-        return _publish_all(self.own.artifacts, self.artifact_log, [artifact])
+        return self._publish_all(self.own.artifacts, self.artifact_log, [artifact])
 
     def publish(self, entry: Entry) -> str | None:
         """Write the entry, and any that its tool derives from it, to the writable store.
@@ -176,15 +182,20 @@ class Stores:
         Return None on success, or else an error message.
         """
         files = (*tools.named(entry.tool).companions(entry), entry)
-        return _publish_all(self.own, self.usage_log, files)
+        return self._publish_all(self.own, self.usage_log, files)
 
+    def _publish_all(
+        self, bucket: Bucket[S], usage_log: UsageLog, files: Iterable[S]
+    ) -> str | None:
+        """Write files to a bucket, and note them for its index. Return None, or the first error."""
+        for each in files:
+            try:
+                build = bucket.publish(Address.of(each), each.file)
+            except OSError as error:
+                return f"can't write to the store {bucket.root}: {error.strerror}"
+            if len(bucket.builds(build.entry)) > 1:
+                from kcache.store import builds
 
-def _publish_all(bucket: Bucket[S], usage_log: UsageLog, files: Iterable[S]) -> str | None:
-    """Write files to a bucket, and note them for its index. Return None, or the first error."""
-    for each in files:
-        try:
-            bucket.publish(Address.of(each), each.file)
-        except OSError as error:
-            return f"can't write to the store {bucket.root}: {error.strerror}"
-        usage_log.published(Address.of(each))
-    return None
+                builds.drop_replaced(self.own, bucket, build.entry)
+            usage_log.published(build.entry)
+        return None

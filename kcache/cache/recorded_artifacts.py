@@ -48,7 +48,7 @@ def outcomes(
     unusable = {n for n, x in found.items() if x and legacy_artifacts.is_unusable(x.artifact)}
     if unusable:
         counted, example = units.count(len(unusable), "artifact"), chosen[min(unusable)].get("name")
-        deployment.warn(f"{counted}, such as {example}, will miss: {LEGACY_MISS.explanation}")
+        deployment.leave_out(f"{counted}, such as {example}, will miss: {LEGACY_MISS.explanation}")
     results = []
     for number, record in enumerate(chosen):
         client, kind = record.get("client", ""), record.get("kind", "artifact")
@@ -78,7 +78,7 @@ def find(stores: Stores, service: ServiceClient | None, record: Record) -> Found
 def warn_of_missing(missing: Sequence[Outcome], deployment: DeploymentWarnings) -> None:
     for (client, target), count in Counter((x.tool, x.arch) for x in missing).items():
         example = next(x.name for x in missing if (x.tool, x.arch) == (client, target))
-        deployment.warn(
+        deployment.leave_out(
             f"{units.count(count, 'artifact')} of {client} for {target}, such as {example},"
             " can't be built; to store them, run the program once on that GPU"
         )
@@ -103,7 +103,7 @@ def _for_targets(
     for client, capabilities in recorded.items():
         for number in sorted(wanted - capabilities):
             problem = f"no artifact of {client} is recorded for sm_{number}"
-            deployment.warn(f"{problem}; they need one run on that GPU, with --record")
+            deployment.lacks_target(f"{problem}; they need one run on that GPU, with --record")
     return chosen
 
 

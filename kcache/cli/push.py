@@ -1,5 +1,7 @@
 from typing import Annotated
 
+from typer import Option
+
 from kcache.admin import program_data, shipping
 from kcache.cli import shared
 from kcache.cli.output import Output
@@ -14,6 +16,9 @@ def command(
         str | None, shared.pin_option("Upload only this pin, as a release for `kcache pull`.")
     ] = None,
     sign: shared.Sign = None,
+    force: Annotated[
+        bool, Option("--force", help="Replace another release that has this name.")
+    ] = False,
     with_data: shared.WithData = False,
     cache_dir: shared.CacheDir = None,
     as_json: shared.Json = False,
@@ -40,7 +45,7 @@ def command(
         chosen = shipping.Selection(stores, None, (), pin)
         if not with_data:
             chosen.refuse_data()
-        result = transfer.push(chosen.release(pin, sign), chosen.read)
+        result = transfer.push(chosen.release(pin, sign), chosen.read, force)
     pushed = f"{units.count(result.pushed, 'entry')} ({units.format_size(result.pushed_bytes)})"
     named = "" if pin is None else f", as the release {pin!r}"
     output.line(

@@ -28,7 +28,7 @@ def command(
     as_json: shared.Json = False,
     quiet: shared.Quiet = False,
 ) -> int:
-    """Check every entry and the index. Exits 1 on a problem."""
+    """Check every entry, pin and index. Exits 1 on a problem."""
     output = Output(as_json, quiet)
     components = shared.assemble(cache_dir)
     stores = components.stores
@@ -41,7 +41,8 @@ def command(
         outcome = " (removed)" if fault is Fault.DAMAGED_ENTRY else " (repaired)"
         output.problem(f"{subject and subject + ': '}{problem}{outcome if repaired else ''}")
     for name, number in result.short_pins.items():
-        output.line(f"The pin {name!r} lacks {units.count(number, 'entry')}; warm it again")
+        lacking = units.count(number, "entry")
+        output.problem(f"The pin {name!r} lacks {lacking}; warm, pull or import it again")
     if not stores.own.exists():
         output.line(f"There is no store in {stores.own.root}")
     for reason, number in result.unchecked.items():
@@ -52,7 +53,8 @@ def command(
     done = f"Checked {units.count(result.checked, 'entry')}"
     done += f", rebuilt {result.rebuilt}" if rebuild else ""
     done += f", loaded {result.loaded}" if load else ""
-    verdict = units.count(len(result.problems), "problem") if result.problems else "no problems"
+    found = len(result.problems) + len(result.short_pins)
+    verdict = units.count(found, "problem") if found else "no problems"
     remedy = f", {result.repaired} repaired" if repair else "; run `kcache verify --repair`"
     output.line(f"{done}: {verdict}{remedy if result.problems else ''}")
     output.result(
@@ -65,4 +67,4 @@ def command(
         unchecked_layers=layers,
         short_pins=result.short_pins,
     )
-    return 1 if result.repaired < len(result.problems) else 0
+    return 1 if result.repaired < found else 0

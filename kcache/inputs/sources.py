@@ -74,7 +74,7 @@ def items(
             else:
                 skipped[f"recorded for {spec.own_target} can't be built for {target}"] += 1
     for why, number in skipped.items():
-        deployment.warn(f"{units.count(number, 'kernel')} {why}; record on that GPU too")
+        deployment.lacks_target(f"{units.count(number, 'kernel')} {why}; record on that GPU too")
     return list(found.values())
 
 
@@ -145,7 +145,7 @@ def _specs(
     source: Source, cwd: str, from_records: _FromRecords, deployment: DeploymentWarnings
 ) -> list[KernelSpec]:
     def recorded(path: str) -> list[KernelSpec]:
-        specs = from_records(records := jsonl.read(path, deployment.warn), path)
+        specs = from_records(records := jsonl.read(path, deployment.leave_out), path)
         if not specs and not any("artifact" in record for record in records):
             raise UsageError(f"{path} holds no kernels")
         return specs

@@ -56,4 +56,9 @@ def checksum(stored: Stored) -> str:
 
     Decoding has verified it, so checking a file against a release needs no second pass of hashing.
     """
-    return stored.file[BODY - 32 : BODY].hex()
+    return checksum_in(stored.file)
+
+
+def checksum_in(start: bytes) -> str:
+    """Return the checksum that a file claims, given its first `BODY` bytes or more."""
+    return start[BODY - 32 : BODY].hex()

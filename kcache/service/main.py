@@ -85,7 +85,7 @@ class Service:
             job, options = decode(Job, head["job"]), decode(CompileOptions, head["options"])
             return self._get(job, options, peer)
         if message_type is MessageType.FETCH_ARTIFACT:
-            return self._fetch_artifact(head, decode(CompileOptions, head["options"]))
+            return self._fetch_artifact(head, decode(CompileOptions, head["options"]), peer)
         cluster = Cluster(*head["cluster"]) if head.get("cluster") else None
         if message_type is MessageType.EXPECT:
             options = decode(CompileOptions, head["options"])
@@ -140,7 +140,9 @@ class Service:
         head |= {"origin": answer.origin, "miss": answer.miss, "unstored": answer.unstored}
         return head, answer.entry.file
 
-    def _fetch_artifact(self, head: Head, options: CompileOptions) -> tuple[Head, bytes]:
+    def _fetch_artifact(
+        self, head: Head, options: CompileOptions, peer: Peer
+    ) -> tuple[Head, bytes]:
         """Copy an artifact from the remote into the store, and reply with it if there is one."""
         stores, remote = self._stores_of(options), self._remote(options)
         if not remote:
@@ -149,7 +151,8 @@ class Service:
         def is_wanted(key: str) -> bool:
             return key.endswith(head["ending"]) and key not in head["known"]
 
-        if found := next(remote.files(stores.own.artifacts, head["request"], is_wanted), None):
+        files = remote.files(stores.own.artifacts, head["request"], peer.check, is_wanted)
+        if found := next(files, None):
             stores.publish_artifact(found)
             self._evictor.note_write(stores, options)
         return {"remote_failure": remote.failure}, found.file if found else b""
@@ -184,7 +187,7 @@ class Service:
         """
         stores, remote = self._stores_of(options), self._remote(options)
         if remote and options.goal in (Goal.FETCH, Goal.BUILD):
-            found: Iterable[Entry] = remote.files(stores.own, job.request.digest)
+            found: Iterable[Entry] = remote.files(stores.own, job.request.digest, check)
             if job.compiler.missing:  # any compiler build will do, so prefer the newest entry
                 found = sorted(found, key=lambda entry: -entry.built.time)
             for entry in found:

@@ -3,18 +3,19 @@
 import heapq
 import os
 import re
-from collections.abc import Callable, Iterable
-from contextlib import nullcontext, suppress
+from collections.abc import Callable, Container, Iterable
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field
 from itertools import islice
 
-from kcache.store import pins, releases, speculative
+from kcache.store import builds, pins, releases, speculative
 from kcache.store.files import DIGEST, SHARDS, Address, AnyBucket, Store
 from kcache.store.index import Filter, Index, Row, indexes
 from kcache.util import filesystem, locks
 from kcache.util.logs import log
 
-_LOCK = re.compile(r"[0-9a-f]{64}|pins")
+_TEMPORARY = re.compile(r"[0-9a-f]{64}(\.[0-9]+)?")
+_EVICTION_LOCK_SECONDS = 2
 _FIRST_BATCH, _LARGEST_BATCH = 16, 512  # how many entries go while the pins are locked
 
 
@@ -36,13 +37,16 @@ class Pruned:
     disk_bytes: int = 0  # what the file system charges for the store afterwards
 
 
-def keep_size(store: Store, max_size: int, since: float) -> None:
+def keep_size(store: Store, max_size: int, since: float, spared: Container[str] = ()) -> None:
     """Evict the least recently used down to `max_size`, going by the index alone.
 
-    Pinned entries stay, and so do those that were built or used after the time `since`.
+    Pinned entries stay. So do the keys in `spared`, and what was built or used after the time
+    `since`. Raise KcacheError soon if the pins are locked, since a program may be waiting to end.
     """
     with indexes(store) as opened:
-        Pruner(store, opened).remove(Filter("last_used < ?", (since,)), down_to=max_size)
+        pruner = Pruner(store, opened, lock_seconds=_EVICTION_LOCK_SECONDS)
+        old = Filter("last_used < ?", (since,))
+        pruner.remove(old, lambda row: row.key not in spared, down_to=max_size)
 
 
 class Pruner:
@@ -55,12 +59,14 @@ class Pruner:
         unpin: Iterable[str] = (),
         dry_run: bool = False,
         report: Callable[[Row], None] = lambda _: None,
+        lock_seconds: float = pins.LOCK_SECONDS,
     ) -> None:
         """`opened` are the indexes of the store's buckets. `report` gets each row that goes."""
         self._store = store
         self._indexes = {index.store.name: index for index in opened}
         self._dry_run = dry_run
         self._report = report
+        self._lock_seconds = lock_seconds
         self._gone: set[str] = set()  # the keys that a dry run has pretended to remove
         self._gone_from_disk = 0  # the bytes that they take there
         self._spared: set[str] = set()
@@ -69,13 +75,27 @@ class Pruner:
     def begin(self) -> None:
         for name in self._result.unpinned:
             pins.read([self._store], name)
-        for name, pin in pins.read_all(self._store).items():
-            if name in self._result.unpinned and not self._dry_run:
-                pins.remove(self._store, name)
-            elif not pin.intact:
-                log.warning("the pin %r is damaged; make it again with `warm --pin`", name)
+        with self._locked():
+            for name, pin in pins.read_all(self._store).items():
+                if name in self._result.unpinned and not self._dry_run:
+                    pins.remove(self._store, name)
+                elif not pin.intact:
+                    log.warning("the pin %r is damaged; make it again with `warm --pin`", name)
+        self._drop_unneeded()
         for index in self._indexes.values():
             self._clear_debris(index)
+
+    def _locked(self) -> AbstractContextManager[None]:
+        """Return the pins' lock, unless this prune can't change anything."""
+        if self._dry_run or not self._store.exists():
+            return nullcontext()
+        return pins.lock(self._store, self._lock_seconds)
+
+    def _drop_unneeded(self) -> None:
+        if not self._dry_run:
+            with self._locked():
+                releases.drop_damaged(self._store)
+                builds.drop_unneeded(self._store)
 
     def remove(
         self,
@@ -92,7 +112,7 @@ class Pruner:
         rows, size = heapq.merge(*each, key=lambda row: row.last_used), _FIRST_BATCH
         while self._remaining_bytes() > down_to and (batch := list(islice(rows, size))):
             chosen = [row for row in batch if row.key not in self._gone and (not test or test(row))]
-            with nullcontext() if self._dry_run else pins.lock(self._store):
+            with self._locked():
                 self._remove_rows(chosen, down_to)
             size = min(2 * size, _LARGEST_BATCH)
 
@@ -125,10 +145,10 @@ class Pruner:
 
     def _disk_bytes_of(self, bucket: AnyBucket, address: Address) -> int:
         """Return the disk space that a file takes, with its folder if it is alone there."""
-        is_alone = len(bucket.candidates(address.request)) == 1
-        return filesystem.disk_usage(
-            bucket.folder(address.request) if is_alone else bucket.path(address)
-        )
+        found = bucket.builds(address)
+        if len(found) == len(bucket.candidates(address.request)):
+            return filesystem.disk_usage(bucket.folder(address.request))
+        return sum(filesystem.disk_usage(bucket.path(build)) for build in found)
 
     def _refresh(self, rows: set[Row] | list[Row]) -> None:
         for name, index in self._indexes.items():
@@ -151,10 +171,11 @@ class Pruner:
     def finish(self) -> Pruned:
         result = self._result
         if not self._dry_run:
+            if result.removed:
+                self._drop_unneeded()
             for index in self._indexes.values():
                 index.drop_removed()
             speculative.drop_removed(self._store)
-            releases.drop_unused(self._store)
         result.remaining = sum(entries for entries, _ in self._totals()) - len(self._gone)
         result.remaining_bytes = self._remaining_bytes()
         result.pinned = len(self._spared)
@@ -163,10 +184,11 @@ class Pruner:
 
     def _clear_debris(self, index: Index) -> None:
         bucket, damaged = index.store, index.synchronise()
-        for address in damaged:
-            self._result.debris += self._delete(bucket, address)
+        for build in (build for address in damaged for build in bucket.builds(address)):
+            with self._locked():  # or a pull could mend the file just before it goes
+                self._result.debris += bucket.is_damaged(build) and self._delete(bucket, build)
         index.refresh(damaged)
-        for file in [*bucket.children("tmp", DIGEST), *bucket.children("locks", _LOCK)]:
+        for file in [*bucket.children("tmp", _TEMPORARY), *bucket.children("locks", DIGEST)]:
             with suppress(OSError):
                 self._result.debris += _remove_if_unused(file.path, self._dry_run)
         if not self._dry_run:
@@ -174,10 +196,13 @@ class Pruner:
 
 
 def _remove_if_unused(path: str, dry_run: bool) -> bool:
-    with open(os.open(path, os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK), "wb") as file:
+    """Remove a file unless it is locked. A staged one, NAME.NUMBER, is locked through NAME."""
+    lock = os.path.splitext(path)[0]
+    lock = lock if os.path.lexists(lock) else path
+    with open(os.open(lock, os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK), "wb") as file:
         if locks.is_in_use(file.fileno()):
             return False
-        if not dry_run and os.path.samestat(os.fstat(file.fileno()), os.stat(path)):
+        if not dry_run and os.path.samestat(os.fstat(file.fileno()), os.stat(lock)):
             os.unlink(path)
     return True
 

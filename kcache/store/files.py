@@ -2,6 +2,7 @@
 
 CACHEDIR.TAG
 v1/entries/ab/abcd.../KEY   an entry, in the folder of its request
+v1/entries/.../KEY.SUFFIX   another build of that entry, as a release or another user has it
 v1/pending/REQUEST-KEY      empty marker: the index may not know that this entry came or went
 v1/pins/NAME.pin            keys that prune spares
 v1/releases-v1/FILE         a release document, which may be signed
@@ -14,20 +15,22 @@ artifacts-v1/               artifacts, with an entries/, pending/, uses/ and ind
 """
 
 import errno
+import hashlib
 import os
 import re
 import stat
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, TypeVar
 
 from kcache.model import entryfile
 from kcache.model.entry import Entry
-from kcache.model.stored import MAX_BYTES, Stored
-from kcache.store.folder import TRANSIENT_ERRORS, Folder, listed, retried
+from kcache.model.stored import BODY, MAX_BYTES, Stored, checksum_in
+from kcache.store.folder import TRANSIENT_ERRORS, Folder, listed, rename_if_absent, retried
 from kcache.util import filesystem, text
-from kcache.util.errors import DamagedError
+from kcache.util.errors import DamagedError, KcacheError
 
 if TYPE_CHECKING:
     from kcache.model.artifact import Artifact
@@ -36,16 +39,27 @@ BUCKET = "v1"  # the version of this layout, in a store and in a remote
 DIGEST = re.compile(r"[0-9a-f]{64}")
 SHARDS = tuple(f"{number:02x}" for number in range(256))
 
+_BUILD = re.compile(r"[0-9a-f]{64}(\.[0-9a-f]{16})?")
+_CHUNK_BYTES = 1 << 20
 _PENDING = re.compile(r"[0-9a-f]{64}-[0-9a-f]{64}")
 
 S = TypeVar("S", bound=Stored)
 
 
 class Address(NamedTuple):
-    """Where an entry is stored: the digest of its request, and its key."""
+    """Where an entry is stored: the digest of its request, and its key.
+
+    An entry may have several builds, which differ in their time, host or owner. `build` is the name
+    of one build's file, or "" for all of them.
+    """
 
     request: str
     key: str
+    build: str = ""
+
+    @property
+    def entry(self) -> "Address":
+        return Address(self.request, self.key)
 
     @classmethod
     def of(cls, entry: Stored) -> "Address":
@@ -86,20 +100,36 @@ class Bucket(Folder, ABC, Generic[S]):
         return f"{self.base}/entries/{request[:2]}/{request}"
 
     def path(self, address: Address) -> str:
-        return f"{self.folder(address.request)}/{address.key}"
+        return f"{self.folder(address.request)}/{address.build or address.key}"
 
     def candidates(self, request: str) -> list[Address]:
-        """Return the entries for a request's digest, newest first; [] if they can't be listed."""
+        """Return each build of a request's entries, newest first; [] if they can't be listed."""
         with suppress(OSError):
-            keys = list(filter(DIGEST.fullmatch, os.listdir(folder := self.folder(request))))
-            if len(keys) > 1:
+            names = list(filter(_BUILD.fullmatch, os.listdir(folder := self.folder(request))))
+            if len(names) > 1:
                 with suppress(OSError):
-                    keys = sorted(keys, key=lambda key: -os.stat(f"{folder}/{key}").st_mtime)
-            return [Address(request, key) for key in keys]
+                    names = sorted(names, key=lambda name: -os.stat(f"{folder}/{name}").st_mtime)
+            return [Address(request, name[:64], name) for name in names]
         return []
 
+    def builds(self, address: Address) -> list[Address]:
+        """Return the builds that an address stands for, newest first.
+
+        If none is listed, return the usual name, since reading that tells why.
+        """
+        if address.build:
+            return [address]
+        found = [each for each in self.candidates(address.request) if each.key == address.key]
+        return found or [address._replace(build=address.key)]
+
+    def checksum(self, build: Address) -> str:
+        """Return the checksum that a build's file claims, or "" if it can't be read."""
+        with suppress(OSError):
+            return checksum_in(text.read_regular(self.path(build), BODY, start_only=True)[0])
+        return ""
+
     def read_bytes(self, address: Address) -> bytes | None:
-        """Return the bytes of an entry's file, or None if it is gone.
+        """Return the bytes of a build's file, or None if it is gone.
 
         Raise OSError if it is unreadable, and DamagedError if it is too large to be an entry.
         """
@@ -116,23 +146,49 @@ class Bucket(Folder, ABC, Generic[S]):
 
         return retried(attempt)
 
-    def read(self, address: Address) -> S | None:
-        if (data := self.read_bytes(address)) is None:
-            return None
-        entry = self.decode(data)
-        if Address.of(entry) != address:
-            raise DamagedError("filed under another entry's name")
-        return entry
+    def read(self, address: Address, check: Callable[[Address, S], None] | None = None) -> S | None:
+        """Return the newest build that is intact and passes `check`, or None if all are gone.
 
-    def is_ours(self, address: Address, data: bytes) -> bool:
-        """Return whether this user or root owns the file, and it holds `data`.
+        If each is refused, raise the first one's OSError or KcacheError.
+        """
+        errors: list[Exception] = []
+        for build in self.builds(address):
+            try:
+                if (data := self.read_bytes(build)) is None:
+                    continue
+                if Address.of(stored := self.decode(data)) != build.entry:
+                    raise DamagedError("filed under another entry's name")
+                if check:
+                    check(build, stored)
+                return stored
+            except (OSError, KcacheError) as error:
+                errors.append(error)
+        if errors:
+            raise errors[0]
+        return None
 
-        The bytes are compared so that the file can't be swapped between a read and this check.
+    def is_damaged(self, build: Address) -> bool:
+        """Return whether a build's file is known to be of no use to any user."""
+        try:
+            self.read(build)
+        except DamagedError:
+            return True
+        except OSError:
+            return os.path.lexists(self.path(build)) and not os.path.isfile(self.path(build))
+        return False
+
+    def holds(self, build: Address, data: bytes, must_be_ours: bool) -> bool:
+        """Return whether a build's file holds `data`, and if asked, is this user's or root's.
+
+        Both are checked on one descriptor, so that the file can't be swapped in between.
         """
         with suppress(OSError):
-            fd = os.open(self.path(address), os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+            fd = os.open(self.path(build), os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
             with open(fd, "rb") as file:
-                return os.fstat(fd).st_uid in (0, os.geteuid()) and file.read(len(data)) == data
+                if must_be_ours and os.fstat(fd).st_uid not in (0, os.geteuid()):
+                    return False
+                starts = range(0, len(data) + 1, _CHUNK_BYTES)
+                return all(file.read(_CHUNK_BYTES) == data[n : n + _CHUNK_BYTES] for n in starts)
         return False
 
     def owns(self, address: Address) -> bool:
@@ -148,42 +204,67 @@ class Bucket(Folder, ABC, Generic[S]):
         return True
 
     def size(self, address: Address) -> int | None:
-        try:
-            return os.stat(self.path(address)).st_size
-        except OSError:
-            return None
+        """Return the bytes of all the builds at an address, or None if there is none."""
+        sizes = []
+        for build in self.builds(address):
+            with suppress(OSError):
+                sizes.append(os.stat(self.path(build)).st_size)
+        return sum(sizes) if sizes else None
 
-    def publish(self, address: Address, data: bytes) -> None:
+    def publish(self, address: Address, data: bytes) -> Address:
+        """Add a build of an entry, as `place` does, and return its address."""
         if len(data) > MAX_BYTES:
             raise OSError(errno.EFBIG, f"the entry is over {MAX_BYTES >> 20} MiB")
+
+        def attempt() -> Address:
+            with self.temporary(data, withheld=self.withheld(data)) as temporary:
+                return self.place(temporary, address, checksum_in(data))
+
+        return retried(attempt)
+
+    def place(self, source: str, address: Address, checksum: str) -> Address:
+        """Move the file `source` into the bucket as a build of an entry, and return its address.
+
+        It never replaces an intact build, which a release may list or another user may need. It
+        goes beside that one, under a name that follows from its checksum and its owner.
+        """
+        build = address._replace(build=address.key)
         with self._changing(address):
+            self.make_folder(self.folder(address.request))
+            if rename_if_absent(source, self.path(build)):
+                return build
+            if not self.is_damaged(build):
+                suffix = hashlib.sha256(f"{checksum} {os.geteuid()}".encode()).hexdigest()[:16]
+                build = address._replace(build=f"{address.key}.{suffix}")
             try:
-                self.write(self.path(address), data, withheld=self._withheld(data))
+                os.replace(source, self.path(build))
             except OSError as error:
                 # NFS may report a failed rename although ours, or another writer's, succeeded.
-                if error.errno not in TRANSIENT_ERRORS or self.size(address) is None:
+                if error.errno not in TRANSIENT_ERRORS or self.checksum(build) != checksum:
                     raise
+        return build
 
-    def _withheld(self, data: bytes) -> int:
+    def withheld(self, data: bytes) -> int:
         """Return the permissions that the file with this content must not get."""
         return 0
 
     def remove(self, address: Address) -> bool:
-        """Remove an entry. Return False if it was already gone, or lies behind a link."""
-        if not self.owns(address):
+        """Remove the builds at an address. Return False if they were gone, or lie behind a link."""
+        if not (builds := list(filter(self.owns, self.builds(address)))):
             return False
         with self._changing(address):
-            removed = retried(lambda: _unlink(self.path(address)))
+            removed = [retried(partial(_unlink, self.path(build))) for build in builds]
         with suppress(OSError):
             os.rmdir(self.folder(address.request))
-        return removed
+        return any(removed)
 
     def scan(self, shard: str) -> Iterator[Address]:
+        """Yield each build in a shard."""
         for folder in self.children(f"entries/{shard}", DIGEST):
             if folder.name.startswith(shard) and folder.is_dir(follow_symlinks=False):
-                for file in listed(folder.path, DIGEST):
+                for file in listed(folder.path, _BUILD):
                     if file.is_file(follow_symlinks=False):
-                        yield Address(folder.name, file.name)
+                        yield Address(folder.name, file.name[:64], file.name)
 
     def pending(self) -> list[Address]:
         """Return the entries whose addition or removal may not be in the index yet."""
@@ -237,13 +318,13 @@ class Artifacts(Bucket["Artifact"]):
         """Yield the artifacts without their files, which may be large. Skip unreadable ones."""
         from kcache.model import artifact
 
-        for path in map(self.path, addresses):
+        for path in (self.path(build) for each in addresses for build in self.builds(each)):
             with suppress(OSError, DamagedError):
                 start = text.read_regular(path, artifact.HEAD, start_only=True)[0]
                 size = min(artifact.head_end(start), MAX_BYTES)
                 yield artifact.decode_head(text.read_regular(path, size, start_only=True)[0])
 
-    def _withheld(self, data: bytes) -> int:
+    def withheld(self, data: bytes) -> int:
         """Let only the owner write, since host code is trusted for its owner's sake.
 
         If the file holds a program's data, let only the owner read it too.

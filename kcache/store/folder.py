@@ -7,7 +7,7 @@ import re
 import stat
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import TYPE_CHECKING, TypeVar
 
 from kcache.util import filesystem
@@ -71,31 +71,60 @@ class Folder:
                     with suppress(OSError):
                         os.unlink(path)
 
-    def write(self, path: str, data: bytes, durable: bool = False, withheld: int = 0) -> None:
-        """Write `data` to `path` atomically. With `durable`, sync it to disk before the rename.
+    @contextmanager
+    def exclusive(self, path: str, timeout: float) -> Iterator[None]:
+        """Lock the file `path`, or raise OSError: TimeoutError if another holder keeps it.
 
-        The file never has the permissions `withheld`.
+        Its folder's parent is locked too, which still works if the disk is too full for the file.
+        On a file system without `flock`, a lock file takes the place of both.
         """
+        from kcache.util import lockfile, locks
+
+        with ExitStack() as stack:
+            folder, results = os.path.dirname(os.path.dirname(path)), []
+            for each, opener in ((folder, self._open_folder), (path, self.create)):
+                results.append(stack.enter_context(locks.locked(each, timeout, opener)))
+                if results[-1] is locks.LockResult.BUSY:
+                    raise lockfile.timed_out(path, timeout)
+            if not any(results):
+                stack.enter_context(lockfile.exclusive(f"{path}.holder", timeout, is_brief=False))
+            yield
+
+    def _open_folder(self, path: str) -> int:
+        self.make_folder(self.base)
+        return os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+
+    def write(self, path: str, data: bytes, durable: bool = False) -> None:
+        """Write `data` to `path` atomically. With `durable`, sync it to disk before the rename."""
 
         def attempt() -> None:
-            temporary = f"{self.base}/tmp/{os.urandom(32).hex()}"
-            try:
-                with open(self.create(temporary, withheld=withheld), "wb") as file:
-                    with suppress(OSError):
-                        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)  # so prune leaves it
-                    file.write(data)
-                    file.flush()
-                    if durable:
-                        os.fsync(file)
-                    os.close(os.dup(file.fileno()))  # NFS reports a full disk at close
-                    self.make_folder(os.path.dirname(path))
-                    os.replace(temporary, path)
-            except BaseException:
-                with suppress(OSError):
-                    os.unlink(temporary)
-                raise
+            with self.temporary(data, durable) as temporary:
+                self.make_folder(os.path.dirname(path))
+                os.replace(temporary, path)
 
         retried(attempt)
+
+    @contextmanager
+    def temporary(self, data: bytes, durable: bool = False, withheld: int = 0) -> Iterator[str]:
+        """Write `data` to a new file in `tmp/`, and yield its path. Remove it afterwards.
+
+        The file never has the permissions `withheld`. Prune leaves it, and any file whose name is
+        its own and a dot and a number, until the block ends.
+        """
+        path = f"{self.base}/tmp/{os.urandom(32).hex()}"
+        try:
+            with open(self.create(path, withheld=withheld), "wb") as file:
+                with suppress(OSError):
+                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                file.write(data)
+                file.flush()
+                if durable:
+                    os.fsync(file)
+                os.close(os.dup(file.fileno()))  # NFS reports a full disk at close
+                yield path
+        finally:
+            with suppress(OSError):
+                os.unlink(path)
 
     def create(self, path: str, flags: int = 0, withheld: int = 0) -> int:
         """Open a file for reading and writing, creating it and its folders if needed."""
@@ -146,3 +175,19 @@ def listed(folder: str, pattern: re.Pattern[str]) -> list[os.DirEntry[str]]:
             return [child for child in listing if pattern.fullmatch(child.name)]
     except (FileNotFoundError, NotADirectoryError):
         return []
+
+
+def rename_if_absent(source: str, path: str) -> bool:
+    """Move a file to `path`, unless something is there. Return whether it was moved."""
+    try:
+        os.link(source, path)
+    except FileExistsError:
+        return False
+    except OSError:  # some file systems have no hard links
+        if os.path.lexists(path):
+            return False
+        os.replace(source, path)
+    else:
+        with suppress(FileNotFoundError):
+            os.unlink(source)
+    return True

@@ -5,6 +5,7 @@ import os
 import shutil
 import sqlite3
 import tempfile
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import Any, NamedTuple, Self, TypeVar
@@ -319,7 +320,10 @@ class Index:
     def _synchronise(self, db: sqlite3.Connection) -> list[Address]:
         damaged = []
         for shard in SHARDS:
-            on_disk = {(*address, self.store.size(address)) for address in self.store.scan(shard)}
+            sizes = Counter[Address]()
+            for build in self.store.scan(shard):
+                sizes[build.entry] += self.store.size(build) or 0
+            on_disk = {(address.request, address.key, size) for address, size in sizes.items()}
             where = starting("request", shard)
             sql = f"SELECT request, key, size FROM entries WHERE {where.sql}"
             indexed = set(db.execute(sql, where.values))

@@ -61,31 +61,48 @@ def _check_bucket(index: Index, repair: bool, visit: Callable[[Stored], None]) -
     index.check()
     for shard in SHARDS:
         rows = index.in_shard(shard)
-        for address in sorted({*index.store.scan(shard), *rows}):
-            if problem := _check_entry(index, address, rows.get(address), repair, visit):
-                yield problem
+        builds: dict[Address, list[Address]] = {address: [] for address in rows}
+        for build in index.store.scan(shard):
+            builds.setdefault(build.entry, []).append(build)
+        for address, found in sorted(builds.items()):
+            yield from _check_entry(index, address, found, rows.get(address), repair, visit)
     if index.was_corrupt:
         message = "the index was corrupt, and was rebuilt from the files"
         yield Problem(Fault.INDEX, None, None, message, repair)
 
 
 def _check_entry(
-    index: Index, address: Address, row: Row | None, repair: bool, visit: Callable[[Stored], None]
+    index: Index,
+    address: Address,
+    builds: list[Address],
+    row: Row | None,
+    repair: bool,
+    visit: Callable[[Stored], None],
+) -> list[Problem]:
+    """Check each of an entry's builds. If they are all intact, check its row in the index."""
+    store, name = index.store, row.name if row else None
+    entry, size, problems = None, 0, []
+    for build in builds:
+        try:
+            if (data := store.read_bytes(build)) is not None:
+                entry, size = store.decode_foreign_at(data, build), size + len(data)
+                visit(entry)
+        except OSError as error:
+            problem = f"unreadable: {error.strerror}"
+            problems.append(Problem(Fault.UNREADABLE_ENTRY, build.key, name, problem))
+        except DamagedError as error:
+            if repair:
+                store.remove(build)
+                index.refresh([address])
+            problem = f"damaged: {error}"
+            problems.append(Problem(Fault.DAMAGED_ENTRY, build.key, name, problem, repair))
+    return problems or list(filter(None, [_check_row(index, address, entry, size, row, repair)]))
+
+
+def _check_row(
+    index: Index, address: Address, entry: Stored | None, size: int, row: Row | None, repair: bool
 ) -> Problem | None:
     store, name = index.store, row.name if row else None
-    try:
-        data = store.read_bytes(address)
-        entry = None if data is None else store.decode_foreign_at(data, address)
-    except OSError as error:
-        return Problem(Fault.UNREADABLE_ENTRY, address.key, name, f"unreadable: {error.strerror}")
-    except DamagedError as error:
-        if repair:
-            store.remove(address)
-            index.refresh([address])
-        return Problem(Fault.DAMAGED_ENTRY, address.key, name, f"damaged: {error}", repair)
-    size = len(data or b"")
-    if entry:
-        visit(entry)
     if not _disagreement(entry, size, row):
         return None
     # A writer marks the entry, changes the file, updates the index and unmarks it. Checking

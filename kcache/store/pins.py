@@ -3,15 +3,16 @@
 import hashlib
 import os
 import re
-from collections.abc import Iterable
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from typing import NamedTuple
 from urllib.parse import quote, unquote
 
 from kcache.store.files import Store
 from kcache.util import text
-from kcache.util.errors import UsageError, suggestion
-from kcache.util.locks import LockResult
+from kcache.util.errors import KcacheError, UsageError, suggestion
+
+LOCK_SECONDS = 60
 
 _MAX_BYTES = 256 << 20  # four million keys; a longer file is damaged
 _FILE = re.compile(r"[\w.~%-]+\.pin", re.ASCII)
@@ -24,12 +25,15 @@ class Pin(NamedTuple):
     intact: bool
 
 
-def lock(store: Store) -> AbstractContextManager[LockResult]:
-    """Return the lock to hold while writing a pin, or while removing unpinned entries.
-
-    If it can't be had within 10 seconds, the block runs without it.
-    """
-    return store.lock("pins", 10)
+@contextmanager
+def lock(store: Store, timeout: float = LOCK_SECONDS) -> Iterator[None]:
+    """Hold the lock for writing a pin or removing an entry. Raise KcacheError if that fails."""
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(store.exclusive(f"{store.base}/locks/pins", timeout))
+        except OSError as error:
+            raise KcacheError(f"can't lock the pins of {store.root}: {error.strerror}") from None
+        yield
 
 
 def is_valid_name(name: str) -> bool:
@@ -78,7 +82,12 @@ def read(stores: Iterable[Store], name: str) -> tuple[Store, Pin]:
 
 
 def write(store: Store, name: str, keys: Iterable[str]) -> None:
-    store.write(_path(store, name), _encoded(frozenset(keys)), durable=True)
+    """Write a pin, under the lock. One that stays the same takes no space, and gets a new time."""
+    path, data = _path(store, name), _encoded(frozenset(keys))
+    with suppress(OSError):
+        if text.read_regular(path, _MAX_BYTES)[0] == data:
+            return os.utime(path)
+    return store.write(path, data, durable=True)
 
 
 def remove(store: Store, name: str) -> None:

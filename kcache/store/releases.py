@@ -11,13 +11,13 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import NamedTuple
 
 from kcache.model.stored import Stored, checksum
 from kcache.store import pins
-from kcache.store.files import BUCKETS, Address, AnyBucket, Store
+from kcache.store.files import BUCKETS, Address, Store
 from kcache.util import text
 from kcache.util.errors import DamagedError, NewerFormatError
 
@@ -86,14 +86,20 @@ def decode(data: bytes) -> Release:
         version = None
     if isinstance(version, int) and version > VERSION:
         raise NewerFormatError(f"its document has format {version} and this kcache reads {VERSION}")
-    lines = data[: data.rfind(b"\n", 0, -1) + 1]
-    if data != lines + _last_line(lines):
+    if not is_intact(data):
         raise DamagedError("its document is cut short or altered")
+    lines = data.removesuffix(data.splitlines(keepends=True)[-1])
     signed = _SIGNATURE.fullmatch(lines, len(document))
     if version != VERSION or not (signed or lines == document) or not _is_well_formed(fields):
         raise DamagedError("its document is malformed")
     signature = (bytes.fromhex(part.decode()) for part in (signed.groups() if signed else ()))
     return Release(fields["name"], fields["files"], document, *signature)
+
+
+def is_intact(data: bytes) -> bool:
+    """Return whether a release file's last line is the checksum of the others."""
+    lines = data[: data.rfind(b"\n", 0, -1) + 1]
+    return data == lines + _last_line(lines)
 
 
 def _last_line(lines: bytes) -> bytes:
@@ -118,6 +124,8 @@ def keep(store: Store, release: Release) -> str | None:
     file = f"{store.base}/{FOLDER}/{name}"
     with suppress(DamagedError):
         if read(file) == release:
+            with suppress(OSError):
+                os.utime(file)
             return None
     store.write(file, data, durable=True)
     return file
@@ -152,20 +160,21 @@ def kept_in(store: Store) -> Iterator[Release]:
             yield read(file)
 
 
-def drop_unused(store: Store) -> None:
-    """Delete each document that is damaged, or that no pin matches and has lost a file."""
-    pinned = {pin.keys for pin in pins.read_all(store).values()}
+def of_pin(kept: Iterable[Release], name: str, pin: pins.Pin) -> Release | None:
+    """Return the release that a pin came with, if it is among `kept`, which are newest first.
+
+    It has the pin's keys, and the pin's name unless `import --pin` gave another.
+    """
+    same = (release for release in kept if release.keys == pin.keys)
+    return max(same, key=lambda x: (x.name == name, bool(x.signature)), default=None)
+
+
+def drop_damaged(store: Store) -> None:
     for file in store.children(FOLDER, _FILE):
         with suppress(OSError):
-            data = text.read_regular(file.path, MAX_BYTES, start_only=True)[0]
             try:
-                release = decode(data)
-                is_used = release.keys in pinned or _is_whole(release, store.buckets)
-            except DamagedError as error:
-                is_used = isinstance(error, NewerFormatError)
-            if not is_used:
+                decode(text.read_regular(file.path, MAX_BYTES, start_only=True)[0])
+            except NewerFormatError:
+                pass
+            except DamagedError:
                 os.unlink(file)
-
-
-def _is_whole(release: Release, buckets: Mapping[str, AnyBucket]) -> bool:
-    return all(buckets[name].size(address) is not None for name, address in release.addresses())

@@ -1,13 +1,14 @@
 """Look files up in a remote, for a program or a build that must not be kept waiting.
 
     PREFIX/v1/REQUEST/KEY              an entry
-    PREFIX/v1/REQUEST/KEY.CHECKSUM     another build of it, which a release lists
+    PREFIX/v1/REQUEST/KEY.CHECKSUM     another build of it, or a large one
     PREFIX/artifacts-v1/...            artifacts, in the same way
     PREFIX/releases-v1/NAME.release    a release's document
 
 transfer.py has `push` and `pull`.
 """
 
+import io
 import math
 import re
 import threading
@@ -28,6 +29,7 @@ from kcache.util.logs import Warnings
 _CANDIDATES = 64  # the most files to fetch for one request, newest first
 _DOCUMENTS_AT_ONCE = 16
 _LISTING_PAUSE_SECONDS = 0.5
+_MODEST_BYTES_PER_SECOND = 100_000
 _FILE = re.compile(r".*/([0-9a-f]{64})(\.[0-9a-f]{64})?")
 _HOST_CODE = "it is code for the host, which needs `kcache pull`, or a signature and trusted_keys"
 
@@ -45,6 +47,7 @@ class Remote:
         self._warnings = Warnings()
         self._slow_seconds = 0.0
         self._slow_until = 0.0
+        self._received = 0  # bytes
         self._reading_releases = threading.Lock()
         self._unread: list[Item] = []  # release documents, newest first
         self._listed: set[Item] = set()
@@ -53,7 +56,11 @@ class Remote:
         self._refusal = ""  # why the newest untrusted release is not trusted
 
     def files(
-        self, bucket: Bucket[S], request: str, is_wanted: Callable[[str], bool] = bool
+        self,
+        bucket: Bucket[S],
+        request: str,
+        on_progress: Callable[[], None],
+        is_wanted: Callable[[str], bool] = bool,
     ) -> Iterator[S]:
         """Download and yield the intact and trusted files for a request's digest, newest first.
 
@@ -71,7 +78,7 @@ class Remote:
             named = ((item, _FILE.fullmatch(item.path)) for item in _newest_first(listed))
             wanted = [(item, name[1]) for item, name in named if name and is_wanted(name[1])]
             for item, key in wanted[:_CANDIDATES]:
-                if not (stored := self._download(bucket, item, Address(request, key))):
+                if not (stored := self._download(bucket, item, Address(request, key), on_progress)):
                     continue
                 if self._is_signed(bucket.name, stored) if self._trust else not stored.is_host_code:
                     yield stored
@@ -83,13 +90,20 @@ class Remote:
         except RemoteError as error:
             self.failure = self.failure or str(error)
 
-    def _download(self, bucket: Bucket[S], item: Item, address: Address) -> S | None:
+    def _download(
+        self, bucket: Bucket[S], item: Item, address: Address, on_progress: Callable[[], None]
+    ) -> S | None:
         if self.failure or item.size > MAX_BYTES:
             return None
+        data = io.BytesIO()
         with self._within_time_limit():
-            data = self._connect().get(item.path, MAX_BYTES)
+            if (chunks := self._connect().stream(item.path, MAX_BYTES)) is None:
+                return None
+            for chunk in chunks:
+                self._received += data.write(chunk)
+                on_progress()
         try:
-            return None if data is None else bucket.decode_foreign_at(data, address)
+            return bucket.decode_foreign_at(data.getvalue(), address)
         except DamagedError as error:
             warning = f"ignoring {self.url}/{item.path} ({error}); delete it and push again"
             self._warnings.once(warning, "damaged")
@@ -119,6 +133,7 @@ class Remote:
 
     def _release(self, item: Item) -> Release | None:
         data = self._connect().get(item.path, releases.MAX_BYTES)
+        self._received += len(data or b"")
         try:
             self._trust.check(release := releases.decode(data or b""))
         except KcacheError as error:
@@ -131,9 +146,10 @@ class Remote:
         """Time the block. Raise RemoteError before it if earlier slow calls add up to the timeout.
 
         A call is slow if it takes over a tenth of the timeout. Without this shared limit, a slow
-        remote could delay every kernel in turn.
+        remote could delay every kernel in turn. The time that the downloaded bytes would take on a
+        modest link does not count, so a large file does not make a remote slow.
         """
-        if self._slow_seconds > self._timeout:
+        if self._slow_seconds - self._received / _MODEST_BYTES_PER_SECOND > self._timeout:
             raise RemoteError(f"can't use the remote {self.url}: it is too slow")
         started = time.monotonic()
         yield

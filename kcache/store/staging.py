@@ -1,34 +1,37 @@
 """Add the files of an import or a pull to a store: all of them, or none."""
 
 import os
-import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, suppress
-from typing import IO, NamedTuple
+from functools import cache, partial
+from itertools import count
+from typing import NamedTuple
 
-from kcache.model.stored import Stored
-from kcache.store import pins, releases
+from kcache.model.stored import Stored, checksum
+from kcache.store import builds, pins, releases
 from kcache.store.files import Address, AnyBucket, Store
+from kcache.store.folder import retried
 from kcache.store.releases import Release
 from kcache.store.usage import UsageLog
-from kcache.util.errors import DamagedError, KcacheError
+from kcache.util.errors import KcacheError
 
 
 class Added(NamedTuple):
-    """The numbers of files that were written to the store, and that it already had."""
+    """The numbers of files that were written to the store and that it already had, and all keys."""
 
     written: int
     present: int
+    keys: frozenset[str]
 
 
 class _Staged(NamedTuple):
-    """Where one file is to go, and where it lies in the staging file: a size and an offset."""
+    """One file that waits in `tmp/`."""
 
     bucket: AnyBucket
     address: Address
-    content: tuple[int, int]
-    replaced: tuple[int, int] | None  # the intact file that it replaces, if any
-    is_present: bool
+    checksum: str
+    path: str  # "" if the store has the file, and no link to it could be made
+    present: Address | None  # the store's own build, if that will do
 
 
 def add_all(
@@ -40,78 +43,85 @@ def add_all(
     fails, the earlier ones are undone. A kill may leave some of the files, but never the pin.
     """
     try:
-        store.make_folder(f"{store.base}/tmp")
-        with tempfile.TemporaryFile(dir=f"{store.base}/tmp") as spool:
-            staged = list(_staged(store, files, spool, release))
-            spool.flush()
-            _publish(store, staged, spool.fileno(), release, pin)
+        with ExitStack() as at_end:
+            stage = partial(_stage, store, _temporary_paths(store, at_end), release is not None)
+            staged = list(map(stage, files))  # which holds one file in memory at a time
+            logs = {bucket: UsageLog(bucket) for bucket in store.buckets.values()}
+            for log in logs.values():
+                at_end.callback(log.flush)
+            with pins.lock(store):
+                _publish(store, staged, release, pin)
+                with suppress(OSError):
+                    builds.drop_unneeded(store)
+            for file in (file for file in staged if not file.present):
+                logs[file.bucket].published(file.address)
     except OSError as error:
         raise KcacheError(f"can't write to the store {store.root}: {error.strerror}") from None
-    present = sum(each.is_present for each in staged)
-    return Added(len(staged) - present, present)
+    present = sum(bool(file.present) for file in staged)
+    return Added(len(staged) - present, present, frozenset(file.address.key for file in staged))
 
 
-def _staged(
-    store: Store, files: Iterable[tuple[str, Stored]], spool: IO[bytes], release: Release | None
-) -> Iterator[_Staged]:
-    """Append each file to `spool`, and decide whether the store's own copy will do.
+def _temporary_paths(store: Store, at_end: ExitStack) -> Callable[[], str]:
+    """Return a function that gives new paths in `tmp/`, which prune leaves until `at_end`."""
+    locked, numbers = cache(lambda: at_end.enter_context(store.temporary(b""))), count()
 
-    Two builds of one key differ in their time and host, and a release lists only one of them. So a
-    release's file replaces the other build, unless only that one is signed.
-    """
-    signed = [each for each in releases.kept_in(store) if each.signature]
+    def new_path() -> str:
+        at_end.callback(_quietly, os.unlink, path := f"{locked()}.{next(numbers)}")
+        return path
 
-    def spooled(stored: Stored) -> tuple[int, int]:
-        offset = spool.tell()
-        return spool.write(stored.file), offset
-
-    for name, stored in files:
-        bucket, address, here = store.buckets[name], Address.of(stored), None
-        with suppress(DamagedError, OSError):
-            here = bucket.read(address)
-        if here and here.is_host_code and not bucket.is_ours(address, here.file):
-            here = None  # another user's, which would not be served
-        is_present = here is not None and (
-            here.file == stored.file
-            or release is None
-            or (not release.signature and any(each.lists(name, here) for each in signed))
-        )
-        replaced = spooled(here) if here and not is_present else None
-        yield _Staged(bucket, address, spooled(stored), replaced, is_present)
+    return new_path
 
 
-def _publish(
-    store: Store, staged: list[_Staged], spool: int, release: Release | None, pin: str | None
-) -> None:
-    logs = {bucket: UsageLog(bucket) for bucket in store.buckets.values()}
-
-    def write(file: _Staged, content: tuple[int, int]) -> None:
-        file.bucket.publish(file.address, os.pread(spool, *content))
-        logs[file.bucket].published(file.address)
-
-    def quietly(action: Callable[..., object], *arguments: object) -> None:
+def _stage(
+    store: Store, new_path: Callable[[], str], must_be_exact: bool, file: tuple[str, Stored]
+) -> _Staged:
+    """Write a file to `tmp/`. If the store has it, make a link instead, in case of a prune."""
+    bucket, stored = store.buckets[file[0]], file[1]
+    address, path = Address.of(stored), ""
+    if present := next(_usable_builds(bucket, stored, must_be_exact), None):
         with suppress(OSError):
-            action(*arguments)
+            os.link(bucket.path(present), link := new_path())
+            path = link
+        return _Staged(bucket, address, bucket.checksum(present), path, present)
+    with open(store.create(path := new_path(), withheld=bucket.withheld(stored.file)), "wb") as new:
+        new.write(stored.file)
+    return _Staged(bucket, address, checksum(stored), path, None)
 
-    with ExitStack() as at_end, ExitStack() as undo:
-        for log in logs.values():
-            at_end.callback(log.flush)
+
+def _usable_builds(bucket: AnyBucket, stored: Stored, must_be_exact: bool) -> Iterator[Address]:
+    """Yield the builds in the bucket that can stand for `stored`. Host code must be this user's."""
+    for build in bucket.builds(Address.of(stored)):
+        if bucket.checksum(build) == checksum(stored):
+            if bucket.holds(build, stored.file, must_be_ours=stored.is_host_code):
+                yield build
+        elif not must_be_exact:
+            with suppress(KcacheError, OSError):
+                here = bucket.read(build)
+                if here and bucket.holds(build, here.file, must_be_ours=here.is_host_code):
+                    yield build
+
+
+def _publish(store: Store, staged: list[_Staged], release: Release | None, pin: str | None) -> None:
+    """Move the files into place and pin them, under the lock. On a failure, take them back."""
+    with ExitStack() as undo:
         # The document goes first, so that no file of a signed layer is ever an unlisted one.
         if release and (document := releases.keep(store, release)):
-            undo.callback(quietly, os.unlink, document)
-        for file in (file for file in staged if not file.is_present):
-            write(file, file.content)
-            if file.replaced:
-                undo.callback(quietly, write, file, file.replaced)
-            else:
-                undo.callback(quietly, file.bucket.remove, file.address)
+            undo.callback(_quietly, os.unlink, document)
+        for bucket, address, its_checksum, path, present in staged:
+            if present and bucket.checksum(present) == its_checksum:
+                if len(bucket.builds(address)) > 1:  # so that lookups prefer it, after a rollback
+                    _quietly(os.utime, bucket.path(present))
+                continue
+            if not path:
+                raise KcacheError(f"a prune has just removed the entry {address.key[:12]}; retry")
+            before = bucket.candidates(address.request)
+            if (build := retried(partial(bucket.place, path, address, its_checksum))) not in before:
+                undo.callback(_quietly, bucket.remove, build)
         if pin is not None:
-            with pins.lock(store):
-                pins.write(store, pin, (file.address.key for file in staged))
+            pins.write(store, pin, (file.address.key for file in staged))
         undo.pop_all()
-        # Until the pin was written, a prune may have removed any of these.
-        for file in staged if pin is not None else ():
-            if file.bucket.size(file.address) is None:
-                write(file, file.content)
-        if release:
-            releases.keep(store, release)
+
+
+def _quietly(action: Callable[..., object], *arguments: object) -> None:
+    with suppress(OSError):
+        action(*arguments)

@@ -3,8 +3,10 @@
 import json
 import os
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+import threading
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, NamedTuple
 from urllib.parse import unquote
@@ -14,6 +16,11 @@ from kcache.util.errors import KcacheError
 if TYPE_CHECKING:
     from obstore.store import ObjectStore
 
+PART_BYTES = 5 << 20  # a larger object is uploaded in parts; S3 takes none that is smaller
+
+_PARTS_AT_ONCE = 8
+_SLOWEST_BYTES_PER_SECOND = 10_000  # a download that is slower counts as stalled
+_LONGEST_DOWNLOAD_SECONDS = 86400
 # The variables that name a server other than the provider's own. It may then be plain HTTP.
 _ENDPOINTS = {
     "s3": ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"),
@@ -23,6 +30,8 @@ _ENDPOINTS = {
 _SECRET = re.compile(
     r"(AWS|AZURE|GOOGLE)_.*(KEY|SECRET|TOKEN|PASSWORD|CONNECTION).*|IDENTITY_HEADER"
 )
+
+_uploading = threading.Lock()
 
 
 class RemoteError(KcacheError):
@@ -44,9 +53,11 @@ class Storage:
     """
 
     def __init__(self, url: str, timeout: float, retries: int) -> None:
-        self._url = url
+        """`timeout` limits a request, or for a download and a large upload, each part of it."""
+        self._url, self._timeout = url, timeout
         with self._as_remote_error():
-            self._objects = _connect(url, timeout, retries)
+            self._objects = _connect(url, timeout, retries, timeout)
+            self._downloads = _connect(url, timeout, retries, _LONGEST_DOWNLOAD_SECONDS)
 
     def list(self, folder: str) -> list[Item]:
         with self._as_remote_error():
@@ -54,33 +65,46 @@ class Storage:
             items = (item for page in pages for item in page)
             return [Item(x["path"], x["size"], x["last_modified"].timestamp()) for x in items]
 
-    def get(self, path: str, limit: int) -> bytes | None:
-        """Return an object, or None if it is absent. One over `limit` bytes is returned empty."""
+    def stream(self, path: str, limit: int) -> Iterator[bytes] | None:
+        """Return an object's bytes as they arrive, or None if it is absent.
+
+        An object of over `limit` bytes is returned empty.
+        """
         with self._as_remote_error(), suppress(FileNotFoundError):
-            found = self._objects.get(path)
-            return bytes(found.bytes()) if found.meta["size"] <= limit else b""
+            found = self._downloads.get(path)
+            return self._chunks(found.stream(1) if found.meta["size"] <= limit else ())
         return None
+
+    def _chunks(self, body: Iterable[bytes]) -> Iterator[bytes]:
+        deadline = time.monotonic() + self._timeout
+        with self._as_remote_error():
+            for chunk in map(bytes, body):
+                deadline += len(chunk) / _SLOWEST_BYTES_PER_SECOND
+                if time.monotonic() > deadline:
+                    raise TimeoutError("it is too slow")
+                yield chunk
+
+    def get(self, path: str, limit: int) -> bytes | None:
+        """Return a whole object, as `stream` finds it."""
+        return None if (chunks := self.stream(path, limit)) is None else b"".join(chunks)
 
     def put(self, path: str, data: bytes) -> None:
         """Write an object, or replace it. Readers never see a part of it."""
-        with self._as_remote_error():
-            self._objects.put(path, data)
+        # Large objects take turns, so that each of their parts gets enough of a slow link.
+        with self._as_remote_error(), _uploading if len(data) > PART_BYTES else nullcontext():
+            self._objects.put(path, data, chunk_size=PART_BYTES, max_concurrency=_PARTS_AT_ONCE)
 
     def create(self, path: str, data: bytes) -> bool:
-        """Write an object that was absent a moment ago. Return False if it has appeared since."""
-        from obstore.exceptions import AlreadyExistsError, GenericError
+        """Write an object only if it is absent, and return whether that was done.
 
-        with self._as_remote_error():
-            try:
-                self._objects.put(path, data, mode="create")
-            except AlreadyExistsError:
-                return False
-            except GenericError as error:
-                # Older S3 servers have no conditional writes, and some file systems no hard links.
-                if "501" not in str(error) and not self._url.startswith("file:"):
-                    raise
-                self._objects.put(path, data)
-        return True
+        It is not done if the object is large, or if the server has no conditional writes. obstore
+        has no error type for the latter, so the caller's next request must tell it from a failure.
+        """
+        from obstore.exceptions import AlreadyExistsError, GenericError, NotSupportedError
+
+        with self._as_remote_error(), suppress(AlreadyExistsError, GenericError, NotSupportedError):
+            return len(data) <= PART_BYTES and bool(self._objects.put(path, data, mode="create"))
+        return False
 
     @contextmanager
     def _as_remote_error(self) -> Iterator[None]:
@@ -113,7 +137,7 @@ def _parts(credential: str) -> list[str]:
     return [credential, *(value for value in values if len(value) >= 8)] if credential else []
 
 
-def _connect(url: str, timeout: float, retries: int) -> "ObjectStore":
+def _connect(url: str, timeout: float, retries: int, request_timeout: float) -> "ObjectStore":
     from obstore.store import AzureStore, GCSStore, LocalStore, S3Store
 
     scheme, _, location = url.partition("://")
@@ -128,7 +152,8 @@ def _connect(url: str, timeout: float, retries: int) -> "ObjectStore":
         "prefix": prefix.strip("/") or None,
         "config": {"endpoint": endpoint} if endpoint and scheme == "s3" else {},
         "client_options": {
-            "timeout": limit,
+            "timeout": timedelta(seconds=request_timeout),
+            "read_timeout": limit,
             "connect_timeout": limit,
             "allow_http": endpoint.startswith("http://"),
         },

@@ -1,21 +1,24 @@
 """`push` and `pull`: copy many files between a store and a remote. remote.py has the layout."""
 
+import io
 import os
+import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from functools import partial
-from typing import NamedTuple, TypeVar
+from itertools import chain, islice, starmap
+from typing import IO, NamedTuple, TypeVar
 
-from kcache.model.stored import MAX_BYTES, Stored, checksum
+from kcache.model.stored import MAX_BYTES, Stored, checksum, checksum_in
 from kcache.store import pins, releases
 from kcache.store.files import BUCKETS, SHARDS, Address, AnyBucket, Store
 from kcache.store.releases import Release
 from kcache.store.storage import Storage
 from kcache.util.cached import cached
-from kcache.util.errors import DamagedError, KcacheError, suggestion
+from kcache.util.errors import DamagedError, KcacheError, NewerFormatError, suggestion
 
 _AT_ONCE = 16
+_IN_MEMORY_BYTES = 256 << 10  # a larger download waits on disk for its turn to be checked
 _TIMEOUT_FACTOR = 6  # a failed lookup only costs a compile, but a failed transfer is final
 
 T = TypeVar("T")
@@ -49,22 +52,20 @@ class Transfer:
     def lacking(self, store: Store) -> tuple[list[tuple[AnyBucket, Address]], int]:
         """Return the store's files that the remote lacks, and the number of the others."""
         buckets = store.buckets.values()
-        found = [(b, address) for b in buckets for shard in SHARDS for address in b.scan(shard)]
-        missing = [(b, at) for b, at in found if releases.path(b.name, at) not in self._there]
+        found = {(b, at.entry) for b in buckets for shard in SHARDS for at in b.scan(shard)}
+        there = {path.partition(".")[0] for path in self._there}
+        missing = [(b, at) for b, at in found if releases.path(b.name, at) not in there]
         return missing, len(found) - len(missing)
 
     def push_all(self, store: Store) -> Pushed:
         """Upload the store's intact files that the remote lacks."""
 
         def upload(file: tuple[AnyBucket, Address]) -> int:
-            """Upload one file, and return its size.
-
-            Return 0 if it has left the store or the remote has it by now, and -1 if it is damaged.
-            """
+            """Upload one file. Return its size, 0 if it has left the store, or -1 if damaged."""
             bucket, address = file
             with suppress(DamagedError):
-                stored, path = bucket.read(address), releases.path(bucket.name, address)
-                return len(stored.file) if stored and self._storage.create(path, stored.file) else 0
+                stored = bucket.read(address)
+                return self._upload(bucket.name, stored) if stored else 0
             return -1
 
         missing, present = self.lacking(store)
@@ -73,43 +74,56 @@ class Transfer:
         sizes = [size for size in sent if size > 0]
         return Pushed(len(sizes), present, sum(sizes), sent.count(-1))
 
-    def push(self, release: Release, read: Callable[[str, Address], Stored]) -> Pushed:
+    def push(self, release: Release, read: Callable[[str, Address], Stored], force: bool) -> Pushed:
         """Upload a release's files, and its document last, so that nobody sees half of it.
 
-        `read` returns a file, given its bucket's name and its address.
+        `read` returns a file, given its bucket's name and its address. Unless `force` is set,
+        refuse to replace another release of that name.
         """
-        if not release.signature and self._has_signed(release.name):
-            problem = f"{self._url} has a signed release {release.name!r}, and this one is unsigned"
-            raise KcacheError(f"{problem}; add --sign, or choose another name")
-        upload = partial(self._upload_exactly, self._there, read)
-        sizes = [size for size in _in_parallel(upload, list(release.addresses())) if size]
-        self._storage.put(_document(release.name), release.encode())
+        self._check_name_is_free(release, force)
+        files, path = list(release.addresses()), _document(release.name)
+        sizes = list(filter(None, _in_parallel(lambda x: self._upload(x[0], read(*x)), files)))
+        if not self._storage.create(path, release.encode()):
+            self._check_name_is_free(release, force)  # again, since another push may have ended
+            self._storage.put(path, release.encode())
         return Pushed(len(sizes), len(release.files) - len(sizes), sum(sizes), 0)
 
-    def _has_signed(self, name: str) -> bool:
-        with suppress(DamagedError):
-            data = self._prompt.get(_document(name), releases.MAX_BYTES)
-            return bool(data and releases.decode(data).signature)
-        return False
+    def _check_name_is_free(self, release: Release, force: bool) -> None:
+        """Raise KcacheError if a push would lose a release or its signature, and is not forced."""
+        data = self._prompt.get(_document(release.name), releases.MAX_BYTES)
+        if force or not (data and releases.is_intact(data)):
+            return
+        try:
+            other = releases.decode(data)
+        except NewerFormatError:
+            problem = f"has a release {release.name!r} of a later kcache"
+        except DamagedError:
+            return
+        else:
+            if other.signature and not release.signature:
+                problem = f"has a signed release {other.name!r}, and this one is unsigned"
+            elif other.name == release.name and other.document != release.document:
+                problem = f"has a release {other.name!r} with other files"
+            else:
+                return
+        raise KcacheError(f"{self._url} {problem}; choose another name, or replace it with --force")
 
-    def _upload_exactly(
-        self, there: set[str], read: Callable[[str, Address], Stored], file: tuple[str, Address]
-    ) -> int:
+    def _upload(self, bucket: str, stored: Stored) -> int:
         """Make sure that the remote has these very bytes, and return how many were uploaded.
 
-        If the remote has another build of the key, an earlier release may list that one. So it
+        If the remote may have another build of the key, an earlier release may list that one. So it
         stays, and this file goes beside it.
         """
-        stored = read(*file)
-        usual, beside = _paths(*file, checksum(stored))
-        found = self._storage.get(usual, MAX_BYTES) if usual in there else None
+        address = Address.of(stored)
+        usual, beside = _paths(bucket, address, checksum(stored))
+        found = self._storage.get(usual, MAX_BYTES) if usual in self._there else None
         if found == stored.file:
             return 0
-        if found is not None and not _is_intact(found, *file):
+        if found is not None and not _is_intact(found, bucket, address):
             self._storage.put(usual, stored.file)
+        elif beside in self._there and self._storage.get(beside, MAX_BYTES) == stored.file:
+            return 0
         elif found is not None or not self._storage.create(usual, stored.file):
-            if beside in there and self._storage.get(beside, MAX_BYTES) == stored.file:
-                return 0
             self._storage.put(beside, stored.file)
         return len(stored.file)
 
@@ -131,24 +145,55 @@ class Transfer:
     def files(self, release: Release, store: Store) -> Iterator[tuple[str, Stored]]:
         """Yield each file of a release with its bucket's name, from `store` or else the remote.
 
-        Raise DamagedError if the remote lacks a file, or has other bytes in its place.
+        Raise DamagedError if the remote lacks a file, or has other bytes in its place. Downloads
+        run ahead into temporary files, and only the file that is yielded is in memory.
         """
+        files = list(release.addresses())
 
-        def fetch(file: tuple[str, Address]) -> tuple[str, Stored]:
-            name, address = file
-            bucket, problem = store.buckets[name], "missing"
-            with suppress(DamagedError, OSError):
-                if (stored := bucket.read(address)) and release.lists(name, stored):
-                    return name, stored
-            for path in _paths(name, address, release.files[releases.path(*file)]):
-                if (data := self._storage.get(path, MAX_BYTES)) is not None:
-                    problem = "damaged or altered"
-                    with suppress(DamagedError):
-                        if release.lists(name, stored := bucket.decode_foreign(data, address.key)):
-                            return name, stored
-            raise DamagedError(f"its entry {address.key[:12]} is {problem}; push it again")
+        def sources(name: str, address: Address) -> Iterator[IO[bytes]]:
+            """Open each file that may be the listed one: the store's, then the remote's."""
+            bucket, wanted = store.buckets[name], release.files[releases.path(name, address)]
+            for build in bucket.builds(address):
+                with suppress(OSError):
+                    if bucket.checksum(build) == wanted and (bucket.size(build) or 0) <= MAX_BYTES:
+                        yield io.FileIO(bucket.path(build))
+            has_other_bytes = False
+            for path in _paths(name, address, wanted):
+                if (chunks := self._storage.stream(path, MAX_BYTES)) is not None:
+                    start = next(chunks, b"")
+                    if wanted.startswith(checksum_in(start)):
+                        yield _spooled(chain([start], chunks), store)
+                    has_other_bytes = True
+            if has_other_bytes:
+                raise _unusable(address, "damaged or altered")
 
-        return _in_parallel(fetch, list(release.addresses()))
+        def fetch(file: tuple[str, Address]) -> tuple[str, Address, Iterator[IO[bytes]]]:
+            rest = sources(*file)
+            return *file, chain(list(islice(rest, 1)), rest)
+
+        def checked(name: str, address: Address, found: Iterator[IO[bytes]]) -> tuple[str, Stored]:
+            for source in found:
+                with source, suppress(DamagedError):
+                    stored = BUCKETS[name].decode_foreign(source.read(), address.key)
+                    if release.lists(name, stored):
+                        return name, stored
+            raise _unusable(address, "missing")
+
+        return starmap(checked, _in_parallel(fetch, files))
+
+
+def _unusable(address: Address, problem: str) -> DamagedError:
+    return DamagedError(f"its entry {address.key[:12]} is {problem}; push it again")
+
+
+def _spooled(chunks: Iterator[bytes], store: Store) -> IO[bytes]:
+    """Download into a temporary file of the store, and return that."""
+    store.make_folder(folder := f"{store.base}/tmp")
+    file = tempfile.SpooledTemporaryFile(_IN_MEMORY_BYTES, dir=folder)  # noqa: SIM115
+    for chunk in chunks:
+        file.write(chunk)
+    file.seek(0)
+    return file
 
 
 def _is_intact(data: bytes, bucket: str, address: Address) -> bool:

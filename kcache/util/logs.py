@@ -60,19 +60,33 @@ class Warnings:
 class DeploymentWarnings:
     """Logs and collects warnings that a build leaves out kernels that a program may need.
 
-    With `is_strict` (`--strict`), `raise_if_strict` raises KcacheError if there were any.
+    With `is_strict` (`--strict`), any of them fails the build.
     """
 
     def __init__(self, is_strict: bool = False) -> None:
         self.messages: list[str] = []
+        self.gaps: list[str] = []  # those of the messages that say that something is left out
+        self.lacking_targets: list[str] = []  # those of the gaps that concern a whole target
         self._is_strict = is_strict
 
     def warn(self, message: str) -> None:
         self.messages.append(message)
         log.warning("%s", message)
 
-    def raise_if_strict(self) -> None:
-        if self._is_strict and self.messages:
-            more = f" (and {len(self.messages) - 1} more)" if len(self.messages) > 1 else ""
-            first = self.messages[0].partition(":\n")[0]
+    def leave_out(self, message: str) -> None:
+        """Warn that something is left out, so that the result can't be pinned."""
+        self.gaps.append(message)
+        self.warn(message)
+
+    def lacks_target(self, message: str) -> None:
+        """Warn that something is left out for a whole target, which fails a check too."""
+        self.lacking_targets.append(message)
+        self.leave_out(message)
+
+    def raise_if_incomplete(self, is_check: bool = False, is_pinned: bool = False) -> None:
+        """Raise KcacheError for the warnings that --strict, a check or a pin can't accept."""
+        fatal = self.gaps if is_pinned else self.lacking_targets if is_check else []
+        if fatal := self.messages if self._is_strict else fatal:
+            more = f" (and {len(fatal) - 1} more)" if len(fatal) > 1 else ""
+            first = fatal[0].partition(":\n")[0]
             raise KcacheError(f"the deployment is incomplete: {first}{more}")

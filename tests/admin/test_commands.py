@@ -304,7 +304,7 @@ def test_variants_of_a_matrix_are_told_apart_and_a_lost_one_is_missing(project):
     project.run("warm", "--pin=p")
     assert "k V=0" in project.run("list").stdout
     project.entry_files()[0].unlink()
-    assert project.json("verify", "--repair")["short_pins"] == {"p": 1}
+    assert project.json("verify", "--repair", status=1)["short_pins"] == {"p": 1}
     assert project.json("warm", "--check", status=1)["missing"] == 1
 
 

@@ -107,7 +107,7 @@ def test_auto_prune_counts_artifacts(project, monkeypatch):
     assert names(project) == ["b", "c"]
 
 
-def test_warm_pins_what_it_finds_and_names_the_rest(project, tmp_path):
+def test_warm_names_what_it_lacks_and_pins_only_the_whole(project, tmp_path):
     pytest.importorskip("obstore")
     places = {"own": project.store, "layered": "layer", "remote": "far", "lost": "lost"}
     for name, store in places.items():
@@ -119,12 +119,18 @@ def test_warm_pins_what_it_finds_and_names_the_rest(project, tmp_path):
     assert json.loads(Path("r.jsonl").read_text().splitlines()[0])["version"] == 3
     warm = ("warm", "r.jsonl", "--arch=90")
     assert project.json(*warm, "--check", env=env, status=1)["missing"] == 2
-    assert project.json(*warm, "--strict", "--pin=v1", env=env, status=1)["missing"] == 1
+    for flag in ("--strict", "--pin=v1"):
+        assert project.json(*warm, flag, env=env, status=1)["missing"] == 1
     assert project.json("stats")["pins"] == {}
-    said = unwrapped(project.run(*warm, "--pin=v1", env=env).stderr)
+    said = unwrapped(project.run(*warm, env=env).stderr)
     assert "1 artifact of other for sm_90, such as lost" in said and "once on that GPU" in said
-    assert names(project, "--pin=v1", env=env) == ["layered", "own", "remote"]
     assert "recorded for sm_86" in project.run("warm", "r.jsonl", "--arch=86").stderr
+    put(request("lost"))
+    project.run(*warm, "--pin=v1", env=env)
+    for flag in ("--check", "--pin=v1"):  # for a GPU that nothing was recorded on
+        project.run("warm", "r.jsonl", "--arch=86", flag, env=env, status=1)
+    project.run("prune", "--max-size=0")
+    assert names(project, "--pin=v1", env=env) == ["layered", "lost", "own", "remote"]
     states = {x["name"]: x["state"] for x in project.json("inspect", "r.jsonl")["kernels"]}
     assert (states["own"], states["other"]) == ("fresh", "missing")
 

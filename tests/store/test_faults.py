@@ -208,10 +208,10 @@ def test_a_read_only_home(project, tmp_path):
 @pytest.mark.parametrize(
     ("module", "name", "code", "happens"),
     [
-        (os, "replace", errno.ESTALE, False),
-        (os, "replace", errno.EBUSY, False),
-        (os, "replace", errno.ENOENT, True),
-        (os, "replace", errno.EEXIST, True),
+        (os, "link", errno.ESTALE, False),
+        (os, "link", errno.EPERM, False),
+        (os, "link", errno.ENOENT, True),
+        (os, "link", errno.EEXIST, True),
         (os, "listdir", errno.ESTALE, False),
         (os, "mkdir", errno.ESTALE, False),
         (fcntl, "flock", errno.ENOLCK, False),

@@ -1,14 +1,17 @@
 """A release travels whole or not at all, through a remote or a bundle."""
 
+import fcntl
 import gzip
 import hashlib
 import json
 import os
 import random
+import resource
 import shutil
 import subprocess
 import sys
 from contextlib import closing
+from functools import partial
 from itertools import count
 from pathlib import Path
 
@@ -27,6 +30,16 @@ SERVICE_ACCOUNT = {
     "client_email": "",
     "disable_oauth": True,
 }
+# For `python -c`, with the arguments True or False and a command: its clock runs fast, and with
+# False the file system has no flock.
+IMPATIENT = """if True:
+    import errno, fcntl, sys, time
+    from kcache.__main__ import main
+    def refuse(*_): raise OSError(errno.ENOLCK, "No locks available")
+    fcntl.flock = fcntl.flock if sys.argv.pop(1) == "True" else refuse
+    time.monotonic = lambda real=time.monotonic: real() * 1000
+    main()
+"""
 
 
 @pytest.fixture(autouse=True)
@@ -70,7 +83,8 @@ def test_the_journey_from_a_recording_to_an_audited_start(project, monkeypatch, 
         monkeypatch.setenv("KCACHE_TRUSTED_KEYS", "ci.pub")
         assert project.json("pull", "v 43/ü~") == {"pulled": 1, "present": 0, "pin": "v 43/ü~"}
         assert project.json("pull", "v42")["pulled"] == 1
-        assert files_of(project.store) == files_of("ci") != files_of("rebuilt")
+        builds = {*files_of("ci").values(), *files_of("rebuilt").values()}
+        assert {*files_of(project.store).values()} == builds and len(builds) == 2
         served = bytes.fromhex(project.run("run", "--audit", "--report=start.json", *app).stdout)
         assert value_in(served) == value_in(stock)
         assert json.loads(Path("start.json").read_text())["hits_by_origin"] == {"store": 1}
@@ -272,20 +286,83 @@ def test_credentials_of_every_kind_stay_out_of_errors(project, url, variables):
     )
 
 
-def test_a_signature_is_never_lost_in_silence(project):
+def test_each_release_keeps_its_own_build_until_it_is_dropped(project):
     project.with_header()
     for name in ("v1", "v2"):  # two builds of one key
         project.run("warm", f"--pin={name}", f"--cache-dir={name}", env={"KCACHE_REMOTE": ""})
-        project.run("export", f"{name}.kcache", f"--pin={name}", f"--cache-dir={name}")
         project.run("push", f"--pin={name}", "--sign=ci.pem", f"--cache-dir={name}")
     project.run("pull", "v1")
-    project.run("import", "v2.kcache")  # which is unsigned
-    assert files_of(project.store) == files_of("v1")
     (project.store / "v1/pins/v2.pin").mkdir()
     assert "can't write" in project.run("pull", "v2", status=1).stderr
     assert files_of(project.store) == files_of("v1")
     (project.store / "v1/pins/v2.pin").rmdir()
     project.run("pull", "v2")
-    assert project.json("list", "--pin=v1")["release"]["signer"]
-    said = project.run("push", "--pin=v1", status=1).stderr
-    assert "loses its signature" in said and "has a signed release 'v1'" in said
+    project.run("prune", "--max-size=0")
+    assert project.json("verify")["checked"] == 2 and project.json("stats")["entries"] == 1
+    for name in ("v1", "v2"):
+        assert project.json("list", f"--pin={name}")["release"]["signer"]
+        assert project.json("push", f"--pin={name}")["pushed"] == 0
+    project.run("prune", "--unpin=v1")
+    assert [*files_of(project.store).values()] == [*files_of("v2").values()]
+    assert len(list(project.store.rglob("*.release"))) == 1
+    trusting = {"KCACHE_LAYERS": project.store, "KCACHE_TRUSTED_KEYS": "ci.pub"}
+    assert not project.run("warm", "--check", NODE, env=trusting).stderr
+
+
+def test_a_push_replaces_another_release_only_by_force(project):
+    project.with_header(A)
+    project.run("warm", "--pin=v1")
+    for flags in ([], ["--sign=ci.pem"], ["--sign=ci.pem"]):
+        project.run("push", "--pin=v1", *flags)
+    project.with_header(B)
+    project.run("warm", "--pin=v1")
+    for flags, said in (([], "is unsigned"), (["--sign=ci.pem"], "with other files")):
+        assert said in project.run("push", "--pin=v1", *flags, status=1).stderr
+    for value in (A, B):
+        project.run("pull", "v1", NODE)
+        project.with_header(value)
+        project.run("warm", "--check", NODE)
+        project.run("push", "--pin=v1", "--force")
+
+
+def test_a_pull_with_nothing_to_write_succeeds_on_a_full_disk(project):
+    project.with_matrix(2)
+    project.run("warm", "--pin=v1")
+    project.run("push", "--pin=v1")
+    project.run("pull", "v1", NODE)
+    full = partial(resource.setrlimit, resource.RLIMIT_FSIZE, (0, 0))
+    assert project.json("pull", "v1", NODE, preexec_fn=full)["present"] == 2
+    assert (
+        "can't write"
+        in project.run("pull", "v1", "--cache-dir=new", preexec_fn=full, status=1).stderr
+    )
+
+
+def test_an_import_with_auto_prune_spares_the_entries_that_were_there(project):
+    project.with_matrix(2)
+    project.run("warm")
+    project.run("export", "all.kcache")
+    project.entry_files()[0].unlink()
+    project.run("import", "all.kcache", env={"KCACHE_AUTO_PRUNE": 1, "KCACHE_MAX_SIZE": "1K"})
+    assert len(project.entry_files()) == 2
+
+
+@pytest.mark.parametrize("has_flock", [True, False])
+def test_no_command_goes_on_without_the_pins_lock(project, has_flock):
+    project.with_matrix(2)
+    project.run("warm", "--pin=v1")
+    project.run("export", "v1.kcache", "--pin=v1")
+    (project.store / "v1/locks/pins.holder").write_text("another machine 1 a")
+    impatient = [sys.executable, "-c", IMPATIENT, str(has_flock)]
+    with open(project.store / "v1/locks/pins") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        for words in (
+            ["warm", "--pin=v2"],
+            ["import", "v1.kcache", "--pin=v2"],
+            ["prune", "--all"],
+        ):
+            assert "can't lock the pins" in project.run(*words, program=impatient, status=1).stderr
+    assert project.json("stats")["pins"] == {"v1": 2} and len(project.entry_files()) == 2
+    (project.store / "v1/locks/pins.holder").unlink()
+    project.run("prune", "--all", program=impatient)
+    assert not project.entry_files()

@@ -16,7 +16,7 @@ from kcache.inputs.recording.schema import Record
 from kcache.model.reasons import Change, Miss, Reason
 from kcache.model.request import content_digest
 from kcache.store.files import Store
-from kcache.util import diffs, filesystem, locks, text
+from kcache.util import diffs, filesystem, text
 from kcache.util.errors import UsageError
 from kcache.util.serialization import decode
 
@@ -31,8 +31,8 @@ _MAX_CHANGES, _MAX_DIFF_LINES = 8, 40
 class Journal:
     """The journal of one store, which many processes may append to.
 
-    Writers wait up to 2 s for a lock, then go on without it. They cut off any partial line that a
-    killed writer left.
+    A writer that can't get the lock within 2 s turns to the journal's next place. Writers cut off
+    any partial line that a killed one left.
     """
 
     def __init__(self, store: Store) -> None:
@@ -59,7 +59,7 @@ class Journal:
         A file that grows beyond `MAX_BYTES` is merged, and loses its oldest records as needed.
         """
         for place in self._locations(make=True):
-            with suppress(OSError), locks.locked(_path_in(place), _LOCK_SECONDS, place.create):
+            with suppress(OSError), place.exclusive(_path_in(place), _LOCK_SECONDS):
                 if _append(place, jsonl.encoded(record)) > MAX_BYTES:
                     _rewrite(place, _recent(_read(place)))
                 return _path_in(place)
@@ -81,13 +81,13 @@ class Journal:
         dropped = 0
         for place in self._locations():
             if os.path.isfile(path := _path_in(place)) and os.access(path, os.W_OK):
-                with locks.locked(path, _LOCK_SECONDS, place.create):
+                # If it is locked, or the disk is full, the entries matter more.
+                with suppress(OSError), place.exclusive(path, _LOCK_SECONDS):
                     records = merged(_read(place))
                     kept = _recent(records, MAX_AGE_SECONDS if max_age is None else max_age)
-                    dropped += len(records) - len(kept)
                     if not dry_run:
-                        with suppress(OSError):  # on a full disk, the entries matter more
-                            _rewrite(place, kept)
+                        _rewrite(place, kept)
+                    dropped += len(records) - len(kept)
         return dropped
 
 
