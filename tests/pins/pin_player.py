@@ -56,7 +56,7 @@ class Game:
         # For each pin, the promises of which one must hold: several after a kill. None is no pin.
         self.pins = {name: [None] for name in (*PROGRAMS, "live")}
         self.pushed = {}  # for each name in the remote, the programs that it may be
-        self.stalled, self.checked = None, None
+        self.stalled, self.checked, self.last = None, None, ""
         for folder in (STORE, REMOTE):
             shutil.rmtree(folder, ignore_errors=True)
             folder.mkdir()
@@ -82,6 +82,7 @@ class Game:
         faults = [None] * 5 + [signal.SIGKILL] + [signal.SIGSTOP] * (2 * (not self.stalled))
         fault = (kind := can_fail and self.rng.choice(faults)) and (kind, self.rng.randint(1, 8))
         self.counts[words[0]] += 1
+        self.last = words[0]
         self.history.append(f"{self.user} {' '.join(words)} {env} {fault}")
         pid = start(partial(command, *words), self.user, env, fault, LOG)
         if (status := wait(pid)) is None:
@@ -103,6 +104,7 @@ class Game:
         if pin:
             self.pins[pin] = before
         self.history.append("resume")
+        self.last = "a stall"
         self.note(resume(pid), pin, becomes)
 
     def promise(self, pin, content, is_signed):
@@ -181,7 +183,7 @@ class Game:
                     raise Broken("a pin is gone")
             elif any(promises) and all(faults := [self.fault(x) for x in set(promises) - {None}]):
                 self.history.append(f"but the pin {pin} had to keep one of {promises}")
-                raise Broken(faults[0])
+                raise Broken(f"{faults[0]} after {self.last}")
         self.checked = files, dict(self.pins)
 
     def fault(self, promise):

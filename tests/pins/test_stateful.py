@@ -34,6 +34,7 @@ def test_each_pin_serves_its_program_after_every_step(project, request, record_p
 @pytest.mark.long
 @pytest.mark.skipif(os.geteuid(), reason="needs root, to act as two users")
 def test_it_finds_the_faults_of_release_0_3_0(project):
-    faults = play("1", 150, released("0.3.0"))["faults"]
+    faults = play("1", 300, released("0.3.0"))["faults"]
     print(*faults, sep="\n")
-    assert len(faults.keys() - {"a command crashed"}) >= 3
+    kinds = ("an entry after warm", "a user", "no longer trusted", "its signature", "a push")
+    assert sum(any(kind in fault for fault in faults) for kind in kinds) >= 3

@@ -102,9 +102,11 @@ def _described(request: ArtifactRequest, conditions: Mapping[str, str]) -> dict[
 def _differing(then: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
     """Return the names of the details that differ.
 
-    A hash may cover other details too, so hashes are left out if any other detail differs.
+    A hash may cover other details too, so hashes are left out if any other detail differs. A hash
+    is never compared with plain text.
     """
     names = [name for name in now if then.get(name, now[name]) != now[name]]
+    names = [x for x in names if now[x].startswith(HASHED) == then[x].startswith(HASHED)]
     return [name for name in names if not now[name].startswith(HASHED)] or names
 
 
