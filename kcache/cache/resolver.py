@@ -124,8 +124,7 @@ class Resolver:
         is_plain_compile = answer.origin is Origin.COMPILER and not answer.entry.built.pch
         if answer.freshness or is_plain_compile:
             return answer
-        # The entry is stale here. The service reads a toolkit's headers only once, and they may
-        # have been upgraded since, so compile again without a PCH.
+        # The entry is stale here, as when a header has changed meanwhile, so compile it plainly.
         options = options._replace(goal=Goal.REBUILD, precompile=Precompile.NEVER)
         return self._checked(job, self._service().build(job, options, cancel), by_a_program)
 

@@ -96,12 +96,10 @@ class Components:
         """Return the compiler, options and folders that a client uses for `tool`.
 
         `library` names a program's own compiler library, or is "" for CuPy's. If one of CuPy's
-        compilers was replaced on disk, switch to the new one and forget the headers read so far,
-        unless the drop-in is installed.
+        compilers was replaced on disk, switch to the new one, unless the drop-in is installed.
         """
         for client in self.clients:
-            if client.notice_upgrade():
-                self.stores.checker.forget()
+            client.notice_upgrade()
         return self.clients.profile(tool, library)
 
     def leave(self) -> None:

@@ -116,12 +116,8 @@ class Client(ABC):
         """The version of the client's package. Empty if no such package is installed."""
         return ""
 
-    def notice_upgrade(self) -> bool:
-        """If a compiler was replaced on disk, drop the old profiles and return True.
-
-        With `keeps_compiler`, do nothing and return False.
-        """
-        return False
+    def notice_upgrade(self) -> None:
+        """If a compiler was replaced on disk, drop the old profiles, unless `keeps_compiler`."""
 
     def own_cache(self) -> OwnCache:
         """Return where the client, even if not installed, keeps its own cache; empty if nowhere."""

@@ -180,7 +180,7 @@ class IncludeContext(NamedTuple):
     def toolkit_prefixes(self) -> tuple[str, ...]:
         """The path prefixes of toolkit and package headers.
 
-        A process reads such headers only once, and entries keep no copies of them.
+        Such headers are rechecked by their status, and entries keep no copies of them.
         """
         return _as_prefixes(self.toolkit + self.packages)
 

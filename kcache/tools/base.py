@@ -163,11 +163,11 @@ class Tool(ABC):
         return False
 
     def replay(
-        self, compiler: Compiler, context: IncludeContext, read: Read, read_once: Read
+        self, compiler: Compiler, context: IncludeContext, read: Read, read_system: Read
     ) -> Replay:
         """Return a `Replay` that finds headers by this tool's rules; by default, NVRTC's.
 
-        `read` reads headers, including the toolkit's. Only nvcc uses `read_once`, a cached read,
+        `read` reads headers, including the toolkit's. Only nvcc uses `read_system`, which is
         for the folders that come with nvcc or its host compiler.
         """
         return Replay(context, read, on_trust=bool(compiler.missing))

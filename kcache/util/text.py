@@ -107,8 +107,8 @@ def _narrowed(data: bytes, name: str) -> bytes:
 
 def read_regular(
     path: str, limit: int = MAX_BYTES, start_only: bool = False
-) -> tuple[bytes, tuple[int, int], int]:
-    """Return a regular file's bytes, its (device, inode) and its mtime in whole seconds.
+) -> tuple[bytes, os.stat_result]:
+    """Return a regular file's bytes, and its status from before they were read.
 
     Anything else, such as a FIFO, raises OSError without blocking. So does a file over `limit`
     bytes, unless `start_only` asks for just its first `limit` bytes.
@@ -125,7 +125,7 @@ def read_regular(
         data = os.read(fd, wanted)
         while len(data) < wanted and (more := os.read(fd, wanted - len(data))):
             data += more
-        return data, (status.st_dev, status.st_ino), status.st_mtime_ns // 10**9
+        return data, status
     finally:
         os.close(fd)
 

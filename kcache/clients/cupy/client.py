@@ -157,14 +157,12 @@ class CupyClient(Client):
         linker = _or_absent(LINKER, lambda: toolkit.linker(nvrtc))
         return Profile(version, linker, before=folders)
 
-    def notice_upgrade(self) -> bool:
+    def notice_upgrade(self) -> None:
         known = list(self._signatures.items())
         is_same = all(library_identity.signature(path) == signature for path, signature in known)
-        if self.keeps_compiler or is_same:
-            return False
-        self.profiles, self._signatures = {}, {}
-        self._adopt(_for_nvrtc(afresh=True))
-        return True
+        if not (self.keeps_compiler or is_same):
+            self.profiles, self._signatures = {}, {}
+            self._adopt(_for_nvrtc(afresh=True))
 
     def own_cache(self) -> OwnCache:
         return OwnCache(installation.cache_folder(), _CACHED_NAMES)

@@ -18,7 +18,7 @@ from kcache.clients.library import device as devices
 from kcache.clients.library.module import Module, SharedModule
 from kcache.inputs import kernel as kernels
 from kcache.inputs.kernel import Kernel, KernelSpec
-from kcache.model.request import IncludeContext, Job
+from kcache.model.request import Job
 from kcache.tools.includes.replay import Freshness
 from kcache.tools.source_paths import relocated
 from kcache.util import signals, text
@@ -92,7 +92,7 @@ class Loader:
         """Look up or compile the kernel for `device`. PTX text is used as it is."""
         if _PTX.match(spec.source):
             shared = SharedModule(text.encode(spec.source), {}, device)
-            freshness: Freshness | None = Freshness({}, IncludeContext())
+            freshness: Freshness | None = Freshness({})
         else:
             with devices.current(device), devices.translated("can't tell the device's target"):
                 target, _ = cupy_modules.current_target()

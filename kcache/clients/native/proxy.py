@@ -2,7 +2,7 @@
 
 The proxy does for those programs what the drop-in does for CuPy: it serves hits, and sends misses
 to the service. Each calling process gets its own `Components`, as it would with the drop-in. So the
-settings, and the headers of installed packages, are read when that process first compiles.
+settings are read when that process first compiles.
 """
 
 import logging

@@ -1,37 +1,28 @@
 """Check that an entry's includes are unchanged, and cache the work for the next entry."""
 
-import os
 from collections.abc import Mapping
-from functools import cache
 
 from kcache import tools
 from kcache.model.entry import Entry, Lookup
 from kcache.model.request import DEFAULT_TOOL, Compiler, IncludeContext, Job
 from kcache.tools.includes import conditions
-from kcache.tools.includes.replay import Freshness, HeaderFile, Replay, folder_of, read_header
+from kcache.tools.includes.replay import (
+    Freshness,
+    HeaderFile,
+    InstalledHeaders,
+    Replay,
+    folder_of,
+    read_header,
+)
 
 
 class Checker:
-    """Checks entries' includes against the disk.
-
-    Headers of the toolkit and of installed packages are read only once, until `forget` is called.
-    """
+    """Checks entries' includes against the disk."""
 
     def __init__(self) -> None:
-        self._toolkit: dict[str, HeaderFile | None] = {}
+        self._installed = InstalledHeaders()
         self._conditions: dict[str, tuple[Lookup, ...]] = {}  # by the digest of the includes
-        self._is_folder = cache(os.path.isdir)
         self._fresh: dict[object, Freshness] = {}
-
-    def forget(self) -> None:
-        self._toolkit.clear()
-        self._fresh.clear()
-        self._is_folder.cache_clear()
-
-    def read_once(self, path: str) -> HeaderFile | None:
-        if path not in self._toolkit:  # most candidate paths are in folders that do not exist
-            self._toolkit[path] = read_header(path) if self._is_folder(folder_of(path)) else None
-        return self._toolkit[path]
 
     def replay(
         self,
@@ -48,15 +39,15 @@ class Checker:
 
         def read(path: str) -> HeaderFile | None:
             if path.startswith(prefixes):
-                return self.read_once(path)
+                return self._installed.read(path)
             return read_header(path if substitutes is None else substitutes.get(path, ""))
 
-        return tools.named(compiler.tool).replay(compiler, context, read, self.read_once)
+        return tools.named(compiler.tool).replay(compiler, context, read, self._installed.read)
 
     def check(self, entry: Entry, job: Job) -> Freshness | None:
         """Check that the job would find the entry's headers, and that it meets its conditions.
 
-        Return None if not, or else a `Freshness` that can recheck the user's headers cheaply.
+        Return None if not, or else a `Freshness` that can recheck the headers cheaply.
         """
         digest, compiler, context = entry.includes_digest, job.compiler, job.context
         if digest not in self._conditions:
@@ -74,5 +65,5 @@ class Checker:
                 return None
             if len(self._fresh) > 256:
                 self._fresh.clear()
-            freshness = self._fresh[key] = Freshness(replay.seen, context)
+            freshness = self._fresh[key] = Freshness(replay.seen)
         return freshness

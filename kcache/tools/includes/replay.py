@@ -2,8 +2,11 @@
 
 import errno
 import os
+import time
 from collections.abc import Callable, Iterator, Mapping
 from enum import Enum, auto
+from functools import cache
+from itertools import repeat, starmap
 from typing import NamedTuple
 
 from kcache.model.entry import ABSENT, SOURCE, Includes, Lookup
@@ -20,12 +23,17 @@ class HeaderFile(NamedTuple):
     identity: tuple[int, int]  # (device, inode)
     digest: str  # of its canonical text
     modified: int = 0  # mtime in whole seconds
+    # For a header of a package or the system: while its status has these, it is unchanged.
+    # Empty for the user's, whose file system may show old times, and for one that was just written.
+    signature: tuple[int, ...] = ()
 
     @property
     def content(self) -> bytes:
         """The text as UTF-8 with LF line ends and no byte-order mark, or `raw` if it isn't text."""
         return _compilable(self.raw)
 
+
+_SETTLED_NANOSECONDS = 2 * 10**9  # two writes that are closer may leave a file the same ctime
 
 TOO_LARGE = HeaderFile(b"#error this file is too large\n", (0, 0), "unreadable")
 
@@ -37,16 +45,54 @@ def _compilable(raw: bytes) -> bytes:
         return raw
 
 
-def read_header(path: str) -> HeaderFile | None:
+def read_header(path: str, is_installed: bool = False) -> HeaderFile | None:
     """Read a header. Return None if there is no readable regular file at `path`.
 
-    For a file over the size limit, return the placeholder TOO_LARGE.
+    For a file over the size limit, return the placeholder TOO_LARGE. `is_installed` says that it
+    belongs to a package or the system.
     """
+    settled = time.time_ns() - _SETTLED_NANOSECONDS
     try:
-        raw, identity, modified = text.read_regular(path)
+        raw, status = text.read_regular(path)
     except OSError as error:
         return TOO_LARGE if error.errno == errno.EFBIG else None
-    return HeaderFile(raw, identity, content_digest(_compilable(raw)), modified)
+    signature = _signature(status) if is_installed and status.st_ctime_ns < settled else ()
+    identity, modified = _identity(status)
+    return HeaderFile(raw, identity, content_digest(_compilable(raw)), modified, signature)
+
+
+def is_unchanged(path: str, file: HeaderFile) -> bool:
+    """Return whether `file` is still at `path`, going by its signature, or else by its content."""
+    try:
+        if file.signature:
+            return _signature(os.stat(path)) == file.signature
+        raw, status = text.read_regular(path)
+    except OSError:
+        return False
+    return (raw, *_identity(status)) == (file.raw, file.identity, file.modified)
+
+
+def _identity(status: os.stat_result) -> tuple[tuple[int, int], int]:
+    return (status.st_dev, status.st_ino), status.st_mtime_ns // 10**9
+
+
+def _signature(status: os.stat_result) -> tuple[int, ...]:
+    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+class InstalledHeaders:
+    """Reads the headers of packages and the system, and again only once they have changed."""
+
+    def __init__(self) -> None:
+        self._known: dict[str, HeaderFile] = {}
+
+    def read(self, path: str) -> HeaderFile | None:
+        if (file := self._known.get(path)) and file.signature and is_unchanged(path, file):
+            return file
+        # Most of the paths that a search tries don't exist, and `access` tells that fastest.
+        if file := read_header(path, is_installed=True) if os.access(path, os.F_OK) else None:
+            self._known[path] = file
+        return file
 
 
 def folder_of(path: str) -> str:
@@ -252,33 +298,24 @@ class Replay:
 
 
 class Freshness:
-    """Rechecks a hit cheaply: the user's headers are unchanged, and no new one has appeared.
+    """Rechecks a hit cheaply: its headers are unchanged, and no new one has appeared."""
 
-    Paths in the folders of the toolkit and of installed packages are not rechecked.
-    """
+    def __init__(self, seen: Mapping[str, HeaderFile | None]) -> None:
+        self.files = {path: file for path, file in seen.items() if file}
+        exists = cache(lambda path: os.access(path, os.F_OK))
 
-    def __init__(self, seen: Mapping[str, HeaderFile | None], context: IncludeContext) -> None:
-        toolkit = context.toolkit_prefixes
-        own = {path: file for path, file in seen.items() if not path.startswith(toolkit)}
-        self._files = [
-            (path, (file.raw, file.identity, file.modified)) for path, file in own.items() if file
-        ]
-        empty = {path for path, file in own.items() if not file}
-        self._not_files = {path for path in empty if os.access(path, os.F_OK)}
-        self._absent = {_topmost_missing(path) for path in empty - self._not_files}
+        def topmost_missing(path: str) -> str:  # one check of that folder covers all below it
+            while (parent := folder_of(path)) and not exists(parent):
+                path = parent
+            return path
+
+        empty = {topmost_missing(path) for path, file in seen.items() if not file}
+        self._not_files = set(filter(exists, empty))
+        self._absent = empty - self._not_files
 
     def holds(self) -> bool:
-        # Compare contents, since an edit may keep a timestamp and NFS may show an old one.
-        try:
-            unchanged = all(text.read_regular(path) == known for path, known in self._files)
-        except OSError:
-            return False
-        appeared = any(os.access(path, os.F_OK) for path in self._absent)
-        return unchanged and not appeared and not any(map(read_header, self._not_files))
-
-
-def _topmost_missing(path: str) -> str:
-    """Return the topmost missing folder above `path`, or `path`: one check covers all below it."""
-    while (parent := folder_of(path)) and not os.access(parent, os.F_OK):
-        path = parent
-    return path
+        return (
+            all(starmap(is_unchanged, self.files.items()))
+            and not any(map(os.access, self._absent, repeat(os.F_OK)))
+            and not any(map(read_header, self._not_files))
+        )

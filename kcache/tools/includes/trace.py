@@ -109,5 +109,7 @@ class Trace:
         sees one version.
         """
         if path not in self.files:
-            self.files[path] = read_header(self.real_path(path))
+            self.files[path] = read_header(
+                self.real_path(path), path.startswith(self.context.toolkit_prefixes)
+            )
         return self.files[path]

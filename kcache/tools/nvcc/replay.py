@@ -29,9 +29,9 @@ class GccReplay(Replay):
 
     implied_endings = ()
 
-    def __init__(self, context: IncludeContext, read: Read, read_once: Read, root: str) -> None:
+    def __init__(self, context: IncludeContext, read: Read, read_system: Read, root: str) -> None:
         super().__init__(context, read, on_trust=not root)
-        self._read_once = read_once
+        self._read_system = read_system
         self._root = root
 
     def leave_out(self, system_folders: Iterable[str]) -> list[str]:
@@ -74,7 +74,8 @@ class GccReplay(Replay):
                 yield from self._system_mismatch(lookup, includes)
 
     def _system_mismatch(self, lookup: Lookup, includes: Includes) -> Iterator[Mismatch]:
-        file = self._read_once(path := self._local_path(lookup.spelling))
+        path = self._local_path(lookup.spelling)
+        file = self.seen[path] = self._read_system(path)
         if lookup.found == ABSENT:
             if file:
                 yield Mismatch(lookup, Difference.APPEARED, path)

@@ -7,13 +7,12 @@ import subprocess
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from functools import lru_cache
 
 from kcache.model.request import NO_FOLDER, Compiler, IncludeContext, Job
 from kcache.tools import ptxas, variables
 from kcache.tools.base import Features, RunOptions, ToolOutput
 from kcache.tools.includes import conditions
-from kcache.tools.includes.replay import HeaderFile, read_header
+from kcache.tools.includes.replay import InstalledHeaders
 from kcache.tools.includes.trace import Trace
 from kcache.tools.nvcc import options, toolchain
 from kcache.tools.nvcc.lookups import derive
@@ -56,6 +55,7 @@ class NvccRunner:
         self._variables = {**self._toolchain.variables, **_FIXED_VARIABLES}
         self._overridden = toolchain.overridden_variables(self._toolchain.root)
         self._scratch = scratch
+        self._system_headers = InstalledHeaders()
         self._system_folders: dict[str, str] = {}
         try:
             listing = [self._toolchain.command[0], "--list-gpu-arch"]
@@ -128,13 +128,15 @@ class NvccRunner:
         if not self._traces_reads:  # reads can't be told from probes, so count every file as read
             trace.read.update(path for path, file in trace.files.items() if file)
         folders = list(dict.fromkeys(self._system_folders.values()))
-        includes, copies = derive(tracer, request, self._toolchain.root, folders, _read_system)
+        includes, copies = derive(
+            tracer, request, self._toolchain.root, folders, self._system_headers.read
+        )
         if embeds_paths(options.parse(shlex.split(self._toolchain.flags)).options):
             includes = conditions.added(includes, ("site", "called"), context)
         texts = (request.source, *request.options, *(copy.text for copy in copies.values()))
         kinds = conditions.kinds_for_file_macros(texts, has_headers=bool(copies))
         includes = conditions.added(includes, kinds, context)
-        replay = GccReplay(context, trace.snapshot, _read_system, self._toolchain.root)
+        replay = GccReplay(context, trace.snapshot, self._system_headers.read, self._toolchain.root)
         replay.leave_out(folders)
         return output._replace(includes=replay.with_header_folders(includes), copies=copies)
 
@@ -198,17 +200,3 @@ class _OverlayTrace(Trace):
 
     def real_path(self, path: str) -> str:
         return (self.substitutes or {}).get(path, path)
-
-
-def _read_system(path: str) -> HeaderFile | None:
-    """Read a system header, from the worker's cache unless the file has changed."""
-    try:
-        status = os.stat(path)
-    except OSError:
-        return None
-    return _read_as_of(path, status.st_ino, status.st_size, status.st_ctime_ns)
-
-
-@lru_cache(4096)
-def _read_as_of(path: str, *_signature: int) -> HeaderFile | None:
-    return read_header(path)

@@ -48,10 +48,10 @@ class NvccTool(Tool):
         return Job(request, context, call.name, compiler, call.hints)
 
     def replay(
-        self, compiler: Compiler, context: IncludeContext, read: Read, read_once: Read
+        self, compiler: Compiler, context: IncludeContext, read: Read, read_system: Read
     ) -> Replay:
         root = "" if compiler.missing else toolchain.of(compiler.path).root
-        return GccReplay(context, read, read_once, root)
+        return GccReplay(context, read, read_system, root)
 
     def cost(self, job: Job) -> Cost:
         runs = 2 if options.SEPARATE in job.request.options else 1

@@ -118,7 +118,7 @@ def _flags(path: str) -> str:
 def _script(program: str) -> str:
     """Return the start of a script's text, or "" if the program is a binary or unreadable."""
     with suppress(OSError):
-        start, _, _ = text.read_regular(program, 1 << 16, start_only=True)
+        start = text.read_regular(program, 1 << 16, start_only=True)[0]
         if start.startswith(b"#!"):
             return text.decode(start)
     return ""

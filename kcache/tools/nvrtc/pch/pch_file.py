@@ -99,7 +99,7 @@ def _pch(
 ) -> Pch:
     on_disk = {path: file for path, file in trace.files.items() if _is_on_disk(path)}
     macros = frozenset(facts["macros"].split()), frozenset(facts["late_macros"])
-    freshness = Freshness(on_disk, trace.context)
+    freshness = Freshness(on_disk)
     return Pch(fd, signature, size > 0, facts["maker"], trace, freshness, *macros)
 
 
