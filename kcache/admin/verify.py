@@ -114,6 +114,7 @@ class Verifier:
             raise errors.CannotCheck(f"built by {short_name(entry.compiler)}, another compiler")
         request, includes, copies = entry.inputs
         job = Job(request, profile.moved_here(entry.built.context), entry.name, profile.compiler)
+        job = job._replace(clock=entry.clock)
         if tools.of(job).legacy_fault(entry, job):
             raise errors.CannotCheck("an earlier kcache may have got it wrong, so it is never used")
         if entry.is_legacy and entry.tool == "nvrtc":

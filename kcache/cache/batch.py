@@ -18,6 +18,7 @@ from kcache.ipc.connection import Cancel
 from kcache.ipc.messages import Cluster, Priority
 from kcache.model.reasons import Miss, Origin, Reason, Status, Verdict
 from kcache.model.request import Compiler, Job
+from kcache.tools import clock
 from kcache.tools.base import Precompile
 from kcache.tools.source_paths import relocated
 from kcache.util import units
@@ -295,6 +296,9 @@ class Batch:
             self._resolver.warnings.once(answer.unstored, "unstored")
         if self._must_store and not error and answer.freshness is None:
             error = f"a header of {entry.name} changed while it compiled; warm again"
+        if self._deployment and entry.clock_macros and not clock.now().is_fixed:
+            problem = f"{job.name} will miss once its {' or '.join(entry.clock_macros)} has changed"
+            self._deployment.warn(f"{problem}; set {clock.VARIABLE}, here and for the program")
         if answer.origin is not Origin.LAYER:
             self._needed.entries.append(entry)
         self._needed.keys.update(each.key for each in tools.of(job).companions(entry))

@@ -16,6 +16,7 @@ from kcache.model.reasons import Origin
 from kcache.model.request import Job
 from kcache.store.files import Address, AnyBucket, Bucket, S, Store
 from kcache.store.usage import UsageLog
+from kcache.tools import clock
 from kcache.tools.includes.checker import Checker
 from kcache.tools.includes.replay import Freshness
 from kcache.util.cached import cached
@@ -113,14 +114,16 @@ class Stores:
     def match(self, entry: Entry, job: Job) -> Freshness | None:
         """Return a `Freshness` (for cheap rechecks) if the entry is fresh for the job, else None.
 
-        The entry must be one of the job's request: only the compiler and the headers are compared.
+        The entry must be one of the job's request: only its compiler, headers and time are checked.
         """
         with suppress(DamagedError):
             is_comparable = entry.includes_digest and job.compiler.matches(
                 entry.tool, entry.compiler
             )
-            if is_comparable and not tools.of(job).legacy_fault(entry, job):
-                return self.checker.check(entry, job)
+            is_usable = is_comparable and not tools.of(job).legacy_fault(entry, job)
+            if is_usable and (freshness := self.checker.check(entry, job)):
+                macros = self.checker.clock_macros(entry, job, freshness)
+                return freshness if clock.holds(macros, entry.clock, job) else None
         return None
 
     def read(self, bucket: Bucket[S], address: Address) -> S | None:

@@ -13,7 +13,7 @@ from kcache.ipc.answer import Answer
 from kcache.model.entry import Entry
 from kcache.model.reasons import Miss, Origin, Verdict
 from kcache.model.request import Job
-from kcache.tools import variables
+from kcache.tools import clock, variables
 from kcache.tools.base import Precompile
 from kcache.util.errors import FrozenMissError, NoCompilerError
 
@@ -107,7 +107,7 @@ class Resolver:
 
     def fetch(self, job: Job, cancel: Cancel | None = None) -> Answer | None:
         """Return a fresh entry from the remote and count the hit, or else return None."""
-        reply = self._service().fetch(job, cancel)
+        reply = self._service().fetch(job := clock.stamped(job), cancel)
         answer = reply and self._checked(job, reply, by_a_program=True)
         return answer if answer and answer.freshness else None
 
@@ -119,7 +119,7 @@ class Resolver:
         """
         from kcache.ipc.messages import Goal, Priority
 
-        by_a_program = options.priority is Priority.PROGRAM
+        job, by_a_program = clock.stamped(job), options.priority is Priority.PROGRAM
         answer = self._checked(job, self._service().build(job, options, cancel), by_a_program)
         is_plain_compile = answer.origin is Origin.COMPILER and not answer.entry.built.pch
         if answer.freshness or is_plain_compile:

@@ -118,6 +118,7 @@ class Client(ABC):
 
     def notice_upgrade(self) -> None:
         """If a compiler was replaced on disk, drop the old profiles, unless `keeps_compiler`."""
+        return
 
     def own_cache(self) -> OwnCache:
         """Return where the client, even if not installed, keeps its own cache; empty if nowhere."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from kcache.model.reasons import Verdict
-from kcache.model.request import IncludeContext, Request, digest_of
+from kcache.model.request import Clock, IncludeContext, Request, digest_of
 from kcache.util.cached import cached
 from kcache.util.errors import SourceError
 
@@ -34,10 +34,11 @@ class Lookup(NamedTuple):
     system    the same, in a folder that comes with nvcc or its host compiler
 
     The other kinds are not searches. Those in `tools/includes/conditions.py` name a fact about the
-    caller's include context, whose value must equal `spelling`. There are three more:
+    caller's include context, whose value must equal `spelling`. There are four more:
 
     found in        header `origin`, whose path is in the result, is in the -I folder `spelling`
     system folder   `spelling` is a system folder, so gcc ignores it in the search path
+    clock           `spelling` is what `__DATE__` and `__TIME__` have shown
     checked         the entry is free of the faults of releases 0.1.0 and 0.2.0
     """
 
@@ -150,6 +151,10 @@ class Entry:
     stderr: str = field(default="", repr=False)
     # The variables that the compiler read and found unset. None in releases up to 0.2.0.
     unset_variables: tuple[str, ...] | None = field(default=None, repr=False)
+    # Which of `__DATE__` and `__TIME__` it uses, and the time that they show. Releases up to 0.3.0
+    # held the clock at zero, and did not note the macros.
+    clock_macros: tuple[str, ...] | None = field(default=(), repr=False)
+    clock: Clock = field(default=Clock(), repr=False)
 
     @property
     def is_host_code(self) -> bool:

@@ -15,7 +15,7 @@ import zlib
 from functools import partial
 
 from kcache.model.entry import COMPILE_ERROR_SUFFIX, Copy, Entry, Includes, Inputs, Provenance
-from kcache.model.request import IncludeContext, Request
+from kcache.model.request import Clock, IncludeContext, Request
 from kcache.model.stored import BODY, MAX_BYTES, check_frame, framed
 from kcache.util.errors import DamagedError
 
@@ -32,6 +32,7 @@ def encode(entry: Entry) -> bytes:
         {name: getattr(entry, name) for name in _TEXTS}
         | {"compiler": entry.filed_compiler, "tool": entry.tool}
         | {"lowered_names": entry.lowered_names, "unset_variables": entry.unset_variables}
+        | {"clock_macros": entry.clock_macros, "clock": entry.clock}
         | {"stdout": entry.stdout, "stderr": entry.stderr}
         | {"other_outputs": {kind: len(data) for kind, data in entry.other_outputs.items()}}
         | {"built": _provenance(entry.built)}
@@ -54,13 +55,16 @@ def decode(data: bytes) -> Entry:
             raise TypeError("a field is not text")
         failed = head["compiler"].endswith(COMPILE_ERROR_SUFFIX)
         head["compiler"] = head["compiler"].removesuffix(COMPILE_ERROR_SUFFIX)
-        unset = head.get("unset_variables")
+        unset, macros = head.get("unset_variables"), head.get("clock_macros")
+        seconds, is_fixed = head.get("clock", Clock())
         return Entry(
             **{name: head[name] for name in _TEXTS},
             failed=failed,
             stdout=str(head.get("stdout", "")),
             stderr=str(head.get("stderr", "")),
             unset_variables=None if unset is None else tuple(map(str, unset)),
+            clock_macros=None if macros is None else tuple(map(str, macros)),
+            clock=Clock(int(seconds) % 2**38, bool(is_fixed)),
             lowered_names=dict(head["lowered_names"]),
             built=Provenance(
                 IncludeContext.from_json(built["site"]),

@@ -309,6 +309,13 @@ class Part(NamedTuple):
     output: str = ""  # the kind of output to link; empty for the job's main output
 
 
+class Clock(NamedTuple):
+    """The time that `__DATE__` and `__TIME__` show."""
+
+    seconds: int = 0  # the local time, counted as if it were UTC
+    is_fixed: bool = False  # by SOURCE_DATE_EPOCH
+
+
 class Job(NamedTuple):
     """Everything needed to look a kernel up, or to compile it in another process."""
 
@@ -319,6 +326,7 @@ class Job(NamedTuple):
     hints: Hints = Hints()
     parts: tuple[Part, ...] = ()  # the jobs behind a link's inputs, to relink for another target
     seconds: float = 0  # how long an earlier compile of it took, if known; only for scheduling
+    clock: Clock | None = None  # None stands for the caller's, at the moment of each use
 
     @property
     def is_generated(self) -> bool:

@@ -25,7 +25,8 @@ from kcache.ipc import protocol
 from kcache.ipc.messages import CompileOptions, Priority
 from kcache.model import entryfile
 from kcache.model.entry import Entry, Includes, Inputs, Provenance
-from kcache.model.request import Compiler, Job
+from kcache.model.request import Clock, Compiler, Job
+from kcache.tools import clock
 from kcache.tools.base import Runner, ToolOutput
 from kcache.util.serialization import decode, encode
 
@@ -123,13 +124,17 @@ def _work(channel: socket, runner: Runner) -> None:
 
 def _entry(job: Job, options: CompileOptions, output: ToolOutput, seconds: float) -> Entry:
     request, outputs = job.request, dict(output.outputs)
-    inputs = Inputs(request, output.includes or Includes(), output.copies)
+    includes = output.includes
+    time_seen = job.clock if job.clock and output.clock_macros else Clock()
+    if includes and output.clock_macros:
+        includes = includes.with_condition("clock", clock.shown(output.clock_macros, time_seen))
+    inputs = Inputs(request, includes or Includes(), output.copies)
     parts = tuple((name, part.request.digest, output) for name, part, output in job.parts)
     how = (output.precompiled, options.priority is Priority.SPECULATIVE, parts)
     return Entry(
         request_digest=request.digest,
         compiler=job.compiler.identity,
-        includes_digest="" if output.includes is None else output.includes.digest,
+        includes_digest="" if includes is None else includes.digest,
         source_digest=request.source_digest,
         name=job.name,
         defines=" ".join(request.defines),
@@ -147,6 +152,8 @@ def _entry(job: Job, options: CompileOptions, output: ToolOutput, seconds: float
         stdout=output.stdout,
         stderr=output.stderr,
         unset_variables=output.unset_variables,
+        clock_macros=output.clock_macros,
+        clock=time_seen,
     )
 
 

@@ -27,6 +27,7 @@ from kcache.service.speculation.compile_queue import CompileQueue
 from kcache.service.speculation.planner import Planner
 from kcache.service.workers import Workers
 from kcache.store import speculative
+from kcache.tools import clock
 from kcache.util.caller import CallerContext, current
 from kcache.util.locks import LockResult
 from kcache.util.logs import log
@@ -306,6 +307,8 @@ class Service:
             miss = explaining.result()
         if entry.failed and not (options.stores_errors and entry.includes_digest):
             return Answer(entry, Origin.COMPILER, None, miss)
+        if clock.is_fleeting(entry) and options.priority is not Priority.BATCH:
+            return Answer(entry, Origin.COMPILER, None, miss)  # or each run would add an entry
         check()  # nothing may be written to the store once the program has ended
         if entry.built.speculative and entry.includes_digest:
             speculative.write_note(stores.own, job.request.digest, miss)
@@ -315,6 +318,8 @@ class Service:
         return Answer(entry, Origin.COMPILER, None, miss, unstored)
 
     def _compile(self, stores: Stores, job: Job, options: CompileOptions, check: Check) -> Entry:
+        job = clock.stamped(job)
+
         def differences(entry: Entry) -> str:
             if stores.match(entry, job):
                 return ""

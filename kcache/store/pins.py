@@ -28,12 +28,17 @@ class Pin(NamedTuple):
 @contextmanager
 def lock(store: Store, timeout: float = LOCK_SECONDS) -> Iterator[None]:
     """Hold the lock for writing a pin or removing an entry. Raise KcacheError if that fails."""
+    path = f"{store.base}/locks/pins"
     with ExitStack() as stack:
         try:
-            stack.enter_context(store.exclusive(f"{store.base}/locks/pins", timeout))
+            stack.enter_context(store.exclusive(path, timeout))
         except OSError as error:
             raise KcacheError(f"can't lock the pins of {store.root}: {error.strerror}") from None
-        yield
+        try:
+            yield
+        finally:
+            with suppress(OSError):
+                os.unlink(path)
 
 
 def is_valid_name(name: str) -> bool:

@@ -94,6 +94,7 @@ class ToolOutput(NamedTuple):
     stdout: str = ""
     stderr: str = ""
     unset_variables: tuple[str, ...] = ()  # variables that the tool looked up and found unset
+    clock_macros: tuple[str, ...] = ()  # see clock.py
     earlier_seconds: float = 0  # CPU time that earlier jobs of the session spent on this result
 
 

@@ -61,7 +61,7 @@ static uint32_t checksum(const char *bytes, size_t size) {
 static void name_proxy(char *name, size_t size) {
     static const char *const starts[] = {
         "KCACHE_",   "HOME=",   "XDG_", "LD_LIBRARY_PATH=", "AWS_", "AZURE_",
-        "IDENTITY_", "GOOGLE_", "GCE_", "SERVICE_ACCOUNT"};
+        "IDENTITY_", "GOOGLE_", "GCE_", "SERVICE_ACCOUNT", "TZ="};
     static const char *const spaces[] = {"/proc/self/ns/mnt", "/proc/self/ns/pid"};
     uint64_t sum = 0;
     for (char **variable = variables(); variable && *variable; variable++) {

@@ -354,7 +354,7 @@ def test_no_command_goes_on_without_the_pins_lock(project, has_flock):
     project.run("export", "v1.kcache", "--pin=v1")
     (project.store / "v1/locks/pins.holder").write_text("another machine 1 a")
     impatient = [sys.executable, "-c", IMPATIENT, str(has_flock)]
-    with open(project.store / "v1/locks/pins") as lock:
+    with open(project.store / "v1/locks/pins", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         for words in (
             ["warm", "--pin=v2"],

@@ -7,7 +7,6 @@ from freshness_cases import CASES, IS_A, IS_B, steps_of
 from support import KERNEL, A, B, value_in
 
 import kcache
-from kcache.tools import binaries as binary
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -80,15 +79,6 @@ def test_in_memory_headers_outrank_files_and_are_inputs(project):
     project.write({"inc/w.h": IS_A})
     assert value_in(project.build(**arguments).binary) == A
     assert value_in(project.build(headers={"v.h": IS_B}).binary) == B
-
-
-def test_date_and_time_are_those_of_the_epoch(project):
-    body = '__DATE__ "|" __TIME__'
-    project.write(
-        {"k.cu": f"__constant__ char t[] = {body}; __global__ void k(int* i) {{ *i = t[*i]; }}"}
-    )
-    data = b"".join(binary.code(project.build().binary).values())
-    assert b"Jan  1 1970|00:00:00" in data
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ from kcache import tools
 from kcache.model.entry import Entry
 from kcache.model.reasons import Change, Reason
 from kcache.model.request import Compiler, Job, Request, short_name
+from kcache.tools import clock
 from kcache.tools.includes.checker import Checker
 from kcache.tools.includes.replay import Difference, Mismatch, Replay
 from kcache.util import caller, text
@@ -39,12 +40,16 @@ def changes(entry: Entry, job: Job, checker: Checker, diffs: bool = False) -> li
     if entry.tool != job.compiler.tool:  # options and lookups can't be compared across tools
         return [change for change in found if change.kind is not Reason.OPTION]
     includes, replay = entry.inputs.includes, checker.replay(job.compiler, job.context)
-    mismatches = () if checker.check(entry, job) else replay.mismatches(includes)
+    mismatches = () if (freshness := checker.check(entry, job)) else replay.mismatches(includes)
     headers: dict[str, Change] = {}
     for mismatch in mismatches:
         change = _header_change(entry, mismatch, replay, diffs)
         headers.setdefault(change.input, change)
     found += headers.values()
+    macros = checker.clock_macros(entry, job, freshness) if freshness else ()
+    if not (found or clock.holds(macros, entry.clock, job)):
+        then = f"was {clock.shown(macros, entry.clock)}; {clock.VARIABLE} fixes it"
+        return [Change(Reason.SOURCE, f"macro {' and '.join(macros)}", then)]
     if not found and (fault := tools.of(job).legacy_fault(entry, job)):
         return [Change(Reason.COMPILER, "run by an earlier kcache", f"may have got {fault} wrong")]
     return found

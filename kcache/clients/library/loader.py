@@ -103,6 +103,8 @@ class Loader:
                 raise entry.compile_error(
                     job.name, relocated(entry.log, entry.built.context, job.context)
                 )
+            if entry.clock_macros and not entry.clock.is_fixed:
+                freshness = None
             shared = SharedModule(entry.binary, entry.lowered_names, device, entry.key)
             shared.is_relocatable = tools.of(job).needs_linking(job.request)
             if shared.is_relocatable and entry.emit == "cubin":

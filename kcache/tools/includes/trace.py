@@ -56,6 +56,10 @@ class Trace:
             return f"{large[0]} is larger than the limit of {text.MAX_BYTES >> 20} MiB"
         return self.failure
 
+    def texts(self) -> list[bytes]:
+        """Return the bytes of each header that was read."""
+        return [file.raw for path in self.read if (file := self.files.get(path))]
+
     def located(self, name: bytes) -> str:
         """Return the absolute form of a path that the compiler asks for.
 

@@ -8,8 +8,8 @@ import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 
-from kcache.model.request import NO_FOLDER, Compiler, IncludeContext, Job
-from kcache.tools import ptxas, variables
+from kcache.model.request import NO_FOLDER, Clock, Compiler, IncludeContext, Job
+from kcache.tools import clock, ptxas, variables
 from kcache.tools.base import Features, RunOptions, ToolOutput
 from kcache.tools.includes import conditions
 from kcache.tools.includes.replay import InstalledHeaders
@@ -29,7 +29,6 @@ from kcache.util.errors import (
 )
 
 _FIXED_VARIABLES = {
-    "SOURCE_DATE_EPOCH": "0",  # for __DATE__ and __TIME__
     "LC_ALL": "C",
     "CCACHE_DISABLE": "1",  # if gcc is a link to ccache, a hit there would leave no trace
 }
@@ -109,10 +108,11 @@ class NvccRunner:
         with self._folder(_line_directive(context) + request.source) as folder:
             trace = Trace(context, run_options.substitutes)
             tracer = GccTracer(trace, folder, self._system_folders_at(context))
+            env = self._variables | {clock.VARIABLE: str((job.clock or Clock()).seconds)}
             log, status = "", 0
             for step in self._steps(job, tracer.sentinel):
                 if not status:
-                    status, printed = tracer.run([*self._toolchain.command, *step], self._variables)
+                    status, printed = tracer.run([*self._toolchain.command, *step], env)
                     log += printed.replace(f"{folder}/", "").replace(f"{NO_FOLDER}/", "")
             with suppress(FileNotFoundError), open(f"{folder}/out", "rb") as file:
                 binary = b"" if status else file.read()
@@ -138,6 +138,7 @@ class NvccRunner:
         includes = conditions.added(includes, kinds, context)
         replay = GccReplay(context, trace.snapshot, self._system_headers.read, self._toolchain.root)
         replay.leave_out(folders)
+        output = output._replace(clock_macros=clock.macros_of(request, trace.texts()))
         return output._replace(includes=replay.with_header_folders(includes), copies=copies)
 
     def _system_folders_at(self, context: IncludeContext) -> Mapping[str, str]:

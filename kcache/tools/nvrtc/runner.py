@@ -3,7 +3,8 @@
 import re
 
 from kcache.model.entry import Inputs
-from kcache.model.request import Compiler, Job
+from kcache.model.request import Clock, Compiler, Job
+from kcache.tools import clock
 from kcache.tools.base import Features, RunOptions, ToolOutput
 from kcache.tools.includes import conditions
 from kcache.tools.includes.replay import HeaderFile, Replay
@@ -40,9 +41,12 @@ class NvrtcRunner:
 
     def run(self, job: Job, run_options: RunOptions) -> ToolOutput:
         request, with_pch = job.request, None
+        self._traced.set_clock((job.clock or Clock()).seconds)
         if run_options.precompile and self.features.has_pch:
             pch_folder = run_options.pch_folder if self._heap.is_at_its_address else None
             with_pch = self._pch_cache.compile(job, run_options._replace(pch_folder=pch_folder))
+        if with_pch and clock.macros_of(request, with_pch.trace.texts()):
+            with_pch = None  # its headers may hold the time of an earlier compile
         source = line_directive(job.context) + request.source
         trace = Trace(job.context, run_options.substitutes)
         result = with_pch or self._traced.compile(request, source, trace)
@@ -64,6 +68,7 @@ class NvrtcRunner:
             stdout=result.stdout,
             stderr=result.stderr,
             unset_variables=self._library.unset_variables(),
+            clock_macros=clock.macros_of(request, result.trace.texts()),
         )
         # An option that kcache does not know may clash with those that it adds.
         is_sure = binary or all(map(options.is_recordable, request.options))

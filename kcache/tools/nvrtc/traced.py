@@ -42,6 +42,11 @@ class TracedNvrtc:
         with suppress(OSError):  # the self-test then fails
             self._tracer = NvrtcTracer(self.nvrtc, scratch)
 
+    def set_clock(self, seconds: int) -> None:
+        """Set the time that `__DATE__` and `__TIME__` show in later compiles."""
+        if self._tracer:
+            self._tracer.seconds = seconds
+
     def compile(
         self,
         request: Request,

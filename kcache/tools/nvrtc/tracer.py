@@ -35,9 +35,10 @@ class NvrtcTracer:
             function.restype = c_void_p
         self._set_locking = getattr(libc, "__fsetlocking", None)
         libc.ftell.restype = c_long
+        self.seconds = 0  # what NVRTC is told the time is
         self._callbacks = {
             "fclose": CFUNCTYPE(c_int, c_void_p)(self._guarded(self._close, 0)),
-            "time": CFUNCTYPE(c_long, ctypes.POINTER(c_long))(_epoch),
+            "time": CFUNCTYPE(c_long, ctypes.POINTER(c_long))(self._time),
         }
         for name in ("remove", "unlink"):
             hook = partial(self._delete, getattr(libc, name))
@@ -173,9 +174,7 @@ class NvrtcTracer:
         else:
             trace.direct.add((next(reversed(self._streams.values()), trace.context.origin), path))
 
-
-def _epoch(result: Any) -> int:
-    """Hold the clock at zero, so that __DATE__ and __TIME__ are the same in every build."""
-    if result:
-        result[0] = 0
-    return 0
+    def _time(self, result: Any) -> int:
+        if result:
+            result[0] = self.seconds
+        return self.seconds
