@@ -6,13 +6,14 @@ import sys
 from contextlib import suppress
 
 from kcache import settings
-from kcache.run import command
+from kcache.run import command, environment
 from kcache.run.checks import Checks
 from kcache.util.errors import KcacheError
 
 
 def main() -> None:
     arguments = sys.argv[1:]
+    environment.hold_signals(for_a_command="run" in arguments)
     if arguments[:2] == ["run", "--"] and arguments[2:]:
         # A plain `kcache run -- COMMAND` skips typer, so that the program starts sooner. If this
         # call returns or fails, the full command line below repeats it and reports any error.

@@ -19,6 +19,7 @@ from kcache.util import driver
 MODULES = [
     "kcache",
     "sitecustomize",
+    "_kcache_startup",
     *(m.name for m in pkgutil.walk_packages(kcache.__path__, "kcache.")),
 ]
 OWN_DEPRECATIONS = ",".join(f"error::DeprecationWarning:{module}" for module in MODULES)

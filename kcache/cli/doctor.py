@@ -6,7 +6,7 @@ from kcache.cli import shared
 from kcache.cli.output import Output
 from kcache.model.reasons import Health
 from kcache.model.request import DEFAULT_TOOL
-from kcache.run import self_test
+from kcache.run import enabling, self_test
 from kcache.util import units
 from kcache.util.logs import log
 
@@ -22,6 +22,7 @@ def command(
         findings = doctor.examine(chosen, components.stores, components.service, clients)
     nvrtc = clients.profile_if_installed(DEFAULT_TOOL)
     findings.append(self_test.finding(chosen.enabled_clients, nvrtc.compiler.path if nvrtc else ""))
+    findings.append(enabling.finding())
     for subject, status, detail, remedy in findings:
         if quiet and status is Health.FAULT:
             output.problem(f"{subject}: {detail}; {remedy}")

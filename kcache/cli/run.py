@@ -95,5 +95,5 @@ def _print_audit(output: Output, report: launch.Report) -> None:
     listed, error = list(map(misses.fields, missed)), report.failure or None
     to_stderr.result(misses=listed, coverage=report.coverage, error=error)
     if not (report.status or output.as_json):
-        passed = "" if missed or report.failure else "no kernel was missing; "
+        passed = "" if missed or report.failure or report.warning else "no kernel was missing; "
         output.note(f"kcache: {passed}{report.coverage}")

@@ -46,7 +46,7 @@ class Components:
         self.resolver = Resolver(
             self.stores, lambda: self.service, self.reporter, settings.frozen, self.speculation
         )
-        if path := os.environ.get(run_state.RECORDING):
+        for path in run_state.paths_in(run_state.RECORDING):
             self.reporter.record_into(path)
 
     @cached
@@ -74,7 +74,7 @@ class Components:
         likely = {name for profile in known for name, *_ in profile.hints.pch_seeds}
         modules = tuple(sorted(likely & sys.modules.keys()))
         program = self.stores.usage_log.program
-        return SpeculationContext(program, known, run_state.recordings(), modules)
+        return SpeculationContext(program, known, run_state.paths_in(run_state.WARM), modules)
 
     def prepare_for_misses(self) -> None:
         """If the stores are empty, have CuPy's NVRTC loaded while the program is still importing.
@@ -85,10 +85,8 @@ class Components:
         may_compile = not (settings.frozen or settings.remote)
         if not (may_compile and settings.look_ahead and self.stores.are_empty()):
             return
-        from kcache.util import processes
-
-        # A program that adopts the service may wait for it, although it never compiles.
-        if len(os.sched_getaffinity(0)) > 1 and not processes.adopts_orphans():
+        # PID 1 adopts the service and may wait for it, although it never compiles.
+        if len(os.sched_getaffinity(0)) > 1 and os.getpid() != 1:
             with suppress(KcacheError):  # the first miss will meet it again, and report it
                 signals.shielded(self.service.preload_default)
 

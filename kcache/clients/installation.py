@@ -15,10 +15,8 @@ def install(chosen: components.Components) -> None:
     if _has("cupy") or not _has_a_framework():
         patches.install(chosen)
     components.installed["components"] = chosen
-    # `kcache run` has set up the import hook already. Otherwise borrow it from there.
-    if not any(type(finder).__name__ == "_AfterImport" for finder in sys.meta_path):
-        hook = importlib.import_module("kcache.run.site.sitecustomize")
-        hook.watch_imports(list(chosen.settings.enabled_clients))
+    startup = importlib.import_module("kcache.run.site._kcache_startup")
+    startup.watch_imports(list(chosen.settings.enabled_clients))
 
 
 def _has(package: str) -> bool:

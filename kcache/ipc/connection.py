@@ -171,13 +171,14 @@ class Connection:
         with suppress(ConnectionRefusedError):
             return self._connect(self._address or self._set_launcher(self._launcher))
         self._set_launcher(self._launcher)  # the facts behind the address may have changed
+        first_client = f"{self._pid or os.getpid()} {self._token}"
         try:
-            first_client = f"{self._pid or os.getpid()} {self._token}"
-            pid = spawn.start(spawn.Role.SERVICE, first_client, self._address)
+            with processes.not_adopting():
+                pid = spawn.start(spawn.Role.SERVICE, first_client, self._address)
+                with suppress(ChildProcessError):  # the program has reaped it, or ignores SIGCHLD
+                    posix.waitpid(pid, 0)
         except OSError as error:
             raise InternalError(f"can't start the compile service: {error.strerror}") from None
-        with suppress(ChildProcessError):  # the program has reaped it, or ignores SIGCHLD
-            posix.waitpid(pid, 0)
         return self._connect(self._address)
 
     def _set_launcher(self, launcher: str) -> str:

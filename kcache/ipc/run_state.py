@@ -7,28 +7,27 @@ Every program imports this module as it starts, so it imports almost nothing its
 import os
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import Any
 
-from kcache.util import filesystem
-
 LAUNCHER = "KCACHE_RUN_LAUNCHER"  # the process that started `kcache run`, and perhaps more ranks
-RECORDING = "KCACHE_RUN_RECORDING"
+RECORDING = "KCACHE_RUN_RECORDING"  # the recordings that are being made, a line each
 AUDIT = "KCACHE_RUN_AUDIT"  # a token that identifies this run's misses in the journal
 STARTED = "KCACHE_RUN_STARTED"  # in whole milliseconds
 WARM = "KCACHE_RUN_WARM"  # the recordings whose kernels are compiled speculatively, a line each
 FLAGS = "KCACHE_RUN_FLAGS"  # the path and the name of the run log, which is in memory
 CLIENTS = "KCACHE_RUN_CLIENTS"  # the clients that are turned on, joined by commas
 WATCH = "KCACHE_RUN_WATCH"  # for the C library: see run/uncached.py
+SITE_FOLDER = "KCACHE_RUN_SITE"  # SITE, which the C library puts back on a replaced PYTHONPATH
 HOOK = "KCACHE_RUN_HOOK"  # the path of the C library
-PROXY = "KCACHE_RUN_PROXY"  # the C library's command to start the proxy, one argument a line
+PROXY = "KCACHE_RUN_SPAWN"  # the C library's command to start the proxy, one argument a line
 
 # The folder with the sitecustomize.py that installs the clients, for PYTHONPATH.
 SITE = f"{os.path.dirname(os.path.dirname(os.path.abspath(__file__)))}/run/site"
 
 # The run log starts with flags. Each value is the offset of one byte, so the C library can set it.
 USED_KCACHE, LOST_A_RECORD, LEFT_OUT_A_RECORD, LOST_A_CALL = 0, 3, 4, 5
-_EVENTS_START = 16  # events follow the flags, as JSON lines
+EVENTS_START = 16  # events follow the flags, as JSON lines
 
 Event = dict[str, Any]  # run/summary.py lists the kinds
 
@@ -49,8 +48,9 @@ def started() -> float:
     return int(given) / 1000 if given.isdecimal() else time.time()
 
 
-def recordings() -> tuple[str, ...]:
-    return tuple(filter(None, os.environ.get(WARM, "").split("\n")))
+def paths_in(variable: str) -> tuple[str, ...]:
+    """Return the paths in WARM or RECORDING."""
+    return tuple(filter(None, os.environ.get(variable, "").split("\n")))
 
 
 def _is_ours(path: str) -> bool:
@@ -68,7 +68,9 @@ def hook_library() -> str:
 
 def without_hook(environment: Mapping[str, str]) -> dict[str, str]:
     """Return a copy of the environment in which kcache's C library is not preloaded or named."""
-    rest = {name: value for name, value in environment.items() if name not in (PROXY, HOOK)}
+    rest = {
+        name: value for name, value in environment.items() if name not in (PROXY, HOOK, SITE_FOLDER)
+    }
     if any(map(_is_ours, paths := _preloaded(rest))):
         del rest["LD_PRELOAD"]
         if others := ":".join(path for path in paths if not _is_ours(path)):
@@ -87,8 +89,12 @@ def _open_log(mode: int) -> int:
 
 def set_flag(flag: int) -> None:
     """Set a flag, such as USED_KCACHE, for the enclosing `kcache run`, if one can be reached."""
-    with suppress(OSError), open(_open_log(os.O_WRONLY), "wb", buffering=0) as file:
-        os.pwrite(file.fileno(), b"\1", flag)
+    if FLAGS in os.environ:
+        try:
+            with open(_open_log(os.O_WRONLY), "wb", buffering=0) as file:
+                os.pwrite(file.fileno(), b"\1", flag)
+        except OSError:
+            _send(bytes([flag]))
 
 
 def add_event(kind: str, **details: object) -> None:
@@ -97,15 +103,36 @@ def add_event(kind: str, **details: object) -> None:
         import json
 
         line = json.dumps({"kind": kind, **details}).encode() + b"\n"
-        with suppress(OSError), open(_open_log(os.O_WRONLY | os.O_APPEND), "wb", 0) as file:
-            file.write(line)
+        try:
+            with open(_open_log(os.O_WRONLY | os.O_APPEND), "wb", 0) as file:
+                file.write(line)
+        except OSError:
+            _send(line)
+
+
+def socket_address(name: str) -> str:
+    """Return the address of a log's socket. Anyone can see that, so it is only half of the name."""
+    return f"\0{name[: len(name) // 2]}"
+
+
+def _send(message: bytes) -> None:
+    """Send a flag's offset or an event to the log's socket, after the log's whole name.
+
+    This is for a process that can't open the log, as when it is another user's.
+    """
+    from _socket import AF_UNIX, SOCK_DGRAM, socket
+
+    name = os.environ[FLAGS].partition(" ")[2]
+    with suppress(OSError), closing(socket(AF_UNIX, SOCK_DGRAM)) as channel:
+        channel.settimeout(10)
+        channel.sendto(name.encode() + message, socket_address(name))
 
 
 class EventReader:
     """Reads the enclosing `kcache run`'s log as it grows."""
 
     def __init__(self) -> None:
-        self._offset = _EVENTS_START
+        self._offset = EVENTS_START
 
     def new_events(self) -> list[Event]:
         data = b""
@@ -113,38 +140,12 @@ class EventReader:
             file.seek(self._offset)
             data = file.read()
         self._offset += data.rfind(b"\n") + 1
-        return list(_parsed(data))
+        return list(parsed(data))
 
 
-def _parsed(data: bytes) -> Iterator[Event]:
+def parsed(data: bytes) -> Iterator[Event]:
     import json
 
     for line in data.split(b"\n")[:-1]:
         with suppress(ValueError):
             yield json.loads(line)
-
-
-class RunLog:
-    """`kcache run`'s end of the log that its processes write to.
-
-    The file is in memory, so a kill leaves nothing behind. `address` is the value for FLAGS.
-    """
-
-    def __init__(self) -> None:
-        name = f"kcache-{os.urandom(8).hex()}"
-        self._fd = filesystem.memory_file(name)
-        os.ftruncate(self._fd, _EVENTS_START)
-        self.address = f"/proc/{os.getpid()}/fd/{self._fd} {name}"
-
-    def has(self, flag: int) -> bool:
-        return os.pread(self._fd, 1, flag) == b"\1"
-
-    def events(self) -> list[Event]:
-        return list(_parsed(os.pread(self._fd, os.fstat(self._fd).st_size, _EVENTS_START)))
-
-    def forward_to_parent(self) -> None:
-        """Copy the log to the outer `kcache run`, if this one runs under another."""
-        for flag in filter(self.has, range(_EVENTS_START)):
-            set_flag(flag)
-        for event in self.events():
-            add_event(**event)

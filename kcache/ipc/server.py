@@ -22,6 +22,7 @@ from kcache.util.logs import log
 IDLE_SECONDS = 45  # a worker or a server ends after this long without work
 TICK_SECONDS = 0.05  # the polling interval: how often a wait checks for cancellation
 
+_IDLE_SECONDS_IF_ADOPTED = 2
 _CANCEL_SECONDS = 6 * TICK_SECONDS
 
 
@@ -108,13 +109,23 @@ class Server:
         while True:
             is_asked = is_readable(self._listener, TICK_SECONDS)
             with self._lock:
-                if self._handler.is_busy():
-                    self._last_work = time.monotonic()
-                is_idle = time.monotonic() - self._last_work > IDLE_SECONDS
+                is_idle = self._is_idle()
                 if is_asked:
                     self._accept()
                 elif not self._open and (is_idle or not self._has_clients()):
                     return self._stop()
+
+    def _is_idle(self) -> bool:
+        """Return whether it has had no work for long. That is less if a client has adopted it.
+
+        Such a client, as PID 1 or a subreaper, may be waiting for all of its children.
+        """
+        parent = os.getppid()
+        is_adopted = any(pid == parent for pid, _ in self._clients)
+        if not is_adopted and self._handler.is_busy():
+            self._last_work = time.monotonic()
+        limit = _IDLE_SECONDS_IF_ADOPTED if is_adopted else IDLE_SECONDS
+        return time.monotonic() - self._last_work > limit
 
     def _clean_up(self) -> None:
         while True:

@@ -24,6 +24,10 @@ class Checks(NamedTuple):
         """Return whether the run is recorded, audited or frozen, and so must use kcache."""
         return self.record is not None or self.audit or settings.frozen
 
+    def needs_every_process(self, settings: Settings) -> bool:
+        """Return whether it matters that each of the run's processes is heard."""
+        return self.audit or self.record is not None or (self.strict and settings.frozen)
+
     def needs_supervision(self, settings: Settings) -> bool:
         """Return whether `kcache run` has work to do when the command ends."""
         may_fail_on_a_layer = self.strict and bool(settings.layers)

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from kcache.ipc import run_state
@@ -13,6 +14,7 @@ from kcache.util.errors import KcacheError, UsageError
 
 if TYPE_CHECKING:
     from kcache.inputs.recording.schema import Record
+    from kcache.run.run_log import RunLog
 
 T = TypeVar("T")
 
@@ -61,23 +63,37 @@ def run(settings: Settings, command: list[str], checks: Checks) -> Report:
     before_the_start(settings, checks)
     env, record = _environment(settings), checks.record
 
-    from kcache.run import supervisor, uncached
+    from kcache.run import supervisor, uncached, unheard
+    from kcache.run.run_log import RunLog
 
     if checks.report is not None:
         _check_report_path(checks.report, record)
     if record is not None:
         from kcache.inputs.recording.update import Update
 
-        update = Update(record := os.path.abspath(record))
-        env[run_state.RECORDING] = record
+        if "\n" in (record := os.path.abspath(record)):
+            raise UsageError(f"{record!r} has a line break in its name")
+        update = Update(record)
+        env[run_state.RECORDING] = "\n".join([*run_state.paths_in(run_state.RECORDING), record])
     if checks.audit:
         env |= {run_state.AUDIT: os.urandom(8).hex(), "KCACHE_FROZEN": "0"}
     if run_state.PROXY in env and (record is not None or checks.audit):
         env |= _NO_OTHER_CACHES
-    if checks.audit or checks.report is not None:
-        env[run_state.WATCH] = uncached.WATCHED
-    log = run_state.RunLog()
-    status = _starting(supervisor.supervise, command, env | {run_state.FLAGS: log.address})
+    watches = run_state.PROXY in env and checks.needs_every_process(settings)
+    watched = [uncached.WATCHED] if checks.audit or checks.report is not None else []
+    watched += unheard.FRAMEWORK_LIBRARIES if watches else ()
+    if watched:
+        env[run_state.WATCH] = ":".join(filter(None, [env.get(run_state.WATCH), *watched]))
+    log, watcher = RunLog(), unheard.Watcher()
+
+    def on_start() -> None:
+        log.listen()
+        if watches:
+            watcher.start()
+
+    start = partial(supervisor.supervise, on_start=on_start)
+    status = _starting(start, command, env | {run_state.FLAGS: log.address})
+    log.close(watcher.events)
     log.forward_to_parent()
 
     from kcache.inputs.recording.journal import Journal
@@ -98,7 +114,7 @@ def run(settings: Settings, command: list[str], checks: Checks) -> Report:
     return Report(status, recorded, misses, *judged, coverage)
 
 
-def _count_uncached(settings: Settings, log: run_state.RunLog, audit: str) -> None:
+def _count_uncached(settings: Settings, log: "RunLog", audit: str) -> None:
     """Report the compiles that only the C library has seen, as a client reports a bypass."""
     from kcache.run import uncached
 

@@ -11,7 +11,8 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 
-from kcache.ipc import run_state, spawn
+from kcache.ipc import run_state
+from kcache.run.site import _kcache_startup
 from kcache.util import libraries
 
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
@@ -38,18 +39,14 @@ def for_command(clients: Sequence[str]) -> dict[str, str]:
         if can_preload():
             detour = _PACKAGE + hook.removeprefix(_PACKAGE).replace("/lib/", _ASAN_DETOUR)
             env["LD_PRELOAD"] = ":".join(filter(None, [env.get("LD_PRELOAD"), detour]))
-        # The program may have set up another Python by the time that it starts the proxy, so the
-        # proxy's command names this interpreter and its whole module path.
-        paths = [path for path in sys.path if path[:1] == "/" and "\n" not in path]
-        start = [sys.executable, "-E", "-P", spawn.SCRIPT, spawn.Role.PROXY]
-        env[run_state.PROXY] = "\n".join([*start, "", "", os.path.dirname(_PACKAGE), *paths])
+        env |= {run_state.PROXY: _kcache_startup.proxy_command(), run_state.SITE_FOLDER: boot}
     return env
 
 
 def can_preload() -> bool:
     """Return whether LD_PRELOAD can hold kcache's path, which needs it to have no space, : or $.
 
-    If not, Python programs load the C library themselves, in site/sitecustomize.py.
+    If not, Python programs load the C library themselves, in site/_kcache_startup.py.
     """
     return not any(character in _PACKAGE for character in " :$")
 
@@ -67,6 +64,7 @@ def exec_command(command: list[str], env: dict[str, str]) -> None:
     """Replace this process by the command, as a shell would start it. Raise OSError on failure."""
     inherited = _inherited_signal_handlers()
     ours = {number: signal.signal(number, handler) for number, handler in inherited.items()}
+    signal.pthread_sigmask(signal.SIG_SETMASK, _INHERITED_MASK)
     try:
         os.execvpe(command[0], command, env)
     except OSError as error:
@@ -84,6 +82,16 @@ def exec_command(command: list[str], env: dict[str, str]) -> None:
 # native/launcher lists here which of SIGPIPE and SIGXFSZ were ignored before Python started.
 # `python -m kcache` has no launcher, so both are then assumed to have had their default action.
 _IGNORED_AT_START = os.environ.pop("_KCACHE_IGNORED_SIGNALS", "").split()
+# As PID 1 it also blocks all signals, since the kernel would drop those that come before a handler.
+_WAS_BLOCKED = "BLOCKED" in _IGNORED_AT_START
+_INHERITED_MASK = () if _WAS_BLOCKED else signal.pthread_sigmask(signal.SIG_BLOCK, ())
+
+
+def hold_signals(for_a_command: bool) -> None:
+    """As PID 1, keep all signals pending if a command is to get them, and otherwise stop that."""
+    if not may_exec():
+        held = signal.valid_signals() if for_a_command else _INHERITED_MASK
+        signal.pthread_sigmask(signal.SIG_SETMASK, held)
 
 
 def _inherited_signal_handlers() -> dict[int, signal.Handlers]:

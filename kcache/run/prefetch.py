@@ -59,7 +59,7 @@ def _tell_the_service(settings: Settings, program: int) -> None:
 
     components = Components(settings, on_behalf_of=program)
     is_empty = components.stores.are_empty()
-    records = (record for path in run_state.recordings() for record in jsonl.read(path))
+    records = (record for path in run_state.paths_in(run_state.WARM) for record in jsonl.read(path))
     used = {(x.get("tool", DEFAULT_TOOL), x.get("library", "")) for x in records if "source" in x}
     for tool, library in used:
         profile = components.clients.profile(tool, library)

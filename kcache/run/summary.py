@@ -11,7 +11,7 @@ Each event has a `kind`, and these fields:
 
 A miss has `frozen` if compiling was forbidden, `bypass` if the client compiled by itself, and a
 warning in `layer` if a layer should have had the kernel. uncached.py reads the kinds `compiling`
-and `loaded`, and cache/opened_files.py the kind `opened`.
+and `loaded`, unheard.py `heard` and `unheard`, and cache/opened_files.py `opened`.
 """
 
 import fnmatch

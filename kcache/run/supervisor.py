@@ -1,44 +1,76 @@
-"""Run a command as a child process, forward the usual signals to it, and end as it did."""
+"""Run a command as a child process, give it each signal once, and end as it did."""
 
 import ctypes
 import os
 import signal
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Callable
+from contextlib import closing, suppress
 from typing import Any
 
 from kcache.run import environment
+from kcache.run.group_signals import GroupSignals
 
-_FORWARDED = {
-    signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM,
-    signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM,
-}  # fmt: skip
-_FROM_THE_TERMINAL = 0x80  # SI_KERNEL
+_STOPPING = (signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU)
+_SI_QUEUE = -1  # the signal came with a value
 _PR_SET_PDEATHSIG = 1
 
 
-def supervise(command: list[str], env: dict[str, str]) -> int:
-    """Run the command and return its exit status, which is negative if a signal ended it."""
-    waited = {*_FORWARDED, signal.SIGCHLD}
+def supervise(command: list[str], env: dict[str, str], on_start: Callable[[], None]) -> int:
+    """Run the command and return its exit status, which is negative if a signal ended it.
+
+    `on_start` is called once the command runs. Any thread that it starts has all signals blocked.
+    """
     on_child = signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    pid = _start(command, env, signal.pthread_sigmask(signal.SIG_BLOCK, waited), on_child)
+    signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    pid = _start(command, env, on_child)
+    with closing(GroupSignals(command)) as group:
+        on_start()
+        return _pass_signals_on(pid, group)
+
+
+def _pass_signals_on(pid: int, group: GroupSignals) -> int:
+    """Forward signals until process `pid` ends, and stop with it under job control."""
+    stop, is_stopped = 0, False  # the stop signal that was last received, and the command's state
     while True:
-        received = signal.sigwaitinfo(waited)
-        if received.si_signo == signal.SIGCHLD:
-            while (ended := os.waitpid(-1, os.WNOHANG))[0]:  # as PID 1, reap orphans too
-                if ended[0] == pid:
-                    return os.waitstatus_to_exitcode(ended[1])
-        elif received.si_pid == pid:
-            pass  # the command signalled its whole process group, so it has the signal already
-        elif received.si_code != _FROM_THE_TERMINAL or received.si_signo == signal.SIGHUP:
-            os.kill(pid, received.si_signo)  # the terminal sends Ctrl-C to the command directly
+        received = signal.sigwaitinfo(signal.valid_signals())
+        number = received.si_signo
+        if number != signal.SIGCHLD or received.si_code <= 0:  # unless it is the kernel's news
+            has_it = group.has_received(number) and os.getpgid(pid) == os.getpgrp()
+            if not (has_it or received.si_pid in (pid, os.getpid())):
+                _forward(pid, received)
+            stop = number if number in _STOPPING else 0 if number == signal.SIGCONT else stop
+        while (change := os.waitpid(-1, os.WNOHANG | os.WUNTRACED | os.WCONTINUED))[0]:
+            if change[0] != pid:  # as PID 1, reap orphans too
+                continue
+            if os.WIFEXITED(change[1]) or os.WIFSIGNALED(change[1]):
+                return os.waitstatus_to_exitcode(change[1])
+            is_stopped = os.WIFSTOPPED(change[1])
+        if stop and is_stopped and signal.SIGCONT not in signal.sigpending():
+            _take_default_action(stop)
+            signal.pthread_sigmask(signal.SIG_BLOCK, [stop])
+            stop = 0
 
 
-def _start(command: list[str], env: dict[str, str], mask: Iterable[int], on_child: Any) -> int:
+def _forward(pid: int, received: signal.struct_siginfo) -> None:
+    if received.si_code == _SI_QUEUE:  # the value lies where a child's status would
+        ctypes.CDLL(None).sigqueue(pid, received.si_signo, ctypes.c_void_p(received.si_status))
+    else:
+        with suppress(PermissionError):  # it has become another user
+            os.kill(pid, received.si_signo)
+
+
+def _take_default_action(number: int) -> None:
+    with suppress(OSError):
+        signal.signal(number, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [number])
+    signal.raise_signal(number)
+
+
+def _start(command: list[str], env: dict[str, str], on_child: Any) -> int:
     """Fork and exec the command, and return its process id. Raise OSError if the exec fails.
 
     The command dies with this process, so that a `kill -9` meant for the command works. It gets the
-    signal mask `mask` and the SIGCHLD handler `on_child`, which this process was started with.
+    SIGCHLD handler `on_child`, which this process was started with.
     """
     parent, (reading, writing) = os.getpid(), os.pipe()
     if not (pid := os.fork()):
@@ -46,7 +78,6 @@ def _start(command: list[str], env: dict[str, str], mask: Iterable[int], on_chil
             ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
             if os.getppid() == parent:
                 signal.signal(signal.SIGCHLD, on_child)
-                signal.pthread_sigmask(signal.SIG_SETMASK, mask)
                 environment.exec_command(command, env)
         except OSError as error:
             os.write(writing, bytes([error.errno or 0]))
@@ -65,8 +96,5 @@ def exit_like_command(status: int) -> int:
     If this process survives the signal, as PID 1 does, return 128 + N.
     """
     if status < 0:
-        with suppress(OSError):
-            signal.signal(-status, signal.SIG_DFL)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, [-status])
-        os.kill(os.getpid(), -status)
+        _take_default_action(-status)
     return status if status >= 0 else 128 - status

@@ -48,7 +48,7 @@ def compiles(events: Sequence[Event]) -> Iterator[Uncached]:
         elif event["kind"] == "uncovered" and event["client"] == "triton":
             with_stock_triton.add(event["pid"])
         elif event["kind"] == "loaded":
-            path, command = _file_name(event), _decoded(event["command"]).split("\0")[:-1]
+            path, command = _file_name(event), command_of(event)
             is_counted = path != "nvcc" and (event["under_nvcc"] or compiling[event["parent"]])
             if path in _COMMANDS and not is_counted and (name := _input_of(command)):
                 name = "triton" if path != "nvcc" and event["parent"] in with_stock_triton else name
@@ -80,8 +80,12 @@ def _input_of(command: Sequence[str]) -> str:
 
 
 def _file_name(event: Event) -> str:
-    return os.path.basename(_decoded(event["path"]))
+    return os.path.basename(decoded(event["path"]))
 
 
-def _decoded(hexadecimal: str) -> str:
+def command_of(event: Event) -> list[str]:
+    return decoded(event["command"]).split("\0")[:-1]
+
+
+def decoded(hexadecimal: str) -> str:
     return os.fsdecode(bytes.fromhex(hexadecimal))

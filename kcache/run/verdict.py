@@ -8,8 +8,9 @@ from kcache.inputs.recording.journal import Journal
 from kcache.inputs.recording.schema import Record
 from kcache.ipc import run_state
 from kcache.model.request import DEFAULT_CLIENT
-from kcache.run import environment, summary
+from kcache.run import environment, summary, unheard
 from kcache.run.checks import Checks
+from kcache.run.run_log import RunLog
 from kcache.settings import Settings
 from kcache.store.files import Store
 from kcache.util import libraries, units
@@ -32,7 +33,7 @@ class Verdict(NamedTuple):
 
 
 def judge(
-    log: run_state.RunLog,
+    log: RunLog,
     events: Sequence[run_state.Event],
     journalled: Sequence[Record],
     checks: Checks,
@@ -62,6 +63,11 @@ def judge(
         for event in summary.of_kind(events, "uncovered")
         if not (event["by_choice"] or summary.is_allowed(allow, "", event["client"]))
     ]
+    silent = [
+        process
+        for process in unheard.in_events(events)
+        if not any(summary.is_allowed(allow, name, "") for name in process.names)
+    ]
     failure = warning = ""
     if checks.audit and (records or missed):
         failure = _audit_failure(records, missed, settings, store)
@@ -77,6 +83,9 @@ def judge(
             " could not reach the proxy; `kcache doctor` in its environment may say why"
         )
         failure = warning if checks.audit else ""
+    elif silent:
+        warning = f"{silent[0]}; `--allow {shlex.quote(silent[0].names[-1])}` accepts that"
+        failure = "" if log.has(run_state.USED_KCACHE) else warning
     elif checks.audit and uncached:
         name, client = uncached[0]["name"], uncached[0]["client"]
         warning = (

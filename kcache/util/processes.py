@@ -5,12 +5,13 @@ import struct
 import sys
 import time
 from _socket import SO_PEERCRED, SOL_SOCKET, socket
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 from kcache.util.errors import NoCompilerError
 
 _TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
-_PR_GET_CHILD_SUBREAPER = 37
+_PR_SET_CHILD_SUBREAPER, _PR_GET_CHILD_SUBREAPER = 36, 37
 _INTERVAL_SECONDS, _FAIR_SHARE = 0.14, 0.4
 
 
@@ -26,13 +27,28 @@ def is_running(pid: int) -> bool:
     return True
 
 
-def adopts_orphans() -> bool:
-    """Return whether this process becomes the parent of its descendants when theirs ends."""
+def parent_of(pid: int) -> int:
+    """Return the id of a process's parent, or 0 if that can't be told."""
+    return int(fields[1]) if len(fields := _status(pid)) > 1 else 0
+
+
+@contextmanager
+def not_adopting() -> Iterator[None]:
+    """In this block, leave orphans to an ancestor, even if this process is a subreaper.
+
+    A subreaper that adopted one of kcache's processes could wait for it, and it for the subreaper.
+    """
     import ctypes
 
-    is_subreaper = ctypes.c_int()
-    ctypes.CDLL(None).prctl(_PR_GET_CHILD_SUBREAPER, ctypes.byref(is_subreaper))
-    return os.getpid() == 1 or bool(is_subreaper.value)
+    prctl, is_subreaper = ctypes.CDLL(None).prctl, ctypes.c_int()
+    prctl(_PR_GET_CHILD_SUBREAPER, ctypes.byref(is_subreaper))
+    try:
+        if is_subreaper:
+            prctl(_PR_SET_CHILD_SUBREAPER, 0)
+        yield
+    finally:
+        if is_subreaper:
+            prctl(_PR_SET_CHILD_SUBREAPER, 1)
 
 
 def is_own_user(channel: socket) -> bool:

@@ -16,6 +16,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/prctl.h>
 #include <sys/socket.h>
 #include <sys/un.h>
 #include <sys/wait.h>
@@ -61,7 +62,7 @@ static uint32_t checksum(const char *bytes, size_t size) {
 static void name_proxy(char *name, size_t size) {
     static const char *const starts[] = {
         "KCACHE_",   "HOME=",   "XDG_", "LD_LIBRARY_PATH=", "AWS_", "AZURE_",
-        "IDENTITY_", "GOOGLE_", "GCE_", "SERVICE_ACCOUNT", "TZ="};
+        "IDENTITY_", "GOOGLE_", "GCE_", "SERVICE_ACCOUNT",  "TZ="};
     static const char *const spaces[] = {"/proc/self/ns/mnt", "/proc/self/ns/pid"};
     uint64_t sum = 0;
     for (char **variable = variables(); variable && *variable; variable++) {
@@ -130,10 +131,18 @@ static void start_proxy(const char *lines, char *name) {
     posix_spawnattr_setsigdefault(&attributes, &all);
     posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETPGROUP | POSIX_SPAWN_SETSIGMASK |
                                               POSIX_SPAWN_SETSIGDEF);
+    // A subreaper that adopted the proxy could wait for it, and it for the subreaper.
+    int is_subreaper = 0;
+    if (!prctl(PR_GET_CHILD_SUBREAPER, &is_subreaper) && is_subreaper) {
+        prctl(PR_SET_CHILD_SUBREAPER, 0UL);
+    }
     pid_t pid = 0;
     if (command && !posix_spawn(&pid, words[0], &actions, &attributes, words, variables())) {
         while (waitpid(pid, NULL, 0) < 0 && errno == EINTR) {
         }
+    }
+    if (is_subreaper) {
+        prctl(PR_SET_CHILD_SUBREAPER, 1UL);
     }
     posix_spawnattr_destroy(&attributes);
     posix_spawn_file_actions_destroy(&actions);
@@ -249,7 +258,7 @@ struct fields ask_proxy(const struct fields *call) {
         "kcache: warning: can't reach kcache's proxy; the program will compile by itself\n";
     // After a failure the proxy is not tried for REST_SECONDS, or every kernel would wait for it.
     static _Atomic int64_t rests_until;
-    const char *command = value_of("KCACHE_RUN_PROXY=");
+    const char *command = value_of("KCACHE_RUN_SPAWN=");
     struct fields answer = {0};
     char name[64];
     name_proxy(name, sizeof name);

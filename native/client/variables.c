@@ -30,7 +30,7 @@ static void read_first_variables(void) {
 
 char **variables(void) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
-    if (getenv("KCACHE_RUN_PROXY")) {
+    if (getenv("KCACHE_RUN_SPAWN")) {
         return environ;
     }
     pthread_once(&once, read_first_variables);

@@ -2,7 +2,7 @@
 
 #pragma once
 
-// Returns the current environment or, if that has lost KCACHE_RUN_PROXY, the one that the process
+// Returns the current environment or, if that has lost KCACHE_RUN_SPAWN, the one that the process
 // started with.
 char **variables(void);
 

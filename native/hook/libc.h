@@ -10,9 +10,12 @@
 #include <link.h>
 #include <linux/limits.h>
 #include <stdbool.h>
+#include <stddef.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/socket.h>
+#include <sys/un.h>
 #include <unistd.h>
 
 #pragma weak close
@@ -31,6 +34,9 @@
 #pragma weak pwrite
 #pragma weak read
 #pragma weak readlink
+#pragma weak sendmsg
+#pragma weak setenv
+#pragma weak socket
 #pragma weak strcmp
 #pragma weak strlen
 #pragma weak strncmp

@@ -14,7 +14,8 @@
 #define VARIABLE "_KCACHE_IGNORED_SIGNALS=" // as in kcache/run/environment.py
 #define PROBLEM "kcache: error: can't run kcache-python, which belongs beside this program\n"
 
-enum { SIGPIPE = 13, SIGXFSZ = 25, SIG_IGN = 1, SIGNAL_SET_SIZE = 8, PATH_MAX = 4096 };
+enum { SIGPIPE = 13, SIGXFSZ = 25, SIG_IGN = 1, SIG_BLOCK = 0, SIGNAL_SET_SIZE = 8 };
+enum { PATH_MAX = 4096 };
 
 static long system_call(long number, long first, long second, long third, long fourth) {
 #if defined(__x86_64__)
@@ -45,11 +46,23 @@ static const char *if_ignored(int signal, const char *name) {
     return action[0] == SIG_IGN ? name : "";
 }
 
+// The kernel drops a signal for PID 1 unless that handles or blocks it. So block them all, and say
+// so, until `kcache run` can pass them on.
+static const char *block_signals_if_first(void) {
+    static long before, all = -1;
+    system_call(SYS_rt_sigprocmask, SIG_BLOCK, 0, (long)&before, SIGNAL_SET_SIZE);
+    if (before || system_call(SYS_getpid, 0, 0, 0, 0) != 1) {
+        return "";
+    }
+    system_call(SYS_rt_sigprocmask, SIG_BLOCK, (long)&all, 0, SIGNAL_SET_SIZE);
+    return "BLOCKED";
+}
+
 // `stack` is the initial stack: argc, the arguments, a NULL, the environment, and another NULL.
 __attribute__((used)) static void launch(char **stack) {
-    static char path[PATH_MAX + sizeof SUFFIX], ignored[sizeof VARIABLE "SIGPIPE SIGXFSZ "];
+    static char path[PATH_MAX + sizeof SUFFIX], ignored[sizeof VARIABLE "SIGPIPE SIGXFSZ BLOCKED"];
     char *end = append(append(ignored, VARIABLE), if_ignored(SIGPIPE, "SIGPIPE "));
-    append(end, if_ignored(SIGXFSZ, "SIGXFSZ "));
+    append(append(end, if_ignored(SIGXFSZ, "SIGXFSZ ")), block_signals_if_first());
 
     // Move the arguments down over argc, which makes room for one more environment variable.
     size_t count = (size_t)stack[0];

@@ -82,7 +82,10 @@ class Proxy:
             self._warnings.once(f"{error}; the program will compile by itself")
             run_state.set_flag(run_state.LOST_A_CALL)
         else:
-            answer, level = state.handler.answer(call, cancel), state.components.settings.log
+            level = state.components.settings.log
+            # An enabled environment loads the C library without reading the settings.
+            if "native" in state.components.settings.enabled_clients:
+                answer = state.handler.answer(call, cancel)
         least = logging.getLevelNamesMapping()[level.upper()]
         warnings = "".join(logs.line(record) for record in records if record.levelno >= least)
         return fields.as_answer([*answer, (AnswerTag.WARNINGS, text.encode(warnings))])

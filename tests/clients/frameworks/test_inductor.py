@@ -19,7 +19,7 @@ def no_gpu(monkeypatch):
 
 
 def test_the_import_hook_knows_each_module_that_the_adapter_patches():
-    source = (REPOSITORY / "kcache/run/site/sitecustomize.py").read_text()
+    source = (REPOSITORY / "kcache/run/site/_kcache_startup.py").read_text()
     assert sorted(patches.PATCHES) == sorted(re.findall(r'"([\w.]+)": "inductor"', source))
 
 

@@ -150,7 +150,7 @@ def test_the_tests_can_see_each_kind_of_background_process(project):
 
 def test_damaged_answers_under_the_sanitizer(project, sanitized):
     edit = f"sed 's|.*/background.py$|{HERE}/garbling_proxy.py|'"
-    swapping = f'KCACHE_RUN_PROXY="$(echo "$KCACHE_RUN_PROXY" | {edit})"'
+    swapping = f'KCACHE_RUN_SPAWN="$(echo "$KCACHE_RUN_SPAWN" | {edit})"'
     command = ("sh", "-c", f'{swapping} exec "$@"', "sh", *sanitized, "many", 100)
     assert not project.run("run", "--", *command).stderr
     assert project.json("stats")["hits"] == 3 * 101 - 3
@@ -159,7 +159,7 @@ def test_damaged_answers_under_the_sanitizer(project, sanitized):
 @pytest.mark.parametrize("proxy", ["/nowhere/python", "/bin/false"])
 def test_with_no_proxy_the_real_library_compiles(project, program, proxy):
     stdout, _, made = results(project, "once", program=[program])
-    command = ("--", "env", f"KCACHE_RUN_PROXY={proxy}", program, "once")
+    command = ("--", "env", f"KCACHE_RUN_SPAWN={proxy}", program, "once")
     said = results(project, "run", *command)
     assert said[::2] == (stdout, made) and said[1].count("can't reach") == 1
     assert "not seen" in project.run("run", "--frozen", "--strict", *command, status=1).stderr

@@ -160,11 +160,11 @@ def _patch_workers(subproc_pool: ModuleType) -> None:
                 "PYTHONPATH": os.pathsep.join([run_state.SITE, env["PYTHONPATH"]]),
             }
             if recordings := parts.reporter.recordings:
-                env[run_state.RECORDING] = recordings[0]
+                env[run_state.RECORDING] = "\n".join(recordings)
         return env
 
 
-# run/site/sitecustomize.py lists the same modules.
+# run/site/_kcache_startup.py lists the same modules.
 PATCHES: dict[str, Callable[[ModuleType], None]] = {
     "torch._inductor.utils": _patch_fresh_cache,
     "torch._inductor.codecache": _patch_graphs,

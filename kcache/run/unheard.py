@@ -1,0 +1,120 @@
+"""Find the processes of a run that may have compiled without kcache hearing of it.
+
+One that has lost the run's variables or the C library can't report anything, so a `Watcher` looks
+for it from outside. A Python that has the C library, but was started with -I, -E or -S, reports the
+frameworks that it loads, and never that their adapters were installed.
+"""
+
+import os
+import re
+import shlex
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+from kcache.ipc import run_state, spawn
+from kcache.ipc.run_state import Event
+from kcache.run import uncached
+from kcache.util import processes, text
+
+# The libraries that show that a process has imported a framework, for the C library to watch.
+FRAMEWORK_LIBRARIES = ("/libtorch_python.", "/libtriton.", "/jaxlib/")
+
+_MAPPED = ("/libnvrtc.", "/libnvJitLink.", "/libnvvm.", "/nvcc\n", "/ptxas\n", *FRAMEWORK_LIBRARIES)
+_LOST_ITS_VARIABLES = "it has lost the variables of `kcache run`"
+_IGNORES_PYTHONPATH = "its Python ignores PYTHONPATH, as with -I, -E or -S"
+_SHORTEST_PAUSE_SECONDS = 0.005
+_PAUSE_FACTOR = 30  # the pause after a look, over the time that it took
+
+
+class Unheard(NamedTuple):
+    """A process that kcache could not hear."""
+
+    command: tuple[str, ...]
+    why: str
+
+    @property
+    def names(self) -> list[str]:
+        """The names that `--allow` knows it by: those of its program, and of any script."""
+        scripts = [word for word in self.command if word.endswith(".py")]
+        return [os.path.basename(word) for word in (*self.command[:1], *scripts[:1])] or ["?"]
+
+    def __str__(self) -> str:
+        shown = re.sub(r"\s+", " ", shlex.join(self.command))
+        return f"`{text.printable(shown[:200])}` was not heard, since {self.why}"
+
+
+def in_events(events: Sequence[Event]) -> Iterator[Unheard]:
+    """Yield the processes that have loaded a framework with no import hook in place."""
+    heard = {event["pid"] for event in events if event["kind"] == "heard"}
+    for event in events:
+        if event["kind"] == "unheard":
+            yield Unheard(tuple(event["command"]), _LOST_ITS_VARIABLES)
+        elif event["kind"] == "loaded" and event["pid"] not in heard:
+            path, command = uncached.decoded(event["path"]), uncached.command_of(event)
+            if any(part in path for part in FRAMEWORK_LIBRARIES):
+                yield Unheard(tuple(command), _IGNORES_PYTHONPATH)
+
+
+class Watcher:
+    """Looks at this process's descendants, on a thread, for as long as this process lives."""
+
+    def __init__(self) -> None:
+        self.events: list[Event] = []
+        self._known = _process_ids()  # whether they are descendants or not
+        self._descendants = {os.getpid()}
+        self._suspects: set[int] = set()  # the descendants that have not been found out
+
+    def start(self) -> None:
+        threading.Thread(target=self._watch, daemon=True).start()
+
+    def _watch(self) -> None:
+        while True:
+            started = time.thread_time()
+            self._find_descendants()
+            for pid in list(self._suspects):
+                with suppress(OSError):  # it has ended, or this user may not look into it
+                    self._look_at(pid)
+            spent = time.thread_time() - started
+            time.sleep(max(_SHORTEST_PAUSE_SECONDS, _PAUSE_FACTOR * spent))
+
+    def _find_descendants(self) -> None:
+        running = _process_ids()
+        parents = {pid: processes.parent_of(pid) for pid in running - self._known}
+        self._known = running
+        self._descendants &= running
+        while children := {pid for pid in parents if parents[pid] in self._descendants}:
+            self._descendants |= children
+            self._suspects |= children
+            parents = {pid: parent for pid, parent in parents.items() if pid not in children}
+        self._suspects &= running
+
+    def _look_at(self, pid: int) -> None:
+        variables = _read(pid, "environ")
+        has_log, is_preloaded = f"{run_state.FLAGS}=" in variables, "/hook.so" in variables
+        if has_log and re.search("(^|\0)LD_PRELOAD=[^\0]*/hook.so", variables):
+            return
+        command = _read(pid, "cmdline").split("\0")[:-1]
+        if spawn.SCRIPT in command:  # kcache's own, as is all that it starts
+            self._descendants.remove(pid)
+            self._suspects.remove(pid)
+            return
+        # A process that sets its title overwrites its variables, but still has the C library.
+        mapped = _read(pid, "maps")
+        is_heard = "/hook.so" in mapped and (has_log or not is_preloaded)
+        if not is_heard and any(part in mapped for part in _MAPPED):
+            self._suspects.remove(pid)
+            self.events.append({"kind": "unheard", "command": command})
+
+
+def _process_ids() -> set[int]:
+    with suppress(OSError):
+        return {int(name) for name in os.listdir("/proc") if name.isdecimal()}
+    return set()
+
+
+def _read(pid: int, name: str) -> str:
+    with open(f"/proc/{pid}/{name}", "rb") as file:
+        return os.fsdecode(file.read())
