@@ -1,4 +1,4 @@
-"""Find stored entries, and judge each against the files and folders of its last use.
+"""Judge a stored entry against the files and folders of its last use.
 
 An entry is stale if its source, a header or the package that requested it has changed, and fresh if
 not. Its state is unknown if this machine can't tell, as when it has another compiler.
@@ -6,18 +6,15 @@ not. Its state is unknown if this machine can't tell, as when it has another com
 
 import os
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache, partial
 from typing import NamedTuple
 
 from kcache import tools
-from kcache.admin import queries
 from kcache.cache.explain import comparison
 from kcache.cache.lookup import Stores
 from kcache.inputs import source_versions
-from kcache.inputs.sources import resolved
 from kcache.model.artifact import Artifact
 from kcache.model.client import Registry
 from kcache.model.entry import SOURCE, Entry
@@ -29,23 +26,20 @@ from kcache.model.request import (
     Compiler,
     IncludeContext,
     Job,
-    content_digest,
 )
-from kcache.store.index import Filter, Row, context_with_name, equal, matching, named, starting
+from kcache.store.index import Row
 from kcache.tools.includes.replay import folder_of
 from kcache.tools.source_paths import without_line_path
 from kcache.util import text
 from kcache.util.diffs import unified
 from kcache.util.errors import (
     DamagedError,
-    KcacheError,
     NoCompilerError,
     UntrustedError,
     UsageError,
 )
 from kcache.util.logs import Warnings
 
-_MOST_SHOWN = 200
 _LINE_NUMBER = re.compile(r"\A#line \d+\n")
 _INCLUDE = re.compile(r'^[ \t]*#[ \t]*include\w*[ \t]*[<"]([^>"\n]+)', re.MULTILINE)
 
@@ -64,115 +58,13 @@ class Inspection(NamedTuple):
 
 
 class Inspector:
-    """Finds entries by file, name or key, and judges their freshness without compiling."""
+    """Judges the freshness of entries without compiling."""
 
     def __init__(self, stores: Stores, clients: Registry) -> None:
         self._stores = stores
         self._clients = clients
         self._warnings = Warnings()
         self._compiler = cache(partial(_compiler, clients))
-
-    def inspect(self, subject: str, targets: Sequence[str] = ()) -> list[Inspection]:
-        """Judge the entries that `subject` names: a source file, a name, a key prefix or a pattern.
-
-        Fresh entries come first. If any entry is for one of `targets`, the others are left out.
-        Raise UsageError if `subject` is taken as a key prefix and several keys start with it.
-        """
-        file = text.absolute(subject, os.getcwd())
-        source = None
-        with suppress(UsageError):  # not a source file, so perhaps a name or a key
-            source = _source_in(file)
-        # `builds` are compared with this file, and `others` with their own sources.
-        others = self._rows_that_name(file) if source is not None else []
-        builds = [row for row in self._rows_of_file(file, source, not others) if row not in others]
-        if not builds and not others:
-            others = self._rows_that_include(file) if source is not None else []
-            others = others or self._rows(named(subject)) or self._rows_of_key(subject.lower())
-            if not others and subject and source is None:
-                others = self._rows(matching(subject))
-        found = self._nearest_builds(builds, file, source)
-        found += [self.judge(row, diffs=True) for row in others]
-        wanted = resolved(targets)
-        found = [i for i in found if i.row.arch in wanted] or found
-        return sorted(found, key=lambda inspection: inspection.state is not State.FRESH)
-
-    def _nearest_builds(self, rows: list[Row], file: str, source: str | None) -> list[Inspection]:
-        """Judge against `file` those `rows` that were built from `source`, the file's current text.
-
-        If none was, judge the last used one for each target, output kind and set of options.
-        """
-        digest = source is not None and _digest(source)
-        if current := [row for row in rows if row.source == digest]:
-            return [self.judge(row, file, diffs=True) for row in current]
-        latest: dict[object, Inspection] = {}
-        for row in rows:
-            inspection = self.judge(row, file, diffs=True)
-            latest.setdefault(_variant(inspection), inspection)
-        return list(latest.values())
-
-    def _rows_of_file(self, file: str, source: str | None, may_match_by_name: bool) -> list[Row]:
-        """Return the rows that have this file's path or its text, `source`, last used first.
-
-        If there are none, `may_match_by_name` allows the kernels that are named after the file,
-        except those that include it as a header.
-        """
-        paths = {file, os.path.normpath(file), os.path.realpath(file)}
-        filters = [equal("file", path) for path in paths]
-        if source is not None:
-            filters.append(equal("source", _digest(source)))
-        rows = {(row.store, row.key): row for where in filters for row in self._rows(where)}
-        if not rows and source is not None and may_match_by_name:
-            # The file may have been moved and edited, or compiled as a string.
-            return [row for row in self._rows_named_after(file) if not self._includes(row, file)]
-        return sorted(rows.values(), key=lambda row: -row.last_used)
-
-    def _rows_that_include(self, file: str) -> list[Row]:
-        """Return the rows of the kernels that are named after the header `file` and include it.
-
-        For `a/x.h`, those are the kernels named `x` that include an `x.h` from any folder.
-        """
-        return [row for row in self._rows_named_after(file) if self._includes(row, file)]
-
-    def _rows_named_after(self, file: str) -> list[Row]:
-        return self._rows(named(os.path.splitext(os.path.basename(file))[0]))
-
-    def _includes(self, row: Row, file: str) -> bool:
-        """Return whether the entry read one of the user's headers with this file's base name."""
-        with suppress(DamagedError, OSError):
-            if entry := self._stores.by_root[row.store].read(row.address):
-                names = (os.path.basename(copy.path) for copy in entry.inputs.copies.values())
-                return os.path.basename(file) in names
-        return False
-
-    def _rows_that_name(self, file: str) -> list[Row]:
-        """Return the rows of the source strings whose leading `#line` names this file, and of the
-        frameworks' kernels and graphs that it defines.
-
-        A relative path in the `#line` only has to match the end of the file's path.
-        """
-        real = os.path.realpath(file)
-
-        def names_file(context: IncludeContext) -> bool:
-            if context.client in FRAMEWORKS:
-                return any(os.path.realpath(each.path) == real for each in context.versions)
-            if context.file or not context.line:
-                return False
-            if context.line.startswith("/"):
-                return os.path.realpath(context.line) == real
-            return os.path.normpath(file).endswith(f"/{os.path.normpath(context.line)}")
-
-        rows = self._rows(context_with_name(os.path.basename(file)))
-        return [row for row in rows if row.context and names_file(row.context)]
-
-    def _rows_of_key(self, prefix: str) -> list[Row]:
-        rows = self._rows(starting("key", prefix)) if prefix else []
-        if len({row.key for row in rows}) > 1:
-            listed = "".join(f"\n  {row.key[:24]}  {row.arch}  {row.name}" for row in rows[:20])
-            raise UsageError(f"several keys start with {prefix}; give more of one:{listed}")
-        return rows
-
-    def _rows(self, where: Filter) -> list[Row]:
-        return list(queries.select(self._stores, where, "used", _MOST_SHOWN))
 
     def judge(self, row: Row, file: str = "", diffs: bool = False) -> Inspection:
         """Compare an entry with the current source, headers, compiler and package versions.
@@ -204,7 +96,7 @@ class Inspector:
             return Inspection(row, entry, State.UNKNOWN, [], note)
         request, changes = entry.inputs.request, []
         try:
-            request = replace(request, source=_source_in(context.file)) if context.file else request
+            request = replace(request, source=source_in(context.file)) if context.file else request
         except UsageError as error:
             if os.path.isfile(context.file) and not os.access(context.file, os.R_OK):
                 return Inspection(row, entry, State.UNKNOWN, [], str(error))
@@ -300,26 +192,6 @@ def _outdated(entry: Entry, context: IncludeContext, diffs: bool) -> Iterator[Ch
             yield Change(Reason.SOURCE, name, "changed", diff)
 
 
-def only_binary(found: list[Inspection], subject: str) -> bytes:
-    """Return the binary for `inspect -o`: of the only fresh entry, or else of the only one at all.
-
-    Raise if that leaves several, or if the entry is damaged or a cached compile error. For an
-    artifact, this is its cubin or its only file.
-    """
-    best = [i for i in found if i.state is State.FRESH] or found
-    if len({i.row.key for i in best}) > 1:
-        rows = [inspection.row for inspection in best[:20]]
-        listed = "".join(f"\n  {r.key[:12]}  {r.arch}  {r.emit}  {r.defines}" for r in rows)
-        raise UsageError(f"-o takes one entry, and {subject} has several; give a key:{listed}")
-    if artifact := best[0].artifact:
-        return artifact.files[max(artifact.files, key=lambda name: name.endswith(".cubin"))]
-    if best[0].entry is None:
-        raise KcacheError(f"{subject} is {best[0].note}")
-    if best[0].entry.failed:
-        raise KcacheError(f"the compiler refused {subject}, so there is no binary; see --log")
-    return best[0].entry.binary
-
-
 def _invisible_path(entry: Entry, context: IncludeContext) -> str:
     """Return a path that this process can't look at to check the entry's headers, or "" if none.
 
@@ -339,18 +211,8 @@ def _invisible_path(entry: Entry, context: IncludeContext) -> str:
     return ""
 
 
-def _source_in(file: str) -> str:
+def source_in(file: str) -> str:
     return without_line_path(text.read(file))[0]
-
-
-def _digest(source: str) -> str:
-    return content_digest(text.encode(source))
-
-
-def _variant(inspection: Inspection) -> object:
-    """Return what tells the builds of one file apart: the target, output kind and options."""
-    options = inspection.entry.inputs.request.options if inspection.entry else inspection.row.key
-    return inspection.row.arch, inspection.row.emit, options
 
 
 def header_tree(entry: Entry) -> Iterator[tuple[int, str]]:

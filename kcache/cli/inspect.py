@@ -8,7 +8,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from kcache.admin import misses as missed
-from kcache.admin.inspection import Inspector, only_binary
+from kcache.admin.finder import Finder, only_binary
 from kcache.admin.missing_builds import MissingBuilds
 from kcache.admin.queries import LIST_HINT
 from kcache.cli import entries, releases, shared
@@ -76,7 +76,7 @@ def command(
 
     options = [*(option or ()), *define_options(define)]
     changes = Kernel(Path(subject), arch=chosen_targets, include=include or (), options=options)
-    found = Inspector(components.stores, components.clients).inspect(subject, chosen_targets)
+    found = Finder(components.stores, components.clients).inspect(subject, chosen_targets)
     recorded = missed.find(components.stores, components.clients, subject, chosen_targets)
     # Drop the misses that have no cause and are built by now: they add nothing to their entries.
     recorded = [each for each in recorded if each.miss.cause or each.state is not Status.BUILT]
