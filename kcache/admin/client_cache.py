@@ -49,10 +49,11 @@ def prune(
     """Remove the files that `options` select, call `report` with each, and return the counts.
 
     `max_size` is the size from the settings, which applies if `options` give no size and no age.
-    Raise UsageError for `stale` and `unpin`, which apply only to the store.
+    Raise UsageError for the options that apply only to the store.
     """
-    if options.stale or options.unpin:
-        raise UsageError("--stale and --unpin are about the store, so not for --cupy-cache")
+    if options.stale or options.unpin or options.is_narrowed:
+        flags = "--name, --client, --stale and --unpin"
+        raise UsageError(f"{flags} are about the store, so not for --cupy-cache")
     found, max_age, size = files(cache), options.older_than, options.size_limit(max_size)
     result = Pruned(remaining=len(found), remaining_bytes=sum(file.size for file in found))
     for file in found:

@@ -1,8 +1,9 @@
 """For `inspect`: find the entries that a file, a name or a key stands for, and judge them."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from itertools import islice
 
 from kcache.admin import queries
 from kcache.admin.inspection import Inspection, Inspector, source_in
@@ -12,8 +13,18 @@ from kcache.model.client import Registry
 from kcache.model.frameworks import FRAMEWORKS
 from kcache.model.reasons import State
 from kcache.model.request import IncludeContext, content_digest
-from kcache.store.index import Filter, Row, context_with_name, equal, matching, named, starting
-from kcache.util import text
+from kcache.store.files import BUCKET
+from kcache.store.index import (
+    Filter,
+    Row,
+    context_with,
+    context_with_name,
+    equal,
+    matching,
+    named,
+    starting,
+)
+from kcache.util import packages, text
 from kcache.util.errors import DamagedError, KcacheError, UsageError
 
 _MOST_SHOWN = 200
@@ -39,16 +50,59 @@ class Finder:
         # `builds` are compared with this file, and `others` with their own sources.
         others = self._rows_that_name(file) if source is not None else []
         builds = [row for row in self._rows_of_file(file, source, not others) if row not in others]
-        if not builds and not others:
+        # Only a search of the whole store finds who includes a file, so spare a known source that.
+        may_be_included = not (builds or others) or not file.endswith((".cu", ".py"))
+        is_path = source is not None or "." in os.path.basename(file)
+        including = self._that_include(file) if is_path and may_be_included else []
+        if including:  # the others were matched only by their names
+            builds = [
+                row for row in builds if row.file == file or row.source == _digest(source or "")
+            ]
+        if not (builds or others or including):
             others = self._rows_that_include(file) if source is not None else []
             others = others or self._rows(named(subject)) or self._rows_of_key(subject.lower())
             if not others and subject and source is None:
                 others = self._rows(matching(subject))
-        found = self._nearest_builds(builds, file, source)
+        found = self._nearest_builds(builds, file, source) + including
         found += [self._inspector.judge(row, diffs=True) for row in others]
         wanted = resolved(targets)
         found = [i for i in found if i.row.arch in wanted] or found
         return sorted(found, key=lambda inspection: inspection.state is not State.FRESH)
+
+    def in_project(self, root: str, targets: Sequence[str] = ()) -> list[Inspection]:
+        """Judge the entries whose last use had a source or an include folder in `root`."""
+
+        def is_in_project(context: IncludeContext) -> bool:
+            files = (each.path for each in context.versions if each.kind == "file")
+            paths = (context.file, context.line, context.cwd, *context.own_folders, *files)
+            inside = (x for x in paths if f"{x}/".startswith(f"{root.rstrip('/')}/") and x)
+            return not all(map(packages.is_installed, inside))
+
+        where = context_with(root) & matching(None, resolved(targets))
+        rows = queries.select(self._stores, where, "used", None)
+        return self._current(row for row in rows if row.context and is_in_project(row.context))
+
+    def _that_include(self, file: str) -> list[Inspection]:
+        """Judge the entries that read the header `file` at their last use, or would read it now."""
+        rows = (
+            x for x in queries.select(self._stores, Filter(), "used", None) if x.bucket == BUCKET
+        )
+        including = (row for row in rows if self._inspector.includes(row, file))
+        return self._current(islice(including, _MOST_SHOWN))
+
+    def _current(self, rows: Iterable[Row]) -> list[Inspection]:
+        """Judge rows, which come last used first, and leave out the outdated builds.
+
+        A stale entry is outdated if a build of the same kernel is fresh, or was used later.
+        """
+        found = [self._inspector.judge(row, diffs=True) for row in rows]
+        kernels = {_kernel(each) for each in found if each.state is State.FRESH}
+        current = []
+        for each in found:
+            if each.state is State.FRESH or _kernel(each) not in kernels:
+                kernels.add(_kernel(each))
+                current.append(each)
+        return current
 
     def _nearest_builds(self, rows: list[Row], file: str, source: str | None) -> list[Inspection]:
         """Judge against `file` those `rows` that were built from `source`, the file's current text.
@@ -81,7 +135,7 @@ class Finder:
         return sorted(rows.values(), key=lambda row: -row.last_used)
 
     def _rows_that_include(self, file: str) -> list[Row]:
-        """Return the rows of the kernels that are named after the header `file` and include it.
+        """Return the rows of the kernels that are named after a header that may have been moved.
 
         For `a/x.h`, those are the kernels named `x` that include an `x.h` from any folder.
         """
@@ -157,3 +211,10 @@ def _variant(inspection: Inspection) -> object:
     """Return what tells the builds of one file apart: the target, output kind and options."""
     options = inspection.entry.inputs.request.options if inspection.entry else inspection.row.key
     return inspection.row.arch, inspection.row.emit, options
+
+
+def _kernel(inspection: Inspection) -> object:
+    """Return what the builds of one kernel have in common, across edits."""
+    row = inspection.row
+    variant = (row.arch, row.emit, row.defines) if inspection.artifact else _variant(inspection)
+    return row.name, row.file, variant

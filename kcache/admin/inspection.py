@@ -7,6 +7,7 @@ not. Its state is unknown if this machine can't tell, as when it has another com
 import os
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
 from typing import NamedTuple
@@ -34,6 +35,7 @@ from kcache.util import text
 from kcache.util.diffs import unified
 from kcache.util.errors import (
     DamagedError,
+    KcacheError,
     NoCompilerError,
     UntrustedError,
     UsageError,
@@ -64,6 +66,7 @@ class Inspector:
         self._stores = stores
         self._clients = clients
         self._warnings = Warnings()
+        self._including: dict[object, bool] = {}
         self._compiler = cache(partial(_compiler, clients))
 
     def judge(self, row: Row, file: str = "", diffs: bool = False) -> Inspection:
@@ -89,6 +92,29 @@ class Inspector:
         except (DamagedError, OSError) as error:
             note = f"damaged ({error}); run `kcache verify --repair`"
             return Inspection(row, None, State.UNKNOWN, [], note)
+
+    def includes(self, row: Row, header: str) -> bool:
+        """Return whether an entry's includes, as at its last use, lead to the path `header`."""
+        with suppress(KcacheError, OSError):
+            entry = self._stores.by_root[row.store].read(row.address)
+            if entry and entry.tool in tools.TOOLS:
+                context = row.context or entry.built.context
+                key = (entry.includes_digest, context.origin, context.search, context.cwd)
+                if (key, header) not in self._including:
+                    self._including[key, header] = self._leads_to(entry, context, header)
+                return self._including[key, header]
+        return False
+
+    def _leads_to(self, entry: Entry, context: IncludeContext, header: str) -> bool:
+        real, (_, includes, copies) = os.path.realpath(header), entry.inputs
+        paths = [copy.path for copy in copies.values()]
+        asked = (lookup.spelling for lookup in includes.lookups)
+        if os.path.basename(header) in map(os.path.basename, asked):
+            compiler = self._compiler(entry.tool, context.library)
+            replay = self._stores.checker.replay(compiler, context)
+            list(replay.mismatches(includes))
+            paths += (path for path, file in replay.seen.items() if file)
+        return real in map(os.path.realpath, paths)
 
     def _compare(self, row: Row, entry: Entry, context: IncludeContext, diffs: bool) -> Inspection:
         if context.file and not os.access(folder_of(context.file) or "/", os.X_OK):

@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from kcache import tools
+from kcache.admin import queries
 from kcache.admin.misses import Missed
 from kcache.cache.explain import nearest
 from kcache.cache.lookup import Stores
@@ -52,6 +53,12 @@ class MissingBuilds:
             # Leave out misses due to edits, which `inspect` already shows as stale entries.
             return list(self._misses(jobs, ignored=(Reason.SOURCE, Reason.HEADER)))
         return []
+
+    def of_manifest(self, path: str, arch: Sequence[str]) -> list[Missed]:
+        """Return the builds of a manifest and of its recordings that would miss."""
+        settings = queries.with_a_target(self._settings, self._stores)
+        items = sources.items(settings, self._clients.profile, [path], arch)
+        return list(self._misses([x.job for x in items if not x.job.parts], ignored=()))
 
     def _jobs(self, source: Kernel | str, arch: str | Sequence[str] = ()) -> list[Job]:
         items = sources.items(self._settings, self._clients.profile, [source], arch)

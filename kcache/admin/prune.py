@@ -13,9 +13,10 @@ from kcache.settings import Settings
 from kcache.store import pins
 from kcache.store.eviction import Pruned, Pruner
 from kcache.store.files import Store
-from kcache.store.index import Filter, Row, indexes
+from kcache.store.index import Filter, Row, indexes, matching
 from kcache.tools.pch_folder import PchFolder
 from kcache.util import units
+from kcache.util.errors import UsageError
 from kcache.util.logs import log
 
 
@@ -23,6 +24,7 @@ class PruneOptions(NamedTuple):
     """The options of `prune`. An entry goes if any one criterion selects it and no pin holds it.
 
     `max_size` is in bytes, and `older_than` in seconds. `everything` also releases every pin.
+    `name` and `client` narrow the criteria to their entries, or with no criterion select those.
     """
 
     max_size: int | None = None
@@ -31,15 +33,24 @@ class PruneOptions(NamedTuple):
     everything: bool = False
     unpin: Iterable[str] = ()
     dry_run: bool = False
+    name: str | None = None
+    client: str | None = None
+
+    @property
+    def is_narrowed(self) -> bool:
+        return (self.name, self.client) != (None, None)
+
+    @property
+    def is_plain(self) -> bool:
+        return self.max_size is None and self.older_than is None and not self.stale
 
     def size_limit(self, configured: int) -> int | None:
         """Return the size to prune down to, or None for no limit.
 
-        That is `max_size` if it is given, None if only `older_than` or `stale` is, and otherwise
+        That is `max_size` if it is given, None if only other criteria are, and otherwise
         `configured`, the size from the settings.
         """
-        is_plain = self.max_size is None and self.older_than is None and not self.stale
-        return configured if is_plain else self.max_size
+        return configured if self.is_plain and not self.is_narrowed else self.max_size
 
 
 def prune(
@@ -53,10 +64,17 @@ def prune(
 
     `report` is called for each entry that is removed, or that a dry run would remove.
     """
-    max_size, age, stale, everything, unpin, dry_run = options
+    max_size, age, stale, everything, unpin, dry_run, name, client = options
+    if "" in (name, client):
+        raise UsageError("an empty --name or --client would select every entry")
+    if everything and options.is_narrowed:
+        raise UsageError("--all removes every entry and pin, so it takes no --name or --client")
     size = options.size_limit(settings.max_size)
     if settings.origins["dir"] != "default" and not os.path.isdir(store.root):
         log.warning("there is no folder %s, so no store was pruned", store.root)
+
+    def is_chosen(row: Row) -> bool:
+        return client is None or row.client.lower() == client.lower()
 
     def cannot_hit(row: Row) -> bool:
         """Return whether an entry is stale and can no longer hit.
@@ -71,16 +89,19 @@ def prune(
         released = {*unpin, *(pins.read_all(store) if everything else ())}
         pruner = Pruner(store, opened, sorted(released), dry_run, report)
         pruner.begin()
-        old_misses = Journal(store).prune(0 if everything else age, dry_run)
-        if everything:
-            pruner.remove()
+        named, others_age = matching(name), None if options.is_narrowed else age
+        old_misses = Journal(store).prune(0 if everything else others_age, dry_run)
+        if everything or (options.is_narrowed and options.is_plain):
+            pruner.remove(named, is_chosen)
         if age is not None:
-            pruner.remove(where=Filter("last_used < ?", (time.time() - age,)))
+            pruner.remove(named & Filter("last_used < ?", (time.time() - age,)), is_chosen)
         if stale:
-            pruner.remove(test=cannot_hit)
+            pruner.remove(named, lambda row: is_chosen(row) and cannot_hit(row))
         if size is not None:  # last, since the other criteria may have freed enough
-            pruner.remove(down_to=size)
-        pruned = pruner.finish()
+            pruner.remove(named, is_chosen, down_to=size)
+        pruned = replace(pruner.finish(), misses=old_misses)
+    if options.is_narrowed:
+        return pruned
     if size is not None and pruned.pinned and pruned.remaining_bytes > size:
         log.warning(
             "pins keep %s at %s, over its limit of %s; `kcache prune --unpin NAME` releases one",
@@ -89,4 +110,4 @@ def prune(
     limits = [settings.header_cache_size, 0 if everything else max_size]
     pch_limit = min(limit for limit in limits if limit is not None)
     headers, header_bytes = PchFolder.of_user(pch_limit).trim(age, dry_run)
-    return replace(pruned, misses=old_misses, headers=headers, header_bytes=header_bytes)
+    return replace(pruned, headers=headers, header_bytes=header_bytes)

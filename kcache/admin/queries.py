@@ -8,10 +8,11 @@ from operator import attrgetter
 from kcache.cache.lookup import Stores
 from kcache.inputs.sources import resolved
 from kcache.model import entryfile, targets
+from kcache.settings import Settings
 from kcache.store import pins, releases
 from kcache.store.files import Store
 from kcache.store.index import ORDERS, Filter, Row, indexes, matching
-from kcache.util import text
+from kcache.util import driver, text
 from kcache.util.errors import KcacheError
 
 LIST_HINT = "`kcache list` shows what there is"
@@ -95,6 +96,14 @@ def totals(stores: Stores) -> tuple[int, int]:
 def targets_in(stores: Stores) -> set[str]:
     """Return the GPU targets that the stores have entries or artifacts for."""
     return {x for x, _ in _totals_by_target(stores) if x.startswith(("sm_", "compute_"))}
+
+
+def with_a_target(settings: Settings, stores: Stores) -> Settings:
+    """Return the settings, with the stores' targets as `arch` if there is none and no GPU."""
+    if settings.arch or driver.gpus():
+        return settings
+    numbers = {targets.number(target) for target in targets_in(stores)} - {0}
+    return settings._replace(arch=tuple(f"sm_{number}" for number in sorted(numbers)))
 
 
 def _totals_by_target(stores: Stores) -> Iterator[tuple[str, tuple[int, int]]]:

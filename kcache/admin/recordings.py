@@ -12,11 +12,9 @@ from kcache.cache.resolver import Resolver
 from kcache.inputs import sources
 from kcache.inputs.recording.reader import RecordedArtifact
 from kcache.ipc.client import ServiceClient
-from kcache.model import targets
 from kcache.model.client import Registry
 from kcache.model.reasons import State, Status
 from kcache.settings import Settings
-from kcache.util import driver
 from kcache.util.logs import DeploymentWarnings
 
 
@@ -46,9 +44,7 @@ def kernels(
     With no target in `arch` or the settings, and no GPU, look up the targets that the stores have
     entries for. `deployment` collects the warnings, such as for kernels that can't be built here.
     """
-    if not (arch or settings.arch or driver.gpus()):
-        numbers = {targets.number(target) for target in queries.targets_in(stores)} - {0}
-        settings = settings._replace(arch=tuple(f"sm_{number}" for number in sorted(numbers)))
+    settings = queries.with_a_target(settings, stores)
     artifacts: list[RecordedArtifact] = []
     items = sources.items(settings, clients.profile, [path], arch, (), deployment, artifacts)
     batch = Batch(stores, resolver, service, items, deployment, None)

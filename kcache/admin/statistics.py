@@ -21,6 +21,7 @@ class Statistics(NamedTuple):
     bypassed: dict[str, int]  # by reason
     uncacheable: dict[str, int]  # calls bypassed for an unsupported option or input, by cause
     seconds_saved: float
+    seconds_compiling: float
     guesses_built: int  # speculative compiles
     guesses_used: int  # speculative compiles that a program then asked for
     clients: dict[str, dict[str, int]]  # each client's hits, misses and bypasses
@@ -52,6 +53,7 @@ def of(store: Store, reset: bool = False) -> Statistics:
         usage.counts_starting(counters, usage.BYPASS),
         usage.counts_starting(counters, usage.CAUSE),
         max(0, round(saved, 3)),
+        round(counters.get(usage.SECONDS_COMPILING, 0), 3),
         int(counters.get(usage.SPECULATIVE_BUILT, 0)),
         int(counters.get(usage.SPECULATIVE_USED, 0)),
         usage.counts_by_client(counters),
@@ -89,6 +91,9 @@ def prometheus(found: Statistics, store: str, max_size: int) -> Iterator[str]:
     yield from metric("misses_total", "Lookups that missed.", by_client("misses", "reason"))
     yield from metric("bypasses_total", "Compiles not cached.", by_client("bypassed", "reason"))
     yield from metric("saved_seconds", "Compile time saved.", [({}, found.seconds_saved)])
+    yield from metric(
+        "compile_seconds_total", "Time spent compiling.", [({}, found.seconds_compiling)]
+    )
 
 
 def _escaped(label: str) -> str:

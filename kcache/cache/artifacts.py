@@ -75,9 +75,9 @@ class ArtifactCache:
         found = find(self._stores, service, request.digest, ending)
         return (each for each in found if not legacy_artifacts.is_unusable(each.artifact))
 
-    def used(self, request: ArtifactRequest, found: Found) -> None:
-        """Count a hit, and add the artifact to any recording."""
-        self._reporter.artifact_used(*found, request.context)
+    def used(self, request: ArtifactRequest, found: Found, spent: float = 0) -> None:
+        """Count a hit that took `spent` seconds to load, and add the artifact to any recording."""
+        self._reporter.artifact_used(*found, request.context, spent)
         self._reporter.artifact_requested(request, found.artifact.key)
 
     def get(

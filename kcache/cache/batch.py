@@ -16,7 +16,7 @@ from kcache.ipc.answer import Answer
 from kcache.ipc.client import ServiceClient
 from kcache.ipc.connection import Cancel
 from kcache.ipc.messages import Cluster, Priority
-from kcache.model.reasons import Miss, Origin, Reason, Status, Verdict
+from kcache.model.reasons import Miss, Origin, Reason, Requester, Status, Verdict
 from kcache.model.request import Compiler, Job
 from kcache.tools import clock
 from kcache.tools.base import Precompile
@@ -49,7 +49,7 @@ class Batch:
         deployment: DeploymentWarnings | None,
         progress: Progress | None,
     ) -> None:
-        self._resolver = resolver
+        self._resolver = resolver.for_requester(Requester.WARM if deployment else Requester.BUILD)
         self._stores = stores
         self._service = service
         self._jobs = [item.job for item in items]

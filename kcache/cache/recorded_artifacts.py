@@ -60,7 +60,8 @@ def outcomes(
             results.append(outcome(Status.STALE, reason=why))
         elif hit := found[number]:
             if service:
-                stores.artifact_log.used(hit.artifact, hit.artifact.request.context, None)
+                context = hit.artifact.request.context
+                stores.artifact_log.used(hit.artifact, context, None, by_a_program=False)
             results.append(outcome(Status.CACHED, hit.artifact.key, origin=hit.origin, stored=True))
         else:
             reason = f"{client}'s {kind} needs one run on that GPU"

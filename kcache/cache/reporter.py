@@ -14,7 +14,7 @@ from kcache.ipc import run_state
 from kcache.ipc.answer import Answer
 from kcache.model import targets
 from kcache.model.client import Registry
-from kcache.model.reasons import Bypass, Miss, Origin, Reason, Verdict
+from kcache.model.reasons import Bypass, Miss, Origin, Reason, Requester, Verdict
 from kcache.model.request import DEFAULT_CLIENT, IncludeContext, Job
 from kcache.util import caller
 from kcache.util.errors import KcacheError, Uncacheable
@@ -59,25 +59,27 @@ class Reporter:
         """Tell `kcache run` that this process's compiles go through kcache."""
         run_state.set_flag(run_state.USED_KCACHE)
 
-    def used(self, job: Job, answer: Answer, by_a_program: bool) -> Answer:
+    def used(self, job: Job, answer: Answer, requester: Requester, spent: float = 0) -> Answer:
         """Log a use of the answer's entry, and return the answer.
 
-        The use counts as a hit unless the answer has a `miss` or the entry is only a link step. If
-        this run compiled the entry speculatively and is not frozen, a program's first use counts as
-        a miss, and the returned answer has `miss` set. So statistics match a run without
+        The use counts as a hit unless the answer has a `miss`, the entry is only a link step, or
+        `warm` asks. A hit saves the entry's compile time, less the seconds `spent` on getting it.
+
+        If this run compiled the entry speculatively and is not frozen, a program's first use counts
+        as a miss, and the returned answer has `miss` set. So statistics match a run without
         look-ahead.
         """
         entry, usage_log = answer.entry, self._usage_log
-        request = entry.request_digest
+        request, by_a_program = entry.request_digest, requester is Requester.PROGRAM
         if entry.built.speculative and (miss := self._take_note(request)):
             usage_log.speculated(was_used=True)
             if by_a_program and not self._is_frozen and entry.built.time > self._run_started:
                 usage_log.missed(miss.kind, job.context.client)
                 answer = answer._replace(miss=miss)
-        is_hit = answer.miss is None and entry.emit != targets.ADDED
-        usage_log.used(entry, job.context, answer.origin if is_hit else None)
+        is_hit = not (answer.miss or entry.emit == targets.ADDED or requester is Requester.WARM)
+        saved = max(0, entry.built.seconds - spent)
+        usage_log.used(entry, job.context, answer.origin if is_hit else None, saved, by_a_program)
         if is_hit:
-            saved = entry.built.seconds
             run_state.add_event(
                 "hit", client=job.context.client, origin=answer.origin, seconds=saved
             )
@@ -101,10 +103,12 @@ class Reporter:
         """
         self._add_to_recordings(job.name, lambda recorder: recorder.add(job, verdict, seconds))
 
-    def artifact_used(self, artifact: "Artifact", origin: Origin, context: IncludeContext) -> None:
-        """Count a hit on an artifact by a request with this context."""
-        self._artifact_log.used(artifact, context, origin)
-        saved = artifact.built.seconds
+    def artifact_used(
+        self, artifact: "Artifact", origin: Origin, context: IncludeContext, spent: float = 0
+    ) -> None:
+        """Count a hit on an artifact that took `spent` seconds to load, for this context."""
+        saved = max(0, artifact.built.seconds - spent)
+        self._artifact_log.used(artifact, context, origin, saved)
         run_state.add_event("hit", client=context.client, origin=origin, seconds=saved)
 
     def hit_in_own_folder(self, client: str) -> None:
@@ -115,6 +119,7 @@ class Reporter:
     def artifact_made(self, artifact: "Artifact") -> None:
         """Note the time that an artifact took after its miss."""
         self._artifact_log.used(artifact, artifact.request.context, None)
+        self._artifact_log.compiled(artifact.built.seconds)
         run_state.add_event("compiled", seconds=artifact.built.seconds)
 
     def artifact_requested(self, request: "ArtifactRequest", key: str) -> None:

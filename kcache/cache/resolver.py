@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING
@@ -11,7 +12,7 @@ from kcache.cache.reporter import Reporter
 from kcache.inputs import source_versions
 from kcache.ipc.answer import Answer
 from kcache.model.entry import Entry
-from kcache.model.reasons import Miss, Origin, Verdict
+from kcache.model.reasons import Miss, Origin, Requester, Verdict
 from kcache.model.request import Job
 from kcache.tools import clock, variables
 from kcache.tools.base import Precompile
@@ -45,6 +46,15 @@ class Resolver:
         self.warnings = reporter.warnings
         self._is_frozen = is_frozen
         self._speculation = speculation
+        self._requester = Requester.PROGRAM
+
+    def for_requester(self, requester: Requester) -> Resolver:
+        """Return a resolver like this one, whose lookups count as those of `build` or `warm`."""
+        from copy import copy
+
+        other = copy(self)
+        other._requester = requester
+        return other
 
     def get(
         self,
@@ -65,7 +75,7 @@ class Resolver:
         if answer := self._stores.find(job):
             check_entry(answer.entry)
             variables.check(answer.entry)
-            answer = self._reporter.used(job, answer, by_a_program=True)
+            answer = self._reporter.used(job, answer, self._requester)
         # Reading the file that the source names takes time, so do it only for a miss.
         versioned = job if answer and not answer.miss else source_versions.with_named_file(job)
         if not answer:
@@ -103,12 +113,13 @@ class Resolver:
         if not (answer := self._stores.find(job)):
             return None
         variables.check(answer.entry)
-        return self._reporter.used(job, answer, by_a_program=False)
+        return self._reporter.used(job, answer, self._requester)
 
     def fetch(self, job: Job, cancel: Cancel | None = None) -> Answer | None:
         """Return a fresh entry from the remote and count the hit, or else return None."""
-        reply = self._service().fetch(job := clock.stamped(job), cancel)
-        answer = reply and self._checked(job, reply, by_a_program=True)
+        job, started = clock.stamped(job), time.monotonic()
+        reply = self._service().fetch(job, cancel)
+        answer = reply and self._checked(job, reply, started)
         return answer if answer and answer.freshness else None
 
     def build(self, job: Job, options: CompileOptions, cancel: Cancel | None = None) -> Answer:
@@ -117,22 +128,26 @@ class Resolver:
         A stale entry is compiled again, once, unless it has just been compiled without a PCH. The
         answer's `freshness` is None if the final entry is stale too.
         """
-        from kcache.ipc.messages import Goal, Priority
+        from kcache.ipc.messages import Goal
 
-        job, by_a_program = clock.stamped(job), options.priority is Priority.PROGRAM
-        answer = self._checked(job, self._service().build(job, options, cancel), by_a_program)
+        job, started = clock.stamped(job), time.monotonic()
+        answer = self._checked(job, self._service().build(job, options, cancel), started)
         is_plain_compile = answer.origin is Origin.COMPILER and not answer.entry.built.pch
         if answer.freshness or is_plain_compile:
             return answer
         # The entry is stale here, as when a header has changed meanwhile, so compile it plainly.
         options = options._replace(goal=Goal.REBUILD, precompile=Precompile.NEVER)
-        return self._checked(job, self._service().build(job, options, cancel), by_a_program)
+        return self._checked(job, self._service().build(job, options, cancel), started)
 
-    def _checked(self, job: Job, reply: Answer, by_a_program: bool) -> Answer:
-        """Return the service's reply with `freshness` set, and count its use unless it is stale."""
+    def _checked(self, job: Job, reply: Answer, started: float) -> Answer:
+        """Return the service's reply with `freshness` set, and count its use unless it is stale.
+
+        The wait since `started`, as for another rank's compile, is not time saved.
+        """
         freshness = self._stores.match(reply.entry, job)
         answer = reply._replace(freshness=freshness)
-        return self._reporter.used(job, answer, by_a_program) if freshness else answer
+        waited = time.monotonic() - started
+        return self._reporter.used(job, answer, self._requester, waited) if freshness else answer
 
     def _resolve_miss(
         self, job: Job, cancel: Cancel | None, session: str, miss: Miss | None

@@ -1,9 +1,12 @@
 """Show entries for `inspect`, as text or as JSON fields."""
 
 import sys
+from collections.abc import Iterable, Sequence
 from typing import Any
 
+from kcache.admin import advice
 from kcache.admin.inspection import Inspection, header_tree
+from kcache.admin.misses import Missed
 from kcache.cache.explain import comparison
 from kcache.cli import list_
 from kcache.cli.output import Output, one_line, timestamp, width
@@ -92,8 +95,9 @@ def fields(inspection: Inspection, source: bool, log: bool) -> dict[str, Any]:
     }
 
 
-def print_one(output: Output, inspection: Inspection) -> None:
-    row, entry, state, changes, note, _, artifact = inspection
+def print_changes(output: Output, inspection: Inspection) -> None:
+    """Print an entry's state, and why it has that."""
+    row, _, state, changes, note, *_ = inspection
     output.line(f"{state}  {row.key[:12]}  {row.arch}  {one_line(row.label)}", state)
     if note:
         output.field("  note" if state is State.FRESH else "  why", note)
@@ -101,6 +105,23 @@ def print_one(output: Output, inspection: Inspection) -> None:
         output.field("  why", str(change))
         if change.diff:
             output.diff(change.diff)
+
+
+def print_missing(output: Output, lacking: Iterable[Missed]) -> None:
+    for name, target, miss, *_ in lacking:
+        output.field("missing", f"{name} for {target}: {miss.explanation}", status="missing")
+
+
+def print_unused(output: Output, unused: Sequence[Inspection]) -> None:
+    if unused:
+        names = ", ".join(one_line(each.row.label, 30) for each in unused[:3])
+        which = f"{units.count(len(unused), 'fresh entry')} ({names}{', ...' * (len(unused) > 3)})"
+        output.field("note", f"No program is known to have used {which}. {advice.HOW_TO_USE}")
+
+
+def print_one(output: Output, inspection: Inspection) -> None:
+    row, entry, artifact = inspection.row, inspection.entry, inspection.artifact
+    print_changes(output, inspection)
     if artifact:
         _print_artifact(output, artifact, row)
     if entry is None:

@@ -7,11 +7,12 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from kcache.admin import advice
 from kcache.admin import misses as missed
 from kcache.admin.finder import Finder, only_binary
 from kcache.admin.missing_builds import MissingBuilds
 from kcache.admin.queries import LIST_HINT
-from kcache.cli import entries, releases, shared
+from kcache.cli import entries, project, releases, shared
 from kcache.cli import misses as shown_misses
 from kcache.cli.build import define_options
 from kcache.cli.output import Output, one_line, tool_tag
@@ -30,7 +31,7 @@ def command(
     subject: Annotated[
         str | None,
         Argument(
-            metavar="KEY | NAME | FILE | RECORDING | BUNDLE",
+            metavar="[KEY | NAME | FILE | MANIFEST | RECORDING | BUNDLE]",
             hidden=True,
             autocompletion=shared.complete_subject,
         ),
@@ -53,27 +54,29 @@ def command(
 ) -> None:
     """Show whether a kernel is fresh, and if not, what changed.
 
-    The start of a KEY will do, and so will a part of a NAME. With a FILE, it also says why a build
-    would miss: its latest one as --arch, -D, -I and --option change it, or else those of the
-    nearest manifest. With a RECORDING, it lists the kernels by package. With a BUNDLE, it checks
-    that, and shows what it holds and who has signed it.
+    With no argument or a MANIFEST, it shows what is stale in the project. The start of a KEY will
+    do, and so will a part of a NAME. With a header, it shows the kernels that include it. With a
+    source FILE, it also says why a build would miss: its latest one as --arch, -D, -I and --option
+    change it, or else those of the nearest manifest. With a RECORDING, it lists the kernels by
+    package. With a BUNDLE, it checks that, and shows what it holds and who has signed it.
     """
     output, chosen_targets = Output(as_json, quiet), targets.parse(arch or ())
     output.will_write(destination, subject or "")
     components = shared.assemble(cache_dir)
     needs_entry = bool(source or log or destination)
     is_bundle = bool(subject and _is_bundle(subject))
-    if misses or is_bundle or (subject and jsonl.is_recording(subject)):
+    is_project = subject is None or project.is_project(subject)
+    if misses or is_project or is_bundle or jsonl.is_recording(str(subject)):
         if needs_entry or define or include or option:
             raise UsageError("--source, --log, -o, -D, -I and --option are about one kernel")
         if misses:
             return _show_misses(output, components, subject, chosen_targets)
+        if is_project:
+            return project.show(output, components, subject or ".", chosen_targets)
         if is_bundle:
             return releases.show_bundle(output, str(subject), components.stores.trust)
         return _show_recording(output, components, str(subject), chosen_targets)
-    if subject is None:
-        raise UsageError("name a key, a kernel, a source file or a recording, or give --misses")
-
+    assert subject is not None
     options = [*(option or ()), *define_options(define)]
     changes = Kernel(Path(subject), arch=chosen_targets, include=include or (), options=options)
     found = Finder(components.stores, components.clients).inspect(subject, chosen_targets)
@@ -87,8 +90,10 @@ def command(
     lacking = builds.find(changes, found[0].entry if found else None)
     if destination:
         output.save(destination, only_binary(found, subject))
+    unused = advice.unused(components.stores, found)
     if as_json:
         output.result(
+            unused=[each.row.key for each in unused],
             entries=[entries.fields(each, source, log) for each in found],
             misses=[shown_misses.fields(each) for each in (*lacking, *recorded)],
         )
@@ -98,10 +103,9 @@ def command(
         for inspection in found:
             entries.print_one(output, inspection)
             output.line()
-        for name, target, miss, *_ in lacking:
-            output.field("missing", f"{name} for {target}: {miss.explanation}", status="missing")
-            output.line()
+        entries.print_missing(output, lacking)
         shown_misses.print_by_cause(output, recorded)
+        entries.print_unused(output, unused)
     return None
 
 

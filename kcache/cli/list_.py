@@ -25,9 +25,7 @@ def command(
     pattern: shared.Pattern = None,
     arch: shared.Arch = None,
     pin: Annotated[str | None, shared.pin_option("Only this pin's, and a summary of it.")] = None,
-    client: Annotated[
-        str | None, Option(metavar="NAME", help="Only this client's, such as cupy or triton.")
-    ] = None,
+    client: shared.Client = None,
     stale: Annotated[
         bool, Option("--stale", help="Only entries whose inputs have changed.")
     ] = False,
@@ -57,7 +55,7 @@ def command(
     stores, clients = components.stores, components.clients
     rows = queries.rows(stores, pattern, arch or (), sort, None if stale or client else limit, pin)
     if client:
-        rows = (row for row in rows if _client_of(row).lower() == client.lower())
+        rows = (row for row in rows if row.client.lower() == client.lower())
     if stale:
         inspector = Inspector(stores, clients)
         rows = (row for row in rows if inspector.judge(row).state is State.STALE)
@@ -74,10 +72,6 @@ def command(
             releases.print_summary(output, pin, contents, signer)
     if lacking:
         log.warning("the pin lacks %s; warm or pull it again", units.count(lacking, "entry"))
-
-
-def _client_of(row: Row) -> str:
-    return (row.context or IncludeContext()).client
 
 
 def fields(row: Row) -> dict[str, Any]:
@@ -119,12 +113,22 @@ def _print_table(
         hits = str(row.hits) if row.hits < 100_000 else f"{min(row.hits // 1000, 9999)}k"
         used = units.format_duration(max(0, round(now - row.last_used)))
         tags = tool_tag((row.context or IncludeContext()).tool)
-        tags = tags if row.bucket == Store.name else f" [{_client_of(row)} {row.emit}]"
+        tags = tags if row.bucket == Store.name else f" [{row.client} {row.emit}]"
         tags += " [error]" if queries.is_compile_error(row) else ""
-        name = one_line(row.label, name_width - len(tags)) + tags
+        name = _fitted(row.label, tags, name_width)
         line(row.key, name, row.arch, units.format_size(row.size), hits, used, labels[row.store])
     total = f"{units.count(entries, 'entry')}, {units.format_size(size)}"
     part = f"{shown:,} shown, {units.format_size(shown_size)}; in all " if shown != entries else ""
     output.line(part + total if entries else f"No entries in {stores[0]}")
     for root in stores if has_layers else ():
         output.line(f"{labels[root]}: {root}")
+
+
+def _fitted(name: str, tags: str, room: int) -> str:
+    """Return a name and its tags in `room` characters. The tags give way first, but for [error]."""
+    shortest = " [error]" * tags.endswith("[error]")
+    last_word = f" [{tags.replace('[', ' ').split()[-1]}" if tags else ""
+    for each in (tags, last_word, f"{last_word[:5]}..]" if tags and not shortest else shortest):
+        if len(one_line(name)) + len(each) <= room:
+            return one_line(name) + each
+    return one_line(name, room - len(shortest)) + shortest

@@ -26,6 +26,15 @@ def command(
     stale: Annotated[
         bool, Option("--stale", help="Remove entries whose inputs have changed.")
     ] = False,
+    name: Annotated[
+        str | None,
+        Option(
+            metavar="PATTERN",
+            help="Only the entries that `kcache list PATTERN` shows.",
+            autocompletion=shared.complete_name,
+        ),
+    ] = None,
+    client: shared.Client = None,
     unpin: Annotated[
         list[str] | None,
         Option(metavar="NAME", help="Release a pin first.", autocompletion=shared.complete_pin),
@@ -57,6 +66,8 @@ def command(
         everything,
         unpin or (),
         dry_run,
+        name,
+        client,
     )
 
     def report(row: Row) -> None:
@@ -75,8 +86,8 @@ def command(
         result = prune.prune(stores.own, Inspector(stores, clients), options, settings, report)
     noun = "file" if cupy_cache else "entry"
     removed = "Would remove" if dry_run else "Removed"
-    for name in result.unpinned:
-        output.line(f"{'Would release' if dry_run else 'Released'} the pin {name!r}")
+    for pin in result.unpinned:
+        output.line(f"{'Would release' if dry_run else 'Released'} the pin {pin!r}")
     freed = units.format_size(result.freed_bytes)
     debris = f" and {units.count(result.debris, 'leftover')}" if result.debris else ""
     left = f"{result.remaining:,} ({units.format_size(result.remaining_bytes)})"

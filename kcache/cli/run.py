@@ -54,6 +54,11 @@ def command(
     output = Output(as_json, quiet)
     # `app.main` prints errors as JSON if it saw --json, but that may have been the program's.
     ctx.obj.as_json = as_json
+    values = {"--record": [record], "--report": [report_file], "--cache-dir": [cache_dir]}
+    for flag, given in (values | {"--warm": warm, "--allow": allow}).items():
+        if taken := next((x for x in given or () if x and x.startswith("--")), None):
+            example = f"kcache run {flag} {'PATTERN' if flag == '--allow' else 'PATH'} -- COMMAND"
+            raise UsageError(f"{flag} needs a value before {taken}, as in `{example}`")
     if audit and frozen:
         raise UsageError("--audit compiles what is missing, so it can't be --frozen")
     chosen = settings.load(dir=cache_dir, frozen=False if audit else frozen or None)

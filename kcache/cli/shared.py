@@ -7,6 +7,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 from kcache import settings
+from kcache.model.frameworks import FRAMEWORKS
+from kcache.model.request import DEFAULT_CLIENT
+from kcache.model.targets import GPUS
 from kcache.util.errors import KcacheError, UsageError
 
 if TYPE_CHECKING:
@@ -59,6 +62,7 @@ def complete_subject(ctx: Any, incomplete: str) -> list[str]:
 def _complete_target(ctx: Any, incomplete: str) -> list[str]:
     done, comma, last = incomplete.rpartition(",")
     known = {"native", *(f"sm_{n}" for n in _COMMON_TARGETS), *_indexed(ctx, "arch", last)}
+    known |= GPUS.keys() if last else set()
     return sorted(done + comma + target for target in known if target.startswith(last))
 
 
@@ -68,6 +72,19 @@ def complete_pin(ctx: Any, incomplete: str) -> list[str]:
     with suppress(KcacheError, OSError):
         return _plain(pins.read_all(assemble(ctx.params.get("cache_dir")).stores.own))
     return []
+
+
+def _complete_client(ctx: Any, incomplete: str) -> list[str]:
+    """Complete the usual clients, and any other that the store has counted."""
+    from kcache.store import usage
+    from kcache.store.index import Index
+
+    known = {DEFAULT_CLIENT, *FRAMEWORKS}
+    with suppress(KcacheError):
+        store = assemble(ctx.params.get("cache_dir")).stores.own
+        with Index(store, read_only=True) as index:
+            known.update(usage.counts_by_client(index.counters()))
+    return _plain(sorted(name for name in known if name.startswith(incomplete)))
 
 
 def complete_from(*choices: str) -> Callable[[], list[str]]:
@@ -85,7 +102,7 @@ Arch = Annotated[
     Option(
         "--arch",
         metavar="TARGET",
-        help="Such as sm_90, 8.0, compute_90, native, or a list: 80,90.",
+        help="Such as sm_90, 8.0, compute_90, H100, native, or a list: 80,90.",
         autocompletion=_complete_target,
     ),
 ]
@@ -114,6 +131,14 @@ Timeout = Annotated[
 ]
 Pattern = Annotated[
     str | None, Argument(metavar="PATTERN", hidden=True, autocompletion=complete_name)
+]
+Client = Annotated[
+    str | None,
+    Option(
+        metavar="NAME",
+        help="Only this client's entries, such as cupy's or triton's.",
+        autocompletion=_complete_client,
+    ),
 ]
 WithData = Annotated[
     bool, Option("--with-data", help="Also ship the entries that hold a program's arrays.")

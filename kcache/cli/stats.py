@@ -55,6 +55,7 @@ def command(
             output.field("" if number else "clients", f"{client} ({listed})")
     if found.guesses_built:
         output.field("ahead", f"{found.guesses_used:,} used of {found.guesses_built:,} built ahead")
+    output.field("spent", f"{units.format_duration(found.seconds_compiling)} on compiling")
     output.field("saved", f"{units.format_duration(found.seconds_saved)} of compiling")
     pch_folder = PchFolder.of_user(settings.header_cache_size)
     usage = pch_folder.usage()

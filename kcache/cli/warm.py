@@ -73,6 +73,11 @@ def command(
             )
 
         status = exit_status(run_and_show(output, work, cache.directory, lists_hits=False))
+    if output.shows_text and not (status or check):
+        from kcache.admin import advice
+
+        if advice.is_due_after_warm(shared.assemble(cache_dir).stores):
+            output.field("note", advice.HOW_TO_USE)
     if status and pin:
         output.error(f"the pin {pin!r} was left as it was")
     return status

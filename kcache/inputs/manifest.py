@@ -17,6 +17,7 @@ from kcache.util.errors import UsageError, suggestion
 MAX_KERNELS = 20_000
 
 _LISTS = ("arch", "include", "options", "name_expressions", "recordings")
+HOW_TO_RECORD = "`kcache run --record app.jsonl -- {}`, then `kcache warm app.jsonl`"
 _SHARED = {
     **dict.fromkeys(_LISTS[:-1], list),
     "defines": dict,
@@ -31,13 +32,24 @@ _SCALARS = (str, int, float, bool)
 
 
 def find(folder: str) -> str:
-    """Return the path of the nearest manifest in `folder` or above it. Raise if there is none."""
+    """Like `nearest`, but raise UsageError if there is none."""
+    if path := nearest(folder):
+        return path
+    raise UsageError(
+        "no kcache.toml or [tool.kcache] here or above; name a manifest or recording.\n"
+        f"For a program's kernels: {HOW_TO_RECORD.format('python app.py')}\n"
+        "For one file: `kcache build kernel.cu`"
+    )
+
+
+def nearest(folder: str) -> str:
+    """Return the path of the nearest manifest in `folder` or above it, or "" if there is none."""
     for parent in (Path(folder), *Path(folder).parents):
         if (own := parent / "kcache.toml").exists():
             return str(own)
         if (project := parent / "pyproject.toml").is_file() and "kcache" in _tools(str(project)):
             return str(project)
-    raise UsageError("no kcache.toml or [tool.kcache] here or above; name a manifest or recording")
+    return ""
 
 
 def _tools(path: str) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Turn the arguments of `warm` (kernels, manifests, recordings and the journal) into jobs."""
 
 import os
+import shlex
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
@@ -159,6 +160,9 @@ def _specs(
     path = text.absolute(os.fspath(source), cwd)
     if path.endswith((".cu", ".cuh")):
         raise UsageError(f"{source} is a source, not a manifest; use `kcache build`")
+    if path.endswith(".py"):
+        how = manifest.HOW_TO_RECORD.format(shlex.join(["python", os.fspath(source)]))
+        raise UsageError(f"{source} is a program, so record its kernels first: {how}")
     if jsonl.is_recording(path):
         return recorded(path)
     path = manifest.find(path) if os.path.isdir(path) else path

@@ -16,6 +16,14 @@ class Origin(StrEnum):
     FRAMEWORK = "framework"  # the framework's own cache folder, from which nothing is stored
 
 
+class Requester(StrEnum):
+    """Who makes a lookup. `warm` only checks for an entry, so what it finds is not a hit."""
+
+    PROGRAM = "program"
+    BUILD = "build"
+    WARM = "warm"
+
+
 class Status(StrEnum):
     """The outcome for a kernel in a batch. MISSING and STALE come only from a check-only run."""
 

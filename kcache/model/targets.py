@@ -13,16 +13,38 @@ BOTH = "cubin+ptx"  # an output kind for a caller that chooses between the two a
 ADDED = "added"
 DEFAULT = "compute_00"  # for a call that names no target, and so gets the compiler's own choice
 
+# The compute capabilities of common GPUs.
+GPUS = {
+    name: capability
+    for capability, names in {
+        70: "V100 V100S",
+        75: "T4 RTX2080",
+        80: "A30 A100 A800",
+        86: "A2 A10 A10G A16 A40 A4000 A5000 A6000 RTXA6000 RTX3060 RTX3070 RTX3080 RTX3090",
+        89: "L4 L20 L40 L40S RTX4060 RTX4070 RTX4080 RTX4090",
+        90: "H20 H100 H200 H800 GH200",
+        100: "B100 B200 GB200",
+        103: "B300 GB300",
+        120: "RTX5060 RTX5070 RTX5080 RTX5090 RTXPRO6000",
+        121: "GB10",
+    }.items()
+    for name in names.split()
+}
+
+_EXAMPLES = "sm_90, 9.0, compute_90, H100 or native"
 _TARGET = re.compile(r"(sm|compute)?[_-]?(?:(\d{2,3})|(\d{1,2})\.(\d))([af]?)(\+ptx)?", re.ASCII)
 _AS_NVRTC_WRITES_IT = re.compile(r"(sm|compute)_(\d{2,3})([af]?)", re.ASCII)
 
 
 def parse(spellings: str | float | Iterable[str]) -> tuple[str, ...]:
-    """Return the canonical targets in a list such as `90`, `8.0;9.0+PTX` or `sm_90a,native`."""
+    """Return the canonical targets in a list such as `90`, `8.0;9.0+PTX` or `H100,native`."""
     targets = []
     listed = [spellings] if isinstance(spellings, str | int | float) else spellings
-    for word in re.findall(r"[^\s,;]+", ",".join(map(str, listed))):
-        if word.lower() == NATIVE:
+    joined = re.sub(r"(?i)\bRTX[ _-]*(PRO)?[ _-]*", r"RTX\1", ",".join(map(str, listed)))
+    for word in re.findall(r"[^\s,;]+", joined):
+        if gpu := GPUS.get(word.upper().partition("-")[0]):  # as in A100-SXM4-80GB
+            targets.append(f"sm_{gpu}")
+        elif word.lower() == NATIVE:
             targets.append(NATIVE)
         elif match := _TARGET.fullmatch(word.lower()):
             kind, digits, major, minor, variant, with_ptx = match.groups()
@@ -31,7 +53,7 @@ def parse(spellings: str | float | Iterable[str]) -> tuple[str, ...]:
             if with_ptx:
                 targets.append(f"compute_{version}")
         else:
-            raise UsageError(f"{word!r} is not a target; write sm_90, 9.0, compute_90 or native")
+            raise UsageError(f"{word!r} is not a target; write {_EXAMPLES}")
     return tuple(dict.fromkeys(targets))
 
 

@@ -25,8 +25,16 @@ _NO_OTHER_CACHES = {"USE_PYTORCH_KERNEL_CACHE": "0", "OPENMM_CACHE_DIR": os.devn
 class CannotStart(KcacheError):
     """The command was not found, or can't be run. `status` is the exit status a shell gives."""
 
-    def __init__(self, program: str, cause: OSError) -> None:
-        super().__init__(f"can't run {program}: {cause.strerror}")
+    def __init__(self, command: list[str], cause: OSError) -> None:
+        import shlex
+
+        program, remedy = command[0], ""
+        if program.endswith(".py") and os.path.isfile(program):
+            remedy = shlex.join(["python", *command])
+        elif "/" not in program and os.path.isfile(program):
+            remedy = shlex.join([f"./{program}", *command[1:]])
+        remedy = remedy and f"; try `kcache run -- {remedy}`"
+        super().__init__(f"can't run {program}: {cause.strerror}{remedy}")
         self.status = 127 if isinstance(cause, FileNotFoundError) else 126
 
 
@@ -170,4 +178,4 @@ def _starting(
     try:
         return start(command, env)
     except OSError as error:
-        raise CannotStart(command[0], error) from None
+        raise CannotStart(command, error) from None

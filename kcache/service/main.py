@@ -305,11 +305,12 @@ class Service:
             entry = self._compile(stores, job, options, check)
         finally:
             miss = explaining.result()
+        check()  # nothing may be written to the store once the program has ended
+        stores.usage_log.compiled(entry.built.seconds)
         if entry.failed and not (options.stores_errors and entry.includes_digest):
             return Answer(entry, Origin.COMPILER, None, miss)
         if clock.is_fleeting(entry) and options.priority is not Priority.BATCH:
             return Answer(entry, Origin.COMPILER, None, miss)  # or each run would add an entry
-        check()  # nothing may be written to the store once the program has ended
         if entry.built.speculative and entry.includes_digest:
             speculative.write_note(stores.own, job.request.digest, miss)
             stores.usage_log.speculated(was_used=False)

@@ -51,6 +51,10 @@ class Row(NamedTuple):
         return f"{self.name} {self.defines}".rstrip()
 
     @property
+    def client(self) -> str:
+        return (self.context or IncludeContext()).client
+
+    @property
     def address(self) -> Address:
         return Address(self.request, self.key)
 
@@ -92,6 +96,11 @@ def starting(column: str, prefix: str) -> Filter:
 def named(name: str) -> Filter:
     """Select the entries named `name`, or `name@CALLER` as a program's kernels may be."""
     return equal("name", name) | starting("name", f"{name}@")
+
+
+def context_with(part: str) -> Filter:
+    """Select the entries whose last include context has `part` in a path or other text."""
+    return Filter("instr(site, ?)", (json.dumps(part)[1:-1],))
 
 
 def context_with_name(name: str) -> Filter:
@@ -183,6 +192,9 @@ class Index:
         keys = self._run(lambda db: history.requested_with(db, key, program, slack, most)) or []
         return self.with_keys(keys)
 
+    def is_used_by_a_program(self, key: str) -> bool:
+        return bool(self._run(lambda db: history.is_used_by_a_program(db, key)))
+
     def with_keys(self, keys: Sequence[str]) -> list[Row]:
         """Return the rows of those of the keys that the index has, in the order given."""
         return [row for each in keys for row in self._select(equal("key", each))]
@@ -217,7 +229,8 @@ class Index:
 
     def reset_counters(self) -> None:
         """Zero the counts of hits, misses and bypasses, or raise KcacheError."""
-        self._run(lambda db: db.execute("DELETE FROM counters WHERE name != ?", [_COMPLETE]))
+        kept = [_COMPLETE, usage.ADVISED]
+        self._run(lambda db: db.execute("DELETE FROM counters WHERE name NOT IN (?, ?)", kept))
         if self._is_private and os.path.isdir(self.store.base):
             raise KcacheError(f"can't reset the counts: {self.store.root} is read-only or locked")
 

@@ -34,6 +34,9 @@ if TYPE_CHECKING:  # a hit does not import SQLite
 HITS = "hits"
 SECONDS_SAVED = "seconds saved"
 SECONDS_LOST = "seconds lost"  # the part of the saved time that was spent compiling after all
+SECONDS_COMPILING = "seconds compiling"
+PROGRAM_USES, COMMAND_USES = "uses by programs", "uses by commands"  # such as `build` and `warm`
+ADVISED = "advised"  # `warm` has said how programs come to use the store
 MISS = "miss: "  # a prefix, followed by the reason
 BYPASS = "bypass: "
 CAUSE = "uncacheable: "  # followed by the cause; these add up to the bypasses for `options`
@@ -67,9 +70,17 @@ class UsageLog:
         self._published.append(address)
         self._flush_at_exit()
 
-    def used(self, entry: Stored, context: IncludeContext, hit: Origin | None) -> None:
+    def used(
+        self,
+        entry: Stored,
+        context: IncludeContext,
+        hit: Origin | None,
+        saved: float = 0,
+        by_a_program: bool = True,
+    ) -> None:
         """Log a use of an entry. `hit` is where it was found, or None if the use is not a hit."""
-        counts = {HITS: 1, SECONDS_SAVED: entry.built.seconds} if hit else {}
+        counts = {HITS: 1, SECONDS_SAVED: saved} if hit else {}
+        counts[PROGRAM_USES if by_a_program else COMMAND_USES] = 1
         counts |= _client_counters(context.client, "hits", hit) if hit else {}
         self._append(counts, entry.key, context)
 
@@ -89,7 +100,13 @@ class UsageLog:
 
     def compiled_again(self, seconds: float) -> None:
         """Take `seconds` off the time saved, since the real compiler had to run despite a hit."""
-        self._append({SECONDS_LOST: seconds})
+        self._append({SECONDS_LOST: seconds, SECONDS_COMPILING: seconds})
+
+    def compiled(self, seconds: float) -> None:
+        self._append({SECONDS_COMPILING: seconds})
+
+    def advised(self) -> None:
+        self._append({ADVISED: 1})
 
     def _append(
         self, counts: Mapping[str, float], key: str = "", context: IncludeContext | None = None
@@ -279,6 +296,8 @@ def absorb(db: sqlite3.Connection, store: AnyBucket, remove: bool) -> None:
             if context:
                 database.note_use(db, key, int(counts.get(HITS, 0)), when, context)
                 first_asked.setdefault(key, min(when, time.time()))
+                if COMMAND_USES not in counts:
+                    history.note_use_by_a_program(db, key)
             for name, amount in counts.items():
                 counters[name] += amount
         if first_asked:

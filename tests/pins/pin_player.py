@@ -143,6 +143,7 @@ class Game:
         fault = self.rng.choice([None, None, None, (signal.SIGKILL, 1)])
         status = wait(start(partial(command, *words), None, env, fault, LOG))
         if status == 0 and self.pushed.setdefault(name, [content]) != [content]:
+            self.pushed[name] = [content]
             raise Broken("a push replaced another release")
 
     def pass_on(self, pin, _):
@@ -183,6 +184,7 @@ class Game:
                     raise Broken("a pin is gone")
             elif any(promises) and all(faults := [self.fault(x) for x in set(promises) - {None}]):
                 self.history.append(f"but the pin {pin} had to keep one of {promises}")
+                self.pins[pin] = [None]
                 raise Broken(f"{faults[0]} after {self.last}")
         self.checked = files, dict(self.pins)
 
@@ -207,16 +209,15 @@ def main(seed, steps):
     while counts["steps"] < steps:
         LOG.write_text("")
         game = Game(random.Random(f"{seed} {counts['steps']}"), counts)
-        try:
-            for _ in range(min(STEPS_PER_GAME, steps - counts["steps"])):
-                counts["steps"] += 1
+        for _ in range(min(STEPS_PER_GAME, steps - counts["steps"])):
+            counts["steps"] += 1
+            try:
                 game.step()
                 game.check()
-        except Broken as fault:
-            faults.setdefault(str(fault), "\n".join([*game.history, LOG.read_text()[-1500:]]))
-        finally:
-            if game.stalled:
-                resume(game.stalled[0])
+            except Broken as fault:
+                faults.setdefault(str(fault), "\n".join([*game.history, LOG.read_text()[-1500:]]))
+        if game.stalled:
+            resume(game.stalled[0])
     print(json.dumps({"counts": counts, "faults": faults}))
 
 

@@ -159,7 +159,9 @@ def _from_own_folder(load: _Load, lookup: Lookup, result: tuple[Any, bytes, Any]
 
 def _note_hit(load: _Load, lookup: Lookup, found: Found, graph: Any) -> None:
     files = found.artifact.files
-    load.hits.append(lambda: adapter.cache.used(lookup.request, found))
+    # Loading a graph compiles its C++ kernels again, so that time is not saved.
+    started = time.monotonic()
+    load.hits.append(lambda: adapter.cache.used(lookup.request, found, time.monotonic() - started))
     if CPU_KERNEL in files[_PICKLE]:
         why = "Inductor compiles them into its own folder"
         run_state.add_event("uncovered", client="CPU kernels", why=why, by_choice=True)

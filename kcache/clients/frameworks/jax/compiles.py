@@ -106,7 +106,7 @@ class Compile:
             # Release 0.3.0 stored those that call Python, and let others read those with data.
             if found.artifact.is_legacy and (self._text.obstacle or self._text.has_data):
                 continue
-            read = partial(_serialized, found.artifact.load_files)
+            read, started = partial(_serialized, found.artifact.load_files), time.monotonic()
             try:
                 executable = self._backend.deserialize_executable(read(), devices, options)
             except Exception:  # which the miss's reason will say
@@ -115,7 +115,8 @@ class Compile:
             # Printing the module takes time, so only a recording looks for its files again.
             versions = defining_files.as_loaded(found.artifact.request.versions)
             versions = self._text.versions() if components().reporter.recordings else versions
-            adapter.cache.used(self._request._replace(versions=versions), found)
+            request = self._request._replace(versions=versions)
+            adapter.cache.used(request, found, time.monotonic() - started)
             return executable
         return None
 
