@@ -11,6 +11,8 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
+import time
 from contextlib import ExitStack, closing, suppress
 
 import pytest
@@ -111,6 +113,54 @@ class SeaweedFS:
 
     def close(self):
         stop(self.process)
+
+
+class Relay:
+    """Passes traffic on to a server on loopback, and calls `inspect` with each chunk of it.
+
+    If that returns bytes, they go back to the sender in the chunk's place, and the connection ends.
+    """
+
+    def __init__(self, port, inspect, chunk=1 << 16):
+        self._port, self._inspect, self._chunk = port, inspect, chunk
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self.url = f"http://127.0.0.1:{self._listener.getsockname()[1]}"
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def _accept(self):
+        with suppress(OSError), self._listener:
+            while True:
+                client = self._listener.accept()[0]
+                upstream = socket.create_connection(("127.0.0.1", self._port))
+                for ends in ((client, upstream), (upstream, client)):
+                    threading.Thread(target=self._pump, args=ends, daemon=True).start()
+
+    def _pump(self, source, target):
+        with suppress(OSError):
+            while data := source.recv(self._chunk):
+                if (answer := self._inspect(data)) is not None:
+                    source.sendall(answer)
+                    break
+                target.sendall(data)
+        with suppress(OSError):
+            target.shutdown(socket.SHUT_RDWR)
+
+    def close(self):
+        with suppress(OSError):
+            self._listener.shutdown(socket.SHUT_RDWR)
+
+
+def throttle(bytes_per_second):
+    """Return a `Relay`'s `inspect` that makes all its connections share a link of this speed."""
+    lock, free_at = threading.Lock(), 0
+
+    def wait(data):
+        nonlocal free_at
+        with lock:
+            free_at = done = max(free_at, time.monotonic() - 0.05) + len(data) / bytes_per_second
+        time.sleep(max(0, done - time.monotonic()))
+
+    return wait
 
 
 class Azurite:

@@ -3,7 +3,9 @@
 import os
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from functools import cache
 from itertools import islice
+from pathlib import Path
 
 from kcache.admin import queries
 from kcache.admin.inspection import Inspection, Inspector, source_in
@@ -17,7 +19,6 @@ from kcache.store.files import BUCKET
 from kcache.store.index import (
     Filter,
     Row,
-    context_with,
     context_with_name,
     equal,
     matching,
@@ -72,14 +73,19 @@ class Finder:
     def in_project(self, root: str, targets: Sequence[str] = ()) -> list[Inspection]:
         """Judge the entries whose last use had a source or an include folder in `root`."""
 
+        real_root = os.path.realpath(root)
+
+        @cache
+        def is_inside(path: str) -> bool:
+            return Path(os.path.realpath(path)).is_relative_to(real_root)
+
         def is_in_project(context: IncludeContext) -> bool:
             files = (each.path for each in context.versions if each.kind == "file")
             paths = (context.file, context.line, context.cwd, *context.own_folders, *files)
-            inside = (x for x in paths if f"{x}/".startswith(f"{root.rstrip('/')}/") and x)
+            inside = (x for x in paths if x.startswith("/") and is_inside(x))
             return not all(map(packages.is_installed, inside))
 
-        where = context_with(root) & matching(None, resolved(targets))
-        rows = queries.select(self._stores, where, "used", None)
+        rows = queries.rows(self._stores, None, targets, "used")
         return self._current(row for row in rows if row.context and is_in_project(row.context))
 
     def _that_include(self, file: str) -> list[Inspection]:

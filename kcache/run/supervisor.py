@@ -36,7 +36,7 @@ def _pass_signals_on(pid: int, group: GroupSignals) -> int:
         number = received.si_signo
         if number != signal.SIGCHLD or received.si_code <= 0:  # unless it is the kernel's news
             has_it = group.has_received(number) and os.getpgid(pid) == os.getpgrp()
-            if not (has_it or received.si_pid in (pid, os.getpid())):
+            if not (has_it or _is_overtaken(number) or received.si_pid in (pid, os.getpid())):
                 _forward(pid, received)
             stop = number if number in _STOPPING else 0 if number == signal.SIGCONT else stop
         while (change := os.waitpid(-1, os.WNOHANG | os.WUNTRACED | os.WCONTINUED))[0]:
@@ -45,10 +45,16 @@ def _pass_signals_on(pid: int, group: GroupSignals) -> int:
             if os.WIFEXITED(change[1]) or os.WIFSIGNALED(change[1]):
                 return os.waitstatus_to_exitcode(change[1])
             is_stopped = os.WIFSTOPPED(change[1])
-        if stop and is_stopped and signal.SIGCONT not in signal.sigpending():
+        if stop and is_stopped and not _is_overtaken(stop):
             _take_default_action(stop)
             signal.pthread_sigmask(signal.SIG_BLOCK, [stop])
             stop = 0
+
+
+def _is_overtaken(number: int) -> bool:
+    """Return whether a signal to stop or to go on has been cancelled by a later, opposite one."""
+    opposites = _STOPPING if number == signal.SIGCONT else (signal.SIGCONT,) * (number in _STOPPING)
+    return not signal.sigpending().isdisjoint(opposites)
 
 
 def _forward(pid: int, received: signal.struct_siginfo) -> None:

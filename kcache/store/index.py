@@ -98,11 +98,6 @@ def named(name: str) -> Filter:
     return equal("name", name) | starting("name", f"{name}@")
 
 
-def context_with(part: str) -> Filter:
-    """Select the entries whose last include context has `part` in a path or other text."""
-    return Filter("instr(site, ?)", (json.dumps(part)[1:-1],))
-
-
 def context_with_name(name: str) -> Filter:
     """Select the entries whose last include context has a path or other text ending in `name`."""
     return Filter("instr(site, ?)", (json.dumps(name)[1:],))

@@ -289,6 +289,8 @@ def test_completion_of_keys_names_and_targets(project):
     assert complete("kcache inspect sten") == ["stencil"]
     assert complete(f"kcache inspect {key[:3]}") == [key[:12]]
     assert complete("kcache warm --arch sm_80,sm_9") == ["sm_80,sm_90", "sm_80,sm_90a"]
+    assert complete("kcache warm --arch H1") == ["H100"]
+    assert complete("kcache list --client tr") == complete("kcache prune --client t") == ["triton"]
 
 
 def test_inspect_beside_a_binary_of_the_same_name_and_never_over_the_source(project):

@@ -135,6 +135,14 @@ def test_warm_names_what_it_lacks_and_pins_only_the_whole(project, tmp_path):
     assert (states["own"], states["other"]) == ("fresh", "missing")
 
 
+def test_list_shortens_a_tag_before_a_name(project):
+    kept = ["short", "a_name_of_twenty_chr", "a_name_that_takes_all_31_places"]
+    put(*(request(name, Kind.EXECUTABLE) for name in kept))
+    shown = project.run("list").stdout
+    assert all(f" {name} " in shown for name in kept) and "short [other executable]" in shown
+    assert max(map(len, shown.splitlines())) <= 80
+
+
 def test_a_bundle_with_no_pin_carries_artifacts_where_0_2_0_does_not_look(project):
     put(request("a"))
     project.with_header()

@@ -1,9 +1,7 @@
 import importlib.util
 import os
 import signal
-import socket
-import threading
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing
 from dataclasses import replace
 
 import pytest
@@ -135,27 +133,48 @@ def test_a_server_that_stops_answering_costs_one_warning(project, s3):
     assert "40 built" in result.stdout and result.stderr.count("warning") == 1
 
 
-def relay_then_kill(listener, server, budget):
-    """Pass traffic on, and kill the server once `budget` bytes have gone either way."""
-    left = [budget]
+@pytest.mark.long
+def test_a_large_entry_over_a_slow_link_does_not_turn_the_remote_off(project, s3):
+    project.write({"k.cu": "__device__ char table[6 << 20] = {V};"})
+    project.write({"kcache.toml": '[[kernel]]\nsource = "k.cu"\narch = "90"\nmatrix.V = [1, 2]'})
+    project.run("warm", "--pin=v1")
+    with closing(servers.Relay(s3.port, servers.throttle(3e6))) as relay:
+        env = {"AWS_ENDPOINT_URL": relay.url, "KCACHE_REMOTE_TIMEOUT": 1}
+        pushes = [project.json("push", *flags, env=env) for flags in (["--pin=v1"], [])]
+        assert [each["pushed"] for each in pushes] == [2, 0]
+        fetched = project.run("warm", ELSEWHERE, env=env)
+        assert "2 came from the remote" in fetched.stdout and not fetched.stderr
+    with closing(servers.Relay(s3.port, servers.throttle(1e6))) as relay:
+        env = {"AWS_ENDPOINT_URL": relay.url, "KCACHE_REMOTE_TIMEOUT": 1}
+        assert project.json("pull", "v1", "--cache-dir=node", env=env)["pulled"] == 2
 
-    def pump(source, target):
-        with suppress(OSError):
-            while data := source.recv(4096):
-                left[0] -= len(data)
-                if left[0] < 0:
-                    server.close()
-                    break
-                target.sendall(data)
-        with suppress(OSError):
-            target.shutdown(socket.SHUT_RDWR)
 
-    with suppress(OSError), listener:
-        while True:
-            client = listener.accept()[0]
-            upstream = socket.create_connection(("127.0.0.1", server.port))
-            for ends in ((client, upstream), (upstream, client)):
-                threading.Thread(target=pump, args=ends, daemon=True).start()
+@pytest.mark.long
+def test_a_download_that_only_trickles_is_given_up(project, s3):
+    project.write({"k.cu": "__device__ char table[1 << 20] = {1};"})
+    project.run("build", "k.cu", "--arch=90")
+    project.run("push")
+    with closing(servers.Relay(s3.port, servers.throttle(3000), chunk=500)) as relay:
+        env = {"AWS_ENDPOINT_URL": relay.url, "KCACHE_REMOTE_TIMEOUT": 2}
+        result = project.run("build", "k.cu", "--arch=90", ELSEWHERE, env=env)
+    assert "1 built" in result.stdout and "too slow" in result.stderr
+
+
+@pytest.mark.long
+def test_a_server_without_conditional_writes_loses_no_build(project, s3):
+    def refuse(data):
+        if b"if-none-match" in data.lower():
+            return b"HTTP/1.1 501 Not Implemented\r\nContent-Length: 0\r\nConnection: close\r\n\r\n"
+        return None
+
+    project.with_header()
+    with closing(servers.Relay(s3.port, refuse)) as relay:
+        for name in ("v1", "v2"):  # two builds of one key
+            project.run("warm", f"--pin={name}", f"--cache-dir={name}", env={"KCACHE_REMOTE": ""})
+            project.run(
+                "push", f"--pin={name}", f"--cache-dir={name}", env={"AWS_ENDPOINT_URL": relay.url}
+            )
+    assert [project.json("pull", name)["pulled"] for name in ("v1", "v2")] == [1, 1]
 
 
 @pytest.mark.parametrize("direction", ["push", "fetch"])
@@ -165,15 +184,21 @@ def test_the_server_is_killed_in_mid_transfer(project, tmp_path, direction):
     build = ("build", "k.cu", "--arch=90")
     project.run(*build)
     (folder := tmp_path / "weed").mkdir()
-    with closing(servers.SeaweedFS(folder)) as server:
+    with closing(servers.SeaweedFS(folder)) as server, ExitStack() as stack:
         env = server.environment | {"KCACHE_REMOTE": "s3://kernels", "KCACHE_REMOTE_TIMEOUT": 5}
         if direction == "fetch":
             project.run("push", env=env)
-        listener = socket.create_server(("127.0.0.1", 0))
-        env["AWS_ENDPOINT_URL"] = f"http://127.0.0.1:{listener.getsockname()[1]}"
-        threading.Thread(
-            target=relay_then_kill, args=(listener, server, 50_000), daemon=True
-        ).start()
+        sizes = []
+
+        def kill_midway(data):
+            sizes.append(len(data))
+            if sum(sizes) > 50_000:
+                server.close()
+                return b""
+            return None
+
+        relay = stack.enter_context(closing(servers.Relay(server.port, kill_midway, chunk=4096)))
+        env["AWS_ENDPOINT_URL"] = relay.url
         if direction == "push":
             assert "can't use the remote" in project.run("push", env=env, status=1).stderr
         else:

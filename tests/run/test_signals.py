@@ -1,0 +1,114 @@
+"""When `kcache run` stays as the parent, the program gets each signal once, as it would alone."""
+
+import ctypes
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from cupy_programs import python
+from support import KERNEL, children, finish, wait_until
+
+COMMAND = Path(sys.executable).with_name("kcache")
+SUPERVISED = ("run", "--report=r.json", "--")
+CATCHABLE = sorted(signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP})
+# Prints each signal's number and value, and ends at a second SIGRTMAX, which is delivered last.
+LISTENER = """
+import os, signal, sys
+if sys.argv[1:]: os.setpgid(0, 0)
+signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+print("ready", flush=True)
+while (got := signal.sigwaitinfo(signal.valid_signals())).si_status != 99:
+    print(int(got.si_signo), got.si_status, flush=True)
+"""
+
+
+def queue(pid, number, value):
+    assert ctypes.CDLL(None).sigqueue(pid, number, ctypes.c_void_p(value)) == 0
+
+
+def state(pid):
+    return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0]
+
+
+@pytest.mark.parametrize(
+    ("send", "arguments"), [(os.kill, []), (os.killpg, []), (os.killpg, ["leaves the group"])]
+)
+def test_each_signal_arrives_once(project, send, arguments):
+    program = (sys.executable, "-c", LISTENER, *arguments)
+    process = project.start(*SUPERVISED, *program, start_new_session=True)
+    process.stdout.readline()
+    wait_until(lambda: len(children(process.pid)) == 2)
+    for number in CATCHABLE:
+        send(process.pid, number)
+        assert process.stdout.readline() == f"{number:d} 0\n"
+        # A signal that is sent to the group reaches the program before the parent has seen it.
+        wait_until(
+            lambda: "ShdPnd:\t0000000000000000" in Path(f"/proc/{process.pid}/status").read_text()
+        )
+    queue(process.pid, signal.SIGRTMIN, 7)
+    assert process.stdout.readline() == f"{signal.SIGRTMIN:d} 7\n"
+    queue(process.pid, signal.SIGRTMAX, 99)
+    assert finish(process).stdout == ""
+
+
+@pytest.mark.parametrize("send", [os.kill, os.killpg])
+def test_the_parent_stops_and_goes_on_with_the_program(project, send):
+    script = "echo $$; read line; exit 7"
+    process = project.start(*SUPERVISED, "sh", "-c", script, process_group=0, stdin=subprocess.PIPE)
+    both = (process.pid, int(process.stdout.readline()))
+    for number, is_stopped in ((signal.SIGTSTP, True), (signal.SIGCONT, False)) * 2:
+        send(process.pid, number)
+        wait_until(lambda: [state(pid) == "T" for pid in both] == [is_stopped] * 2)  # noqa: B023
+    finish(process, 7)
+
+
+@pytest.fixture
+def as_pid_1():
+    unshare = ["unshare", "--pid", "--fork", "--mount-proc", "--kill-child"]
+    if not (COMMAND.exists() and shutil.which("unshare")) or subprocess.call([*unshare, "true"]):
+        pytest.skip("needs the kcache command, and the right to make a PID namespace")
+    return unshare
+
+
+def test_as_pid_1_it_loses_no_signal_while_it_starts(project, as_pid_1):
+    outer = project.start("run", "--", "sleep", "100", program=[*as_pid_1, COMMAND])
+    (pid,) = wait_until(lambda: children(outer.pid))
+    while b"kcache-python" not in Path(f"/proc/{pid}/cmdline").read_bytes():
+        pass
+    os.kill(pid, signal.SIGTERM)
+    finish(outer, 128 + signal.SIGTERM)
+    blocked = ("grep", "SigBlk", "/proc/self/status")
+    shown = project.run("run", "--", *blocked, program=[*as_pid_1, COMMAND]).stdout
+    assert shown == subprocess.check_output(blocked, text=True)
+
+
+ADOPTS = "import ctypes, subprocess; assert not ctypes.CDLL(None).prctl(36, 1)\n"
+COMPILES = f"nvrtc({'#define V 1' + KERNEL!r})\n"
+WAITS = """
+try:
+    while True: print(os.wait()[0])
+except ChildProcessError: pass
+"""
+
+
+@pytest.mark.parametrize("clients", ["cupy", "native"])
+def test_a_subreaper_does_not_adopt_what_it_starts(project, clients):
+    app = python(ADOPTS + COMPILES + WAITS)
+    assert not project.run("run", "--record=r.jsonl", *app, env={"KCACHE_CLIENTS": clients}).stdout
+
+
+def test_what_a_subreaper_has_adopted_ends_while_it_waits(project):
+    _, *child = python(COMPILES + "print(flush=True); input()")
+    starts = f"child = subprocess.Popen({child}, stdin=-1, stdout=-1); child.stdout.readline()\n"
+    ends = "child.communicate(b'\\n'); import signal; signal.alarm(30)\n"
+    app = python(ADOPTS + starts + COMPILES + ends + WAITS)
+    assert project.run("run", "--record=r.jsonl", *app, env={"KCACHE_CLIENTS": "native"}).stdout
+
+
+def test_no_variable_looks_like_a_network_proxy(project):
+    names = {line.partition("=")[0] for line in project.run("run", "--", "env").stdout.splitlines()}
+    assert not [name for name in names - os.environ.keys() if name.isupper() and "PROXY" in name]
