@@ -79,7 +79,7 @@ class SeaweedFS:
             "-s3",
             f"-s3.config={folder}/s3.json",
             "-master.volumeSizeLimitMB=64",
-            "-volume.max=50",
+            "-volume.max=100",
         ]
         flags += ["-s3.port.iceberg=0", "-master.raftHashicorp"]
         self.process = start(["weed", "server", *flags], folder / "log", cwd=folder)
