@@ -20,7 +20,7 @@ FIXTURES = Path(__file__).resolve().parent / "fixtures"
 COMMANDS = ["build", "warm", "list", "inspect", "prune", "verify", "stats", "doctor", "run"]
 COMMANDS += ["export", "import", "push", "pull"]
 CALLS = [
-    "build k.cu --arch=90", "warm --pin=p", "warm --check --arch=80", "list", "export b",
+    *["build k.cu --arch=90"] * 2, "warm --pin=p", "warm --check --arch=80", "list", "export b",
     "import b", "inspect k.cu --arch=80 --source --log", "stats", "doctor", "push",
     "warm r.jsonl --arch=90 --strict --cache-dir=s", "inspect r.jsonl --arch=90 --cache-dir=s",
     "warm --from-store --arch=89 --cache-dir=s",

@@ -91,9 +91,8 @@ def prometheus(found: Statistics, store: str, max_size: int) -> Iterator[str]:
     yield from metric("misses_total", "Lookups that missed.", by_client("misses", "reason"))
     yield from metric("bypasses_total", "Compiles not cached.", by_client("bypassed", "reason"))
     yield from metric("saved_seconds", "Compile time saved.", [({}, found.seconds_saved)])
-    yield from metric(
-        "compile_seconds_total", "Time spent compiling.", [({}, found.seconds_compiling)]
-    )
+    spent: _Samples = [({}, found.seconds_compiling)] if found.seconds_compiling else []
+    yield from metric("compile_seconds_total", "Time spent compiling.", spent)
 
 
 def _escaped(label: str) -> str:

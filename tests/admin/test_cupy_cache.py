@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 
 from cupy_programs import python
-from support import KERNEL
+from support import KERNEL, unwrapped
 
 
 def test_it_is_measured_and_pruned_and_nothing_else_is(project):
@@ -25,7 +25,7 @@ def test_it_is_measured_and_pruned_and_nothing_else_is(project):
 
     measured = project.json("stats")["cupy_cache"]
     assert measured == {"folder": str(folder), "files": 3, "size": sum(sizes)}
-    assert "3 files" in project.run("doctor").stdout and "3 files" in project.run("stats").stdout
+    assert all("3 files" in unwrapped(project.run(name).stdout) for name in ("doctor", "stats"))
     assert project.json("prune", "--cupy-cache")["removed"] == 0
     dry = project.run("prune", "--cupy-cache", "--older-than=30d", "--dry-run").stdout
     assert str(cubins[0]) in dry and set(folder.rglob("*")) == before

@@ -172,7 +172,7 @@ def test_nothing_missed_is_no_error(project):
     assert "No misses" in project.run("inspect", "--misses").stdout
     assert "Nothing to build" in project.run("warm", "--misses").stdout
     assert not project.store.exists()
-    project.run("inspect", status=2)
+    assert "nothing has been built" in project.run("inspect").stdout
     project.run("inspect", "--misses", "mistyped.jsonl", status=2)
 
 

@@ -370,7 +370,7 @@ def test_collecting_a_cache_in_the_middle_of_a_flush_does_not_hang(project):
         import gc, sys, kcache
         gc.disable()
         cache = kcache.Cache()
-        cache.warm()
+        cache.build("k.cu", arch="90")
         cache.cycle = cache
         del cache
         sys.addaudithook(lambda event, _: event == "sqlite3.connect" and gc.collect())
