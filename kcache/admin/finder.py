@@ -12,7 +12,7 @@ from kcache.admin.inspection import Inspection, Inspector, source_in
 from kcache.cache.lookup import Stores
 from kcache.inputs.sources import resolved
 from kcache.model.client import Registry
-from kcache.model.frameworks import FRAMEWORKS
+from kcache.model.client_table import FRAMEWORKS
 from kcache.model.reasons import State
 from kcache.model.request import IncludeContext, content_digest
 from kcache.store.files import BUCKET

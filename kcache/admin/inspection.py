@@ -18,8 +18,8 @@ from kcache.cache.lookup import Stores
 from kcache.inputs import source_versions
 from kcache.model.artifact import Artifact
 from kcache.model.client import Registry
+from kcache.model.client_table import FRAMEWORKS
 from kcache.model.entry import SOURCE, Entry
-from kcache.model.frameworks import FRAMEWORKS
 from kcache.model.reasons import Change, Reason, State
 from kcache.model.request import (
     DEFAULT_CLIENT,

@@ -16,7 +16,7 @@ from kcache.inputs.recording.reader import RecordedArtifact
 from kcache.inputs.recording.schema import Record
 from kcache.ipc.client import ServiceClient
 from kcache.model import legacy_artifacts, targets
-from kcache.model.frameworks import FRAMEWORKS
+from kcache.model.client_table import FRAMEWORKS
 from kcache.model.reasons import Status
 from kcache.util import units
 from kcache.util.logs import DeploymentWarnings

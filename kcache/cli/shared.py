@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 from kcache import settings
-from kcache.model.frameworks import FRAMEWORKS
+from kcache.model.client_table import FRAMEWORKS
 from kcache.model.request import DEFAULT_CLIENT
 from kcache.model.targets import GPUS
 from kcache.util.errors import KcacheError, UsageError

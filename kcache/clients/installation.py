@@ -24,6 +24,6 @@ def _has(package: str) -> bool:
 
 
 def _has_a_framework() -> bool:
-    from kcache.model.frameworks import FRAMEWORKS
+    from kcache.model.client_table import FRAMEWORKS
 
     return any(_has(framework.package) for framework in FRAMEWORKS.values())

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from kcache.clients import patching
 from kcache.ipc import run_state
-from kcache.model.frameworks import FRAMEWORKS
+from kcache.model.client_table import FRAMEWORKS
 from kcache.util import logs
 from kcache.util.errors import KcacheError
 
