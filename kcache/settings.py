@@ -9,10 +9,9 @@ from typing import Any, NamedTuple
 import platformdirs
 
 from kcache.model import targets
+from kcache.model.client_table import CLIENTS
 from kcache.util import caller, filesystem, text, units
 from kcache.util.errors import UsageError, suggestion
-
-CLIENTS = ("cupy", "native", "triton", "inductor", "jax")
 
 _CREDENTIALS = {"s3": "AWS_*", "gs": "GOOGLE_*", "az": "AZURE_*"}  # by the scheme of a remote
 
@@ -40,7 +39,7 @@ class Settings(NamedTuple):
 
     @property
     def enabled_clients(self) -> tuple[str, ...]:
-        return CLIENTS if self.clients == "all" else tuple(self.clients.split(","))
+        return tuple(CLIENTS if self.clients == "all" else self.clients.split(","))
 
     def as_variables(self) -> dict[str, str]:
         """Return the variables that give another process the same stores, with absolute paths."""

@@ -5,6 +5,7 @@ import sys
 
 from kcache.clients import components
 from kcache.clients.cupy import patches
+from kcache.model.client_table import FRAMEWORKS, watched_imports
 
 
 def install(chosen: components.Components) -> None:
@@ -16,7 +17,7 @@ def install(chosen: components.Components) -> None:
         patches.install(chosen)
     components.installed["components"] = chosen
     startup = importlib.import_module("kcache.run.site._kcache_startup")
-    startup.watch_imports(list(chosen.settings.enabled_clients))
+    startup.watch_imports(watched_imports(), list(chosen.settings.enabled_clients))
 
 
 def _has(package: str) -> bool:
@@ -24,6 +25,4 @@ def _has(package: str) -> bool:
 
 
 def _has_a_framework() -> bool:
-    from kcache.model.client_table import FRAMEWORKS
-
     return any(_has(framework.package) for framework in FRAMEWORKS.values())

@@ -1,20 +1,20 @@
-"""The list of clients."""
+"""Create the classes that find compilers. One of them serves all the frameworks."""
 
 from importlib import import_module
 
 from kcache.model.client import Client, Profile, Registry
 from kcache.model.request import DEFAULT_TOOL
 
-# The name of each client's folder here, and of its class in that folder's `client.py`.
-CLIENTS = {"cupy": "CupyClient", "native": "NativeClient", "frameworks": "FrameworksClient"}
+# The name of each folder here, and of the class in that folder's `client.py`.
+_CLASSES = {"cupy": "CupyClient", "native": "NativeClient", "frameworks": "FrameworksClient"}
 
 
 def create() -> Registry:
-    return Registry(list(CLIENTS), _new_client)
+    return Registry(list(_CLASSES), _new_client)
 
 
 def _new_client(name: str) -> Client:
-    client: Client = getattr(import_module(f"kcache.clients.{name}.client"), CLIENTS[name])()
+    client: Client = getattr(import_module(f"kcache.clients.{name}.client"), _CLASSES[name])()
     return client
 
 

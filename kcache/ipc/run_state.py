@@ -17,6 +17,7 @@ STARTED = "KCACHE_RUN_STARTED"  # in whole milliseconds
 WARM = "KCACHE_RUN_WARM"  # the recordings whose kernels are compiled speculatively, a line each
 FLAGS = "KCACHE_RUN_FLAGS"  # the path and the name of the run log, which is in memory
 CLIENTS = "KCACHE_RUN_CLIENTS"  # the clients that are turned on, joined by commas
+IMPORTS = "KCACHE_RUN_IMPORTS"  # the modules that the import hook watches for
 WATCH = "KCACHE_RUN_WATCH"  # for the C library: see run/uncached.py
 SITE_FOLDER = "KCACHE_RUN_SITE"  # SITE, which the C library puts back on a replaced PYTHONPATH
 HOOK = "KCACHE_RUN_HOOK"  # the path of the C library

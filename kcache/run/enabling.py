@@ -7,6 +7,7 @@ from contextlib import suppress
 from importlib import metadata
 
 from kcache.ipc import run_state
+from kcache.model.client_table import watched_imports
 from kcache.model.reasons import Finding, Health
 from kcache.util import filesystem
 from kcache.util.errors import KcacheError
@@ -26,7 +27,8 @@ def path() -> str:
 
 
 def _content() -> bytes:
-    file, start = f"{run_state.SITE}/_kcache_startup.py", "__import__('_kcache_startup').start()"
+    file = f"{run_state.SITE}/_kcache_startup.py"
+    start = f"__import__('_kcache_startup').start({watched_imports()!r})"
     return _CONTENT.format(file=file, folder=run_state.SITE, start=start).encode()
 
 

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from kcache.ipc import run_state
+from kcache.model import client_table
 from kcache.run.site import _kcache_startup
 from kcache.util import libraries
 
@@ -31,6 +32,7 @@ def for_command(clients: Sequence[str]) -> dict[str, str]:
     boot, python_path = run_state.SITE, env.get("PYTHONPATH")
     env["PYTHONPATH"] = f"{boot}{os.pathsep}{python_path}" if python_path else boot
     env[run_state.CLIENTS] = ",".join(clients)
+    env[run_state.IMPORTS] = client_table.watched_imports()
     env[run_state.LAUNCHER] = run_state.launcher()
     env[run_state.STARTED] = str(int(time.time() * 1000))
     hook = libraries.path("hook") if "native" in clients else ""

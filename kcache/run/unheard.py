@@ -16,11 +16,12 @@ from typing import NamedTuple
 
 from kcache.ipc import run_state, spawn
 from kcache.ipc.run_state import Event
+from kcache.model.client_table import FRAMEWORKS
 from kcache.run import uncached
 from kcache.util import processes, text
 
 # The libraries that show that a process has imported a framework, for the C library to watch.
-FRAMEWORK_LIBRARIES = ("/libtorch_python.", "/libtriton.", "/jaxlib/")
+FRAMEWORK_LIBRARIES = tuple(framework.library for framework in FRAMEWORKS.values())
 
 _MAPPED = ("/libnvrtc.", "/libnvJitLink.", "/libnvvm.", "/nvcc\n", "/ptxas\n", *FRAMEWORK_LIBRARIES)
 _LOST_ITS_VARIABLES = "it has lost the variables of `kcache run`"

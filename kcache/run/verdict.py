@@ -7,6 +7,7 @@ from typing import NamedTuple
 from kcache.inputs.recording.journal import Journal
 from kcache.inputs.recording.schema import Record
 from kcache.ipc import run_state
+from kcache.model.client_table import CLIENTS
 from kcache.model.request import DEFAULT_CLIENT
 from kcache.run import environment, summary, unheard
 from kcache.run.checks import Checks
@@ -16,13 +17,6 @@ from kcache.store.files import Store
 from kcache.util import libraries, units
 
 _NEVER_CACHED = ("nvcc", "ptxas", "driver")
-_TITLES = {
-    "cupy": "CuPy",
-    "native": "NVRTC, nvJitLink, nvcc, ptxas, the driver's JIT",
-    "triton": "Triton",
-    "inductor": "torch.compile",
-    "jax": "JAX",
-}
 
 
 class Verdict(NamedTuple):
@@ -122,7 +116,7 @@ def coverage(events: Sequence[run_state.Event], settings: Settings) -> str:
     watched = [name for name in settings.enabled_clients if name not in left_out]
     if "native" in watched and not libraries.path("hook"):
         watched.remove("native")
-    said = f"watched: {', '.join(_TITLES[name] for name in watched) or 'nothing'}"
+    said = f"watched: {', '.join(CLIENTS[name].watches for name in watched) or 'nothing'}"
     others = ", ".join(f"{name} ({why})" for name, why in left_out.items())
     return f"{said}; not covered: {others}" if others else said
 

@@ -49,7 +49,7 @@ class FrameworksClient(Client):
 
     def findings(self) -> Iterator[Finding]:
         for framework in FRAMEWORKS.values():
-            title, package, oldest, newest = framework
+            title, package, oldest, newest, *_ = framework
             if not (installed := source_versions.of_installed(package)):
                 yield Finding(title, Health.OK, "not installed")
             elif framework.is_too_old(installed.version):

@@ -12,24 +12,10 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any  # noqa: F401 - the type comments use it
 
-# The modules that are patched as soon as they have run, and the client that each belongs to.
-_CLIENTS = {
-    "cupy.cuda.compiler": "cupy",
-    "triton": "triton",
-    "jax": "jax",
-    "torch._inductor.utils": "inductor",
-    "torch._inductor.codecache": "inductor",
-    "torch._functorch._aot_autograd.autograd_cache": "inductor",
-    "torch._functorch.aot_autograd": "inductor",
-    "torch._inductor.compile_fx": "inductor",
-    "torch._inductor.triton_bundler": "inductor",
-    "torch._inductor.runtime.autotune_cache": "inductor",
-    "torch._inductor.compile_worker.subproc_pool": "inductor",
-}
-# The packages whose libraries tell a check that a process may compile: see run/unheard.py.
-_ANNOUNCED = ("torch", "triton", "jaxlib")
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
 
+_patched = {}  # type: dict[str, str]  # the client of each module that is to be patched
+_announced = set()  # type: set[str]  # the packages whose import a check is told of
 _state = {"clients": None, "needs_hook": False}  # type: dict[str, Any]
 _uncovered = set()  # type: set[str]
 
@@ -42,9 +28,9 @@ class _AfterImport:
         if _state["needs_hook"] and not path and _may_load_a_compiler(name):
             _state["needs_hook"] = False
             _set_up_hook()
-        if name in _ANNOUNCED:
+        if name in _announced:
             _add_event(kind="heard", pid=os.getpid())
-        spec = _find(name, path) if name in _CLIENTS else None
+        spec = _find(name, path) if name in _patched else None
         if spec and spec.loader and spec.origin:
             execute = spec.loader.exec_module
 
@@ -52,25 +38,31 @@ class _AfterImport:
                 # type: (Any) -> None
                 execute(module)
                 if module.__name__ == name:  # some loaders serve many modules
-                    _install(_CLIENTS[name], module)
+                    _install(_patched[name], module)
 
             spec.loader.exec_module = execute_and_install
         return spec
 
 
-def watch_imports(clients):
-    # type: (list[str] | None) -> None
+def watch_imports(imports, clients):
+    # type: (str, list[str] | None) -> None
     """Install these clients into the modules that are imported now, or will be.
 
-    None stands for those of the `clients` setting. Do nothing if the import hook is there already.
+    `imports` is from `client_table.watched_imports`. If `clients` is None, the setting decides. Do
+    nothing if the import hook is there already.
     """
     if any(type(finder).__name__ == _AfterImport.__name__ for finder in sys.meta_path):
         return
     _state["clients"] = clients
+    for name, _, client in (word.partition("=") for word in imports.split()):
+        if client:
+            _patched[name] = client
+        else:
+            _announced.add(name)
     sys.meta_path.insert(0, _AfterImport())
-    if any(name in sys.modules for name in _ANNOUNCED):
+    if any(name in sys.modules for name in _announced):
         _add_event(kind="heard", pid=os.getpid())
-    for name, client in _CLIENTS.items():
+    for name, client in _patched.items():
         if name in sys.modules and client != "cupy":  # `kcache.install` has patched CuPy
             _install(client, sys.modules[name])
 
@@ -216,12 +208,12 @@ def _watch_opened_files():
             pass
 
 
-def start(under_run=False):
-    # type: (bool) -> None
-    """Set this Python up. Under `kcache run`, its variables say how."""
-    clients = os.environ.get("KCACHE_RUN_CLIENTS", "cupy" if under_run else "")
+def start(imports):
+    # type: (str) -> None
+    """Set this Python up to watch `imports`. Under `kcache run`, its variables say how."""
+    clients = os.environ.get("KCACHE_RUN_CLIENTS")
     if sys.version_info >= (3, 4):  # noqa: UP036
-        watch_imports(clients.split(",") if clients else None)
+        watch_imports(imports, clients.split(",") if clients else None)
     if clients:
         _load_hook()
         _watch_opened_files()

@@ -23,5 +23,5 @@ if __name__ == "sitecustomize":
     _startup = __import__("_kcache_startup")
     _here = os.path.dirname(os.path.abspath(__file__))
     sys.path[:] = [folder for folder in sys.path if os.path.abspath(folder) != _here]
-    _startup.start(under_run=True)
+    _startup.start(os.environ.get("KCACHE_RUN_IMPORTS", "cupy.cuda.compiler=cupy"))
     _run_next_sitecustomize()

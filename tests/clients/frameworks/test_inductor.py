@@ -1,13 +1,13 @@
 """torch.compile, on the CPU. Starting PyTorch is slow, so each program checks several things."""
 
-import re
 from pathlib import Path
 
 import pytest
 from framework_programs import INDUCTOR, Program, cut, new_container, stored
-from support import REPOSITORY, node, released
+from support import node, released
 
 from kcache.clients.frameworks.inductor import patches
+from kcache.model.client_table import CLIENTS
 
 needs_torch = pytest.mark.frameworks("torch")
 
@@ -19,8 +19,7 @@ def no_gpu(monkeypatch):
 
 
 def test_the_import_hook_knows_each_module_that_the_adapter_patches():
-    source = (REPOSITORY / "kcache/run/site/_kcache_startup.py").read_text()
-    assert sorted(patches.PATCHES) == sorted(re.findall(r'"([\w.]+)": "inductor"', source))
+    assert sorted(patches.PATCHES) == sorted(CLIENTS["inductor"].modules)
 
 
 LIST_FOLDER = """

@@ -13,6 +13,7 @@ from kcache.clients.frameworks.inductor import folder, graphs, requests, tunings
 from kcache.clients.frameworks.inductor.calls import adapter, subject
 from kcache.clients.patching import ThreadState, by_name
 from kcache.ipc import run_state
+from kcache.model import client_table
 
 _COMPILERS = ("fw_compiler", "bw_compiler", "inference_compiler", "partition_fn")
 
@@ -156,6 +157,7 @@ def _patch_workers(subproc_pool: ModuleType) -> None:
             parts = components()
             env |= parts.settings.as_variables() | {
                 run_state.CLIENTS: ",".join(parts.settings.enabled_clients),
+                run_state.IMPORTS: client_table.watched_imports(),
                 run_state.LAUNCHER: parts.launcher,
                 "PYTHONPATH": os.pathsep.join([run_state.SITE, env["PYTHONPATH"]]),
             }
@@ -164,7 +166,7 @@ def _patch_workers(subproc_pool: ModuleType) -> None:
         return env
 
 
-# run/site/_kcache_startup.py lists the same modules.
+# model/client_table.py lists the same modules.
 PATCHES: dict[str, Callable[[ModuleType], None]] = {
     "torch._inductor.utils": _patch_fresh_cache,
     "torch._inductor.codecache": _patch_graphs,
