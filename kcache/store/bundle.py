@@ -1,12 +1,11 @@
 """Bundles: many entries in one reproducible, gzipped ustar archive.
 
-    kcache-bundle.json   {"format": "kcache-bundle", "version": 1}; version 2 if it has a release
+    kcache-bundle.json   {"format": "kcache-bundle", "version": 3}; version 2 if it has a release
     release              the release's document, which lists exactly the files that follow
     entries/KEY          entry files, in order of key, and among them artifacts-v1/KEY
     SHA256               the checksum of all the members above, so that none can go missing
 
-Version 1 has no member for an artifact, since releases up to 0.2.0 would refuse it. Its artifacts
-are in the first member instead, in Base64, under "others", which those releases ignore.
+Version 1 is read too. It has its artifacts in the first member, in Base64, under "others".
 
 The archive is parsed block by block and never extracted, so no name in it is used as a path.
 """
@@ -30,11 +29,12 @@ from kcache.model.stored import Stored
 from kcache.store import releases
 from kcache.store.files import BUCKET, BUCKETS, Address
 from kcache.store.releases import Release
-from kcache.util.errors import DamagedError, KcacheError, NewerFormatError
+from kcache.util.errors import DamagedError, NewerFormatError
 
-VERSION = 2
+VERSION = 3
 MAX_BYTES = 64 << 30
 
+_WITH_A_RELEASE = 2  # a version
 _FIRST, _RELEASE, _LAST = "kcache-bundle.json", "release", "SHA256"
 _FOLDERS = {name: "entries" if name == BUCKET else name for name in BUCKETS}  # by bucket
 _FILE = re.compile(r"([\w-]+)/([0-9a-f]{64})")
@@ -64,7 +64,6 @@ def may_replace(path: str) -> bool:
 
 
 def write(stream: IO[bytes], bundle: Bundle) -> None:
-    """Write a bundle. With no release, `bundle.files` is iterated twice."""
     sha = hashlib.sha256()
     with gzip.GzipFile("", "wb", compresslevel=6, fileobj=stream, mtime=0) as archive:
 
@@ -74,31 +73,14 @@ def write(stream: IO[bytes], bundle: Bundle) -> None:
             archive.write(member.tobuf(tarfile.USTAR_FORMAT) + data + bytes(-len(data) % _BLOCK))
             sha.update(name.encode() + hashlib.sha256(data).digest())
 
-        header: dict[str, object] = {"format": "kcache-bundle", "version": 1}
-        if bundle.release:
-            header["version"] = VERSION
-        elif others := _packed_for_version_1(bundle.files):
-            header["others"] = others
-        add(_FIRST, json.dumps(header).encode())
+        version = _WITH_A_RELEASE if bundle.release else VERSION
+        add(_FIRST, json.dumps({"format": "kcache-bundle", "version": version}).encode())
         if bundle.release:
             add(_RELEASE, bundle.release.encode())
         for bucket, file in bundle.files:
-            if bundle.release or bucket == BUCKET:
-                add(f"{_FOLDERS[bucket]}/{file.key}", file.file)
+            add(f"{_FOLDERS[bucket]}/{file.key}", file.file)
         add(_LAST, sha.hexdigest().encode())
         archive.write(bytes(2 * _BLOCK))
-
-
-def _packed_for_version_1(files: Iterable[tuple[str, Stored]]) -> dict[str, str]:
-    """Return the files that are not entries, by member name. Raise KcacheError if too large."""
-    others, size = {}, 0
-    for bucket, file in files:
-        if bucket != BUCKET:
-            others[f"{bucket}/{file.key}"] = base64.b64encode(file.file).decode()
-            if (size := size + len(file.file)) > stored.MAX_BYTES // 2:
-                limit = f"{stored.MAX_BYTES >> 21} MiB"
-                raise KcacheError(f"over {limit} of artifacts need a release; export with --pin")
-    return others
 
 
 def read(stream: IO[bytes]) -> Bundle:
@@ -108,7 +90,7 @@ def read(stream: IO[bytes]) -> Bundle:
     """
     members = _checksummed(stream)
     header = _header(*next(members, ("", b"")))
-    if header["version"] == 1:
+    if header["version"] != _WITH_A_RELEASE:
         try:
             others = [(name, base64.b64decode(x)) for name, x in header.get("others", {}).items()]
         except (ValueError, TypeError, AttributeError):

@@ -1,11 +1,8 @@
 """Artifacts share every command with entries. These tests need no framework."""
 
-import json
 import os
 import random
-import tarfile
 import time
-from pathlib import Path
 
 import pytest
 from support import counts, unwrapped
@@ -116,7 +113,6 @@ def test_warm_names_what_it_lacks_and_pins_only_the_whole(project, tmp_path):
     env = {"KCACHE_REMOTE": f"file://{tmp_path}/remote"}
     project.run("push", "--cache-dir=far", env=env)
     env["KCACHE_LAYERS"] = "layer"
-    assert json.loads(Path("r.jsonl").read_text().splitlines()[0])["version"] == 3
     warm = ("warm", "r.jsonl", "--arch=90")
     assert project.json(*warm, "--check", env=env, status=1)["missing"] == 2
     for flag in ("--strict", "--pin=v1"):
@@ -143,13 +139,10 @@ def test_list_shortens_a_tag_before_a_name(project):
     assert max(map(len, shown.splitlines())) <= 80
 
 
-def test_a_bundle_with_no_pin_carries_artifacts_where_0_2_0_does_not_look(project):
+def test_a_bundle_with_no_pin_carries_artifacts_too(project):
     put(request("a"))
     project.with_header()
     project.run("warm")
     project.run("export", "all.kcache")
-    with tarfile.open("all.kcache") as archive:
-        assert json.load(archive.extractfile("kcache-bundle.json"))["version"] == 1
-        assert archive.getnames()[1:] == [f"entries/{project.keys().pop()}", "SHA256"]
     project.run("import", "all.kcache", "--cache-dir=other")
     assert names(project, "--cache-dir=other") == ["a", "k"]

@@ -1,7 +1,9 @@
 """The formats that came after 0.3.0, which every later release must open.
 
 `frameworks/` has what Triton 3.9, PyTorch 2.16 and JAX 0.10 made of its app.py: a recording of
-version 4, a Triton entry, and artifacts with their files and `has_data`. Never regenerate it.
+version 4, a Triton entry, and artifacts with their files and `has_data`. `two-builds/` is a store
+with two signed releases, each with its own build of a kernel that uses `__DATE__`. Never regenerate
+them.
 """
 
 import shutil
@@ -35,3 +37,18 @@ def test_a_recording_finds_its_artifacts_and_notices_an_edit(project):
     project.write({"app.py": "# edited"})
     said = project.run(*warm).stderr
     assert "has 4 artifacts recorded before" in said and "has 1 kernel recorded before" in said
+
+
+def test_a_bundle_of_version_3_opens_whole(project):
+    project.run("import", "without-release.kcache", "--cache-dir=other")
+    assert project.json("verify", "--cache-dir=other")["checked"] == 5
+
+
+def test_a_store_with_two_builds_of_an_entry_keeps_both_releases(project):
+    shutil.copytree(REPOSITORY / "tests/fixtures/0.4.0/two-builds", "old")
+    old = "--cache-dir=old"
+    assert project.json("prune", "--max-size=0", old)["remaining"] == 1
+    assert project.json("verify", old)["checked"] == 2
+    assert project.json("inspect", "dated", old)["entries"][0]["hits"] == 1
+    signers = {project.json("list", f"--pin={x}", old)["release"]["signer"] for x in ("v1", "v2")}
+    assert len(signers - {None}) == 2

@@ -1,7 +1,6 @@
 """A release travels whole or not at all, through a remote or a bundle."""
 
 import fcntl
-import gzip
 import hashlib
 import json
 import os
@@ -209,11 +208,10 @@ def test_documents_survive_a_round_trip_and_no_change_to_one_goes_unnoticed():
                     releases.decode(bad)
 
 
-def test_a_bundle_without_a_pin_keeps_the_first_format(project):
+def test_a_bundle_without_a_release_can_be_pinned_but_not_signed(project):
     project.with_header()
     project.run("warm", "--pin=v1")
     project.run("export", "plain.kcache")
-    assert b'"version": 1}' in gzip.decompress(Path("plain.kcache").read_bytes())[:600]
     assert project.json("import", "plain.kcache", "--pin=old", NODE)["pin"] == "old"
     assert "needs --pin" in project.run("export", "b", "--sign=ci.pem", status=2).stderr
 

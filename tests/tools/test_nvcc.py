@@ -89,7 +89,6 @@ def test_recorded_warmed_elsewhere_and_run_with_no_nvcc(project):
     project.with_header(A)
     for extra in ((), ("-dc",)):
         project.run("run", "--record=r.jsonl", "--strict", *program(project, *extra))
-    assert json.loads(Path("r.jsonl").read_text().splitlines()[0])["version"] == 2
     store = {"KCACHE_DIR": project.root / "image"}
     assert counts(project.json("warm", "r.jsonl", "--arch=90", env=store)) == (2, 0, 0)
     small = store | NO_NVCC

@@ -97,9 +97,8 @@ def compact(path: str, keep: Callable[[list[Record]], list[Record]] = list) -> i
             unique[key] = record
         records = [_in_order(record) for record in unique.values()]
         records.sort(key=lambda record: (record.get("name", ""), encoded(record)))
-        header = HEADER | {"version": schema.lowest_version(records)}
         with filesystem.replacing(path) as file:
-            file.writelines(map(encoded, [header, *records]))
+            file.writelines(map(encoded, [HEADER, *records]))
     return sum(map(schema.is_kernel, records))
 
 

@@ -73,8 +73,8 @@ class Record(TypedDict, total=False):
     why: dict[str, Any]
 
 
-VERSION = 4  # the newest: see `lowest_version`
-HEADER = Record(format="kcache-recording", version=1)
+VERSION = 4
+HEADER = Record(format="kcache-recording", version=VERSION)
 _PATTERNS = {
     "emit": "|".join([*targets.EMITS, re.escape(targets.BOTH), targets.ADDED]),
     "arch": rf"(sm_[0-9]{{2,3}}[af]|{targets.DEFAULT})?",
@@ -138,15 +138,6 @@ def _has_a_subject(record: dict[str, Any]) -> bool:
 def is_kernel(record: Record) -> bool:
     """Return whether `warm` has something to build or to find for a record."""
     return "source" in record or "artifact" in record
-
-
-def lowest_version(records: list[Record]) -> int:
-    """Return the version that a recording needs, so that earlier releases read what they can."""
-    if any(record.get("tool") == TRITON for record in records):
-        return 4
-    if any("artifact" in record for record in records):
-        return 3
-    return 2 if any("tool" in record or "client" in record for record in records) else 1
 
 
 def _is_well_formed(key: str, value: Any) -> bool:
