@@ -1,10 +1,11 @@
 """A store's totals and counts, for `stats`: as values, or in Prometheus's text format."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 from kcache.store import pins, usage
+from kcache.store.database import storable
 from kcache.store.files import Store
 from kcache.store.index import indexes
 
@@ -61,40 +62,37 @@ def of(store: Store, reset: bool = False) -> Statistics:
     )
 
 
-_Samples = Iterable[tuple[Mapping[str, str], float]]  # each a value with its labels
+def prometheus(found: Statistics, store: str, max_size: int) -> bytes:
+    """Return the text file for a node exporter. Every sample is labelled with `store`."""
+    from prometheus_client import CollectorRegistry, generate_latest
+    from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
+    def by_client(counted: str) -> dict[tuple[str, ...], float]:
+        rows = ((client, counts[counted]) for client, counts in found.breakdown.items())
+        return {(client, label): n for client, counts in rows for label, n in counts.items()}
 
-def prometheus(found: Statistics, store: str, max_size: int) -> Iterator[str]:
-    """Yield the lines for a node exporter's text file. Every sample is labelled with `store`."""
+    by_pin = {(name,): entries for name, entries in found.pins.items()}
+    spent = {(): found.seconds_compiling} if found.seconds_compiling else {}
+    metrics: list[tuple[str, str, str, Mapping[Any, float]]] = [  # name, help, labels, samples
+        ("size_bytes", "The size of the stored files.", "", {(): found.size}),
+        ("disk_bytes", "What the store takes on disk.", "", {(): found.disk_bytes}),
+        ("max_size_bytes", "The max_size setting.", "", {(): max_size}),
+        ("entries", "Stored entries.", "", {(): sum(found.entries_by_target.values())}),
+        ("pin_entries", "The entries of each pin.", "pin", by_pin),
+        ("hits_total", "Lookups that hit.", "client origin", by_client("hits")),
+        ("misses_total", "Lookups that missed.", "client reason", by_client("misses")),
+        ("bypasses_total", "Compiles not cached.", "client reason", by_client("bypassed")),
+        ("saved_seconds", "Compile time saved.", "", {(): found.seconds_saved}),
+        ("compile_seconds_total", "Time spent compiling.", "", spent),
+    ]
 
-    def metric(name: str, meaning: str, samples: _Samples) -> Iterator[str]:
-        yield f"# HELP kcache_{name} {meaning}"
-        yield f"# TYPE kcache_{name} {'counter' if name.endswith('_total') else 'gauge'}"
-        for labels, value in samples:
-            pairs = (f'{k}="{_escaped(v)}"' for k, v in {"store": store, **labels}.items())
-            yield f"kcache_{name}{{{','.join(pairs)}}} {value}"
+    class Metrics(CollectorRegistry):
+        def collect(self) -> Iterator[CounterMetricFamily | GaugeMetricFamily]:
+            for name, meaning, labels, samples in metrics:
+                kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+                family = kind(f"kcache_{name}", meaning, labels=["store", *labels.split()])
+                for values, number in samples.items():
+                    family.add_metric([storable(value) for value in (store, *values)], number)
+                yield family
 
-    def by(label: str, counts: Mapping[str, int], **others: str) -> _Samples:
-        return [(others | {label: name}, count) for name, count in counts.items()]
-
-    def by_client(counted: str, label: str) -> _Samples:
-        for client, counts in found.breakdown.items():
-            yield from by(label, counts[counted], client=client)
-
-    entries = sum(found.entries_by_target.values())
-    yield from metric("size_bytes", "The size of the stored files.", [({}, found.size)])
-    yield from metric("disk_bytes", "What the store takes on disk.", [({}, found.disk_bytes)])
-    yield from metric("max_size_bytes", "The max_size setting.", [({}, max_size)])
-    yield from metric("entries", "Stored entries and artifacts.", [({}, entries)])
-    yield from metric("pin_entries", "The entries of each pin.", by("pin", found.pins))
-    yield from metric("hits_total", "Lookups that hit.", by_client("hits", "origin"))
-    yield from metric("misses_total", "Lookups that missed.", by_client("misses", "reason"))
-    yield from metric("bypasses_total", "Compiles not cached.", by_client("bypassed", "reason"))
-    yield from metric("saved_seconds", "Compile time saved.", [({}, found.seconds_saved)])
-    spent: _Samples = [({}, found.seconds_compiling)] if found.seconds_compiling else []
-    yield from metric("compile_seconds_total", "Time spent compiling.", spent)
-
-
-def _escaped(label: str) -> str:
-    valid = label.encode(errors="backslashreplace").decode()  # a path may not be UTF-8
-    return valid.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n")
+    return generate_latest(Metrics())

@@ -31,8 +31,7 @@ def command(
     settings, stores = components.settings, components.stores
     found = statistics.of(stores.own, reset)
     if prometheus:
-        lines = statistics.prometheus(found, stores.own.root, settings.max_size)
-        output.write("".join(f"{line}\n" for line in lines).encode())
+        output.write(statistics.prometheus(found, stores.own.root, settings.max_size))
         return
     hits, misses = found.hits, sum(found.misses_by_reason.values())
 

@@ -12,6 +12,9 @@ CUDA_VERSION = rb"compilation tools, release [\d.]+, V([\d.]+)"  # in each compi
 
 _SECTION = struct.Struct("<IIQQQQIIQQ")
 _SYMBOL = struct.Struct("<IBBHQQ")
+# The magic number; the offsets of the tables of segments and of sections; for each of those, the
+# size and number of its rows; and the number of the section that holds the sections' names.
+_HEADER = struct.Struct("<4s28xQQ6xHHHHH")
 _RELOCATION = struct.Struct("<QIIq")
 _NO_BITS = 8
 
@@ -39,8 +42,7 @@ class Elf:
 
     def __init__(self, data: bytes | mmap.mmap) -> None:
         self._data = data
-        (table,) = struct.unpack_from("<Q", data, 0x28)
-        count, names = struct.unpack_from("<HH", data, 0x3C)
+        _, _, table, _, _, _, count, names = _HEADER.unpack_from(data)
         rows = [_SECTION.unpack_from(data, table + i * _SECTION.size) for i in range(count)]
         self._numbered = [Section(row[1], row[4], row[5], row[6]) for row in rows]
         self.sections = {
@@ -94,3 +96,12 @@ class Elf:
 def mapped(path: str) -> Iterator[Elf]:
     with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
         yield Elf(data)
+
+
+def is_whole(data: bytes) -> bool:
+    """Return whether `data` is an ELF file that reaches the end of its last table."""
+    if len(data) < _HEADER.size:
+        return False
+    magic, segments, sections, *sizes, _ = _HEADER.unpack_from(data)
+    end = max(segments + sizes[0] * sizes[1], sections + sizes[2] * sizes[3])
+    return bool(magic == b"\x7fELF" and end <= len(data))

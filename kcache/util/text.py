@@ -16,12 +16,6 @@ MAX_BYTES = 64 << 20
 _LINE_END = r"(?<!\r)\r++\n"
 _RAW_STRING = rb'R"[^\s()\\]{0,16}\('
 _CONTROL = r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]"
-_WIDE_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),  # before UTF-16, whose byte-order mark is a prefix of this one
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 
 
 def encode(text: str) -> bytes:
@@ -90,12 +84,9 @@ def checked(content: str, name: str) -> bytes:
 
 def _narrowed(data: bytes, name: str) -> bytes:
     """Convert UTF-16 or UTF-32 to UTF-8. Raise UsageError if the data is not text."""
-    encoding = next((codec for mark, codec in _WIDE_MARKS if data.startswith(mark)), None)
-    if encoding is None:  # unmarked UTF-16 starts with ASCII, so every other byte is zero
-        start = data[:16]
-        encoding = "utf-16-be" if not any(start[::2]) else None
-        encoding = "utf-16-le" if not any(start[1::2]) else encoding
-    if encoding:
+    from json import detect_encoding  # which goes by a byte-order mark, or by where the zeros are
+
+    if not (encoding := detect_encoding(data)).startswith("utf-8"):
         try:
             data = data.decode(encoding).encode()
         except UnicodeError:

@@ -2,12 +2,11 @@
 
 import json
 import os
-import struct
 from contextlib import suppress
 
+from kcache.tools import elf
 from kcache.util import filesystem, text
 
-_ELF = b"\x7fELF"
 _LIMIT = 1 << 30
 
 
@@ -36,14 +35,10 @@ def looks_whole(name: str, data: bytes | None) -> bool:
     """Return whether a file shows no sign of having been cut short."""
     if not data:
         return False
-    try:
-        if name.endswith((".json", ".best_config")):
+    if name.endswith((".json", ".best_config")):
+        with suppress(ValueError):
             return isinstance(json.loads(data), dict)
-        if not name.endswith((".cubin", ".hsaco", ".so")):
-            return data.endswith(b"\n")
-        # An ELF file ends with its table of segments or of sections.
-        segments_at, sections_at, *sizes = struct.unpack_from("<QQ6xHHHH", data, 0x20)
-    except (ValueError, struct.error):
         return False
-    end = max(segments_at + sizes[0] * sizes[1], sections_at + sizes[2] * sizes[3])
-    return data.startswith(_ELF) and bool(end <= len(data))
+    return (
+        elf.is_whole(data) if name.endswith((".cubin", ".hsaco", ".so")) else data.endswith(b"\n")
+    )
