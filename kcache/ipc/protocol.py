@@ -1,4 +1,4 @@
-"""Messages between kcache's processes. docs/formats.md has the whole protocol.
+"""Messages between kcache's processes. docs/internals/formats.md has the whole protocol.
 
 2 bytes   "KC"
 2 bytes   the protocol's version

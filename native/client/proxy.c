@@ -1,5 +1,5 @@
 // Each call to the proxy opens a new connection. No descriptor stays open between calls, so the
-// program is free to fork or to close every descriptor. docs/formats.md describes the protocol.
+// program is free to fork or to close every descriptor. docs/internals/formats.md has the protocol.
 
 #define _GNU_SOURCE
 #include "proxy.h"

@@ -14,7 +14,7 @@ from kcache.util.errors import UsageError
 
 
 class Record(TypedDict, total=False):
-    """A record's fields. Empty ones are left out. docs/formats.md says what each one means."""
+    """A record's fields. Empty ones are left out. docs/internals/formats.md explains them."""
 
     # The header, and the record that names a CuPy version that has recorded into the file.
     format: str
