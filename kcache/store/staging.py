@@ -7,12 +7,13 @@ from functools import cache, partial
 from itertools import count
 from typing import NamedTuple
 
-from kcache.model.stored import Stored, checksum
+from kcache.model.stored import BODY, Stored, checksum, checksum_in
 from kcache.store import builds, pins, releases
 from kcache.store.files import Address, AnyBucket, Store
 from kcache.store.folder import retried
 from kcache.store.releases import Release
 from kcache.store.usage import UsageLog
+from kcache.util import text
 from kcache.util.errors import KcacheError
 
 
@@ -25,13 +26,22 @@ class Added(NamedTuple):
 
 
 class _Staged(NamedTuple):
-    """One file that waits in `tmp/`."""
+    """One file of an import or a pull."""
 
     bucket: AnyBucket
     address: Address
     checksum: str
-    path: str  # "" if the store has the file, and no link to it could be made
-    present: Address | None  # the store's own build, if that will do
+    is_host_code: bool
+    path: str = ""  # where it waits in `tmp/`; "" if it is present, and could not be linked there
+    present: Address | None = None  # the store's own build, if that will do
+
+    def is_at(self, path: str) -> bool:
+        """Return whether `path` still names this build, with an owner that this user trusts."""
+        with suppress(OSError):
+            start, status = text.read_regular(path, BODY, start_only=True)
+            is_trusted = not self.is_host_code or status.st_uid in (0, os.geteuid())
+            return is_trusted and checksum_in(start) == self.checksum
+        return False
 
 
 def add_all(
@@ -77,28 +87,30 @@ def _stage(
 ) -> _Staged:
     """Write a file to `tmp/`. If the store has it, make a link instead, in case of a prune."""
     bucket, stored = store.buckets[file[0]], file[1]
-    address, path = Address.of(stored), ""
-    if present := next(_usable_builds(bucket, stored, must_be_exact), None):
+    staged = _Staged(bucket, Address.of(stored), checksum(stored), stored.is_host_code)
+    for build, its_checksum in _usable_builds(bucket, stored, must_be_exact):
+        kept = staged._replace(checksum=its_checksum, present=build)
         with suppress(OSError):
-            os.link(bucket.path(present), link := new_path())
-            path = link
-        return _Staged(bucket, address, bucket.checksum(present), path, present)
+            os.link(bucket.path(build), link := new_path())
+            kept = kept._replace(path=link)
+        if kept.is_at(kept.path or bucket.path(build)):
+            return kept
     with open(store.create(path := new_path(), withheld=bucket.withheld(stored.file)), "wb") as new:
         new.write(stored.file)
-    return _Staged(bucket, address, checksum(stored), path, None)
+    return staged._replace(path=path)
 
 
-def _usable_builds(bucket: AnyBucket, stored: Stored, must_be_exact: bool) -> Iterator[Address]:
-    """Yield the builds in the bucket that can stand for `stored`. Host code must be this user's."""
+def _usable_builds(
+    bucket: AnyBucket, stored: Stored, must_be_exact: bool
+) -> Iterator[tuple[Address, str]]:
+    """Yield each intact build in the bucket that can stand for `stored`, with its checksum."""
     for build in bucket.builds(Address.of(stored)):
-        if bucket.checksum(build) == checksum(stored):
-            if bucket.holds(build, stored.file, must_be_ours=stored.is_host_code):
-                yield build
+        if bucket.holds(build, stored.file, must_be_ours=False):
+            yield build, checksum(stored)
         elif not must_be_exact:
             with suppress(KcacheError, OSError):
-                here = bucket.read(build)
-                if here and bucket.holds(build, here.file, must_be_ours=here.is_host_code):
-                    yield build
+                if here := bucket.read(build):
+                    yield build, checksum(here)
 
 
 def _publish(store: Store, staged: list[_Staged], release: Release | None, pin: str | None) -> None:
@@ -107,8 +119,9 @@ def _publish(store: Store, staged: list[_Staged], release: Release | None, pin: 
         # The document goes first, so that no file of a signed layer is ever an unlisted one.
         if release and (document := releases.keep(store, release)):
             undo.callback(_quietly, os.unlink, document)
-        for bucket, address, its_checksum, path, present in staged:
-            if present and bucket.checksum(present) == its_checksum:
+        for file in staged:
+            bucket, address, its_checksum, _, path, present = file
+            if present and file.is_at(bucket.path(present)):
                 if len(bucket.builds(address)) > 1:  # so that lookups prefer it, after a rollback
                     _quietly(os.utime, bucket.path(present))
                 continue

@@ -190,9 +190,13 @@ def test_a_hit_loads_no_compiler_and_import_stays_light(project):
         import sys, kcache
         assert kcache.Cache().warm()[0].status == "cached"
         assert "libnvrtc" not in open("/proc/self/maps").read()
-        assert not {"typer", "rich", "cupy", "kcache.service.pool"} & sys.modules.keys()
+        print(*sys.modules)
     """
-    project.run("-c", script, program=[sys.executable])
+    loaded = project.run("-c", script, program=[sys.executable]).stdout.split()
+    packages = {name.partition(".")[0] for name in loaded if name[0] != "_"}
+    assert packages - sys.stdlib_module_names <= {"kcache", "platformdirs", "cuda", "sitecustomize"}
+    layers = {name.split(".")[1] for name in loaded if name.startswith("kcache.")}
+    assert not layers & {"service", "admin", "cli", "run"}
 
 
 @pytest.mark.short

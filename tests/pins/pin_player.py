@@ -56,7 +56,7 @@ class Game:
         # For each pin, the promises of which one must hold: several after a kill. None is no pin.
         self.pins = {name: [None] for name in (*PROGRAMS, "live")}
         self.pushed = {}  # for each name in the remote, the programs that it may be
-        self.stalled, self.checked, self.last = None, None, ""
+        self.stalled, self.last, self.files, self.statuses = None, "", set(), {}
         for folder in (STORE, REMOTE):
             shutil.rmtree(folder, ignore_errors=True)
             folder.mkdir()
@@ -173,12 +173,12 @@ class Game:
         assert wait(start(partial(program, content), self.user, env, log=LOG)) == 0, LOG.read_text()
 
     def check(self):
-        """Raise Broken unless each pin serves its program, frozen. Skip what has been checked."""
-        folders = ("entries/*/*", "pins", "releases-v1")
-        files = {(x, x.stat().st_ino) for each in folders for x in STORE.glob(f"*/{each}/*")}
+        """Raise Broken unless each pin serves its program, frozen."""
+        paths = (x for each in ("entries/*/*", "releases-v1") for x in STORE.glob(f"*/{each}/*"))
+        files = {(path, path.stat().st_ino, path.stat().st_ctime_ns) for path in paths}
+        if files != self.files:  # or each run would end as it did before
+            self.files, self.statuses = files, {}
         for pin, promises in self.pins.items():
-            if self.checked and self.checked[0] == files and self.checked[1][pin] == promises:
-                continue
             if not (STORE / f"v1/pins/{pin}.pin").exists():
                 if None not in promises:
                     raise Broken("a pin is gone")
@@ -186,13 +186,14 @@ class Game:
                 self.history.append(f"but the pin {pin} had to keep one of {promises}")
                 self.pins[pin] = [None]
                 raise Broken(f"{faults[0]} after {self.last}")
-        self.checked = files, dict(self.pins)
 
     def fault(self, promise):
         def fails(user, **env):
-            self.counts["frozen runs"] += 1
-            work = partial(program, promise.program)
-            return wait(start(work, user, env | {"KCACHE_FROZEN": "1"}, log=LOG))
+            if (run := (PROGRAMS[promise.program], user, *env)) not in self.statuses:
+                self.counts["frozen runs"] += 1
+                work = partial(program, promise.program)
+                self.statuses[run] = wait(start(work, user, env | {"KCACHE_FROZEN": "1"}, log=LOG))
+            return self.statuses[run]
 
         if unserved := [user for user in promise.users if fails(user, KCACHE_DIR=str(STORE))]:
             return "a pin lost " + ("a user" if len(unserved) < len(promise.users) else "an entry")

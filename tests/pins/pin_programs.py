@@ -4,6 +4,7 @@ They use only what release 0.3.0 has too, so that the test can be run on that.
 """
 
 import atexit
+import gc
 import os
 import pkgutil
 import signal
@@ -30,12 +31,14 @@ compiler._get_arch_for_options_for_nvrtc = compiler._get_arch_for_options_for_nv
 for module in pkgutil.walk_packages(kcache.__path__, "kcache."):
     if module.name.split(".")[1] not in ("service", "run") and "frameworks" not in module.name:
         import_module(module.name)
+compiler._get_nvrtc_version()  # which loads NVRTC, so that no fork has to
 import_module("typer._adapters")
 import_module("cryptography.hazmat.primitives.asymmetric.ed25519")
 # The wait for a stalled command's lock passes a thousand times as fast.
 locks.time = types.SimpleNamespace(
     monotonic=lambda: time.monotonic() * 1000, sleep=time.sleep, time=time.time
 )
+gc.freeze()
 
 
 def program(name, record=None):

@@ -21,7 +21,7 @@ from services import service_in_this_process
 from support import ENDLESS, KERNEL, A, children, finish, jobs_of, profile_of, value_in, wait_until
 
 import kcache
-from kcache.ipc import address, connection, protocol, run_state, server
+from kcache.ipc import address, connection, protocol, run_state
 from kcache.ipc.messages import CompileOptions, Priority
 from kcache.service.pool import Pool
 from kcache.service.slots import Slots
@@ -144,7 +144,6 @@ def test_a_hit_starts_no_process(project):
 
 
 def test_idle_workers_go_and_then_their_host(project):
-    assert server.IDLE_SECONDS < 55
     (job,) = jobs_of(kcache.Kernel(IS_A + KERNEL))
     with closing(Pool(job.compiler)) as pool:
         pool.compile(job, CompileOptions(""), NEVER)

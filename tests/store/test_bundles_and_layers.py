@@ -112,7 +112,7 @@ def forged(members):
         (lambda m: m.insert(2, member("entries/" + "0" * 64, tarfile.SYMTYPE)), "link"),
         (lambda m: m.insert(2, member("../../escape")), "not an entry"),
         (lambda m: m.insert(2, member("entries/" + "0" * 64, size=1 << 32)), "limits"),
-        (lambda m: m.__setitem__(0, (m[0][0], m[0][1].replace(b"1", b"3"))), "upgrade kcache"),
+        (lambda m: m.__setitem__(0, (m[0][0], m[0][1].replace(b"3", b"9"))), "upgrade kcache"),
         (forged, "does not follow from its inputs"),
     ],
 )

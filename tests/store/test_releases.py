@@ -241,19 +241,22 @@ def test_a_pull_that_is_killed_at_any_point_pins_all_or_nothing(project, stride)
     assert call > 10
 
 
-@pytest.mark.parametrize(
-    "uploaded", [1, 20, *(pytest.param(n, marks=pytest.mark.long) for n in (2, 10, 39, 40))]
-)
+@pytest.mark.parametrize("uploaded", [0, 20, 40])
 def test_a_push_that_is_killed_never_shows_half_a_release(project, remote, uploaded):
     project.with_matrix(40)
     project.run("warm", "--pin=v1")
-    pushing = project.start("push", "--pin=v1")
-    while len(list(remote.glob("v1/*/*"))) < uploaded and pushing.poll() is None:
-        pass
-    pushing.kill()
-    pushing.communicate()
-    pulled = project.run("pull", "v1", NODE, status=None)
-    assert "has no release" in pulled.stderr or files_of("node") == files_of(project.store)
+    script = f"""if True:
+        import itertools, os, obstore.store as stores
+        from kcache.__main__ import main
+        put, calls = stores.LocalStore.put, itertools.count()
+        def put_or_die(*arguments, **keywords):
+            if next(calls) == {uploaded}: os.kill(os.getpid(), 9)
+            return put(*arguments, **keywords)
+        stores.LocalStore.put = put_or_die
+        main()
+    """
+    project.run("-c", script, "push", "--pin=v1", program=[sys.executable], status=-9)
+    assert "has no release" in project.run("pull", "v1", NODE, status=1).stderr
     project.run("push", "--pin=v1")
     project.run("pull", "v1", NODE)
     assert files_of("node") == files_of(project.store)
@@ -364,3 +367,21 @@ def test_no_command_goes_on_without_the_pins_lock(project, has_flock):
     (project.store / "v1/locks/pins.holder").unlink()
     project.run("prune", "--all", program=impatient)
     assert not project.entry_files()
+
+
+@pytest.mark.parametrize("event", ["os.link", "os.rename"])
+def test_an_import_puts_back_an_entry_that_is_pruned_while_it_runs(project, event):
+    project.with_matrix(2)
+    project.run("warm", "--pin=v1")
+    project.run("export", "v1.kcache", "--pin=v1")
+    script = f"""if True:
+        import os, sys
+        from kcache.__main__ import main
+        left = {list(map(str, project.entry_files()))}
+        def prune(event, _):
+            while event == {event!r} and left: os.unlink(left.pop())
+        sys.addaudithook(prune)
+        main()
+    """
+    project.run("-c", script, "import", "v1.kcache", "--pin=v2", program=[sys.executable])
+    assert project.json("verify")["checked"] == 2
