@@ -161,7 +161,8 @@ class Stores:
             by_key[build.key] = build.entry if build.key in by_key else build
         for address in by_key.values():
             try:
-                if stored := self.read(bucket, address):
+                # Another build may have taken this one's place since it was listed.
+                if stored := self.read(bucket, address) or self.read(bucket, address.entry):
                     yield stored
             except (DamagedError, OSError, UntrustedError) as error:
                 if self._warnings:
