@@ -14,9 +14,11 @@ from kcache.util.errors import KcacheError
 
 _NAME = "kcache-enabled.pth"
 # The line does nothing once kcache's folder is gone.
-_CONTENT = """# Written by `kcache enable`, and removed by `kcache disable`.
-import os, sys; os.path.isfile({file!a}) and (sys.path.append({folder!a}), {start}, sys.path.pop())
-"""
+_CONTENT = (
+    "# Written by `kcache enable`, and removed by `kcache disable`.\n"
+    "import os, sys; os.path.isfile({file!a}) and"
+    " (sys.path.insert(0, {folder!a}), {start}, sys.path.remove({folder!a}))\n"
+)
 
 
 def path() -> str:

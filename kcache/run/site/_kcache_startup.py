@@ -12,7 +12,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any  # noqa: F401 - the type comments use it
 
-_PACKAGE = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
+_PACKAGE = __file__.rsplit("/", 3)[0]
 
 _patched = {}  # type: dict[str, str]  # the client of each module that is to be patched
 _announced = set()  # type: set[str]  # the packages whose import a check is told of
