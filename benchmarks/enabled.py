@@ -13,7 +13,7 @@ from statistics import median
 
 from kcache.run import enabling
 
-PROGRAMS = ("pass", "import json, argparse", "import platformdirs")  # the last loads the C library
+PROGRAMS = ("pass", "import platformdirs", "import ctypes")  # the last loads the C library
 PAIRS, MOST_MILLISECONDS = 150, 2
 
 

@@ -10,10 +10,10 @@ import sys
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from importlib import import_module
 
 from kcache.ipc import run_state
 from kcache.model import client_table
-from kcache.run.site import _kcache_startup
 from kcache.util import libraries
 
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
@@ -41,7 +41,8 @@ def for_command(clients: Sequence[str]) -> dict[str, str]:
         if can_preload():
             detour = _PACKAGE + hook.removeprefix(_PACKAGE).replace("/lib/", _ASAN_DETOUR)
             env["LD_PRELOAD"] = ":".join(filter(None, [env.get("LD_PRELOAD"), detour]))
-        env |= {run_state.PROXY: _kcache_startup.proxy_command(), run_state.SITE_FOLDER: boot}
+        startup = import_module("kcache.run.site._kcache_startup")
+        env |= {run_state.PROXY: startup.proxy_command(), run_state.SITE_FOLDER: boot}
     return env
 
 

@@ -17,7 +17,7 @@ static const char *log_name(void) {
 static int open_log(const char *name, int mode) {
     const char *flags = getenv("KCACHE_RUN_FLAGS");
     char path[64], link[2 * LONGEST_NAME];
-    if ((size_t)(name - flags) > sizeof path) {
+    if (!flags || (size_t)(name - flags) > sizeof path) {
         return -1;
     }
     for (size_t i = 0; flags + i < name; i++) {

@@ -17,6 +17,7 @@ _PACKAGE = __file__.rsplit("/", 3)[0]
 _patched = {}  # type: dict[str, str]  # the client of each module that is to be patched
 _announced = set()  # type: set[str]  # the packages whose import a check is told of
 _state = {"clients": None, "needs_hook": False}  # type: dict[str, Any]
+_finding = set()  # type: set[str]
 _uncovered = set()  # type: set[str]
 
 
@@ -25,13 +26,19 @@ class _AfterImport:
 
     def find_spec(self, name, path=None, target=None):
         # type: (str, Any, Any) -> Any
-        if _state["needs_hook"] and not path and _may_load_a_compiler(name):
-            _state["needs_hook"] = False
-            _set_up_hook()
         if name in _announced:
             _add_event(kind="heard", pid=os.getpid())
-        spec = _find(name, path) if name in _patched else None
-        if spec and spec.loader and spec.origin:
+        if name in _finding or not (name in _patched or _state["needs_hook"]):
+            return None
+        _finding.add(name)  # another finder may ask all the others in turn
+        try:
+            spec = _find(name, path, target, self)
+        finally:
+            _finding.discard(name)
+        if _state["needs_hook"] and spec and _may_load_a_compiler(spec):
+            _state["needs_hook"] = False
+            _set_up_hook()
+        if name in _patched and spec and spec.loader and spec.origin:
             execute = spec.loader.exec_module
 
             def execute_and_install(module):
@@ -67,12 +74,18 @@ def watch_imports(imports, clients):
             _install(client, sys.modules[name])
 
 
-def _find(name, path):
-    # type: (str, Any) -> Any
-    """Return the module spec that the other import finders give, or None."""
-    finders = [f for f in sys.meta_path if type(f).__name__ != _AfterImport.__name__]
-    specs = (finder.find_spec(name, path) for finder in finders if hasattr(finder, "find_spec"))
-    return next(filter(None, specs), None)
+def _find(name, path, target, after):
+    # type: (str, Any, Any, Any) -> Any
+    """Return the module spec that the import finders behind `after` give, or None."""
+    finders = sys.meta_path[sys.meta_path.index(after) + 1 :] if after in sys.meta_path else []
+    for finder in finders:
+        if hasattr(finder, "find_spec"):
+            spec = finder.find_spec(name, path, target)
+            if spec:
+                return spec
+        elif name not in _patched:  # only Python itself knows how to ask a finder that old
+            break
+    return None
 
 
 def _install(client, module):
@@ -163,11 +176,11 @@ def proxy_command():
     return "\n".join(start + [os.path.dirname(_PACKAGE)] + paths)  # noqa: RUF005
 
 
-def _may_load_a_compiler(module):
-    # type: (str) -> bool
-    """Return whether a top-level module could load NVRTC. Of the standard ones, only ctypes can."""
-    is_startup = module in ("sitecustomize", "usercustomize")
-    return module == "ctypes" or not (is_startup or module in sys.stdlib_module_names)
+def _may_load_a_compiler(spec):
+    # type: (Any) -> bool
+    """Return whether a module could load NVRTC: ctypes, or any package's extension."""
+    is_extension = (spec.origin or "").endswith(".so")
+    return spec.name == "ctypes" or (is_extension and spec.name not in sys.stdlib_module_names)
 
 
 def _set_up_hook():
