@@ -298,7 +298,7 @@ class Batch:
             error = f"a header of {entry.name} changed while it compiled; warm again"
         if self._deployment and entry.clock_macros and not clock.now().is_fixed:
             problem = f"{job.name} will miss once its {' or '.join(entry.clock_macros)} has changed"
-            self._deployment.warn(f"{problem}; set {clock.VARIABLE}, here and for the program")
+            self._deployment.leave_out(f"{problem}; set {clock.VARIABLE}, here and for the program")
         if answer.origin is not Origin.LAYER:
             self._needed.entries.append(entry)
         self._needed.keys.update(each.key for each in tools.of(job).companions(entry))

@@ -88,11 +88,18 @@ class _ToPeer(logging.Handler):
 class Server:
     """Passes messages to a `Handler`, from processes of the same user only.
 
-    It ends once all of its clients have ended or left, or after IDLE_SECONDS without work.
+    It ends once all of its clients have ended or left, or after `idle_seconds` without work.
     `first_client` is the process id and token of the client that started it.
     """
 
-    def __init__(self, listener: socket, handler: Handler, first_client: tuple[int, str]) -> None:
+    def __init__(
+        self,
+        listener: socket,
+        handler: Handler,
+        first_client: tuple[int, str],
+        idle_seconds: float = IDLE_SECONDS,
+    ) -> None:
+        self._idle_seconds = idle_seconds
         self._listener = listener
         self._handler = handler
         self._lock = threading.Condition()
@@ -122,9 +129,9 @@ class Server:
         """
         parent = os.getppid()
         is_adopted = any(pid == parent for pid, _ in self._clients)
-        if not is_adopted and self._handler.is_busy():
+        if self._handler.is_busy():
             self._last_work = time.monotonic()
-        limit = _IDLE_SECONDS_IF_ADOPTED if is_adopted else IDLE_SECONDS
+        limit = _IDLE_SECONDS_IF_ADOPTED if is_adopted else self._idle_seconds
         return time.monotonic() - self._last_work > limit
 
     def _clean_up(self) -> None:

@@ -92,16 +92,19 @@ def run(settings: Settings, command: list[str], checks: Checks) -> Report:
     watched += unheard.FRAMEWORK_LIBRARIES if watches else ()
     if watched:
         env[run_state.WATCH] = ":".join(filter(None, [env.get(run_state.WATCH), *watched]))
-    log, watcher = RunLog(), unheard.Watcher()
+    log, watcher = RunLog(), unheard.Watcher() if watches else None
 
     def on_start() -> None:
-        log.listen()
-        if watches:
-            watcher.start()
+        try:
+            log.listen()
+            if watcher:
+                watcher.start()
+        except RuntimeError:  # at a process limit, there is no thread for them
+            log.give_up_hearing()
 
     start = partial(supervisor.supervise, on_start=on_start)
     status = _starting(start, command, env | {run_state.FLAGS: log.address})
-    log.close(watcher.events)
+    log.close(watcher.events if watcher else ())
     log.forward_to_parent()
 
     from kcache.inputs.recording.journal import Journal

@@ -8,14 +8,33 @@ import os
 import select
 import signal
 import socket
+import struct
 import sys
 from contextlib import suppress
 
 _ANSWER_SECONDS = 5
-# For each number that it reads, it waits a moment for that signal, and writes 1 if that came.
-_SCRIPT = """import os, _signal
-while asked := os.read(0, 1):
-    os.write(0, bytes([bool(_signal.sigtimedwait(asked, 0.01))]))
+_QUESTION = struct.Struct("2i")  # a signal's number and its sender
+# It answers each question with 1 if that signal came, after waiting a moment for it. It forgets one
+# that nobody has asked about for 0.2 s, since that was sent to it alone, as by `pkill python`.
+_SCRIPT = """import os, select, struct, _signal
+seen, idle = [], 0
+def take(seconds):
+    global idle
+    while got := _signal.sigtimedwait(_signal.valid_signals(), seconds):
+        seen.append(struct.pack("2i", got.si_signo, got.si_pid))
+        idle = seconds = 0
+while True:
+    if not select.select([0], [], [], 0.1)[0]:
+        idle += 1
+        take(0)
+        if idle > 1: seen.clear()
+    elif asked := os.read(0, 8):
+        idle = 0
+        take(0)
+        if asked not in seen: take(0.01)
+        os.write(0, bytes([asked in seen]))
+        if asked in seen: seen.remove(asked)
+    else: break
 """
 
 
@@ -35,9 +54,10 @@ class GroupSignals:
                 file_actions=[(os.POSIX_SPAWN_DUP2, theirs.fileno(), 0), *silenced],
             )
 
-    def has_received(self, number: int) -> bool:
+    def has_received(self, received: signal.struct_siginfo) -> bool:
         with suppress(OSError):
-            self._channel.send(bytes([number]), socket.MSG_NOSIGNAL)
+            question = _QUESTION.pack(received.si_signo, received.si_pid)
+            self._channel.send(question, socket.MSG_NOSIGNAL)
             if select.select([self._channel], [], [], _ANSWER_SECONDS)[0]:
                 return self._channel.recv(1) == b"\1"
             self._channel.shutdown(socket.SHUT_RDWR)  # a late answer would be taken for the next

@@ -34,6 +34,12 @@ class RunLog:
         """Take the socket's messages, on a thread, until `close`."""
         self._listener.start()
 
+    def give_up_hearing(self) -> None:
+        """Note that a compile may go unseen. With no listener, refuse senders, who would block."""
+        self._sent.append(bytes([run_state.LOST_A_CALL]))
+        if not self._listener.is_alive():
+            self._socket.close()
+
     def _listen(self) -> None:
         name = self._name.encode()
         while (message := self._socket.recv(_LONGEST_MESSAGE)) != name:
@@ -43,8 +49,9 @@ class RunLog:
     def close(self, own_events: Iterable[Event]) -> None:
         """Take the messages that are on their way, refuse later ones, and add `own_events`."""
         self._own_events = list(own_events)
-        self._socket.sendto(self._name.encode(), self._socket.getsockname())
-        self._listener.join()
+        if self._listener.is_alive():
+            self._socket.sendto(self._name.encode(), self._socket.getsockname())
+            self._listener.join()
         self._socket.close()
 
     def has(self, flag: int) -> bool:

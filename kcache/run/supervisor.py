@@ -35,7 +35,7 @@ def _pass_signals_on(pid: int, group: GroupSignals) -> int:
         received = signal.sigwaitinfo(signal.valid_signals())
         number = received.si_signo
         if number != signal.SIGCHLD or received.si_code <= 0:  # unless it is the kernel's news
-            has_it = group.has_received(number) and os.getpgid(pid) == os.getpgrp()
+            has_it = group.has_received(received) and os.getpgid(pid) == os.getpgrp()
             if not (has_it or _is_overtaken(number) or received.si_pid in (pid, os.getpid())):
                 _forward(pid, received)
             stop = number if number in _STOPPING else 0 if number == signal.SIGCONT else stop

@@ -60,9 +60,13 @@ def in_events(events: Sequence[Event]) -> Iterator[Unheard]:
 
 
 class Watcher:
-    """Looks at this process's descendants, on a thread, for as long as this process lives."""
+    """Looks at this process's descendants, on a thread, for as long as this process lives.
+
+    Create it before the command starts.
+    """
 
     def __init__(self) -> None:
+        processes.adopt_orphans()  # or a daemon would stop being a descendant
         self.events: list[Event] = []
         self._known = _process_ids()  # whether they are descendants or not
         self._descendants = {os.getpid()}
@@ -87,27 +91,35 @@ class Watcher:
         self._known = running
         self._descendants &= running
         while children := {pid for pid in parents if parents[pid] in self._descendants}:
-            self._descendants |= children
-            self._suspects |= children
+            others = {pid for pid in children if not _is_kcaches(pid)}
+            self._descendants |= others
+            self._suspects |= others
             parents = {pid: parent for pid, parent in parents.items() if pid not in children}
         self._suspects &= running
 
     def _look_at(self, pid: int) -> None:
         variables = _read(pid, "environ")
-        has_log, is_preloaded = f"{run_state.FLAGS}=" in variables, "/hook.so" in variables
+        has_log = f"{run_state.FLAGS}=" in variables
         if has_log and re.search("(^|\0)LD_PRELOAD=[^\0]*/hook.so", variables):
             return
-        command = _read(pid, "cmdline").split("\0")[:-1]
-        if spawn.SCRIPT in command:  # kcache's own, as is all that it starts
+        if _is_kcaches(pid):  # which it has become since it was found
             self._descendants.remove(pid)
             self._suspects.remove(pid)
             return
-        # A process that sets its title overwrites its variables, but still has the C library.
-        mapped = _read(pid, "maps")
-        is_heard = "/hook.so" in mapped and (has_log or not is_preloaded)
+        # A process that sets its title pads over its variables, and still has them elsewhere.
+        is_padded = "\0\0" in variables or (variables and "=" not in variables)
+        command, mapped = _read(pid, "cmdline").split("\0")[:-1], _read(pid, "maps")
+        is_heard = "/hook.so" in mapped and (has_log or is_padded)
         if not is_heard and any(part in mapped for part in _MAPPED):
             self._suspects.remove(pid)
             self.events.append({"kind": "unheard", "command": command})
+
+
+def _is_kcaches(pid: int) -> bool:
+    """Return whether this is one of kcache's background processes, whose compiles are counted."""
+    with suppress(OSError):
+        return spawn.SCRIPT in _read(pid, "cmdline")
+    return False
 
 
 def _process_ids() -> set[int]:

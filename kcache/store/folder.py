@@ -75,8 +75,8 @@ class Folder:
     def exclusive(self, path: str, timeout: float) -> Iterator[None]:
         """Lock the file `path`, or raise OSError: TimeoutError if another holder keeps it.
 
-        Its folder's parent is locked too, which still works if the disk is too full for the file.
-        On a file system without `flock`, a lock file takes the place of both.
+        If `flock` does not work on that file, a lock file takes its place. The parent of its folder
+        is locked too. That may hold only on this host, but is all there is on a full disk.
         """
         from kcache.util import lockfile, locks
 
@@ -86,8 +86,13 @@ class Folder:
                 results.append(stack.enter_context(locks.locked(each, timeout, opener)))
                 if results[-1] is locks.LockResult.BUSY:
                     raise lockfile.timed_out(path, timeout)
-            if not any(results):
-                stack.enter_context(lockfile.exclusive(f"{path}.holder", timeout, is_brief=False))
+            has_folder, has_file = results
+            try:
+                if not has_file:
+                    stack.enter_context(lockfile.exclusive(f"{path}.holder", timeout, False))
+            except OSError as error:
+                if isinstance(error, TimeoutError) or not has_folder:
+                    raise
             yield
 
     def _open_folder(self, path: str) -> int:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from kcache.model.stored import Stored
 from kcache.store import database, pins, releases
-from kcache.store.files import SHARDS, Address, Store
+from kcache.store.files import SHARDS, Address, AnyBucket, Store
 from kcache.store.index import Index, Row, equal, indexes
 from kcache.util.errors import DamagedError, NewerFormatError
 
@@ -52,9 +52,12 @@ def check(store: Store, repair: bool, visit: Callable[[Stored], None]) -> Iterat
             pass
         except DamagedError as error:
             if repair:
-                os.unlink(file)
+                with pins.lock(store):
+                    releases.drop_damaged(store)
             problem = f"{error}; pull or import the release again"
-            yield Problem(Fault.PIN, None, os.path.basename(file), problem, repair)
+            yield Problem(
+                Fault.PIN, None, os.path.basename(file), problem, not os.path.exists(file)
+            )
 
 
 def _check_bucket(index: Index, repair: bool, visit: Callable[[Stored], None]) -> Iterator[Problem]:
@@ -92,11 +95,21 @@ def _check_entry(
             problems.append(Problem(Fault.UNREADABLE_ENTRY, build.key, name, problem))
         except DamagedError as error:
             if repair:
-                store.remove(build)
+                _remove_if_damaged(store, build)
                 index.refresh([address])
             problem = f"damaged: {error}"
             problems.append(Problem(Fault.DAMAGED_ENTRY, build.key, name, problem, repair))
     return problems or list(filter(None, [_check_row(index, address, entry, size, row, repair)]))
+
+
+def _remove_if_damaged(bucket: AnyBucket, build: Address) -> None:
+    """Check a build again under the pins' lock, since a pull may have mended it, and remove it."""
+    with pins.lock(Store(bucket.root)):
+        try:
+            if (data := bucket.read_bytes(build)) is not None:
+                bucket.decode_foreign_at(data, build)
+        except DamagedError:
+            bucket.remove(build)
 
 
 def _check_row(

@@ -104,6 +104,8 @@ class Transfer:
                 problem = f"has a signed release {other.name!r}, and this one is unsigned"
             elif other.name == release.name and other.document != release.document:
                 problem = f"has a release {other.name!r} with other files"
+            elif other.signature and other.signer != release.signer:
+                problem = f"has a release {other.name!r} that another key has signed"
             else:
                 return
         raise KcacheError(f"{self._url} {problem}; choose another name, or replace it with --force")

@@ -20,6 +20,7 @@ TIME = "__TIME__"
 _FORMATS = {"__DATE__": "%Y-%m-%d", TIME: "%H:%M:%S"}
 _LATEST = 253402300799  # the end of the year 9999, as in gcc
 _COMMENT_OR_LITERAL = rb"""(?s)//[^\n]*|/\*.*?\*/|("(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*')"""
+_RAW_STRING = rb'\b(u8|[uUL])?R"[^\s()\\"]{0,16}\('
 # For each macro: its name, and the pieces from which `##` could paste that.
 _SPELLINGS = {
     "__DATE__": (rb"\b__(DATE|TIMESTAMP)__\b", rb"\b(__DAT?|__DATE_?|_?DATE__|ATE__)\b"),
@@ -72,5 +73,5 @@ def _named_in(code: bytes) -> frozenset[str]:
         return frozenset()
     # Literals are kept. A quote in a raw string could put them out of step, so it keeps comments.
     code = re.sub(rb"\\\r?\n", b"", code)
-    code = code if b'R"' in code else re.sub(_COMMENT_OR_LITERAL, rb"\1 ", code)
+    code = code if re.search(_RAW_STRING, code) else re.sub(_COMMENT_OR_LITERAL, rb"\1 ", code)
     return frozenset(name for name, each in _SPELLINGS.items() if re.search(b"|".join(each), code))

@@ -89,4 +89,5 @@ class DeploymentWarnings:
         if fatal := self.messages if self._is_strict else fatal:
             more = f" (and {len(fatal) - 1} more)" if len(fatal) > 1 else ""
             first = fatal[0].partition(":\n")[0]
-            raise KcacheError(f"the deployment is incomplete: {first}{more}")
+            outcome = ". The pin was left as it was." if is_pinned else ""
+            raise KcacheError(f"the deployment is incomplete: {first}{more}{outcome}")

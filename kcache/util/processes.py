@@ -32,6 +32,13 @@ def parent_of(pid: int) -> int:
     return int(fields[1]) if len(fields := _status(pid)) > 1 else 0
 
 
+def adopt_orphans() -> None:
+    """Make this process a subreaper: the new parent of any descendant whose own has ended."""
+    import ctypes
+
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
 @contextmanager
 def not_adopting() -> Iterator[None]:
     """In this block, leave orphans to an ancestor, even if this process is a subreaper.
@@ -48,7 +55,7 @@ def not_adopting() -> Iterator[None]:
         yield
     finally:
         if is_subreaper:
-            prctl(_PR_SET_CHILD_SUBREAPER, 1)
+            adopt_orphans()
 
 
 def is_own_user(channel: socket) -> bool:

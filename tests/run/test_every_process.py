@@ -10,6 +10,8 @@ import users
 from cupy_programs import PRELUDE, python
 from support import KERNEL, nvrtc_library, unwrapped
 
+import kcache
+
 CALLS_NVRTC = f"""
 import ctypes, time
 nvrtc, program = ctypes.CDLL({nvrtc_library()!r}), ctypes.c_void_p()
@@ -72,3 +74,12 @@ def test_a_nested_recording_fills_both(project):
     project.run("run", "--record=outer.jsonl", *outer)
     recorded = [Path(f"{name}.jsonl").read_text().count("#define V") for name in ("inner", "outer")]
     assert recorded == [1, 2]
+
+
+@pytest.mark.parametrize("start", ["(env -i {} step.py &); sleep 3", "env -i {} step.py enabled"])
+def test_it_is_named_also_as_a_daemon_or_with_the_c_library_loaded(project, start):
+    hook = os.path.join(kcache.__path__[0], "lib", os.uname().machine, "hook.so")
+    loads = f"import ctypes, sys; sys.argv[1:] and ctypes.CDLL({hook!r})"
+    project.write({"step.py": loads + CALLS_NVRTC + "time.sleep(1)"})
+    app = starting("sh", "-c", start.format(sys.executable))
+    assert "was not heard" in project.run("run", "--audit", "--strict", *app, status=1).stderr

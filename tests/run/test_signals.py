@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -53,6 +54,17 @@ def test_each_signal_arrives_once(project, send, arguments):
     assert process.stdout.readline() == f"{signal.SIGRTMIN:d} 7\n"
     queue(process.pid, signal.SIGRTMAX, 99)
     assert finish(process).stdout == ""
+
+
+def test_a_signal_to_all_the_children_does_not_hide_a_later_one(project):
+    process = project.start(*SUPERVISED, sys.executable, "-c", LISTENER)
+    process.stdout.readline()
+    for pid in wait_until(lambda: len(found := children(process.pid)) == 2 and found):
+        os.kill(pid, signal.SIGUSR1)
+    time.sleep(2)
+    os.kill(process.pid, signal.SIGUSR1)
+    queue(process.pid, signal.SIGRTMAX, 99)
+    assert finish(process).stdout == f"{signal.SIGUSR1:d} 0\n" * 2
 
 
 @pytest.mark.parametrize("send", [os.kill, os.killpg])

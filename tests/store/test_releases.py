@@ -315,6 +315,8 @@ def test_a_push_replaces_another_release_only_by_force(project):
     project.run("warm", "--pin=v1")
     for flags in ([], ["--sign=ci.pem"], ["--sign=ci.pem"]):
         project.run("push", "--pin=v1", *flags)
+    make_key("other")
+    assert "another key" in project.run("push", "--pin=v1", "--sign=other.pem", status=1).stderr
     project.with_header(B)
     project.run("warm", "--pin=v1")
     for flags, said in (([], "is unsigned"), (["--sign=ci.pem"], "with other files")):

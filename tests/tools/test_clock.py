@@ -35,7 +35,7 @@ def test_a_fixed_time_hits_while_what_the_kernel_shows_of_it_holds(project, back
 
 
 def test_a_comment_about_the_time_costs_no_hit(project):
-    project.write({"k.cu": "// __TIME__\n/* __DATE__ */" + SHOW % '"//"'})
+    project.write({"k.cu": "// __TIME__\n/* __DATE__ */" + SHOW % '"//ERROR"'})
     assert [built(project, SOURCE_DATE_EPOCH=n)[0] for n in (0, DAY + 1)] == [False, True]
 
 
@@ -64,7 +64,8 @@ def test_warm_says_that_such_a_kernel_will_miss(project):
     project.with_header()
     project.write({"k.cu": SHOW % "__DATE__"})
     assert "set SOURCE_DATE_EPOCH" in project.run("warm", "--strict", status=1).stderr
-    project.run("warm", "--strict", env={"SOURCE_DATE_EPOCH": 0})
+    assert "was left as it was" in project.run("warm", "--pin=v1", status=1).stderr
+    project.run("warm", "--pin=v1", "--strict", env={"SOURCE_DATE_EPOCH": 0})
 
 
 def test_an_entry_of_0_3_0_hits_only_at_the_time_zero(project):

@@ -6,6 +6,7 @@ settings are read when that process first compiles.
 """
 
 import logging
+import math
 import os
 import threading
 from _socket import socket
@@ -23,7 +24,7 @@ from kcache.ipc import run_state
 from kcache.ipc.connection import Cancel
 from kcache.ipc.messages import MessageType
 from kcache.ipc.protocol import Head
-from kcache.ipc.server import Peer, Server
+from kcache.ipc.server import IDLE_SECONDS, Peer, Server
 from kcache.util import logs, processes, text
 from kcache.util.caller import CallerContext, current
 from kcache.util.errors import Cancelled, UsageError
@@ -31,7 +32,9 @@ from kcache.util.errors import Cancelled, UsageError
 
 def main(listener: socket, first_client: str) -> None:
     pid, token = first_client.split()
-    Server(listener, Proxy(), (int(pid), token)).serve()
+    # While recording it stays, since a link's record must say which compiles made its inputs.
+    idle_seconds = math.inf if run_state.RECORDING in os.environ else IDLE_SECONDS
+    Server(listener, Proxy(), (int(pid), token), idle_seconds).serve()
 
 
 class _CallerState(NamedTuple):
@@ -117,11 +120,7 @@ class Proxy:
                 state.components.stores.usage_log.abandon()
 
     def is_busy(self) -> bool:
-        """Return whether the run is recorded, which keeps the proxy from ending when idle.
-
-        A later link's record needs `_producers`, to say which compiles made its inputs.
-        """
-        return run_state.RECORDING in os.environ
+        return False
 
     def close(self) -> None:
         """Do nothing, not even save statistics: nothing may write after `kcache run` returns."""
