@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
-from kcache.model import legacy_artifacts
 from kcache.model.artifact import Artifact
 from kcache.store.files import Address, Artifacts
+from kcache.store.old_formats import artifacts as legacy_artifacts
 from kcache.util import units
 from kcache.util.errors import DamagedError, KcacheError
 

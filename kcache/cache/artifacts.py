@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING, NamedTuple
 from kcache.cache.lookup import Stores
 from kcache.cache.reporter import Reporter
 from kcache.ipc import run_state
-from kcache.model import artifact, legacy_artifacts
+from kcache.model import artifact
 from kcache.model.artifact import Artifact, ArtifactRequest
 from kcache.model.reasons import Origin
 from kcache.settings import Settings
 from kcache.store.files import Address
+from kcache.store.old_formats import artifacts as legacy_artifacts
 from kcache.util.errors import DamagedError
 
 if TYPE_CHECKING:  # needed only for a remote or `auto_prune`
@@ -119,7 +120,7 @@ class ArtifactCache:
 
     def missed(self, request: ArtifactRequest, conditions: Conditions) -> None:
         """Count and journal a miss, with its explanation. Call this before `put`."""
-        from kcache.cache.explain.artifacts import explain_miss
+        from kcache.cache.explain.details import explain_miss
 
         miss = explain_miss(self._stores, request, conditions())
         self._reporter.artifact_missed(request, artifact.key_of(request, conditions()), miss)

@@ -7,7 +7,7 @@ from functools import partial
 
 from kcache.cache import artifacts
 from kcache.cache.artifacts import Found
-from kcache.cache.explain.artifacts import LEGACY_MISS
+from kcache.cache.explain.details import LEGACY_MISS
 from kcache.cache.lookup import Stores
 from kcache.cache.outcome import Outcome
 from kcache.inputs import source_versions
@@ -15,9 +15,10 @@ from kcache.inputs.recording import schema
 from kcache.inputs.recording.reader import RecordedArtifact
 from kcache.inputs.recording.schema import Record
 from kcache.ipc.client import ServiceClient
-from kcache.model import legacy_artifacts, targets
+from kcache.model import targets
 from kcache.model.client_table import FRAMEWORKS
 from kcache.model.reasons import Status
+from kcache.store.old_formats import artifacts as legacy_artifacts
 from kcache.util import units
 from kcache.util.logs import DeploymentWarnings
 from kcache.util.threads import in_threads

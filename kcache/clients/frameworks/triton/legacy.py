@@ -26,7 +26,7 @@ def kernel(job: Job, key: str, stage: str) -> dict[str, bytes] | Miss | None:
             return files
     if not any(store.artifacts.candidates(request.digest) for store in parts.stores):
         return None
-    from kcache.cache.explain.artifacts import LEGACY_MISS
+    from kcache.cache.explain.details import LEGACY_MISS
 
     return LEGACY_MISS
 
