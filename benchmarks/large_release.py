@@ -21,7 +21,8 @@ from measure import KCACHE, run
 
 from kcache.model import entryfile
 from kcache.store import pins
-from kcache.store.files import Address, Store
+from kcache.store.files import Store
+from kcache.util import blobs
 
 sys.path.append(str(Path(__file__).resolve().parent.parent / "tests"))
 import servers
@@ -34,13 +35,13 @@ def fill(root):
     """Pin entries that are one compiled kernel, with other options and padded with random bytes."""
     (source := root.parent / "k.cu").write_text("__global__ void k() {}")
     run([*KCACHE, "build", source, "--arch=90", "--cache-dir", root])
-    entry, keys = entryfile.decode(next(root.glob("v1/entries/*/*/*")).read_bytes()), []
+    entry, keys = entryfile.decode(blobs.of_path(next(root.glob("v2/entries/*/*/*")))), []
     for number, size in enumerate(MEBIBYTES):
         request = replace(entry.inputs.request, options=(f"-DN={number}",))
         inputs = entry.inputs._replace(request=request)
-        copy = replace(entry, request_digest=request.digest, load_inputs=lambda i=inputs: i)
-        data = entryfile.encode(replace(copy, binary=os.urandom(size << 20)))
-        keys.append(Store(str(root)).publish(Address.of(copy), data).key)
+        head = replace(entry, request_digest=request.digest)
+        copy = entryfile.create(head, inputs, {entry.emit: os.urandom(size << 20)})
+        keys.append(Store(str(root)).publish(copy).key)
     pins.write(Store(str(root)), "v1", keys)
 
 

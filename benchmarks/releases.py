@@ -87,13 +87,13 @@ def eviction(folder, entries):
         return run([*KCACHE, "build", source, "--arch=90"], env | settings)
 
     miss({})
-    (first,) = store.glob("v1/entries/*/*/*")
+    (first,) = store.glob("v2/entries/*/*/*")
     full = {"KCACHE_AUTO_PRUNE": 1, "KCACHE_MAX_SIZE": f"{entries * first.stat().st_size}B"}
     fill(store, entries)
     run([*KCACHE, "prune"], env | full)
     evicting, plain = in_turns(31, lambda: miss(full), lambda: miss({}))
     label, is_met = f"A miss among {entries:,} entries", evicting.wall < 1.05 * plain.wall
-    left = sum(1 for _ in store.glob("v1/entries/*/*/*"))
+    left = sum(1 for _ in store.glob("v2/entries/*/*/*"))
     assert left <= entries + 2, f"{left} entries are left, so nothing was evicted"
     yield verdict(label, evicting.wall, plain.wall, is_met, "under 1.05")
 

@@ -17,28 +17,23 @@ from pathlib import Path
 from measure import KCACHE, median, run
 
 from kcache.model import entryfile
-from kcache.store.files import Address, Store
+from kcache.store.files import Store
+from kcache.util import blobs
 
 MOST_MEGABYTES = 300
 LINEAR_SLACK = 1.1  # for noise between single runs
 
 
 def fill(store, count):
-    (path,) = store.glob("v1/entries/*/*/*")
-    entry = entryfile.decode(path.read_bytes())
+    (path,) = store.glob("v2/entries/*/*/*")
+    entry = entryfile.decode(blobs.of(path.read_bytes()))
     for number in range(count - 1):
         request = replace(entry.inputs.request, source=f"{entry.inputs.request.source}// {number}")
-        inputs = entry.inputs._replace(request=request)
-        copy = replace(
-            entry,
-            request_digest=request.digest,
-            source_digest=request.source_digest,
-            name=f"kernel_{number % 5000}",
-            load_inputs=lambda inputs=inputs: inputs,
-        )
-        target = Path(Store(str(store)).path(Address(request.digest, copy.key)))
-        target.parent.mkdir(parents=True)
-        target.write_bytes(entryfile.encode(copy))
+        digests = {"request_digest": request.digest, "source_digest": request.source_digest}
+        head = replace(entry, name=f"kernel_{number % 5000}", **digests)
+        copy = entryfile.create(head, entry.inputs._replace(request=request), entry.files)
+        (folder := Path(Store(str(store)).folder(request.digest, copy.bucket))).mkdir(parents=True)
+        (folder / copy.key).write_bytes(copy.file.read())
 
 
 def measure(count, tree=None):
@@ -51,11 +46,11 @@ def measure(count, tree=None):
             return median([run([*KCACHE, *arguments], env) for _ in range(repeat)])
 
         kcache("build", source, "--arch=90")
-        (path,) = store.glob("v1/entries/*/*/*")
+        (path,) = store.glob("v2/entries/*/*/*")
         # In another process, since a child's peak memory starts from its parent's.
         (filler := multiprocessing.Process(target=fill, args=(store, count))).start()
         filler.join()
-        (store / "v1/index.sqlite").unlink()
+        (store / "v2/index.sqlite").unlink()
         return {
             "index rebuild": kcache("list", "--limit=1"),
             "hit": kcache("build", source, "--arch=90", repeat=11),

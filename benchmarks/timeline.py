@@ -20,6 +20,7 @@ from pathlib import Path
 from measure import PR_SET_CHILD_SUBREAPER
 
 from kcache.model import entryfile
+from kcache.util import blobs
 
 COLUMNS, SHADES = 100, " .:+#"
 LONGEST_WAITS = 12
@@ -67,8 +68,8 @@ def bar(samples, started, step):
 def print_waits(store, started):
     """Print the longest gaps between the uses of two kernels, with the compile that ended each."""
     subprocess.run([sys.executable, "-m", "kcache", "stats", "-q", f"--cache-dir={store}"])
-    entries = {p.name: entryfile.decode(p.read_bytes()) for p in store.glob("v1/entries/*/*/*")}
-    with closing(sqlite3.connect(store / "v1/index.sqlite")) as db:
+    entries = {p.name: entryfile.decode(blobs.of_path(p)) for p in store.glob("v2/entries/*/*/*")}
+    with closing(sqlite3.connect(store / "v2/index.sqlite")) as db:
         sql = "SELECT key, min(time) FROM asked WHERE time > ? GROUP BY key ORDER BY 2"
         uses = db.execute(sql, [started]).fetchall()
     before = [started, *(when for _, when in uses)]

@@ -28,6 +28,7 @@ if TYPE_CHECKING:  # imported on demand, so that a program loads only the module
     from kcache.inputs.kernel import Define, Kernel, PathLike
     from kcache.inputs.recording.reader import RecordedArtifact
     from kcache.inputs.sources import Source
+    from kcache.store.files import Address
 
 
 class Cache:
@@ -125,7 +126,7 @@ class Cache:
         batch = self._batch(all_sources or ["."], arch, include, deployment, progress, artifacts)
         if artifacts:
             found = self._artifacts(artifacts, arch, deployment, check, strict or pin is not None)
-            batch.include(found, (x.record["artifact"].partition("/")[0] for x in artifacts))
+            batch.include(*found)
         if check:
             return batch.check()
         cluster = Cluster(scheduler, os.urandom(8).hex()) if scheduler else None
@@ -159,19 +160,19 @@ class Cache:
         deployment: logs.DeploymentWarnings,
         check: bool,
         needs_all: bool,
-    ) -> list[Outcome]:
-        """Return the outcomes of recorded artifacts. Unless needed, a missing one only warns."""
-        from kcache.cache import recorded_artifacts
+    ) -> tuple[list[Outcome], list[Address]]:
+        """Look up the recorded artifacts. Unless all are needed, a missing one only warns."""
+        from kcache.cache import recorded_keys
         from kcache.inputs.sources import resolved
 
         components = self._components
         wanted = resolved(targets.parse(arch) or components.settings.arch)
-        service = None if check else components.service
-        found = recorded_artifacts.outcomes(components.stores, service, records, wanted, deployment)
+        stores, resolver = components.stores, components.resolver
+        found, hits = recorded_keys.outcomes(stores, resolver, records, wanted, deployment, check)
         if check or needs_all:
-            return found
-        recorded_artifacts.warn_of_missing([each for each in found if not each.stored], deployment)
-        return [each for each in found if each.stored]
+            return found, hits
+        recorded_keys.warn_of_missing([each for each in found if not each.stored], deployment)
+        return [each for each in found if each.stored], hits
 
     def load(
         self,

@@ -82,7 +82,7 @@ def commands():
         if call == "edit":
             Path("v.h").write_text("// another")
         elif call == "damage":
-            os.truncate(next(Path("store").glob("v1/entries/*/*/*")), 9)
+            os.truncate(next(Path("store").glob("v2/entries/*/*/*")), 9)
         else:
             result = run(*call.split(), "--json")
             yield f"{call}: exits {result.returncode}"

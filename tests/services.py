@@ -6,11 +6,12 @@ from contextlib import closing, contextmanager
 from contextvars import copy_context
 from types import SimpleNamespace
 
+from msgspec import to_builtins
+
 from kcache.clients import registry
 from kcache.ipc.messages import MessageType
 from kcache.service.main import Service
 from kcache.service.workers import Workers
-from kcache.util.serialization import encode
 
 
 @contextmanager
@@ -19,7 +20,7 @@ def service_in_this_process(cpus=(0,)):
     with closing(Service(Workers(registry.find))) as service:
 
         def get(job, options, check=lambda: None):
-            head = json.loads(json.dumps({"job": encode(job), "options": encode(options)}))
+            head = json.loads(json.dumps({"job": to_builtins(job), "options": options}))
             peer = SimpleNamespace(cpus=cpus, pid=os.getpid(), check=check)
             # The service sets its caller, which must not outlast this request.
             return copy_context().run(service.handle, MessageType.GET, head, b"", peer)[0]

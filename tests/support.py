@@ -11,6 +11,7 @@ import sys
 import time
 import zipfile
 from contextlib import closing, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -23,7 +24,8 @@ from kcache.clients import registry
 from kcache.inputs import sources
 from kcache.ipc.spawn import SCRIPT, Role
 from kcache.model import entryfile
-from kcache.util import driver
+from kcache.store.files import decode
+from kcache.util import blobs, driver
 
 REPOSITORY = Path(__file__).resolve().parent.parent
 KCACHE = [sys.executable, "-m", "kcache"]
@@ -54,7 +56,17 @@ def value_in(binary):
 
 
 def read_entry(path):
-    return entryfile.decode(path.read_bytes())
+    return entry_in(path.read_bytes())
+
+
+def entry_in(data):
+    return decode(blobs.of(data))
+
+
+def altered(entry, binary=None, inputs=None, **changes):
+    """Return a well-formed entry with another binary, other inputs or other fields."""
+    outputs = dict(entry.files) | ({} if binary is None else {entry.emit: binary})
+    return entryfile.create(replace(entry, **changes), inputs or entry.inputs, outputs)
 
 
 def profile_of(tool="nvrtc"):
@@ -193,13 +205,13 @@ class Project:
         return [*self.services(), *_started_as(Role.HOST, self.store)]
 
     def entry_files(self):
-        return sorted(self.store.glob("v1/entries/*/*/*"))
+        return sorted(self.store.glob("*/entries/*/*/*"))
 
     def keys(self):
         return {path.name for path in self.entry_files()}
 
     def sql(self, statement, *values):
-        with closing(sqlite3.connect(self.store / "v1/index.sqlite")) as db, db:
+        with closing(sqlite3.connect(self.store / "v2/index.sqlite")) as db, db:
             return db.execute(statement, values).fetchall()
 
 

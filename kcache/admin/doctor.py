@@ -16,7 +16,7 @@ from kcache.model.request import DEFAULT_CLIENT, DEFAULT_TOOL, TRITON, Compiler
 from kcache.settings import Settings
 from kcache.store import health, releases, signing
 from kcache.store.files import SHARDS, Store
-from kcache.store.index import indexes
+from kcache.store.index import Index
 from kcache.tools.base import Call
 from kcache.tools.pch_folder import PchFolder
 from kcache.util import driver, filesystem, units
@@ -46,20 +46,18 @@ def examine(
 
 
 def _store(store: Store, max_size: int) -> Iterator[Finding]:
-    existing = store.base
+    existing = store.shared
     while not os.path.exists(existing):
         existing = os.path.dirname(existing)
     if not os.path.isdir(existing) or not os.access(existing, os.R_OK | os.X_OK):
         yield Finding("store", FAULT, f"{existing} is not a readable folder", _MOVE_HINT)
         return
-    with indexes(store) as opened:
-        for index in opened:
-            index.check()
-        totals = [both for index in opened for both in index.totals().values()]
-    entries, size = sum(entries for entries, _ in totals), sum(size for _, size in totals)
+    with Index(store) as index:
+        index.check()
+        entries, size = index.total()
     contents = f"{units.count(entries, 'entry')}, {units.format_size(size)}"
     yield Finding("store", OK, f"{store.root}: {contents}")
-    if any(index.was_corrupt for index in opened):
+    if index.was_corrupt:
         yield Finding("index", NOTE, "it was corrupt, and was rebuilt", "run `kcache verify`")
     if size > max_size:
         detail = "the store is over its configured size"
@@ -68,7 +66,7 @@ def _store(store: Store, max_size: int) -> Iterator[Finding]:
         detail = "read-only: misses are not kept, and hits leave no record"
         remedy = "have its owner run `kcache warm --pin NAME`, or prune may take what you use"
         yield Finding("access", NOTE, detail, remedy)
-    elif existing == store.base:
+    elif existing == store.shared:
         with store.lock("0" * 64, 2) as held:
             if not held:
                 detail = "none here, so processes may repeat a compile"
@@ -104,10 +102,9 @@ def _layers(stores: Stores) -> Iterator[Finding]:
 def _unreadable_part(layer: Store) -> str:
     """Read one file from each of a layer's shards. Return the first error, or ""."""
     try:
-        for bucket in layer.buckets.values():
-            for shard in SHARDS:
-                if address := next(bucket.scan(shard), None):
-                    bucket.read(address)
+        for shard in SHARDS:
+            if address := next(layer.scan(shard), None):
+                layer.read(address, is_streamed=True)
     except (OSError, KcacheError) as error:
         return f"a part of the layer {layer.root} can't be read: {error}"
     return ""
@@ -136,9 +133,9 @@ def _unusable_files(stores: Stores, layer: Store, release: releases.Release) -> 
     """Return how many of a release's files are gone, damaged or untrusted in the layer."""
     usable = 0
     with suppress(KcacheError):  # its kinds of file are from a later kcache
-        for bucket, address in release.addresses():
+        for address in release.checksums():
             with suppress(KcacheError, OSError):
-                usable += stores.read(layer.buckets[bucket], address) is not None
+                usable += stores.read(layer, address, is_streamed=True) is not None
     return len(release.files) - usable
 
 

@@ -15,7 +15,6 @@ from kcache.model.client import Registry
 from kcache.model.client_table import FRAMEWORKS
 from kcache.model.reasons import State
 from kcache.model.request import IncludeContext, content_digest
-from kcache.store.files import BUCKET
 from kcache.store.index import (
     Filter,
     Row,
@@ -90,9 +89,7 @@ class Finder:
 
     def _that_include(self, file: str) -> list[Inspection]:
         """Judge the entries that read the header `file` at their last use, or would read it now."""
-        rows = (
-            x for x in queries.select(self._stores, Filter(), "used", None) if x.bucket == BUCKET
-        )
+        rows = (x for x in queries.select(self._stores, Filter(), "used", None) if x.rebuildable)
         including = (row for row in rows if self._inspector.includes(row, file))
         return self._current(islice(including, _MOST_SHOWN))
 
@@ -153,7 +150,7 @@ class Finder:
     def _includes(self, row: Row, file: str) -> bool:
         """Return whether the entry read one of the user's headers with this file's base name."""
         with suppress(DamagedError, OSError):
-            if entry := self._stores.by_root[row.store].read(row.address):
+            for entry in self._stores.by_root[row.store].heads([row.address]):
                 names = (os.path.basename(copy.path) for copy in entry.inputs.copies.values())
                 return os.path.basename(file) in names
         return False
@@ -200,13 +197,12 @@ def only_binary(found: list[Inspection], subject: str) -> bytes:
         rows = [inspection.row for inspection in best[:20]]
         listed = "".join(f"\n  {r.key[:12]}  {r.arch}  {r.emit}  {r.defines}" for r in rows)
         raise UsageError(f"-o takes one entry, and {subject} has several; give a key:{listed}")
-    if artifact := best[0].artifact:
-        return artifact.files[max(artifact.files, key=lambda name: name.endswith(".cubin"))]
-    if best[0].entry is None:
+    if not (entry := best[0].entry):
         raise KcacheError(f"{subject} is {best[0].note}")
-    if best[0].entry.failed:
+    if entry.failed:
         raise KcacheError(f"the compiler refused {subject}, so there is no binary; see --log")
-    return best[0].entry.binary
+    cubins_first = sorted(entry.files, key=lambda name: not name.endswith(".cubin"))
+    return entry.binary or entry.files[cubins_first[0]]
 
 
 def _digest(source: str) -> str:
@@ -215,12 +211,16 @@ def _digest(source: str) -> str:
 
 def _variant(inspection: Inspection) -> object:
     """Return what tells the builds of one file apart: the target, output kind and options."""
-    options = inspection.entry.inputs.request.options if inspection.entry else inspection.row.key
+    options = (
+        inspection.entry.inputs.request.options
+        if inspection.entry and inspection.entry.tool
+        else inspection.row.key
+    )
     return inspection.row.arch, inspection.row.emit, options
 
 
 def _kernel(inspection: Inspection) -> object:
     """Return what the builds of one kernel have in common, across edits."""
     row = inspection.row
-    variant = (row.arch, row.emit, row.defines) if inspection.artifact else _variant(inspection)
+    variant = (row.arch, row.emit, row.defines) if not row.rebuildable else _variant(inspection)
     return row.name, row.file, variant

@@ -13,7 +13,7 @@ from kcache.model import targets
 from kcache.model.client import FindProfile
 from kcache.model.entry import Entry
 from kcache.model.request import IncludeContext
-from kcache.store.files import DIGEST, Store
+from kcache.store.files import DIGEST
 from kcache.store.index import Filter, matching
 from kcache.util import units
 from kcache.util.errors import DamagedError, KcacheError, UntrustedError
@@ -39,7 +39,7 @@ def specs(
         where &= Filter("last_used >= ?", (time.time() - age,))
     found, skipped = [], Counter[str]()
     rows = queries.select(stores, where, "used", None)
-    for row in (row for row in rows if row.bucket == Store.name):  # artifacts can't be rebuilt
+    for row in (row for row in rows if row.rebuildable):
         try:
             entry = stores.read(stores.by_root[row.store], row.address)
             # Skip the entries of a link's add-input steps, which are built along with the link.

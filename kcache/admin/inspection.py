@@ -16,7 +16,6 @@ from kcache import tools
 from kcache.cache.explain import comparison
 from kcache.cache.lookup import Stores
 from kcache.inputs import source_versions
-from kcache.model.artifact import Artifact
 from kcache.model.client import Registry
 from kcache.model.client_table import FRAMEWORKS
 from kcache.model.entry import SOURCE, Entry
@@ -56,7 +55,6 @@ class Inspection(NamedTuple):
     note: str = ""  # why the state is unknown, or what was not checked
     # Whether the same request is known to still hit. A stale entry can, as after a package upgrade.
     would_hit: bool = False
-    artifact: Artifact | None = None  # in place of `entry`
 
 
 class Inspector:
@@ -76,10 +74,10 @@ class Inspector:
         text diffs to the changes. A damaged or missing entry gets the state UNKNOWN.
         """
         try:
-            entry = self._stores.read(self._stores.bucket_of(row.store, row.bucket), row.address)
+            entry = self._stores.read(self._stores.by_root[row.store], row.address)
             if entry is None:
                 raise DamagedError("its file is gone")
-            if isinstance(entry, Artifact):
+            if not entry.tool:
                 return _judge_artifact(row, entry)
             if entry.tool not in tools.TOOLS:
                 note = unknown_tool(entry)
@@ -96,7 +94,7 @@ class Inspector:
     def includes(self, row: Row, header: str) -> bool:
         """Return whether an entry's includes, as at its last use, lead to the path `header`."""
         with suppress(KcacheError, OSError):
-            entry = self._stores.by_root[row.store].read(row.address)
+            entry = next(self._stores.by_root[row.store].heads([row.address]), None)
             if entry and entry.tool in tools.TOOLS:
                 context = row.context or entry.built.context
                 key = (entry.includes_digest, context.origin, context.search, context.cwd)
@@ -146,12 +144,12 @@ class Inspector:
         return Inspection(row, entry, state, [*outdated, *changes], would_hit=not changes)
 
 
-def _judge_artifact(row: Row, artifact: Artifact) -> Inspection:
+def _judge_artifact(row: Row, entry: Entry) -> Inspection:
     """Judge an artifact by the files that define it. It may still hit after an edit of those."""
-    if changes := list(_edits(row.context or artifact.built.context)):
-        return Inspection(row, None, State.STALE, changes, would_hit=True, artifact=artifact)
-    note = f"only {artifact.request.client} can tell whether it will ask for this again"
-    return Inspection(row, None, State.UNKNOWN, [], note, artifact=artifact)
+    if changes := list(_edits(row.context or entry.built.context)):
+        return Inspection(row, entry, State.STALE, changes, would_hit=True)
+    note = f"only {row.client} can tell whether it will ask for this again"
+    return Inspection(row, entry, State.UNKNOWN, [], note)
 
 
 def _edits(context: IncludeContext) -> Iterator[Change]:

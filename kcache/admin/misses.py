@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import cache
 from typing import NamedTuple
 
-from kcache.cache import recorded_artifacts
+from kcache.cache import recorded_keys
 from kcache.cache.lookup import Stores
 from kcache.inputs.recording import journal, jsonl
 from kcache.inputs.recording.journal import Journal
@@ -84,7 +84,11 @@ def _judged(records: list[Record], path: str, stores: Stores, clients: Registry)
 
     def state(record: Record) -> Status | State:
         if "artifact" in record:
-            return Status.BUILT if recorded_artifacts.find(stores, None, record) else Status.MISSING
+            return (
+                Status.BUILT
+                if any(stores.entries(*recorded_keys.key_of(record)))
+                else Status.MISSING
+            )
         with suppress(UsageError, NoCompilerError):
             if "source" in record and record.get("target"):
                 job = reader.spec(record).job(find_profile, record["target"])

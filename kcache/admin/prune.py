@@ -13,7 +13,7 @@ from kcache.settings import Settings
 from kcache.store import pins
 from kcache.store.eviction import Pruned, Pruner
 from kcache.store.files import Store
-from kcache.store.index import Filter, Row, indexes, matching
+from kcache.store.index import Filter, Index, Row, matching
 from kcache.tools.pch_folder import PchFolder
 from kcache.util import units
 from kcache.util.errors import UsageError
@@ -85,9 +85,9 @@ def prune(
         inspection = inspector.judge(row)
         return inspection.state is State.STALE and not inspection.would_hit
 
-    with indexes(store) as opened:
+    with Index(store) as index:
         released = {*unpin, *(pins.read_all(store) if everything else ())}
-        pruner = Pruner(store, opened, sorted(released), dry_run, report)
+        pruner = Pruner(index, sorted(released), dry_run, report)
         pruner.begin()
         named, others_age = matching(name), None if options.is_narrowed else age
         old_misses = Journal(store).prune(0 if everything else others_age, dry_run)

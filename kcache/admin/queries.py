@@ -1,18 +1,17 @@
 """Queries over the store and its layers, for `list` and others. They change no entry."""
 
 import heapq
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
 from operator import attrgetter
 
 from kcache.cache.lookup import Stores
 from kcache.inputs.sources import resolved
-from kcache.model import entryfile, targets
+from kcache.model import targets
 from kcache.settings import Settings
 from kcache.store import pins, releases
 from kcache.store.files import Store
-from kcache.store.index import ORDERS, Filter, Row, indexes, matching
-from kcache.util import driver, text
+from kcache.store.index import ORDERS, Filter, Index, Row, matching
+from kcache.util import driver
 from kcache.util.errors import KcacheError
 
 LIST_HINT = "`kcache list` shows what there is"
@@ -63,28 +62,10 @@ def select(stores: Stores, where: Filter, order: str, limit: int | None) -> Iter
     descending = order != "name"
 
     def rows_of(store: Store) -> Iterator[Row]:
-        with indexes(store) as opened:
-            yield from merged(index.rows(where, order, descending, limit) for index in opened)
+        with Index(store) as index:
+            yield from index.rows(where, order, descending, limit)
 
-    def merged(each: Iterable[Iterator[Row]]) -> Iterator[Row]:
-        return heapq.merge(*each, key=attrgetter(ORDERS[order]), reverse=descending)
-
-    return merged(map(rows_of, stores))
-
-
-def is_compile_error(row: Row) -> bool:
-    """Return whether the entry is a cached compile error. False if its file can't be read.
-
-    This reads the start of the file. The index has no column for it, since earlier releases write
-    to the index too.
-    """
-    if row.bucket != Store.name:
-        return False
-    with suppress(OSError):
-        store = Store(row.store)
-        path = store.path(store.builds(row.address)[0])
-        return entryfile.is_compile_error(text.read_regular(path, 1024, start_only=True)[0])
-    return False
+    return heapq.merge(*map(rows_of, stores), key=attrgetter(ORDERS[order]), reverse=descending)
 
 
 def totals(stores: Stores) -> tuple[int, int]:
@@ -94,7 +75,7 @@ def totals(stores: Stores) -> tuple[int, int]:
 
 
 def targets_in(stores: Stores) -> set[str]:
-    """Return the GPU targets that the stores have entries or artifacts for."""
+    """Return the GPU targets that the stores have entries for."""
     return {x for x, _ in _totals_by_target(stores) if x.startswith(("sm_", "compute_"))}
 
 
@@ -108,6 +89,5 @@ def with_a_target(settings: Settings, stores: Stores) -> Settings:
 
 def _totals_by_target(stores: Stores) -> Iterator[tuple[str, tuple[int, int]]]:
     for store in stores:
-        with indexes(store) as opened:
-            for index in opened:
-                yield from index.totals().items()
+        with Index(store) as index:
+            yield from index.totals().items()

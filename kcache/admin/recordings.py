@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from kcache.admin import queries
-from kcache.cache import recorded_artifacts
+from kcache.cache import recorded_keys
 from kcache.cache.batch import Batch
 from kcache.cache.lookup import Stores
 from kcache.cache.outcome import Outcome
@@ -51,6 +51,6 @@ def kernels(
     batch.check()
     found = [Recorded(items[n].spec.package, o) for n, o in sorted(batch.outcomes.items())]
     wanted = sources.resolved(arch)
-    named = recorded_artifacts.outcomes(stores, None, artifacts, wanted, deployment)
+    named, _ = recorded_keys.outcomes(stores, resolver, artifacts, wanted, deployment, True)
     found += (Recorded(outcome.tool, outcome) for outcome in named)
     return sorted(found, key=lambda kernel: kernel.package)

@@ -7,11 +7,12 @@ from typing import NamedTuple
 
 from kcache.admin import program_data, queries
 from kcache.cache.lookup import Stores
-from kcache.model.stored import Stored, checksum
+from kcache.model.entry import Entry
+from kcache.model.entryfile import checksum
 from kcache.settings import Settings
 from kcache.store import eviction, pins, releases, signing, staging
 from kcache.store.bundle import Bundle
-from kcache.store.files import Address, Artifacts
+from kcache.store.files import Address
 from kcache.store.releases import Release
 from kcache.util import units
 from kcache.util.errors import DamagedError, KcacheError, UntrustedError, UsageError
@@ -27,12 +28,12 @@ class Selection:
         """Raise KcacheError if nothing matches, or if `pin` is the only filter and is not whole."""
         self._stores = stores
         rows = queries.rows(stores, pattern, arch, "name", pin=pin)
-        self._files = sorted({(row.bucket, row.address) for row in rows}, key=lambda x: x[1].key)
+        self._files = sorted({row.address for row in rows}, key=lambda address: address.key)
         if pin is not None and not pattern and not arch:
             pinned = queries.pin_named(stores, pin)
             if not pinned.intact:
                 raise KcacheError(f"the pin {pin!r} is damaged; make it again with `warm --pin`")
-            if lost := len(pinned.keys - {address.key for _, address in self._files}):
+            if lost := len(pinned.keys - {address.key for address in self._files}):
                 lacking = units.count(lost, "entry")
                 raise KcacheError(f"the store lacks {lacking} of the pin; warm it again")
         if not self._files:
@@ -43,31 +44,30 @@ class Selection:
     def __len__(self) -> int:
         return len(self._files)
 
-    def __iter__(self) -> Iterator[tuple[str, Stored]]:
-        return ((bucket, self.read(bucket, address)) for bucket, address in self._files)
+    def __iter__(self) -> Iterator[Entry]:
+        return map(self.read, self._files)
 
     def refuse_data(self) -> None:
         """Raise KcacheError if any of the files holds a program's arrays."""
-        addresses = [address for bucket, address in self._files if bucket == Artifacts.name]
-        program_data.refuse((store.artifacts, at) for at in addresses for store in self._stores)
+        program_data.refuse(head for store in self._stores for head in store.heads(self._files))
 
-    def read(self, bucket: str, address: Address) -> Stored:
+    def read(self, address: Address) -> Entry:
         """Return a file from the first store that has a good copy, or raise KcacheError.
 
         A layer's untrusted file is refused, or signing would make it trusted.
         """
         problem = "is damaged, changed or gone; run `kcache verify --repair`"
         for store in self._stores:
-            for build in store.buckets[bucket].builds(address):
+            for build in store.builds(address):
                 try:
-                    stored: Stored | None = self._stores.read(store.buckets[bucket], build)
+                    entry = self._stores.read(store, build, is_streamed=True)
                 except DamagedError:
                     continue
                 except (UntrustedError, OSError) as error:
                     problem = f"of {store.root} can't be used: {error}"
                     continue
-                if stored and (not self._release or self._release.lists(bucket, stored)):
-                    return stored
+                if entry and (not self._release or self._release.lists(entry)):
+                    return entry
         raise KcacheError(f"entry {address.key[:12]} {problem}")
 
     def release(self, name: str, key_file: str | None) -> Release:
@@ -76,7 +76,7 @@ class Selection:
         A pin that came as a release is passed on with that release's builds, and with no key also
         with its signature. A newly signed document is kept in the store.
         """
-        keys = frozenset(address.key for _, address in self._files)
+        keys = frozenset(address.key for address in self._files)
         kept = [each for store in self._stores for each in releases.kept_in(store)]
         self._release = origin = releases.of_pin(kept, name, pins.Pin(keys, intact=True))
         try:
@@ -103,8 +103,7 @@ class Selection:
         return release
 
     def _as_release(self, name: str) -> Release:
-        files = {releases.path(bucket, Address.of(file)): checksum(file) for bucket, file in self}
-        return Release.of(name, files)
+        return Release.of(name, {releases.path(entry): checksum(entry) for entry in self})
 
 
 def check_flags(pin: str | None, key_file: str | None) -> None:
@@ -150,7 +149,7 @@ class Contents(NamedTuple):
     clients: Counter[str]
 
     @classmethod
-    def of(cls, files: Iterable[Stored]) -> "Contents":
+    def of(cls, files: Iterable[Entry]) -> "Contents":
         found = cls(Counter(), Counter(), Counter())
         for file in files:
             found.targets[file.arch] += 1
@@ -163,11 +162,12 @@ def describe_pin(stores: Stores, name: str) -> tuple[Contents, Signer, int]:
     """Return what a pin holds, who has signed it, and how many of its entries are not usable."""
     pin, usable = queries.pin_named(stores, name), set()
 
-    def files() -> Iterator[Stored]:
+    def files() -> Iterator[Entry]:
         for row in queries.rows(stores, None, (), "name", pin=name):
-            bucket = stores.bucket_of(row.store, row.bucket)
             with suppress(KcacheError, OSError):
-                if row.key not in usable and (file := stores.read(bucket, row.address)):
+                if row.key not in usable and (
+                    file := stores.read(stores.by_root[row.store], row.address, is_streamed=True)
+                ):
                     usable.add(row.key)
                     yield file
 
@@ -179,8 +179,7 @@ def describe_pin(stores: Stores, name: str) -> tuple[Contents, Signer, int]:
 
 
 def _has_all_builds(stores: Stores, release: Release) -> bool:
-    def checksums(name: str, address: Address) -> Iterator[str]:
-        buckets = (store.buckets[name] for store in stores)
-        return (bucket.checksum(build) for bucket in buckets for build in bucket.builds(address))
-
-    return all(release.files[releases.path(*x)] in checksums(*x) for x in release.addresses())
+    return all(
+        any(store.checksum(build) == wanted for store in stores for build in store.builds(address))
+        for address, wanted in release.checksums().items()
+    )

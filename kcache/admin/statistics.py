@@ -1,13 +1,12 @@
 """A store's totals and counts, for `stats`: as values, or in Prometheus's text format."""
 
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from kcache.store import pins, usage
+from kcache.store import counters, pins
 from kcache.store.database import storable
 from kcache.store.files import Store
-from kcache.store.index import indexes
+from kcache.store.index import Index
 
 
 class Statistics(NamedTuple):
@@ -32,33 +31,26 @@ class Statistics(NamedTuple):
 
 def of(store: Store, reset: bool = False) -> Statistics:
     """Return a store's statistics. With `reset`, first zero its counts."""
-    entries, size = Counter[str](), 0
-    counters: dict[str, float] = {}
-    with indexes(store) as opened:
-        for index in opened:
-            if reset:
-                index.reset_counters()
-            for target, (number, their_size) in index.totals().items():
-                entries[target] += number
-                size += their_size
-            for name, amount in index.counters().items():
-                counters[name] = counters.get(name, 0) + amount
-    saved = counters.get(usage.SECONDS_SAVED, 0) - counters.get(usage.SECONDS_LOST, 0)
+    with Index(store) as index:
+        if reset:
+            index.reset_counters()
+        totals, counts = index.totals(), index.counters()
+    saved = counts.get(counters.SECONDS_SAVED, 0) - counts.get(counters.SECONDS_LOST, 0)
     return Statistics(
-        size,
+        sum(size for _, size in totals.values()),
         store.disk_bytes(),
-        dict(entries),
+        {target: entries for target, (entries, _) in totals.items()},
         {name: len(pin.keys) for name, pin in pins.read_all(store).items()},
-        int(counters.get(usage.HITS, 0)),
-        usage.counts_starting(counters, usage.MISS),
-        usage.counts_starting(counters, usage.BYPASS),
-        usage.counts_starting(counters, usage.CAUSE),
+        int(counts.get(counters.HITS, 0)),
+        counters.counts_starting(counts, counters.MISS),
+        counters.counts_starting(counts, counters.BYPASS),
+        counters.counts_starting(counts, counters.CAUSE),
         max(0, round(saved, 3)),
-        round(counters.get(usage.SECONDS_COMPILING, 0), 3),
-        int(counters.get(usage.SPECULATIVE_BUILT, 0)),
-        int(counters.get(usage.SPECULATIVE_USED, 0)),
-        usage.counts_by_client(counters),
-        usage.breakdown(counters),
+        round(counts.get(counters.SECONDS_COMPILING, 0), 3),
+        int(counts.get(counters.SPECULATIVE_BUILT, 0)),
+        int(counts.get(counters.SPECULATIVE_USED, 0)),
+        counters.counts_by_client(counts),
+        counters.breakdown(counts),
     )
 
 

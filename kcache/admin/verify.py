@@ -16,15 +16,15 @@ from kcache.ipc.client import ServiceClient
 from kcache.ipc.connection import Cancel
 from kcache.model.client import Profile, Registry
 from kcache.model.entry import Entry
-from kcache.model.request import IncludeContext, Job, short_name
-from kcache.model.stored import Stored
+from kcache.model.request import Job, short_name
 from kcache.store import integrity, pins
 from kcache.store.files import Address
 from kcache.store.integrity import Fault, Problem
+from kcache.store.old_formats import faults
 from kcache.tools import binaries
 from kcache.util import errors, text
 
-_MAX_PENDING_REBUILDS = 256  # each pending rebuild holds two entries in memory
+_MAX_PENDING_REBUILDS = 256  # each pending rebuild holds an open file, and an entry in memory
 
 
 @dataclass
@@ -71,13 +71,10 @@ class Verifier:
         result = self._result
         threads = ThreadPoolExecutor(64)  # the service limits how many compiles run at once
 
-        def visit(entry: Stored) -> None:
+        def visit(entry: Entry) -> None:
             result.checked += 1
-            if not isinstance(entry, Entry):
-                if rebuild or load:
-                    result.unchecked[
-                        "only checksummed: kcache can't rebuild or load artifacts"
-                    ] += 1
+            if not entry.tool and (rebuild or load):
+                result.unchecked["only checksummed: kcache can't rebuild or load artifacts"] += 1
                 return
             if load:
                 self._try_load(entry, load)
@@ -115,10 +112,9 @@ class Verifier:
         request, includes, copies = entry.inputs
         job = Job(request, profile.moved_here(entry.built.context), entry.name, profile.compiler)
         job = job._replace(clock=entry.clock)
-        if tools.of(job).legacy_fault(entry, job):
+        if faults.fault(entry, job):
             raise errors.CannotCheck("an earlier kcache may have got it wrong, so it is never used")
-        if entry.is_legacy and entry.tool == "nvrtc":
-            job = job._replace(context=_as_0_2_0_compiled_it(job.context))
+        job = faults.as_compiled(entry, job)
         with tempfile.TemporaryDirectory(prefix="kcache-verify-") as folder:
             substitutes = {}
             for number, copy in copies.items():
@@ -177,11 +173,3 @@ class Verifier:
     def _add_problem(self, entry: Entry, problem: str, repaired: bool = False) -> None:
         found = Problem(Fault.WRONG_ENTRY, entry.key, entry.name, problem, repaired)
         self._result.problems.append(found)
-
-
-def _as_0_2_0_compiled_it(context: IncludeContext) -> IncludeContext:
-    """Return the context as releases up to 0.2.0 passed it to NVRTC.
-
-    They gave NVRTC the source's absolute path, and set the source's name with a `#line`.
-    """
-    return context._replace(line=context.file_macro, spellings=((context.origin, context.origin),))

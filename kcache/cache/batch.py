@@ -18,6 +18,7 @@ from kcache.ipc.connection import Cancel
 from kcache.ipc.messages import Cluster, Priority
 from kcache.model.reasons import Miss, Origin, Reason, Requester, Status, Verdict
 from kcache.model.request import Compiler, Job
+from kcache.store.files import Address
 from kcache.tools import clock
 from kcache.tools.base import Precompile
 from kcache.tools.source_paths import relocated
@@ -65,14 +66,13 @@ class Batch:
         self._has_compiled = False
         self._needed = Needed(stores)
 
-    def include(self, settled: Iterable[Outcome], requests: Iterable[str]) -> None:
-        """Add the outcomes of artifacts, which need no job, and the digests of their requests."""
-        self._needed.artifact_requests.update(requests)
+    def include(self, settled: Iterable[Outcome], found: Iterable[Address]) -> None:
+        """Add the outcomes of entries that need no job, and the addresses of those that exist."""
+        self._needed.addresses.update(found)
         added = dict(enumerate(settled, len(self._jobs)))
         self._expected.update(added)
         for number, outcome in added.items():
             self.outcomes[number] = outcome
-            self._needed.artifacts.update([outcome.key] if outcome.key else [])
             if self._progress:
                 self._progress(outcome, len(self._expected))
 
@@ -301,7 +301,7 @@ class Batch:
             self._deployment.leave_out(f"{problem}; set {clock.VARIABLE}, here and for the program")
         if answer.origin is not Origin.LAYER:
             self._needed.entries.append(entry)
-        self._needed.keys.update(each.key for each in tools.of(job).companions(entry))
+        self._needed.addresses.update(map(Address.of, (entry, *tools.companions(entry))))
         self._finish(
             number,
             Status.FAILED if error else Status.BUILT if built else Status.CACHED,
@@ -324,8 +324,6 @@ class Batch:
         program calls the compiler directly (`is_native`).
         """
         job = self._jobs[number]
-        if key := details.get("key"):
-            self._needed.keys.add(key)
         if self._specs[number].is_extra or (status is Status.FAILED and job.context.is_native):
             self._leave_out([number], details.get("error") or "")
             return

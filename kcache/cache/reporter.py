@@ -5,7 +5,6 @@ Recordings and the journal are imported on demand, since a plain hit needs neith
 
 import os
 import shlex
-from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
@@ -14,8 +13,9 @@ from kcache.ipc import run_state
 from kcache.ipc.answer import Answer
 from kcache.model import targets
 from kcache.model.client import Registry
+from kcache.model.entry import Entry, key_ending
 from kcache.model.reasons import Bypass, Miss, Origin, Reason, Requester, Verdict
-from kcache.model.request import DEFAULT_CLIENT, IncludeContext, Job
+from kcache.model.request import DEFAULT_CLIENT, Job
 from kcache.util import caller
 from kcache.util.errors import KcacheError, Uncacheable
 from kcache.util.logs import Warnings, log
@@ -23,7 +23,6 @@ from kcache.util.logs import Warnings, log
 if TYPE_CHECKING:
     from kcache.inputs.recording.schema import Record
     from kcache.inputs.recording.writer import Recorder
-    from kcache.model.artifact import Artifact, ArtifactRequest
 
 _AUDIT = "`kcache run --audit -- COMMAND`"
 
@@ -36,7 +35,6 @@ class Reporter:
     ) -> None:
         self.warnings = warnings
         self._store, self._usage_log = stores.own, stores.usage_log
-        self._artifact_log = stores.artifact_log
         self._clients = clients
         self._is_frozen = is_frozen
         self._run_started = run_state.started()
@@ -95,64 +93,49 @@ class Reporter:
         self._usage_log.compiled_again(seconds)
         run_state.add_event("lost", seconds=seconds)
 
-    def requested(self, job: Job, verdict: Verdict, seconds: float = 0) -> None:
+    def requested(self, job: Job, verdict: Verdict, seconds: float = 0, key: str = "") -> None:
         """Add the job, with its compile's verdict and time, to each recording that is being made.
+
+        A job that no tool can build is recorded by the `key` of its entry.
 
         On an error, warn and flag it so that `kcache run` fails at the end. A job that recordings
         can't hold fails the run only under `--strict`.
         """
-        self._add_to_recordings(job.name, lambda recorder: recorder.add(job, verdict, seconds))
-
-    def artifact_used(
-        self, artifact: "Artifact", origin: Origin, context: IncludeContext, spent: float = 0
-    ) -> None:
-        """Count a hit on an artifact that took `spent` seconds to load, for this context."""
-        saved = max(0, artifact.built.seconds - spent)
-        self._artifact_log.used(artifact, context, origin, saved)
-        run_state.add_event("hit", client=context.client, origin=origin, seconds=saved)
+        for path, recorder in self._recorders.items():
+            try:
+                recorder.add(job, verdict, seconds, key)
+            except Uncacheable as error:
+                self._left_out_of_the_recording(job.name, str(error))
+            except (KcacheError, OSError, ValueError) as error:
+                self.warnings.once(f"{job.name} is not recorded: {error}", topic=path)
+                run_state.set_flag(run_state.LOST_A_RECORD)
 
     def hit_in_own_folder(self, client: str) -> None:
         """Count a hit in a framework's own cache folder."""
-        self._artifact_log.hit_in_own_folder(client)
+        self._usage_log.hit_in_own_folder(client)
         run_state.add_event("hit", client=client, origin=Origin.FRAMEWORK, seconds=0)
 
-    def artifact_made(self, artifact: "Artifact") -> None:
-        """Note the time that an artifact took after its miss."""
-        self._artifact_log.used(artifact, artifact.request.context, None)
-        self._artifact_log.compiled(artifact.built.seconds)
-        run_state.add_event("compiled", seconds=artifact.built.seconds)
-
-    def artifact_requested(self, request: "ArtifactRequest", key: str) -> None:
-        """Add the artifact with this key to each recording that is being made."""
-        self._add_to_recordings(request.name, lambda recorder: recorder.add_artifact(request, key))
-
-    def artifact_missed(self, request: "ArtifactRequest", key: str, miss: Miss) -> None:
-        """Log, count and journal an artifact's miss. While frozen, warn of it."""
-        from kcache.inputs.recording.writer import artifact_record
-
-        subject = f"{request.name} [{request.client} {request.kind}]"
+    def left_to_client(self, job: Job, miss: Miss) -> None:
+        """Log, count and journal the miss of a job that its client makes. While frozen, warn."""
+        client, request = job.context.client, job.request
+        subject = f"{job.name} [{client} {request.emit}]"
         log.info("%s: compiling for %s: %s", subject, request.arch, miss.explanation)
-        self._artifact_log.missed(Reason.FROZEN if self._is_frozen else miss.kind, request.client)
-        self._tell_the_run(request.name, request.client, miss)
-        target = request.arch if request.arch.startswith("sm_") else ""
-        self._add_to_journal(artifact_record(request, key), miss, target)
+        self._usage_log.missed(Reason.FROZEN if self._is_frozen else miss.kind, client)
+        self.missed(job, miss, Verdict.COMPILED)
         if self._is_frozen:
-            self.warn_of_frozen_miss(request.name, request.client)
+            self.warn_of_frozen_miss(job.name, client)
+
+    def made(self, job: Job, entry: Entry) -> None:
+        """Note the time that a client took for an entry after its miss, and record the entry."""
+        self._usage_log.used(entry, job.context, None)
+        self._usage_log.compiled(entry.built.seconds)
+        run_state.add_event("compiled", seconds=entry.built.seconds)
+        self.requested(job, Verdict.COMPILED, key=entry.key)
 
     def warn_of_frozen_miss(self, name: str, client: str) -> None:
         """Warn, once for each framework, that it compiles although the cache is frozen."""
         problem = f"kcache is frozen, and {name} is not in {self._store.root}"
         self.warnings.once(f"{problem}; {client} makes it by itself", client)
-
-    def _add_to_recordings(self, name: str, add: Callable[["Recorder"], None]) -> None:
-        for path, recorder in self._recorders.items():
-            try:
-                add(recorder)
-            except Uncacheable as error:
-                self._left_out_of_the_recording(name, str(error))
-            except (KcacheError, OSError, ValueError) as error:
-                self.warnings.once(f"{name} is not recorded: {error}", topic=path)
-                run_state.set_flag(run_state.LOST_A_RECORD)
 
     def _left_out_of_the_recording(self, kernel: str, why: str, topic: str = "") -> None:
         self.warnings.once(f"{kernel} is not recorded: {why}", topic)
@@ -198,7 +181,8 @@ class Reporter:
                 obstacle = "its source is too long for the journal"
             unbuildable = _sourceless(job.name, job.context.client)
             record = unbuildable if obstacle else self._record(job, verdict)
-            path = self._add_to_journal(record, miss, job.request.arch)
+            is_for_a_gpu = job.request.arch.startswith(("sm_", "compute_"))
+            path = self._add_to_journal(record, miss, job.request.arch if is_for_a_gpu else "")
             if obstacle:
                 return f"`kcache warm` can't build it, since {obstacle}. To store it, run {_AUDIT}."
             return f"{self._remedy(path)}\nTo find and build all misses in one run: {_AUDIT}"
@@ -226,7 +210,8 @@ class Reporter:
         home = "/"
         with suppress(OSError):
             home = caller.cwd()
-        record = RecordWriter(self._clients.profile, home, None).record(job, verdict)
+        any_variant = key_ending(job.request.digest, job.conditions).zfill(64)
+        record = RecordWriter(self._clients.profile, home, None).record(job, verdict, any_variant)
         if portable.relative_paths(record):
             record["home"] = home
         return record
@@ -240,7 +225,7 @@ class Reporter:
 
     def _remedy(self, journal: str) -> str:
         store = f"--cache-dir {shlex.quote(self._store.root)}"
-        if journal.startswith(f"{self._store.base}/"):
+        if journal.startswith(f"{self._store.shared}/"):
             return f"The miss is kept in {journal}. To build it: `kcache warm --misses {store}`"
         if journal:
             return (

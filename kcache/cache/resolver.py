@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from kcache.cache.lookup import Stores
+from kcache.cache.lookup import Stores, origin_of
 from kcache.cache.reporter import Reporter
 from kcache.inputs import source_versions
 from kcache.ipc.answer import Answer
-from kcache.model.entry import Entry
+from kcache.model import entryfile
+from kcache.model.entry import Entry, Head, Includes, Inputs, key_ending
 from kcache.model.reasons import Miss, Origin, Requester, Verdict
 from kcache.model.request import Job
+from kcache.settings import Settings
 from kcache.tools import clock, variables
 from kcache.tools.base import Precompile
 from kcache.util.errors import FrozenMissError, NoCompilerError
@@ -32,10 +34,10 @@ class Resolver:
         stores: Stores,
         service: Callable[[], ServiceClient],
         reporter: Reporter,
-        is_frozen: bool,
+        settings: Settings,
         speculation: Callable[[], SpeculationContext | None],
     ) -> None:
-        """While `is_frozen`, `get` compiles nothing. `service` is not called for a hit.
+        """While frozen, `get` compiles nothing. `service` is not called for a hit.
 
         Before `get` compiles, it calls `speculation` for a description of the program, from which
         the service predicts its next kernels. A result of None turns that off.
@@ -44,7 +46,7 @@ class Resolver:
         self._service = service
         self._reporter = reporter
         self.warnings = reporter.warnings
-        self._is_frozen = is_frozen
+        self._settings, self._is_frozen = settings, settings.frozen
         self._speculation = speculation
         self._requester = Requester.PROGRAM
 
@@ -138,6 +140,53 @@ class Resolver:
         # The entry is stale here, as when a header has changed meanwhile, so compile it plainly.
         options = options._replace(goal=Goal.REBUILD, precompile=Precompile.NEVER)
         return self._checked(job, self._service().build(job, options, cancel), started)
+
+    def by_key(self, request: str, ending: str, may_fetch: bool = True) -> Iterator[Answer]:
+        """Yield the entries of a request's digest whose keys end in `ending`, nearest first.
+
+        The remote is asked only if the caller goes on past all the local ones. Nothing is counted.
+        """
+        seen = []
+        for store, entry in self._stores.entries(request, ending):
+            seen.append(entry.key)
+            yield Answer(entry, origin_of(store))
+        while may_fetch and self._settings.remote and self._service().options.remote:
+            if not (fetched := self._service().fetch_by_key(request, ending, seen)):
+                return
+            seen.append(fetched.key)
+            yield Answer(fetched, Origin.REMOTE)
+
+    def candidates(self, job: Job) -> Iterator[Answer]:
+        """Yield each fresh entry of a job that its client makes itself. It reports one to `use`."""
+        request = job.request.digest
+        found = self.by_key(request, key_ending(request, job.conditions))
+        return (each for each in found if self._stores.match(each.entry, job))
+
+    def use(self, job: Job, answer: Answer, spent: float = 0) -> None:
+        """Count a hit that took `spent` seconds to load, and add it to any recording."""
+        self._reporter.used(job, answer, self._requester, spent)
+        self._reporter.requested(job, Verdict.COMPILED, key=answer.entry.key)
+
+    def note_miss(self, job: Job) -> None:
+        """Explain, count and journal the miss of a job that its client will make itself."""
+        from kcache.cache.explain import nearest
+
+        self._reporter.left_to_client(job, nearest.explain_miss(self._stores, job, diffs=True))
+
+    def put(self, job: Job, files: Mapping[str, bytes], seconds: float, **more: Any) -> None:
+        """Record what a client has made in `seconds`, and store it unless frozen.
+
+        `more` are further fields of the entry.
+        """
+        head = Head.of(job, Includes(), seconds, **more)
+        entry = entryfile.create(head, Inputs(job.request), files)
+        if not self._is_frozen:
+            if problem := self._stores.publish(entry):
+                warning = f"{problem}; {job.context.client}'s work is not kept"
+                self.warnings.once(warning, "unstored")
+            elif self._settings.auto_prune:
+                self._service().note_write()
+        self._reporter.made(job, entry)
 
     def _checked(self, job: Job, reply: Answer, started: float) -> Answer:
         """Return the service's reply with `freshness` set, and count its use unless it is stale.

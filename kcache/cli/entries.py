@@ -10,10 +10,9 @@ from kcache.admin.misses import Missed
 from kcache.cache.explain import comparison
 from kcache.cli import list_
 from kcache.cli.output import Output, one_line, timestamp, width
-from kcache.model.artifact import HASHED, Artifact
 from kcache.model.entry import Entry
 from kcache.model.reasons import State
-from kcache.model.stored import Stored
+from kcache.model.request import HASHED
 from kcache.store.index import Row
 from kcache.tools import binaries
 from kcache.util import text, units
@@ -24,13 +23,9 @@ def print_texts(output: Output, found: list[Inspection], source: bool, log: bool
     """Print the entries' sources, logs or both, equal texts only once. Raise if one is damaged."""
     texts: dict[str, str] = {}
     for inspection in found:
-        if entry := inspection.entry:
-            content = (entry.inputs.request.source if source else "") + (entry.log if log else "")
-        elif artifact := inspection.artifact:
-            content = artifact.request.details.get("source", "") if source else ""
-            content = "" if content.startswith(HASHED) else content
-        else:
+        if not (entry := inspection.entry):
             raise KcacheError(f"{inspection.row.key[:12]} is {inspection.note}")
+        content = (_source(entry) if source else "") + (entry.log if log else "")
         if log or sys.stdout.isatty():  # only a piped source is written byte for byte
             content = text.printable(content)
         texts.setdefault(content, inspection.row.key)
@@ -39,6 +34,11 @@ def print_texts(output: Output, found: list[Inspection], source: bool, log: bool
     for content, key in texts.items():
         heading = f"==> {key[:12]} <==\n" if len(texts) > 1 else ""
         output.write(text.encode(heading + content))
+
+
+def _source(entry: Entry) -> str:
+    code = entry.inputs.request.source if entry.tool else entry.details.get("source", "")
+    return "" if code.startswith(HASHED) and not entry.tool else code
 
 
 def _resources(entry: Entry) -> list[binaries.Resources]:
@@ -60,31 +60,29 @@ def _toolkit_headers(entry: Entry) -> int:
 
 
 def fields(inspection: Inspection, source: bool, log: bool) -> dict[str, Any]:
-    row, entry, state, changes, note, _, artifact = inspection
+    row, entry, state, changes, note, _ = inspection
     common = list_.fields(row) | {"state": state, "note": note or None}
     common["changes"] = [change._asdict() for change in changes]
-    if artifact:
-        return common | {
-            "host": artifact.built.host,
-            "compile_seconds": artifact.built.seconds,
-            "compiler": artifact.compiler,
-            "host_code": artifact.is_host_code,
-            "has_data": artifact.has_data,
-            "conditions": artifact.conditions,
-            "details": artifact.request.details,
-            "files": {name: len(data) for name, data in artifact.files.items()},
-        }
     if entry is None:
+        return common
+    common |= {
+        "host": entry.built.host,
+        "compile_seconds": entry.built.seconds,
+        "compiler": entry.compiler,
+        "host_code": entry.is_host_code,
+        "has_data": entry.has_data,
+        "conditions": entry.conditions,
+        "details": entry.details,
+        "files": {name: len(data) for name, data in entry.files.items()},
+    }
+    if not entry.tool:
         return common
     request = entry.inputs.request
     return common | {
         "tool": entry.tool,
         "file": _file_of(entry) or None,
         "refused": entry.failed,
-        "host": entry.built.host,
-        "compile_seconds": entry.built.seconds,
         "precompiled_header": entry.built.pch,
-        "compiler": entry.compiler,
         "options": request.options,
         "name_expressions": entry.lowered_names,
         "headers": [{"path": path, "depth": depth} for depth, path in header_tree(entry)],
@@ -120,12 +118,12 @@ def print_unused(output: Output, unused: Sequence[Inspection]) -> None:
 
 
 def print_one(output: Output, inspection: Inspection) -> None:
-    row, entry, artifact = inspection.row, inspection.entry, inspection.artifact
     print_changes(output, inspection)
-    if artifact:
-        _print_artifact(output, artifact, row)
-    if entry is None:
-        return
+    if entry := inspection.entry:
+        (_print_compile if entry.tool else _print_artifact)(output, entry, inspection.row)
+
+
+def _print_compile(output: Output, entry: Entry, row: Row) -> None:
     request = entry.inputs.request
     output.field("  from", comparison.display_path(_file_of(entry)) or "a string")
     _print_history(output, entry, row, "a compile error" if entry.failed else entry.emit)
@@ -143,22 +141,22 @@ def print_one(output: Output, inspection: Inspection) -> None:
     _print_kernels(output, _resources(entry))
 
 
-def _print_history(output: Output, stored: Stored, row: Row, kind: str) -> None:
-    built, took = stored.built, units.format_duration(stored.built.seconds)
+def _print_history(output: Output, entry: Entry, row: Row, kind: str) -> None:
+    built, took = entry.built, units.format_duration(entry.built.seconds)
     output.field("  built", f"{_when(built.time)} on {built.host}, in {took}")
     output.field("  used", f"{units.count(row.hits, 'hit')}, last {_when(row.last_used)}")
     output.field("  stored", f"{kind}, {units.format_size(row.size)}, in {row.store}")
-    output.field("  compiler", stored.compiler)
+    output.field("  compiler", entry.compiler)
 
 
-def _print_artifact(output: Output, artifact: Artifact, row: Row) -> None:
+def _print_artifact(output: Output, artifact: Entry, row: Row) -> None:
     kind = f"{artifact.emit} (host code)" if artifact.is_host_code else artifact.emit
     _print_history(output, artifact, row, kind)
     if artifact.has_data:
         output.field("  data", "it holds the program's arrays, and ships only with --with-data")
     if needs := [f"{k} {v}" for k, v in artifact.conditions.items() if not v.startswith(HASHED)]:
         output.field("  needs", ", ".join(needs))
-    for name, value in artifact.request.details.items():
+    for name, value in artifact.details.items():
         if name not in ("source", "switches") and value and not value.startswith(HASHED):
             output.field(f"  {name}", value.replace("\n", ", "))
     output.field("  files", ", ".join(artifact.files))

@@ -14,7 +14,6 @@ from kcache.cli import releases, shared
 from kcache.cli.output import Output, one_line, timestamp, tool_tag, width
 from kcache.model.reasons import State
 from kcache.model.request import IncludeContext
-from kcache.store.files import Store
 from kcache.store.index import ORDERS, Row
 from kcache.util import units
 from kcache.util.errors import UsageError, suggestion
@@ -79,7 +78,7 @@ def fields(row: Row) -> dict[str, Any]:
     times = {"last_used": timestamp(row.last_used), "built": timestamp(row.built)}
     context = row.context or IncludeContext()
     asker = {"tool": context.tool, "client": context.client}
-    refused = {"refused": queries.is_compile_error(row)}
+    refused = {"refused": bool(row.failed)}
     return {name: getattr(row, name) for name in plain} | times | asker | refused
 
 
@@ -113,8 +112,8 @@ def _print_table(
         hits = str(row.hits) if row.hits < 100_000 else f"{min(row.hits // 1000, 9999)}k"
         used = units.format_duration(max(0, round(now - row.last_used)))
         tags = tool_tag((row.context or IncludeContext()).tool)
-        tags = tags if row.bucket == Store.name else f" [{row.client} {row.emit}]"
-        tags += " [error]" if queries.is_compile_error(row) else ""
+        tags = tags if row.rebuildable else f" [{row.client} {row.emit}]"
+        tags += " [error]" if row.failed else ""
         name = _fitted(row.label, tags, name_width)
         line(row.key, name, row.arch, units.format_size(row.size), hits, used, labels[row.store])
     total = f"{units.count(entries, 'entry')}, {units.format_size(size)}"

@@ -5,7 +5,6 @@ from typer import Option
 from kcache.admin import program_data, shipping
 from kcache.cli import shared
 from kcache.cli.output import Output
-from kcache.store.files import Artifacts
 from kcache.store.transfer import Transfer
 from kcache.util import units
 from kcache.util.logs import log
@@ -32,8 +31,7 @@ def command(
     transfer = Transfer(shared.remote_of(settings), settings.remote_timeout, may_create=True)
     if pin is None:
         if not with_data:
-            missing = transfer.lacking(stores.own)[0]
-            program_data.refuse((x, at) for x, at in missing if isinstance(x, Artifacts))
+            program_data.refuse(stores.own.heads(transfer.lacking(stores.own)[0]))
         result = transfer.push_all(stores.own)
         for layer in stores.layers:
             if left := transfer.lacking(layer)[0]:

@@ -5,7 +5,7 @@ from typing import Any
 
 from kcache.admin.shipping import Contents, Signer
 from kcache.cli.output import Output, one_line
-from kcache.model.stored import Stored
+from kcache.model.entry import Entry
 from kcache.store import bundle
 from kcache.store.signing import Trust
 from kcache.util import units
@@ -30,12 +30,12 @@ def show_bundle(output: Output, path: str, trust: Trust) -> None:
     """Check a whole bundle, then print its entries and a summary, or raise KcacheError."""
     listed: list[dict[str, Any]] = []
 
-    def noted(content: bundle.Bundle) -> Iterator[Stored]:
-        for _, file in content.files:
+    def noted(content: bundle.Bundle) -> Iterator[Entry]:
+        for file in content.files:
             plain = {k: getattr(file, k) for k in ("key", "name", "defines", "arch", "emit")}
             client = file.built.context.client
             listed.append(
-                plain | {"size": len(file.file), "compiler": file.compiler, "client": client}
+                plain | {"size": file.file.size, "compiler": file.compiler, "client": client}
             )
             yield file
 

@@ -37,9 +37,8 @@ def _indexed(ctx: Any, column: str, prefix: str) -> Iterator[str]:
 
     with suppress(KcacheError):
         for store in assemble(ctx.params.get("cache_dir")).stores:
-            for bucket in store.buckets.values():
-                with Index(bucket, read_only=True) as index:
-                    yield from index.distinct(column, prefix, 200)
+            with Index(store, read_only=True) as index:
+                yield from index.distinct(column, prefix, 200)
 
 
 def complete_name(ctx: Any, incomplete: str) -> list[str]:
@@ -76,14 +75,14 @@ def complete_pin(ctx: Any, incomplete: str) -> list[str]:
 
 def _complete_client(ctx: Any, incomplete: str) -> list[str]:
     """Complete the usual clients, and any other that the store has counted."""
-    from kcache.store import usage
+    from kcache.store.counters import counts_by_client
     from kcache.store.index import Index
 
     known = {DEFAULT_CLIENT, *FRAMEWORKS}
     with suppress(KcacheError):
         store = assemble(ctx.params.get("cache_dir")).stores.own
         with Index(store, read_only=True) as index:
-            known.update(usage.counts_by_client(index.counters()))
+            known.update(counts_by_client(index.counters()))
     return _plain(sorted(name for name in known if name.startswith(incomplete)))
 
 

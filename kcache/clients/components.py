@@ -17,7 +17,6 @@ from kcache.util.cached import cached
 from kcache.util.errors import KcacheError
 
 if TYPE_CHECKING:  # imported on demand, since a hit needs none of these
-    from kcache.cache.artifacts import ArtifactCache
     from kcache.ipc.client import ServiceClient
     from kcache.ipc.messages import SpeculationContext
 
@@ -44,7 +43,7 @@ class Components:
         self._identity = (self.launcher, run_state.started(), on_behalf_of)
         self.reporter = Reporter(self.stores, self.clients, warnings, settings.frozen)
         self.resolver = Resolver(
-            self.stores, lambda: self.service, self.reporter, settings.frozen, self.speculation
+            self.stores, lambda: self.service, self.reporter, settings, self.speculation
         )
         for path in run_state.paths_in(run_state.RECORDING):
             self.reporter.record_into(path)
@@ -54,12 +53,6 @@ class Components:
         from kcache.ipc.client import ServiceClient
 
         return ServiceClient(self.settings, self.reporter.warnings, *self._identity)
-
-    @cached
-    def artifacts(self) -> "ArtifactCache":
-        from kcache.cache.artifacts import ArtifactCache
-
-        return ArtifactCache(self.stores, lambda: self.service, self.reporter, self.settings)
 
     def speculation(self) -> "SpeculationContext | None":
         """Return what the service needs to compile this program's likely next kernels early.
@@ -108,4 +101,4 @@ class Components:
     def close(self) -> None:
         """Disconnect from the service, and add this process's statistics to the store's index."""
         self.leave()
-        self.stores.flush()
+        self.stores.usage_log.flush()

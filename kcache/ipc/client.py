@@ -4,6 +4,8 @@ import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
+import msgspec
+
 from kcache.ipc.answer import Answer
 from kcache.ipc.connection import Cancel, Connection, StuckError
 from kcache.ipc.messages import (
@@ -15,18 +17,17 @@ from kcache.ipc.messages import (
     SpeculationContext,
 )
 from kcache.ipc.protocol import Head
-from kcache.model import artifact, entryfile
-from kcache.model.artifact import Artifact
 from kcache.model.entry import Entry
 from kcache.model.reasons import Miss, Origin
 from kcache.model.request import Compiler, Job
 from kcache.settings import Settings
+from kcache.store.files import decode
 from kcache.tools import variables
 from kcache.tools.base import Features, Precompile
 from kcache.tools.pch_folder import PchFolder
+from kcache.util import blobs
 from kcache.util.errors import InternalError, NoCompilerError
 from kcache.util.logs import Warnings
-from kcache.util.serialization import decode, encode
 
 _CLUSTER_PATIENCE_SECONDS = 60
 
@@ -117,27 +118,29 @@ class ServiceClient:
 
     def _get(self, job: Job, options: CompileOptions, cancel: Cancel | None) -> Answer | None:
         """Send a job, and return the service's answer, or None if a fetch found nothing."""
-        reply, payload = self._ask(MessageType.GET, {"job": encode(job)}, options, cancel)
+        reply, payload = self._ask(
+            MessageType.GET, {"job": msgspec.to_builtins(job)}, options, cancel
+        )
         if not payload:
             return None
-        variables.check(entry := entryfile.decode(payload))
-        miss = reply["miss"] and decode(Miss, reply["miss"])
+        variables.check(entry := decode(blobs.of(payload)))
+        miss = reply["miss"] and msgspec.convert(reply["miss"], Miss)
         return Answer(entry, Origin(reply["origin"]), miss=miss, unstored=reply["unstored"])
 
-    def fetch_artifact(self, request: str, ending: str, known: Sequence[str]) -> Artifact | None:
-        """Like `fetch`, for an artifact whose key has this `ending` and is not among `known`."""
+    def fetch_by_key(self, request: str, ending: str, known: Sequence[str]) -> Entry | None:
+        """Like `fetch`, for a request's entry whose key has this `ending` and is not `known`."""
         head = {"request": request, "ending": ending, "known": known}
         try:
-            payload = self._ask(MessageType.FETCH_ARTIFACT, head, self.options, None)[1]
+            payload = self._ask(MessageType.FETCH_BY_KEY, head, self.options, None)[1]
         except InternalError as error:
             self._warnings.once(f"can't use the remote: {error}", "remote")
             return None
-        return artifact.decode(payload) if payload else None
+        return decode(blobs.of(payload)) if payload else None
 
     def note_write(self) -> None:
         """Have the service keep the store's size after a write of our own."""
         self._has_written = True
-        self._connection.tell(MessageType.WROTE, {"options": encode(self.options)})
+        self._connection.tell(MessageType.WROTE, {"options": self.options})
 
     def _ask(
         self, message_type: MessageType, head: Head, options: CompileOptions, cancel: Cancel | None
@@ -147,7 +150,7 @@ class ServiceClient:
         Once the remote fails or the service hangs, the remote is dropped from `self.options`.
         """
         patience = 4 * options.remote_timeout if options.remote else 0
-        head = head | {"options": encode(options)}
+        head = head | {"options": options}
         try:
             reply, payload = self._connection.ask(message_type, head, cancel, patience)
         except StuckError:
@@ -161,7 +164,7 @@ class ServiceClient:
     def expect(self, speculation: SpeculationContext | None, target: str) -> None:
         """Have the service compile a program's recorded kernels for `target`, without waiting."""
         options = self.options._replace(speculation=speculation)
-        self._connection.tell(MessageType.EXPECT, {"options": encode(options), "target": target})
+        self._connection.tell(MessageType.EXPECT, {"options": options, "target": target})
 
     def start(self) -> None:
         """Start the service if none is running, without waiting for it to be ready."""
@@ -177,7 +180,7 @@ class ServiceClient:
     def preload(self, compiler: Compiler) -> None:
         """Have the service load a compiler, without waiting for it."""
         if not compiler.missing:
-            head = {"compiler": encode(compiler), "wait": False}
+            head = {"compiler": compiler, "wait": False}
             self._connection.tell(MessageType.PREPARE, head)
 
     def prepare(
@@ -189,10 +192,10 @@ class ServiceClient:
         the compiler does not load, and UnknownTargetError if it lacks one of the targets.
         """
         _require(compiler)
-        head = {"compiler": encode(compiler), "targets": targets, "cluster": cluster}
+        head = {"compiler": compiler, "targets": targets, "cluster": cluster}
         patience = _CLUSTER_PATIENCE_SECONDS if cluster else 0
         reply, _ = self._connection.ask(MessageType.PREPARE, head, patience=patience)
-        return Features(**reply["features"]), reply["slots"]
+        return Features(*reply["features"]), reply["slots"]
 
     def release(self, cluster: Cluster) -> None:
         """Tell the service that a batch has finished with its Dask cluster."""
@@ -203,7 +206,7 @@ class ServiceClient:
         if self._has_written:  # once more, since our leaving may overtake a message with no reply
             self._has_written = False
             with suppress(InternalError):
-                self._connection.ask(MessageType.WROTE, {"options": encode(self.options)})
+                self._connection.ask(MessageType.WROTE, {"options": self.options})
         self._connection.leave()
 
 

@@ -15,7 +15,7 @@ class MessageType(StrEnum):
     """What a message asks for. It is sent as the `type` field of the head."""
 
     GET = "get"  # an entry for a job
-    FETCH_ARTIFACT = "fetch artifact"  # copy one from the remote into the store
+    FETCH_BY_KEY = "fetch by key"  # copy an entry from the remote into the store
     WROTE = "wrote"  # the client has stored something, so `auto_prune` may have work
     EXPECT = "expect"  # a program is about to start, and its recordings can be built
     PREPARE = "prepare"  # load a compiler, and say what it can do

@@ -14,7 +14,7 @@ from typing import Any
 
 from kcache.util import errors
 
-VERSION = 3
+VERSION = 4
 HEARTBEAT_SECONDS = 2  # how often a busy service sends a heartbeat
 
 Head = dict[str, Any]

@@ -1,21 +1,21 @@
-"""A cache entry: a compiler's output, with the request and the includes that produced it."""
+"""A cache entry: files, the request that made them, and the conditions under which they hit."""
 
 import json
+import os
+import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 from kcache.model.reasons import Verdict
-from kcache.model.request import Clock, IncludeContext, Request, digest_of
+from kcache.model.request import Clock, IncludeContext, Job, Request, digest_of
+from kcache.util.blobs import Blob
 from kcache.util.cached import cached
 from kcache.util.errors import SourceError
 
+BUCKET = "v2"  # the folder for this format of entries, in a store and in a remote
 SOURCE = -1  # in place of a header's number: the source itself
 ABSENT = -1  # in place of a header's number: nothing was found
-
-# A compile error is stored with this suffix on the compiler's identity, so that release 0.1.0 never
-# takes it for a binary.
-COMPILE_ERROR_SUFFIX = " refuses"
 
 
 class Lookup(NamedTuple):
@@ -34,12 +34,11 @@ class Lookup(NamedTuple):
     system    the same, in a folder that comes with nvcc or its host compiler
 
     The other kinds are not searches. Those in `tools/includes/conditions.py` name a fact about the
-    caller's include context, whose value must equal `spelling`. There are four more:
+    caller's include context, whose value must equal `spelling`. There are three more:
 
     found in        header `origin`, whose path is in the result, is in the -I folder `spelling`
     system folder   `spelling` is a system folder, so gcc ignores it in the search path
     clock           `spelling` is what `__DATE__` and `__TIME__` have shown
-    checked         the entry is free of the faults of releases 0.1.0 and 0.2.0
     """
 
     kind: str
@@ -105,8 +104,8 @@ class Inputs(NamedTuple):
     """
 
     request: Request
-    includes: Includes
-    copies: Mapping[int, Copy]  # by header number
+    includes: Includes = Includes()
+    copies: Mapping[int, Copy] = {}  # by header number
 
 
 class Provenance(NamedTuple):
@@ -119,70 +118,101 @@ class Provenance(NamedTuple):
     host: str
     time: float
     seconds: float  # CPU time, which leaves out waiting
-    pch: bool
+    pch: bool = False
     speculative: bool = False  # compiled before any program requested it
     # Like `Job.parts`, with the digest of a request in place of each job.
     parts: tuple[tuple[str, str, str], ...] = ()
 
 
-@dataclass(frozen=True)
-class Entry:
-    """A compiler's result for a request, and the inputs that it depends on. Immutable."""
+def key_ending(request_digest: str, conditions: Mapping[str, str]) -> str:
+    """Return how the keys of a request's entries end that are valid under these conditions."""
+    listed = json.dumps(conditions, sort_keys=True) if conditions else "{}"
+    return digest_of([("request", request_digest), ("conditions", listed)])[:32]
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Head:
+    """All that is known of an entry without its files and its inputs."""
 
     request_digest: str
-    compiler: str  # the compiler's identity
-    includes_digest: str  # empty if the includes could not be traced; the entry is then not stored
     source_digest: str
     name: str
     defines: str  # to tell the variants of a matrix apart
     arch: str
-    emit: str
-    lowered_names: Mapping[str, str]
-    log: str = field(repr=False)
-    report: str = field(repr=False)  # ptxas's resource report, or the hint for a compile error
-    built: Provenance = field(repr=False)
-    binary: bytes = field(repr=False)  # the output that was asked for, of the kind `emit`
-    load_inputs: Callable[[], Inputs] = field(repr=False, compare=False)
-    file: bytes = field(default=b"", repr=False, compare=False)  # the encoded entry file
-    tool: str = "nvrtc"  # release 0.1.0 had only NVRTC, and its entries name no tool
-    other_outputs: Mapping[str, bytes] = field(default_factory=dict, repr=False)  # by kind
-    failed: bool = False  # a cached compile error, which has no binary
-    stdout: str = field(default="", repr=False)  # what the compiler printed, apart from its log
-    stderr: str = field(default="", repr=False)
-    # The variables that the compiler read and found unset. None in releases up to 0.2.0.
-    unset_variables: tuple[str, ...] | None = field(default=None, repr=False)
-    # Which of `__DATE__` and `__TIME__` it uses, and the time that they show. Releases up to 0.3.0
-    # held the clock at zero, and did not note the macros.
-    clock_macros: tuple[str, ...] | None = field(default=(), repr=False)
-    clock: Clock = field(default=Clock(), repr=False)
+    emit: str  # the kind of output, such as "cubin" or "graph"
+    compiler: str  # the compiler's identity, or a framework's name and version
+    tool: str = ""  # which can build it again; empty if only its framework can
+    built: Provenance
+    includes_digest: str  # empty if the includes could not be traced; the entry is then not stored
+    conditions: Mapping[str, str] = field(default_factory=dict)  # as in `Job`
+    details: Mapping[str, str] = field(default_factory=dict)
+    variant: str = ""  # tells apart several results of one job, such as graphs with other guards
+    is_host_code: bool = False
+    has_data: bool = False  # the compiler has built some of the program's arrays into it
+    failed: bool = False  # a cached compile error, which has no files
+    lowered_names: Mapping[str, str] = field(default_factory=dict)
+    log: str = ""
+    report: str = ""  # ptxas's resource report, or the hint for a compile error
+    stdout: str = ""  # what the compiler printed, apart from its log
+    stderr: str = ""
+    unset_variables: tuple[str, ...] = ()  # those that the compiler read and found unset
+    clock_macros: tuple[str, ...] = ()  # which of `__DATE__` and `__TIME__` it uses
+    clock: Clock = field(default_factory=Clock)  # the time that they show
+
+    @classmethod
+    def of(cls, job: Job, includes: Includes | None, seconds: float, **more: Any) -> Self:
+        """Return the head for what a job has just made in `seconds`, with `more` fields."""
+        request = job.request
+        parts = tuple((name, part.request.digest, output) for name, part, output in job.parts)
+        how = (more.pop("pch", False), more.pop("speculative", False), parts)
+        return cls(
+            request_digest=request.digest,
+            source_digest=request.source_digest,
+            name=job.name,
+            defines=job.defines or " ".join(request.defines),
+            arch=request.arch,
+            emit=request.emit,
+            compiler=job.compiler.identity,
+            tool=job.compiler.tool,
+            built=Provenance(job.context, os.uname().nodename, time.time(), seconds, *how),
+            includes_digest="" if includes is None else includes.digest,
+            conditions=job.conditions,
+            details=job.details,
+            is_host_code=job.is_host_code,
+            **more,
+        )
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Entry(Head):
+    """What a compiler or a framework has made for a request, and what that depends on."""
+
+    bucket: ClassVar[str] = BUCKET
+    files: Mapping[str, bytes] = field(compare=False)  # by relative path; may raise DamagedError
+    load_inputs: Callable[[], Inputs] = field(compare=False)
+    file: Blob = field(compare=False)  # the encoded entry
 
     @property
-    def is_host_code(self) -> bool:
-        return False
-
-    @property
-    def is_legacy(self) -> bool:
-        """Whether release 0.1.0 or 0.2.0 built this entry."""
-        return self.unset_variables is None
+    def is_old(self) -> bool:
+        """Whether it is in an old format. store/old_formats says whether it can be trusted."""
+        return self.bucket != BUCKET
 
     @property
     def verdict(self) -> Verdict:
         return Verdict.FAILED if self.failed else Verdict.COMPILED
 
-    @property
-    def filed_compiler(self) -> str:
-        """The compiler's identity as stored and hashed: with a suffix, for a compile error."""
-        return self.compiler + COMPILE_ERROR_SUFFIX if self.failed else self.compiler
-
     @cached
     def key(self) -> str:
-        return digest_of(
-            [
-                ("request", self.request_digest),
-                ("compiler", self.filed_compiler),
-                ("includes", self.includes_digest),
-            ]
-        )
+        """The entry's name. It ends in `key_ending`, so a lookup can choose files by name."""
+        ending = key_ending(self.request_digest, self.conditions)
+        made = {"compiler": self.compiler, "includes": self.includes_digest}
+        result = {"variant": self.variant, "verdict": self.verdict}
+        return digest_of([("ending", ending), *made.items(), *result.items()])[:32] + ending
+
+    @cached
+    def binary(self) -> bytes:
+        """The main output, which is the file that is named as `emit`. Empty if there is none."""
+        return self.files.get(self.emit, b"")
 
     @cached
     def inputs(self) -> Inputs:
@@ -190,8 +220,8 @@ class Entry:
         return self.load_inputs()
 
     def output(self, kind: str = "") -> bytes:
-        """Return `binary` if `kind` is empty, or else that one of `other_outputs` (b"" if none)."""
-        return self.other_outputs.get(kind, b"") if kind else self.binary
+        """Return `binary` if `kind` is empty, or else the file of that name (b"" if none)."""
+        return self.files.get(kind, b"") if kind else self.binary
 
     def compile_error(self, name: str, log: str) -> SourceError:
         """Return the exception for this failed compile, with the caller's kernel name and log."""

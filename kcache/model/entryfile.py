@@ -1,138 +1,173 @@
 """The entry file format, which stores, bundles, remotes and workers' replies all use.
 
-9 bytes   "kcache 1\\n"
+9 bytes   "kcache 2\\n"
 32 bytes  SHA-256 of all that follows
-8 bytes   the lengths of the next two parts, each a little-endian uint32
-head      JSON: the digests, name, target, lowered names, logs and provenance
-inputs    JSON, deflated: the request, the includes, and copies of the user's headers;
-          then any other outputs, whose kinds and sizes are in the head
-binary    the rest
+4 bytes   the length of the head, as a little-endian uint32
+head      JSON: the fields of `Head`, and the sizes of the parts below
+inputs    JSON, deflated: the request, the includes, and copies of the user's headers
+files     back to back. Each is deflated, unless it is the main output or would not shrink.
 """
 
+import hashlib
 import json
-import struct
+import re
 import zlib
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import fields
 from functools import partial
+from typing import Any
 
-from kcache.model.entry import COMPILE_ERROR_SUFFIX, Copy, Entry, Includes, Inputs, Provenance
+from kcache.model.entry import Copy, Entry, Head, Includes, Inputs, Provenance
 from kcache.model.request import Clock, IncludeContext, Request
-from kcache.model.stored import BODY, MAX_BYTES, check_frame, framed
+from kcache.util import blobs, text
+from kcache.util.blobs import Blob
 from kcache.util.errors import DamagedError
 
-_MAGIC = b"kcache 1\n"
-_LENGTHS = struct.Struct("<II")
-_TEXTS: tuple[str, ...] = ("request_digest", "compiler", "includes_digest", "source_digest")
-_TEXTS += ("name", "defines", "arch", "emit", "log", "report")
-_MALFORMED = (ValueError, KeyError, TypeError, AttributeError, struct.error, zlib.error)
+MAGIC = b"kcache 2\n"
+BODY = len(MAGIC) + 32  # the offset of what the checksum covers
+MAX_BYTES = 256 << 20
+MAX_UNPACKED_BYTES = 8 * MAX_BYTES
+
+_FIELDS = tuple(each.name for each in fields(Head))
+_PLAIN_NAME = r"(?!\.\.?(/|\Z))[^/\0]{1,255}"  # a path must not lead out of a folder
+_MALFORMED = (ValueError, LookupError, TypeError, AttributeError, RecursionError, OverflowError)
 
 
-def encode(entry: Entry) -> bytes:
-    request, includes, copies = entry.inputs
-    head = _json(
-        {name: getattr(entry, name) for name in _TEXTS}
-        | {"compiler": entry.filed_compiler, "tool": entry.tool}
-        | {"lowered_names": entry.lowered_names, "unset_variables": entry.unset_variables}
-        | {"clock_macros": entry.clock_macros, "clock": entry.clock}
-        | {"stdout": entry.stdout, "stderr": entry.stderr}
-        | {"other_outputs": {kind: len(data) for kind, data in entry.other_outputs.items()}}
-        | {"built": _provenance(entry.built)}
-    )
-    fields = {"request": request.to_json(), "includes": includes.to_json(), "copies": copies}
-    inputs = zlib.compress(_json(fields))
-    inputs += b"".join(entry.other_outputs.values())  # release 0.1.0 ignores these extra bytes
-    body = _LENGTHS.pack(len(head), len(inputs)) + head + inputs + entry.binary
-    return framed(_MAGIC, body)
+def create(head: Head, inputs: Inputs, files: Mapping[str, bytes]) -> Entry:
+    """Encode an entry. `files` are by relative path, and the main output's is `head.emit`."""
+    request, includes, copies = inputs
+    packed_inputs = zlib.compress(_json([request.to_json(), includes.to_json(), copies]))
+    packed = {
+        k: v if k == head.emit else min(v, zlib.compress(v, 1), key=len) for k, v in files.items()
+    }
+    sizes = {name: (len(files[name]), len(data)) for name, data in packed.items()}
+    listed = {name: getattr(head, name) for name in _FIELDS}
+    encoded = _json(listed | {"inputs": len(packed_inputs), "files": sizes})
+    body = b"".join([len(encoded).to_bytes(4, "little"), encoded, packed_inputs, *packed.values()])
+    return decode(blobs.of(MAGIC + hashlib.sha256(body).digest() + body))
 
 
-def decode(data: bytes) -> Entry:
-    check_frame(_MAGIC, data, "an entry file")
-    try:
-        head_size, inputs_size = _LENGTHS.unpack_from(data, BODY)
-        head_end = BODY + _LENGTHS.size + head_size
-        head = json.loads(data[head_end - head_size : head_end])
-        built, tool = head["built"], head.get("tool", Entry.tool)
-        if not all(isinstance(head[name], str) for name in _TEXTS) or not tool.isidentifier():
-            raise TypeError("a field is not text")
-        failed = head["compiler"].endswith(COMPILE_ERROR_SUFFIX)
-        head["compiler"] = head["compiler"].removesuffix(COMPILE_ERROR_SUFFIX)
-        unset, macros = head.get("unset_variables"), head.get("clock_macros")
-        seconds, is_fixed = head.get("clock", Clock())
+def decode(file: Blob) -> Entry:
+    """Read a file's head, without verifying its checksum. The rest is read when it is needed."""
+    with as_damage("head"):
+        start = BODY + 4 + int.from_bytes(file.read(BODY, BODY + 4), "little")
+        head = json.loads(file.read(BODY + 4, start))
+        end = start + head["inputs"]
+        context, *built, parts = head["built"]
+        parts = tuple(map(tuple, parts))
+        head["built"] = Provenance._make([IncludeContext.from_json(context), *built, parts])
+        head["clock"] = Clock(*head["clock"])
+        for name in ("unset_variables", "clock_macros"):
+            head[name] = tuple(head[name])
         return Entry(
-            **{name: head[name] for name in _TEXTS},
-            failed=failed,
-            stdout=str(head.get("stdout", "")),
-            stderr=str(head.get("stderr", "")),
-            unset_variables=None if unset is None else tuple(map(str, unset)),
-            clock_macros=None if macros is None else tuple(map(str, macros)),
-            clock=Clock(int(seconds) % 2**38, bool(is_fixed)),
-            lowered_names=dict(head["lowered_names"]),
-            built=Provenance(
-                IncludeContext.from_json(built["site"]),
-                built["host"],
-                float(built["time"]),
-                float(built["seconds"]),
-                bool(built["pch"]),
-                bool(built.get("guessed")),
-                tuple((str(a), str(b), str(c)) for a, b, c in built.get("parts", ())),
-            ),
-            binary=data[head_end + inputs_size :],
-            load_inputs=partial(_inputs, data[head_end : head_end + inputs_size]),
-            file=data,
-            tool=tool,
-            other_outputs=_outputs(data, head_end + inputs_size, head.get("other_outputs", {})),
+            **{name: head[name] for name in _FIELDS},
+            files=_Files(file, end, head["files"]),
+            load_inputs=partial(_inputs, file, start, end),
+            file=file,
         )
-    except _MALFORMED as error:
-        raise DamagedError(f"malformed head: {error!r}") from None
 
 
-def is_compile_error(start: bytes) -> bool:
-    """Return whether an entry holds a compile error, given the first kilobyte of its file."""
-    return f'{COMPILE_ERROR_SUFFIX}","includes_digest"'.encode() in start
+def checksum_in(start: bytes) -> str:
+    """Return the checksum that a file claims, given its first `BODY` bytes or more."""
+    return start[len(MAGIC) : BODY].hex()
 
 
-def decode_foreign(data: bytes, key: str) -> Entry:
-    """Decode an untrusted entry file, such as a remote's, and recompute its key from its inputs.
+def checksum(entry: Entry) -> str:
+    """Return the checksum at the start of an entry's file, by which releases list it."""
+    return checksum_in(entry.file.read(0, BODY))
 
-    Raise DamagedError if the file is damaged, disagrees with its inputs, or has a key other than
-    `key`.
-    """
-    entry = decode(data)
+
+def verify_checksum(file: Blob) -> None:
+    if file.sha256(BODY) != file.read(len(MAGIC), BODY):
+        raise DamagedError("wrong checksum")
+
+
+def check_foreign(entry: Entry, key: str) -> None:
+    """Raise DamagedError unless an untrusted entry is well formed, and its inputs give `key`."""
+    import msgspec  # which a hit does without
+
+    with as_damage("head"):
+        msgspec.convert({name: getattr(entry, name) for name in _FIELDS}, Head)
+        text.encode("".join([entry.name, entry.defines, entry.compiler, entry.built.host]))
+        if not all(0 <= n < 1e11 for n in (entry.built.time, entry.built.seconds)):
+            raise ValueError("its time is impossible")
+        if not (0 <= entry.clock.seconds < 2**38 and f"_{entry.tool}".isidentifier()):
+            raise ValueError("its clock or tool is impossible")
+        if not all(re.fullmatch(f"{_PLAIN_NAME}(/{_PLAIN_NAME})*", x) for x in entry.files):
+            raise ValueError("a file's name is impossible")
     request, includes, _ = entry.inputs
-    try:
+    with as_damage("inputs"):
         derived = (request.digest, includes.digest, request.source_digest)
-    except _MALFORMED as error:
-        raise DamagedError(f"malformed inputs: {error!r}") from None
     claimed = (entry.request_digest, entry.includes_digest, entry.source_digest)
     if (*derived, request.arch, request.emit, key) != (*claimed, entry.arch, entry.emit, entry.key):
         raise DamagedError("its key does not follow from its inputs")
-    return entry
+    for name in entry.files:
+        for _ in chunks_of(entry, name):
+            pass
 
 
-def _provenance(built: Provenance) -> dict[str, object]:
-    fields = {name: getattr(built, name) for name in ("host", "time", "seconds", "pch", "parts")}
-    return {"site": built.context.to_json(), "guessed": built.speculative, **fields}
+def chunks_of(entry: Entry, name: str) -> Iterable[bytes]:
+    """Return one of an entry's files in pieces, so that a large one is never all in memory."""
+    return entry.files.chunks(name) if isinstance(entry.files, _Files) else [entry.files[name]]
 
 
-def _outputs(data: bytes, end: int, sizes: dict[str, int]) -> dict[str, bytes]:
-    """Return the other outputs by kind. They lie back to back in `data`, up to offset `end`."""
-    outputs, start = {}, end - sum(sizes.values())
-    for kind, size in sizes.items():
-        outputs[kind] = data[start : start + size]
-        start += size
-    return outputs
-
-
-def _inputs(packed: bytes) -> Inputs:
+@contextmanager
+def as_damage(part: str) -> Iterator[None]:
+    """Turn any error that malformed data causes into DamagedError."""
     try:
-        fields = json.loads(zlib.decompressobj().decompress(packed, MAX_BYTES))
-        return Inputs(
-            Request.from_json(fields["request"]),
-            Includes.from_json(fields["includes"]),
-            {int(number): Copy(*copy) for number, copy in fields["copies"].items()},
-        )
-    except _MALFORMED as error:
-        raise DamagedError(f"malformed inputs: {error!r}") from None
+        yield
+    except (*_MALFORMED, zlib.error) as error:
+        raise DamagedError(f"malformed {part}: {error!r}") from None
 
 
-def _json(value: object) -> bytes:
+class _Files(Mapping[str, bytes]):
+    """An entry's files. Each is unpacked when it is asked for, which may raise DamagedError."""
+
+    def __init__(self, file: Blob, start: int, sizes: dict[str, tuple[int, int]]) -> None:
+        self._file, self._places = file, {}
+        for name, (size, packed_size) in sizes.items():
+            self._places[name], start = (size, start, start + packed_size), start + packed_size
+        if start != file.size or sum(abs(size) for size, _ in sizes.values()) > MAX_UNPACKED_BYTES:
+            raise ValueError("its files' sizes are impossible")
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._places)
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+    def __getitem__(self, name: str) -> bytes:
+        size, start, end = self._places[name]
+        return self._file.read(start, end) if size == end - start else b"".join(self.chunks(name))
+
+    def chunks(self, name: str) -> Iterator[bytes]:
+        left, start, end = self._places[name]
+        with as_damage("files"):
+            packed = self._file.chunks(start, end)
+            for chunk in packed if left == end - start else _inflated(packed):
+                if (left := left - len(chunk)) < 0:
+                    break
+                yield chunk
+        if left:
+            raise DamagedError(f"its file {name!r} has the wrong size")
+
+
+def _inflated(chunks: Iterable[bytes]) -> Iterator[bytes]:
+    inflater = zlib.decompressobj()
+    for chunk in chunks:
+        while data := inflater.decompress(chunk, blobs.CHUNK_BYTES):
+            chunk = inflater.unconsumed_tail
+            yield data
+
+
+def _inputs(file: Blob, start: int, end: int) -> Inputs:
+    with as_damage("inputs"):
+        unpacked = zlib.decompressobj().decompress(file.read(start, end), MAX_BYTES)
+        request, includes, copies = json.loads(unpacked)
+        by_number = {int(number): Copy(*copy) for number, copy in copies.items()}
+        return Inputs(Request.from_json(request), Includes.from_json(includes), by_number)
+
+
+def _json(value: Any) -> bytes:
     return json.dumps(value, separators=(",", ":")).encode()

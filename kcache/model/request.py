@@ -2,10 +2,9 @@
 
 import binascii
 import hashlib
-import json
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import lru_cache
 from typing import Any, Literal, NamedTuple
 
@@ -17,22 +16,27 @@ NO_FOLDER = "/dev/null/string"
 UNNAMED = f"{NO_FOLDER}/kernel.cu"
 
 # Files, manifests and `kcache.load` compile as CuPy does with NVRTC, so that programs hit their
-# entries. Release 0.1.0 knew no other client or tool, so the file formats leave these names out.
+# entries.
 DEFAULT_CLIENT, DEFAULT_TOOL = "cupy", "nvrtc"
 TRITON = "triton"  # the name of a tool, and of the client that uses it
+HASHED = "sha:"  # starts a condition or a detail that is only a hash, and so not worth showing
 
 
-def digest_of(fields: Iterable[tuple[str, str]]) -> str:
+def digest_of(labelled_values: Iterable[tuple[str, str]]) -> str:
     """Return the SHA-256 of labelled fields. Length prefixes keep the encoding unambiguous."""
     labelled = [
         f"{label} {len(value if value.isascii() else text.encode(value))}\n{value}"
-        for label, value in fields
+        for label, value in labelled_values
     ]
     return hashlib.sha256(text.encode("".join(labelled))).hexdigest()
 
 
 def content_digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:32]
+
+
+def hashed(detail: str) -> str:
+    return HASHED + content_digest(detail.encode(errors="replace"))[:16]
 
 
 @dataclass(frozen=True)
@@ -47,9 +51,17 @@ class Request:
     headers: tuple[tuple[str, str], ...] = ()  # in-memory headers: name and text
     paths: tuple[str, ...] = ()  # the include context's paths, if debug information embeds them
     binaries: tuple[tuple[str, bytes], ...] = ()  # inputs that are not text: name and content
+    # The framework that makes this itself, if no tool can. `source` is then that framework's key.
+    framework: str = ""
 
     @cached
     def digest(self) -> str:
+        if self.framework:  # whose key covers the target
+            return digest_of(
+                [("client", self.framework), ("kind", self.emit), ("key", self.source)]
+            )
+        # A binary is hashed as a header whose name starts with a slash, unlike any real one's.
+        headers = (*self.headers, *((f"/{name}", data) for name, data in self._in_base64()))
         return digest_of(
             [
                 ("source", self.source),
@@ -57,7 +69,7 @@ class Request:
                 ("arch", self.arch),
                 ("emit", self.emit),
                 *(("name-expression", name) for name in self.name_expressions),
-                *(("header", part) for header in self._in_memory() for part in header),
+                *(("header", part) for header in headers for part in header),
                 *(("path", path) for path in self.paths),
             ]
         )
@@ -70,31 +82,26 @@ class Request:
     def defines(self) -> tuple[str, ...]:
         return tuple(option[2:] for option in self.options if option.startswith("-D"))
 
-    def _in_memory(self) -> tuple[tuple[str, str], ...]:
-        """Return the in-memory headers, followed by the binary inputs encoded as headers.
-
-        Binaries are hashed and stored in this form so that release 0.1.0 doesn't take the entry for
-        damaged. They are in Base64, and their names start with a slash, unlike any real header's.
-        """
-        encoded = ((f"/{k}", binascii.b2a_base64(v).decode()) for k, v in self.binaries)
-        return (*self.headers, *encoded)
+    def _in_base64(self) -> list[tuple[str, str]]:
+        return [(name, binascii.b2a_base64(data).decode()) for name, data in self.binaries]
 
     def to_json(self) -> dict[str, Any]:
-        names = ("source", "options", "arch", "emit", "name_expressions")
-        fields = {name: getattr(self, name) for name in names}
-        return fields | {"headers": self._in_memory(), "paths": self.paths}
+        return {x.name: getattr(self, x.name) for x in fields(self)} | {
+            "binaries": self._in_base64()
+        }
 
     @classmethod
-    def from_json(cls, fields: Mapping[str, Any]) -> "Request":
+    def from_json(cls, given: Mapping[str, Any]) -> "Request":
         return cls(
-            fields["source"],
-            tuple(fields["options"]),
-            fields["arch"],
-            fields["emit"],
-            tuple(fields["name_expressions"]),
-            tuple((k, v) for k, v in fields["headers"] if k[:1] != "/"),
-            tuple(fields["paths"]),
-            tuple((k[1:], binascii.a2b_base64(v)) for k, v in fields["headers"] if k[:1] == "/"),
+            given["source"],
+            tuple(given["options"]),
+            given["arch"],
+            given["emit"],
+            tuple(given["name_expressions"]),
+            tuple((name, content) for name, content in given["headers"]),
+            tuple(given["paths"]),
+            tuple((name, binascii.a2b_base64(data)) for name, data in given["binaries"]),
+            given.get("framework", ""),
         )
 
 
@@ -191,48 +198,15 @@ class IncludeContext(NamedTuple):
         )
         return self._replace(search=search, toolkit=toolkit, packages=packages)
 
-    def as_row(self) -> str:
-        """Return the context as a JSON array, for the index.
-
-        Trailing empty fields are dropped, because release 0.1.0 can read only five fields.
-        """
-        values = list(self.to_json().values())
-        while len(values) > 5 and not values[-1]:
-            values.pop()
-        return json.dumps(values)
-
-    def to_json(self) -> dict[str, Any]:
-        """Return the fields under the names that entry files use."""
-        fields = dict(zip(_STORED_NAMES, self, strict=True))
-        fields["tool"] = "" if self.tool == DEFAULT_TOOL else self.tool
-        fields["client"] = self.client if self.is_native or self.client != DEFAULT_CLIENT else ""
-        return fields
-
     @classmethod
-    def from_row(cls, row: Iterable[Any]) -> "IncludeContext":
-        return cls.from_json(dict(zip(_STORED_NAMES, row, strict=False)))
-
-    @classmethod
-    def from_json(cls, fields: Mapping[str, Any]) -> "IncludeContext":
-        return cls(
-            fields["file"],
-            tuple(fields["search"]),
-            tuple(fields["toolkit"]),
-            fields["cwd"],
-            fields["line"],
-            fields.get("name", ""),
-            tuple(fields.get("packages", ())),
-            _source_versions(*map(tuple, fields.get("stamps", ()))),
-            str(fields.get("tool") or DEFAULT_TOOL),
-            str(fields.get("client") or DEFAULT_CLIENT),
-            str(fields.get("library", "")),
-            tuple((str(path), str(given)) for path, given in fields.get("spellings", ())),
-            str(fields.get("spelled_from", "")),
-            tuple(map(str, fields.get("files", ()))),
+    def from_json(cls, values: Iterable[Any]) -> "IncludeContext":
+        """Restore a context from the array that `json.dumps` has made of it."""
+        given: list[Any] = [tuple(each) if isinstance(each, list) else each for each in values]
+        context = cls(*given)
+        return context._replace(
+            versions=_source_versions(*map(tuple, context.versions)),
+            spellings=tuple((path, given) for path, given in context.spellings),
         )
-
-
-_STORED_NAMES = ["stamps" if name == "versions" else name for name in IncludeContext._fields]
 
 
 @lru_cache(64)  # a program's entries mostly have the same versions
@@ -248,7 +222,7 @@ def _as_prefixes(folders: tuple[str, ...]) -> tuple[str, ...]:
 class Compiler(NamedTuple):
     """One exact build of a tool, and where it is installed."""
 
-    tool: str  # the name of its folder in `tools/`
+    tool: str  # the name of its folder in `tools/`; empty for a framework that kcache can't run
     path: str
     identity: str  # part of each key, such as "NVRTC 12.9.86 (build 1f0c...)"
     missing: str = ""  # the remedy, if it is not installed; `identity` is then empty or partial
@@ -327,6 +301,11 @@ class Job(NamedTuple):
     parts: tuple[Part, ...] = ()  # the jobs behind a link's inputs, to relink for another target
     seconds: float = 0  # how long an earlier compile of it took, if known; only for scheduling
     clock: Clock | None = None  # None stands for the caller's, at the moment of each use
+    is_host_code: bool = False
+    conditions: Mapping[str, str] = {}  # what a result depends on, but the request leaves out
+    # For a framework's request: the parts of its key, to explain a miss, and its specialization.
+    details: Mapping[str, str] = {}
+    defines: str = ""
 
     @property
     def is_generated(self) -> bool:

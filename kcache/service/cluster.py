@@ -6,13 +6,14 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from kcache.ipc.messages import Cluster, CompileOptions
-from kcache.model import entryfile
 from kcache.model.client import FindProfile, Profile
 from kcache.model.entry import Entry
 from kcache.model.request import Compiler, Job
 from kcache.service.pool import Check, Pool
 from kcache.service.slots import Slots
+from kcache.store.files import decode
 from kcache.tools.base import Precompile
+from kcache.util import blobs
 from kcache.util.errors import CompileError, InternalError, KcacheError, NoCompilerError, UsageError
 from kcache.util.logs import log
 
@@ -102,7 +103,7 @@ class DaskWorkers:
                 if address and not entry.failed:
                     self._refuse(address, f"it can't compile {job.name}; does it see the project?")
                 return entry
-            entry = entryfile.decode(data)
+            entry = decode(blobs.of(data))
             if not (differing := differences(entry)):
                 return entry
             if address in suspects:  # the first time, a header may just have been saved meanwhile
@@ -185,7 +186,7 @@ def _compile_on_worker(
         context = job.context if job.request.paths else profile.moved_here(job.context)
         job = job._replace(context=context, compiler=profile.compiler)
         if not (entry := pool.compile(job, options, lambda: None)).failed:
-            return get_worker().address, entry.file
+            return get_worker().address, entry.file.read()
     return get_worker().address, None
 
 

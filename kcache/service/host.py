@@ -20,17 +20,20 @@ from _socket import SCM_RIGHTS, SOL_SOCKET, socket, socketpair
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 
+from msgspec import convert
+
 from kcache import tools
 from kcache.ipc import protocol
 from kcache.ipc.messages import CompileOptions, Priority
 from kcache.model import entryfile
-from kcache.model.entry import Entry, Includes, Inputs, Provenance
+from kcache.model.entry import Entry, Head, Includes, Inputs
 from kcache.model.request import Clock, Compiler, Job
 from kcache.tools import clock
 from kcache.tools.base import Runner, ToolOutput
-from kcache.util.serialization import decode, encode
 
 _PR_SET_PDEATHSIG = 1
+# The fields that a tool's output and an entry have in common.
+_COPIED = ("lowered_names", "log", "report", "stdout", "stderr", "unset_variables", "clock_macros")
 # Not the lowest priority, since even a killed worker needs some CPU time to release its locks.
 _SPECULATIVE_NICENESS = 10
 
@@ -47,7 +50,7 @@ def main(channel: socket, argument: str) -> None:
             return protocol.send(channel, protocol.encode_error(error))
         signal.siginterrupt(signal.SIGTERM, True)  # NVRTC reinstalls the handler without this
         try:
-            protocol.send(channel, encode(runner.features))
+            protocol.send(channel, runner.features._asdict())
             _supervise(channel, runner, workers)
         finally:
             for pid in workers:
@@ -108,7 +111,7 @@ def _work(channel: socket, runner: Runner) -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     while True:
         head, _ = protocol.receive(channel)
-        job, options = decode(Job, head["job"]), decode(CompileOptions, head["options"])
+        job, options = convert(head["job"], Job), convert(head["options"], CompileOptions)
         with suppress(OSError):
             os.sched_setaffinity(0, head["cpus"])
         try:
@@ -116,45 +119,29 @@ def _work(channel: socket, runner: Runner) -> None:
             output = runner.run(job, options.run_options)
             seconds = _cpu_seconds() - started + output.earlier_seconds
             entry = _entry(job, options, output, round(seconds, 3))
-            reply: tuple[protocol.Head, bytes] = {}, entryfile.encode(entry)
+            reply: tuple[protocol.Head, bytes] = {}, entry.file.read()
         except Exception as error:
             reply = protocol.encode_error(error), b""
         protocol.send(channel, *reply)
 
 
 def _entry(job: Job, options: CompileOptions, output: ToolOutput, seconds: float) -> Entry:
-    request, outputs = job.request, dict(output.outputs)
     includes = output.includes
     time_seen = job.clock if job.clock and output.clock_macros else Clock()
     if includes and output.clock_macros:
         includes = includes.with_condition("clock", clock.shown(output.clock_macros, time_seen))
-    inputs = Inputs(request, includes or Includes(), output.copies)
-    parts = tuple((name, part.request.digest, output) for name, part, output in job.parts)
-    how = (output.precompiled, options.priority is Priority.SPECULATIVE, parts)
-    return Entry(
-        request_digest=request.digest,
-        compiler=job.compiler.identity,
-        includes_digest="" if includes is None else includes.digest,
-        source_digest=request.source_digest,
-        name=job.name,
-        defines=" ".join(request.defines),
-        arch=request.arch,
-        emit=request.emit,
-        lowered_names=output.lowered_names,
-        log=output.log,
-        report=output.report,
-        built=Provenance(job.context, os.uname().nodename, time.time(), seconds, *how),
-        binary=outputs.pop(request.emit) if outputs else b"",
-        load_inputs=lambda: inputs,
-        tool=job.compiler.tool,
-        other_outputs=outputs,
+    head = Head.of(
+        job,
+        includes,
+        seconds,
+        pch=output.precompiled,
+        speculative=options.priority is Priority.SPECULATIVE,
         failed=not output.outputs,
-        stdout=output.stdout,
-        stderr=output.stderr,
-        unset_variables=output.unset_variables,
-        clock_macros=output.clock_macros,
         clock=time_seen,
+        **{name: getattr(output, name) for name in _COPIED},
     )
+    inputs = Inputs(job.request, includes or Includes(), output.copies)
+    return entryfile.create(head, inputs, output.outputs)
 
 
 _PREFIX = "kcache-worker-"

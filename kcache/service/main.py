@@ -11,6 +11,8 @@ from contextlib import contextmanager, nullcontext
 from contextvars import copy_context
 from typing import TYPE_CHECKING
 
+from msgspec import convert
+
 from kcache.cache.explain import comparison
 from kcache.cache.lookup import Stores
 from kcache.ipc.answer import Answer
@@ -31,7 +33,6 @@ from kcache.tools import clock
 from kcache.util.caller import CallerContext, current
 from kcache.util.locks import LockResult
 from kcache.util.logs import log
-from kcache.util.serialization import decode, encode
 
 if TYPE_CHECKING:
     from kcache.store.remote import Remote
@@ -83,24 +84,24 @@ class Service:
     ) -> tuple[Head, bytes]:
         current.set(CallerContext(head.get("cwd", "")))
         if message_type is MessageType.GET:
-            job, options = decode(Job, head["job"]), decode(CompileOptions, head["options"])
+            job, options = convert(head["job"], Job), convert(head["options"], CompileOptions)
             return self._get(job, options, peer)
-        if message_type is MessageType.FETCH_ARTIFACT:
-            return self._fetch_artifact(head, decode(CompileOptions, head["options"]), peer)
+        if message_type is MessageType.FETCH_BY_KEY:
+            return self._fetch_by_key(head, convert(head["options"], CompileOptions), peer)
         cluster = Cluster(*head["cluster"]) if head.get("cluster") else None
         if message_type is MessageType.EXPECT:
-            options = decode(CompileOptions, head["options"])
+            options = convert(head["options"], CompileOptions)
             self._planner(options, peer).expect(options, head["target"])
         elif message_type is MessageType.WROTE:
-            options = decode(CompileOptions, head["options"])
+            options = convert(head["options"], CompileOptions)
             self._evictor.note_write(self._stores_of(options), options)
         elif message_type is MessageType.PREPARE and not head.get("wait", True):
-            self._workers.preload(head["compiler"] and decode(Compiler, head["compiler"]))
+            self._workers.preload(head["compiler"] and convert(head["compiler"], Compiler))
         elif message_type is MessageType.PREPARE:
-            compiler = decode(Compiler, head["compiler"])
+            compiler = convert(head["compiler"], Compiler)
             features = self._workers.pool(compiler).features(peer.check, head.get("targets", ()))
             slots = self._workers.slots(compiler, cluster, peer).count
-            return {"features": encode(features), "slots": slots}, b""
+            return {"features": features, "slots": slots}, b""
         elif message_type is MessageType.RELEASE and cluster:
             self._workers.release(cluster)
         elif message_type is MessageType.LEAVE:
@@ -126,7 +127,7 @@ class Service:
     def _flush(self) -> None:
         with self._flushing:
             for stores in list(self._stores.values()):
-                stores.flush()
+                stores.usage_log.flush()
 
     def _get(self, job: Job, options: CompileOptions, peer: Peer) -> tuple[Head, bytes]:
         stores, remote = self._stores_of(options), self._remote(options)
@@ -139,12 +140,10 @@ class Service:
         if not answer:
             return head, b""
         head |= {"origin": answer.origin, "miss": answer.miss, "unstored": answer.unstored}
-        return head, answer.entry.file
+        return head, answer.entry.file.read()
 
-    def _fetch_artifact(
-        self, head: Head, options: CompileOptions, peer: Peer
-    ) -> tuple[Head, bytes]:
-        """Copy an artifact from the remote into the store, and reply with it if there is one."""
+    def _fetch_by_key(self, head: Head, options: CompileOptions, peer: Peer) -> tuple[Head, bytes]:
+        """Copy an entry from the remote into the store, and reply with it if there is one."""
         stores, remote = self._stores_of(options), self._remote(options)
         if not remote:
             return {"remote_failure": ""}, b""
@@ -152,11 +151,10 @@ class Service:
         def is_wanted(key: str) -> bool:
             return key.endswith(head["ending"]) and key not in head["known"]
 
-        files = remote.files(stores.own.artifacts, head["request"], peer.check, is_wanted)
+        files = remote.files(head["request"], peer.check, is_wanted)
         if found := next(files, None):
-            stores.publish_artifact(found)
-            self._evictor.note_write(stores, options)
-        return {"remote_failure": remote.failure}, found.file if found else b""
+            self._publish(stores, found, options)
+        return {"remote_failure": remote.failure}, found.file.read() if found else b""
 
     def _stores_of(self, options: CompileOptions) -> Stores:
         places = (options.directory, options.layers, options.trusted_keys)
@@ -188,7 +186,7 @@ class Service:
         """
         stores, remote = self._stores_of(options), self._remote(options)
         if remote and options.goal in (Goal.FETCH, Goal.BUILD):
-            found: Iterable[Entry] = remote.files(stores.own, job.request.digest, check)
+            found: Iterable[Entry] = remote.files(job.request.digest, check)
             if job.compiler.missing:  # any compiler build will do, so prefer the newest entry
                 found = sorted(found, key=lambda entry: -entry.built.time)
             for entry in found:

@@ -11,6 +11,8 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
+import msgspec
+
 from kcache import tools
 from kcache.ipc import protocol, run_state, spawn
 from kcache.ipc.messages import CompileOptions, Priority
@@ -20,10 +22,9 @@ from kcache.model import entryfile, targets
 from kcache.model.entry import Entry
 from kcache.model.request import Compiler, Job
 from kcache.tools.base import Features, Precompile
-from kcache.util import libraries
+from kcache.util import blobs, libraries
 from kcache.util.errors import InternalError, NoCompilerError, Starved, UnknownTargetError
 from kcache.util.processes import StarvationMonitor
-from kcache.util.serialization import encode
 
 _ANSWER_SECONDS = 25  # for a host to reply; a little less than a client waits for a heartbeat
 _START_SECONDS = 120
@@ -189,7 +190,7 @@ class Pool:
         options = options._replace(miss=None, speculation=None)
         for _ in range(_TRIES):
             check()
-            head = {"job": encode(job), "options": encode(options), "cpus": list(cpus)}
+            head = {"job": msgspec.to_builtins(job), "options": options, "cpus": list(cpus)}
             self.features(check, [job.request.arch])
             try:
                 reply, payload = self._ask(head, options, check, is_in_demand)
@@ -204,7 +205,7 @@ class Pool:
                 options = options._replace(precompile=Precompile.NEVER)
             else:
                 protocol.raise_if_error(reply)
-                return entryfile.decode(payload)
+                return entryfile.decode(blobs.of(payload))
         raise InternalError(f"the compiler crashed on {job.name} ({ending.name})")
 
     def _ask(

@@ -9,28 +9,23 @@ from collections.abc import Container, Mapping
 from contextlib import suppress
 
 from kcache.store import pins, releases
-from kcache.store.files import Address, AnyBucket, Store
+from kcache.store.files import Address, Store
 from kcache.store.releases import Release
 from kcache.util.errors import DamagedError, KcacheError
-
-File = tuple[str, Address]  # a bucket's name, and an entry in it
 
 
 def drop_unneeded(store: Store) -> None:
     """Remove what unpinned releases have left behind. The caller must hold the pins' lock."""
     try:
-        kept = {
-            path: (each, dict(zip(each.addresses(), each.files.values(), strict=True)))
-            for path, each in _documents(store).items()
-        }
+        kept = {path: (each, each.checksums()) for path, each in _documents(store).items()}
     except DamagedError:
         return
     documents = [release for release, _ in kept.values()]
     pinned = [releases.of_pin(documents, *each) for each in pins.read_all(store).items()]
     entries = {file for _, files in kept.values() for file in files}
-    present = {file: _checksums(store.buckets[file[0]], file[1]) for file in entries}
-    needed: dict[File, set[str]] = {file: set() for file in entries}
-    signers: dict[File, set[bytes]] = {file: set() for file in entries}
+    present = {file: _checksums(store, file) for file in entries}
+    needed: dict[Address, set[str]] = {file: set() for file in entries}
+    signers: dict[Address, set[bytes]] = {file: set() for file in entries}
 
     def priority(path: str) -> tuple[bool, bool]:
         return kept[path][0] not in pinned, not kept[path][0].signature
@@ -49,18 +44,14 @@ def drop_unneeded(store: Store) -> None:
                 os.unlink(path)
     for file, checksums in present.items():
         needed_first = sorted(checksums.items(), key=lambda each: each[1] not in needed[file])
-        _drop_spare(store.buckets[file[0]], dict(needed_first), needed[file])
+        _drop_spare(store, dict(needed_first), needed[file])
 
 
-def drop_replaced(store: Store, bucket: AnyBucket, address: Address) -> None:
+def drop_replaced(store: Store, address: Address) -> None:
     """Remove the builds that a new one has replaced, unless the pins are locked just now."""
-
-    def checksum_in(release: Release) -> str:
-        return release.files.get(releases.path(bucket.name, address), "")
-
     with suppress(KcacheError, OSError), pins.lock(store, timeout=0):
-        listed = set(map(checksum_in, _documents(store).values()))
-        _drop_spare(bucket, _checksums(bucket, address), listed)
+        listed = {x.files.get(releases.path(address), "") for x in _documents(store).values()}
+        _drop_spare(store, _checksums(store, address.entry), listed)
 
 
 def _documents(store: Store) -> dict[str, Release]:
@@ -68,22 +59,22 @@ def _documents(store: Store) -> dict[str, Release]:
     return {path: releases.read(path) for path in releases.paths_in(store)}
 
 
-def _checksums(bucket: AnyBucket, address: Address) -> dict[Address, str]:
+def _checksums(store: Store, address: Address) -> dict[Address, str]:
     """Return the checksum of each build of an entry, newest first.
 
     A file that this user may not read is left out, and so is never removed.
     """
-    found = {build: bucket.checksum(build) for build in bucket.builds(address)}
+    found = {build: store.checksum(build) for build in store.builds(address)}
     return {build: checksum for build, checksum in found.items() if checksum}
 
 
-def _drop_spare(bucket: AnyBucket, builds: Mapping[Address, str], needed: Container[str]) -> None:
+def _drop_spare(store: Store, builds: Mapping[Address, str], needed: Container[str]) -> None:
     """Of an entry's builds, keep each owner's first, and those with a `needed` checksum."""
     owners = set()
     for build, checksum in builds.items() if len(builds) > 1 else ():
         with suppress(OSError):
-            owner = os.lstat(bucket.path(build)).st_uid
+            owner = os.lstat(store.path(build)).st_uid
             if owner in owners and checksum not in needed:
-                bucket.remove(build)
-            elif not bucket.is_damaged(build):
+                store.remove(build)
+            elif not store.is_damaged(build):
                 owners.add(owner)

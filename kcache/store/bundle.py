@@ -1,16 +1,13 @@
 """Bundles: many entries in one reproducible, gzipped ustar archive.
 
-    kcache-bundle.json   {"format": "kcache-bundle", "version": 3}; version 2 if it has a release
-    release              the release's document, which lists exactly the files that follow
-    entries/KEY          entry files, in order of key, and among them artifacts-v1/KEY
+    kcache-bundle.json   {"format": "kcache-bundle", "version": 3}
+    release              any release's document, which lists exactly the files that follow
+    entries/KEY          entry files, in order of key
     SHA256               the checksum of all the members above, so that none can go missing
 
-Version 1 is read too. It has its artifacts in the first member, in Base64, under "others".
-
-The archive is parsed block by block and never extracted, so no name in it is used as a path.
+The archive is read as a stream and never extracted, so no name in it is used as a path.
 """
 
-import base64
 import gzip
 import hashlib
 import io
@@ -21,33 +18,36 @@ import tarfile
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from functools import partial
 from itertools import chain
 from typing import IO, Any, NamedTuple
 
-from kcache.model import stored
-from kcache.model.stored import Stored
+from kcache.model import entryfile
+from kcache.model.entry import Entry
 from kcache.store import releases
-from kcache.store.files import BUCKET, BUCKETS, Address
+from kcache.store.files import Address, decode_foreign
+from kcache.store.old_formats import entries as old_entries
 from kcache.store.releases import Release
+from kcache.util import blobs
+from kcache.util.blobs import Blob
 from kcache.util.errors import DamagedError, NewerFormatError
 
 VERSION = 3
 MAX_BYTES = 64 << 30
 
-_WITH_A_RELEASE = 2  # a version
 _FIRST, _RELEASE, _LAST = "kcache-bundle.json", "release", "SHA256"
-_FOLDERS = {name: "entries" if name == BUCKET else name for name in BUCKETS}  # by bucket
-_FILE = re.compile(r"([\w-]+)/([0-9a-f]{64})")
+_FILE = re.compile(r"[\w-]+/([0-9a-f]{64})")
 # gzip's checksum does not cover its header, so the header is compared with this constant.
 _GZIP_HEADER = b"\x1f\x8b\x08\x00\x00\x00\x00\x00\x00\xff"
 _BLOCK = tarfile.BLOCKSIZE
+_NO_MEMBER = ("", blobs.of(b""))
 
 
 class Bundle(NamedTuple):
-    """A bundle's content. `files` are pairs of a bucket's name and a file, in order of key."""
+    """A bundle's content. Its entries are in order of key."""
 
     release: Release | None
-    files: Iterable[tuple[str, Stored]]
+    files: Iterable[Entry]
 
 
 def is_bundle(path: str) -> bool:
@@ -67,82 +67,77 @@ def write(stream: IO[bytes], bundle: Bundle) -> None:
     sha = hashlib.sha256()
     with gzip.GzipFile("", "wb", compresslevel=6, fileobj=stream, mtime=0) as archive:
 
-        def add(name: str, data: bytes) -> None:
+        def add(name: str, file: Blob) -> None:
             member = tarfile.TarInfo(name)
-            member.size = len(data)
-            archive.write(member.tobuf(tarfile.USTAR_FORMAT) + data + bytes(-len(data) % _BLOCK))
-            sha.update(name.encode() + hashlib.sha256(data).digest())
+            member.size = file.size
+            archive.write(member.tobuf(tarfile.USTAR_FORMAT))
+            archive.writelines(chain(file.chunks(), [bytes(-file.size % _BLOCK)]))
+            sha.update(_digest(name, file))
 
-        version = _WITH_A_RELEASE if bundle.release else VERSION
-        add(_FIRST, json.dumps({"format": "kcache-bundle", "version": version}).encode())
+        add(_FIRST, blobs.of(json.dumps({"format": "kcache-bundle", "version": VERSION}).encode()))
         if bundle.release:
-            add(_RELEASE, bundle.release.encode())
-        for bucket, file in bundle.files:
-            add(f"{_FOLDERS[bucket]}/{file.key}", file.file)
-        add(_LAST, sha.hexdigest().encode())
+            add(_RELEASE, blobs.of(bundle.release.encode()))
+        for entry in bundle.files:
+            add(f"entries/{entry.key}", entry.file)
+        add(_LAST, blobs.of(sha.hexdigest().encode()))
         archive.write(bytes(2 * _BLOCK))
 
 
-def read(stream: IO[bytes]) -> Bundle:
+def read(stream: io.BufferedReader, scratch: str | None = None) -> Bundle:
     """Start to read a bundle. This, and iterating over its files, may raise DamagedError.
 
-    Only the end shows that the bundle is whole, so use no file before `files` has ended.
+    Only the end shows that the bundle is whole, so use no file before `files` has ended. A large
+    file waits in the folder `scratch`.
     """
-    members = _checksummed(stream)
-    header = _header(*next(members, ("", b"")))
-    if header["version"] != _WITH_A_RELEASE:
-        try:
-            others = [(name, base64.b64decode(x)) for name, x in header.get("others", {}).items()]
-        except (ValueError, TypeError, AttributeError):
-            raise DamagedError("its artifacts are malformed") from None
-        return Bundle(None, _files(chain(others, members)))
-    name, data = next(members, ("", b""))
-    if name != _RELEASE:
-        raise DamagedError("its release's document is missing")
-    release = releases.decode(data)
-    return Bundle(release, _listed_by(release, _files(members)))
+    members = _checksummed(stream, scratch)
+    name, first = next(members, _NO_MEMBER)
+    in_header = old_entries.members_in(_header(name, first.read()))
+    if (second := next(members, _NO_MEMBER))[0] != _RELEASE:
+        return Bundle(None, _entries(chain(in_header, [second] if second[0] else [], members)))
+    release = releases.decode(second[1].read())
+    return Bundle(release, _listed_by(release, _entries(members)))
 
 
-def _files(members: Iterable[tuple[str, bytes]]) -> Iterator[tuple[str, Stored]]:
-    buckets = {folder: BUCKETS[name] for name, folder in _FOLDERS.items()}
-    for name, data in members:
-        if not (match := _FILE.fullmatch(name)) or match[1] not in buckets:
+def _entries(members: Iterable[tuple[str, Blob]]) -> Iterator[Entry]:
+    for name, file in members:
+        if not (match := _FILE.fullmatch(name)):
             raise DamagedError(f"its member {name!r} is not an entry")
-        bucket, key = buckets[match[1]], match[2]
         try:
-            yield bucket.name, bucket.decode_foreign(data, key)
+            yield decode_foreign(file, match[1])
         except DamagedError as error:
-            raise DamagedError(f"entry {key[:12]} is damaged ({error})") from None
+            raise DamagedError(f"entry {match[1][:12]} is damaged ({error})") from None
 
 
-def _listed_by(
-    release: Release, files: Iterable[tuple[str, Stored]]
-) -> Iterator[tuple[str, Stored]]:
-    """Pass `files` on, and raise DamagedError unless they are exactly those of the release."""
-    left = set(release.addresses())
-    for bucket, file in files:
-        if (bucket, Address.of(file)) not in left or not release.lists(bucket, file):
-            raise DamagedError(f"its release does not list the entry {file.key[:12]}")
-        left.remove((bucket, Address.of(file)))
-        yield bucket, file
+def _listed_by(release: Release, entries: Iterable[Entry]) -> Iterator[Entry]:
+    """Pass `entries` on, and raise DamagedError unless they are exactly those of the release."""
+    left = {address.entry for address in release.checksums()}
+    for entry in entries:
+        if Address.of(entry) not in left or not release.lists(entry):
+            raise DamagedError(f"its release does not list the entry {entry.key[:12]}")
+        left.remove(Address.of(entry))
+        yield entry
     if left:
-        raise DamagedError(f"it lacks the entry {min(left)[1].key[:12]} of its release")
+        raise DamagedError(f"it lacks the entry {min(left).key[:12]} of its release")
 
 
-def _checksummed(stream: IO[bytes]) -> Iterator[tuple[str, bytes]]:
+def _digest(name: str, file: Blob) -> bytes:
+    return name.encode(errors="replace") + file.sha256()
+
+
+def _checksummed(stream: io.BufferedReader, scratch: str | None) -> Iterator[tuple[str, Blob]]:
     """Yield each member but the last, and then check them against the checksum in that one."""
-    sha, members = hashlib.sha256(), _members(stream)
+    sha, members = hashlib.sha256(), _members(stream, scratch)
     try:
-        for name, data in members:
+        for name, file in members:
             if name == _LAST:
-                if data == sha.hexdigest().encode() and next(members, None) is None:
+                if file.read(0, 99) == sha.hexdigest().encode() and next(members, None) is None:
                     return
                 break
-            yield name, data
-            sha.update(name.encode() + hashlib.sha256(data).digest())
+            yield name, file
+            sha.update(_digest(name, file))
     except EOFError:
         raise DamagedError("it is cut short") from None
-    except (zlib.error, OSError, tarfile.TarError) as error:
+    except (zlib.error, gzip.BadGzipFile, tarfile.TarError) as error:
         raise DamagedError(str(error)) from None
     raise DamagedError("members were added, removed or changed")
 
@@ -160,42 +155,34 @@ def _header(name: str, data: bytes) -> dict[str, Any]:
     return header
 
 
-def _members(stream: IO[bytes]) -> Iterator[tuple[str, bytes]]:
-    start = stream.read(len(_GZIP_HEADER))
-    buffered = io.BufferedReader(_PrefixedStream(start, stream))
-    if not start.startswith(_GZIP_HEADER[:3]):
+class _Member(tarfile.TarInfo):
+    """Refuses all but plain files, before `tarfile` reads an extended header of any size."""
+
+    def _proc_member(self, archive: tarfile.TarFile) -> Any:
+        if self.type != tarfile.REGTYPE:
+            raise DamagedError(f"its member {self.name!r} is a link, or otherwise not a file")
+        if not 0 <= self.size <= entryfile.MAX_BYTES or archive.offset + self.size > MAX_BYTES:
+            raise DamagedError(
+                f"it unpacks beyond the limits of {entryfile.MAX_BYTES >> 20} MiB an entry"
+                f" and {MAX_BYTES >> 30} GiB in all"
+            )
+        return super()._proc_member(archive)  # type: ignore[misc]
+
+
+def _members(stream: io.BufferedReader, scratch: str | None) -> Iterator[tuple[str, Blob]]:
+    start = stream.peek(len(_GZIP_HEADER))[: len(_GZIP_HEADER)]
+    if not (start and _GZIP_HEADER.startswith(start[:3])):
         raise DamagedError("it is not a kcache bundle")
-    total = 0
-    with gzip.GzipFile(fileobj=buffered) as archive:
-        while any(block := archive.read(_BLOCK)):
-            member = tarfile.TarInfo.frombuf(block, "utf-8", "replace")
-            if member.type != tarfile.REGTYPE:
-                raise DamagedError(f"its member {member.name!r} is a link, or otherwise not a file")
-            total += member.size + _BLOCK
-            if not 0 <= member.size <= stored.MAX_BYTES or total > MAX_BYTES:
-                raise DamagedError(
-                    f"it unpacks beyond the limits of {stored.MAX_BYTES >> 20} MiB an entry"
-                    f" and {MAX_BYTES >> 30} GiB in all"
-                )
-            yield member.name, archive.read(member.size)
-            archive.read(-member.size % _BLOCK)
+    with (
+        gzip.GzipFile(fileobj=stream) as unzipped,
+        tarfile.open(fileobj=unzipped, mode="r|", tarinfo=_Member) as archive,
+    ):
+        for member in archive:
+            if file := archive.extractfile(member):
+                chunks = iter(partial(file.read, blobs.CHUNK_BYTES), b"")
+                yield member.name, blobs.spooled(chunks, scratch)
         # Reading to the very end also makes gzip check its checksum.
-        if any(archive.read(tarfile.RECORDSIZE * 2)) or archive.read(1):
+        if any(archive.fileobj.read(2 * tarfile.RECORDSIZE)) or archive.fileobj.read(1):
             raise DamagedError("something follows its end")
-    if start != _GZIP_HEADER:
+    if not _GZIP_HEADER.startswith(start):
         raise DamagedError("it was altered, or packed again")
-
-
-class _PrefixedStream(io.RawIOBase):
-    """A stream that puts back the bytes already read from the start of a pipe."""
-
-    def __init__(self, start: bytes, rest: IO[bytes]) -> None:
-        self._start, self._rest = io.BytesIO(start), rest
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        data = self._start.read(len(buffer)) or self._rest.read(len(buffer))
-        buffer[: len(data)] = data
-        return len(data)

@@ -1,17 +1,20 @@
 """The index's SQLite file: its schema, and how it is opened, updated and discarded."""
 
+import json
 import os
 import sqlite3
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from typing import Any
 
+from kcache.model.entry import BUCKET, Entry
 from kcache.model.request import IncludeContext
-from kcache.model.stored import Stored
-from kcache.store.files import Address, AnyBucket
+from kcache.store.files import Address, Store
 from kcache.util.errors import DamagedError
 
 FAILURES = (sqlite3.Error, OSError, DamagedError, UnicodeError, MemoryError)
+Values = tuple[Any, ...]  # a row
 
 # MIGRATIONS[n] takes schema version n to n + 1. Never change a released migration.
 MIGRATIONS = [
@@ -20,7 +23,8 @@ MIGRATIONS = [
             key TEXT PRIMARY KEY, request TEXT NOT NULL, name TEXT NOT NULL, defines TEXT NOT NULL,
             arch TEXT NOT NULL, emit TEXT NOT NULL, source TEXT NOT NULL, size INTEGER NOT NULL,
             built REAL NOT NULL, last_used REAL NOT NULL, hits INTEGER NOT NULL,
-            file TEXT NOT NULL, site TEXT NOT NULL
+            file TEXT NOT NULL, site TEXT NOT NULL, rebuildable INTEGER NOT NULL,
+            failed INTEGER NOT NULL, used INTEGER NOT NULL
         )""",
         "CREATE INDEX by_name ON entries (name, key)",
         "CREATE INDEX by_size ON entries (size, key)",
@@ -31,6 +35,11 @@ MIGRATIONS = [
         "CREATE INDEX by_request ON entries (request)",
         "CREATE TABLE counters (name TEXT PRIMARY KEY, value NUMERIC NOT NULL)",
         "CREATE TABLE totals (arch TEXT PRIMARY KEY, entries INTEGER, size INTEGER)",
+        # When each program requested each entry, and the times of last use that lie in the future.
+        """CREATE TABLE asked (
+            program TEXT, key TEXT, time REAL NOT NULL, PRIMARY KEY (program, key)
+        ) WITHOUT ROWID""",
+        "CREATE TABLE ahead (key TEXT PRIMARY KEY, time REAL NOT NULL)",
         """CREATE TRIGGER added AFTER INSERT ON entries BEGIN
             INSERT INTO totals VALUES (new.arch, 1, new.size) ON CONFLICT (arch)
             DO UPDATE SET entries = entries + 1, size = size + new.size;
@@ -46,11 +55,11 @@ class NewerSchemaError(sqlite3.OperationalError):
     """A later release wrote the index. This release neither uses nor deletes that file."""
 
 
-def path_in(store: AnyBucket) -> str:
-    return f"{store.base}/index.sqlite"
+def path_in(store: Store) -> str:
+    return f"{store.root}/{BUCKET}/index.sqlite"
 
 
-def open_shared(store: AnyBucket, timeout: float) -> sqlite3.Connection:
+def open_shared(store: Store, timeout: float) -> sqlite3.Connection:
     if not os.path.exists(path := path_in(store)):
         os.close(store.create(path))  # SQLite would not make it group-writable
     return connect(path, timeout)
@@ -64,7 +73,8 @@ def connect(target: str, timeout: float = 0) -> sqlite3.Connection:
         db.execute("PRAGMA synchronous = OFF")  # a corrupt index is rebuilt from the files
         db.execute("PRAGMA cache_size = -32768")
         if _version(db) < len(MIGRATIONS):
-            with transaction(db):
+            db.execute("BEGIN IMMEDIATE")
+            with db:
                 for migration in MIGRATIONS[_version(db) :]:
                     for statement in migration:
                         db.execute(statement)
@@ -84,8 +94,10 @@ def _version(db: sqlite3.Connection) -> int:
 
 @contextmanager
 def transaction(db: sqlite3.Connection) -> Iterator[None]:
+    """Hold the index's write lock. Raise at once if the index is read-only, as a layer's is."""
     db.execute("BEGIN IMMEDIATE")
     with db:
+        db.execute("DELETE FROM counters WHERE 0")  # since BEGIN accepts a read-only file
         yield
 
 
@@ -109,7 +121,7 @@ def is_corrupt(error: Exception) -> bool:
     return code == sqlite3.SQLITE_ERROR and not isinstance(error, NewerSchemaError)
 
 
-def discard(store: AnyBucket) -> None:
+def discard(store: Store) -> None:
     for suffix in ("-journal", ""):
         with suppress(OSError):
             os.unlink(path_in(store) + suffix)
@@ -120,35 +132,35 @@ def storable(value: str) -> str:
     return value.encode(errors="backslashreplace").decode()
 
 
-def refresh(db: sqlite3.Connection, store: AnyBucket, address: Address) -> bool:
+def refresh(db: sqlite3.Connection, store: Store, address: Address) -> bool:
     """Add or update an entry's row from its file, or drop the row if the file is gone or damaged.
 
     Return False only if the file is damaged. If it is unreadable, the row is left as it is.
     """
     try:
-        entry, size = store.read(address), store.size(address)
+        entry, size = store.read(address, is_streamed=True), store.size(address)
     except DamagedError:
         drop(db, address.key)
         return False
     except OSError:
         return True
     if entry and size:
-        _put(db, entry, size)
+        put(db, entry, size, time.time())
     else:
         drop(db, address.key)
     return True
 
 
-def _put(db: sqlite3.Connection, entry: Stored, size: int) -> None:
-    context = entry.built.context
-    known = db.execute("SELECT last_used, hits, file, site FROM entries WHERE key = ?", [entry.key])
-    use = known.fetchone() or (time.time(), 0, storable(context.file), context.as_row())
+def put(db: sqlite3.Connection, entry: Entry, size: int, last_used: float) -> None:
+    """Add or update an entry's row. `last_used` applies only if the entry is new to the index."""
+    context, columns = entry.built.context, "last_used, hits, file, site, used"
+    known = db.execute(f"SELECT {columns} FROM entries WHERE key = ?", [entry.key]).fetchone()
+    *use, used = known or (last_used, 0, storable(context.file), json.dumps(context), False)
     drop(db, entry.key)
-    row = (entry.key, entry.request_digest, storable(entry.name), storable(entry.defines))
-    db.execute(
-        "INSERT INTO entries VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
-        (*row, entry.arch, entry.emit, entry.source_digest, size, entry.built.time, *use),
-    )
+    names = (entry.key, entry.request_digest, storable(entry.name), storable(entry.defines))
+    build = (entry.arch, entry.emit, entry.source_digest, size, entry.built.time)
+    values = (*names, *build, *use, bool(entry.tool), entry.failed, used)
+    db.execute(f"INSERT INTO entries VALUES ({', '.join('?' * len(values))})", values)
 
 
 def drop(db: sqlite3.Connection, key: str) -> None:
@@ -156,12 +168,17 @@ def drop(db: sqlite3.Connection, key: str) -> None:
 
 
 def note_use(
-    db: sqlite3.Connection, key: str, hits: int, when: float, context: IncludeContext
+    db: sqlite3.Connection,
+    key: str,
+    hits: int,
+    when: float,
+    context: IncludeContext,
+    by_a_program: bool,
 ) -> None:
     db.execute(
         "UPDATE entries SET hits = hits + ?, last_used = max(last_used, ?), site = ?,"
-        " file = coalesce(nullif(?, ''), file) WHERE key = ?",
-        (hits, when, context.as_row(), storable(context.file), key),
+        " file = coalesce(nullif(?, ''), file), used = used OR ? WHERE key = ?",
+        (hits, when, json.dumps(context), storable(context.file), by_a_program, key),
     )
 
 

@@ -1,16 +1,16 @@
 """Remove entries and leftover files from a store, safely beside running jobs and other prunes."""
 
-import heapq
 import os
 import re
 from collections.abc import Callable, Container, Iterable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import islice, product
 
 from kcache.store import builds, pins, releases, speculative
-from kcache.store.files import DIGEST, SHARDS, Address, AnyBucket, Store
-from kcache.store.index import Filter, Index, Row, indexes
+from kcache.store.files import DIGEST, SHARDS, Address, Store
+from kcache.store.folder import BUCKETS
+from kcache.store.index import Filter, Index, Row
 from kcache.util import filesystem, locks
 from kcache.util.logs import log
 
@@ -43,8 +43,8 @@ def keep_size(store: Store, max_size: int, since: float, spared: Container[str] 
     Pinned entries stay. So do the keys in `spared`, and what was built or used after the time
     `since`. Raise KcacheError soon if the pins are locked, since a program may be waiting to end.
     """
-    with indexes(store) as opened:
-        pruner = Pruner(store, opened, lock_seconds=_EVICTION_LOCK_SECONDS)
+    with Index(store) as index:
+        pruner = Pruner(index, lock_seconds=_EVICTION_LOCK_SECONDS)
         old = Filter("last_used < ?", (since,))
         pruner.remove(old, lambda row: row.key not in spared, down_to=max_size)
 
@@ -54,16 +54,14 @@ class Pruner:
 
     def __init__(
         self,
-        store: Store,
-        opened: Iterable[Index],
+        index: Index,
         unpin: Iterable[str] = (),
         dry_run: bool = False,
         report: Callable[[Row], None] = lambda _: None,
         lock_seconds: float = pins.LOCK_SECONDS,
     ) -> None:
-        """`opened` are the indexes of the store's buckets. `report` gets each row that goes."""
-        self._store = store
-        self._indexes = {index.store.name: index for index in opened}
+        """`report` gets each row that goes."""
+        self._store, self._index = index.store, index
         self._dry_run = dry_run
         self._report = report
         self._lock_seconds = lock_seconds
@@ -82,8 +80,7 @@ class Pruner:
                 elif not pin.intact:
                     log.warning("the pin %r is damaged; make it again with `warm --pin`", name)
         self._drop_unneeded()
-        for index in self._indexes.values():
-            self._clear_debris(index)
+        self._clear_debris()
 
     def _locked(self) -> AbstractContextManager[None]:
         """Return the pins' lock, unless this prune can't change anything."""
@@ -108,8 +105,7 @@ class Pruner:
         Stop once all of the store's entries total at most `down_to` bytes. By default, remove them
         all.
         """
-        each = (index.rows(where, "used") for index in self._indexes.values())
-        rows, size = heapq.merge(*each, key=lambda row: row.last_used), _FIRST_BATCH
+        rows, size = self._index.rows(where, "used"), _FIRST_BATCH
         while self._remaining_bytes() > down_to and (batch := list(islice(rows, size))):
             chosen = [row for row in batch if row.key not in self._gone and (not test or test(row))]
             with self._locked():
@@ -117,19 +113,19 @@ class Pruner:
             size = min(2 * size, _LARGEST_BATCH)
 
     def _remove_rows(self, rows: list[Row], down_to: int) -> None:
-        result, buckets = self._result, self._store.buckets
+        result = self._result
         all_pins = pins.read_all(self._store)
         kept = [pin for name, pin in all_pins.items() if name not in result.unpinned]
         # Another prune may have removed entries since the rows were read.
-        absent = {row for row in rows if buckets[row.bucket].size(row.address) is None}
-        self._refresh(absent)
+        absent = {row for row in rows if self._store.size(row.address) is None}
+        self._index.refresh([row.address for row in absent])
         remaining, removed = self._remaining_bytes(), []
         for row in rows:
             if remaining <= down_to:
                 break
             if any(row.key in pin.keys for pin in kept):
                 self._spared.add(row.key)
-            elif row not in absent and self._delete(buckets[row.bucket], row.address):
+            elif row not in absent and self._delete(row.address):
                 remaining -= row.size
                 removed.append(row)
                 result.removed += 1
@@ -138,61 +134,56 @@ class Pruner:
         if self._dry_run:
             self._gone.update(row.key for row in removed)
             for row in removed:
-                self._gone_from_disk += self._disk_bytes_of(buckets[row.bucket], row.address)
+                self._gone_from_disk += self._disk_bytes_of(row.address)
         else:
-            self._refresh(removed)
+            self._index.refresh([row.address for row in removed])
             speculative.drop_removed(self._store, [row.request for row in removed])
 
-    def _disk_bytes_of(self, bucket: AnyBucket, address: Address) -> int:
-        """Return the disk space that a file takes, with its folder if it is alone there."""
-        found = bucket.builds(address)
-        if len(found) == len(bucket.candidates(address.request)):
-            return filesystem.disk_usage(bucket.folder(address.request))
-        return sum(filesystem.disk_usage(bucket.path(build)) for build in found)
+    def _disk_bytes_of(self, address: Address) -> int:
+        """Return the disk space that an entry takes, with its folder if it is alone there."""
+        store, found = self._store, self._store.builds(address)
+        if all(
+            x in found for x in store.candidates(address.request) if x.bucket == found[0].bucket
+        ):
+            return filesystem.disk_usage(store.folder(address.request, found[0].bucket))
+        return sum(filesystem.disk_usage(store.path(build)) for build in found)
 
-    def _refresh(self, rows: set[Row] | list[Row]) -> None:
-        for name, index in self._indexes.items():
-            index.refresh([row.address for row in rows if row.bucket == name])
-
-    def _delete(self, bucket: AnyBucket, address: Address) -> bool:
+    def _delete(self, address: Address) -> bool:
         try:
-            return self._dry_run or bucket.remove(address)
+            return self._dry_run or self._store.remove(address)
         except OSError as error:  # one entry of another user's must not stop the rest
-            self._result.undeletable[bucket.path(address)] = error.strerror or str(error)
+            path = self._store.path(self._store.builds(address)[0])
+            self._result.undeletable[path] = error.strerror or str(error)
             return False
 
-    def _totals(self) -> list[tuple[int, int]]:
-        return [both for index in self._indexes.values() for both in index.totals().values()]
-
     def _remaining_bytes(self) -> int:
-        indexed = sum(size for _, size in self._totals())
-        return indexed - (self._result.freed_bytes if self._dry_run else 0)
+        return self._index.total()[1] - (self._result.freed_bytes if self._dry_run else 0)
 
     def finish(self) -> Pruned:
         result = self._result
         if not self._dry_run:
             if result.removed:
                 self._drop_unneeded()
-            for index in self._indexes.values():
-                index.drop_removed()
+            self._index.drop_removed()
             speculative.drop_removed(self._store)
-        result.remaining = sum(entries for entries, _ in self._totals()) - len(self._gone)
+        result.remaining = self._index.total()[0] - len(self._gone)
         result.remaining_bytes = self._remaining_bytes()
         result.pinned = len(self._spared)
         result.disk_bytes = self._store.disk_bytes() - self._gone_from_disk
         return result
 
-    def _clear_debris(self, index: Index) -> None:
-        bucket, damaged = index.store, index.synchronise()
-        for build in (build for address in damaged for build in bucket.builds(address)):
+    def _clear_debris(self) -> None:
+        store, damaged = self._store, self._index.synchronise()
+        for build in (build for address in damaged for build in store.builds(address)):
             with self._locked():  # or a pull could mend the file just before it goes
-                self._result.debris += bucket.is_damaged(build) and self._delete(bucket, build)
-        index.refresh(damaged)
-        for file in [*bucket.children("tmp", _TEMPORARY), *bucket.children("locks", DIGEST)]:
-            with suppress(OSError):
-                self._result.debris += _remove_if_unused(file.path, self._dry_run)
+                self._result.debris += store.is_damaged(build) and self._delete(build)
+        self._index.refresh(damaged)
+        for bucket, (folder, names) in product(BUCKETS, [("tmp", _TEMPORARY), ("locks", DIGEST)]):
+            for file in store.children(f"{bucket}/{folder}", names):
+                with suppress(OSError):
+                    self._result.debris += _remove_if_unused(file.path, self._dry_run)
         if not self._dry_run:
-            _remove_empty_folders(bucket)
+            _remove_empty_folders(store)
 
 
 def _remove_if_unused(path: str, dry_run: bool) -> bool:
@@ -207,8 +198,8 @@ def _remove_if_unused(path: str, dry_run: bool) -> bool:
     return True
 
 
-def _remove_empty_folders(bucket: AnyBucket) -> None:
-    for shard in SHARDS:
-        for folder in bucket.children(f"entries/{shard}", DIGEST):
+def _remove_empty_folders(store: Store) -> None:
+    for bucket, shard in product(BUCKETS, SHARDS):
+        for folder in store.children(f"{bucket}/entries/{shard}", DIGEST):
             with suppress(OSError):
                 os.rmdir(folder)

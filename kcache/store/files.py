@@ -1,17 +1,18 @@
 """The files of a store. They are the source of truth, and the index is derived from them.
 
 CACHEDIR.TAG
-v1/entries/ab/abcd.../KEY   an entry, in the folder of its request
-v1/entries/.../KEY.SUFFIX   another build of that entry, as a release or another user has it
-v1/pending/REQUEST-KEY      empty marker: the index may not know that this entry came or went
+v2/entries/ab/abcd.../KEY   an entry, in the folder of its request
+v2/entries/.../KEY.SUFFIX   another build of that entry, as a release or another user has it
+v2/pending/REQUEST-KEY      empty marker: the index may not know that this entry came or went
+v2/uses/NAME                a usage log: hits and counts that are not in the index yet
+v2/index.sqlite
 v1/pins/NAME.pin            keys that prune spares
 v1/releases-v1/FILE         a release document, which may be signed
 v1/guessed/REQUEST          the miss reason of a speculative entry that no program has used yet
 v1/misses.jsonl             the journal
-v1/uses/NAME                a usage log: hits and counts that are not in the index yet
 v1/locks/, v1/tmp/          files that are locked while in use; prune deletes the others
-v1/index.sqlite
-artifacts-v1/               artifacts, with an entries/, pending/, uses/ and index of their own
+
+An entry in an old format lies in the `entries/` of that format's bucket.
 """
 
 import errno
@@ -19,42 +20,36 @@ import hashlib
 import os
 import re
 import stat
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, TypeVar
+from typing import NamedTuple
 
 from kcache.model import entryfile
-from kcache.model.entry import Entry
-from kcache.model.stored import BODY, MAX_BYTES, Stored, checksum_in
-from kcache.store.folder import TRANSIENT_ERRORS, Folder, listed, rename_if_absent, retried
-from kcache.util import filesystem, text
+from kcache.model.entry import BUCKET, Entry
+from kcache.model.entryfile import BODY, MAX_BYTES, checksum_in
+from kcache.store.folder import BUCKETS, TRANSIENT_ERRORS, Folder, listed, rename_if_absent, retried
+from kcache.util import blobs, filesystem, text
+from kcache.util.blobs import Blob
 from kcache.util.errors import DamagedError, KcacheError
 
-if TYPE_CHECKING:
-    from kcache.model.artifact import Artifact
-
-BUCKET = "v1"  # the version of this layout, in a store and in a remote
 DIGEST = re.compile(r"[0-9a-f]{64}")
 SHARDS = tuple(f"{number:02x}" for number in range(256))
 
 _BUILD = re.compile(r"[0-9a-f]{64}(\.[0-9a-f]{16})?")
-_CHUNK_BYTES = 1 << 20
 _PENDING = re.compile(r"[0-9a-f]{64}-[0-9a-f]{64}")
-
-S = TypeVar("S", bound=Stored)
 
 
 class Address(NamedTuple):
     """Where an entry is stored: the digest of its request, and its key.
 
-    An entry may have several builds, which differ in their time, host or owner. `build` is the name
-    of one build's file, or "" for all of them.
+    An entry may have several builds, which differ in their time, host or owner. `bucket` and
+    `build` name the file of one. Without `build`, the address stands for all.
     """
 
     request: str
     key: str
+    bucket: str = ""
     build: str = ""
 
     @property
@@ -62,65 +57,89 @@ class Address(NamedTuple):
         return Address(self.request, self.key)
 
     @classmethod
-    def of(cls, entry: Stored) -> "Address":
+    def of(cls, entry: Entry) -> "Address":
         return cls(entry.request_digest, entry.key)
 
 
-class Bucket(Folder, ABC, Generic[S]):
-    """A versioned folder of a store, which holds one kind of file and has an index of its own.
+def decode(file: Blob, is_verified: bool = True) -> Entry:
+    """Decode an entry's file in any format, or raise DamagedError. Only its head is unpacked."""
+    decoder = entryfile.decode
+    if file.read(0, len(entryfile.MAGIC)) != entryfile.MAGIC:
+        from kcache.store.old_formats import entries
 
-    It is safe for concurrent processes, and if any of them is killed.
+        decoder = entries.decode
+    if is_verified:
+        entryfile.verify_checksum(file)
+    return decoder(file)
+
+
+def decode_foreign(file: Blob, key: str, request: str = "") -> Entry:
+    """Decode an untrusted file. Raise DamagedError unless its inputs give `key` and any request."""
+    entryfile.check_foreign(entry := decode(file), key)
+    if request not in ("", entry.request_digest):
+        raise DamagedError("filed under another request")
+    return entry
+
+
+def withheld(entry: Entry) -> int:
+    """Return the permissions that an entry's file must not get.
+
+    Only the owner may write host code, since it is trusted for the owner's sake. Only the owner may
+    read a program's data.
     """
+    if entry.has_data:
+        return stat.S_IRWXG | stat.S_IRWXO
+    return stat.S_IWGRP | stat.S_IWOTH if entry.is_host_code else 0
 
-    name: ClassVar[str]  # of the folder, in a store and in a remote
+
+class Store(Folder):
+    """The entries in a store's folder. Safe for concurrent processes, and if any is killed."""
 
     def __init__(self, root: str, is_layer: bool = False) -> None:
-        super().__init__(root, self.name)
+        super().__init__(root)
         self.is_layer = is_layer
 
-    @staticmethod
-    @abstractmethod
-    def decode(data: bytes) -> S:
-        """Decode a file, or raise DamagedError."""
+    def exists(self) -> bool:
+        return any(os.path.isdir(f"{self.root}/{bucket}") for bucket in BUCKETS)
 
-    @staticmethod
-    @abstractmethod
-    def decode_foreign(data: bytes, key: str) -> S:
-        """Decode a file from elsewhere. Raise DamagedError unless `key` follows from its inputs."""
+    def has_entries(self, buckets: Iterable[str] = BUCKETS) -> bool:
+        return any(os.path.isdir(f"{self.root}/{bucket}/entries") for bucket in buckets)
 
-    @classmethod
-    def decode_foreign_at(cls, data: bytes, address: Address) -> S:
-        """Like `decode_foreign`, but also raise DamagedError if the file is another request's."""
-        stored = cls.decode_foreign(data, address.key)
-        if stored.request_digest != address.request:
-            raise DamagedError("filed under another request")
-        return stored
+    def disk_bytes(self) -> int:
+        """Return what the file system charges for the store's folders and files, as `du` does."""
+        paths = [self.root, f"{self.root}/CACHEDIR.TAG"] if self.exists() else []
+        outside = sum(os.stat(path).st_blocks * 512 for path in paths if os.path.exists(path))
+        return outside + sum(filesystem.disk_usage(f"{self.root}/{each}") for each in BUCKETS)
 
-    def folder(self, request: str) -> str:
-        return f"{self.base}/entries/{request[:2]}/{request}"
+    def folder(self, request: str, bucket: str) -> str:
+        return f"{self.root}/{bucket}/entries/{request[:2]}/{request}"
 
-    def path(self, address: Address) -> str:
-        return f"{self.folder(address.request)}/{address.build or address.key}"
+    def path(self, build: Address) -> str:
+        return f"{self.folder(build.request, build.bucket)}/{build.build}"
 
     def candidates(self, request: str) -> list[Address]:
-        """Return each build of a request's entries, newest first; [] if they can't be listed."""
-        with suppress(OSError):
-            names = list(filter(_BUILD.fullmatch, os.listdir(folder := self.folder(request))))
-            if len(names) > 1:
-                with suppress(OSError):
-                    names = sorted(names, key=lambda name: -os.stat(f"{folder}/{name}").st_mtime)
-            return [Address(request, name[:64], name) for name in names]
-        return []
+        """Return each build of a request's entries that can be listed, newest first."""
+        found = []
+        for bucket in BUCKETS:
+            try:
+                names = os.listdir(self.folder(request, bucket))
+            except OSError:
+                continue
+            found += [Address(request, x[:64], bucket, x) for x in names if _BUILD.fullmatch(x)]
+        if len(found) > 1:
+            with suppress(OSError):
+                found = sorted(found, key=lambda build: -os.stat(self.path(build)).st_mtime)
+        return found
 
     def builds(self, address: Address) -> list[Address]:
         """Return the builds that an address stands for, newest first.
 
-        If none is listed, return the usual name, since reading that tells why.
+        If none is listed, return the usual names, since reading those tells why.
         """
         if address.build:
             return [address]
         found = [each for each in self.candidates(address.request) if each.key == address.key]
-        return found or [address._replace(build=address.key)]
+        return found or [address._replace(bucket=each, build=address.key) for each in BUCKETS]
 
     def checksum(self, build: Address) -> str:
         """Return the checksum that a build's file claims, or "" if it can't be read."""
@@ -128,15 +147,15 @@ class Bucket(Folder, ABC, Generic[S]):
             return checksum_in(text.read_regular(self.path(build), BODY, start_only=True)[0])
         return ""
 
-    def read_bytes(self, address: Address) -> bytes | None:
-        """Return the bytes of a build's file, or None if it is gone.
+    def open(self, build: Address, is_streamed: bool = True) -> Blob | None:
+        """Return a build's file, or None if it is gone. Unless `is_streamed`, read it all now.
 
         Raise OSError if it is unreadable, and DamagedError if it is too large to be an entry.
         """
 
-        def attempt() -> bytes | None:
+        def attempt() -> Blob | None:
             try:
-                return text.read_regular(self.path(address), MAX_BYTES)[0]
+                return blobs.of_file(self.path(build), MAX_BYTES, is_streamed)
             except FileNotFoundError:
                 return None
             except OSError as error:
@@ -146,58 +165,66 @@ class Bucket(Folder, ABC, Generic[S]):
 
         return retried(attempt)
 
-    def read(self, address: Address, check: Callable[[Address, S], None] | None = None) -> S | None:
+    def read(
+        self,
+        address: Address,
+        check: Callable[[Address, Entry], None] | None = None,
+        is_streamed: bool = False,
+    ) -> Entry | None:
         """Return the newest build that is intact and passes `check`, or None if all are gone.
 
-        If each is refused, raise the first one's OSError or KcacheError.
+        If each is refused, raise the first one's OSError or KcacheError. A streamed entry is not
+        held in memory. It is not for use as code, since its file could change after the checks.
         """
         errors: list[Exception] = []
         for build in self.builds(address):
             try:
-                if (data := self.read_bytes(build)) is None:
+                if not (file := self.open(build, is_streamed)):
                     continue
-                if Address.of(stored := self.decode(data)) != build.entry:
+                if Address.of(entry := decode(file)) != build.entry:
                     raise DamagedError("filed under another entry's name")
                 if check:
-                    check(build, stored)
-                return stored
+                    check(build, entry)
+                return entry
             except (OSError, KcacheError) as error:
                 errors.append(error)
         if errors:
             raise errors[0]
         return None
 
+    def heads(self, addresses: Iterable[Address]) -> Iterator[Entry]:
+        """Yield each readable build, having read only its head. Nothing in it is verified."""
+        for build in (build for address in addresses for build in self.builds(address)):
+            with suppress(OSError, DamagedError):
+                head = decode(blobs.of_path(self.path(build)), is_verified=False)
+                if Address.of(head) == build.entry:
+                    yield head
+
     def is_damaged(self, build: Address) -> bool:
         """Return whether a build's file is known to be of no use to any user."""
         try:
-            self.read(build)
+            self.read(build, is_streamed=True)
         except DamagedError:
             return True
         except OSError:
             return os.path.lexists(self.path(build)) and not os.path.isfile(self.path(build))
         return False
 
-    def holds(self, build: Address, data: bytes, must_be_ours: bool) -> bool:
-        """Return whether a build's file holds `data`, and if asked, is this user's or root's.
-
-        Both are checked on one descriptor, so that the file can't be swapped in between.
-        """
+    def is_ours(self, build: Address, entry: Entry) -> bool:
+        """Return whether an entry was read from this user's or root's file, and through no link."""
+        status = entry.file.status
         with suppress(OSError):
-            fd = os.open(self.path(build), os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
-            with open(fd, "rb") as file:
-                if must_be_ours and os.fstat(fd).st_uid not in (0, os.geteuid()):
-                    return False
-                starts = range(0, len(data) + 1, _CHUNK_BYTES)
-                return all(file.read(_CHUNK_BYTES) == data[n : n + _CHUNK_BYTES] for n in starts)
+            is_same = status and os.path.samestat(status, os.lstat(self.path(build)))
+            return bool(status and is_same and status.st_uid in (0, os.geteuid()))
         return False
 
-    def owns(self, address: Address) -> bool:
-        """Return whether an entry's path has no symbolic link in it below the store's base.
+    def owns(self, build: Address) -> bool:
+        """Return whether a build's path has no symbolic link in it below its bucket.
 
         kcache must not delete a file that lies behind a link.
         """
-        path = self.path(address)
-        while path != self.base:
+        path = self.path(build)
+        while path != f"{self.root}/{build.bucket}":
             if os.path.islink(path):
                 return False
             path = os.path.dirname(path)
@@ -211,26 +238,27 @@ class Bucket(Folder, ABC, Generic[S]):
                 sizes.append(os.stat(self.path(build)).st_size)
         return sum(sizes) if sizes else None
 
-    def publish(self, address: Address, data: bytes) -> Address:
+    def publish(self, entry: Entry) -> Address:
         """Add a build of an entry, as `place` does, and return its address."""
-        if len(data) > MAX_BYTES:
+        if entry.file.size > MAX_BYTES:
             raise OSError(errno.EFBIG, f"the entry is over {MAX_BYTES >> 20} MiB")
+        address = Address(entry.request_digest, entry.key, entry.bucket)
 
         def attempt() -> Address:
-            with self.temporary(data, withheld=self.withheld(data)) as temporary:
-                return self.place(temporary, address, checksum_in(data))
+            with self.temporary(entry.file.chunks(), withheld=withheld(entry)) as temporary:
+                return self.place(temporary, address, entryfile.checksum(entry))
 
         return retried(attempt)
 
     def place(self, source: str, address: Address, checksum: str) -> Address:
-        """Move the file `source` into the bucket as a build of an entry, and return its address.
+        """Move the file `source` into `address.bucket` as a build, and return its address.
 
         It never replaces an intact build, which a release may list or another user may need. It
         goes beside that one, under a name that follows from its checksum and its owner.
         """
         build = address._replace(build=address.key)
         with self._changing(address):
-            self.make_folder(self.folder(address.request))
+            self.make_folder(self.folder(address.request, address.bucket))
             if rename_if_absent(source, self.path(build)):
                 return build
             if not self.is_damaged(build):
@@ -244,10 +272,6 @@ class Bucket(Folder, ABC, Generic[S]):
                     raise
         return build
 
-    def withheld(self, data: bytes) -> int:
-        """Return the permissions that the file with this content must not get."""
-        return 0
-
     def remove(self, address: Address) -> bool:
         """Remove the builds at an address. Return False if they were gone, or lie behind a link."""
         if not (builds := list(filter(self.owns, self.builds(address)))):
@@ -255,31 +279,33 @@ class Bucket(Folder, ABC, Generic[S]):
         with self._changing(address):
             removed = [retried(partial(_unlink, self.path(build))) for build in builds]
         with suppress(OSError):
-            os.rmdir(self.folder(address.request))
+            os.rmdir(self.folder(address.request, builds[0].bucket))
         return any(removed)
 
     def scan(self, shard: str) -> Iterator[Address]:
         """Yield each build in a shard."""
-        for folder in self.children(f"entries/{shard}", DIGEST):
-            if folder.name.startswith(shard) and folder.is_dir(follow_symlinks=False):
-                for file in listed(folder.path, _BUILD):
-                    if file.is_file(follow_symlinks=False):
-                        yield Address(folder.name, file.name[:64], file.name)
+        for bucket in BUCKETS:
+            for folder in self.children(f"{bucket}/entries/{shard}", DIGEST):
+                if folder.name.startswith(shard) and folder.is_dir(follow_symlinks=False):
+                    files = (
+                        x for x in listed(folder.path, _BUILD) if x.is_file(follow_symlinks=False)
+                    )
+                    yield from (Address(folder.name, x.name[:64], bucket, x.name) for x in files)
 
-    def pending(self) -> list[Address]:
+    def pending(self, bucket: str = BUCKET) -> list[Address]:
         """Return the entries whose addition or removal may not be in the index yet."""
-        return [Address(*file.name.split("-")) for file in self.children("pending", _PENDING)]
+        return [Address(*x.name.split("-")) for x in self.children(f"{bucket}/pending", _PENDING)]
 
     def is_pending(self, address: Address) -> bool:
         return os.path.exists(self._marker(address))
 
-    def clear_pending(self, address: Address) -> None:
+    def clear_pending(self, address: Address, bucket: str = BUCKET) -> None:
         """Clear an entry's pending marker, once the index is up to date."""
         with suppress(OSError):
-            os.unlink(self._marker(address))
+            os.unlink(self._marker(address, bucket))
 
-    def _marker(self, address: Address) -> str:
-        return f"{self.base}/pending/{address.request}-{address.key}"
+    def _marker(self, address: Address, bucket: str = BUCKET) -> str:
+        return f"{self.root}/{bucket}/pending/{address.request}-{address.key}"
 
     @contextmanager
     def _changing(self, address: Address) -> Iterator[None]:
@@ -292,73 +318,6 @@ class Bucket(Folder, ABC, Generic[S]):
         mark()
         yield
         mark()  # again, since a reader may have cleared the mark before the change was made
-
-
-AnyBucket = Bucket[Any]
-
-
-class Artifacts(Bucket["Artifact"]):
-    """The bucket of artifacts. Releases up to 0.2.0 do not look into it."""
-
-    name = "artifacts-v1"
-
-    @staticmethod
-    def decode(data: bytes) -> "Artifact":
-        from kcache.model import artifact  # which CuPy's hits do without
-
-        return artifact.decode(data)
-
-    @staticmethod
-    def decode_foreign(data: bytes, key: str) -> "Artifact":
-        from kcache.model import artifact
-
-        return artifact.decode_foreign(data, key)
-
-    def heads(self, addresses: Iterable[Address]) -> Iterator["Artifact"]:
-        """Yield the artifacts without their files, which may be large. Skip unreadable ones."""
-        from kcache.model import artifact
-
-        for path in (self.path(build) for each in addresses for build in self.builds(each)):
-            with suppress(OSError, DamagedError):
-                start = text.read_regular(path, artifact.HEAD, start_only=True)[0]
-                size = min(artifact.head_end(start), MAX_BYTES)
-                yield artifact.decode_head(text.read_regular(path, size, start_only=True)[0])
-
-    def withheld(self, data: bytes) -> int:
-        """Let only the owner write, since host code is trusted for its owner's sake.
-
-        If the file holds a program's data, let only the owner read it too.
-        """
-        from kcache.model import artifact
-
-        if artifact.decode_head(data).has_data:
-            return stat.S_IRWXG | stat.S_IRWXO
-        return stat.S_IWGRP | stat.S_IWOTH
-
-
-class Store(Bucket[Entry]):
-    """A store: the bucket of entries, which also holds the pins, releases and journal."""
-
-    name = BUCKET
-    decode = staticmethod(entryfile.decode)
-    decode_foreign = staticmethod(entryfile.decode_foreign)
-
-    def __init__(self, root: str, is_layer: bool = False) -> None:
-        super().__init__(root, is_layer)
-        self.artifacts = Artifacts(root, is_layer)
-        self.buckets: dict[str, AnyBucket] = {self.name: self, Artifacts.name: self.artifacts}
-
-    def exists(self) -> bool:
-        return any(os.path.isdir(bucket.base) for bucket in self.buckets.values())
-
-    def disk_bytes(self) -> int:
-        """Return what the file system charges for the store's folders and files, as `du` does."""
-        paths = [self.root, f"{self.root}/CACHEDIR.TAG"] if self.exists() else []
-        outside = sum(os.stat(path).st_blocks * 512 for path in paths if os.path.exists(path))
-        return outside + sum(filesystem.disk_usage(each.base) for each in self.buckets.values())
-
-
-BUCKETS: dict[str, type[AnyBucket]] = {Store.name: Store, Artifacts.name: Artifacts}
 
 
 def _unlink(path: str) -> bool:

@@ -1,4 +1,4 @@
-"""Create, list and lock the files below one folder of a store, which users and hosts may share."""
+"""Create, list and lock the files of a store, which users and hosts may share."""
 
 import errno
 import fcntl
@@ -6,10 +6,12 @@ import os
 import re
 import stat
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import TYPE_CHECKING, TypeVar
 
+from kcache.model.entry import BUCKET
+from kcache.store import old_formats
 from kcache.util import filesystem
 from kcache.util.errors import KcacheError
 
@@ -18,7 +20,10 @@ if TYPE_CHECKING:
 
 TRANSIENT_ERRORS = (errno.ESTALE, errno.EBUSY, errno.EEXIST, errno.ENOENT, errno.EAGAIN)
 
-_OWN_NAMES = {"v1", "artifacts-v1", "CACHEDIR.TAG", "lost+found"}  # in a root that is only a store
+SHARED = "v1"  # the bucket for pins, releases, the journal, locks and temporary files
+BUCKETS = (BUCKET, *old_formats.BUCKETS)  # those with entries
+
+_OWN_NAMES = {*BUCKETS, "CACHEDIR.TAG", "lost+found"}  # in a root that is only a store
 
 T = TypeVar("T")
 
@@ -39,22 +44,22 @@ def retried(action: Callable[[], T]) -> T:
 
 
 class Folder:
-    """The folder `base`, directly below a store's `root`. Neither exists until the first write."""
+    """A store's folder, which does not exist until the first write."""
 
-    def __init__(self, root: str, name: str) -> None:
+    def __init__(self, root: str) -> None:
         self.root = root
-        self.base = f"{root}/{name}"
+        self.shared = f"{root}/{SHARED}"
 
     def children(self, relative: str, pattern: re.Pattern[str]) -> list[os.DirEntry[str]]:
-        """List the items whose names match `pattern` in `relative`, a folder below `base`.
+        """List the items whose names match `pattern` in `relative`, a folder below `root`.
 
         A folder that is missing or behind a symbolic link counts as empty. Raise KcacheError if
-        `base` itself is a link.
+        its bucket is a link.
         """
-        path = self.base
-        if os.path.islink(path):
+        bucket, *parts = relative.split("/")
+        if os.path.islink(path := f"{self.root}/{bucket}"):
             raise KcacheError(f"{path} is a link; name the real store with --cache-dir")
-        for part in relative.split("/"):
+        for part in parts:
             if os.path.islink(path := f"{path}/{part}"):
                 return []
         return listed(path, pattern)
@@ -63,7 +68,7 @@ class Folder:
     def lock(self, name: str, timeout: float) -> Iterator["LockResult"]:
         from kcache.util import locks  # a hit takes none
 
-        with locks.locked(path := f"{self.base}/locks/{name}", timeout, self.create) as held:
+        with locks.locked(path := f"{self.shared}/locks/{name}", timeout, self.create) as held:
             try:
                 yield held
             finally:
@@ -96,32 +101,34 @@ class Folder:
             yield
 
     def _open_folder(self, path: str) -> int:
-        self.make_folder(self.base)
+        self.make_folder(self.shared)
         return os.open(path, os.O_RDONLY | os.O_DIRECTORY)
 
     def write(self, path: str, data: bytes, durable: bool = False) -> None:
         """Write `data` to `path` atomically. With `durable`, sync it to disk before the rename."""
 
         def attempt() -> None:
-            with self.temporary(data, durable) as temporary:
+            with self.temporary([data], durable) as temporary:
                 self.make_folder(os.path.dirname(path))
                 os.replace(temporary, path)
 
         retried(attempt)
 
     @contextmanager
-    def temporary(self, data: bytes, durable: bool = False, withheld: int = 0) -> Iterator[str]:
-        """Write `data` to a new file in `tmp/`, and yield its path. Remove it afterwards.
+    def temporary(
+        self, chunks: Iterable[bytes], durable: bool = False, withheld: int = 0
+    ) -> Iterator[str]:
+        """Write `chunks` to a new file in `tmp/`, and yield its path. Remove it afterwards.
 
         The file never has the permissions `withheld`. Prune leaves it, and any file whose name is
         its own and a dot and a number, until the block ends.
         """
-        path = f"{self.base}/tmp/{os.urandom(32).hex()}"
+        path = f"{self.shared}/tmp/{os.urandom(32).hex()}"
         try:
             with open(self.create(path, withheld=withheld), "wb") as file:
                 with suppress(OSError):
                     fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                file.write(data)
+                file.writelines(chunks)
                 file.flush()
                 if durable:
                     os.fsync(file)
@@ -145,20 +152,20 @@ class Folder:
     def make_folder(self, path: str) -> None:
         if os.path.isdir(path):
             return
-        if path == self.base:
+        if is_a_bucket := os.path.dirname(path) == os.path.dirname(self.shared):
             os.makedirs(self.root, exist_ok=True)
         else:
             self.make_folder(os.path.dirname(path))
         with suppress(FileExistsError):
             os.mkdir(path)
             self._share(path, stat.S_IRWXG)
-            if path == self.base:
-                self._tag()
+            if is_a_bucket:
+                self._tag(path)
 
-    def _tag(self) -> None:
+    def _tag(self, bucket: str) -> None:
         # Backups skip a tagged folder, so one that holds other files must not be tagged.
         alone = set(os.listdir(self.root)) <= _OWN_NAMES
-        folder = self.root if alone else self.base
+        folder = self.root if alone else bucket
         with suppress(OSError), open(f"{folder}/CACHEDIR.TAG", "xb") as file:
             file.write(filesystem.CACHEDIR_TAG)
 

@@ -5,7 +5,9 @@ import stat
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
-_BUCKETS = ("v1", "artifacts-v1")  # as in files.py, which takes `kcache run` too long to import
+from kcache.store import old_formats
+
+_BUCKETS = ("v2", *old_formats.BUCKETS)  # as in folder.py, which `kcache run` need not import
 
 
 def layer_fault(layer: str) -> str:

@@ -7,13 +7,15 @@ import sqlite3
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import closing, suppress
 from typing import Any, NamedTuple, Self, TypeVar
 from urllib.parse import quote
 
 from kcache.model.request import IncludeContext
-from kcache.store import database, history, usage
-from kcache.store.files import DIGEST, SHARDS, Address, AnyBucket, Store
+from kcache.store import database, history, usage_reader
+from kcache.store.counters import ADVISED
+from kcache.store.files import DIGEST, SHARDS, Address, Store
+from kcache.store.old_formats import index as old_index
 from kcache.util.errors import DamagedError, KcacheError
 from kcache.util.logs import log
 
@@ -43,8 +45,10 @@ class Row(NamedTuple):
     hits: int
     file: str  # the last source file that it was used for
     context_json: str
+    rebuildable: int  # 1 if a tool has built it, and 0 if only its framework can
+    failed: int  # 1 for a compile error
+    used: int  # 1 once a program has requested it, and not only `build` or `warm`
     store: str  # the root of the store or layer
-    bucket: str
 
     @property
     def label(self) -> str:
@@ -62,7 +66,7 @@ class Row(NamedTuple):
     def context(self) -> IncludeContext | None:
         """The include context of the last use. None if that part of the index is damaged."""
         with suppress(ValueError, TypeError, KeyError):
-            return IncludeContext.from_row(json.loads(self.context_json))
+            return IncludeContext.from_json(json.loads(self.context_json))
         return None
 
 
@@ -130,7 +134,7 @@ class Index:
     rows.
     """
 
-    def __init__(self, store: AnyBucket, read_only: bool = False) -> None:
+    def __init__(self, store: Store, read_only: bool = False) -> None:
         self.store = store
         self.was_corrupt = False
         self._as_is = read_only
@@ -187,9 +191,6 @@ class Index:
         keys = self._run(lambda db: history.requested_with(db, key, program, slack, most)) or []
         return self.with_keys(keys)
 
-    def is_used_by_a_program(self, key: str) -> bool:
-        return bool(self._run(lambda db: history.is_used_by_a_program(db, key)))
-
     def with_keys(self, keys: Sequence[str]) -> list[Row]:
         """Return the rows of those of the keys that the index has, in the order given."""
         return [row for each in keys for row in self._select(equal("key", each))]
@@ -207,7 +208,7 @@ class Index:
         return self._run(select) or []
 
     def _checked(self, values: tuple[Any, ...]) -> Row:
-        row = Row._make((*values, self.store.root, self.store.name))
+        row = Row._make((*values, self.store.root))
         for name, kind in Row.__annotations__.items():
             _require(type(getattr(row, name)) is kind)
         _require(bool(DIGEST.fullmatch(row.key) and DIGEST.fullmatch(row.request)))
@@ -219,14 +220,19 @@ class Index:
         sql = "SELECT * FROM totals WHERE entries > 0 ORDER BY length(arch), arch"
         return {arch: (entries, size) for arch, entries, size in self._fetch(sql, numbers=2)}
 
+    def total(self) -> tuple[int, int]:
+        """Return the number of entries, and their size in bytes."""
+        sums = self.totals().values()
+        return sum(entries for entries, _ in sums), sum(size for _, size in sums)
+
     def counters(self) -> dict[str, float]:
         return dict(self._fetch("SELECT * FROM counters", numbers=1))
 
     def reset_counters(self) -> None:
         """Zero the counts of hits, misses and bypasses, or raise KcacheError."""
-        kept = [_COMPLETE, usage.ADVISED]
+        kept = [_COMPLETE, ADVISED]
         self._run(lambda db: db.execute("DELETE FROM counters WHERE name NOT IN (?, ?)", kept))
-        if self._is_private and os.path.isdir(self.store.base):
+        if self._is_private and self.store.exists():
             raise KcacheError(f"can't reset the counts: {self.store.root} is read-only or locked")
 
     def distinct(self, column: str, prefix: str, limit: int) -> list[str]:
@@ -296,7 +302,9 @@ class Index:
         return None
 
     def _open_own(self) -> sqlite3.Connection:
-        if self.store.is_layer or self._as_is or not os.path.isdir(self.store.base):
+        if self._as_is and not os.path.exists(database.path_in(self.store)):
+            return old_index.as_views(self.store)
+        if self.store.is_layer or self._as_is or not self.store.exists():
             path = quote(os.fsencode(database.path_in(self.store)))
             return database.connect(f"file:{path}?mode=ro", 0.02 if self._as_is else 1)
         return database.open_shared(self.store, 3)
@@ -318,12 +326,15 @@ class Index:
         return database.connect("")
 
     def _catch_up(self, db: sqlite3.Connection) -> None:
+        if old_index.is_waiting(self.store):  # first, or its entries would count as used just now
+            with database.transaction(db):
+                old_index.take_over(db, self.store, remove=not self._is_private)
         if not db.execute("SELECT 1 FROM counters WHERE name = ?", [_COMPLETE]).fetchone():
             self._synchronise(db)
         self._refresh(db, self.store.pending())
-        if usage.has_backlog(db, self.store):
+        if usage_reader.has_backlog(db, self.store):
             with database.transaction(db):
-                usage.absorb(db, self.store, remove=not self._is_private)
+                usage_reader.catch_up(db, self.store, remove=not self._is_private)
 
     def _synchronise(self, db: sqlite3.Connection) -> list[Address]:
         damaged = []
@@ -349,7 +360,7 @@ class Index:
         for start in range(0, len(addresses), PAGE):
             with database.transaction(db):
                 for address in addresses[start : start + PAGE]:
-                    if not self.store.owns(address):
+                    if not all(map(self.store.owns, self.store.builds(address))):
                         database.drop(db, address.key)
                     elif not database.refresh(db, self.store, address):
                         damaged.append(address)
@@ -357,11 +368,3 @@ class Index:
                 for address in addresses[start : start + PAGE]:
                     self.store.clear_pending(address)
         return damaged
-
-
-@contextmanager
-def indexes(store: Store) -> Iterator[list[Index]]:
-    """Open the index of each of the store's buckets that exists."""
-    existing = (bucket for bucket in store.buckets.values() if os.path.lexists(bucket.base))
-    with ExitStack() as stack:
-        yield [stack.enter_context(Index(bucket)) for bucket in existing]

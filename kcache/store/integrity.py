@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterator
 from enum import Enum, auto
 from typing import NamedTuple
 
-from kcache.model.stored import Stored
+from kcache.model.entry import Entry
 from kcache.store import database, pins, releases
-from kcache.store.files import SHARDS, Address, AnyBucket, Store
-from kcache.store.index import Index, Row, equal, indexes
+from kcache.store.files import SHARDS, Address, Store, decode_foreign
+from kcache.store.index import Index, Row, equal
 from kcache.util.errors import DamagedError, NewerFormatError
 
 
@@ -32,15 +32,14 @@ class Problem(NamedTuple):
     repaired: bool = False
 
 
-def check(store: Store, repair: bool, visit: Callable[[Stored], None]) -> Iterator[Problem]:
-    """Yield the problems in a store's files, indexes, pins and releases. `visit` gets intact files.
+def check(store: Store, repair: bool, visit: Callable[[Entry], None]) -> Iterator[Problem]:
+    """Yield the problems in a store's files, index, pins and releases. `visit` gets intact files.
 
     With `repair`, delete damaged entries and correct wrong rows. A corrupt index is rebuilt even
     without it.
     """
-    with indexes(store) as opened:
-        for index in opened:
-            yield from _check_bucket(index, repair, visit)
+    with Index(store) as index:
+        yield from _check_entries(index, repair, visit)
     for name, pin in pins.read_all(store).items():
         if not pin.intact:
             # No repair can restore the keys that a damaged pin has lost.
@@ -60,7 +59,7 @@ def check(store: Store, repair: bool, visit: Callable[[Stored], None]) -> Iterat
             )
 
 
-def _check_bucket(index: Index, repair: bool, visit: Callable[[Stored], None]) -> Iterator[Problem]:
+def _check_entries(index: Index, repair: bool, visit: Callable[[Entry], None]) -> Iterator[Problem]:
     index.check()
     for shard in SHARDS:
         rows = index.in_shard(shard)
@@ -80,15 +79,15 @@ def _check_entry(
     builds: list[Address],
     row: Row | None,
     repair: bool,
-    visit: Callable[[Stored], None],
+    visit: Callable[[Entry], None],
 ) -> list[Problem]:
     """Check each of an entry's builds. If they are all intact, check its row in the index."""
     store, name = index.store, row.name if row else None
     entry, size, problems = None, 0, []
     for build in builds:
         try:
-            if (data := store.read_bytes(build)) is not None:
-                entry, size = store.decode_foreign_at(data, build), size + len(data)
+            if file := store.open(build):
+                entry, size = decode_foreign(file, build.key, build.request), size + file.size
                 visit(entry)
         except OSError as error:
             problem = f"unreadable: {error.strerror}"
@@ -102,18 +101,18 @@ def _check_entry(
     return problems or list(filter(None, [_check_row(index, address, entry, size, row, repair)]))
 
 
-def _remove_if_damaged(bucket: AnyBucket, build: Address) -> None:
+def _remove_if_damaged(store: Store, build: Address) -> None:
     """Check a build again under the pins' lock, since a pull may have mended it, and remove it."""
-    with pins.lock(Store(bucket.root)):
+    with pins.lock(store):
         try:
-            if (data := bucket.read_bytes(build)) is not None:
-                bucket.decode_foreign_at(data, build)
+            if file := store.open(build):
+                decode_foreign(file, build.key, build.request)
         except DamagedError:
-            bucket.remove(build)
+            store.remove(build)
 
 
 def _check_row(
-    index: Index, address: Address, entry: Stored | None, size: int, row: Row | None, repair: bool
+    index: Index, address: Address, entry: Entry | None, size: int, row: Row | None, repair: bool
 ) -> Problem | None:
     store, name = index.store, row.name if row else None
     if not _disagreement(entry, size, row):
@@ -131,7 +130,7 @@ def _check_row(
     return Problem(Fault.INDEX, address.key, entry.name if entry else name, problem, repair)
 
 
-def _disagreement(entry: Stored | None, size: int, row: Row | None) -> str:
+def _disagreement(entry: Entry | None, size: int, row: Row | None) -> str:
     """Return how an entry's file and its row in the index differ, or "" if they agree."""
     if not entry:
         return "missing: indexed, but its file is gone" if row else ""

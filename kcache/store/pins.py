@@ -9,6 +9,7 @@ from typing import NamedTuple
 from urllib.parse import quote, unquote
 
 from kcache.store.files import Store
+from kcache.store.folder import SHARED
 from kcache.util import text
 from kcache.util.errors import KcacheError, UsageError, suggestion
 
@@ -28,7 +29,7 @@ class Pin(NamedTuple):
 @contextmanager
 def lock(store: Store, timeout: float = LOCK_SECONDS) -> Iterator[None]:
     """Hold the lock for writing a pin or removing an entry. Raise KcacheError if that fails."""
-    path = f"{store.base}/locks/pins"
+    path = f"{store.shared}/locks/pins"
     with ExitStack() as stack:
         try:
             stack.enter_context(store.exclusive(path, timeout))
@@ -63,7 +64,7 @@ def unquoted(file_name: str) -> str:
 
 def read_all(store: Store) -> dict[str, Pin]:
     pins = {}
-    for file in sorted(store.children("pins", _FILE), key=lambda file: file.name):
+    for file in sorted(store.children(f"{SHARED}/pins", _FILE), key=lambda file: file.name):
         try:
             data = text.read_regular(file.path, _MAX_BYTES, start_only=True)[0]
         except FileNotFoundError:
@@ -101,7 +102,7 @@ def remove(store: Store, name: str) -> None:
 
 
 def _path(store: Store, name: str) -> str:
-    return f"{store.base}/pins/{quoted(name)}.pin"
+    return f"{store.shared}/pins/{quoted(name)}.pin"
 
 
 def _encoded(keys: frozenset[str]) -> bytes:

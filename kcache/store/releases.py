@@ -1,6 +1,6 @@
 """Releases: a pin's name and the checksums of its files, in one document that can be signed.
 
-    {"format": "kcache-release", "version": 1, "name": ..., "files": {"v1/REQUEST/KEY": ...}}
+    {"format": "kcache-release", "version": 1, "name": ..., "files": {"v2/REQUEST/KEY": ...}}
     ed25519 PUBLIC_KEY SIGNATURE    of the first line; absent if the release is unsigned
     sha256:CHECKSUM                 of the lines above
 
@@ -15,14 +15,16 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import NamedTuple
 
-from kcache.model.stored import Stored, checksum
+from kcache.model.entry import Entry
+from kcache.model.entryfile import checksum
 from kcache.store import pins
-from kcache.store.files import BUCKETS, Address, Store
+from kcache.store.files import Address, Store
+from kcache.store.folder import BUCKETS, SHARED
 from kcache.util import text
 from kcache.util.errors import DamagedError, NewerFormatError
 
 VERSION = 1
-FOLDER = "releases-v1"  # in a store's bucket of entries, and in a remote
+FOLDER = "releases-v1"  # in a store's shared bucket, and in a remote
 MAX_BYTES = 64 << 20  # over 300,000 files
 
 _FORMAT = "kcache-release"
@@ -50,17 +52,19 @@ class Release(NamedTuple):
     def keys(self) -> frozenset[str]:
         return frozenset(each.rpartition("/")[2] for each in self.files)
 
-    def addresses(self) -> Iterator[tuple[str, Address]]:
-        """Yield each file's bucket and address. Raise DamagedError for an unknown bucket."""
-        for each in self.files:
-            bucket, request, key = each.split("/")
-            if bucket not in BUCKETS:
-                raise NewerFormatError(f"it has files of the kind {bucket!r}")
-            yield bucket, Address(request, key)
+    def checksums(self) -> dict[Address, str]:
+        """Return each file's checksum by its address, which has a bucket but names no build.
 
-    def lists(self, bucket: str, stored: Stored) -> bool:
+        Raise DamagedError for an unknown bucket.
+        """
+        rows = [(*each.split("/"), its_checksum) for each, its_checksum in self.files.items()]
+        if unknown := {row[0] for row in rows}.difference(BUCKETS):
+            raise NewerFormatError(f"it has files of the kind {min(unknown)!r}")
+        return {Address(request, key, bucket): value for bucket, request, key, value in rows}
+
+    def lists(self, entry: Entry) -> bool:
         """Return whether this very file, byte for byte, is part of the release."""
-        return self.files.get(path(bucket, Address.of(stored))) == checksum(stored)
+        return self.files.get(path(entry)) == checksum(entry)
 
     def encode(self) -> bytes:
         lines = self.document
@@ -69,9 +73,10 @@ class Release(NamedTuple):
         return lines + _last_line(lines)
 
 
-def path(bucket: str, address: Address) -> str:
+def path(file: Entry | Address) -> str:
     """Return a file's name in a release, which is also its path in a remote."""
-    return f"{bucket}/{address.request}/{address.key}"
+    request = file.request if isinstance(file, Address) else file.request_digest
+    return f"{file.bucket}/{request}/{file.key}"
 
 
 def decode(data: bytes) -> Release:
@@ -121,7 +126,7 @@ def keep(store: Store, release: Release) -> str | None:
     """
     data = release.encode()
     name = f"{pins.quoted(release.name)}.{hashlib.sha256(data).hexdigest()[:16]}.release"
-    file = f"{store.base}/{FOLDER}/{name}"
+    file = f"{store.shared}/{FOLDER}/{name}"
     with suppress(DamagedError):
         if read(file) == release:
             with suppress(OSError):
@@ -134,7 +139,7 @@ def keep(store: Store, release: Release) -> str | None:
 def paths_in(store: Store) -> list[str]:
     """Return the paths of a store's release documents, newest first. [] if they can't be listed."""
     with suppress(OSError):
-        names = filter(_FILE.fullmatch, os.listdir(folder := f"{store.base}/{FOLDER}"))
+        names = filter(_FILE.fullmatch, os.listdir(folder := f"{store.shared}/{FOLDER}"))
         return sorted((f"{folder}/{name}" for name in names), key=_age)
     return []
 
@@ -170,7 +175,7 @@ def of_pin(kept: Iterable[Release], name: str, pin: pins.Pin) -> Release | None:
 
 
 def drop_damaged(store: Store) -> None:
-    for file in store.children(FOLDER, _FILE):
+    for file in store.children(f"{SHARED}/{FOLDER}", _FILE):
         with suppress(OSError):
             try:
                 decode(text.read_regular(file.path, MAX_BYTES, start_only=True)[0])

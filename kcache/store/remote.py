@@ -1,9 +1,8 @@
 """Look files up in a remote, for a program or a build that must not be kept waiting.
 
-    PREFIX/v1/REQUEST/KEY              an entry
-    PREFIX/v1/REQUEST/KEY.CHECKSUM     another build of it, or a large one
-    PREFIX/artifacts-v1/...            artifacts, in the same way
-    PREFIX/releases-v1/NAME.release    a release's document
+    PREFIX/BUCKET/REQUEST/KEY            an entry, in the bucket of its format
+    PREFIX/BUCKET/REQUEST/KEY.CHECKSUM   another build of it, or a large one
+    PREFIX/releases-v1/NAME.release      a release's document
 
 transfer.py has `push` and `pull`.
 """
@@ -17,12 +16,15 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
-from kcache.model.stored import MAX_BYTES, Stored
+from kcache.model.entry import BUCKET, Entry
+from kcache.model.entryfile import MAX_BYTES
 from kcache.store import releases
-from kcache.store.files import BUCKET, Address, Bucket, S
+from kcache.store.files import Address, decode_foreign
+from kcache.store.folder import BUCKETS
 from kcache.store.releases import Release
 from kcache.store.signing import Trust
 from kcache.store.storage import Item, RemoteError, Storage
+from kcache.util import blobs
 from kcache.util.errors import DamagedError, KcacheError
 from kcache.util.logs import Warnings
 
@@ -57,11 +59,10 @@ class Remote:
 
     def files(
         self,
-        bucket: Bucket[S],
         request: str,
         on_progress: Callable[[], None],
         is_wanted: Callable[[str], bool] = bool,
-    ) -> Iterator[S]:
+    ) -> Iterator[Entry]:
         """Download and yield the intact and trusted files for a request's digest, newest first.
 
         `is_wanted` selects among their keys. Host code is yielded only if it is signed.
@@ -72,16 +73,17 @@ class Remote:
         if self.failure:
             return
         try:
-            with self._within_time_limit():
-                listed = self._connect().list(f"{bucket.name}/{request}")
+            with self._within_time_limit(), ThreadPoolExecutor(len(BUCKETS)) as threads:
+                pages = threads.map(self._connect().list, (f"{x}/{request}" for x in BUCKETS))
+                listed = [item for page in pages for item in page]
             untrusted = []
             named = ((item, _FILE.fullmatch(item.path)) for item in _newest_first(listed))
             wanted = [(item, name[1]) for item, name in named if name and is_wanted(name[1])]
             for item, key in wanted[:_CANDIDATES]:
-                if not (stored := self._download(bucket, item, Address(request, key), on_progress)):
+                if not (entry := self._download(item, Address(request, key), on_progress)):
                     continue
-                if self._is_signed(bucket.name, stored) if self._trust else not stored.is_host_code:
-                    yield stored
+                if self._is_signed(entry) if self._trust else not entry.is_host_code:
+                    yield entry
                 else:
                     untrusted.append(item.path)
             if untrusted:  # only now, since the caller stops at a file that it can use
@@ -91,8 +93,8 @@ class Remote:
             self.failure = self.failure or str(error)
 
     def _download(
-        self, bucket: Bucket[S], item: Item, address: Address, on_progress: Callable[[], None]
-    ) -> S | None:
+        self, item: Item, address: Address, on_progress: Callable[[], None]
+    ) -> Entry | None:
         if self.failure or item.size > MAX_BYTES:
             return None
         data = io.BytesIO()
@@ -103,16 +105,16 @@ class Remote:
                 self._received += data.write(chunk)
                 on_progress()
         try:
-            return bucket.decode_foreign_at(data.getvalue(), address)
+            return decode_foreign(blobs.of(data.getvalue()), address.key, address.request)
         except DamagedError as error:
             warning = f"ignoring {self.url}/{item.path} ({error}); delete it and push again"
             self._warnings.once(warning, "damaged")
             return None
 
-    def _is_signed(self, bucket: str, stored: Stored) -> bool:
+    def _is_signed(self, entry: Entry) -> bool:
         """Return whether a trusted release lists the file. Read no more documents than it takes."""
         with self._reading_releases:
-            while not any(release.lists(bucket, stored) for release in self._trusted):
+            while not any(release.lists(entry) for release in self._trusted):
                 if not (self._unread or self._list_releases()):
                     return False
                 with self._within_time_limit(), ThreadPoolExecutor(_DOCUMENTS_AT_ONCE) as threads:

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import lru_cache
 
-from kcache.model.stored import Stored
+from kcache.model.entry import Entry
 from kcache.store import releases
 from kcache.store.files import Store
 from kcache.store.releases import Release
@@ -91,10 +91,10 @@ class Trust:
             return True
         return False
 
-    def check_file(self, store: Store, bucket: str, stored: Stored) -> None:
+    def check_file(self, store: Store, entry: Entry) -> None:
         """Raise UntrustedError unless a trusted release that is kept in `store` lists the file."""
         known = list(self._releases.values())
-        if any(isinstance(each, Release) and each.lists(bucket, stored) for each in known):
+        if any(isinstance(each, Release) and each.lists(entry) for each in known):
             return
         # Documents are read one at a time, since the newest usually lists all that is needed.
         found = []
@@ -102,7 +102,7 @@ class Trust:
             if file not in self._releases:
                 self._releases[file] = self._checked(file)
             found.append(release := self._releases[file])
-            if isinstance(release, Release) and release.lists(bucket, stored):
+            if isinstance(release, Release) and release.lists(entry):
                 return
         refusals = [each for each in found if isinstance(each, str)]
         raise UntrustedError("; ".join(["no trusted release lists it", *refusals[:1]]))

@@ -11,8 +11,8 @@ from contextlib import suppress
 
 from kcache.model.reasons import Miss
 from kcache.store.files import DIGEST, Store
+from kcache.store.folder import SHARED
 from kcache.util import text
-from kcache.util.serialization import decode
 
 
 def write_note(store: Store, request: str, miss: Miss) -> None:
@@ -29,17 +29,20 @@ def take_note(store: Store, request: str) -> Miss | None:
 
     Of concurrent callers, only one gets it.
     """
-    with suppress(OSError, ValueError, TypeError, LookupError):
+    with suppress(OSError, ValueError):
         note = text.read_regular(path := _path(store, request))[0]
         os.unlink(path)
-        return decode(Miss, json.loads(note))
+        import msgspec  # which a hit needs only for such a note
+
+        with suppress(msgspec.ValidationError):
+            return msgspec.convert(json.loads(note), Miss)
     return None
 
 
 def drop_removed(store: Store, requests: Iterable[str] | None = None) -> None:
     """Delete the notes of those `requests` that no longer have an entry; by default, of any."""
     if requests is None:
-        requests = (note.name for note in store.children("guessed", DIGEST))
+        requests = (note.name for note in store.children(f"{SHARED}/guessed", DIGEST))
     for request in requests:
         if is_waiting(store, request) and not store.candidates(request):
             with suppress(OSError):
@@ -47,4 +50,4 @@ def drop_removed(store: Store, requests: Iterable[str] | None = None) -> None:
 
 
 def _path(store: Store, request: str) -> str:
-    return f"{store.base}/guessed/{request}"
+    return f"{store.shared}/guessed/{request}"

@@ -1,15 +1,16 @@
 """Add the files of an import or a pull to a store: all of them, or none."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
 from functools import cache, partial
 from itertools import count
 from typing import NamedTuple
 
-from kcache.model.stored import BODY, Stored, checksum, checksum_in
+from kcache.model.entry import Entry
+from kcache.model.entryfile import BODY, checksum, checksum_in
 from kcache.store import builds, pins, releases
-from kcache.store.files import Address, AnyBucket, Store
+from kcache.store.files import Address, Store, withheld
 from kcache.store.folder import retried
 from kcache.store.releases import Release
 from kcache.store.usage import UsageLog
@@ -28,8 +29,7 @@ class Added(NamedTuple):
 class _Staged(NamedTuple):
     """One file of an import or a pull."""
 
-    bucket: AnyBucket
-    address: Address
+    address: Address  # with its bucket
     checksum: str
     is_host_code: bool
     path: str = ""  # where it waits in `tmp/`; "" if it is present, and could not be linked there
@@ -45,9 +45,9 @@ class _Staged(NamedTuple):
 
 
 def add_all(
-    store: Store, files: Iterable[tuple[str, Stored]], release: Release | None, pin: str | None
+    store: Store, files: Iterable[Entry], release: Release | None, pin: str | None
 ) -> Added:
-    """Store `files`, which are pairs of a bucket's name and a file. Then keep `release`, and pin.
+    """Store `files`. Then keep `release`, and pin.
 
     Nothing is stored until `files` has ended, so an error from it changes nothing. If a write
     fails, the earlier ones are undone. A kill may leave some of the files, but never the pin.
@@ -55,16 +55,14 @@ def add_all(
     try:
         with ExitStack() as at_end:
             stage = partial(_stage, store, _temporary_paths(store, at_end), release is not None)
-            staged = list(map(stage, files))  # which holds one file in memory at a time
-            logs = {bucket: UsageLog(bucket) for bucket in store.buckets.values()}
-            for log in logs.values():
-                at_end.callback(log.flush)
+            staged = list(map(stage, files))
+            at_end.callback((log := UsageLog(store)).flush)
             with pins.lock(store):
                 _publish(store, staged, release, pin)
                 with suppress(OSError):
                     builds.drop_unneeded(store)
             for file in (file for file in staged if not file.present):
-                logs[file.bucket].published(file.address)
+                log.published(file.address.entry)
     except OSError as error:
         raise KcacheError(f"can't write to the store {store.root}: {error.strerror}") from None
     present = sum(bool(file.present) for file in staged)
@@ -73,7 +71,7 @@ def add_all(
 
 def _temporary_paths(store: Store, at_end: ExitStack) -> Callable[[], str]:
     """Return a function that gives new paths in `tmp/`, which prune leaves until `at_end`."""
-    locked, numbers = cache(lambda: at_end.enter_context(store.temporary(b""))), count()
+    locked, numbers = cache(lambda: at_end.enter_context(store.temporary([]))), count()
 
     def new_path() -> str:
         at_end.callback(_quietly, os.unlink, path := f"{locked()}.{next(numbers)}")
@@ -82,35 +80,23 @@ def _temporary_paths(store: Store, at_end: ExitStack) -> Callable[[], str]:
     return new_path
 
 
-def _stage(
-    store: Store, new_path: Callable[[], str], must_be_exact: bool, file: tuple[str, Stored]
-) -> _Staged:
+def _stage(store: Store, new_path: Callable[[], str], must_be_exact: bool, entry: Entry) -> _Staged:
     """Write a file to `tmp/`. If the store has it, make a link instead, in case of a prune."""
-    bucket, stored = store.buckets[file[0]], file[1]
-    staged = _Staged(bucket, Address.of(stored), checksum(stored), stored.is_host_code)
-    for build, its_checksum in _usable_builds(bucket, stored, must_be_exact):
-        kept = staged._replace(checksum=its_checksum, present=build)
-        with suppress(OSError):
-            os.link(bucket.path(build), link := new_path())
-            kept = kept._replace(path=link)
-        if kept.is_at(kept.path or bucket.path(build)):
-            return kept
-    with open(store.create(path := new_path(), withheld=bucket.withheld(stored.file)), "wb") as new:
-        new.write(stored.file)
+    address = Address(entry.request_digest, entry.key, entry.bucket)
+    staged = _Staged(address, checksum(entry), entry.is_host_code)
+    for build in store.builds(address):
+        with suppress(KcacheError, OSError):
+            here = store.read(build, is_streamed=True)
+            if here and (checksum(here) == staged.checksum or not must_be_exact):
+                kept = staged._replace(checksum=checksum(here), present=build)
+                with suppress(OSError):
+                    os.link(store.path(build), link := new_path())
+                    kept = kept._replace(path=link)
+                if kept.is_at(kept.path or store.path(build)):
+                    return kept
+    with open(store.create(path := new_path(), withheld=withheld(entry)), "wb") as new:
+        new.writelines(entry.file.chunks())
     return staged._replace(path=path)
-
-
-def _usable_builds(
-    bucket: AnyBucket, stored: Stored, must_be_exact: bool
-) -> Iterator[tuple[Address, str]]:
-    """Yield each intact build in the bucket that can stand for `stored`, with its checksum."""
-    for build in bucket.builds(Address.of(stored)):
-        if bucket.holds(build, stored.file, must_be_ours=False):
-            yield build, checksum(stored)
-        elif not must_be_exact:
-            with suppress(KcacheError, OSError):
-                if here := bucket.read(build):
-                    yield build, checksum(here)
 
 
 def _publish(store: Store, staged: list[_Staged], release: Release | None, pin: str | None) -> None:
@@ -120,16 +106,16 @@ def _publish(store: Store, staged: list[_Staged], release: Release | None, pin: 
         if release and (document := releases.keep(store, release)):
             undo.callback(_quietly, os.unlink, document)
         for file in staged:
-            bucket, address, its_checksum, _, path, present = file
-            if present and file.is_at(bucket.path(present)):
-                if len(bucket.builds(address)) > 1:  # so that lookups prefer it, after a rollback
-                    _quietly(os.utime, bucket.path(present))
+            address, its_checksum, _, path, present = file
+            if present and file.is_at(store.path(present)):
+                if len(store.builds(address)) > 1:  # so that lookups prefer it, after a rollback
+                    _quietly(os.utime, store.path(present))
                 continue
             if not path:
                 raise KcacheError(f"a prune has just removed the entry {address.key[:12]}; retry")
-            before = bucket.candidates(address.request)
-            if (build := retried(partial(bucket.place, path, address, its_checksum))) not in before:
-                undo.callback(_quietly, bucket.remove, build)
+            before = store.candidates(address.request)
+            if (build := retried(partial(store.place, path, address, its_checksum))) not in before:
+                undo.callback(_quietly, store.remove, build)
         if pin is not None:
             pins.write(store, pin, (file.address.key for file in staged))
         undo.pop_all()

@@ -11,6 +11,7 @@ from datetime import timedelta
 from typing import TYPE_CHECKING, Any, NamedTuple
 from urllib.parse import unquote
 
+from kcache.util.blobs import Blob
 from kcache.util.errors import KcacheError
 
 if TYPE_CHECKING:
@@ -88,13 +89,14 @@ class Storage:
         """Return a whole object, as `stream` finds it."""
         return None if (chunks := self.stream(path, limit)) is None else b"".join(chunks)
 
-    def put(self, path: str, data: bytes) -> None:
+    def put(self, path: str, file: Blob) -> None:
         """Write an object, or replace it. Readers never see a part of it."""
         # Large objects take turns, so that each of their parts gets enough of a slow link.
-        with self._as_remote_error(), _uploading if len(data) > PART_BYTES else nullcontext():
+        with self._as_remote_error(), _uploading if file.size > PART_BYTES else nullcontext():
+            data = file.chunks() if file.size > PART_BYTES else file.read()
             self._objects.put(path, data, chunk_size=PART_BYTES, max_concurrency=_PARTS_AT_ONCE)
 
-    def create(self, path: str, data: bytes) -> bool:
+    def create(self, path: str, file: Blob) -> bool:
         """Write an object only if it is absent, and return whether that was done.
 
         It is not done if the object is large, or if the server has no conditional writes. obstore
@@ -103,7 +105,9 @@ class Storage:
         from obstore.exceptions import AlreadyExistsError, GenericError, NotSupportedError
 
         with self._as_remote_error(), suppress(AlreadyExistsError, GenericError, NotSupportedError):
-            return len(data) <= PART_BYTES and bool(self._objects.put(path, data, mode="create"))
+            return file.size <= PART_BYTES and bool(
+                self._objects.put(path, file.read(), mode="create")
+            )
         return False
 
     @contextmanager

@@ -1,24 +1,25 @@
 """`push` and `pull`: copy many files between a store and a remote. remote.py has the layout."""
 
-import io
 import os
-import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from itertools import chain, islice, starmap
-from typing import IO, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
-from kcache.model.stored import MAX_BYTES, Stored, checksum, checksum_in
+from kcache.model.entry import Entry
+from kcache.model.entryfile import MAX_BYTES, checksum, checksum_in
 from kcache.store import pins, releases
-from kcache.store.files import BUCKETS, SHARDS, Address, AnyBucket, Store
+from kcache.store.files import SHARDS, Address, Store, decode_foreign
+from kcache.store.folder import BUCKETS
 from kcache.store.releases import Release
 from kcache.store.storage import Storage
+from kcache.util import blobs
+from kcache.util.blobs import Blob
 from kcache.util.cached import cached
 from kcache.util.errors import DamagedError, KcacheError, NewerFormatError, suggestion
 
 _AT_ONCE = 16
-_IN_MEMORY_BYTES = 256 << 10  # a larger download waits on disk for its turn to be checked
 _TIMEOUT_FACTOR = 6  # a failed lookup only costs a compile, but a failed transfer is final
 
 T = TypeVar("T")
@@ -49,43 +50,41 @@ class Transfer:
     def _there(self) -> set[str]:
         return {item.path for bucket in BUCKETS for item in self._prompt.list(bucket)}
 
-    def lacking(self, store: Store) -> tuple[list[tuple[AnyBucket, Address]], int]:
+    def lacking(self, store: Store) -> tuple[list[Address], int]:
         """Return the store's files that the remote lacks, and the number of the others."""
-        buckets = store.buckets.values()
-        found = {(b, at.entry) for b in buckets for shard in SHARDS for at in b.scan(shard)}
+        found = {build._replace(build="") for shard in SHARDS for build in store.scan(shard)}
         there = {path.partition(".")[0] for path in self._there}
-        missing = [(b, at) for b, at in found if releases.path(b.name, at) not in there]
+        missing = [address for address in found if releases.path(address) not in there]
         return missing, len(found) - len(missing)
 
     def push_all(self, store: Store) -> Pushed:
         """Upload the store's intact files that the remote lacks."""
 
-        def upload(file: tuple[AnyBucket, Address]) -> int:
+        def upload(address: Address) -> int:
             """Upload one file. Return its size, 0 if it has left the store, or -1 if damaged."""
-            bucket, address = file
             with suppress(DamagedError):
-                stored = bucket.read(address)
-                return self._upload(bucket.name, stored) if stored else 0
+                entry = store.read(address, is_streamed=True)
+                return self._upload(entry) if entry else 0
             return -1
 
         missing, present = self.lacking(store)
         sent = list(_in_parallel(upload, missing))
-        self._there.update(releases.path(bucket.name, address) for bucket, address in missing)
+        self._there.update(map(releases.path, missing))
         sizes = [size for size in sent if size > 0]
         return Pushed(len(sizes), present, sum(sizes), sent.count(-1))
 
-    def push(self, release: Release, read: Callable[[str, Address], Stored], force: bool) -> Pushed:
+    def push(self, release: Release, read: Callable[[Address], Entry], force: bool) -> Pushed:
         """Upload a release's files, and its document last, so that nobody sees half of it.
 
-        `read` returns a file, given its bucket's name and its address. Unless `force` is set,
+        `read` returns the entry at an address. Unless `force` is set,
         refuse to replace another release of that name.
         """
         self._check_name_is_free(release, force)
-        files, path = list(release.addresses()), _document(release.name)
-        sizes = list(filter(None, _in_parallel(lambda x: self._upload(x[0], read(*x)), files)))
-        if not self._storage.create(path, release.encode()):
+        files, path = list(release.checksums()), _document(release.name)
+        sizes = list(filter(None, _in_parallel(lambda x: self._upload(read(x)), files)))
+        if not self._storage.create(path, document := blobs.of(release.encode())):
             self._check_name_is_free(release, force)  # again, since another push may have ended
-            self._storage.put(path, release.encode())
+            self._storage.put(path, document)
         return Pushed(len(sizes), len(release.files) - len(sizes), sum(sizes), 0)
 
     def _check_name_is_free(self, release: Release, force: bool) -> None:
@@ -110,24 +109,30 @@ class Transfer:
                 return
         raise KcacheError(f"{self._url} {problem}; choose another name, or replace it with --force")
 
-    def _upload(self, bucket: str, stored: Stored) -> int:
+    def _upload(self, entry: Entry) -> int:
         """Make sure that the remote has these very bytes, and return how many were uploaded.
 
-        If the remote may have another build of the key, an earlier release may list that one. So it
+        If the remote may have another build of the key, another release may list that one. So it
         stays, and this file goes beside it.
         """
-        address = Address.of(stored)
-        usual, beside = _paths(bucket, address, checksum(stored))
-        found = self._storage.get(usual, MAX_BYTES) if usual in self._there else None
-        if found == stored.file:
+        usual, beside = _paths(entry, wanted := checksum(entry))
+        if (found := self._checksum_at(usual, entry)) == wanted:
             return 0
-        if found is not None and not _is_intact(found, bucket, address):
-            self._storage.put(usual, stored.file)
-        elif beside in self._there and self._storage.get(beside, MAX_BYTES) == stored.file:
+        if found == "":
+            self._storage.put(usual, entry.file)
+        elif self._checksum_at(beside, entry) == wanted:
             return 0
-        elif found is not None or not self._storage.create(usual, stored.file):
-            self._storage.put(beside, stored.file)
-        return len(stored.file)
+        elif found or not self._storage.create(usual, entry.file):
+            self._storage.put(beside, entry.file)
+        return entry.file.size
+
+    def _checksum_at(self, path: str, entry: Entry) -> str | None:
+        """Return the checksum of the remote's build at `path`: "" if damaged, or None if absent."""
+        if path not in self._there or (chunks := self._storage.stream(path, MAX_BYTES)) is None:
+            return None
+        with suppress(DamagedError):
+            return checksum(decode_foreign(blobs.spooled(chunks), entry.key, entry.request_digest))
+        return ""
 
     def release(self, name: str) -> Release:
         """Download a release's document. Raise DamagedError if it is bad."""
@@ -144,71 +149,50 @@ class Transfer:
             raise DamagedError(f"its document is that of {release.name!r}")
         return release
 
-    def files(self, release: Release, store: Store) -> Iterator[tuple[str, Stored]]:
-        """Yield each file of a release with its bucket's name, from `store` or else the remote.
+    def files(self, release: Release, store: Store) -> Iterator[Entry]:
+        """Yield each entry of a release, from `store` or else the remote.
 
         Raise DamagedError if the remote lacks a file, or has other bytes in its place. Downloads
-        run ahead into temporary files, and only the file that is yielded is in memory.
+        run ahead into temporary files.
         """
-        files = list(release.addresses())
 
-        def sources(name: str, address: Address) -> Iterator[IO[bytes]]:
-            """Open each file that may be the listed one: the store's, then the remote's."""
-            bucket, wanted = store.buckets[name], release.files[releases.path(name, address)]
-            for build in bucket.builds(address):
-                with suppress(OSError):
-                    if bucket.checksum(build) == wanted and (bucket.size(build) or 0) <= MAX_BYTES:
-                        yield io.FileIO(bucket.path(build))
+        def sources(address: Address, wanted: str) -> Iterator[Blob]:
+            for build in store.builds(address):
+                with suppress(OSError, DamagedError):
+                    if store.checksum(build) == wanted and (file := store.open(build)):
+                        yield file
             has_other_bytes = False
-            for path in _paths(name, address, wanted):
+            for path in _paths(address, wanted):
                 if (chunks := self._storage.stream(path, MAX_BYTES)) is not None:
                     start = next(chunks, b"")
                     if wanted.startswith(checksum_in(start)):
-                        yield _spooled(chain([start], chunks), store)
+                        store.make_folder(folder := f"{store.shared}/tmp")
+                        yield blobs.spooled(chain([start], chunks), folder)
                     has_other_bytes = True
             if has_other_bytes:
                 raise _unusable(address, "damaged or altered")
 
-        def fetch(file: tuple[str, Address]) -> tuple[str, Address, Iterator[IO[bytes]]]:
-            rest = sources(*file)
-            return *file, chain(list(islice(rest, 1)), rest)
+        def fetch(listed: tuple[Address, str]) -> tuple[Address, Iterator[Blob]]:
+            rest = sources(*listed)
+            return listed[0], chain(list(islice(rest, 1)), rest)
 
-        def checked(name: str, address: Address, found: Iterator[IO[bytes]]) -> tuple[str, Stored]:
-            for source in found:
-                with source, suppress(DamagedError):
-                    stored = BUCKETS[name].decode_foreign(source.read(), address.key)
-                    if release.lists(name, stored):
-                        return name, stored
+        def checked(address: Address, found: Iterator[Blob]) -> Entry:
+            for file in found:
+                with suppress(DamagedError):
+                    if release.lists(entry := decode_foreign(file, address.key)):
+                        return entry
             raise _unusable(address, "missing")
 
-        return starmap(checked, _in_parallel(fetch, files))
+        return starmap(checked, _in_parallel(fetch, list(release.checksums().items())))
 
 
 def _unusable(address: Address, problem: str) -> DamagedError:
     return DamagedError(f"its entry {address.key[:12]} is {problem}; push it again")
 
 
-def _spooled(chunks: Iterator[bytes], store: Store) -> IO[bytes]:
-    """Download into a temporary file of the store, and return that."""
-    store.make_folder(folder := f"{store.base}/tmp")
-    file = tempfile.SpooledTemporaryFile(_IN_MEMORY_BYTES, dir=folder)  # noqa: SIM115
-    for chunk in chunks:
-        file.write(chunk)
-    file.seek(0)
-    return file
-
-
-def _is_intact(data: bytes, bucket: str, address: Address) -> bool:
-    with suppress(DamagedError):
-        BUCKETS[bucket].decode_foreign_at(data, address)
-        return True
-    return False
-
-
-def _paths(bucket: str, address: Address, its_checksum: str) -> tuple[str, str]:
+def _paths(file: Entry | Address, its_checksum: str) -> tuple[str, str]:
     """Return a file's usual path in a remote, and its path if another build has taken that."""
-    path = releases.path(bucket, address)
-    return path, f"{path}.{its_checksum}"
+    return releases.path(file), f"{releases.path(file)}.{its_checksum}"
 
 
 def _document(name: str) -> str:

@@ -3,10 +3,12 @@
 Each has a row in `TOOLS` and a folder here, whose `tool.py` has a `base.Tool` named `TOOL`.
 """
 
+from collections.abc import Sequence
 from functools import cache
 from importlib import import_module
 from typing import NamedTuple
 
+from kcache.model.entry import Entry
 from kcache.model.request import Job
 from kcache.tools.base import Tool
 
@@ -40,3 +42,8 @@ def named(name: str) -> Tool:
 def of(job: Job) -> Tool:
     """Return the tool that runs the job."""
     return named(job.compiler.tool)
+
+
+def companions(entry: Entry) -> Sequence[Entry]:
+    """Return `Tool.companions` of an entry, or none if no tool that is known here has built it."""
+    return named(entry.tool).companions(entry) if entry.tool in TOOLS else ()

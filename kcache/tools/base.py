@@ -173,13 +173,6 @@ class Tool(ABC):
         """
         return Replay(context, read, on_trust=bool(compiler.missing))
 
-    def legacy_fault(self, entry: Entry, job: Job) -> str:
-        """Return what release 0.1.0 or 0.2.0 may have got wrong in the entry for this job, or "".
-
-        An entry with such a fault is treated as a miss.
-        """
-        return ""
-
     def companions(self, entry: Entry) -> Sequence[Entry]:
         """Return further entries to store with this one, derived from it with no compile.
 

@@ -55,7 +55,7 @@ def holds(macros: tuple[str, ...], built: Clock, job: Job) -> bool:
 
 def is_fleeting(entry: Entry) -> bool:
     """Return whether an entry holds for just one second."""
-    return TIME in (entry.clock_macros or ()) and not entry.clock.is_fixed
+    return TIME in entry.clock_macros and not entry.clock.is_fixed
 
 
 def macros_of(request: Request, headers: Iterable[bytes]) -> tuple[str, ...]:

@@ -33,13 +33,13 @@ _HARMLESS = (
     r"|bar|LLVM_IGNORED_ENV_VAR|AS_SECURE_LOG_FILE"
 )
 # The variables that NVRTC and nvJitLink 12.0 to 13.5, and nvcc 12.9 and 13.0, were seen to read.
-# They are assumed for legacy entries, which do not record what their compiler read.
+# They are assumed where it is not known what a compiler has read.
 _BY_THE_CODE_GENERATORS = (
     *("NV_NVVM_VERSION", "NVVM_IR_VER_CHK", "LLVM_OVERRIDE_PRODUCER", "DUMP_KNOBS_TO_FILE"),
     *("CAN_FINALIZE_DEBUG", "FINALIZER_USE_LEGACY_ELF_BUILDER", "FINALIZER_CUBIE"),
 )
 _BY_THE_FRONT_END = (*_BY_THE_CODE_GENERATORS, "EDG_BASE", "EDG_MODULES_PATH")
-_READ_FOR_LEGACY_ENTRIES = {
+USUALLY_READ = {
     "nvrtc": (*_BY_THE_FRONT_END, "NVRTCWIZ", "NVRTC_APPEND_FLAGS"),
     "nvjitlink": (*_BY_THE_CODE_GENERATORS, "LIBNVVM_NVVM_VERSION", "NVJITLINK_TRACE_MESSAGES"),
     "nvcc": (
@@ -79,13 +79,11 @@ def with_values(compiler: Compiler, values: str) -> Compiler:
 def check(entry: Entry) -> None:
     """Raise Uncacheable if the caller sets a variable that the entry's compiler found unset.
 
-    Followed variables are exempt, since the key covers them. A legacy entry does not record such
-    variables, so a fixed list is checked for it.
+    Followed variables are exempt, since the key covers them.
     """
-    names, followed = entry.unset_variables, tools.named(entry.tool).followed_variables
     for environment in caller.environments():
-        for name in _READ_FOR_LEGACY_ENTRIES.get(entry.tool, ()) if names is None else names:
-            if name in environment and name not in followed:
+        for name in entry.unset_variables:
+            if name in environment and name not in tools.named(entry.tool).followed_variables:
                 compiler = entry.compiler.split()[0]
                 problem = f"{compiler} reads {name}, which kcache can't follow; unset it"
                 raise Uncacheable(Cause.VARIABLE, problem)
@@ -101,5 +99,5 @@ def logged(path: str, readers: Container[int] | None = None) -> tuple[str, ...]:
     lines = (os.fsdecode(line).partition(" ") for line in whole)
     names = {name for address, _, name in lines if readers is None or int(address, 16) in readers}
     if cut_short:  # by a full disk or a limit on file sizes, so assume all that a compiler may read
-        names.update(*_READ_FOR_LEGACY_ENTRIES.values())
+        names.update(*USUALLY_READ.values())
     return tuple(sorted(name for name in names if not re.fullmatch(_HARMLESS, name)))

@@ -23,7 +23,7 @@ class _Cached(Generic[T]):
         return value
 
 
-if TYPE_CHECKING:  # mypy accepts only this descriptor where a protocol has a property
+if TYPE_CHECKING:  # mypy knows how a subclass may override this descriptor
     from functools import cached_property
 
     cached = cached_property

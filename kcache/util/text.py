@@ -2,6 +2,7 @@
 
 import codecs
 import errno
+import json
 import os
 import re
 import stat
@@ -96,13 +97,10 @@ def _narrowed(data: bytes, name: str) -> bytes:
     return data
 
 
-def read_regular(
-    path: str, limit: int = MAX_BYTES, start_only: bool = False
-) -> tuple[bytes, os.stat_result]:
-    """Return a regular file's bytes, and its status from before they were read.
+def open_regular(path: str, limit: int | None) -> tuple[int, os.stat_result]:
+    """Open a regular file of at most `limit` bytes, and return its descriptor and its status.
 
-    Anything else, such as a FIFO, raises OSError without blocking. So does a file over `limit`
-    bytes, unless `start_only` asks for just its first `limit` bytes.
+    Anything else, such as a FIFO, raises OSError without blocking.
     """
     fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
     try:
@@ -110,8 +108,23 @@ def read_regular(
         if not stat.S_ISREG(status.st_mode):
             kind = "a directory" if stat.S_ISDIR(status.st_mode) else "a pipe or a device"
             raise OSError(0, f"Is {kind}, not a file")
-        if status.st_size > limit and not start_only:
+        if limit is not None and status.st_size > limit:
             raise OSError(errno.EFBIG, f"Is larger than the limit of {limit >> 20:,} MiB")
+    except BaseException:
+        os.close(fd)
+        raise
+    return fd, status
+
+
+def read_regular(
+    path: str, limit: int = MAX_BYTES, start_only: bool = False
+) -> tuple[bytes, os.stat_result]:
+    """Return a file's bytes, and its status from before they were read. See `open_regular`.
+
+    With `start_only`, a file over `limit` bytes is cut short and not refused.
+    """
+    fd, status = open_regular(path, None if start_only else limit)
+    try:
         wanted = min(status.st_size, limit)
         data = os.read(fd, wanted)
         while len(data) < wanted and (more := os.read(fd, wanted - len(data))):
@@ -132,15 +145,15 @@ def read(path: str) -> str:
 
 
 def read_toml(path: str) -> dict[str, Any]:
+    """Parse a TOML file, whose comments may be in any encoding. Raise UsageError on failure."""
     import tomllib
 
-    data = encode(read(path))
     try:
-        document = data.decode()
+        document = tomllib.loads(read(path))
+        json.dumps(document, ensure_ascii=False, default=str).encode()
+        return document
     except UnicodeError:
-        document = data.decode("cp1252", "replace")
-    try:
-        return tomllib.loads(document)
+        raise UsageError(f"{path} has a value that is not UTF-8; save the file as UTF-8") from None
     except (ValueError, RecursionError) as error:  # also for a number of thousands of digits
         raise UsageError(f"{path} is not valid TOML: {error}") from None
 

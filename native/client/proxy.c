@@ -23,7 +23,7 @@
 #include <time.h>
 #include <unistd.h>
 
-enum { VERSION = 3, SILENCE_SECONDS = 30, REST_SECONDS = 30, TRIES = 3, MOST_WORDS = 256 };
+enum { VERSION = 4, SILENCE_SECONDS = 30, REST_SECONDS = 30, TRIES = 3, MOST_WORDS = 256 };
 enum { POLL_MICROSECONDS = 2000 };
 static const int64_t SECOND = 1000000;
 

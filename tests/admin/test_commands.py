@@ -2,14 +2,12 @@ import os
 import shutil
 import subprocess
 import time
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
 from freshness_cases import IS_A, IS_B
-from support import KCACHE, KERNEL, REPOSITORY, A, B, gpus, read_entry, unwrapped, value_in
+from support import KCACHE, KERNEL, REPOSITORY, A, B, altered, gpus, read_entry, unwrapped, value_in
 
-from kcache.model import entryfile
 from kcache.store import index
 from kcache.store.files import Store
 
@@ -180,7 +178,7 @@ def test_a_pin_protects_its_latest_set_even_without_the_index(project):
     (kernel,) = project.json("warm", "--pin", name)["kernels"]
     project.write({"v.h": "#error"})
     assert "left as it was" in project.run("warm", "--pin", name, status=1).stderr
-    (project.store / "v1/index.sqlite").unlink()
+    (project.store / "v2/index.sqlite").unlink()
     project.run("prune", "--max-size=0", "--older-than=0", "--stale")
     assert project.keys() == {kernel["key"]}
     assert "did you mean" in project.run("prune", "--unpin", name[:-1], status=2).stderr
@@ -214,7 +212,7 @@ def test_rebuild_uses_the_stored_inputs_and_finds_wrong_code(project):
     assert project.json("verify", "--rebuild")["rebuilt"] == 1
     (path,) = project.entry_files()
     wrong = right.binary.replace(A.to_bytes(4, "little"), B.to_bytes(4, "little"))
-    path.write_bytes(entryfile.encode(replace(read_entry(path), binary=wrong)))
+    path.write_bytes(altered(read_entry(path), wrong).file.read())
     project.run("verify")
     assert project.json("verify", "--rebuild", status=1)["problems"][0]["key"] == right.key
     project.run("verify", "--rebuild", "--repair")
@@ -253,11 +251,11 @@ def test_debug_logging_traces_lookups(project):
 
 def test_a_newer_format_and_schema_are_left_alone(project):
     numbered(project, 2)
-    (newer := project.store / "v2/entries").mkdir(parents=True)
+    (newer := project.store / "v3/entries").mkdir(parents=True)
     project.sql("PRAGMA user_version = 99")
-    before = (project.store / "v1/index.sqlite").read_bytes()
+    before = (project.store / "v2/index.sqlite").read_bytes()
     assert project.json("warm")["cached"] == project.json("prune", "--all")["removed"] == 2
-    assert newer.exists() and (project.store / "v1/index.sqlite").read_bytes() == before
+    assert newer.exists() and (project.store / "v2/index.sqlite").read_bytes() == before
 
 
 def test_a_group_writable_store_stays_so(project):
@@ -267,7 +265,7 @@ def test_a_group_writable_store_stays_so(project):
     project.run("warm", "--pin=p", umask=0o022)
     assert all(
         path.stat().st_mode & 0o020
-        for path in [*project.store.glob("v1"), *project.store.glob("v1/**/*")]
+        for path in [*project.store.glob("v?"), *project.store.glob("v?/**/*")]
     )
 
 

@@ -1,18 +1,14 @@
 """Entries that are not ordinary kernels, and other corner cases of store maintenance."""
 
-from dataclasses import replace
-
 from cupy_programs import python
-from support import KERNEL, read_entry, unwrapped
-
-from kcache.model import entryfile
+from support import KERNEL, altered, read_entry, unwrapped
 
 
 def test_an_entry_of_an_unknown_tool_is_skipped_with_a_word(project):
     project.with_matrix(2)
     project.run("warm")
     path = project.entry_files()[0]
-    path.write_bytes(entryfile.encode(replace(read_entry(path), tool="future")))
+    path.write_bytes(altered(read_entry(path), tool="future").file.read())
     commands = ["list --stale", "prune --stale", "inspect k", "warm --from-store --arch=80"]
     for command in [*commands, "verify --rebuild"]:
         result = project.run(*command.split())
@@ -39,7 +35,7 @@ def test_a_header_with_its_kernels_stem_is_not_taken_for_the_source(project):
 def test_the_index_shrinks_when_the_store_is_emptied(project):
     project.with_matrix(1)
     project.run("warm")
-    index = project.store / "v1/index.sqlite"
+    index = project.store / "v2/index.sqlite"
     size = index.stat().st_size
     project.sql("UPDATE entries SET defines = hex(zeroblob(500000))")
     project.run("prune", "--all")

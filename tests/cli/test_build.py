@@ -194,7 +194,8 @@ def test_a_hit_loads_no_compiler_and_import_stays_light(project):
     """
     loaded = project.run("-c", script, program=[sys.executable]).stdout.split()
     packages = {name.partition(".")[0] for name in loaded if name[0] != "_"}
-    assert packages - sys.stdlib_module_names <= {"kcache", "platformdirs", "cuda", "sitecustomize"}
+    needed = {"kcache", "platformdirs", "cuda", "msgspec", "typing_extensions", "sitecustomize"}
+    assert packages - sys.stdlib_module_names <= needed
     layers = {name.split(".")[1] for name in loaded if name.startswith("kcache.")}
     assert not layers & {"service", "admin", "cli", "run"}
 

@@ -114,10 +114,10 @@ def through_build(project, cache):
     command += ["--json", "--no-cupy-defaults", "-j1", *(f"--option={o}" for o in options)]
     said = subprocess.run(command, cwd=project.root / project.cwd, capture_output=True).stdout
     built = [kernel["key"] for kernel in json.loads(said)["kernels"]]
-    stored = set(Path(cache.directory).glob("v1/entries/*/*/*"))
+    stored = set(Path(cache.directory).glob("v2/entries/*/*/*"))
     answers = list(through_the_library(project, cache, as_files=True))
     assert [bool(key) for key in built] == [bool(binary) for _, (binary, _), _ in answers]
-    assert stored == set(Path(cache.directory).glob("v1/entries/*/*/*"))
+    assert stored == set(Path(cache.directory).glob("v2/entries/*/*/*"))
     return answers
 
 

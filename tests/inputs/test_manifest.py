@@ -72,6 +72,7 @@ def test_the_order_of_targets(project, monkeypatch):
             "limit of 20,000",
         ),
         ("source = ", "not valid TOML"),
+        (b"[[kernel]]\nsource = 'caf\xe9.cu'", "a value that is not UTF-8"),
         ("", "lists no kernels"),
     ],
 )

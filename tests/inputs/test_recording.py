@@ -74,7 +74,7 @@ raw_module('#line 1 "%s/k.cu"\\n#include "local.h"\\n' % here + {SOURCE!r}, "-I"
     (tmp_path / "two/site-packages/pkg/v.h").write_text(IS_B)  # headers are read when warming
     project.run("warm", moved / "r.jsonl", "--arch=90", env=environment("two"))
     project.run("run", "--frozen", *python("import pkg", ""), env=environment("two"), cwd=moved)
-    assert value_in(read_entry(next(tmp_path.glob("two-store/v1/entries/*/*/*"))).binary) == B
+    assert value_in(read_entry(next(tmp_path.glob("two-store/v2/entries/*/*/*"))).binary) == B
 
 
 def test_a_folder_elsewhere_warns_and_is_given_to_warm(project, tmp_path):

@@ -6,11 +6,11 @@ import random
 import types
 import typing
 
+import msgspec
 import pytest
 
 from kcache.ipc.messages import CompileOptions
 from kcache.model.request import IncludeContext, Job, Request
-from kcache.util.serialization import decode, encode
 
 
 def sample(kind, rng, depth=0):
@@ -48,4 +48,6 @@ def test_a_value_survives_json(kind):
     rng = random.Random(21)
     for _ in range(200):
         value = sample(kind, rng)
-        assert repr(decode(kind, json.loads(json.dumps(encode(value))))) == repr(value)
+        assert repr(
+            msgspec.convert(json.loads(json.dumps(msgspec.to_builtins(value))), kind)
+        ) == repr(value)

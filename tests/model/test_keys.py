@@ -1,13 +1,15 @@
 import random
 
 import pytest
+from support import altered, entry_in
 
 from kcache import tools
-from kcache.model import entryfile, targets
+from kcache.model import targets
 from kcache.model.request import Compiler, IncludeContext, digest_of
+from kcache.store.files import decode_foreign
 from kcache.tools.base import Call
 from kcache.tools.nvrtc import options
-from kcache.util import text, units
+from kcache.util import blobs, text, units
 from kcache.util.errors import DamagedError, UsageError
 
 BASE = {"source": "int x;\n", "options": ["-DA=1", "-DB=2"], "arch": "sm_90", "emit": "cubin"}
@@ -120,12 +122,12 @@ def test_any_damage_to_an_entry_file_is_noticed(project):
     project.with_header()
     key = project.build().key
     data, rng = project.entry_files()[0].read_bytes(), random.Random(4)
-    assert entryfile.encode(entryfile.decode_foreign(data, key)) == data
+    assert altered(decode_foreign(blobs.of(data), key)).file.read() == data
     for at in [*range(60), *rng.sample(range(len(data)), 200)]:
         flipped = data[:at] + bytes([data[at] ^ 1 << rng.randrange(8)]) + data[at + 1 :]
         for damaged in (flipped, data[:at]):
             with pytest.raises(DamagedError):
-                entryfile.decode(damaged)
+                entry_in(damaged)
 
 
 def test_targets():

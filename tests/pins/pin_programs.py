@@ -1,6 +1,6 @@
 """The programs and commands of the stateful test. Each runs in a fork of a prepared interpreter.
 
-They use only what release 0.3.0 has too, so that the test can be run on that.
+They also work with release 0.3.0, so that the test can be run on that.
 """
 
 import atexit
@@ -13,6 +13,7 @@ import time
 import traceback
 import types
 from importlib import import_module
+from operator import attrgetter
 
 import users
 from cupy.cuda import compiler
@@ -20,8 +21,14 @@ from cupy.cuda import compiler
 import kcache
 from kcache import settings
 from kcache.clients.components import Components
-from kcache.model.artifact import ArtifactRequest, Kind
 from kcache.util import locks
+
+try:
+    from kcache.clients.frameworks.artifacts import ArtifactCache, ArtifactRequest, Kind
+except ImportError:  # release 0.3.0
+    from kcache.model.artifact import ArtifactRequest, Kind
+
+    ArtifactCache = attrgetter("artifacts")
 
 # For each program, its kernels and its graphs. The last two differ only in their builds.
 PROGRAMS = {"v0": ("ab", "x"), "v1": ("bc", "xy"), "v2": ("", "yz"), "v3": ("cd", "x")}
@@ -52,7 +59,7 @@ def program(name, record=None):
     for kernel in kernels:
         source = f'extern "C" __global__ void {kernel}_{kernel}() {{}}'
         assert f"{kernel}_{kernel}".encode() in compiler.compile_using_nvrtc(source, arch="90")[0]
-    artifacts = Components(chosen := settings.load()).artifacts
+    artifacts = ArtifactCache(Components(chosen := settings.load()))
     for graph in graphs:
         request = ArtifactRequest("other", Kind.GRAPH, graph, graph, "0.1", "sm_90")
         if artifacts.get(request, dict) != (files := {"graph": graph.encode()}):

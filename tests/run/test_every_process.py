@@ -13,7 +13,8 @@ from support import KERNEL, nvrtc_library, unwrapped
 import kcache
 
 CALLS_NVRTC = f"""
-import ctypes, time
+import ctypes, glob, time
+[*map(ctypes.CDLL, glob.glob({os.path.dirname(nvrtc_library())!r} + '/libnvrtc-builtins.so*'))]
 nvrtc, program = ctypes.CDLL({nvrtc_library()!r}), ctypes.c_void_p()
 nvrtc.nvrtcCreateProgram(ctypes.byref(program), b"__global__ void mine() {{}}", None, 0, None, None)
 assert not nvrtc.nvrtcCompileProgram(program, 0, None)

@@ -21,9 +21,9 @@ BYPASS = "nvrtc('__global__ void odd() {}', '--fdevice-syntax-only')"
 
 @pytest.mark.parametrize("fault", ["absent", "empty", "unreadable"])
 def test_a_layer_that_is_not_there_is_named_once(project, fault):
-    project.write({"layer/v1/entries/x" if fault == "unreadable" else "layer/x": ""})
+    project.write({"layer/v2/entries/x" if fault == "unreadable" else "layer/x": ""})
     if fault == "unreadable":
-        Path("layer/v1/entries").chmod(0)
+        Path("layer/v2/entries").chmod(0)
     layer = "not-mounted" if fault == "absent" else "layer"
     how = {"env": {"KCACHE_LAYERS": f"{layer}:{layer}"}, "preexec_fn": obey_permissions}
     for flags in ((), ("--report=r.json",)):
@@ -154,7 +154,7 @@ def test_a_recording_knows_the_file_that_a_source_was_read_from(project, program
     assert "k.cu changed" in unwrapped(said)
 
 
-@pytest.mark.parametrize("part", ["v1/entries/*", "v1/entries/*/*/*"])
+@pytest.mark.parametrize("part", ["v2/entries/*", "v2/entries/*/*/*"])
 def test_a_layer_that_is_unreadable_further_down_fails_a_strict_run(project, part):
     project.run("run", "--cache-dir=layer", *compiling("a"))
     next(Path("layer").glob(part)).chmod(0)

@@ -85,5 +85,5 @@ def test_workers_run_nvcc_and_link(project, dask):
     project.write({"kcache.toml": f'{kernel}{kernel}backend = "nvcc"'})
     assert counts(project.json("warm", "--scheduler", dask.address)) == (2, 0, 0)
     project.run("warm", "--cache-dir=local")
-    assert {path.name for path in Path("local").glob("v1/entries/*/*/*")} == project.keys()
+    assert {path.name for path in Path("local").glob("v2/entries/*/*/*")} == project.keys()
     assert len(project.keys()) == 3

@@ -30,7 +30,7 @@ def compile_it(project, tmp_path, monkeypatch):
 
         def compile_it(job):
             get(job, options)
-            (path,) = project.store.glob(f"v1/entries/*/{job.request.digest}/*")
+            (path,) = project.store.glob(f"v2/entries/*/{job.request.digest}/*")
             return read_entry(path)
 
         yield compile_it

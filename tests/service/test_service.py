@@ -51,7 +51,7 @@ def exchange(name, data):
     return said
 
 
-def message(head, version=3):
+def message(head, version=4):
     data = json.dumps(head).encode()
     return struct.pack("<2sHII", b"KC", version, len(data), 0) + data
 
@@ -59,11 +59,9 @@ def message(head, version=3):
 def test_a_client_needs_only_what_the_docs_say(project, running):
     request = {"source": IS_A + KERNEL, "options": [], "arch": "sm_90", "emit": "cubin"}
     request |= {"name_expressions": [], "headers": [], "paths": []}
-    context = {"file": "", "search": [], "toolkit": [], "cwd": "", "line": ""}
-    job = {"request": request, "context": context, "name": "k"}
-    job["compiler"] = profile_of().compiler._asdict()
+    job = [request, [], "k", profile_of().compiler]
     head = {"type": "get", "pid": os.getpid(), "token": "t", "job": job}
-    said = exchange(running, message(head | {"options": {"directory": str(project.store)}}))
+    said = exchange(running, message(head | {"options": [str(project.store)]}))
     while True:
         _, _, head_size, payload_size = struct.unpack_from("<2sHII", said)
         reply, said = json.loads(said[12 : 12 + head_size]), said[12 + head_size :]
@@ -75,8 +73,8 @@ def test_a_client_needs_only_what_the_docs_say(project, running):
 
 def test_another_version_and_any_garbage_leave_it_serving(project, running):
     (before,), rng = project.services(), random.Random(10)
-    assert b"version 3" in exchange(running, message({}, version=1))
-    whole = message({"type": "prepare", "pid": 2**22 + 1, "token": "t", "compiler": {"tool": "x"}})
+    assert b"version 4" in exchange(running, message({}, version=1))
+    whole = message({"type": "prepare", "pid": 2**22 + 1, "token": "t", "compiler": ["x"]})
     for _ in range(200):
         at = rng.randrange(len(whole))
         data = rng.choice([whole[:at], whole[:at] + rng.randbytes(1) + whole[at + 1 :]])
@@ -233,4 +231,4 @@ def test_a_rank_on_one_core_does_not_confine_the_others(project, running):
     assert os.sched_getaffinity(worker) == {cpus[0], cpus[-1]}
     process.stdin.write("\n")
     finish(process)
-    assert len(list(Path("s").glob("v1/entries/*/*/*"))) == 2
+    assert len(list(Path("s").glob("v2/entries/*/*/*"))) == 2

@@ -9,10 +9,9 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from support import B, counts, obey_permissions
+from support import B, altered, counts, entry_in, obey_permissions
 
 import kcache
-from kcache.model import entryfile
 from kcache.store import bundle, staging
 from kcache.store.files import Store
 
@@ -27,9 +26,9 @@ def exported(project):
 
 def import_error_of(data):
     with pytest.raises(kcache.KcacheError) as raised:
-        release, files = bundle.read(io.BytesIO(data))
+        release, files = bundle.read(io.BufferedReader(io.BytesIO(data)))
         staging.add_all(Store(os.path.abspath("target")), files, release, None)
-    assert not list(Path("target").glob("v1/entries/*")) + list(Path("target").glob("v1/tmp/*"))
+    assert not list(Path("target").glob("v2/entries/*")) + list(Path("target").glob("v1/tmp/*"))
     return str(raised.value)
 
 
@@ -97,9 +96,9 @@ def member(name, kind=tarfile.REGTYPE, size=0):
 
 def forged(members):
     info, data = members[1]
-    entry = entryfile.decode(data)
+    entry = entry_in(data)
     inputs = entry.inputs._replace(request=replace(entry.inputs.request, source="other"))
-    data = entryfile.encode(replace(entry, load_inputs=lambda: inputs))
+    data = altered(entry, inputs=inputs).file.read()
     info.size = len(data)
     members[1] = info, data
 
@@ -121,7 +120,6 @@ def test_members_that_do_not_belong_are_refused(exported, change, said):
 
 
 @pytest.mark.parametrize("has_index", [True, False])
-@pytest.mark.long
 def test_a_layer_is_read_and_never_written(project, tmp_path, has_index):
     def snapshot():
         return {path: path.stat().st_mtime_ns for path in (layer, *layer.rglob("*"))}
@@ -130,7 +128,7 @@ def test_a_layer_is_read_and_never_written(project, tmp_path, has_index):
     project.run("warm")
     layer = project.store.rename(tmp_path / "layer")
     if not has_index:
-        (layer / "v1/index.sqlite").unlink()
+        (layer / "v2/index.sqlite").unlink()
     before = snapshot()
     layered = {"env": {"KCACHE_LAYERS": f"absent:{layer}"}, "preexec_fn": obey_permissions}
     assert project.json("warm", **layered)["kernels"][0]["origin"] == "layer" and not project.keys()

@@ -101,7 +101,7 @@ def test_a_kill_at_any_point_leaves_entries_whole_or_absent(project, command, st
         assert {entry["key"] for entry in project.json("list")["entries"]} == project.keys()
         project.run("prune")
         assert not [
-            p for name in ("tmp", "locks", "pending") for p in project.store.glob(f"v1/{name}/*")
+            p for name in ("tmp", "locks", "pending") for p in project.store.glob(f"v?/{name}/*")
         ]
         project.run("verify")
     assert call > 5
@@ -115,7 +115,7 @@ def test_damage_to_any_file_heals(project, victim, damage):
     with kcache.Cache() as cache:
         (first,) = cache.warm(pin="p")
     project.run("list")
-    (path,) = project.store.glob(f"v1/{victim}")
+    (path,) = project.store.glob(f"v?/{victim}")
     DAMAGE[damage](path, path.read_bytes())
     if "entries" in victim:
         assert project.json("verify", status=1)["problems"][0]["key"] == first.key
@@ -132,7 +132,7 @@ def test_any_damaged_page_of_the_index_is_survived(project):
     project.with_matrix(3)
     project.run("warm")
     project.run("list")
-    path = project.store / "v1/index.sqlite"
+    path = project.store / "v2/index.sqlite"
     whole = path.read_bytes()
     for start in range(0, len(whole), 4096):
         path.write_bytes(whole[: start + 100] + b"\x55" * 3996 + whole[start + 4096 :])
@@ -145,7 +145,7 @@ def test_any_damaged_page_of_the_index_is_survived(project):
 def test_a_locked_index_stops_nothing(project):
     project.with_header()
     project.run("warm")
-    with closing(sqlite3.connect(project.store / "v1/index.sqlite")) as holder:
+    with closing(sqlite3.connect(project.store / "v2/index.sqlite")) as holder:
         holder.execute("BEGIN EXCLUSIVE")
         assert counts(project.json("warm", "--arch=80,90")) == (1, 1, 0)
         assert len(project.json("list")["entries"]) == 2
@@ -173,7 +173,7 @@ def test_a_store_that_cannot_be_written(project, situation):
     project.with_header()
     project.run("warm", umask=0o022)
     if "without" in situation:
-        (project.store / "v1/index.sqlite").unlink()
+        (project.store / "v2/index.sqlite").unlink()
     if situation == "another's" and os.geteuid():
         pytest.skip("only root can give a store to another user")
     for path in (project.store, *project.store.rglob("*")):
@@ -331,7 +331,7 @@ def test_a_crash_or_a_hang_fails_one_kernel_by_name(project, fault):
 def test_prune_all_takes_only_what_is_kcaches(project, tmp_path):
     project.with_header()
     foreign = [
-        project.store / name for name in ("notes.txt", "v1/tmp/notes", "v1/entries/00/notes")
+        project.store / name for name in ("notes.txt", "v1/tmp/notes", "v2/entries/00/notes")
     ]
     for path in foreign:
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -14,7 +14,6 @@ from test_artifacts import H100, get, names, request
 from test_format_0_2_0 import APP, needs_its_compilers
 
 from kcache.inputs.recording import jsonl, schema
-from kcache.model.artifact import Kind
 
 FIXTURES = REPOSITORY / "tests/fixtures"
 
@@ -58,7 +57,7 @@ def released(project):
 
 def assert_artifacts_are_served(**settings):
     assert get(request("k"), **settings) == {"k.cubin": b"k" * 999}
-    assert get(request("t", Kind.TUNING), lambda: H100, **settings) == {"k.cubin": b"t" * 999}
+    assert get(request("t", "tuning", needs=H100), **settings) == {"k.cubin": b"t" * 999}
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,8 @@
 """The formats that came after 0.3.0, which every later release must open.
 
 `frameworks/` has what Triton 3.9, PyTorch 2.16 and JAX 0.10 made of its app.py: a recording of
-version 4, a Triton entry, and artifacts with their files and `has_data`. `two-builds/` is a store
-with two signed releases, each with its own build of a kernel that uses `__DATE__`. Never regenerate
-them.
+version 4, and bundles of version 3 with entries of format 2. `two-builds/` is a store with two
+signed releases, each with its own build of a kernel that uses `__DATE__`. Never regenerate them.
 """
 
 import shutil

@@ -1,14 +1,12 @@
 """Files that release 0.1.0 wrote. They must open in every later one: never regenerate them."""
 
+import hashlib
 import runpy
 import shutil
-from dataclasses import replace
+from functools import partial
 
 import pytest
 from support import REPOSITORY, counts, nvrtc_identity, read_entry, value_in
-
-import kcache
-from kcache.model import entryfile
 
 FOLDER = REPOSITORY / "tests/fixtures/format-1"
 KEYS = frozenset(path.name for path in FOLDER.glob("store/v1/entries/*/*/*"))
@@ -41,9 +39,12 @@ def test_recording_and_the_request_that_it_makes(project):
 
 
 @needs_their_compiler
-def test_its_recording_builds_entries_with_the_same_keys(project):
+def test_its_recording_builds_entries_with_the_same_inputs(project):
+    def inputs(paths):
+        return {(x.request_digest, x.compiler, x.includes_digest) for x in map(read_entry, paths)}
+
     project.run("warm", FOLDER / "app.kcache.jsonl", "--arch=80,90")
-    assert project.keys() == KEYS
+    assert inputs(project.entry_files()) == inputs(FOLDER.glob("store/v1/entries/*/*/*"))
 
 
 @needs_their_compiler
@@ -61,12 +62,17 @@ def test_its_entries_still_hit(project, monkeypatch, way):
     assert counts(project.json("warm", FOLDER / "app.kcache.jsonl", "--arch=80,90")) == (0, 2, 0)
 
 
-@needs_their_compiler
-def test_only_the_entries_that_it_may_have_got_wrong_miss(project):
+def with_freshness_fixture(project):
+    """Copy a store and its project, and return the project's lists of kernels."""
     fixture = FOLDER.with_name("format-1-freshness")
     shutil.copytree(fixture / "store", project.store)
     shutil.copytree(fixture / "project", project.root, symlinks=True, dirs_exist_ok=True)
-    listed, old = runpy.run_path("kernels.py"), project.keys()
+    return runpy.run_path("kernels.py")
+
+
+@needs_their_compiler
+def test_only_the_entries_that_it_may_have_got_wrong_miss(project):
+    listed, old = with_freshness_fixture(project), project.keys()
     assert project.json("verify", "--rebuild")["rebuilt"] == len(listed["RIGHT"])
     for arguments, value in listed["RIGHT"] + listed["DOUBTFUL"]:
         outcome = project.build(arch="compute_90", cupy_defaults=False, **arguments)
@@ -78,15 +84,11 @@ def test_only_the_entries_that_it_may_have_got_wrong_miss(project):
     assert b"_other_cu_" in outcome.binary and "an earlier kcache" in outcome.reason
 
 
+@needs_their_compiler
 def test_an_entry_that_another_nvrtc_built_under_this_ones_name_misses(project):
-    project.with_header()
-    with kcache.Cache() as cache:
-        cache.warm(arch="compute_90")
-    (path,) = project.entry_files()
-    entry = read_entry(path)
-    path.write_bytes(
-        entryfile.encode(
-            replace(entry, binary=entry.binary.replace(b", V1", b", V2"), unset_variables=None)
-        )
-    )
-    assert [project.build(arch="compute_90").status for _ in range(2)] == ["built", "cached"]
+    arguments, _ = with_freshness_fixture(project)["RIGHT"][0]
+    for path in project.entry_files():
+        body = path.read_bytes()[41:].replace(b", V1", b", V2")  # the version that the PTX states
+        path.write_bytes(b"kcache 1\n" + hashlib.sha256(body).digest() + body)
+    build = partial(project.build, arch="compute_90", cupy_defaults=False, **arguments)
+    assert [build().status for _ in range(2)] == ["built", "cached"]

@@ -51,7 +51,7 @@ def remote(project, monkeypatch, tmp_path):
 
 
 def files_of(store):
-    return {path.name: path.read_bytes() for path in Path(store).glob("v1/entries/*/*/*")}
+    return {path.name: path.read_bytes() for path in Path(store).glob("v2/entries/*/*/*")}
 
 
 def is_untouched(store):
@@ -102,7 +102,7 @@ def test_a_push_takes_just_the_pin_and_takes_it_from_layers_too(project, remote)
     layered = {"env": {"KCACHE_LAYERS": "layer"}}
     project.run("warm", "--pin=v1", "--arch=90,86", **layered)
     assert [project.json("push", "--pin=v1", **layered)["pushed"] for _ in range(2)] == [6, 0]
-    assert len(list(remote.glob("v1/*/*"))) == 6
+    assert len(list(remote.glob("v2/*/*"))) == 6
     assert "left out 3 entries of the layer" in project.run("push", **layered).stderr
     assert "lacks 3 entries" in project.run("push", "--pin=v1", status=1).stderr
     pulls = [project.json("pull", "v1", NODE) for _ in range(2)]
@@ -175,7 +175,7 @@ def test_a_bad_release_is_refused_and_changes_nothing(project, remote, fault, sa
     for name in ("v0", "v1"):
         project.run("warm", f"--pin={name}")
         project.run("push", f"--pin={name}")
-    entry, document = max(remote.glob("v1/*/*")), remote / "releases-v1/v1.release"
+    entry, document = max(remote.glob("v2/*/*")), remote / "releases-v1/v1.release"
     data = document.read_bytes()
     {
         "entry gone": entry.unlink,
@@ -188,7 +188,7 @@ def test_a_bad_release_is_refused_and_changes_nothing(project, remote, fault, sa
     assert said in project.run("pull", "v1", NODE, status=1).stderr
     assert is_untouched("node")
     project.run("push", "--pin=v1")
-    assert project.json("pull", "v1", NODE)["pulled"] == 3 == len(list(remote.glob("v1/*/*")))
+    assert project.json("pull", "v1", NODE)["pulled"] == 3 == len(list(remote.glob("v2/*/*")))
 
 
 def test_documents_survive_a_round_trip_and_no_change_to_one_goes_unnoticed():

@@ -6,13 +6,11 @@ from dataclasses import replace
 
 import pytest
 import servers
-from support import B, counts, finish, read_entry, wait_until
+from support import B, altered, counts, finish, read_entry, wait_until
 
 import kcache
 from kcache.ipc import spawn
-from kcache.model import entryfile
-from kcache.model.entry import Inputs
-from kcache.store.files import Address, Store
+from kcache.store.files import Store
 
 pytestmark = pytest.mark.xdist_group("s3")
 ELSEWHERE = "--cache-dir=other"
@@ -48,10 +46,9 @@ def multiply(project, count, padding=b""):
     entry = read_entry(project.entry_files()[0])
     for number in range(count):
         request = replace(entry.inputs.request, options=(f"-DN={number}",))
-        inputs = Inputs(request, *entry.inputs[1:])
-        copy = replace(entry, request_digest=request.digest, load_inputs=lambda i=inputs: i)
-        data = entryfile.encode(replace(copy, binary=entry.binary + padding))
-        Store(str(project.store)).publish(Address(request.digest, copy.key), data)
+        inputs = entry.inputs._replace(request=request)
+        copy = altered(entry, entry.binary + padding, inputs, request_digest=request.digest)
+        Store(str(project.store)).publish(copy)
 
 
 @pytest.mark.parametrize("kind", ["s3", "file"])

@@ -5,16 +5,15 @@ import io
 import os
 import random
 import shutil
-from dataclasses import replace
+import time
 from pathlib import Path
 
 import pytest
 from cupy_programs import python
-from support import KERNEL, A, B, make_key, read_entry, value_in
+from support import KERNEL, A, B, altered, entry_in, make_key, read_entry, value_in
 
 import kcache
-from kcache.model import entryfile
-from kcache.model.stored import checksum
+from kcache.model.entryfile import checksum
 from kcache.store import bundle, releases, signing
 from kcache.store.signing import Trust
 
@@ -43,16 +42,16 @@ def behind(place):
 
 def forged(data, **changes):
     """Return an entry file whose code stores B, with its key and a checksum that both hold."""
-    entry = entryfile.decode(data)
+    entry = entry_in(data)
     binary = entry.binary.replace(A.to_bytes(4, "little"), B.to_bytes(4, "little"))
-    return entryfile.encode(replace(entry, binary=binary, **changes))
+    return altered(entry, binary, **changes).file.read()
 
 
 def test_no_byte_of_a_signed_bundle_can_be_altered(project):
     def imported(data):
-        release, files = bundle.read(io.BytesIO(data))
+        release, files = bundle.read(io.BufferedReader(io.BytesIO(data)))
         Trust(["ci.pub"]).check(release)
-        return release, [file.file for _, file in files]
+        return release, [entry.file.read() for entry in files]
 
     packed, rng = Path("v1.kcache").read_bytes(), random.Random(42)
     whole, archive = imported(packed), gzip.decompress(packed)
@@ -61,10 +60,10 @@ def test_no_byte_of_a_signed_bundle_can_be_altered(project):
     places += [(archive, at) for at in [*range(1536, 2400), *rng.sample(range(len(archive)), 300)]]
     refused = 0
     for data, at in places:
-        altered = data[:at] + bytes([data[at] ^ rng.randint(1, 255)]) + data[at + 1 :]
+        changed = data[:at] + bytes([data[at] ^ rng.randint(1, 255)]) + data[at + 1 :]
         try:
             assert whole == imported(
-                altered if data is packed else packed[:10] + gzip.compress(altered, 1)[10:]
+                changed if data is packed else packed[:10] + gzip.compress(changed, 1)[10:]
             )
         except kcache.KcacheError:
             refused += 1
@@ -83,13 +82,13 @@ def test_no_byte_of_a_signed_bundle_can_be_altered(project):
     ],
 )
 def test_a_bundle_that_is_packed_again_is_refused(project, attack, said):
-    release, files = bundle.read(io.BytesIO(Path("v1.kcache").read_bytes()))
+    release, files = bundle.read(io.BufferedReader(io.BytesIO(Path("v1.kcache").read_bytes())))
     files = list(files)
     if attack == "drop an entry":
         files.pop()
     else:
-        files[0] = ("v1", entryfile.decode(forged(files[0][1].file)))
-    sums = {f"v1/{file.request_digest}/{file.key}": checksum(file) for _, file in files}
+        files[0] = entry_in(forged(files[0].file.read()))
+    sums = {releases.path(file): checksum(file) for file in files}
     theirs = releases.Release.of("v1", sums)
     release = {
         "list the forgery": theirs._replace(signer=release.signer, signature=release.signature),
@@ -106,14 +105,14 @@ def test_a_bundle_that_is_packed_again_is_refused(project, attack, said):
 @pytest.mark.parametrize("place", ["layer", "remote"])
 @pytest.mark.parametrize("attack", ["replace", "add", "swap", "flip", "rewrite the document"])
 def test_altered_code_in_a_layer_or_a_remote_is_never_served(project, place, attack):
-    paths = [*Path(place).glob("v1/entries/*/*/*"), *Path(place).glob(f"v1/{'?' * 64}/*")]
+    paths = [*Path(place).glob("v2/entries/*/*/*"), *Path(place).glob(f"v2/{'?' * 64}/*")]
     other, victim = sorted(paths, key=lambda path: read_entry(path).arch)
     data, rng = victim.read_bytes(), random.Random(attack)
     if attack == "add":  # a newer entry with a key of its own, which a lookup tries first
-        inputs = entryfile.decode(data).inputs
+        inputs = entry_in(data).inputs
         inputs = inputs._replace(includes=inputs.includes.with_condition("checked", "again"))
-        added = forged(data, load_inputs=lambda: inputs, includes_digest=inputs.includes.digest)
-        victim.with_name(entryfile.decode(added).key).write_bytes(added)
+        added = forged(data, inputs=inputs, includes_digest=inputs.includes.digest)
+        victim.with_name(entry_in(added).key).write_bytes(added)
     elif attack == "swap":
         victim.write_bytes(other.read_bytes())
     elif attack == "flip":
@@ -137,7 +136,7 @@ def test_altered_code_in_a_layer_or_a_remote_is_never_served(project, place, att
     assert result.stderr.count("warning") == (0 if (attack, place) == ("add", "remote") else 1)
     if place == "remote" and attack != "add":
         project.run("pull", "v1", "--cache-dir=node", env=behind(place) | TRUSTING, status=1)
-        assert not list(Path("node").glob("v1/entries/*"))
+        assert not list(Path("node").glob("v2/entries/*"))
 
 
 def test_a_pulled_store_serves_as_a_signed_layer(project):
@@ -153,7 +152,7 @@ def test_a_pulled_store_serves_as_a_signed_layer(project):
 
 
 def test_signing_does_not_launder_a_layers_forgery(project):
-    victim = next(Path("layer").glob("v1/entries/*/*/*"))
+    victim = next(Path("layer").glob("v2/entries/*/*/*"))
     victim.write_bytes(forged(victim.read_bytes()))
     flags = ("export", "new.kcache", "--pin=v1", "--sign=ci.pem")
     said = project.run(*flags, env=behind("layer") | TRUSTING, status=1).stderr
@@ -211,7 +210,7 @@ def test_a_layers_pin_counts_only_under_its_signed_name(project):
 
 
 def test_doctor_finds_a_signed_layer_that_was_altered(project):
-    victim = next(Path("layer").glob("v1/entries/*/*/*"))
+    victim = next(Path("layer").glob("v2/entries/*/*/*"))
     victim.write_bytes(forged(victim.read_bytes()))
     said = project.run("doctor", "-q", env=behind("layer") | TRUSTING, status=1).stdout
     assert "1 entry of the release 'v1'" in said
@@ -223,4 +222,5 @@ def test_a_running_service_sees_a_release_that_is_pushed_later(project):
         assert cache.warm(arch="90")[0].origin == "remote"
         project.run("warm", "--arch=86", "--pin=v2", **ci)
         project.run("push", "--pin=v2", "--sign=ci.pem", **ci)
+        time.sleep(0.5)  # the releases are listed at most twice a second
         assert cache.warm(arch="86")[0].origin == "remote"

@@ -27,7 +27,7 @@ def test_a_hit_is_recorded_even_if_its_process_is_killed_at_once(project):
     project.run("run", *python(body + "os.kill(os.getpid(), 9)"), status=-9)
     assert project.json("prune", "--older-than=1d")["removed"] == 0
     assert project.json("stats")["hits"] == project.json("list")["entries"][0]["hits"] == 1
-    assert not list(project.store.glob("v1/uses/*"))
+    assert not list(project.store.glob("v2/uses/*"))
 
 
 def test_damaged_records_of_use_spoil_nothing_else(project):
@@ -36,7 +36,7 @@ def test_damaged_records_of_use_spoil_nothing_else(project):
     values = ["1", "-1", "1e999", "NaN", "null", '"\\ud800"', "[]", '{"hits": "x"}', '{"a": 1e300}']
     rows = [f"[{', '.join(rng.choices(values, k=rng.randint(3, 5)))}]" for _ in range(500)]
     rows += ["\0\xff", f'[{time.time()}, {{"hits": 1}}, "{key}", ["", [], [], "", ""]]', "[1, {"]
-    (project.store / f"v1/uses/{'0' * 32}-1").write_text("\n".join(rows))
+    (project.store / f"v2/uses/{'0' * 32}-1").write_text("\n".join(rows))
     assert project.json("stats")["hits"] == project.json("list")["entries"][0]["hits"] == 1
 
 

@@ -38,7 +38,7 @@ def program(head=""):
 
 
 def links(store):
-    entries = (read_entry(path) for path in Path(store).glob("v1/entries/*/*/*"))
+    entries = (read_entry(path) for path in Path(store).glob("v2/entries/*/*/*"))
     return [entry for entry in entries if entry.tool == "nvjitlink"]
 
 
@@ -122,7 +122,7 @@ def test_a_link_that_missed_is_built_from_the_journal_alone(project):
 def test_links_are_built_ahead_of_a_program(project):
     project.write({"inc/v.h": IS_A})
     project.run("run", "--record=r.jsonl", *program())
-    wait = "import glob, time\nwhile len(glob.glob('s/v1/entries/*/*/*')) < 2: time.sleep(0.05)"
+    wait = "import glob, time\nwhile len(glob.glob('s/v2/entries/*/*/*')) < 2: time.sleep(0.05)"
     command = ("run", "--warm=r.jsonl", "--cache-dir=s", "--", sys.executable, "-c", wait)
     project.run(*command, env={"KCACHE_ARCH": 90})
     project.run("run", "--frozen", "--strict", "--cache-dir=s", *program())

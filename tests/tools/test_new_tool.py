@@ -46,7 +46,7 @@ packer, components = tools.named("packer"), Components(settings.load())
 data = bytes(range(256)) * int(sys.argv[1])
 call = Call(packer.identify(""), "packed", "", (), "sm_90", "zlib", binaries={"in": data})
 entry, origin, *_ = components.resolver.get(packer.job(call))
-assert zlib.decompress(entry.binary) == bz2.decompress(entry.other_outputs["bz2"]) == data
+assert zlib.decompress(entry.binary) == bz2.decompress(entry.files["bz2"]) == data
 assert entry.inputs.request.binaries == (("in", data),)
 components.close()
 print(origin)

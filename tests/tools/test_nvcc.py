@@ -301,7 +301,7 @@ def test_bundles_remotes_and_looking_ahead(project, tmp_path):
     project.run("import", "bundle", "--cache-dir=imported")
     project.run("run", "--frozen", "--cache-dir=imported", *program(project), env=NO_NVCC)
     project.run("run", "--frozen", "--cache-dir=fetched", *program(project), env=remote | NO_NVCC)
-    waiting = "import glob, time\nwhile not glob.glob('ahead/v1/entries/*/*/*'): time.sleep(0.05)"
+    waiting = "import glob, time\nwhile not glob.glob('ahead/v2/entries/*/*/*'): time.sleep(0.05)"
     ahead = ("--warm=r.jsonl", "--cache-dir=ahead")
     project.run("run", *ahead, *python(waiting, ""), env={"KCACHE_ARCH": 90})
     project.run("run", "--frozen", "--cache-dir=ahead", *program(project))

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import suppress
 
-from kcache import tools
+from kcache.cache.lookup import clock_macros, old_fault
 from kcache.model.entry import Entry
 from kcache.model.reasons import Change, Reason
 from kcache.model.request import Compiler, Job, Request, short_name
@@ -30,7 +30,7 @@ def summary(found: list[Change]) -> str:
 def changes(entry: Entry, job: Job, checker: Checker, diffs: bool = False) -> list[Change]:
     """List how the job's request, compiler and headers differ from the entry's.
 
-    If nothing differs, return [], or one change if the entry has a `legacy_fault`. Options and
+    If nothing differs, return [], or one change if the entry has an `old_fault`. Options and
     include lookups are not compared across tools. With `diffs`, a changed source or header comes
     with a unified diff, if the old text was kept.
     """
@@ -46,11 +46,11 @@ def changes(entry: Entry, job: Job, checker: Checker, diffs: bool = False) -> li
         change = _header_change(entry, mismatch, replay, diffs)
         headers.setdefault(change.input, change)
     found += headers.values()
-    macros = checker.clock_macros(entry, job, freshness) if freshness else ()
+    macros = clock_macros(entry, job, freshness) if freshness else ()
     if not (found or clock.holds(macros, entry.clock, job)):
         then = f"was {clock.shown(macros, entry.clock)}; {clock.VARIABLE} fixes it"
         return [Change(Reason.SOURCE, f"macro {' and '.join(macros)}", then)]
-    if not found and (fault := tools.of(job).legacy_fault(entry, job)):
+    if not found and (fault := old_fault(entry, job)):
         return [Change(Reason.COMPILER, "run by an earlier kcache", f"may have got {fault} wrong")]
     return found
 

@@ -1,24 +1,23 @@
 """Explain the misses that are due to a file or a folder that can't be used."""
 
 import os
-from collections.abc import Callable
 
 from kcache.cache.lookup import Stores
+from kcache.model.entry import key_ending
 from kcache.model.reasons import Miss, Reason
-from kcache.store.files import Address, Bucket, S
+from kcache.model.request import Job
+from kcache.store.files import Address, Store
+from kcache.store.folder import BUCKETS
 from kcache.util.errors import UntrustedError
 
 
-def examine(
-    stores: Stores, bucket: Bucket[S], request: str, is_wanted: Callable[[str], bool] = bool
-) -> tuple[list[S], Miss | None]:
-    """Return a request's usable files in a bucket, and the miss that the others explain, if any.
-
-    Only the files whose keys `is_wanted` accepts are read.
-    """
+def examine(stores: Stores, store: Store, job: Job) -> Miss | None:
+    """Return the miss that a job's unusable files in one store explain, if there are any."""
     rejected: dict[Address, Exception] = {}
-    wanted = (address for address in bucket.candidates(request) if is_wanted(address.key))
-    usable = list(stores.usable(bucket, wanted, rejected))
+    request = job.request.digest
+    ending = key_ending(request, job.conditions) if job.conditions else ""
+    for _ in stores.usable(store, request, ending, rejected):
+        pass
     for address, error in rejected.items():
         if isinstance(error, UntrustedError):
             miss = Miss(Reason.UNTRUSTED, f"no trusted release lists the entry {address.key[:12]}")
@@ -26,14 +25,17 @@ def examine(
             miss = Miss(Reason.DAMAGED, f"this user may not read the entry {address.key[:12]}")
         else:
             miss = Miss(Reason.DAMAGED, f"entry {address.key[:12]} was damaged")
-        layer = f"in the layer {bucket.root}, {miss.explanation}" if bucket.is_layer else ""
-        return usable, miss._replace(layer=layer)
-    if bucket.is_layer and os.access(bucket.base, os.R_OK):  # `kcache run` reports a whole layer
+        layer = f"in the layer {store.root}, {miss.explanation}" if store.is_layer else ""
+        return miss._replace(layer=layer)
+    # `kcache run` reports a whole layer that can't be read.
+    for bucket in (
+        x for x in BUCKETS if store.is_layer and os.access(f"{store.root}/{x}", os.R_OK)
+    ):
         try:
-            os.listdir(bucket.folder(request))
+            os.listdir(store.folder(request, bucket))
         except FileNotFoundError:
             pass
         except OSError as error:
-            problem = f"a part of the layer {bucket.root} can't be read: {error.strerror}"
-            return usable, Miss(Reason.NEW, problem, layer=problem)
-    return usable, None
+            problem = f"a part of the layer {store.root} can't be read: {error.strerror}"
+            return Miss(Reason.NEW, problem, layer=problem)
+    return None

@@ -15,8 +15,8 @@ from kcache.util import logs
 from kcache.util.errors import KcacheError
 
 if TYPE_CHECKING:  # imported at the first lookup, since many programs import and never compile
-    from kcache.cache.artifacts import ArtifactCache
     from kcache.clients.components import Components
+    from kcache.clients.frameworks.artifacts import ArtifactCache
     from kcache.model.reasons import Bypass
 
 
@@ -48,7 +48,9 @@ class Adapter:
 
     @property
     def cache(self) -> "ArtifactCache":
-        return components().artifacts
+        from kcache.clients.frameworks.artifacts import ArtifactCache
+
+        return ArtifactCache(components())
 
     def install(self, version: str, patch: Callable[[], None]) -> None:
         """Call `patch`, which wraps some of the framework's functions.

@@ -6,7 +6,7 @@ import sysconfig
 from contextlib import suppress
 from functools import cache
 
-from kcache.model.artifact import hashed
+from kcache.model.request import hashed
 from kcache.util import driver
 
 

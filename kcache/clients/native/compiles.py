@@ -91,7 +91,7 @@ class CompileCall:
             return
         for expression, lowered in entry.lowered_names.items():
             yield AnswerTag.LOWERED_NAME, text.encode(f"{expression}\0{lowered}")
-        for kind, data in {entry.emit: entry.binary, **entry.other_outputs}.items():
+        for kind, data in entry.files.items():
             written = data + b"\0" if kind == "ptx" else data
             yield _GETTERS.get(kind, AnswerTag.CUBIN), output(written)
 

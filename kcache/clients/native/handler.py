@@ -36,8 +36,8 @@ class Producers(dict[str, tuple[Job, str]]):
 
     def remember(self, job: Job, entry: Entry) -> None:
         if not entry.failed:
-            for kind in ("", *entry.other_outputs):
-                self[content_digest(entry.output(kind))] = job, kind
+            for kind, data in entry.files.items():
+                self[content_digest(data)] = job, "" if kind == entry.emit else kind
         with suppress(KeyError, RuntimeError):  # another thread may be evicting too
             while len(self) > _MOST_PRODUCERS:
                 del self[next(iter(self))]

@@ -1,7 +1,6 @@
 """Turn an nvJitLink call into a job, and its entry into what nvJitLink's getters return."""
 
 import os
-import struct
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
@@ -13,7 +12,6 @@ from kcache.model import targets
 from kcache.model.client import Profile
 from kcache.model.entry import Entry
 from kcache.model.request import IncludeContext, Job, Part, content_digest
-from kcache.tools import library_identity
 from kcache.tools.base import Call
 from kcache.tools.nvjitlink import chain, inputs
 from kcache.tools.nvjitlink.tool import TOOL as LINKER
@@ -123,7 +121,7 @@ class LinkCall:
         job = self._job(self._added, targets.ADDED, {}, may_name_files=False)
         known = job._replace(request=chain.step_request(job.request, self.chain(earlier)))
         is_stored = components.resolver.find(known) or components.resolver.fetch(known, cancel)
-        if is_stored or self._is_known_to_0_2_0(components):
+        if is_stored or self._is_accepted_in_an_old_format(components):
             return chain.SILENT, False
         if components.settings.frozen:
             return chain.NOT_SILENT, False
@@ -133,40 +131,25 @@ class LinkCall:
     def chain(self, earlier: str) -> str:
         return chain.extended(earlier, (each[:3] for each in self._added))
 
-    def _is_known_to_0_2_0(self, components: Components) -> bool:
-        """Return whether kcache 0.2.0 stored an entry that says the last input is accepted.
-
-        That release stored one for each input, whatever inputs came before.
-        """
+    def _is_accepted_in_an_old_format(self, components: Components) -> bool:
         job = self._job(self._added[-1:], targets.ADDED, {}, may_name_files=True)
-        found = components.stores.find(job)
-        is_taken = found and found.entry.is_legacy and not found.entry.failed
-        return bool(is_taken and components.resolver.find(job))
+        if not ((found := components.stores.find(job)) and found.entry.is_old):
+            return False
+        from kcache.store.old_formats import faults
+
+        return faults.accepts_link_input(found.entry) and bool(components.resolver.find(job))
 
 
 def answer(entry: Entry) -> Iterator[Field]:
     yield AnswerTag.STATUS, SUCCESS
-    outputs = {entry.emit: entry.binary, **entry.other_outputs}
     for kind, tag in _GETTERS.items():
-        if kind in outputs:
-            data = outputs[kind]
-            yield tag, output((data + b"\0")[: _written(entry, kind, len(data))], len(data))
-        elif status := outputs.get(f"{kind} status"):
+        if (data := entry.files.get(kind)) is not None:
+            # The entry notes how many bytes the getter writes, if that is not the output's size.
+            noted = entry.files.get(f"{kind} written")
+            written = int.from_bytes(noted, "little") if noted else len(data)
+            yield tag, output((data + b"\0")[:written], len(data))
+        elif status := entry.files.get(f"{kind} status"):
             yield tag, output(b"", status=status)
-
-
-def _written(entry: Entry, kind: str, size: int) -> int:
-    """Return how many bytes nvJitLink's getter writes for an output of this kind and size.
-
-    If the entry does not record that, it is `size`. The exception is a log stored by kcache 0.2.0,
-    for which it is inferred from nvJitLink's version.
-    """
-    if noted := entry.other_outputs.get(f"{kind} written"):
-        return int(struct.unpack("<Q", noted)[0])
-    if entry.is_legacy and kind.endswith("log"):
-        is_first = library_identity.release(entry.compiler) == (12, 0)
-        return max(0, size - 1) if is_first else max(1, size)
-    return size
 
 
 def _added(fields: list[Field]) -> Iterator[_Added]:

@@ -11,6 +11,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from datetime import UTC, datetime
 
+import msgspec
+
 from kcache.inputs.recording import jsonl, portable, schema
 from kcache.inputs.recording.schema import Record
 from kcache.model.reasons import Change, Miss, Reason
@@ -18,7 +20,6 @@ from kcache.model.request import content_digest
 from kcache.store.files import Store
 from kcache.util import diffs, filesystem, text
 from kcache.util.errors import UsageError
-from kcache.util.serialization import decode
 
 MAX_BYTES = 64 << 20
 MAX_AGE_SECONDS = 30 * 86400
@@ -113,11 +114,11 @@ def miss_fields(miss: Miss, target: str, run: str) -> Record:
 
 def why(record: Record) -> Miss:
     """Return a record's `why` field as a Miss, or one of kind NEW if it is absent or malformed."""
-    with suppress(LookupError, TypeError, ValueError):
+    with suppress(LookupError, TypeError, ValueError, msgspec.ValidationError):
         details = record["why"]
-        changes = ([str(change[key]) for key in Change._fields] for change in details["changes"])
-        reason, cause, nearest = (str(details[key]) for key in ("reason", "cause", "nearest"))
-        return decode(Miss, [details["kind"], reason, 0, cause, list(changes), nearest])
+        changes = [[change[key] for key in Change._fields] for change in details["changes"]]
+        kind, reason, cause, nearest = map(details.get, ("kind", "reason", "cause", "nearest"))
+        return msgspec.convert([kind, reason, 0, cause, changes, nearest], Miss)
     return Miss(Reason.NEW, Reason.NEW.value)
 
 

@@ -10,10 +10,10 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from kcache.inputs.recording.schema import Record
-from kcache.store.files import BUCKET
+from kcache.store.folder import SHARED
 from kcache.util import caller, text
 
-JOURNAL_ENDING = f"/{BUCKET}/misses.jsonl"  # the journal's path below a store's root
+JOURNAL_ENDING = f"/{SHARED}/misses.jsonl"  # the journal's path below a store's root
 
 _PACKAGE = "package:"
 

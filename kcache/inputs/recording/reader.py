@@ -215,7 +215,7 @@ def _with_spellings(context: IncludeContext, spellings: list[tuple[str, str]]) -
     starts = (path.removesuffix(text.absolute(given, "/").rstrip("/")) for path, given in inner)
     spelled_from = context.spelled_from or next(starts, context.cwd if spellings else "")
     if context.is_native and context.name and context.name not in dict(spellings):
-        # Release 0.2.0 recorded only `line_name`. A name outside the project has no portable path.
+        # A record may have only `line_name`, since a name outside the project is not portable.
         is_its_name = os.path.basename(context.line) == os.path.basename(context.name)
         is_relative = is_its_name and not context.line.startswith("/")
         if is_its_name and not is_relative:

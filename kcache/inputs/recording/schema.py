@@ -3,7 +3,9 @@
 import json
 import re
 from collections import defaultdict
-from typing import Any, Final, TypedDict, cast, get_origin, get_type_hints
+from typing import Any, Final, TypedDict, cast
+
+import msgspec
 
 from kcache.model import targets
 from kcache.model.reasons import Verdict
@@ -91,11 +93,6 @@ START = "start"  # the `after` of a process's first kernel
 MISS_FIELDS = ("time", "target", "count", "run", "why")  # what a journal adds
 
 _MERGED_NOTES: Final = ("packages", "hashes")  # the notes that are combined when two records merge
-_FIELDS = {
-    name: get_origin(kind) or kind
-    for name, kind in get_type_hints(Record).items()
-    if name not in (*HEADER, "parts", "why")  # `checked` and `journal.why` validate these
-}
 
 
 def without(record: Record, *keys: str) -> Record:
@@ -121,12 +118,16 @@ def checked(record: Any, is_first: bool = False) -> Record:
             )
     elif not isinstance(record, dict) or not _has_a_subject(record):
         raise UsageError("not a kernel's record")
-    for key, value in record.items():
-        if key in _FIELDS and not _is_well_formed(key, value):
+    try:
+        known = msgspec.convert(record | {"why": {}}, Record)  # `journal.why` checks that field
+    except (msgspec.ValidationError, UnicodeError) as error:
+        field = re.search(r"`\$\.(\w+)", str(error))
+        raise UsageError(f"{field[1] if field else 'a field'!r} is malformed") from None
+    text.checked(json.dumps(known, ensure_ascii=False), "a field")
+    for key, value in known.items():
+        if key in _PATTERNS and not re.fullmatch(_PATTERNS[key], str(value)):
             raise UsageError(f"{key!r} is malformed")
-    if not isinstance(parts := record.get("parts", {}), dict):
-        raise UsageError("'parts' is malformed")
-    if not all("source" in checked(part) for part in parts.values()):
+    if not all("source" in checked(part) for part in known.get("parts", {}).values()):
         raise UsageError("'parts' is malformed")
     return cast(Record, record)
 
@@ -138,18 +139,6 @@ def _has_a_subject(record: dict[str, Any]) -> bool:
 def is_kernel(record: Record) -> bool:
     """Return whether `warm` has something to build or to find for a record."""
     return "source" in record or "artifact" in record
-
-
-def _is_well_formed(key: str, value: Any) -> bool:
-    if type(value) is not _FIELDS[key]:
-        return False
-    items = [*value, *value.values()] if isinstance(value, dict) else value
-    if not isinstance(items, list | str):
-        return True
-    if isinstance(items, list) and not all(isinstance(item, str) for item in items):
-        return False
-    text.checked(items if isinstance(items, str) else "".join(items), repr(key))
-    return key not in _PATTERNS or bool(re.fullmatch(_PATTERNS[key], str(value)))
 
 
 def verdict(record: Record) -> Verdict:

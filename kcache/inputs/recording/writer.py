@@ -12,7 +12,6 @@ from kcache.inputs import source_versions
 from kcache.inputs.recording import jsonl, portable, schema
 from kcache.inputs.recording.schema import NOTES, Record
 from kcache.model import targets
-from kcache.model.artifact import ArtifactRequest
 from kcache.model.client import FindProfile, Profile, Registry
 from kcache.model.reasons import Verdict
 from kcache.model.request import DEFAULT_TOOL, NO_FOLDER, TRITON, IncludeContext, Job, SourceVersion
@@ -30,17 +29,6 @@ def why_unrecordable(job: Job) -> str:
     return next(filter(None, (why_unrecordable(part.job) for part in job.parts)), "")
 
 
-def artifact_record(request: ArtifactRequest, key: str) -> Record:
-    return {
-        "name": request.name,
-        "client": request.client,
-        "kind": request.kind.value,
-        "made_for": request.arch,
-        "artifact": f"{request.digest}/{key}",
-        "release": request.version,
-    }
-
-
 class RecordWriter:
     """Converts jobs to records, with paths relative to the folder `home` or to a Python package.
 
@@ -53,8 +41,19 @@ class RecordWriter:
         self._home = home
         self._warn = warn
 
-    def record(self, job: Job, verdict: Verdict) -> Record:
+    def record(self, job: Job, verdict: Verdict, key: str = "") -> Record:
+        """Return a job's record. If no tool can build the job, it names the entry's `key`."""
         request, context = job.request, job.context
+        if request.framework:
+            return schema.without_empty_fields(
+                name=job.name,
+                client=request.framework,
+                kind=request.emit,
+                made_for=request.arch,
+                artifact=f"{request.digest}/{key}",
+                release=job.compiler.identity.partition(" ")[2],
+                hashes=self._warn and self._hashes(context.versions),
+            )
         profile = self._find(job.compiler.tool, context.library)
         if self._warn:
             _warn_of_paths(job, self._warn)
@@ -90,7 +89,7 @@ class RecordWriter:
             release=bool(context.library) and "/" not in context.library and job.compiler.name,
             verdict=verdict is not Verdict.COMPILED and verdict,
             packages={v.name: v.version for v in versions if v.kind == "package"},
-            hashes=self.hashes(context.versions),
+            hashes=self._hashes(context.versions),
             files=[self._file(path) for path in context.files],
         )
         return record | {"source": request.source}
@@ -150,7 +149,7 @@ class RecordWriter:
         place = path.startswith("/") and self._portable(path, is_input=False, is_wanted=False)
         return place or os.path.basename(path)
 
-    def hashes(self, versions: Iterable[SourceVersion]) -> dict[str, str]:
+    def _hashes(self, versions: Iterable[SourceVersion]) -> dict[str, str]:
         """Return the record's `hashes` field for the files among `versions`."""
         files = (dependency for dependency in versions if dependency.kind == "file")
         places = {self._portable(s.path, is_input=False, is_wanted=False): s for s in files}
@@ -192,22 +191,29 @@ class Recorder:
         """`files_of` returns the paths of the files that the program read a source from."""
         self._path = path
         self._clients = clients
-        self._jobs: set[tuple[str, IncludeContext, Verdict]] = set()
+        self._jobs: set[tuple[str, IncludeContext, Verdict, str]] = set()
         self._writer = RecordWriter(clients.profile, os.path.dirname(path), Warnings().once)
         self._files_of = files_of
         self._recorded: set[str] = set()
         self._previous = schema.START  # the `after` for this process's next kernel
         self._last_read = (0, b"")  # the offset and the text of the last line read
 
-    def add(self, job: Job, verdict: Verdict, seconds: float) -> None:
+    def add(self, job: Job, verdict: Verdict, seconds: float, key: str) -> None:
         """Append the job's record, unless the recording has it. Its compile took `seconds`.
 
         Raise Uncacheable if the job has an option that a recording may not pass to a compiler.
         """
-        if (job.request.digest, job.context, verdict) in self._jobs:
+        if (seen := (job.request.digest, job.context, verdict, key)) in self._jobs:
             return
         if why := why_unrecordable(job):
             raise Uncacheable(Cause.OPTION, why)
+        if job.request.framework:  # which `warm` does not schedule
+            self._append([self._writer.record(job, verdict, key)])
+        else:
+            self._add_buildable(job, verdict, seconds)
+        self._jobs.add(seen)
+
+    def _add_buildable(self, job: Job, verdict: Verdict, seconds: float) -> None:
         records: list[Record] = []
         if not job.context.is_native:
             records.append({"cupy": self._clients[job.context.client].version})
@@ -217,12 +223,6 @@ class Recorder:
             record["seconds"] = round(seconds)
         self._append([*records, record])
         self._previous = schema.short_identity(record)
-        self._jobs.add((job.request.digest, job.context, verdict))
-
-    def add_artifact(self, request: ArtifactRequest, key: str) -> None:
-        hashes = schema.without_empty_fields(hashes=self._writer.hashes(request.versions))
-        if _key(record := artifact_record(request, key) | hashes) not in self._recorded:
-            self._append([record])
 
     def _append(self, records: list[Record]) -> None:
         with jsonl.exclusive(self._path) as file:  # this also excludes our other threads
@@ -259,6 +259,6 @@ class Recorder:
 def _key(record: Record) -> str:
     """Return a key that is equal for records of the same kernel with the same `NOTES` fields.
 
-    A record of an earlier release, which has no `after`, differs too, so that it gains one.
+    A record that has no `after` differs too, so that it gains one.
     """
     return schema.identity(record) + repr(["after" in record, *map(record.get, schema.NOTES)])

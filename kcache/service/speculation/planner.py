@@ -1,7 +1,6 @@
 """Decide at each miss what to compile speculatively, and track whether the predictions hold."""
 
 import math
-import os
 import time
 import traceback
 from collections.abc import Callable, Iterable, Iterator
@@ -145,7 +144,7 @@ class Planner:
         with -D options or debug paths is not like the others.
         """
         is_cold = self._misses >= _MISSES_OF_A_COLD_START
-        is_cold = is_cold or not os.path.isdir(f"{self._stores.own.base}/entries")
+        is_cold = is_cold or not self._stores.own.has_entries()
         return is_cold and job.is_generated and not job.request.defines and not job.request.paths
 
     def _add_pch_seeds(self, jobs: Iterable[Job], options: CompileOptions) -> None:

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from kcache import tools
 from kcache.model.entry import Entry, Lookup
 from kcache.model.request import DEFAULT_TOOL, Compiler, IncludeContext, Job
-from kcache.tools import clock
 from kcache.tools.includes import conditions
 from kcache.tools.includes.replay import (
     Freshness,
@@ -68,11 +67,3 @@ class Checker:
                 self._fresh.clear()
             freshness = self._fresh[key] = Freshness(replay.seen)
         return freshness
-
-    def clock_macros(self, entry: Entry, job: Job, freshness: Freshness) -> tuple[str, ...]:
-        """Return which of `__DATE__` and `__TIME__` an entry uses, given its fresh headers."""
-        if entry.clock_macros is not None:
-            return entry.clock_macros
-        toolkit = tuple(f"{folder}/" for folder in job.context.toolkit)  # which name neither
-        headers = (x.raw for path, x in freshness.files.items() if not path.startswith(toolkit))
-        return clock.macros_of(entry.inputs.request, headers)

@@ -1,9 +1,7 @@
 """The `Tool` for nvcc."""
 
-import os
 from collections.abc import Iterable
 
-from kcache.model.entry import Entry
 from kcache.model.request import NO_FOLDER, Compiler, IncludeContext, Job, Request
 from kcache.tools.base import Call, Cost, Parsed, Runner, Tool
 from kcache.tools.includes.replay import Read, Replay
@@ -56,18 +54,6 @@ class NvccTool(Tool):
     def cost(self, job: Job) -> Cost:
         runs = 2 if options.SEPARATE in job.request.options else 1
         return Cost(_SECONDS * runs + len(job.request.source) / 50_000)
-
-    def legacy_fault(self, entry: Entry, job: Job) -> str:
-        """Return a fault if a header of a legacy entry is in a relative folder, or else "".
-
-        Such a folder is named by a variable like CPATH. Release 0.2.0 did not search it.
-        """
-        if not (entry.is_legacy and job.context.cwd) or job.compiler.missing:
-            return ""
-        folders = variables.relative_paths(job.compiler.path)
-        searched = [x.spelling for x in entry.inputs.includes.lookups if x.kind == "search"]
-        paths = (os.path.join(job.context.cwd, each, name) for each in folders for name in searched)
-        return "a relative folder in a variable" if any(map(os.path.isfile, paths)) else ""
 
     def start(self, compiler: Compiler, scratch: str) -> Runner:
         from kcache.tools.nvcc.runner import NvccRunner

@@ -29,7 +29,7 @@ _OTHER_INPUTS = (
     *("CPATH", "CPLUS_INCLUDE_PATH", "GCC_EXEC_PREFIX", "COMPILER_PATH"),  # gcc's
     *("INCLUDES", "SYSTEM_INCLUDES", "LIBRARIES", "CUDAFE_FLAGS", "PTXAS_FLAGS"),  # nvcc.profile's
 )
-# These are in an identity only when they are set, so that 0.2.0's identities stay as they are.
+# These are in an identity only when they are set.
 _LATER_INPUTS = ("OCG_FLAGS", "NV_NVVM_VERSION", "NVVM_IR_VER_CHK")
 INPUT_VARIABLES = (*_FLAG_VARIABLES, *_OTHER_INPUTS, *_LATER_INPUTS)  # these affect the output
 FINDING_VARIABLES = ("NVCC_CCBIN", "PATH", "LD_LIBRARY_PATH", "LIBRARY_PATH")

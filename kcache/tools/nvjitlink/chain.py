@@ -10,8 +10,8 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from kcache.model import entryfile, targets
-from kcache.model.entry import Entry, Includes, Inputs
-from kcache.model.request import Request, digest_of
+from kcache.model.entry import Entry, Head, Includes, Inputs
+from kcache.model.request import Compiler, Job, Request, digest_of
 
 STEPS = "steps"  # the kind of a link's output that lists the chains of its steps, one a line
 # A worker's answer for a step: the input was accepted with nothing printed; it was not; or the link
@@ -31,10 +31,7 @@ def extended(chain: str, inputs: Iterable[tuple[str, str | None, bytes]]) -> str
 
 
 def step_request(link: Request, chain: str) -> Request:
-    """Return the request that keys the step at `chain`, with the options and target of `link`.
-
-    Release 0.2.0, which may share the store, reads it as a link with no inputs.
-    """
+    """Return the request that keys the step at `chain`, with the options and target of `link`."""
     arch = targets.with_output(link.arch, targets.ADDED)[0]
     return Request("", link.options, arch, targets.ADDED, paths=(chain,))
 
@@ -44,24 +41,10 @@ def step_entries(link: Entry) -> list[Entry]:
 
 
 def _step_entry(link: Entry, chain: str) -> Entry:
-    request, includes = step_request(link.inputs.request, chain), Includes()
+    request = step_request(link.inputs.request, chain)
     context = link.built.context._replace(search=(), packages=(), spellings=(), spelled_from="")
-    step = Entry(
-        request_digest=request.digest,
-        compiler=link.compiler,
-        includes_digest=includes.digest,
-        source_digest=request.source_digest,
-        name=link.name,
-        defines="",
-        arch=request.arch,
-        emit=request.emit,
-        lowered_names={},
-        log="",
-        report="",
-        built=link.built._replace(context=context, seconds=0, speculative=False, parts=()),
-        binary=SILENT,
-        load_inputs=lambda: Inputs(request, includes, {}),
-        tool=link.tool,
-        unset_variables=link.unset_variables,
-    )
-    return replace(step, file=entryfile.encode(step))
+    job = Job(request, context, link.name, Compiler(link.tool, "", link.compiler))
+    head = Head.of(job, Includes(), 0, unset_variables=link.unset_variables)
+    # With the link's time and host, the same link always gives the same file.
+    built = head.built._replace(time=link.built.time, host=link.built.host)
+    return entryfile.create(replace(head, built=built), Inputs(request), {request.emit: SILENT})

@@ -9,7 +9,7 @@ from kcache.tools.base import Features, RunOptions, ToolOutput
 from kcache.tools.includes import conditions
 from kcache.tools.includes.replay import HeaderFile, Replay
 from kcache.tools.includes.trace import Trace
-from kcache.tools.nvrtc import advice, legacy, lookups, options
+from kcache.tools.nvrtc import advice, lookups, options
 from kcache.tools.nvrtc.library import Nvrtc
 from kcache.tools.nvrtc.pch.cache import PchCache
 from kcache.tools.nvrtc.pch.heap import Heap
@@ -83,7 +83,6 @@ class NvrtcRunner:
             kinds.append("source name")
         includes = conditions.added(includes, kinds, job.context)
         includes = Replay(job.context, result.trace.snapshot).with_header_folders(includes)
-        includes = legacy.cleared(inputs._replace(includes=includes), binary, job.compiler.identity)
         return output._replace(includes=includes, copies=copies)
 
     def _raise_unless_repeatable(self, job: Job, result: CompileResult) -> None:

@@ -4,7 +4,6 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import lru_cache
 
-from kcache.model.entry import Entry
 from kcache.model.request import NO_FOLDER, Compiler, IncludeContext, Job, Request, digest_of
 from kcache.tools import library_identity
 from kcache.tools.base import KEEP_MEMORY_MAPPED, Call, Cost, Parsed, Runner, Tool
@@ -49,13 +48,6 @@ class NvrtcTool(Tool):
 
         includes = leading_includes.split(job.request, job.hints).prefix
         return job._replace(request=replace(job.request, source=includes, name_expressions=()))
-
-    def legacy_fault(self, entry: Entry, job: Job) -> str:
-        if not entry.is_legacy:
-            return ""
-        from kcache.tools.nvrtc import legacy
-
-        return legacy.known_fault(entry, job)
 
     def start(self, compiler: Compiler, scratch: str) -> Runner:
         from kcache.tools.nvrtc.runner import NvrtcRunner

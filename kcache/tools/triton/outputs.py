@@ -1,7 +1,6 @@
 """The outputs of a Triton entry besides its cubin: the text of each stage, and the metadata."""
 
 import json
-import zlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -18,14 +17,11 @@ class Stages(NamedTuple):
 
 
 def packed(stages: Stages) -> dict[str, bytes]:
-    """Return the outputs by kind. The texts are deflated, since they are ten times the cubin."""
+    """Return the files of the entry, by the stages' names."""
     results = {**stages.results, _METADATA: json.dumps(stages.metadata, default=vars)}
-    return {
-        k: zlib.compress(v.encode(), 1) if isinstance(v, str) else v for k, v in results.items()
-    }
+    return {name: x.encode() if isinstance(x, str) else x for name, x in results.items()}
 
 
 def unpacked(entry: Entry) -> Stages:
-    texts = {kind: zlib.decompress(data).decode() for kind, data in entry.other_outputs.items()}
-    metadata = json.loads(texts.pop(_METADATA))
-    return Stages({**texts, entry.emit: entry.binary}, metadata)
+    results = {name: x if name == entry.emit else x.decode() for name, x in entry.files.items()}
+    return Stages(results, json.loads(results.pop(_METADATA)))

@@ -185,7 +185,8 @@ def test_a_fork_after_a_remote_was_used(project):
         }
         env["AWS_ENDPOINT_URL"] = f"http://127.0.0.1:{server.server_port}"
         body = "new_kernel(); in_a_fork(new_kernel); assert 'obstore' not in sys.modules"
-        assert run(project, body, env=env).stderr == "" and len(asked) == 2
+        assert run(project, body, env=env).stderr == ""
+        assert len([path for path in asked if "%2Fv2%2F" in path]) == 2
         server.shutdown()
 
 
@@ -246,12 +247,12 @@ def test_a_recording_that_cannot_be_written_fails_the_run_but_not_the_program(pr
 def test_a_store_behind_a_link(project, tmp_path):
     (tmp_path / "elsewhere").mkdir()
     project.store.mkdir()
-    (project.store / "v1").symlink_to(tmp_path / "elsewhere")
-    (project.store / "v1/uses").mkdir()
+    (project.store / "v2").symlink_to(tmp_path / "elsewhere")
+    (project.store / "v2/uses").mkdir()
     for number in range(20):  # no process indexes logs here, so they must stop piling up
-        (project.store / f"v1/uses/{number:032x}-{2**22 + number}").touch()
+        (project.store / f"v2/uses/{number:032x}-{2**22 + number}").touch()
     assert run(project, "new_kernel(0x12345678); new_kernel(0x12345678)").stderr == ""
-    assert len(project.keys()) == 1 and len(os.listdir(project.store / "v1/uses")) == 20
+    assert len(project.keys()) == 1 and len(os.listdir(project.store / "v2/uses")) == 20
 
 
 def test_a_hit_imports_nothing_that_only_a_miss_or_another_client_needs(project):

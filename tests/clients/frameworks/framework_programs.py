@@ -4,7 +4,7 @@ import json
 import sys
 from pathlib import Path
 
-from support import node
+from support import node, read_entry
 
 TRITON = """
 import hashlib, os, sys, triton, triton.language as tl
@@ -130,7 +130,7 @@ def stored(project, **how):
 
 
 def artifact_files(store):
-    return sorted(Path(store).glob("artifacts-v1/entries/*/*/*"))
+    return sorted(x for x in Path(store).glob("v2/entries/*/*/*") if not read_entry(x).tool)
 
 
 def cut(paths):

@@ -116,7 +116,7 @@ def test_a_recording_is_looked_ahead_from(project, app):
     app.run("kernel(); kernel(32)", "--record=app.jsonl", "--cache-dir=elsewhere")
     waiting = "import glob, time\nwhile len(glob.glob(sys.argv[2])) < 2: time.sleep(0.1)"
     command = app.command(waiting, "--warm=app.jsonl")
-    project.run(*command, f"{project.store}/v1/entries/*/*/*", env={"KCACHE_ARCH": "sm_90"})
+    project.run(*command, f"{project.store}/v2/entries/*/*/*", env={"KCACHE_ARCH": "sm_90"})
     project.run("warm", "app.jsonl", "--arch=90", "--check")
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from kcache.clients.frameworks import user_code
 from kcache.clients.frameworks.user_code import PLAIN, is_a, is_users_value, package_of
 from kcache.inputs import source_versions
-from kcache.model.artifact import hashed
+from kcache.model.request import hashed
 
 # The packages whose functions read no file, variable or clock on a pass's behalf.
 _PURE = (

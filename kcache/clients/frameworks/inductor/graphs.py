@@ -10,21 +10,21 @@ lists their conditions, and only those very graphs are served with it.
 import base64
 import json
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-from kcache.cache.artifacts import Found
+from kcache.clients.frameworks import artifacts
 from kcache.clients.frameworks.adapter import components
+from kcache.clients.frameworks.artifacts import Kind
 from kcache.clients.frameworks.inductor import folder
 from kcache.clients.frameworks.inductor.calls import adapter
 from kcache.clients.frameworks.inductor.requests import CPU_KERNEL, Lookup
 from kcache.clients.patching import ThreadState
 from kcache.ipc import run_state
-from kcache.model import artifact
-from kcache.model.artifact import Kind
+from kcache.ipc.answer import Answer
 
 # Inductor's lookup in its own folder, if the flag is set, and in a remote cache. It returns the
 # graph whose guards hold or None, its pickle, and notes.
@@ -106,11 +106,11 @@ def find(key: str, local: bool, search: Search, keep: Callable[[str, bytes], Non
         if key in loaded_keys and (result := search(local, None))[0]:
             return _from_own_folder(load, lookup, result)
         for found in () if lookup.obstacle else _candidates(lookup):
-            content = found.artifact.files[_PICKLE]
+            content = found.entry.files[_PICKLE]
             answer = {"data": base64.b64encode(content)}
             result = search(False, SimpleNamespace(get={key: answer}.get))
-            if result[0] and (not found.artifact.is_legacy or _key_suffices(lookup, result)):
-                _note_hit(load, lookup, found, result[0])
+            if result[0] and (not found.entry.is_old or _key_suffices(lookup, result)):
+                _note_hit(load, lookup, found, result[0], content)
                 if local:
                     keep(key, content)
                 return result
@@ -121,12 +121,12 @@ def find(key: str, local: bool, search: Search, keep: Callable[[str, bytes], Non
     return search(False, None)
 
 
-def _candidates(lookup: Lookup) -> Iterator[Found]:
-    """Yield the stored graphs under the lookup's conditions, then those of release 0.3.0."""
-    may_be_legacy = lookup.is_stock and not lookup.has_attention
-    for is_legacy in (False, True) if may_be_legacy else (False,):
+def _candidates(lookup: Lookup) -> Iterator[Answer]:
+    """Yield the stored graphs under the lookup's conditions, then those kept by key alone."""
+    key_may_suffice = lookup.is_stock and not lookup.has_attention
+    for by_key_alone in (False, True) if key_may_suffice else (False,):
         for has_cpu_kernels in (False, True) if lookup.request.arch != "host" else (True,):
-            needs = lookup.conditions(has_cpu_kernels, is_legacy)
+            needs = lookup.conditions(has_cpu_kernels, by_key_alone)
             yield from adapter.cache.candidates(lookup.request, needs)
 
 
@@ -157,22 +157,21 @@ def _from_own_folder(load: _Load, lookup: Lookup, result: tuple[Any, bytes, Any]
     return result
 
 
-def _note_hit(load: _Load, lookup: Lookup, found: Found, graph: Any) -> None:
-    files = found.artifact.files
+def _note_hit(load: _Load, lookup: Lookup, found: Answer, graph: Any, content: bytes) -> None:
     # Loading a graph compiles its C++ kernels again, so that time is not saved.
     started = time.monotonic()
     load.hits.append(lambda: adapter.cache.used(lookup.request, found, time.monotonic() - started))
-    if CPU_KERNEL in files[_PICKLE]:
+    if CPU_KERNEL in content:
         why = "Inductor compiles them into its own folder"
         run_state.add_event("uncovered", client="CPU kernels", why=why, by_choice=True)
-    _note_graph(lookup, found.artifact.has_data)
+    _note_graph(lookup, found.entry.has_data)
     if lookup.request.kind is Kind.AUTOGRAD:
-        for key, facts in _parts_of(graph, files):
+        for key, facts in _parts_of(graph, found.entry.files):
             request = lookup.request._replace(kind=Kind.GRAPH, framework_key=key)
-            load.parts[key] = Lookup(request, facts, is_stock=found.artifact.is_legacy)
+            load.parts[key] = Lookup(request, facts, is_stock=found.entry.is_old)
 
 
-def _parts_of(entry: Any, files: dict[str, bytes]) -> list[tuple[str, dict[str, str]]]:
+def _parts_of(entry: Any, files: Mapping[str, bytes]) -> list[tuple[str, dict[str, str]]]:
     """Return the key and the conditions of each FX graph that an autograd graph refers to."""
     listed = json.loads(files.get(_PARTS, "{}"))
     return [(key, listed.get(key, {})) for key in _keys_in(entry)]
@@ -217,7 +216,7 @@ def put(key: str, graph: Any, content: bytes) -> None:
         has_data &= (
             bool(graph.torchbind_constants)
             or len(sizes) < len(constants)
-            or artifact.is_data(sizes)
+            or artifacts.is_data(sizes)
         )
         _note_graph(lookup, has_data)
         if not folder.has_sound_kernels(graph):

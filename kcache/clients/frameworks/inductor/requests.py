@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from kcache.cache.artifacts import Conditions
 from kcache.clients.frameworks import conditions
+from kcache.clients.frameworks.artifacts import ArtifactRequest, Conditions, Kind
 from kcache.clients.frameworks.inductor import extensions, fingerprint, graph_facts, switches
 from kcache.clients.frameworks.inductor.calls import adapter, arch, subject, torch
-from kcache.model.artifact import ArtifactRequest, Kind, hashed
+from kcache.model.request import hashed
 
 CPU_KERNEL = b"cpp_fused"  # starts the name of each
 
@@ -35,17 +35,19 @@ class Lookup:
     obstacle: str = ""  # why it must be compiled each time, if it must
     started: float = 0  # when it missed
 
-    def conditions(self, has_cpu_kernels: bool, is_legacy: bool = False) -> Conditions:
+    def conditions(self, has_cpu_kernels: bool, by_key_alone: bool = False) -> Conditions:
         """Return its conditions. C++ has a vector width and a number of threads built in."""
-        return partial(self._conditions, has_cpu_kernels or self.request.arch == "host", is_legacy)
+        return partial(
+            self._conditions, has_cpu_kernels or self.request.arch == "host", by_key_alone
+        )
 
-    def _conditions(self, is_for_this_cpu: bool, is_legacy: bool) -> dict[str, str]:
+    def _conditions(self, is_for_this_cpu: bool, by_key_alone: bool) -> dict[str, str]:
         host, more = conditions.of_host_code(), dict(self.facts)
         if is_for_this_cpu:
             chosen = torch().backends.cpu.get_cpu_capability()  # which a variable may lower
             host = conditions.of_cpu_code() | {"instructions": str(chosen)}
             more["threads"] = str(torch().get_num_threads())
-        return host if is_legacy else host | more
+        return host if by_key_alone else host | more
 
 
 def of_a_graph(key: str, lines: Sequence[str], given: Mapping[str, Any]) -> Lookup:

@@ -6,9 +6,9 @@ from typing import Any
 
 from kcache.clients.frameworks import conditions, own_folder
 from kcache.clients.frameworks.adapter import Adapter
+from kcache.clients.frameworks.artifacts import ArtifactRequest, Kind
 from kcache.clients.frameworks.inductor.calls import adapter, arch, known_files
 from kcache.clients.patching import by_name
-from kcache.model.artifact import ArtifactRequest, Kind
 
 _NAME = "_kcache_name"  # the attribute that gives a tuning's cache its kernel's name
 

@@ -10,10 +10,10 @@ from typing import Any
 
 from kcache.clients.frameworks import conditions, defining_files
 from kcache.clients.frameworks.adapter import components
+from kcache.clients.frameworks.artifacts import ArtifactRequest, Kind
 from kcache.clients.frameworks.jax import modules, serialization
 from kcache.clients.frameworks.jax.calls import adapter, private
-from kcache.model import stored
-from kcache.model.artifact import ArtifactRequest, Kind
+from kcache.model.entryfile import MAX_BYTES
 
 _FILE = "executable"  # the compile's whole seconds in four bytes, then the serialized executable
 _TIME_BYTES = 4
@@ -103,17 +103,17 @@ class Compile:
     def _served(self) -> Any:
         devices, options = self._given["executable_devices"], self._given["compile_options"]
         for found in adapter.cache.candidates(self._request, self._conditions):
-            # Release 0.3.0 stored those that call Python, and let others read those with data.
-            if found.artifact.is_legacy and (self._text.obstacle or self._text.has_data):
+            # In the old format, it may call Python, or hold data that others can read.
+            if found.entry.is_old and (self._text.obstacle or self._text.has_data):
                 continue
-            read, started = partial(_serialized, found.artifact.load_files), time.monotonic()
+            read, started = partial(_serialized, found.entry.files), time.monotonic()
             try:
                 executable = self._backend.deserialize_executable(read(), devices, options)
             except Exception:  # which the miss's reason will say
                 continue
             serialization.remember(executable, read)
             # Printing the module takes time, so only a recording looks for its files again.
-            versions = defining_files.as_loaded(found.artifact.request.versions)
+            versions = defining_files.as_loaded(found.entry.built.context.versions)
             versions = self._text.versions() if components().reporter.recordings else versions
             request = self._request._replace(versions=versions)
             adapter.cache.used(request, found, time.monotonic() - started)
@@ -127,8 +127,8 @@ class Compile:
             data = int(seconds).to_bytes(_TIME_BYTES) + executable.serialize()
         except Exception as error:
             return f"XLA can't serialize it: {error}"
-        if len(data) > stored.MAX_BYTES:  # as with weights for constants, which don't compress
-            return f"it is over {stored.MAX_BYTES >> 20} MiB"
+        if len(data) > MAX_BYTES:  # as with weights for constants, which don't compress
+            return f"it is over {MAX_BYTES >> 20} MiB"
         operations = (each.attributes for each in self._module.body.operations)
         types = (str(each["function_type"]) for each in operations if "function_type" in each)
         details = {"function": self._text.function(self.name), "signature": next(types, "")}
@@ -139,8 +139,8 @@ class Compile:
         return ""
 
 
-def _serialized(load_files: Callable[[], dict[str, bytes]]) -> bytes:
-    return load_files()[_FILE][_TIME_BYTES:]
+def _serialized(files: Mapping[str, bytes]) -> bytes:
+    return files[_FILE][_TIME_BYTES:]
 
 
 def _has_own_folder() -> bool:

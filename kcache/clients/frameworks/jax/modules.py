@@ -4,8 +4,7 @@ import math
 import re
 from typing import Any
 
-from kcache.clients.frameworks import defining_files
-from kcache.model import artifact
+from kcache.clients.frameworks import artifacts, defining_files
 from kcache.model.request import SourceVersion
 
 _MOST_PRINTED = 32  # elements; the text leaves out any larger array, unless they are all equal
@@ -43,7 +42,7 @@ class Text:
         """Whether the program's arrays are among the module's constants."""
         arrays = set(_ARRAY.findall(self._text))
         is_left_out = any(values.startswith("dense_resource") for values, _ in arrays)
-        return is_left_out or artifact.is_data([_bytes_of(kind) for _, kind in arrays])
+        return is_left_out or artifacts.is_data([_bytes_of(kind) for _, kind in arrays])
 
     def versions(self) -> tuple[SourceVersion, ...]:
         """Return the hashes of the user's files that define the module."""

@@ -6,8 +6,8 @@ from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 from kcache.clients.frameworks.adapter import Adapter
+from kcache.clients.frameworks.artifacts import ArtifactRequest
 from kcache.clients.patching import ThreadState
-from kcache.model.artifact import ArtifactRequest
 
 adapter = Adapter("triton")
 

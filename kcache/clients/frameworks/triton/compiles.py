@@ -17,11 +17,12 @@ from kcache.clients.fallback import Fallback
 from kcache.clients.frameworks import defining_files
 from kcache.clients.frameworks.adapter import components
 from kcache.clients.frameworks.client import FrameworksClient
-from kcache.clients.frameworks.triton import hooks, legacy
+from kcache.clients.frameworks.triton import hooks
 from kcache.clients.frameworks.triton.calls import Written, adapter, state
 from kcache.inputs import source_versions
-from kcache.model.reasons import Bypass, Verdict
+from kcache.model.reasons import Bypass, Miss, Requester, Verdict
 from kcache.model.request import TRITON, IncludeContext, Job, SourceVersion
+from kcache.store import old_formats
 from kcache.tools.base import Call
 from kcache.tools.triton import ir, options, outputs
 from kcache.tools.triton.outputs import Stages
@@ -226,18 +227,31 @@ class Compile:
         return result
 
     def _resolved(self, job: Job, stage: str, option_names: set[str]) -> Stages | None:
-        parts, earlier = components(), None
-        if not parts.stores.find(job):
-            earlier = legacy.kernel(job, self._written.key, stage)
-        if isinstance(earlier, dict):
-            parts.reporter.requested(job, Verdict.COMPILED)
-            return legacy.stages(earlier, option_names)
-        entry = parts.resolver.get(job, miss=earlier).entry
+        parts, miss = components(), None
+        may_be_old = any(store.has_entries(old_formats.BUCKETS) for store in parts.stores)
+        if (may_be_old or parts.settings.remote) and not parts.stores.find(job):
+            if isinstance(old := self._in_an_old_format(job, stage, option_names), Stages):
+                return old
+            miss = old
+        entry = parts.resolver.get(job, miss=miss).entry
         if entry.failed:  # Triton's own stages raise its own exception
             parts.reporter.compiled_again(entry.built.seconds)
             return None
         self._printed = entry.stdout, entry.stderr
         return outputs.unpacked(entry)
+
+    def _in_an_old_format(self, job: Job, stage: str, options: set[str]) -> Stages | Miss | None:
+        """Return the stages of a kernel that is stored under Triton's key, or why it is no use."""
+        from kcache.store.old_formats import faults, triton
+
+        parts, old_job = components(), triton.job_for(job, self._written.key)
+        for found in parts.resolver.candidates(old_job):
+            if stages := triton.stages(found.entry, job, stage, options):
+                parts.reporter.used(old_job, found, Requester.PROGRAM)
+                parts.reporter.requested(job, Verdict.COMPILED)
+                return stages
+        is_stored = any(store.candidates(old_job.request.digest) for store in parts.stores)
+        return faults.MISS if is_stored else None
 
 
 def _package_of(module: str) -> tuple[SourceVersion, ...]:

@@ -12,11 +12,11 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
-from kcache.cache.artifacts import Conditions, Found
 from kcache.clients.frameworks import conditions, own_folder
 from kcache.clients.frameworks.adapter import Adapter, components
+from kcache.clients.frameworks.artifacts import ArtifactRequest, Conditions, Kind
 from kcache.clients.frameworks.triton.calls import Written, adapter, driver, state
-from kcache.model.artifact import ArtifactRequest, Kind
+from kcache.ipc.answer import Answer
 from kcache.model.request import content_digest
 from kcache.util import filesystem
 
@@ -31,7 +31,7 @@ class _Lookup(NamedTuple):
     conditions: Conditions
     is_kept_by_triton: bool  # False for a tuning that the program has not asked to keep
 
-    def accepts(self, found: Found) -> bool:
+    def accepts(self, found: Answer) -> bool:
         """Return False for a tuning that was not asked for, if some of a job's ranks may lack it.
 
         A rank that hits skips launches, which another rank may wait for.

@@ -11,10 +11,11 @@ from types import ModuleType
 from typing import Any
 
 from kcache.clients.frameworks.adapter import Adapter, rebind
+from kcache.clients.frameworks.artifacts import ArtifactRequest, Kind
 from kcache.clients.frameworks.triton import calls
 from kcache.clients.frameworks.triton.calls import Tuning, adapter, state
 from kcache.clients.patching import ThreadState
-from kcache.model.artifact import ArtifactRequest, Kind, hashed
+from kcache.model.request import hashed
 
 # The attribute that holds a tuner's `cache_results` as the program gave it, or None if it did not.
 _CHOICE = "_kcache_choice"

@@ -1,24 +1,23 @@
-"""For `warm`: find the artifacts that a recording names, since kcache can't build them."""
+"""For `warm`: find the entries that a recording names by key, since no tool can build them."""
 
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from functools import partial
 
-from kcache.cache import artifacts
-from kcache.cache.artifacts import Found
-from kcache.cache.explain.details import LEGACY_MISS
 from kcache.cache.lookup import Stores
 from kcache.cache.outcome import Outcome
+from kcache.cache.resolver import Resolver
 from kcache.inputs import source_versions
 from kcache.inputs.recording import schema
 from kcache.inputs.recording.reader import RecordedArtifact
 from kcache.inputs.recording.schema import Record
-from kcache.ipc.client import ServiceClient
+from kcache.ipc.answer import Answer
 from kcache.model import targets
 from kcache.model.client_table import FRAMEWORKS
 from kcache.model.reasons import Status
-from kcache.store.old_formats import artifacts as legacy_artifacts
+from kcache.store.files import Address
+from kcache.store.old_formats import faults
 from kcache.util import units
 from kcache.util.logs import DeploymentWarnings
 from kcache.util.threads import in_threads
@@ -28,53 +27,56 @@ _FETCHES_AT_ONCE = 16
 
 def outcomes(
     stores: Stores,
-    service: ServiceClient | None,
+    resolver: Resolver,
     recorded: Sequence[RecordedArtifact],
     arch: Sequence[str],
     deployment: DeploymentWarnings,
-) -> list[Outcome]:
-    """Return an outcome for each recorded artifact that is for a target in `arch`, or for none.
+    is_check: bool,
+) -> tuple[list[Outcome], list[Address]]:
+    """Return an outcome for each record that is for a target in `arch` or for none, and the hits.
 
-    An empty `arch` selects all. With `service`, the remote is searched too. Artifacts that can't be
-    found, and targets that the recording has none for, are warned of through `deployment`.
+    An empty `arch` selects all. Unless `is_check`, the remote is searched too. Entries that can't
+    be used, and targets that the recording has none for, are warned of through `deployment`.
     """
+
+    def find(record: Record) -> Answer | None:
+        return next(resolver.by_key(*key_of(record), may_fetch=not is_check), None)
+
     unique = {each.record["artifact"]: each for each in recorded}
     chosen = _for_targets((each.record for each in unique.values()), arch, deployment)
-    found: dict[int, Found | None] = {}
-    lookups = {n: partial(find, stores, service, record) for n, record in enumerate(chosen)}
+    found: dict[int, Answer | None] = {}
+    lookups = {number: partial(find, record) for number, record in enumerate(chosen)}
     if lookups:  # the first goes alone, or every thread would start a service
         found[0] = lookups.pop(0)()
     in_threads(lookups, _FETCHES_AT_ONCE, found.__setitem__)
     outdated = _outdated_clients(chosen, deployment)
-    unusable = {n for n, x in found.items() if x and legacy_artifacts.is_unusable(x.artifact)}
+    unusable = {n for n, x in found.items() if x and faults.is_never_served(x.entry)}
     if unusable:
         counted, example = units.count(len(unusable), "artifact"), chosen[min(unusable)].get("name")
-        deployment.leave_out(f"{counted}, such as {example}, will miss: {LEGACY_MISS.explanation}")
+        deployment.leave_out(f"{counted}, such as {example}, will miss: {faults.MISS.explanation}")
     results = []
     for number, record in enumerate(chosen):
         client, kind = record.get("client", ""), record.get("kind", "artifact")
         name, target = record.get("name", "artifact"), record.get("made_for", "host")
         outcome = partial(Outcome, name, target, tool=client, generated=True)
         why = outdated.get(client) or unique[record["artifact"]].outdated
-        why = why or (LEGACY_MISS.explanation if number in unusable else "")
-        if why and not service:
+        why = why or (faults.MISS.explanation if number in unusable else "")
+        if why and is_check:
             results.append(outcome(Status.STALE, reason=why))
         elif hit := found[number]:
-            if service:
-                context = hit.artifact.request.context
-                stores.artifact_log.used(hit.artifact, context, None, by_a_program=False)
-            results.append(outcome(Status.CACHED, hit.artifact.key, origin=hit.origin, stored=True))
+            if not is_check:
+                stores.usage_log.used(hit.entry, hit.entry.built.context, None, by_a_program=False)
+            results.append(outcome(Status.CACHED, hit.entry.key, origin=hit.origin, stored=True))
         else:
             reason = f"{client}'s {kind} needs one run on that GPU"
             results.append(outcome(Status.MISSING, reason=reason))
-    return results
+    return results, [Address.of(hit.entry) for hit in found.values() if hit]
 
 
-def find(stores: Stores, service: ServiceClient | None, record: Record) -> Found | None:
-    """Return the artifact that a record names. For a journal's miss, any variant of it will do."""
+def key_of(record: Record) -> tuple[str, str]:
+    """Return a record's request and how its key ends. For a miss, any variant will do."""
     request, _, key = record["artifact"].partition("/")
-    ending = key[32:] if schema.is_from_a_journal(record) else key
-    return next(artifacts.find(stores, service, request, lambda: ending), None)
+    return request, key[32:] if schema.is_from_a_journal(record) else key
 
 
 def warn_of_missing(missing: Sequence[Outcome], deployment: DeploymentWarnings) -> None:

@@ -1,14 +1,10 @@
-"""Detect the entries that releases 0.1.0 and 0.2.0 may have got wrong, so that only those miss.
-
-Those releases may go on writing to a shared store, so the check runs at each lookup, not in a
-migration. A new entry that would look suspect gets a `checked` condition, and so a key of its own.
-"""
+"""Detect the NVRTC entries that releases 0.1.0 and 0.2.0 may have got wrong."""
 
 import os
 import re
 from typing import NamedTuple
 
-from kcache.model.entry import SOURCE, Entry, Includes, Inputs
+from kcache.model.entry import SOURCE, Entry, Inputs
 from kcache.model.request import Job, Request
 from kcache.tools.nvrtc import options
 from kcache.tools.option_syntax import values_of
@@ -23,7 +19,7 @@ _STATED_VERSION = re.compile(rb"Cuda compilation tools, release [\d.]+, V([\d.]+
 class _Facts(NamedTuple):
     """What the checks in this module need to know about an entry's includes."""
 
-    is_cleared: bool  # it has the `checked` condition
+    is_cleared: bool  # it has the `checked` condition, with which 0.2.0 marked its own
     has_name: bool  # it has a condition on the source's file name
     has_include_next: bool
     has_linked_headers: bool
@@ -56,7 +52,9 @@ def _names_any(spellings: set[str], paths: tuple[str, ...]) -> bool:
     return any(path.endswith(f"/{spelling}") for spelling in spellings for path in paths)
 
 
-def _fault(facts: _Facts, request: Request, binary: bytes, compiler: str, pch: bool) -> str:
+def _fault_of_0_1_0(
+    facts: _Facts, request: Request, binary: bytes, compiler: str, pch: bool
+) -> str:
     """Return the feature of this compile that release 0.1.0 may have got wrong, or "".
 
     `compiler` is the compiler's identity, and `pch` says whether the compile used a PCH.
@@ -77,18 +75,6 @@ def _fault(facts: _Facts, request: Request, binary: bytes, compiler: str, pch: b
     if stated and not compiler.startswith((f"NVRTC {stated[1].decode()} ", "NVRTC of unknown")):
         return "the compiler's version"
     return ""
-
-
-def cleared(inputs: Inputs, binary: bytes, compiler: str) -> Includes:
-    """Return a new entry's includes, plus the `checked` condition if the entry looks suspect.
-
-    That gives it a different key from a wrong entry that an old release built from the same inputs.
-    """
-    is_strict = any(map(_MAKES_177_AN_ERROR.match, inputs.request.options))
-    # Assume that a PCH was used, because an entry has the same key either way.
-    if is_strict or _fault(_facts(inputs), inputs.request, binary, compiler, pch=True):
-        return inputs.includes.with_condition("checked")
-    return inputs.includes
 
 
 _known: dict[str, _Facts] = {}  # by the digest of the includes, so that each is unpacked once
@@ -125,7 +111,7 @@ def _shows_a_rewrite(entry: Entry, job: Job, facts: _Facts) -> str:
     return ""
 
 
-def known_fault(entry: Entry, job: Job) -> str:
+def fault(entry: Entry, job: Job) -> str:
     """Return why an entry from release 0.1.0 or 0.2.0 may be wrong for this job, or ""."""
     facts, request = _facts_of(entry), job.request
     if rewritten := _shows_a_rewrite(entry, job, facts):
@@ -138,4 +124,4 @@ def known_fault(entry: Entry, job: Job) -> str:
             return "the file's name in its symbols"
     if facts.is_cleared or entry.built.context.versions:  # release 0.1.0 wrote neither
         return ""
-    return _fault(facts, request, entry.binary, entry.compiler, entry.built.pch)
+    return _fault_of_0_1_0(facts, request, entry.binary, entry.compiler, entry.built.pch)
