@@ -294,3 +294,12 @@ def pip_install(target, name, version, files):
     flags = ["--quiet", "--no-index", "--upgrade", "--disable-pip-version-check", "--target"]
     subprocess.run([sys.executable, "-m", "pip", "install", *flags, target, wheel], check=True)
     return {"PYTHONPATH": os.pathsep.join(filter(None, [str(target), os.getenv("PYTHONPATH")]))}
+
+
+def records_in(path):
+    return [json.loads(line) for line in Path(path).read_text().splitlines()[1:]]
+
+
+def write_records(path, records):
+    header = {"format": "kcache-recording", "version": 4}
+    Path(path).write_text("".join(json.dumps(each) + "\n" for each in [header, *records]))

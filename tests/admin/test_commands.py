@@ -8,9 +8,6 @@ import pytest
 from freshness_cases import IS_A, IS_B
 from support import KCACHE, KERNEL, REPOSITORY, A, B, altered, gpus, read_entry, unwrapped, value_in
 
-from kcache.store import index
-from kcache.store.files import Store
-
 
 def last_used(project, key, days_ago):
     project.sql(
@@ -120,13 +117,12 @@ def test_list_filters_sorts_and_fits(project):
     assert table.splitlines()[-1].startswith("3 entries, ")
 
 
-def test_rows_come_in_pages_without_gaps(project, monkeypatch):
-    keys = numbered(project, 7)
+def test_rows_come_in_pages_without_gaps(project):
+    keys = numbered(project, 70)  # the first page has 64
     project.sql("UPDATE entries SET last_used = 1")
-    monkeypatch.setattr(index, "PAGE", 2)
-    with index.Index(Store(str(project.store))) as opened:
-        assert [row.key for row in opened.rows(order="used")] == sorted(keys)
-        assert len(list(opened.rows(limit=4))) == 4
+    listed = project.json("list", "--sort=used")["entries"]
+    assert sorted(entry["key"] for entry in listed) == sorted(keys)
+    assert len(project.json("list", "--limit=66")["entries"]) == 66
 
 
 def test_a_closed_pipe_ends_list_quietly(project):

@@ -2,7 +2,6 @@ import pytest
 
 import kcache
 from kcache import settings
-from kcache.inputs import manifest
 
 
 def planned(**arguments):
@@ -79,7 +78,7 @@ def test_the_order_of_targets(project, monkeypatch):
 def test_mistakes(project, document, said):
     project.write({"kcache.toml": document, "k.cu": ""})
     with pytest.raises(kcache.UsageError, match=said):
-        manifest.read(str(project.root / "kcache.toml"))
+        kcache.Cache().warm(arch="90")
 
 
 def test_settings_come_from_argument_then_environment_then_file(project, monkeypatch):

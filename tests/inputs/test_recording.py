@@ -10,7 +10,17 @@ from pathlib import Path
 import pytest
 from cupy_programs import PRELUDE, python
 from freshness_cases import IS_A, IS_B
-from support import KERNEL, REPOSITORY, A, B, counts, read_entry, value_in
+from support import (
+    KERNEL,
+    REPOSITORY,
+    A,
+    B,
+    counts,
+    read_entry,
+    records_in,
+    value_in,
+    write_records,
+)
 
 import kcache
 from kcache.clients.cupy.client import CupyClient
@@ -186,7 +196,7 @@ def test_a_stored_recording_with_a_target_and_a_name_still_covers_its_program(pr
 def test_warm_starts_with_the_kernel_that_took_longest_when_it_was_recorded(project):
     times = {"a": {}, "b": {"seconds": 4}, "c": {"seconds": 10**400}, "d": {"seconds": 9}}
     lines = [{"name": k, "source": f"#define V {ord(k)}{KERNEL}"} | v for k, v in times.items()]
-    Path("r.jsonl").write_bytes(b"".join(map(jsonl.encoded, [schema.HEADER, *lines])))
+    write_records("r.jsonl", lines)
     project.run("warm", "r.jsonl", "--arch=90", "-j1")
     built = sorted(map(read_entry, project.entry_files()), key=lambda entry: entry.built.time)
     assert [entry.name for entry in built] == list("cdba")
@@ -199,7 +209,7 @@ def test_a_slow_kernel_is_recorded_with_its_time_once(project):
     program = python(f"nvrtc({slow!r}); nvrtc({IS_A + KERNEL!r})")
     project.run("run", "--record=r.jsonl", *program)
     longest = max(read_entry(path).built.seconds for path in project.entry_files())
-    times = {r["source"]: r.get("seconds") for r in jsonl.read("r.jsonl") if "source" in r}
+    times = {r["source"]: r.get("seconds") for r in records_in("r.jsonl") if "source" in r}
     assert times == {slow: round(longest), IS_A + KERNEL: None}
 
     edited = Path("r.jsonl").read_text().replace('"seconds": ', '"seconds": 7')

@@ -10,9 +10,17 @@ from pathlib import Path
 import pytest
 from cupy_programs import PRELUDE, python
 from freshness_cases import IS_A, IS_B
-from support import ENDLESS, KERNEL, counts, cpu_ticks, read_entry, wait_until
+from support import (
+    ENDLESS,
+    KERNEL,
+    counts,
+    cpu_ticks,
+    read_entry,
+    records_in,
+    wait_until,
+    write_records,
+)
 
-from kcache.inputs.recording import jsonl, schema
 from kcache.service import capacity
 from kcache.util.processes import StarvationMonitor
 
@@ -64,7 +72,7 @@ def wait_for_entries(project, number):
 def write_recording(sources):
     options = ["--device-as-default-execution-space"]
     lines = [{"options": options, "include": ["./inc"], "source": source} for source in sources]
-    Path("r.jsonl").write_bytes(b"".join(map(jsonl.encoded, [schema.HEADER, *lines])))
+    write_records("r.jsonl", lines)
 
 
 def accounts(project, store):
@@ -150,7 +158,7 @@ def test_the_store_remembers_the_rest_of_a_program_in_order(project, other_nvrtc
 @pytest.mark.usefixtures("two_cores")
 def test_a_recording_is_built_in_the_order_of_its_program(project):
     Program(project, "--record=r.jsonl", "-q", "--cache-dir=first").ask(*SOURCES).end()
-    assert [each["name"][0] for each in jsonl.read("r.jsonl") if "name" in each] == list("abcde")
+    assert [each["name"][0] for each in records_in("r.jsonl") if "name" in each] == list("abcde")
     program = Program(project, "--warm=r.jsonl", KCACHE_ARCH=90)
     wait_for_entries(project, 5)
     program.end()

@@ -9,11 +9,11 @@ and JAX 0.10 made of its app.py. Never regenerate any of these.
 import shutil
 
 import pytest
-from support import REPOSITORY
+from support import REPOSITORY, records_in
 from test_artifacts import H100, get, names, request
 from test_format_0_2_0 import APP, needs_its_compilers
 
-from kcache.inputs.recording import jsonl, schema
+from kcache.inputs.recording import schema
 
 FIXTURES = REPOSITORY / "tests/fixtures"
 
@@ -36,7 +36,7 @@ def test_a_recording_opens_whole(project, imported):
 
 
 def test_a_recording_keeps_its_programs_order_and_a_slow_kernels_time():
-    records = schema.in_program_order(jsonl.read(str(FIXTURES / "0.3.0/ordered.kcache.jsonl")))
+    records = schema.in_program_order(records_in(FIXTURES / "0.3.0/ordered.kcache.jsonl"))
     kernels = [(each["name"], each.get("seconds")) for each in records if "source" in each]
     assert kernels == [("z@app", None), ("slow@app", 32), ("a@app", None)]
 
