@@ -68,7 +68,7 @@ def outcomes(
                 stores.usage_log.used(hit.entry, hit.entry.built.context, None, by_a_program=False)
             results.append(outcome(Status.CACHED, hit.entry.key, origin=hit.origin, stored=True))
         else:
-            reason = f"{client}'s {kind} needs one run on that GPU"
+            reason = f"{client}'s {kind} needs one run {_where(target)}"
             results.append(outcome(Status.MISSING, reason=reason))
     return results, [Address.of(hit.entry) for hit in found.values() if hit]
 
@@ -84,8 +84,12 @@ def warn_of_missing(missing: Sequence[Outcome], deployment: DeploymentWarnings) 
         example = next(x.name for x in missing if (x.tool, x.arch) == (client, target))
         deployment.leave_out(
             f"{units.count(count, 'artifact')} of {client} for {target}, such as {example},"
-            " can't be built; to store them, run the program once on that GPU"
+            f" can't be built; to store them, run the program once {_where(target)}"
         )
+
+
+def _where(target: str) -> str:
+    return "with this store" if target == "host" else "on that GPU"
 
 
 def _capability(record: Record) -> int:

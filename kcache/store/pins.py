@@ -83,8 +83,8 @@ def read(stores: Iterable[Store], name: str) -> tuple[Store, Pin]:
         if name in (pins := read_all(store)):
             return store, pins[name]
         known.update(pins)
-    hint = suggestion(name, known) if known else "`warm --pin NAME` makes one"
-    raise UsageError(f"there is no pin {name!r}; {hint}")
+    hint = f"; {suggestion(name, known)}" if known else ""
+    raise UsageError(f"there is no pin {name!r}, which `warm --pin` would make{hint}")
 
 
 def write(store: Store, name: str, keys: Iterable[str]) -> None:

@@ -25,7 +25,7 @@ _MEANINGS = {
     "source": (Reason.SOURCE, "a changed source"),
     "first line": (Reason.SOURCE, "a changed source"),
     "callees": (Reason.SOURCE, "a changed source"),
-    "signature": (Reason.OPTION, "another signature"),
+    "signature": (Reason.OPTION, "other shapes or types"),
     "constants": (Reason.OPTION, "other constants"),
 }
 _OPTION = (Reason.OPTION, "other options")
