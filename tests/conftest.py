@@ -35,6 +35,7 @@ def pytest_addoption(parser):
     parser.addoption("--scenarios", type=int, default=20, help="for the scenario test")
     parser.addoption("--pairs", type=int, help="for each framework; by default one of each kind")
     parser.addoption("--steps", type=int, default=60, help="for the stateful test of pins")
+    parser.addoption("--commands", type=int, default=36, help="for the test of compiler commands")
     parser.addoption("--seed", default="1", help="for all of those")
 
 

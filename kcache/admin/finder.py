@@ -7,14 +7,15 @@ from functools import cache
 from itertools import islice
 from pathlib import Path
 
+from kcache import tools
 from kcache.admin import queries
-from kcache.admin.inspection import Inspection, Inspector, source_in
+from kcache.admin.inspection import Inspection, Inspector
 from kcache.cache.lookup import Stores
 from kcache.inputs.sources import resolved
 from kcache.model.client import Registry
 from kcache.model.client_table import FRAMEWORKS
 from kcache.model.reasons import State
-from kcache.model.request import IncludeContext, content_digest
+from kcache.model.request import DEFAULT_TOOL, IncludeContext, content_digest
 from kcache.store.index import (
     Filter,
     Row,
@@ -46,7 +47,7 @@ class Finder:
         file = text.absolute(subject, os.getcwd())
         source = None
         with suppress(UsageError):  # not a source file, so perhaps a name or a key
-            source = source_in(file)
+            source = tools.named(DEFAULT_TOOL).source_in(file)
         # `builds` are compared with this file, and `others` with their own sources.
         others = self._rows_that_name(file) if source is not None else []
         builds = [row for row in self._rows_of_file(file, source, not others) if row not in others]

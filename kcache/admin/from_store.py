@@ -12,7 +12,7 @@ from kcache.inputs.kernel import KernelSpec
 from kcache.model import targets
 from kcache.model.client import FindProfile
 from kcache.model.entry import Entry
-from kcache.model.request import IncludeContext
+from kcache.model.request import COMMAND, IncludeContext
 from kcache.store.files import DIGEST
 from kcache.store.index import Filter, matching
 from kcache.util import units
@@ -43,7 +43,8 @@ def specs(
         try:
             entry = stores.read(stores.by_root[row.store], row.address)
             # Skip the entries of a link's add-input steps, which are built along with the link.
-            if entry and entry.emit != targets.ADDED:
+            # A command is built only from its recording.
+            if entry and entry.emit != targets.ADDED and entry.tool != COMMAND:
                 found.append(_spec(entry, row.context or entry.built.context, stores, find_profile))
         except _Skipped as reason:
             skipped[str(reason)] += 1

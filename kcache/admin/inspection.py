@@ -29,8 +29,8 @@ from kcache.model.request import (
 )
 from kcache.store.index import Row
 from kcache.tools.includes.replay import folder_of
-from kcache.tools.source_paths import without_line_path
 from kcache.util import text
+from kcache.util.caller import display_path
 from kcache.util.diffs import unified
 from kcache.util.errors import (
     DamagedError,
@@ -107,8 +107,10 @@ class Inspector:
         real, (_, includes, copies) = os.path.realpath(header), entry.inputs
         paths = [copy.path for copy in copies.values()]
         asked = (lookup.spelling for lookup in includes.lookups)
-        if os.path.basename(header) in map(os.path.basename, asked):
-            compiler = self._compiler(entry.tool, context.library)
+        compiler = self._compiler(entry.tool, context.library)
+        if (read := tools.named(entry.tool).files_read(entry, context)) is not None:
+            paths += (path for path in read if path.endswith(f"/{os.path.basename(header)}"))
+        elif os.path.basename(header) in map(os.path.basename, asked):
             replay = self._stores.checker.replay(compiler, context)
             list(replay.mismatches(includes))
             paths += (path for path, file in replay.seen.items() if file)
@@ -120,14 +122,15 @@ class Inspector:
             return Inspection(row, entry, State.UNKNOWN, [], note)
         request, changes = entry.inputs.request, []
         try:
-            request = replace(request, source=source_in(context.file)) if context.file else request
+            if context.file:
+                request = replace(request, source=tools.named(entry.tool).source_in(context.file))
         except UsageError as error:
             if os.path.isfile(context.file) and not os.access(context.file, os.R_OK):
                 return Inspection(row, entry, State.UNKNOWN, [], str(error))
-            name = comparison.display_path(context.file)
+            name = display_path(context.file)
             changes.append(Change(Reason.SOURCE, name, "is gone, or is not text"))
         here, stores = self._compiler(entry.tool, context.library), self._stores
-        job = Job(request, context, entry.name, here)
+        job = Job(request, context, entry.name, here, is_host_code=entry.is_host_code)
         if request != entry.inputs.request or not stores.match(entry, job):
             changes += comparison.changes(entry, job, stores.checker, diffs)
         if here.missing:
@@ -156,7 +159,7 @@ def _edits(context: IncludeContext) -> Iterator[Change]:
     """Yield a change for each file that has been edited since it defined a kernel or a graph."""
     for then in (version for version in context.versions if version.kind == "file"):
         if (now := source_versions.of_file(then.path)) and now != then:
-            yield Change(Reason.SOURCE, comparison.display_path(then.path), "changed")
+            yield Change(Reason.SOURCE, display_path(then.path), "changed")
 
 
 def unknown_tool(entry: Entry) -> str:
@@ -211,7 +214,7 @@ def _outdated(entry: Entry, context: IncludeContext, diffs: bool) -> Iterator[Ch
     if (now := source_versions.of_file(path)) and now.version != known[0].version:
         source, content = _LINE_NUMBER.sub("", entry.inputs.request.source), text.read(path)
         if source.strip() not in content:  # ignore edits to other parts of the file
-            name = comparison.display_path(path)
+            name = display_path(path)
             diff = unified(name, source, content) if diffs else ""
             yield Change(Reason.SOURCE, name, "changed", diff)
 
@@ -233,10 +236,6 @@ def _invisible_path(entry: Entry, context: IncludeContext) -> str:
         if (was_read or not is_own) and not os.access(folder, os.X_OK):
             return folder
     return ""
-
-
-def source_in(file: str) -> str:
-    return without_line_path(text.read(file))[0]
 
 
 def header_tree(entry: Entry) -> Iterator[tuple[int, str]]:

@@ -16,7 +16,7 @@ from kcache.ipc.client import ServiceClient
 from kcache.ipc.connection import Cancel
 from kcache.model.client import Profile, Registry
 from kcache.model.entry import Entry
-from kcache.model.request import Job, short_name
+from kcache.model.request import COMMAND, Job, short_name
 from kcache.store import integrity, pins
 from kcache.store.files import Address
 from kcache.store.integrity import Fault, Problem
@@ -109,6 +109,8 @@ class Verifier:
         """
         if entry.compiler != profile.compiler.identity:
             raise errors.CannotCheck(f"built by {short_name(entry.compiler)}, another compiler")
+        if entry.tool == COMMAND:
+            raise errors.CannotCheck("a command's output differs from one compile to the next")
         request, includes, copies = entry.inputs
         job = Job(request, profile.moved_here(entry.built.context), entry.name, profile.compiler)
         job = job._replace(clock=entry.clock)

@@ -17,7 +17,7 @@ from kcache.ipc.client import ServiceClient
 from kcache.ipc.connection import Cancel
 from kcache.ipc.messages import Cluster, Priority
 from kcache.model.reasons import Miss, Origin, Reason, Requester, Status, Verdict
-from kcache.model.request import Compiler, Job
+from kcache.model.request import COMMAND, Compiler, Job
 from kcache.store.files import Address
 from kcache.tools import clock
 from kcache.tools.base import Precompile
@@ -341,4 +341,5 @@ class Batch:
 
 def _cluster_for(job: Job, cluster: Cluster | None) -> Cluster | None:
     """Return `cluster`, if any, set to the compiler library that its workers need for the job."""
-    return cluster and cluster._replace(library=job.context.library)
+    is_local = job.compiler.tool == COMMAND  # whose inputs include this machine's programs
+    return None if is_local else cluster and cluster._replace(library=job.context.library)

@@ -15,7 +15,7 @@ from kcache.model import targets
 from kcache.model.client import Registry
 from kcache.model.entry import Entry, key_ending
 from kcache.model.reasons import Bypass, Miss, Origin, Reason, Requester, Verdict
-from kcache.model.request import DEFAULT_CLIENT, Job
+from kcache.model.request import COMMANDS, DEFAULT_CLIENT, Job
 from kcache.util import caller
 from kcache.util.errors import KcacheError, Uncacheable
 from kcache.util.logs import Warnings, log
@@ -123,14 +123,14 @@ class Reporter:
         self._usage_log.missed(Reason.FROZEN if self._is_frozen else miss.kind, client)
         self.missed(job, miss, Verdict.COMPILED)
         if self._is_frozen:
-            self.warn_of_frozen_miss(job.name, client)
+            self.warn_of_frozen_miss(job.name, "the compiler" if client == COMMANDS else client)
 
     def made(self, job: Job, entry: Entry) -> None:
         """Note the time that a client took for an entry after its miss, and record the entry."""
         self._usage_log.used(entry, job.context, None)
         self._usage_log.compiled(entry.built.seconds)
         run_state.add_event("compiled", seconds=entry.built.seconds)
-        self.requested(job, Verdict.COMPILED, key=entry.key)
+        self.requested(job, Verdict.COMPILED, entry.built.seconds, entry.key)
 
     def warn_of_frozen_miss(self, name: str, client: str) -> None:
         """Warn, once for each framework, that it compiles although the cache is frozen."""
@@ -149,7 +149,8 @@ class Reporter:
     def compiled_by_client(self, client: str, kernel: str, bypass: Bypass) -> None:
         """Report to the journal and `kcache run` that a client needs to compile a kernel itself.
 
-        If recording and not frozen, warn that the recording lacks the kernel.
+        If recording and not frozen, warn that the recording lacks the kernel. A command is exempt,
+        since build tools run some only to see whether they fail.
         """
         cause = f"{client} compiles it by itself ({bypass.reason})"
         detail = f": {bypass.detail}" if bypass.detail else ""
@@ -157,7 +158,7 @@ class Reporter:
         self._tell_the_run(kernel, _as_counted(client), miss)
         with suppress(Exception):
             self._add_to_journal(_sourceless(kernel, _as_counted(client)), miss)
-        if self._recorders and not self._is_frozen:
+        if self._recorders and not self._is_frozen and client != COMMANDS:
             self._left_out_of_the_recording(kernel, cause + detail, topic=cause + detail)
 
     def missed_while_frozen(self, job: Job, miss: Miss) -> str:
@@ -249,4 +250,4 @@ def _record_size(job: Job) -> int:
     """Estimate the job's bytes in the journal: its source, plus a link's inputs."""
     parts = {name: _record_size(part) for name, part, _ in job.parts}
     inputs = (parts.get(name, len(data)) for name, data in job.request.binaries)
-    return len(job.request.source) + sum(inputs)
+    return len(job.request.source) + sum(inputs) + sum(map(len, job.generated.values()))

@@ -167,19 +167,26 @@ class Resolver:
         self._reporter.used(job, answer, self._requester, spent)
         self._reporter.requested(job, Verdict.COMPILED, key=answer.entry.key)
 
-    def note_miss(self, job: Job) -> None:
-        """Explain, count and journal the miss of a job that its client will make itself."""
+    def explain(self, job: Job) -> Miss:
         from kcache.cache.explain import nearest
 
-        self._reporter.left_to_client(job, nearest.explain_miss(self._stores, job, diffs=True))
+        if job.compiler.tool:  # index this run's builds, to compare with them
+            self._stores.usage_log.flush_periodically()
+        return nearest.explain_miss(self._stores, job, diffs=True)
+
+    def note_miss(self, job: Job) -> None:
+        """Explain, count and journal the miss of a job that its client will make itself."""
+        self._reporter.left_to_client(job, self.explain(job))
 
     def put(self, job: Job, files: Mapping[str, bytes], seconds: float, **more: Any) -> None:
-        """Record what a client has made in `seconds`, and store it unless frozen.
-
-        `more` are further fields of the entry.
-        """
+        """Call `keep` for the files that a client has made. `more` are the entry's other fields."""
         head = Head.of(job, Includes(), seconds, **more)
-        entry = entryfile.create(head, Inputs(job.request), files)
+        self.keep(job, entryfile.create(head, Inputs(job.request), files))
+
+    def keep(self, job: Job, entry: Entry, miss: Miss | None = None) -> None:
+        """Record what a client has made, and store it unless frozen. Report any `miss` first."""
+        if miss:
+            self._reporter.left_to_client(job, miss)
         if not self._is_frozen:
             if problem := self._stores.publish(entry):
                 warning = f"{problem}; {job.context.client}'s work is not kept"

@@ -7,7 +7,6 @@ from typing import Any
 from kcache.admin import advice
 from kcache.admin.inspection import Inspection, header_tree
 from kcache.admin.misses import Missed
-from kcache.cache.explain import comparison
 from kcache.cli import list_
 from kcache.cli.output import Output, one_line, timestamp, width
 from kcache.model.entry import Entry
@@ -16,6 +15,7 @@ from kcache.model.request import HASHED
 from kcache.store.index import Row
 from kcache.tools import binaries
 from kcache.util import text, units
+from kcache.util.caller import display_path
 from kcache.util.errors import KcacheError
 
 
@@ -125,12 +125,10 @@ def print_one(output: Output, inspection: Inspection) -> None:
 
 def _print_compile(output: Output, entry: Entry, row: Row) -> None:
     request = entry.inputs.request
-    output.field("  from", comparison.display_path(_file_of(entry)) or "a string")
+    output.field("  from", display_path(_file_of(entry)) or "a string")
     _print_history(output, entry, row, "a compile error" if entry.failed else entry.emit)
     output.field("  options", " ".join(request.options) or "none")
-    headers = [
-        f"{'  ' * depth}{comparison.display_path(path)}" for depth, path in header_tree(entry)
-    ]
+    headers = [f"{'  ' * depth}{display_path(path)}" for depth, path in header_tree(entry)]
     headers += [f"{name} (in memory)" for name, _ in request.headers]
     if count := _toolkit_headers(entry):
         headers.append(f"{count} from the toolkit")

@@ -6,7 +6,12 @@ from kcache.model.client import Client, Profile, Registry
 from kcache.model.request import DEFAULT_TOOL
 
 # The name of each folder here, and of the class in that folder's `client.py`.
-_CLASSES = {"cupy": "CupyClient", "native": "NativeClient", "frameworks": "FrameworksClient"}
+_CLASSES = {
+    "cupy": "CupyClient",
+    "commands": "CommandsClient",
+    "native": "NativeClient",
+    "frameworks": "FrameworksClient",
+}
 
 
 def create() -> Registry:

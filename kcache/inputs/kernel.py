@@ -72,6 +72,8 @@ class KernelSpec:
     parts: tuple[tuple[str, "KernelSpec", str], ...] = ()  # a link's inputs to build, as in `Job`
     is_extra: bool = False  # added by kcache, not the user: built if possible, and not reported
     seconds: float = 0  # the compile time in its recording, if any
+    environment: Mapping[str, str] | None = None  # for a command, as in `Job`
+    details: Mapping[str, str] = field(default_factory=dict)
 
     def with_defines(self, defines: Mapping[str, Define]) -> "KernelSpec":
         added = [define_option(name, value) for name, value in defines.items()]
@@ -124,7 +126,16 @@ class KernelSpec:
             {**self.binaries, **{name: job.request.digest.encode() for name, job, _ in parts}},
             profile.hints,
         )
-        return tools.named(self.tool).job(call)._replace(parts=parts, seconds=self.seconds)
+        return (
+            tools.named(self.tool)
+            .job(call)
+            ._replace(
+                parts=parts,
+                seconds=self.seconds,
+                environment=self.environment,
+                details=self.details,
+            )
+        )
 
 
 def is_text(source: PathLike) -> bool:

@@ -20,6 +20,7 @@ CLIENTS = "KCACHE_RUN_CLIENTS"  # the clients that are turned on, joined by comm
 IMPORTS = "KCACHE_RUN_IMPORTS"  # the modules that the import hook watches for
 WATCH = "KCACHE_RUN_WATCH"  # for the C library: see run/uncached.py
 SITE_FOLDER = "KCACHE_RUN_SITE"  # SITE, which the C library puts back on a replaced PYTHONPATH
+COMMANDS = "KCACHE_RUN_COMMANDS"  # if compiler commands are served, the id of `kcache run`
 HOOK = "KCACHE_RUN_HOOK"  # the path of the C library
 PROXY = "KCACHE_RUN_SPAWN"  # the C library's command to start the proxy, one argument a line
 
@@ -70,7 +71,9 @@ def hook_library() -> str:
 def without_hook(environment: Mapping[str, str]) -> dict[str, str]:
     """Return a copy of the environment in which kcache's C library is not preloaded or named."""
     rest = {
-        name: value for name, value in environment.items() if name not in (PROXY, HOOK, SITE_FOLDER)
+        name: value
+        for name, value in environment.items()
+        if name not in (PROXY, HOOK, SITE_FOLDER, COMMANDS)
     }
     if any(map(_is_ours, paths := _preloaded(rest))):
         del rest["LD_PRELOAD"]

@@ -34,6 +34,7 @@ class ClientRow(NamedTuple):
 CLIENTS = {
     "cupy": ClientRow("CuPy", ("cupy.cuda.compiler",)),
     "native": ClientRow("NVRTC, nvJitLink, nvcc, ptxas, the driver's JIT"),
+    "commands": ClientRow("nvcc, gcc, g++ and clang as commands"),
     "triton": ClientRow(
         "Triton", ("triton",), Framework("Triton", "triton", "3.4", "3.9", "/libtriton.", "triton")
     ),

@@ -19,6 +19,8 @@ UNNAMED = f"{NO_FOLDER}/kernel.cu"
 # entries.
 DEFAULT_CLIENT, DEFAULT_TOOL = "cupy", "nvrtc"
 TRITON = "triton"  # the name of a tool, and of the client that uses it
+COMMAND, COMMANDS = "command", "commands"  # the tool and the client for nvcc and gcc as processes
+HOST = "host"  # the target of code that is for no GPU
 HASHED = "sha:"  # starts a condition or a detail that is only a hash, and so not worth showing
 
 
@@ -140,6 +142,7 @@ class IncludeContext(NamedTuple):
     spelled_from: str = ""  # the working directory, if any spelling is relative
     # For a request in Triton's IR: the source files that its locations refer to by number.
     files: tuple[str, ...] = ()
+    output: str = ""  # the file that a command writes, as it names that
 
     @property
     def is_native(self) -> bool:
@@ -303,9 +306,14 @@ class Job(NamedTuple):
     clock: Clock | None = None  # None stands for the caller's, at the moment of each use
     is_host_code: bool = False
     conditions: Mapping[str, str] = {}  # what a result depends on, but the request leaves out
-    # For a framework's request: the parts of its key, to explain a miss, and its specialization.
+    # For a framework's request: the parts of its key, to explain a miss, and its specialization. A
+    # command's details are the `megabytes` of memory that it takes.
     details: Mapping[str, str] = {}
     defines: str = ""
+    # For a command: its variables, if they are known, and the text of the files that a recording
+    # has brought, by path. The path of a folder ends in a slash.
+    environment: Mapping[str, str] | None = None
+    generated: Mapping[str, str] = {}
 
     @property
     def is_generated(self) -> bool:

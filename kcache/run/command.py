@@ -89,6 +89,7 @@ def run(settings: Settings, command: list[str], checks: Checks) -> Report:
         env |= _NO_OTHER_CACHES
     watches = run_state.PROXY in env and checks.needs_every_process(settings)
     watched = [uncached.WATCHED] if checks.audit or checks.report is not None else []
+    watched += [uncached.CLANG] if watched and run_state.COMMANDS in env else ()
     watched += unheard.FRAMEWORK_LIBRARIES if watches else ()
     if watched:
         env[run_state.WATCH] = ":".join(filter(None, [env.get(run_state.WATCH), *watched]))

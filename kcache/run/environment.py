@@ -26,7 +26,7 @@ _ASAN_DETOUR = "/lib/libasan.so.detour/../"
 def for_command(clients: Sequence[str]) -> dict[str, str]:
     """Return this process's environment, plus what makes a command load kcache.
 
-    `clients` are the names of those that are turned on. "native" sets up the C library.
+    `clients` are the names of those that are turned on. "native" and "commands" need the C library.
     """
     env = run_state.without_hook(_inherited_variables())
     boot, python_path = run_state.SITE, env.get("PYTHONPATH")
@@ -35,12 +35,14 @@ def for_command(clients: Sequence[str]) -> dict[str, str]:
     env[run_state.IMPORTS] = client_table.watched_imports()
     env[run_state.LAUNCHER] = run_state.launcher()
     env[run_state.STARTED] = str(int(time.time() * 1000))
-    hook = libraries.path("hook") if "native" in clients else ""
+    hook = libraries.path("hook") if {"native", "commands"}.intersection(clients) else ""
     if hook and "\n" not in hook + sys.executable:
         env[run_state.HOOK] = hook
         if can_preload():
             detour = _PACKAGE + hook.removeprefix(_PACKAGE).replace("/lib/", _ASAN_DETOUR)
             env["LD_PRELOAD"] = ":".join(filter(None, [env.get("LD_PRELOAD"), detour]))
+            if "commands" in clients:
+                env[run_state.COMMANDS] = str(os.getpid())
         startup = import_module("kcache.run.site._kcache_startup")
         env |= {run_state.PROXY: startup.proxy_command(), run_state.SITE_FOLDER: boot}
     return env

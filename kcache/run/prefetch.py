@@ -66,5 +66,5 @@ def _tell_the_service(settings: Settings, program: int) -> None:
         if is_empty:
             components.service.preload(profile.compiler)
     found = [f"sm_{gpu.capability}" for gpu in gpus.result()]
-    for target in (found or [word for word in settings.arch if word != "native"])[:1]:
-        components.service.expect(components.speculation(), target)
+    target = next(iter(found or [word for word in settings.arch if word != "native"]), "")
+    components.service.expect(components.speculation(), target)

@@ -20,12 +20,16 @@ from collections.abc import Sequence
 from typing import Any
 
 from kcache.ipc.run_state import Event
+from kcache.model.request import COMMANDS
 from kcache.run import uncached
 
 
 def is_allowed(patterns: Sequence[str], name: str, client: str) -> bool:
-    """Return whether a pattern matches the client, or the name with or without @CALLER."""
-    words = (name, name.partition("@")[0], client)
+    """Return whether a pattern matches the client, or the name with or without @CALLER.
+
+    A command's name ends in its compiler, which a pattern may name too.
+    """
+    words = (name, name.partition("@")[0], client, name.rpartition("@")[2] * (client == COMMANDS))
     return any(
         word == glob or fnmatch.fnmatchcase(word, glob) for glob in patterns for word in words
     )

@@ -1,10 +1,11 @@
-"""The compiles that kcache can see but not cache: compiler commands, and the driver's JIT.
+"""The compiles that kcache can see but not cache: some compiler commands, and the driver's JIT.
 
 The C library is in every process of a run. It logs each command and library whose path has one of
 the words in WATCHED, and this module decides what that means.
 """
 
 import os
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
@@ -12,6 +13,7 @@ from typing import NamedTuple
 
 from kcache.ipc.run_state import Event
 from kcache.model.reasons import Bypass, BypassReason
+from kcache.model.request import COMMANDS
 
 _COMMANDS = ("nvcc", "ptxas", "ptxas-blackwell")
 _DRIVER_JIT = "libnvidia-ptxjitcompiler."
@@ -24,14 +26,16 @@ _UNSEEN = {
     "_cutlass_ir.": "CuTe DSL",
 }
 WATCHED = ":".join(f"/{word}" for word in (*_COMMANDS, _DRIVER_JIT, *_UNSEEN))
+CLANG = "/bin/clang"  # to watch as well, if compiler commands are served
 
+_CLANG = r"clang(\+\+)?(-[\d.]+)?"
 _INPUTS = (".cu", ".ptx", ".cup", ".ii")
 _IMPLYING_INPUT = {"-x=cu", "--x=cu", "--options-file", "-optf"}
 _QUERIES = {"--version", "-V", "--help", "-h", "--dryrun", "-dryrun", "-E", "-M", "-MM"}
 
 
 class Uncached(NamedTuple):
-    """One compile. `client` is nvcc, ptxas or driver."""
+    """One compile. `client` is nvcc, ptxas, driver, or for clang, commands."""
 
     name: str
     client: str
@@ -53,6 +57,10 @@ def compiles(events: Sequence[Event]) -> Iterator[Uncached]:
             if path in _COMMANDS and not is_counted and (name := _input_of(command)):
                 name = "triton" if path != "nvcc" and event["parent"] in with_stock_triton else name
                 yield Uncached(name, path.partition("-")[0], Bypass(BypassReason.COMMAND))
+            elif re.fullmatch(_CLANG, path) and (name := _source_of_clang(command)):
+                bypass = Bypass(BypassReason.COMMAND)
+                if not event["under_nvcc"]:
+                    yield Uncached(f"{name}@clang", COMMANDS, bypass)
             elif path.startswith(_DRIVER_JIT) and not compiling[event["pid"]]:
                 program = os.path.basename(command[0]) if command else "a program"
                 detail = "it has loaded its PTX compiler"
@@ -77,6 +85,15 @@ def _input_of(command: Sequence[str]) -> str:
     if not named and (is_implied or (words and "ptxas" in os.path.basename(command[0]))):
         named = [word for word in words if not word.startswith("-")][-1:] or ["stdin"]
     return os.path.basename(named[0]) if named else ""
+
+
+def _source_of_clang(command: Sequence[str]) -> str:
+    """Like `_input_of`. A stage that clang runs as a process of its own does not count again."""
+    from kcache.tools.command import arguments
+
+    options = arguments.parse(command[1:], is_nvcc=False)
+    is_skipped = _QUERIES.intersection(command) or any(x.startswith("-cc1") for x in command)
+    return "" if is_skipped else os.path.basename("".join(arguments.sources(options, False)[0][:1]))
 
 
 def _file_name(event: Event) -> str:

@@ -100,7 +100,7 @@ class Watcher:
     def _look_at(self, pid: int) -> None:
         variables = _read(pid, "environ")
         has_log = f"{run_state.FLAGS}=" in variables
-        if has_log and re.search("(^|\0)LD_PRELOAD=[^\0]*/hook.so", variables):
+        if has_log and re.search("(^|\0)LD_PRELOAD=[^\0]*/(hook|command_tracer).so", variables):
             return
         if _is_kcaches(pid):  # which it has become since it was found
             self._descendants.remove(pid)

@@ -4,11 +4,12 @@ import shlex
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from kcache.inputs.recording import schema
 from kcache.inputs.recording.journal import Journal
 from kcache.inputs.recording.schema import Record
 from kcache.ipc import run_state
 from kcache.model.client_table import CLIENTS
-from kcache.model.request import DEFAULT_CLIENT
+from kcache.model.request import COMMANDS, DEFAULT_CLIENT
 from kcache.run import environment, summary, unheard
 from kcache.run.checks import Checks
 from kcache.run.run_log import RunLog
@@ -16,7 +17,7 @@ from kcache.settings import Settings
 from kcache.store.files import Store
 from kcache.util import libraries, units
 
-_NEVER_CACHED = ("nvcc", "ptxas", "driver")
+_NEVER_CACHED = ("nvcc", "ptxas", "driver", COMMANDS)  # the clients whose bypasses only warn
 
 
 class Verdict(NamedTuple):
@@ -49,9 +50,9 @@ def judge(
         )
     ]
     # Compiles that kcache can't cache, and frameworks that it can't serve, fail only with --strict.
-    uncached = [x for x in missed if x["client"] in _NEVER_CACHED]
-    missed = [x for x in missed if x["client"] not in _NEVER_CACHED]
-    records = [x for x in records if x.get("client") not in _NEVER_CACHED]
+    uncached = [x for x in missed if x["bypass"] and x["client"] in _NEVER_CACHED]
+    missed = [x for x in missed if not (x["bypass"] and x["client"] in _NEVER_CACHED)]
+    records = [x for x in records if schema.is_kernel(x) or x.get("client") not in _NEVER_CACHED]
     uncovered = [
         event
         for event in summary.of_kind(events, "uncovered")
@@ -82,6 +83,7 @@ def judge(
         failure = "" if log.has(run_state.USED_KCACHE) else warning
     elif checks.audit and uncached:
         name, client = uncached[0]["name"], uncached[0]["client"]
+        name, client = name.rsplit("@", 1) if client == COMMANDS else (name, client)
         warning = (
             f"{client} compiled {name}, which kcache can't cache; `--allow {client}` accepts that"
         )
@@ -114,8 +116,8 @@ def coverage(events: Sequence[run_state.Event], settings: Settings) -> str:
     """Return what an audit has watched, and what the program has used beyond that."""
     left_out = summary.not_covered(events)
     watched = [name for name in settings.enabled_clients if name not in left_out]
-    if "native" in watched and not libraries.path("hook"):
-        watched.remove("native")
+    if not libraries.path("hook"):
+        watched = [name for name in watched if name not in ("native", COMMANDS)]
     said = f"watched: {', '.join(CLIENTS[name].watches for name in watched) or 'nothing'}"
     others = ", ".join(f"{name} ({why})" for name, why in left_out.items())
     return f"{said}; not covered: {others}" if others else said
@@ -131,7 +133,7 @@ def _audit_failure(
         )
     failure = f"{units.count(len(records), 'kernel')} missed, and had to be compiled."
     if any("artifact" in record for record in records):
-        failure += " A framework's artifacts get into a release by a run with --record."
+        failure += " What `warm` can't build gets into a release by a run with --record."
     if not any("source" in record for record in records):
         return failure
     paths = " ".join(map(shlex.quote, Journal(Store(settings.dir)).paths()))

@@ -12,18 +12,23 @@ def workers(cpus: int, root: Path = Path("/")) -> int:
 
     `root` is where /proc and /sys are looked for.
     """
-    limits: list[float] = [cpus]
-    if available := _field(root / "proc/meminfo", "MemAvailable:"):
-        limits.append(available * 1024 // _BYTES_PER_WORKER)
+    limits: list[float] = [cpus, free_bytes(root) / _BYTES_PER_WORKER]
     for group in _cgroups(root):
         cpu = _numbers(group, "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
         if len(cpu) == 2:
             limits.append(math.ceil(cpu[0] / cpu[1]))
+    return max(1, int(min(limits)))
+
+
+def free_bytes(root: Path = Path("/")) -> float:
+    """Return how much more memory the machine and our cgroups allow. It is infinite if unknown."""
+    limits = [_field(root / "proc/meminfo", "MemAvailable:") * 1024 or math.inf]
+    for group in _cgroups(root):
         if memory := _numbers(group, "memory.max", "memory.limit_in_bytes"):
             # In cgroup v1, plain "rss" leaves out the child groups, where a job's steps run.
             used = max(_field(group / "memory.stat", name) for name in ("anon", "total_rss", "rss"))
-            limits.append((memory[0] - used) // _BYTES_PER_WORKER)
-    return max(1, int(min(limits)))
+            limits.append(memory[0] - used)
+    return min(limits)
 
 
 def _cgroups(root: Path) -> Iterator[Path]:

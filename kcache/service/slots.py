@@ -101,3 +101,34 @@ class Slots:
         finally:
             with self._changed:
                 self._awaiting -= 1
+
+
+class Memory:
+    """Lets the compiles that are known to be large run together only while they fit."""
+
+    def __init__(self, free_bytes: Callable[[], float]) -> None:
+        self._free_bytes = free_bytes
+        self._limit, self._taken = 0.0, 0
+        self._changed = threading.Condition()
+
+    @contextmanager
+    def take(self, size: int, check: Callable[[], None]) -> Iterator[None]:
+        """Wait until `size` more bytes fit, or no other has any. `check` may raise to cancel."""
+        while size and not self._try(size):
+            check()
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._taken -= size
+                self._changed.notify_all()
+
+    def _try(self, size: int) -> bool:
+        with self._changed:
+            if not self._taken:  # measured only now, since a running compile has yet to grow
+                self._limit = self._free_bytes()
+            elif self._taken + size > self._limit:
+                self._changed.wait(TICK_SECONDS)
+                return False
+            self._taken += size
+            return True

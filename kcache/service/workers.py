@@ -12,7 +12,7 @@ from kcache.model.entry import Entry
 from kcache.model.request import DEFAULT_TOOL, Compiler, Job
 from kcache.service import capacity
 from kcache.service.pool import Check, Pool
-from kcache.service.slots import Slots
+from kcache.service.slots import Memory, Slots
 from kcache.tools.base import Precompile
 from kcache.tools.pch_folder import PchFolder
 
@@ -30,6 +30,7 @@ class Workers:
         self._pools: dict[Compiler, Pool] = {}
         self._clusters: dict[tuple[Cluster, Compiler], DaskWorkers] = {}
         self._slots = Slots(1)
+        self._memory = Memory(capacity.free_bytes)
         self._cpus: set[int] = set()
         self._groups_seen: set[str] = set()
 
@@ -67,7 +68,8 @@ class Workers:
             dask = self._dask(job.compiler, options.cluster)
             return dask.compile(job, options, check, differences)
         pool, slots = self.pool(job.compiler), self._slots
-        return pool.compile(job, options, check, sorted(self._cpus), lambda: slots.is_in_demand)
+        with self._memory.take(max(0, int(job.details.get("megabytes", 0))) << 20, check):
+            return pool.compile(job, options, check, sorted(self._cpus), lambda: slots.is_in_demand)
 
     def _precompile(self, job: Job, pch_folder: PchFolder | None) -> Precompile:
         """Choose whether the job builds a precompiled header (PCH), or only uses an existing one.

@@ -28,6 +28,7 @@ TOOLS = {
     ),
     "nvjitlink": Description("nvJitLink", False),
     "triton": Description("Triton", False),
+    "command": Description("the compiler", False),
 }
 BACKENDS = tuple(name for name, description in TOOLS.items() if description.is_backend)
 

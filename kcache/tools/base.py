@@ -1,13 +1,16 @@
 """The interface that every tool implements, and the values that pass through it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from enum import IntEnum
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from kcache.model.entry import Copy, Entry, Includes
+from kcache.model.reasons import Change
 from kcache.model.request import Compiler, Hints, IncludeContext, Job, Request
 from kcache.tools.includes.replay import Read, Replay
+from kcache.tools.source_paths import without_line_path
+from kcache.util import text
 
 if TYPE_CHECKING:
     from kcache.tools.pch_folder import PchFolder
@@ -172,6 +175,21 @@ class Tool(ABC):
         for the folders that come with nvcc or its host compiler.
         """
         return Replay(context, read, on_trust=bool(compiler.missing))
+
+    def changed_inputs(self, entry: Entry, job: Job, diffs: bool) -> Iterator[Change] | None:
+        """Yield how the job's files differ from an entry's. None leaves that to `replay`.
+
+        For an entry of another request, this may yield nothing although they differ.
+        """
+        return None
+
+    def files_read(self, entry: Entry, context: IncludeContext) -> Iterable[str] | None:
+        """Return where an entry's files are in this context, or None to leave that to `replay`."""
+        return None
+
+    def source_in(self, file: str) -> str:
+        """Return a file's text as a request holds it. Raise UsageError if it can't be read."""
+        return without_line_path(text.read(file))[0]
 
     def companions(self, entry: Entry) -> Sequence[Entry]:
         """Return further entries to store with this one, derived from it with no compile.

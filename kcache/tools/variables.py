@@ -100,4 +100,8 @@ def logged(path: str, readers: Container[int] | None = None) -> tuple[str, ...]:
     names = {name for address, _, name in lines if readers is None or int(address, 16) in readers}
     if cut_short:  # by a full disk or a limit on file sizes, so assume all that a compiler may read
         names.update(*USUALLY_READ.values())
-    return tuple(sorted(name for name in names if not re.fullmatch(_HARMLESS, name)))
+    return tuple(sorted(name for name in names if not is_harmless(name)))
+
+
+def is_harmless(name: str) -> bool:
+    return bool(re.fullmatch(_HARMLESS, name))

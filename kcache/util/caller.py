@@ -7,6 +7,7 @@ at once, and set `current` for each message.
 import os
 import sys
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from contextvars import ContextVar
 from typing import NamedTuple
 
@@ -29,6 +30,13 @@ def cwd() -> str:
     if not context.cwd:
         raise FileNotFoundError("the working directory has been deleted")
     return context.cwd
+
+
+def display_path(path: str) -> str:
+    """Return a path for display: relative to the caller's working directory, if it is below it."""
+    with suppress(OSError):
+        return path.removeprefix(f"{cwd()}/")
+    return path
 
 
 def command() -> Sequence[str]:

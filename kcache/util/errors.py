@@ -30,6 +30,8 @@ class Cause(StrEnum):
     REJECTED_OPTION = "rejected option"
     REJECTED_PTX = "rejected PTX"
     FAILED_LINK = "failed link"
+    FAILED_COMPILE = "failed compile"
+    CHANGED = "changed input"
     LINK_INPUT = "link input"
     VARIABLE = "variable"
     COMPILER = "unsupported compiler"

@@ -76,7 +76,7 @@ struct fields ask(const struct call *call, struct fields *fields) {
     add_environment(fields);
     pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancelling);
     struct fields answer =
-        fields->is_incomplete || is_suspended ? (struct fields){0} : ask_proxy(fields);
+        fields->is_incomplete || is_suspended ? (struct fields){0} : ask_proxy(fields, getpid());
     if (!answer.size && !is_suspended) {
         compiler->flag_lost_call();
     }

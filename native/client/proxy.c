@@ -105,11 +105,11 @@ static int connect_to(const char *name) {
 // Runs the command that starts the proxy, and waits for it.
 //
 // `lines` holds one argument on each line. Its two empty lines are placeholders for the socket's
-// name and for the proxy's first client, which is this process. The command exits as soon as the
+// name and for the proxy's first client. The command exits as soon as the
 // socket is listening, and the proxy lives on in a fork that is not a child of this process.
-static void start_proxy(const char *lines, char *name) {
+static void start_proxy(const char *lines, char *name, pid_t first_client) {
     char *command = strdup(lines), *rest = command, *words[MOST_WORDS + 1] = {0}, client[32];
-    (void)snprintf(client, sizeof client, "%d native", getpid());
+    (void)snprintf(client, sizeof client, "%d native", first_client);
     char *for_the_gap = name;
     for (int count = 0; rest && count < MOST_WORDS; count++) {
         char *word = strsep(&rest, "\n");
@@ -224,16 +224,17 @@ static bool receive_answer(int channel, struct fields *answer) {
     return sum == checksum(answer->bytes, answer->size) && is_well_formed(answer);
 }
 
-static bool send_message(int channel, const char *type, const struct fields *payload) {
+static bool send_message(int channel, const char *type, pid_t client,
+                         const struct fields *payload) {
     char head[96];
     int size = snprintf(head, sizeof head, "{\"type\":\"%s\",\"pid\":%d,\"token\":\"native\"}",
-                        type, getpid());
+                        type, client);
     struct start start = {{'K', 'C'}, VERSION, size, payload->size};
     return send_all(channel, &start, sizeof start) && send_all(channel, head, size) &&
            send_all(channel, payload->bytes, payload->size);
 }
 
-// The process that last got an answer. A forked child inherits its parent's id here, and so sends
+// The client that last got an answer. A forked child inherits its parent's id here, and so sends
 // no "leave" unless it has been answered itself.
 static _Atomic pid_t served_process;
 
@@ -245,7 +246,7 @@ __attribute__((destructor)) static void leave_proxy(void) {
     int channel = served_process == getpid() ? connect_to(name) : -1;
     if (channel >= 0) {
         struct start reply;
-        (void)(send_message(channel, "leave", &(struct fields){0}) &&
+        (void)(send_message(channel, "leave", getpid(), &(struct fields){0}) &&
                receive_all(channel, &reply, sizeof reply));
         close(channel);
     }
@@ -253,7 +254,7 @@ __attribute__((destructor)) static void leave_proxy(void) {
 
 static void warn(const char *text, size_t size) { (void)!write(STDERR_FILENO, text, size); }
 
-struct fields ask_proxy(const struct fields *call) {
+struct fields ask_proxy(const struct fields *call, pid_t client) {
     static const char warning[] =
         "kcache: warning: can't reach kcache's proxy; the program will compile by itself\n";
     // After a failure the proxy is not tried for REST_SECONDS, or every kernel would wait for it.
@@ -265,19 +266,19 @@ struct fields ask_proxy(const struct fields *call) {
     for (int try = 0; try < TRIES && command && now() >= rests_until; try++) {
         int channel = connect_to(name);
         if (channel < 0) {
-            start_proxy(command, name);
+            start_proxy(command, name, client);
             channel = connect_to(name);
         }
         errno = 0;
-        bool is_answered =
-            channel >= 0 && send_message(channel, "call", call) && receive_answer(channel, &answer);
+        bool is_answered = channel >= 0 && send_message(channel, "call", client, call) &&
+                           receive_answer(channel, &answer);
         bool is_stuck = errno == EAGAIN;
         if (channel >= 0) {
             shutdown(channel, SHUT_RDWR); // close is not enough if a fork holds the descriptor too
             close(channel);
         }
         if (is_answered) {
-            served_process = getpid();
+            served_process = client;
             struct field said = find_field(&answer, WARNINGS);
             if (said.size) {
                 warn(said.bytes, said.size);

@@ -139,9 +139,28 @@ __attribute__((constructor)) static void check_that_loads_are_seen(void) {
     }
 }
 
-// The program itself may be a compiler, which an audit counts.
-__attribute__((constructor)) static void program_is_starting(void) {
-    if (getenv) {
+// Hands a program that may be nvcc, gcc or g++ to client.so, which ends the process if it serves
+// the call. Returns whether the call has been counted.
+static bool offer_command(char **words) {
+    const char *program = getenv("KCACHE_RUN_COMMANDS");
+    // nvcc and gcc set the other two for the programs that they run, which are part of their call.
+    if (!program || !words || !*words || getenv("_THERE_") || getenv("COLLECT_GCC")) {
+        return false;
+    }
+    const char *name = *words;
+    for (const char *at = name; *at; at++) {
+        name = *at == '/' ? at + 1 : name;
+    }
+    bool (*serve)(char **, const char *, void (*)(void)) =
+        strstr(name, "cc") || strstr(name, "++") ? client_function("kcache_command") : NULL;
+    return serve && serve(words, program, flag_lost_call);
+}
+
+// The program itself may be a compiler. If it is not served, an audit counts it.
+__attribute__((constructor)) static void program_is_starting(int count, char **words) {
+    (void)count;
+    // Only glibc passes the arguments to a constructor.
+    if (getenv && !(gnu_get_libc_version && offer_command(words))) {
         note_program();
     }
 }

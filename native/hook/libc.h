@@ -7,6 +7,7 @@
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <fcntl.h>
+#include <gnu/libc-version.h>
 #include <link.h>
 #include <linux/limits.h>
 #include <stdbool.h>
@@ -28,6 +29,7 @@
 #pragma weak getpagesize
 #pragma weak getpid
 #pragma weak getppid
+#pragma weak gnu_get_libc_version
 #pragma weak malloc
 #pragma weak mprotect
 #pragma weak open

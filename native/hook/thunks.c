@@ -21,13 +21,18 @@ static void *load_client(void) {
     return dlopen(path, RTLD_NOW);
 }
 
-// Returns client.so's entry point. If that can't be loaded, calls go straight to the real library.
-static call_handler *load_handler(void) {
+void *client_function(const char *name) {
     void *client = load_client();
-    call_handler *found = client ? dlsym(client, "kcache_handle") : NULL;
+    void *found = client ? dlsym(client, name) : NULL;
     if (!found) { // for example, in a container whose glibc is too old for client.so
         flag_lost_call();
     }
+    return found;
+}
+
+// Returns client.so's entry point. If that can't be loaded, calls go straight to the real library.
+static call_handler *load_handler(void) {
+    call_handler *found = client_function("kcache_handle");
     return found ? found : pass_on;
 }
 

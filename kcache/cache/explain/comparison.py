@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import islice
 
+from kcache import tools
 from kcache.cache.lookup import clock_macros, old_fault
 from kcache.model.entry import Entry
 from kcache.model.reasons import Change, Reason
@@ -10,16 +12,12 @@ from kcache.model.request import Compiler, Job, Request, short_name
 from kcache.tools import clock
 from kcache.tools.includes.checker import Checker
 from kcache.tools.includes.replay import Difference, Mismatch, Replay
-from kcache.util import caller, text
+from kcache.util import text
+from kcache.util.caller import display_path
 from kcache.util.diffs import unified
 from kcache.util.errors import UsageError
 
-
-def display_path(path: str) -> str:
-    """Return a path for display: relative to the caller's working directory, if it is below it."""
-    with suppress(OSError):
-        return path.removeprefix(f"{caller.cwd()}/")
-    return path
+_MOST_TRACED_CHANGES = 20  # an upgraded package changes thousands of headers
 
 
 def summary(found: list[Change]) -> str:
@@ -39,6 +37,9 @@ def changes(entry: Entry, job: Job, checker: Checker, diffs: bool = False) -> li
         found.append(_compiler_change(entry.compiler, job.compiler))
     if entry.tool != job.compiler.tool:  # options and lookups can't be compared across tools
         return [change for change in found if change.kind is not Reason.OPTION]
+    if (traced := tools.of(job).changed_inputs(entry, job, diffs)) is not None:
+        named = {change[:2] for change in found}
+        return found + [x for x in islice(traced, _MOST_TRACED_CHANGES) if x[:2] not in named]
     includes, replay = entry.inputs.includes, checker.replay(job.compiler, job.context)
     mismatches = () if (freshness := checker.check(entry, job)) else replay.mismatches(includes)
     headers: dict[str, Change] = {}

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 
 from kcache import tools
 from kcache.model.client import Client, Profile
-from kcache.model.request import TRITON, Compiler
+from kcache.model.request import COMMAND, TRITON, Compiler
 from kcache.tools import library_identity, variables
 from kcache.util import caller, libraries, packages
 from kcache.util.errors import NoCompilerError
@@ -21,7 +21,7 @@ class NativeClient(Client):
     name = "native"
 
     def serves(self, library: str) -> bool:
-        return bool(library) and not library.startswith(TRITON)
+        return bool(library) and library.partition(" ")[0] not in (TRITON, COMMAND)
 
     def profile(self, tool: str, library: str = "", /) -> Profile:
         if (tool, library) not in self.profiles:

@@ -48,7 +48,7 @@ class CallHandler:
 
     def __init__(self, pid: int, components: Components, producers: Producers) -> None:
         self._pid = pid
-        self._components = components
+        self.components = components
         self._producers = producers
         self._known_profiles: dict[object, Profile] = {}
         self._link_files: dict[bytes, process.Files] = {}  # by handle, for the link's next input
@@ -61,10 +61,10 @@ class CallHandler:
         """
         last, files = dict(call), self._files(call)
         client = process.client_name(files.caller)
-        fallback = Fallback(self._components, client)
+        fallback = Fallback(self.components, client)
         name = f"{compiles.kernel_name(call) if CallTag.SOURCE in last else 'kernel'}@{client}"
         if CallTag.SECONDS_LOST in last:
-            self._components.reporter.compiled_again(float(last[CallTag.SECONDS_LOST]))
+            self.components.reporter.compiled_again(float(last[CallTag.SECONDS_LOST]))
         try:
             result = fallback.attempt(partial(self._serve, call, files, name, cancel))
         except FrozenMissError as error:
@@ -80,7 +80,7 @@ class CallHandler:
                 return []
             except FrozenMissError:
                 problem = f"kcache is frozen, and can't store {name} ({result.reason})."
-        self._components.reporter.warnings.once(f"{problem} {client} compiles it by itself.")
+        self.components.reporter.warnings.once(f"{problem} {client} compiles it by itself.")
         return []
 
     def _files(self, call: list[Field]) -> process.Files:
@@ -112,8 +112,8 @@ class CallHandler:
         if tool == "nvjitlink":
             return self._link(call, LinkCall(call, profile, context), cancel)
         work = CompileCall(call, profile, name, context)
-        work.check_options(self._components.service)
-        answer = self._components.resolver.get(work.job, cancel, work.check_entry)
+        work.check_options(self.components.service)
+        answer = self.components.resolver.get(work.job, cancel, work.check_entry)
         self._producers.remember(work.job, answer.entry)
         return [*work.answer(answer.entry), *_common_fields(answer.entry, not answer.miss)]
 
@@ -123,7 +123,7 @@ class CallHandler:
         key = (files, values, library_identity.signature(path))
         if key not in self._known_profiles:
             profile = self._known_profiles[key] = profile_of_loaded(tool, path, files.builtins)
-            self._components.clients[NativeClient.name].profiles[tool, profile.library] = profile
+            self.components.clients[NativeClient.name].profiles[tool, profile.library] = profile
         compiler = self._known_profiles[key].compiler
         if library_identity.release(compiler.identity) < (12,):
             raise Uncacheable(Cause.COMPILER, compiler.missing or f"{compiler.name} is too old")
@@ -136,7 +136,7 @@ class CallHandler:
         again with all inputs), or empty (give it to the real library).
         """
         last = dict(call)
-        handle, components = last[CallTag.LINK], self._components
+        handle, components = last[CallTag.LINK], self.components
         session = f"{self._pid} {handle.hex()}"
         if links.adds_an_input(call):
             earlier = last[CallTag.CHAIN].decode()

@@ -13,7 +13,7 @@ from _socket import socket
 from contextlib import suppress
 from contextvars import Context
 from functools import lru_cache
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from kcache import settings
 from kcache.clients.components import Components
@@ -25,9 +25,13 @@ from kcache.ipc.connection import Cancel
 from kcache.ipc.messages import MessageType
 from kcache.ipc.protocol import Head
 from kcache.ipc.server import IDLE_SECONDS, Peer, Server
+from kcache.model.request import COMMANDS
 from kcache.util import logs, processes, text
 from kcache.util.caller import CallerContext, current
 from kcache.util.errors import Cancelled, UsageError
+
+if TYPE_CHECKING:  # imported for the first command
+    from kcache.clients.commands.handler import CommandHandler
 
 
 def main(listener: socket, first_client: str) -> None:
@@ -56,6 +60,7 @@ class Proxy:
         self._open_calls: dict[Peer, Cancel] = {}
         self._checking = threading.Lock()
         self._warnings = logs.Warnings()
+        self._commands: CommandHandler | None = None
         logs.set_up(None)
 
     def handle(
@@ -79,19 +84,32 @@ class Proxy:
         environments = [_variables(data) for tag, data in call if tag == CallTag.ENVIRONMENT]
         current.set(CallerContext(cwd, environments=environments))
         answer, level = list[Field](), "warning"
+        is_a_command = call[0][0] == CallTag.COMMAND
         try:
-            state = self._state_of(pid, dict(call)[CallTag.PROCESS])
+            if is_a_command:
+                handler: CallHandler | CommandHandler = self._command_handler()
+            else:
+                handler = self._state_of(pid, dict(call)[CallTag.PROCESS]).handler
         except (UsageError, OSError) as error:
             self._warnings.once(f"{error}; the program will compile by itself")
             run_state.set_flag(run_state.LOST_A_CALL)
         else:
-            level = state.components.settings.log
+            level = handler.components.settings.log
             # An enabled environment loads the C library without reading the settings.
-            if "native" in state.components.settings.enabled_clients:
-                answer = state.handler.answer(call, cancel)
+            if (
+                COMMANDS if is_a_command else "native"
+            ) in handler.components.settings.enabled_clients:
+                answer = handler.answer(call, cancel)
         least = logging.getLevelNamesMapping()[level.upper()]
         warnings = "".join(logs.line(record) for record in records if record.levelno >= least)
         return fields.as_answer([*answer, (AnswerTag.WARNINGS, text.encode(warnings))])
+
+    def _command_handler(self) -> "CommandHandler":
+        from kcache.clients.commands.handler import CommandHandler
+
+        with self._lock:
+            self._commands = self._commands or CommandHandler(Components(settings.load()))
+            return self._commands
 
     def _state_of(self, pid: int, instance: bytes) -> _CallerState:
         """Return the state for a calling process, and create it at the process's first call.
@@ -115,15 +133,19 @@ class Proxy:
                     peer.check()
                 except Cancelled:
                     cancel.set()
+        if self._commands:
+            self._commands.forget_ended()
         for pid in [pid for pid in list(self._callers) if not processes.is_running(pid)]:
             if state := self._callers.pop(pid, None):
                 state.components.stores.usage_log.abandon()
 
     def is_busy(self) -> bool:
-        return False
+        return bool(self._commands and self._commands.is_busy)
 
     def close(self) -> None:
-        """Do nothing, not even save statistics: nothing may write after `kcache run` returns."""
+        """Save no statistics, since nothing may write after `kcache run` returns."""
+        if self._commands:
+            self._commands.components.leave()
 
 
 @lru_cache(8)  # a process mostly sends the same environments with each call

@@ -1,6 +1,7 @@
 """Convert paths to and from a portable form, which stays valid on another machine.
 
-That is `./a/b` or `../a/b`, relative to the recording's folder, or `package:name/inside/it`.
+That is `./a/b` or `../a/b`, relative to the recording's folder, or `package:name/inside/it`. A
+command's paths may also start with one of the words in `_user_folders`.
 """
 
 import importlib.util
@@ -40,6 +41,26 @@ def encode(path: str, home: str) -> str | None:
     return None
 
 
+def anywhere(path: str, home: str) -> str:
+    """Like `encode`, but also for a path in one of `_user_folders`. Any other stays as it is."""
+    if packaged := in_a_package(path):
+        return packaged
+    folders = {".": home} | _user_folders()
+    found = [
+        (word, path[len(x) :]) for word, x in folders.items() if f"{path}/".startswith(f"{x}/")
+    ]
+    word, rest = min(found, key=lambda each: len(each[1]), default=("", path))
+    return word + (rest or "/")
+
+
+def _user_folders() -> dict[str, str]:
+    """Return the folders that libraries generate files in, and that of Python's own headers."""
+    variables = caller.environments()[-1] if caller.environments() else os.environ
+    found = {"$HOME": variables.get("HOME", ""), "$TMPDIR": variables.get("TMPDIR") or "/tmp"}
+    found["$PYTHON"] = "" if sys.base_prefix.startswith("/usr") else sys.base_prefix
+    return {word: folder.rstrip("/") for word, folder in found.items() if folder.strip("/")}
+
+
 def in_a_package(path: str) -> str:
     """Return the `package:` form of a path, or "" if it is not below a site-packages folder."""
     inners = (_inside(path, site) for site in sys.path if site.endswith("-packages"))
@@ -53,6 +74,10 @@ def decode(portable: str, home: str) -> str | None:
     """
     if portable.partition("/")[0] == "..":  # `encode` derived this from the real paths
         return os.path.normpath(os.path.join(os.path.realpath(home), portable))
+    if (word := portable.partition("/")[0]) in ("$HOME", "$TMPDIR", "$PYTHON"):
+        return text.absolute(
+            f".{portable[len(word) :]}", _user_folders().get(word, sys.base_prefix)
+        )
     if not portable.startswith(_PACKAGE):
         return text.absolute(portable, home)
     name, _, inner = portable.removeprefix(_PACKAGE).partition("/")

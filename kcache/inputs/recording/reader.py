@@ -13,12 +13,13 @@ from typing import NamedTuple
 from kcache import tools
 from kcache.inputs import source_versions
 from kcache.inputs.kernel import KernelSpec
-from kcache.inputs.recording import portable, schema
+from kcache.inputs.recording import commands, portable, schema
 from kcache.inputs.recording.schema import Record
 from kcache.model import targets
 from kcache.model.client import FindProfile, Profile
 from kcache.model.reasons import Verdict
 from kcache.model.request import (
+    COMMAND,
     DEFAULT_CLIENT,
     DEFAULT_TOOL,
     NO_FOLDER,
@@ -31,7 +32,7 @@ from kcache.util.errors import UsageError
 from kcache.util.logs import DeploymentWarnings
 
 _CLIENT = "CuPy"
-_MOST_SECONDS = 86400  # so that an absurd time can't overflow a schedule
+_WHERE_FOUND = {TRITON: "in this environment", COMMAND: "on PATH"}
 _NOT_INSTALLED = "that is not installed here; install it, or warm where it is"
 
 
@@ -60,7 +61,7 @@ def specs(
     compilers = {(x["release"], s.tool, s.context.library) for x, s in made if "release" in x}
     for release, tool_name, library in sorted(compilers):
         if (here := find_profile(tool_name, library).compiler).identity and here.name != release:
-            where = "in this environment" if tool_name == TRITON else "on LD_LIBRARY_PATH"
+            where = _WHERE_FOUND.get(tool_name, "on LD_LIBRARY_PATH")
             deployment.warn(
                 f"{path} was recorded with {release}, but {here.path} is {here.name};"
                 f" put the program's own {where}"
@@ -70,7 +71,7 @@ def specs(
     if is_own_journal:  # no program here will request what an older version missed
         return [spec for spec in versioned if not spec.outdated]
     again = _record_again(path)
-    if not all(schema.is_of_a_framework(record) for record, _ in made):
+    if not all(schema.is_outdated_by_an_edit(record) for record, _ in made):
         again += " Delete it first to drop the old kernels."
     is_journal = all("time" in record for record, _ in made)
     for problem, number in versions.problems.items():
@@ -133,6 +134,8 @@ class RecordReader:
             binaries = {k: binascii.a2b_base64(v) for k, v in record.get("binaries", {}).items()}
         except (UsageError, ValueError) as error:
             raise UsageError(f"{self._path}: {name}: {error}") from None
+        if record.get("tool") == COMMAND:
+            return commands.spec(record, options, local_path)
         parts = tuple(
             (key, self.spec({"name": name} | part, home), part.get("output", ""))
             for key, part in record.get("parts", {}).items()
@@ -181,7 +184,7 @@ class RecordReader:
             recorded_target=record.get("target", ""),
             default_target=next(iter(targets.parse(record.get("made_for", ""))), ""),
             package=next(iter(record.get("packages", ())), calling_package),
-            seconds=min(record.get("seconds", 0), _MOST_SECONDS),
+            seconds=min(record.get("seconds", 0), schema.MOST_SECONDS),
         )
 
     def _file(self, recorded: str, home: str) -> str:

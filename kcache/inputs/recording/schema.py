@@ -9,7 +9,7 @@ import msgspec
 
 from kcache.model import targets
 from kcache.model.reasons import Verdict
-from kcache.model.request import TRITON, digest_of
+from kcache.model.request import COMMAND, TRITON, digest_of
 from kcache.tools import TOOLS
 from kcache.util import text
 from kcache.util.errors import UsageError
@@ -36,6 +36,7 @@ class Record(TypedDict, total=False):
     parts: dict[str, "Record"]
     output: str
     binaries: dict[str, str]
+    variables: dict[str, str]
     source: str
 
     # In place of a request: a framework's artifact. A Triton kernel has `made_for` too.
@@ -63,9 +64,10 @@ class Record(TypedDict, total=False):
     files: list[str]
     missed: bool
 
-    # SCHEDULING: when the program requested the kernel, and how long a slow one took to compile.
+    # SCHEDULING: when the program requested the kernel, and the time and memory of a costly one.
     after: str
     seconds: int
+    megabytes: int
 
     # MISS_FIELDS: what the journal adds.
     time: str
@@ -88,8 +90,9 @@ _PATTERNS = {
 }
 # These are not part of a kernel's identity.
 NOTES = ("release", "verdict", "packages", "hashes", "files", "missed")
-SCHEDULING = ("after", "seconds")  # nor are these, which later runs never change
+SCHEDULING = ("after", "seconds", "megabytes")  # nor are these, which later runs never change
 START = "start"  # the `after` of a process's first kernel
+MOST_SECONDS = 86400  # so that an absurd time can't overflow a schedule
 MISS_FIELDS = ("time", "target", "count", "run", "why")  # what a journal adds
 
 _MERGED_NOTES: Final = ("packages", "hashes")  # the notes that are combined when two records merge
@@ -145,9 +148,9 @@ def verdict(record: Record) -> Verdict:
     return Verdict(record.get("verdict", Verdict.COMPILED))
 
 
-def is_of_a_framework(record: Record) -> bool:
-    """Return whether the record's kernel or graph was made from Python code."""
-    return "artifact" in record or record.get("tool") == TRITON
+def is_outdated_by_an_edit(record: Record) -> bool:
+    """Return whether recording again drops the record, once a file in its `hashes` has changed."""
+    return "artifact" in record or record.get("tool") in (TRITON, COMMAND)
 
 
 def is_from_a_journal(record: Record) -> bool:

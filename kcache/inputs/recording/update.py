@@ -19,7 +19,10 @@ class Update:
     def __init__(self, path: str) -> None:
         self._path = path
         jsonl.compact(path)
-        records, reader = filter(schema.is_of_a_framework, jsonl.read(path)), RecordReader(path)
+        records, reader = (
+            filter(schema.is_outdated_by_an_edit, jsonl.read(path)),
+            RecordReader(path),
+        )
         self._is_outdated = {jsonl.encoded(x): bool(reader.edited_file(x)) for x in records}
 
     def finish(self, has_succeeded: bool) -> int:
@@ -29,7 +32,7 @@ class Update:
         """
 
         def without_outdated(records: list[Record]) -> list[Record]:
-            lines = [schema.is_of_a_framework(x) and jsonl.encoded(x) for x in records]
+            lines = [schema.is_outdated_by_an_edit(x) and jsonl.encoded(x) for x in records]
             if not has_succeeded and all(line in self._is_outdated for line in lines if line):
                 return records
             pairs = zip(records, lines, strict=True)

@@ -9,12 +9,20 @@ from typing import IO
 
 from kcache import tools
 from kcache.inputs import source_versions
-from kcache.inputs.recording import jsonl, portable, schema
+from kcache.inputs.recording import commands, jsonl, portable, schema
 from kcache.inputs.recording.schema import NOTES, Record
 from kcache.model import targets
 from kcache.model.client import FindProfile, Profile, Registry
 from kcache.model.reasons import Verdict
-from kcache.model.request import DEFAULT_TOOL, NO_FOLDER, TRITON, IncludeContext, Job, SourceVersion
+from kcache.model.request import (
+    COMMAND,
+    DEFAULT_TOOL,
+    NO_FOLDER,
+    TRITON,
+    IncludeContext,
+    Job,
+    SourceVersion,
+)
 from kcache.util.errors import Cause, Uncacheable
 from kcache.util.logs import Warnings
 
@@ -24,7 +32,8 @@ _SLOW_SECONDS = 3
 
 def why_unrecordable(job: Job) -> str:
     """Return why the job can't be recorded, or "" if it can."""
-    if risky := [o for o in job.request.options if not tools.of(job).is_recordable(o)]:
+    options = job.request.options if job.compiler.tool else ()  # or it is recorded by its key
+    if risky := [option for option in options if not tools.of(job).is_recordable(option)]:
         return f"a recording may not pass {risky[0]}"
     return next(filter(None, (why_unrecordable(part.job) for part in job.parts)), "")
 
@@ -44,16 +53,18 @@ class RecordWriter:
     def record(self, job: Job, verdict: Verdict, key: str = "") -> Record:
         """Return a job's record. If no tool can build the job, it names the entry's `key`."""
         request, context = job.request, job.context
-        if request.framework:
+        if not job.compiler.tool:
             return schema.without_empty_fields(
                 name=job.name,
-                client=request.framework,
+                client=context.client,
                 kind=request.emit,
                 made_for=request.arch,
                 artifact=f"{request.digest}/{key}",
                 release=job.compiler.identity.partition(" ")[2],
                 hashes=self._warn and self._hashes(context.versions),
             )
+        if job.compiler.tool == COMMAND:
+            return commands.record(job, self._home)
         profile = self._find(job.compiler.tool, context.library)
         if self._warn:
             _warn_of_paths(job, self._warn)
@@ -207,7 +218,7 @@ class Recorder:
             return
         if why := why_unrecordable(job):
             raise Uncacheable(Cause.OPTION, why)
-        if job.request.framework:  # which `warm` does not schedule
+        if not job.compiler.tool:  # which `warm` does not schedule
             self._append([self._writer.record(job, verdict, key)])
         else:
             self._add_buildable(job, verdict, seconds)
@@ -217,7 +228,8 @@ class Recorder:
         records: list[Record] = []
         if not job.context.is_native:
             records.append({"cupy": self._clients[job.context.client].version})
-        record = self._writer.record(self._with_file_versions(job), verdict)
+        job = job if job.compiler.tool == COMMAND else self._with_file_versions(job)
+        record = self._writer.record(job, verdict)
         record["after"] = self._previous
         if seconds >= _SLOW_SECONDS:
             record["seconds"] = round(seconds)

@@ -88,7 +88,11 @@ class Planner:
         speculation = options.speculation
         assert speculation
         cwd = context.cwd if (context := caller.current.get()) else ""
-        key = (speculation.recordings or cwd, targets.number(target), speculation.profiles)
+        key = (
+            speculation.recordings or cwd,
+            target and targets.number(target),
+            speculation.profiles,
+        )
         if key not in self._recordings_read and target != targets.DEFAULT:
             self._recordings_read.add(key)
             self._add(predictors.from_recordings(speculation, cwd, target), options)

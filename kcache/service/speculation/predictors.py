@@ -27,6 +27,7 @@ def from_recordings(speculation: SpeculationContext, cwd: str, target: str) -> I
     """Yield the jobs for the GPU `target` in the program's recordings, if their compiler is known.
 
     The recordings are `speculation.recordings`, or else those of the manifest in or above `cwd`.
+    If `target` is empty, a record that says what it was made for is built for that.
     """
     paths = speculation.recordings
     with suppress(KcacheError):
@@ -35,7 +36,8 @@ def from_recordings(speculation: SpeculationContext, cwd: str, target: str) -> I
         with suppress(KcacheError):  # reporting a bad recording is left to `warm`
             lines = schema.in_program_order(jsonl.read(path))
             for spec in reader.specs(lines, path, speculation.profile, DeploymentWarnings()):
-                if fitting := spec.target_for(f"sm_{targets.number(target)}"):
+                wanted = f"sm_{targets.number(target)}" if target else spec.default_target
+                if fitting := wanted and spec.target_for(wanted):
                     job = spec.job(speculation.profile, fitting)
                     if _can_be_built(job):
                         yield job

@@ -49,6 +49,8 @@ class Checker:
 
         Return None if not, or else a `Freshness` that can recheck the headers cheaply.
         """
+        if (changes := tools.of(job).changed_inputs(entry, job, diffs=False)) is not None:
+            return None if any(changes) else Freshness({})
         digest, compiler, context = entry.includes_digest, job.compiler, job.context
         if digest not in self._conditions:
             self._conditions[digest] = conditions.of(entry.inputs.includes)

@@ -74,7 +74,7 @@ SEPARATE = "--device-c"
 SOURCE_NAME = "__kernel__.cu"
 
 
-_VALUED, _UNVALUED = spellings(_WITH_VALUE), spellings(_FLAGS)
+VALUED, UNVALUED = spellings(_WITH_VALUE), spellings(_FLAGS)
 
 
 def parse(arguments: Iterable[str]) -> Parsed:
@@ -107,12 +107,12 @@ def _flags_and_values(arguments: tuple[str, ...]) -> Iterator[tuple[str, str]]:
         name, equals, value = word.partition("=")
         if re.fullmatch(r"-[DUI].+|-O\d", name):
             name, equals, value = word[:2], "=", word[2:]
-        if word in _UNVALUED:
-            yield _UNVALUED[word], ""
+        if word in UNVALUED:
+            yield UNVALUED[word], ""
             continue
-        if name not in _VALUED:
+        if name not in VALUED:
             raise UsageError(f"kcache can't tell what nvcc would read, write or run for {word}")
-        flag, value = _VALUED[name], value if equals else next(rest, "")
+        flag, value = VALUED[name], value if equals else next(rest, "")
         for each in value.split(",") if flag in _LISTS else [value]:
             if "\0" in each or not re.fullmatch(_VALUES.get(flag, _WORDS), each):
                 raise UsageError(f"kcache can't tell what nvcc would do for {name} with {value!r}")

@@ -79,15 +79,15 @@ def of(path: str) -> Toolchain:
     if not (words and (nvcc := _program(words[0], search))):
         named = f" at {words[0]}" if words else ""
         raise NoCompilerError(f"nvcc is not installed{named}; {INSTALL_HINT}")
-    real = _real_program(nvcc)
+    real = real_program(nvcc)
     folder = os.path.dirname(real)
     root = os.path.dirname(folder)
     search = [f"{root}/nvvm/bin", folder, *search]
     named_hosts = re.findall(_HOST_OPTION, _added_words(path))
     host = _host([variables.get("NVCC_CCBIN", "gcc"), *named_hosts][-1], search)
     others = filter(None, (_program(name, search) for name in _CUDA_PROGRAMS))
-    host_files = (_real_program(host), *_preprocessors(host))
-    files = (nvcc, real, *map(_real_program, others), *_data_files(root, variables), *host_files)
+    host_files = (real_program(host), *_preprocessors(host))
+    files = (nvcc, real, *map(real_program, others), *_data_files(root, variables), *host_files)
     unique = tuple(dict.fromkeys(map(os.path.realpath, files)))
     obscure = [real] if _script(real) else []
     obscure += (each for each in (nvcc, host) if re.search(_USES_OUTSIDE_INPUT, _script(each)))
@@ -129,7 +129,7 @@ def _program(name: str, search: Sequence[str]) -> str:
     return next((path for path in paths if os.path.isfile(path) and os.access(path, os.X_OK)), "")
 
 
-def _real_program(program: str) -> str:
+def real_program(program: str) -> str:
     """Return the real program behind a symbolic link or a script that execs it."""
     found = re.search(_EXEC_WRAPPER, _script(program))
     return os.path.realpath(found[1] if found and os.path.exists(found[1]) else program)
@@ -166,7 +166,7 @@ def _preprocessors(host: str) -> list[str]:
 
     They are looked for under its prefix, or else /usr. A version in its name narrows the list.
     """
-    real = _real_program(host)
+    real = real_program(host)
     version = "".join(re.findall(r"-(\d[\d.]*)$", real))
     for prefix in (os.path.dirname(os.path.dirname(real)), "/usr"):
         if found := glob.glob(f"{glob.escape(prefix)}/lib*/gcc/*/{version}*/cc1plus"):
@@ -220,7 +220,7 @@ def absent(path: str, remedy: str) -> Compiler:
 
 def _version(found: Toolchain) -> str:
     not_elf = (ValueError, LookupError, struct.error, OverflowError)
-    with suppress(*not_elf), elf.mapped(_real_program(found.command[0])) as file:
+    with suppress(*not_elf), elf.mapped(real_program(found.command[0])) as file:
         if version := file.search(".rodata", elf.CUDA_VERSION):
             return version
     return "of unknown version"
