@@ -24,11 +24,10 @@ from kcache.ipc.server import TICK_SECONDS
 from kcache.model import entryfile
 from kcache.model.entry import Entry, Head, Inputs
 from kcache.model.reasons import Bypass, BypassReason, Miss, Verdict
-from kcache.model.request import COMMAND, COMMANDS, IncludeContext, Job
+from kcache.model.request import COMMAND, COMMANDS, NO_FOLDER, IncludeContext, Job
 from kcache.tools.base import Call
 from kcache.tools.command import arguments, compilers, jobs, outputs, recordable, recording, trace
 from kcache.tools.command.arguments import Command
-from kcache.tools.command.derivation import Derivation
 from kcache.util import caller, libraries, processes, text
 from kcache.util.errors import Cancelled, Cause, Uncacheable
 from kcache.util.locks import LockResult
@@ -121,7 +120,7 @@ class CommandHandler:
         entry, reporter = answer.entry, self.components.reporter
         fields = list(_hit_fields(job, command, entry))
         if answer.miss or reporter.recordings:
-            job = _for_recordings(job, entry)
+            job = _for_recordings(job._replace(details=entry.details), entry.inputs)
             if answer.miss:  # it was compiled ahead, for this run
                 reporter.missed(job, answer.miss, Verdict.COMPILED, entry.built.seconds)
             reporter.requested(job, Verdict.COMPILED, entry.built.seconds, entry.key)
@@ -129,6 +128,8 @@ class CommandHandler:
 
     def _finish(self, running: _Running, call: list[Field]) -> list[Field] | Bypass:
         """Store and report a command that has been run after a miss."""
+        from kcache.tools.command.derivation import Derivation
+
         last, miss = dict(call), running.miss.result()
         if CallTag.ENDING not in last:
             return Bypass(BypassReason.OWN_FAILURE, "it could not be run under the tracer")
@@ -146,7 +147,7 @@ class CommandHandler:
         head = Head.of(job, output.includes, seconds, stdout=output.stdout, stderr=output.stderr)
         inputs = Inputs(job.request, output.includes, output.copies)
         entry = entryfile.create(head, inputs, output.outputs)
-        self.components.resolver.keep(_for_recordings(job, entry), entry, miss)
+        self.components.resolver.keep(_for_recordings(job, inputs), entry, miss)
         return []
 
 
@@ -169,7 +170,7 @@ def _job_of(pid: int, call: list[Field]) -> tuple[Job, Command] | None:
         if path.endswith("/-") or not (is_plain and os.access(os.path.dirname(path), os.W_OK)):
             raise Uncacheable(Cause.OUTPUT, f"{path} is not a plain file that can be written")
     source = jobs.source_text(os.path.join(cwd, command.sources[0]))
-    library = f"{COMMAND} {portable.in_a_package(program) or program}"
+    library = f"{COMMAND} {portable.anywhere(program, NO_FOLDER)}"
     context = IncludeContext(cwd=cwd, client=COMMANDS, library=library)
     job = jobs.of(
         Call(compilers.identify(program), "", source, (), "", "", context), options, command
@@ -190,8 +191,7 @@ def _hit_fields(job: Job, command: Command, entry: Entry) -> Iterator[Field]:
         yield tag, outputs.adapted(text.encode(printed), entry, job)
 
 
-def _for_recordings(job: Job, entry: Entry) -> Job:
+def _for_recordings(job: Job, inputs: Inputs) -> Job:
     """Return the job as it is recorded. With no tool, a recording names its entry by its key."""
-    job = job._replace(details=entry.details)
     by_key = job._replace(compiler=job.compiler._replace(tool=""))
-    return recording.self_contained(job, entry) or by_key
+    return recording.self_contained(job, inputs) or by_key

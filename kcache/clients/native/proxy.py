@@ -19,7 +19,6 @@ from kcache import settings
 from kcache.clients.components import Components
 from kcache.clients.native import fields
 from kcache.clients.native.fields import AnswerTag, CallTag, Field
-from kcache.clients.native.handler import CallHandler, Producers
 from kcache.ipc import run_state
 from kcache.ipc.connection import Cancel
 from kcache.ipc.messages import MessageType
@@ -30,8 +29,9 @@ from kcache.util import logs, processes, text
 from kcache.util.caller import CallerContext, current
 from kcache.util.errors import Cancelled, UsageError
 
-if TYPE_CHECKING:  # imported for the first command
+if TYPE_CHECKING:  # each is imported for its first call
     from kcache.clients.commands.handler import CommandHandler
+    from kcache.clients.native.handler import CallHandler, Producers
 
 
 def main(listener: socket, first_client: str) -> None:
@@ -45,8 +45,7 @@ class _CallerState(NamedTuple):
     """What the proxy keeps for one calling process."""
 
     instance: bytes  # distinguishes the process from an earlier one with the same id
-    components: Components
-    handler: CallHandler
+    handler: "CallHandler"
 
 
 class Proxy:
@@ -56,7 +55,7 @@ class Proxy:
         self._callers: dict[int, _CallerState] = {}  # by process id
         self._lock = threading.Lock()
         # Shared by all callers, since one process may link what another has compiled.
-        self._producers = Producers()
+        self._producers: Producers | None = None
         self._open_calls: dict[Peer, Cancel] = {}
         self._checking = threading.Lock()
         self._warnings = logs.Warnings()
@@ -68,7 +67,7 @@ class Proxy:
     ) -> tuple[Head, bytes]:
         if message_type is MessageType.LEAVE:  # the process waits for this, and then ends
             if state := self._callers.pop(peer.pid, None):
-                state.components.close()
+                state.handler.components.close()
             return {}, b""
         cancel = self._open_calls[peer] = Cancel()
         try:
@@ -116,13 +115,17 @@ class Proxy:
 
         A new `instance` means that `pid` was reused or has exec'd, so the state is created again.
         """
+        from kcache.clients.native.handler import CallHandler, Producers
+
         with self._lock:
+            if self._producers is None:
+                self._producers = Producers()
             if not (state := self._callers.get(pid)) or state.instance != instance:
                 if context := current.get():
                     current.set(context._replace(command=_command_of(pid)))
                 components = Components(settings.load(), on_behalf_of=pid)
                 handler = CallHandler(pid, components, self._producers)
-                state = self._callers[pid] = _CallerState(instance, components, handler)
+                state = self._callers[pid] = _CallerState(instance, handler)
             return state
 
     def clean_up(self, idle_seconds: float) -> None:
@@ -137,7 +140,7 @@ class Proxy:
             self._commands.forget_ended()
         for pid in [pid for pid in list(self._callers) if not processes.is_running(pid)]:
             if state := self._callers.pop(pid, None):
-                state.components.stores.usage_log.abandon()
+                state.handler.components.stores.usage_log.abandon()
 
     def is_busy(self) -> bool:
         return bool(self._commands and self._commands.is_busy)

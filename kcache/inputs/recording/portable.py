@@ -9,10 +9,13 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
-from kcache.inputs.recording.schema import Record
 from kcache.store.folder import SHARED
 from kcache.util import caller, text
+
+if TYPE_CHECKING:  # a command's hit names its compiler, and does without the schema
+    from kcache.inputs.recording.schema import Record
 
 JOURNAL_ENDING = f"/{SHARED}/misses.jsonl"  # the journal's path below a store's root
 
@@ -43,7 +46,7 @@ def encode(path: str, home: str) -> str | None:
 
 def anywhere(path: str, home: str) -> str:
     """Like `encode`, but also for a path in one of `_user_folders`. Any other stays as it is."""
-    if packaged := in_a_package(path):
+    if packaged := "-packages/" in path and in_a_package(path):
         return packaged
     folders = {".": home} | _user_folders()
     found = [
@@ -104,7 +107,7 @@ def _imported_packages() -> Iterator[tuple[str, str]]:
                 yield name, folder
 
 
-def relative_paths(record: Record) -> list[str]:
+def relative_paths(record: "Record") -> list[str]:
     """Return the `./` and `../` paths among the source files and folders of a record and its parts.
 
     These are the paths that should exist, unlike a name that a program gave to a source string.
@@ -115,7 +118,7 @@ def relative_paths(record: Record) -> list[str]:
     return [path for path in (*paths, *record.get("hashes", ())) if path.startswith(".")]
 
 
-def home(record: Record, file: str) -> str:
+def home(record: "Record", file: str) -> str:
     """Return the folder at which the relative paths of a record in `file` start.
 
     That is the record's `home` field, which the journal writes, or else the folder of `file`. If

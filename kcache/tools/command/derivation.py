@@ -44,6 +44,7 @@ class Derivation:
         self._facts = Facts(job)
         self._folders, self._absolute = self._facts.folders, self._facts.absolute
         self._written = {os.path.normpath(self._absolute(path)) for path in trace.texts("w")}
+        self._written_names = set(map(os.path.basename, self._written))
         self._installed = folders.installed(job.compiler.path)
         names = ("TMPDIR", "TMP", "TEMP", "PWD", "OLDPWD")
         places = [self._facts.variables.get(name, "").rstrip("/") for name in names]
@@ -96,7 +97,8 @@ class Derivation:
             return False
         if self._scratch and path.startswith(self._scratch):
             return False
-        return os.path.normpath(self._absolute(path)) not in self._written
+        is_alike = path.rpartition("/")[2] in self._written_names  # which is quicker to tell
+        return not (is_alike and os.path.normpath(self._absolute(path)) in self._written)
 
     def _reads(self) -> Iterator[Lookup]:
         """Hash the files that were read, and yield the facts about them other than `Header`s."""
@@ -171,7 +173,11 @@ class Derivation:
                     resolved[path] = ""
         listed = (path for stage, path, _ in self._trace.parts("d") if is_input(stage, path))
         yield from (lookup("listing", numbered(path)) for path in listed)
-        resolved |= {path: real for x, path, real in self._trace.parts("l") if is_input(x, path)}
+        resolved |= {
+            path: real
+            for x, path, real in self._trace.parts("l")
+            if path != real and is_input(x, path)
+        }
         links = {self._link(path, real) for path, real in resolved.items()}
         yield from (lookup("link", numbered(path)) for path in links if path)
 

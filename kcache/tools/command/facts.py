@@ -21,9 +21,7 @@ whose spelling is a subject, a line feed and the value that it had. Paths are nu
 import hashlib
 import os
 import re
-import shutil
 import stat
-import subprocess
 import time
 from collections.abc import Iterator
 from contextlib import suppress
@@ -82,6 +80,8 @@ def hashed(path: str, is_own: bool, is_program: bool = False) -> tuple[str, os.s
 @lru_cache(8)
 def _machine(program: str, _signature: object, variables: tuple[tuple[str, str], ...]) -> str:
     """Return a digest of what gcc makes of `-march=native`, or of the GPUs that nvcc would find."""
+    import subprocess  # which most hits do without
+
     is_gcc = not program.endswith("_query")
     command = (
         [program, "-march=native", "-mtune=native", "-###", "-E", "-"] if is_gcc else [program]
@@ -181,7 +181,8 @@ class Facts:
     def search(self, name: str) -> str:
         """Return the program that the job's PATH has under this name, or ""."""
         folders = self.variables.get("PATH", os.defpath).split(":")
-        return shutil.which(name, path=":".join(map(self.absolute, folders))) or ""
+        paths = (f"{self.absolute(folder).rstrip('/')}/{name}" for folder in folders)
+        return next((x for x in paths if os.access(x, os.X_OK) and not os.path.isdir(x)), "")
 
     def _time(self, path: str) -> int:
         with suppress(OSError):

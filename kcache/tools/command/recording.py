@@ -3,7 +3,7 @@
 import os
 from dataclasses import replace
 
-from kcache.model.entry import Entry
+from kcache.model.entry import Inputs
 from kcache.model.request import Job
 from kcache.tools.command import compilers, folders, jobs, recordable
 from kcache.tools.command.arguments import Option
@@ -11,13 +11,13 @@ from kcache.tools.command.facts import Facts, listed
 from kcache.tools.command.folders import Folders
 
 
-def self_contained(job: Job, entry: Entry) -> Job | None:
-    """Return the job with the user's files and the variables that its entry has needed.
+def self_contained(job: Job, inputs: Inputs) -> Job | None:
+    """Return the job with the user's files and the variables that its entry's `inputs` list.
 
     Each absolute path among its options has a number of its own, so that a recording can name each
     by its package. Return None if a recording may not hold the command.
     """
-    facts, (_, includes, copies) = Facts(job), entry.inputs
+    facts, (_, includes, copies) = Facts(job), inputs
     known, installed = listed(includes), folders.installed(job.compiler.path)
     variables = {name: value[1:] for kind, name, value in known if kind == "variable" and value}
     own = {number: header.name for number, header in enumerate(includes.headers) if header.own}
@@ -45,8 +45,8 @@ def self_contained(job: Job, entry: Entry) -> Job | None:
 
     # A folder that does not show gets a fixed name, or each run would record a random one anew.
     fixed = {actual(name) for kind, name, _ in known if kind == "folder"}
-    read = (actual(header.name) for header in includes.headers if not header.own)
-    fixed.update(*map(facts.folders.holding, (job.compiler.path, *read)))
+    read = {header.name.partition("/")[0] for header in includes.headers if not header.own}
+    fixed.update(map(facts.folders.actual, read), facts.folders.holding(job.compiler.path))
     places = Folders(list(facts.folders.holding(job.context.file) - fixed))
     stand_in = Folders([f"{folders.temporary(facts.variables)}/kcache-source"])
 
