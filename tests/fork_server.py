@@ -25,6 +25,8 @@ def _read_at_start(environment):
     return {k: v for k, v in environment.items() if k.startswith(("LD_", "PYTHON", "LC_", "LANG"))}
 
 
+# With this variable, each of the tests' other processes would compile kcache's modules again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 _AT_START = _read_at_start(os.environ)
 
 

@@ -12,7 +12,7 @@ from kcache.cache.lookup import Stores
 from kcache.ipc.client import ServiceClient
 from kcache.model.client import Registry
 from kcache.model.reasons import Finding, Health
-from kcache.model.request import DEFAULT_CLIENT, DEFAULT_TOOL, TRITON, Compiler
+from kcache.model.request import COMMAND, DEFAULT_CLIENT, DEFAULT_TOOL, TRITON, Compiler
 from kcache.settings import Settings
 from kcache.store import health, releases, signing
 from kcache.store.files import SHARDS, Store
@@ -160,7 +160,7 @@ def _remote(settings: Settings, stores: Stores) -> Iterator[Finding]:
 def _compilers(stores: Stores, service: ServiceClient, clients: Registry) -> Iterator[Finding]:
     try:
         for name, (title, *_) in tools.TOOLS.items():
-            if name == TRITON:  # which has its line among the frameworks
+            if name in (TRITON, COMMAND):  # Triton is among the frameworks, and a command has many
                 continue
             if not (compiler := clients.profile(name).compiler).missing:
                 yield from _compiler(service, compiler, title)

@@ -90,8 +90,8 @@ def _judged(records: list[Record], path: str, stores: Stores, clients: Registry)
                 else Status.MISSING
             )
         with suppress(UsageError, NoCompilerError):
-            if "source" in record and record.get("target"):
-                job = reader.spec(record).job(find_profile, record["target"])
+            if "source" in record and (target := record.get("target") or record.get("arch")):
+                job = reader.spec(record).job(find_profile, target)
                 if stores.find(stores.with_link_inputs(job) or job):
                     return Status.BUILT
                 return State.UNKNOWN if job.compiler.missing else Status.MISSING

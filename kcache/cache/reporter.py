@@ -127,7 +127,7 @@ class Reporter:
 
     def made(self, job: Job, entry: Entry) -> None:
         """Note the time that a client took for an entry after its miss, and record the entry."""
-        self._usage_log.used(entry, job.context, None)
+        self._usage_log.used(entry, entry.built.context, None)
         self._usage_log.compiled(entry.built.seconds)
         run_state.add_event("compiled", seconds=entry.built.seconds)
         self.requested(job, Verdict.COMPILED, entry.built.seconds, entry.key)

@@ -189,7 +189,7 @@ class Resolver:
             self._reporter.left_to_client(job, miss)
         if not self._is_frozen:
             if problem := self._stores.publish(entry):
-                warning = f"{problem}; {job.context.client}'s work is not kept"
+                warning = f"{problem}; {job.name} and the like are not kept"
                 self.warnings.once(warning, "unstored")
             elif self._settings.auto_prune:
                 self._service().note_write()

@@ -33,8 +33,8 @@ class ClientRow(NamedTuple):
 
 CLIENTS = {
     "cupy": ClientRow("CuPy", ("cupy.cuda.compiler",)),
-    "native": ClientRow("NVRTC, nvJitLink, nvcc, ptxas, the driver's JIT"),
-    "commands": ClientRow("nvcc, gcc, g++ and clang as commands"),
+    "native": ClientRow("NVRTC, nvJitLink, ptxas, the driver's JIT"),
+    "commands": ClientRow("nvcc, gcc, g++, clang"),
     "triton": ClientRow(
         "Triton", ("triton",), Framework("Triton", "triton", "3.4", "3.9", "/libtriton.", "triton")
     ),

@@ -236,7 +236,7 @@ EXPORTED char *realpath(const char *path, char *room) {
     (void)snprintf(text, sizeof text, SEPARATOR "%s", found);
     note(RESOLVED, path, text);
     if (room) {
-        memcpy(room, text + 1, strlen(text));
+        memcpy(room, found, strlen(found) + 1);
         free(found);
     }
     return room ? room : found;

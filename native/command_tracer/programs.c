@@ -33,7 +33,7 @@ EXPORTED int strncmp(const char *left, const char *right, size_t size) {
 // gcc calls this only for `__TIMESTAMP__`.
 EXPORTED char *asctime(const struct tm *time) {
     note(UNKNOWN, "it uses __TIMESTAMP__", "");
-    return NEXT("asctime", __typeof__(&asctime))(time);
+    return NEXT("asctime", char *(*)(const struct tm *))(time);
 }
 
 static size_t count_of(char *const *words) {
@@ -46,7 +46,7 @@ static size_t count_of(char *const *words) {
 
 // Notes that a program is about to start, and returns its arguments. Those of gcc's front end are
 // copied to `room`, with `watching_option` added. The front end's folder is named for its version.
-static char *const *starting(const char *path, char *const *words, char **room) {
+static char *const *starting(const char *path, char *const *words, size_t count, char **room) {
     note(STARTING, "", "");
     const char *name = strrchr(path, '/'), *version = name;
     if (strcmp(name ? name + 1 : path, "cc1") != 0 &&
@@ -60,7 +60,6 @@ static char *const *starting(const char *path, char *const *words, char **room) 
         note(UNWATCHED, "", "");
         return words;
     }
-    size_t count = count_of(words);
     memcpy((void *)room, (const void *)words, count * sizeof *words);
     room[count] = watching_option;
     room[count + 1] = NULL;
@@ -68,7 +67,10 @@ static char *const *starting(const char *path, char *const *words, char **room) 
 }
 
 #define STARTING_WITH(path, words)                                                                 \
-    starting(path, words, (char **)__builtin_alloca((count_of(words) + 2) * sizeof(char *)))
+    ({                                                                                             \
+        size_t count = count_of(words);                                                            \
+        starting(path, words, count, (char **)__builtin_alloca((count + 2) * sizeof(char *)));     \
+    })
 
 static int started(int failure) {
     if (failure) {

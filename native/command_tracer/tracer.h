@@ -9,7 +9,7 @@
 
 #define EXPORTED __attribute__((visibility("default")))
 #define ALIAS(name, function)                                                                      \
-    EXPORTED extern __typeof__(function) name __attribute__((alias(#function)))
+    EXPORTED extern __typeof__(function)(name) __attribute__((alias(#function)))
 
 enum {
     READ = 'r',

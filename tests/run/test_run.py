@@ -70,7 +70,8 @@ def test_a_flag_does_not_change_the_commands_variables(project, monkeypatch):
         project.run("run", *flags, "--", "env", program=KCACHE).stdout.splitlines()
         for flags in ((), ("--quiet",))
     )
-    assert {line.partition("=")[0] for line in {*plain} ^ {*quiet}} == {"KCACHE_RUN_STARTED"}
+    differing = {line.partition("=")[0] for line in {*plain} ^ {*quiet}}
+    assert differing == {"KCACHE_RUN_STARTED", "KCACHE_RUN_COMMANDS"}  # a time, and a process id
 
 
 @pytest.mark.parametrize("flags", [(), ("--frozen",)])

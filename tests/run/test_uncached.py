@@ -24,7 +24,10 @@ def audited(project, script, *flags, status=0):
 
 
 @pytest.mark.nvcc
-def test_nvcc_as_a_command_is_counted_once_and_fails_only_a_strict_audit(project, nvcc):
+def test_nvcc_that_is_not_served_is_counted_once_and_fails_only_a_strict_audit(
+    project, nvcc, monkeypatch
+):
+    monkeypatch.setenv("KCACHE_CLIENTS", "cupy,native")
     script = f"{nvcc} --version >/dev/null; {nvcc} -cubin -o out.cu k.cu"
     said, missed = audited(project, script)
     assert missed == [("nvcc", "k.cu")] and "no kernel was missing" not in said

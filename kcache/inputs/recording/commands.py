@@ -23,7 +23,7 @@ def record(job: Job, home: str) -> Record:
     request, context = job.request, job.context
 
     def place(path: str) -> str:
-        return portable.anywhere(path.removesuffix("/") or "/", home) + "/" * path.endswith("/", 1)
+        return portable.anywhere(path, home)
 
     is_plain, megabytes = request.arch.startswith("sm_"), int(job.details.get("megabytes", 0))
     in_the_project = {name: path for path in context.files if (name := place(path))[0] == "."}
@@ -50,7 +50,9 @@ def spec(record: Record, options: tuple[str, ...], local_path: Callable[[str], s
     """Return a record's spec. `local_path` decodes a path, and gives "" for a missing package."""
 
     def place(recorded: str) -> str:
-        return (local_path(recorded) or NO_FOLDER) + "/" * recorded.endswith("/", 1)
+        if recorded.startswith("/"):
+            return recorded
+        return (local_path(recorded) or NO_FOLDER) + "/" * recorded.endswith("/")
 
     context = IncludeContext(
         search=tuple(map(place, record.get("include", []))),

@@ -45,15 +45,21 @@ def encode(path: str, home: str) -> str | None:
 
 
 def anywhere(path: str, home: str) -> str:
-    """Like `encode`, but also for a path in one of `_user_folders`. Any other stays as it is."""
-    if packaged := "-packages/" in path and in_a_package(path):
-        return packaged
+    """Like `encode`, but also for a path in one of `_user_folders`. Any other stays as it is.
+
+    The rest of the path keeps its spelling, since a command's output may show that.
+    """
+    if "//" in path or "/./" in f"{path}/":  # which `decode` would tidy
+        return path
+    for site in (site for site in sys.path if site.endswith("-packages")):
+        if path.startswith(f"{site}/"):
+            return _PACKAGE + path[len(site) + 1 :]
     folders = {".": home} | _user_folders()
     found = [
         (word, path[len(x) :]) for word, x in folders.items() if f"{path}/".startswith(f"{x}/")
     ]
     word, rest = min(found, key=lambda each: len(each[1]), default=("", path))
-    return word + (rest or "/")
+    return word + rest
 
 
 def _user_folders() -> dict[str, str]:

@@ -58,10 +58,12 @@ def test_a_hit_writes_what_the_compiler_would_and_an_edit_is_named(project):
     project.write({"f.c": f"#warning mind this\n{FUNCTION}"})
     script, outputs = f"umask 027; {COMPILE} -MD", ("f.o", "f.d")
     assert [same_as_bare(project, script, *outputs).counts for _ in "12"] == [MISS, HIT]
+    assert [x["state"] for x in project.json("inspect", "--misses")["misses"]] == ["built"]
     project.write({"inc/v.h": f"#define V {B}\n"})
     (stale,) = project.json("inspect", "inc/v.h", status=None)["entries"]
     assert stale["state"] == "stale" and f"+#define V {B}" in stale["changes"][0]["diff"]
     assert same_as_bare(project, script, *outputs).reasons == ["header inc/v.h changed"]
+    assert project.json("prune", "--stale")["removed"] == 1
     assert run(project, f"{script} -O2").reasons == ["option -O2 added"]
     assert project.json("stats")["clients"]["commands"] == {"hits": 1, "misses": 3, "bypassed": 0}
 

@@ -230,7 +230,9 @@ def test_cpu_kernels_are_served_only_for_the_same_instructions(project):
     assert app.run(body).stdout == right
     cut(Path("first/tmp").glob("torchinductor_*/??/*"))
     again = app.run(body, "--audit", "--strict")
-    assert again.stdout == right and "CPU kernels" in again.report["not_covered"]
+    assert again.stdout == right and again.report["clients"]["commands"]["hits"]
+    moved = app.run(body, "--audit", "--strict", env=new_container(project, "moved"))
+    assert moved.stdout == right and moved.report["clients"]["commands"]["hits"]
     env = new_container(project) | {"ATEN_CPU_CAPABILITY": "default"}
     other = app.run(body, env=env)
     assert other.stdout == right and "instructions" in other.report["missed"][0]["reason"]

@@ -9,6 +9,7 @@ lists their conditions, and only those very graphs are served with it.
 
 import base64
 import json
+import os
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -158,10 +159,10 @@ def _from_own_folder(load: _Load, lookup: Lookup, result: tuple[Any, bytes, Any]
 
 
 def _note_hit(load: _Load, lookup: Lookup, found: Answer, graph: Any, content: bytes) -> None:
-    # Loading a graph compiles its C++ kernels again, so that time is not saved.
+    # Loading a graph may compile its C++ kernels again, so that time is not saved.
     started = time.monotonic()
     load.hits.append(lambda: adapter.cache.used(lookup.request, found, time.monotonic() - started))
-    if CPU_KERNEL in content:
+    if CPU_KERNEL in content and run_state.COMMANDS not in os.environ:
         why = "Inductor compiles them into its own folder"
         run_state.add_event("uncovered", client="CPU kernels", why=why, by_choice=True)
     _note_graph(lookup, found.entry.has_data)

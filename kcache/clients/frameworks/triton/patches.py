@@ -4,16 +4,19 @@ The manager is put in place inside the process, and not by TRITON_CACHE_MANAGER.
 inherit that variable, and Triton fails in any Python that can't import the manager that it names.
 """
 
+import os
+import subprocess
 import sys
 import traceback
 from functools import partial
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
-from kcache.clients.frameworks.adapter import rebind, require
+from kcache.clients.frameworks.adapter import Adapter, rebind, require
 from kcache.clients.frameworks.triton import tuner
 from kcache.clients.frameworks.triton.calls import adapter, driver, has_stock_manager, state
 from kcache.clients.patching import by_name
+from kcache.ipc import run_state
 
 _BUILDERS = [f"compile_{x}_from_{y}" for x in ("module", "so") for y in ("src", "file")]
 
@@ -83,6 +86,16 @@ def _patch_builders(build: ModuleType) -> None:
     for name in (name for name in _BUILDERS if hasattr(build, name)):
         adapter.wrap(build, name, "name")(compile_library)
         rebind(build, name)
+
+    def check_call(*args: Any, **kwargs: Any) -> int:
+        """Keep the client `commands` out of a launcher's build, which would count twice."""
+        if state.is_own_library and not Adapter.is_fresh_cache and has_stock_manager():
+            kwargs.setdefault(
+                "env", {k: v for k, v in os.environ.items() if k != run_state.COMMANDS}
+            )
+        return subprocess.check_call(*args, **kwargs)
+
+    vars(build)["subprocess"] = SimpleNamespace(**vars(subprocess) | {"check_call": check_call})
 
 
 def _calling_package() -> str:
