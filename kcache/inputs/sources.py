@@ -69,7 +69,8 @@ def items(
         for target in targets_of[wanted]:
             if fitting := spec.target_for(target):
                 job = spec.job(find_profile, fitting, folders)
-                key = job.request.digest, job.context._replace(versions=()), job.name
+                brought = (*job.generated.items(), *(job.environment or {}).items())
+                key = job.request.digest, job.context._replace(versions=()), job.name, brought
                 if key not in found or spec.verdict is not Verdict.UNTRIED:
                     found[key] = Item(job, spec)
             else:

@@ -27,6 +27,10 @@ def is_running(pid: int) -> bool:
     return True
 
 
+def is_stopped(pid: int) -> bool:
+    return _status(pid)[:1] == [b"T"]
+
+
 def parent_of(pid: int) -> int:
     """Return the id of a process's parent, or 0 if that can't be told."""
     return int(fields[1]) if len(fields := _status(pid)) > 1 else 0

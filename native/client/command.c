@@ -14,6 +14,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/auxv.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 enum { MOST_OUTPUTS = 2 };
@@ -53,6 +54,10 @@ static bool write_outputs(const struct fields *answer) {
                            getpid());
             int fd = open(temporary[count++], O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC,
                           each.tag == EXECUTABLE ? 0777 : 0666);
+            struct stat old;
+            if (fd >= 0 && each.tag == REWRITTEN && !stat(paths[count - 1], &old)) {
+                fchmod(fd, old.st_mode);
+            }
             is_written &= fd >= 0 && write_all(fd, each.bytes, each.size);
             is_written &= !close(fd);
         }
@@ -105,10 +110,8 @@ EXPORTED bool kcache_command(char **words, const char *program, void (*flag_lost
     for (char **word = words; *word; word++) {
         add_text(&call, OPTION, *word);
     }
-    bool can_ask = describe_streams(streams, sizeof streams);
-    add_text(&call, STREAMS, streams);
-    struct fields answer =
-        can_ask && !call.is_incomplete ? ask_proxy(&call, client) : (struct fields){0};
+    add_text(&call, STREAMS, describe_streams(streams, sizeof streams) ? streams : NULL);
+    struct fields answer = call.is_incomplete ? (struct fields){0} : ask_proxy(&call, client);
     bool is_counted = find_field(&answer, COUNTED).bytes;
     if (!answer.size) {
         flag_lost_call();

@@ -80,13 +80,17 @@ static bool open_stream(int fd, struct stream *stream) {
     return ends[1] >= 0 && !fcntl(ends[0], F_SETFL, O_NONBLOCK);
 }
 
-// Copies what is waiting in a stream to `fd`, and adds it to the result. Returns false at its end.
+// Copies what is waiting in a stream to `fd`, and adds it to the result. Returns false at its end,
+// or if `fd` has no reader left, which the child must then learn too.
 static bool pass_output_on(int from, int fd, struct fields *result) {
     char part[1 << 14];
     ssize_t size = 0;
     while ((size = read(from, part, sizeof part)) > 0) {
-        write_all(fd, part, size);
         add_field(result, fd == STDOUT_FILENO ? PRINTED : PRINTED_ERRORS, part, size);
+        if (!write_all(fd, part, size) && errno == EPIPE) {
+            result->is_incomplete = true;
+            return false;
+        }
     }
     return size < 0 && errno == EAGAIN;
 }
@@ -116,17 +120,21 @@ static int supervise(pid_t child, int signals, const struct stream *streams,
         struct signalfd_siginfo caught;
         poll(watched, 3, -1);
         while (read(signals, &caught, sizeof caught) > 0) {
-            if (caught.ssi_signo != SIGCHLD) {
+            if (caught.ssi_signo != SIGCHLD && caught.ssi_signo != SIGPIPE) {
                 kill(child, (int)caught.ssi_signo);
             }
         }
         has_ended = wait4(child, &status, WNOHANG, &used) != 0;
         for (int fd = STDOUT_FILENO; fd <= STDERR_FILENO; fd++) {
             if (watched[fd].fd >= 0 && !pass_output_on(watched[fd].fd, fd, result)) {
+                close(watched[fd].fd);
                 watched[fd].fd = -1;
             }
         }
     }
+    sigset_t broken;
+    sigemptyset(&broken), sigaddset(&broken, SIGPIPE);
+    sigtimedwait(&broken, NULL, &(struct timespec){0}); // or it would end this process
     char text[80];
     long seconds = used.ru_utime.tv_sec + used.ru_stime.tv_sec;
     long microseconds = seconds * 1000000 + used.ru_utime.tv_usec + used.ru_stime.tv_usec;
@@ -159,8 +167,8 @@ int run_traced(const char *program, char **words, const struct fields *answer,
 
     sigset_t caught, mask;
     sigemptyset(&caught);
-    for (const int *each = (const int[]){SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, 0}; *each;
-         each++) {
+    for (const int *each = (const int[]){SIGCHLD, SIGPIPE, SIGHUP, SIGINT, SIGQUIT, SIGTERM, 0};
+         *each; each++) {
         sigaddset(&caught, *each);
     }
     sigprocmask(SIG_BLOCK, &caught, &mask);

@@ -291,10 +291,23 @@ static bool names_a_function(const char *code, size_t size, const char *hash) {
     return false;
 }
 
+// Notes each array in PTX that starts with a slash. nvcc's own front end expands `__builtin_FILE`.
+static void note_arrays(const char *code, size_t size) {
+    const char start[] = "{47, ";
+    for (const char *at = code; (at = memmem(at, code + size - at, start, strlen(start))); at++) {
+        char text[PATH_MAX];
+        size_t left = code + size - at;
+        (void)snprintf(text, sizeof text, "%.*s", (int)(left < sizeof text ? left : sizeof text),
+                       at);
+        text[strcspn(text, "}")] = '\0';
+        note(ARRAY, text, "");
+    }
+}
+
 // nvcc puts a hash of the source's path into the module's id, and that id into private names. It
 // may then compress the code, so its temporary files are searched before they are deleted.
 // KCACHE_TRACE_HASH has the hash that kcache expects.
-static void search_for_hash(const char *path) {
+static void search_for_paths(const char *path) {
     const char *hash = variable("KCACHE_TRACE_HASH"), *ending = strrchr(path, '.');
     if (!hash || !ending || !strstr(".module_id .ptx .cubin", ending)) {
         return;
@@ -309,6 +322,9 @@ static void search_for_hash(const char *path) {
                                               : memmem(data, size, hash, strlen(hash)) != NULL) {
             note(HASH_FOUND, ending, "");
         }
+        if (!strcmp(ending, ".ptx")) {
+            note_arrays(data, size);
+        }
         munmap(data, size);
     }
     if (fd >= 0) {
@@ -317,11 +333,11 @@ static void search_for_hash(const char *path) {
 }
 
 EXPORTED int unlink(const char *path) {
-    search_for_hash(path);
+    search_for_paths(path);
     return (int)syscall(SYS_unlinkat, AT_FDCWD, COVERED(path, true), 0);
 }
 
 EXPORTED int remove(const char *path) {
-    search_for_hash(path);
+    search_for_paths(path);
     return NEXT("remove", int (*)(const char *))(COVERED(path, true));
 }

@@ -26,6 +26,7 @@ enum {
     EXPANDED = 'f',
     UNWATCHED = 'F',
     HASH_FOUND = 'h',
+    ARRAY = 'n',
     UNKNOWN = '?',
 };
 

@@ -54,10 +54,13 @@ class CommandHandler:
     def is_busy(self) -> bool:
         return bool(self._running)
 
-    def forget_ended(self) -> None:
-        """Free the locks of the commands that were killed."""
-        for pid in [pid for pid in list(self._running) if not processes.is_running(pid)]:
-            if running := self._running.pop(pid, None):
+    def free_locks(self) -> None:
+        """Free the locks of the commands that were killed, or stopped as by Ctrl-Z."""
+        for pid, running in list(self._running.items()):
+            if not processes.is_running(pid):
+                self._running.pop(pid, None)
+                running.lock.close()
+            elif processes.is_stopped(pid):
                 running.lock.close()
 
     def answer(self, call: list[Field], cancel: Cancel) -> list[Field]:
@@ -153,22 +156,20 @@ class CommandHandler:
 
 def _job_of(pid: int, call: list[Field]) -> tuple[Job, Command] | None:
     """Return a call's job and what it does, or None if it compiles nothing."""
-    cwd, (name, *words) = caller.cwd(), texts(call, CallTag.OPTION)
+    cwd, (name, *words) = "".join(texts(call, CallTag.FOLDER)), texts(call, CallTag.OPTION)
     program = os.path.join(cwd, texts(call, CallTag.FUNCTION)[0])
     options = arguments.parse(words, is_nvcc := compilers.is_nvcc(program))
     if not (command := arguments.describe(options, is_nvcc, cwd)):
         return None
+    if not (cwd and CallTag.STREAMS in dict(call)):
+        raise Uncacheable(Cause.OUTPUT, "its folder is gone, or its stdout or stderr is closed")
     with suppress(OSError):
-        if os.readlink(f"/proc/{pid}/root") != "/" or not os.path.samefile(
-            program, f"/proc/{pid}/exe"
-        ):
+        is_the_program = os.path.samefile(program, f"/proc/{pid}/exe")
+        if os.readlink(f"/proc/{pid}/root") != "/" or not is_the_program:
             raise Uncacheable(Cause.COMPILER, "it sees other files than kcache does")
     if os.path.basename(name) != os.path.basename(program):
         raise Uncacheable(Cause.COMPILER, f"{program} is run under the name {name}")
-    for path in (os.path.join(cwd, each) for each in (command.output, command.depfile) if each):
-        is_plain = not os.path.lexists(path) or (os.path.isfile(path) and not os.path.islink(path))
-        if path.endswith("/-") or not (is_plain and os.access(os.path.dirname(path), os.W_OK)):
-            raise Uncacheable(Cause.OUTPUT, f"{path} is not a plain file that can be written")
+    outputs.check_writable(command, cwd)
     source = jobs.source_text(os.path.join(cwd, command.sources[0]))
     library = f"{COMMAND} {portable.anywhere(program, NO_FOLDER)}"
     context = IncludeContext(cwd=cwd, client=COMMANDS, library=library)
@@ -180,13 +181,19 @@ def _job_of(pid: int, call: list[Field]) -> tuple[Job, Command] | None:
 
 
 def _hit_fields(job: Job, command: Command, entry: Entry) -> Iterator[Field]:
-    files = outputs.for_job(entry, job)
-    if command.depfile:
-        yield AnswerTag.OUTPUT_PATH, os.fsencode(command.depfile)
-        yield AnswerTag.CONTENT, files[outputs.DEPFILE]
-    yield AnswerTag.OUTPUT_PATH, os.fsencode(command.output)
-    is_linked = command.emit in ("library", "program")
-    yield AnswerTag.EXECUTABLE if is_linked else AnswerTag.CONTENT, files[command.emit]
+    paths = {outputs.DEPFILE: command.depfile, command.emit: command.output}
+    for kind, content in outputs.for_job(entry, job).items():
+        yield AnswerTag.OUTPUT_PATH, os.fsencode(paths[kind])
+        is_linked = kind in ("library", "program")
+        is_in_place = kind in outputs.WRITTEN_IN_PLACE
+        yield (
+            AnswerTag.EXECUTABLE
+            if is_linked
+            else AnswerTag.REWRITTEN
+            if is_in_place
+            else AnswerTag.CONTENT,
+            content,
+        )
     for tag, printed in ((AnswerTag.STDOUT, entry.stdout), (AnswerTag.STDERR, entry.stderr)):
         yield tag, outputs.adapted(text.encode(printed), entry, job)
 

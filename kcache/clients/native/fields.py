@@ -42,7 +42,7 @@ class CallTag(StrEnum):
     FILE_DATA = "t"  # the contents of an input file when it was added
     # For a compiler command, FUNCTION is the program's path, and each OPTION a word of the command.
     COMMAND = "m"  # the id of its process
-    STREAMS = "w"  # where its stdout and stderr go; absent from the call that follows a miss
+    STREAMS = "w"  # where its stdout and stderr go; absent if either is closed
     ENDING = "u"  # after a miss: its wait status, CPU time in microseconds, and peak memory in KiB
     TRACE = "r"
     PRINTED = "1"  # repeated
@@ -60,9 +60,10 @@ class AnswerTag(StrEnum):
     LOWERED_NAME = "E"  # a name expression, a NUL, and its lowered name
     NEXT_CHAIN = "X"  # the new CHAIN; the input may be held back from the real library
     SEND_ALL = "A"  # ask again, with every input of the link
-    OUTPUT_PATH = "F"  # of a command that hits; a CONTENT or an EXECUTABLE field follows
+    OUTPUT_PATH = "F"  # of a command that hits; one of the next three fields follows
     CONTENT = "T"
     EXECUTABLE = "U"
+    REWRITTEN = "B"  # which keeps the mode of any file that is there
     VARIABLE = "V"  # repeated: the environment in which to run a command that has missed
     COUNTED = "N"  # the command is to run untouched, and has been counted as a bypass
     NEVER_ANSWERED = "-"  # for a getter whose output kcache does not store

@@ -137,7 +137,7 @@ class Proxy:
                 except Cancelled:
                     cancel.set()
         if self._commands:
-            self._commands.forget_ended()
+            self._commands.free_locks()
         for pid in [pid for pid in list(self._callers) if not processes.is_running(pid)]:
             if state := self._callers.pop(pid, None):
                 state.handler.components.stores.usage_log.abandon()

@@ -75,6 +75,7 @@ class Command(NamedTuple):
     emit: str  # object, cubin, ptx, fatbin, library, program, or a precompiled header
     output: str
     depfile: str
+    inputs: list[str]  # all the files that it names, such as objects to link
 
 
 def parse(words: Iterable[str], is_nvcc: bool) -> list[Option]:
@@ -142,7 +143,8 @@ def describe(given: Sequence[Option], is_nvcc: bool, cwd: str) -> Command | None
     default = stem + _ENDINGS[emit] if emit in _ENDINGS else "a.out"
     output = values.get("-o") or (f"{found[0]}.gch" if are_headers else default)
     depfile = values.get("-MF") or f"{os.path.splitext(output)[0]}.d"
-    return Command(found, emit, output, depfile if flags & {"-MD", "-MMD"} else "")
+    inputs = [each.value for each in options if each.flag == FILE]
+    return Command(found, emit, output, depfile if flags & {"-MD", "-MMD"} else "", inputs)
 
 
 def likely_source(words: Iterable[str]) -> str:

@@ -13,6 +13,7 @@ from kcache.tools.base import ToolOutput
 from kcache.tools.command import compilers, facts, folders, outputs, recordable
 from kcache.tools.command.arguments import Command
 from kcache.tools.command.facts import Facts
+from kcache.tools.command.shown_paths import ShownPaths
 from kcache.tools.command.trace import Trace
 from kcache.util import text
 from kcache.util.errors import Cause, Uncacheable
@@ -21,15 +22,13 @@ _MOST_COPIED_BYTES = 8 << 20
 _MOST_OUTPUT_BYTES = entryfile.MAX_BYTES - 2 * _MOST_COPIED_BYTES
 _MOST_SEARCHED_BYTES = 4 << 20  # for the paths that a file names
 
-_TEMPORARY = re.compile(r"/(tmpxft_[0-9a-f]{8}_|cc\w{6}\.(s|o|res|cdtor|ld|le)\b)[^/]*$")
-_NOT_FILES = ("/proc/", "/sys/", "/dev/")
+_OF_NVCC = re.compile(r"/tmpxft_[0-9a-f]{8}_[^/]*$")  # its temporary files, which it probes for
+_OF_THE_SYSTEM = re.compile(r"/(proc|sys|dev(?!/shm/))/")
+_DESCRIPTOR = re.compile(r"/dev/(fd/|std|tty|pts/)|/proc/[^/]+/fd/")
 # These matter only to a command that prints something, and the last two only on a terminal.
 _FOR_MESSAGES = {recordable.STREAMS, "LANG", "LANGUAGE", "LC_ALL", "LC_CTYPE", "LC_MESSAGES"}
 _FOR_MESSAGES |= {"COLUMNS", "GCC_COLORS", "GCC_URLS", "TERM_URLS", "NOCOLOR"}
 _FOR_A_TERMINAL = ("TERM", "COLORTERM")
-_DEBUG = r"-g(?!0$|no-|en|pu|z)[\w-]*|--?generate-line-info|-lineinfo|-G|--device-debug"
-_HASH_IN_A_NAME = rb"(?:_GLOBAL__N_|_INTERNAL|__nv_static_\d+_)_([0-9a-f]{8})_"
-_COMPUTED_INCLUDE = rb"(?m)(^\s*#\s*include\w*\s+|__has_include\w*\s*\(\s*)[A-Za-z_]"
 
 
 class Derivation:
@@ -48,7 +47,6 @@ class Derivation:
         self._installed = folders.installed(job.compiler.path)
         names = ("TMPDIR", "TMP", "TEMP", "PWD", "OLDPWD")
         places = [self._facts.variables.get(name, "").rstrip("/") for name in names]
-        self._temporary_folder = folders.temporary(self._facts.variables)
         self._incidental = {*places, "/tmp", "/var/tmp", ".", job.context.cwd}
         self._headers: list[Header] = []
         self._copies: dict[int, Copy] = {}
@@ -62,7 +60,9 @@ class Derivation:
             problem = f"one of its files can't be read again: {error.strerror}"
             raise Uncacheable(Cause.CHANGED, problem) from None
         lookups += self._variables(has_printed=bool(stdout or stderr))
-        lookups += self._places(files, stdout + stderr, lookups)
+        values = [each.spelling for each in lookups if each.kind == "variable"]
+        shown = ShownPaths(self._facts, self._command, self._trace, self._own_texts)
+        lookups += shown.lookups(files, stdout + stderr, values)
         includes = Includes(tuple(self._headers), tuple(sorted(set(lookups))))
         printed = text.decode(stdout), text.decode(stderr)
         return ToolOutput(files, includes, self._copies, stdout=printed[0], stderr=printed[1])
@@ -78,22 +78,16 @@ class Derivation:
             raise Uncacheable(Cause.OUTPUT, f"the command {verb} {min(others)}")
         if any(os.path.getsize(self._overlay + x) > _MOST_OUTPUT_BYTES for x in paths.values()):
             raise Uncacheable(Cause.OUTPUT, "its output is too large for an entry")
-        return {
-            kind: text.read_regular(
-                self._overlay + self._absolute(named[kind]), _MOST_OUTPUT_BYTES
-            )[0]
-            for kind in paths
-        }
+        written = {kind: self._overlay + self._absolute(named[kind]) for kind in paths}
+        return {kind: text.read_regular(x, _MOST_OUTPUT_BYTES)[0] for kind, x in written.items()}
 
-    def _is_input(self, stage: str, path: str) -> bool:
+    def _is_input(self, path: str) -> bool:
         """Return False for the command's own files, and for what a stage asks of the system."""
-        if path.startswith(_NOT_FILES) and not path.startswith("/dev/shm/"):
-            if stage in "ca" and path != "/dev/null" and os.path.exists(path):
-                raise Uncacheable(Cause.HEADER_NAME, f"it reads {path}")
+        if _OF_THE_SYSTEM.match(path):
             return False
         if "\n" in path:
             raise Uncacheable(Cause.HEADER_NAME, "a file's name has a line break in it")
-        if path in self._incidental or _TEMPORARY.search(path):
+        if path in self._incidental or (_OF_NVCC.search(path) and not os.path.exists(path)):
             return False
         if self._scratch and path.startswith(self._scratch):
             return False
@@ -104,7 +98,10 @@ class Derivation:
         """Hash the files that were read, and yield the facts about them other than `Header`s."""
         statuses, stages = defaultdict(set), defaultdict(set)
         for stage, path, status in self._trace.parts("r"):
-            if self._is_input(stage, path):
+            is_code = stage != "o" and _OF_THE_SYSTEM.match(path) and path != "/dev/null"
+            if is_code or _DESCRIPTOR.match(path):
+                raise Uncacheable(Cause.HEADER_NAME, f"it reads {path}, which is not a file")
+            if self._is_input(path):
                 statuses[path].add(status)
                 stages[path].add(stage)
         alike = defaultdict(list)
@@ -157,8 +154,8 @@ class Derivation:
         """Yield the facts about the paths that were looked at, but not read."""
         numbered, lookup, is_input = self._folders.numbered, self._facts.lookup, self._is_input
         absent = defaultdict(set)
-        for stage, path, _ in self._trace.parts("-"):
-            if is_input(stage, path := path.rstrip("/")):
+        for path in (each.rstrip("/") for each in self._trace.texts("-")):
+            if is_input(path):
                 folder, slash, name = numbered(path).rpartition("/")
                 if name[:1] == "%" and not slash:
                     yield lookup("type", name, "")
@@ -166,17 +163,17 @@ class Derivation:
                     absent[folder or slash or "."].add(name)
         yield from (lookup("absent", k, "/".join(sorted(names))) for k, names in absent.items())
         read, resolved = {each.name for each in self._headers}, {self._command.sources[0]: ""}
-        for stage, path, _ in self._trace.parts("+"):
-            if numbered(path) not in read and is_input(stage, path):
+        for path in self._trace.texts("+"):
+            if numbered(path) not in read and is_input(path):
                 yield (found := lookup("type", numbered(path)))
                 if found.spelling.endswith("\nfolder"):  # gcc searches a folder only once
                     resolved[path] = ""
-        listed = (path for stage, path, _ in self._trace.parts("d") if is_input(stage, path))
+        listed = filter(is_input, self._trace.texts("d"))
         yield from (lookup("listing", numbered(path)) for path in listed)
         resolved |= {
             path: real
-            for x, path, real in self._trace.parts("l")
-            if path != real and is_input(x, path)
+            for _, path, real in self._trace.parts("l")
+            if path != real and is_input(path)
         }
         links = {self._link(path, real) for path, real in resolved.items()}
         yield from (lookup("link", numbered(path)) for path in links if path)
@@ -201,8 +198,10 @@ class Derivation:
         for path, name, words in self._trace.stages[1:]:
             yield lookup("program", numbered(path))
             is_beside = os.path.dirname(path) == os.path.dirname(own) and compilers.is_nvcc(own)
-            if "/" not in words[0] and not is_beside and self._facts.search(words[0]):
-                yield lookup("search", words[0])
+            # collect2 searches PATH for the linker by itself, and starts it by its whole path.
+            found = self._facts.search(called := os.path.basename(words[0]))
+            if found and not is_beside and ("/" not in words[0] or os.path.samefile(found, path)):
+                yield lookup("search", called)
             if name == "ccache":  # which searches PATH in its own way
                 yield lookup("variable", "PATH")
             if name.endswith("_query"):
@@ -225,53 +224,3 @@ class Derivation:
             names.update(_FOR_MESSAGES)
             names.update(_FOR_A_TERMINAL if "terminal" in given[recordable.STREAMS] else ())
         return (self._facts.lookup("variable", name) for name in names)
-
-    def _places(
-        self, files: dict[str, bytes], messages: bytes, lookups: list[Lookup]
-    ) -> list[Lookup]:
-        """Return the facts that tie the result to where it was built. May add to `files`."""
-        job, command, places = self._job, self._command, self._folders
-        code, lookup = files[command.emit], self._facts.lookup
-        # A folder that anything but a path option names is not reached through that option.
-        values = [each.spelling for each in lookups if each.kind == "variable"]
-        texts = [*self._own_texts, *map(text.encode, (*job.request.options, *values))]
-        shown = set[str]().union(*map(places.named_in, texts))
-        if any(re.search(_COMPUTED_INCLUDE, each) for each in self._own_texts):
-            starts = {path: os.fsencode("/".join(path.split("/")[:2])) for path in places.paths}
-            shown |= {path for path, start in starts.items() if any(start in x for x in texts)}
-        shown.update(*map(places.holding, self._trace.texts("f")))
-        if self._trace.texts("F") or not self._can_adapt(files):
-            shown.update(places.paths)
-        if compilers.is_nvcc(job.compiler.path):
-            shown |= self._shown_by_nvcc(files)
-        found = []
-        if not (command.emit == "header" or self._trace.has_word(_DEBUG)):
-            shown |= places.named_in(code)
-        elif not job.context.file.startswith(f"{self._temporary_folder}/"):
-            shown.update(places.paths)
-            found.append(lookup("directory"))
-        if os.fsencode(os.path.basename(command.output)) in messages:
-            found.append(lookup("output"))
-        return [*found, *(lookup("folder", places.numbered(path)) for path in shown)]
-
-    def _can_adapt(self, files: dict[str, bytes]) -> bool:
-        """Return whether the depfile, if any, is one that `outputs.for_job` can lay out again."""
-        depfile = files.get(outputs.DEPFILE, b"")
-        return compilers.is_nvcc(self._job.compiler.path) or outputs.wrapped(depfile) == depfile
-
-    def _shown_by_nvcc(self, files: dict[str, bytes]) -> set[str]:
-        """Return the folders that nvcc's own stages show. Add a hash that a hit can replace."""
-        command, places, trace = self._command, self._folders, self._trace
-        asks = any(re.search(rb"__builtin_FILE|source_location", x) for x in self._own_texts)
-        if asks or len(command.sources) > 1 or trace.has_word("-+(gen-)?lto.*"):
-            return set(places.paths)
-        path_hash = outputs.path_hash(real := self._facts.real(self._job.context.file))
-        if command.emit in ("cubin", "ptx"):
-            files[outputs.PATH_HASH] = path_hash
-            is_shown = set(re.findall(_HASH_IN_A_NAME, files[command.emit])) - {path_hash}
-            return places.holding(real) if is_shown else set()
-        # The hash is let pass in the names of private variables, since any use of libcu++ has some.
-        is_known = trace.texts("h") == [".module_id"] or "cicc" not in (
-            x.name for x in trace.stages
-        )
-        return set() if is_known and not trace.has_word("--device-c") else places.holding(real)

@@ -1,18 +1,37 @@
-"""Adapt a stored command's messages, depfile and names to the folders of the command that hits."""
+"""A hit's outputs: whether they can be written, and their paths and names for this call."""
 
 import os
 import re
+import stat
 import zlib
 from collections.abc import Sequence
 
 from kcache.model.entry import Entry
 from kcache.model.request import Job
 from kcache.tools.command import compilers
+from kcache.tools.command.arguments import Command
+from kcache.util.errors import Cause, Uncacheable
 
 DEPFILE = "depfile"  # the names of an entry's files, besides its main output
 PATH_HASH = "path hash"  # the hash to replace in the main output
+WRITTEN_IN_PLACE = (DEPFILE, "cubin", "ptx", "fatbin")  # a compiler makes the others anew
 
 _DEPFILE_COLUMNS = 72
+
+
+def check_writable(command: Command, cwd: str) -> None:
+    """Raise Uncacheable unless renaming a file to each output does what the compiler would do."""
+    for kind, name in ((command.emit, command.output), (DEPFILE, command.depfile)):
+        path = os.path.join(cwd, name)
+        is_plain = name != "-" and os.access(os.path.dirname(path), os.W_OK)
+        if name and os.path.lexists(path):
+            status = os.lstat(path)
+            inputs = (os.path.join(cwd, each) for each in command.inputs)
+            is_plain &= stat.S_ISREG(status.st_mode) and os.access(path, os.W_OK)
+            is_plain &= status.st_nlink == 1 or kind not in WRITTEN_IN_PLACE
+            is_plain &= not any(os.path.exists(x) and os.path.samefile(x, path) for x in inputs)
+        if name and not is_plain:
+            raise Uncacheable(Cause.OUTPUT, f"{name} is not a plain file of its own to write")
 
 
 def path_hash(real_source: str) -> bytes:

@@ -27,15 +27,18 @@ _FEATURES = """
     trapping-math unsafe-math-optimizations finite-math-only signed-zeros math-errno tree-vectorize
     tree-loop-vectorize function-sections data-sections semantic-interposition sized-deallocation
     stack-protector stack-protector-strong stack-protector-all visibility-inlines-hidden
-    diagnostics-color
+    diagnostics-color gnu-unique
 """
 _SETTINGS = "visibility|diagnostics-color|fp-contract|excess-precision|abi-version|template-depth"
 _GCC_FLAG = (
-    r"-(c|shared|MM?D|MP|w|s|g[0-3]?|O\w?|pthread|pipe|pedantic|nostdinc|static-lib(gcc|stdc\+\+))"
+    r"-(c|shared|MM?D|MP|w|s|g(gdb)?[0-3]?|O\w?|pthread|pipe|pedantic|nostdinc|static-lib(gcc|stdc\+\+))"
     r"|-std=[\w+]+|-m(?!.*native)[\w=.+-]+|-W[\w=+-]{2,}"
     rf"|-f(no-)?({'|'.join(_FEATURES.split())})|-f({_SETTINGS})=\w+"
 )
-_FOR_LD = rf"-Wl,(--(no-)?as-needed|--no-undefined|--gc-sections|-O\d|-(rpath|soname)[,=]{PATH})"
+_FOR_LD = (
+    r"-Wl,(--(no-)?as-needed|--no-undefined|--gc-sections|-O\d"
+    rf"|-(rpath|soname)[,=](\$ORIGIN|(\$ORIGIN)?{PATH}))"
+)
 _IN_BOTH = {
     **dict.fromkeys((FILE, "-I", "-L", "-o", "-MF", "-MT"), PATH),
     "-l": r":?\w[\w.+-]*",

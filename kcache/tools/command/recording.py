@@ -47,6 +47,9 @@ def self_contained(job: Job, inputs: Inputs) -> Job | None:
     fixed = {actual(name) for kind, name, _ in known if kind == "folder"}
     read = {header.name.partition("/")[0] for header in includes.headers if not header.own}
     fixed.update(map(facts.folders.actual, read), facts.folders.holding(job.compiler.path))
+    names = [*own.values(), *(name for _, name, _ in known if name[:1] != "/")]
+    for name in (name for name in names if ".." in name.split("/")):  # which may lead out of one
+        fixed |= facts.folders.holding(facts.absolute(facts.folders.actual(name)))
     places = Folders(list(facts.folders.holding(job.context.file) - fixed))
     stand_in = Folders([f"{folders.temporary(facts.variables)}/kcache-source"])
 

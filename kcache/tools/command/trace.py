@@ -10,6 +10,7 @@ A note is a tag, a letter for its stage, and a text whose parts are joined by `_
     f  the path that a `__FILE__` has given     F  a front end whose `__FILE__` is not watched
     h  the ending of a temporary file that has the hash of the source's path: as the module's id, or
        in a function's name
+    n  an array in PTX that starts as a path does
     ?  why the command can't be cached
 
 The stages are the front end (c), the assembler (a), the linker (l), nvcc's query for GPUs (q), and
@@ -32,7 +33,7 @@ DESCRIPTOR, OVERLAY, _HASH = "KCACHE_TRACE", "KCACHE_TRACE_OVERLAY", "KCACHE_TRA
 _SEPARATOR = "\x1f"
 # The programs that are known to reach files and variables only in ways that the tracer sees.
 _STAGES = (
-    rf"{compilers.NAME}|([\w.-]+-)?(as|ld|ld\.bfd|ld\.gold)|cc1|cc1plus|collect2"
+    rf"{compilers.NAME}|([\w.-]+-)?(as|ld|ld\.bfd)|cc1|cc1plus|collect2"
     r"|cudafe\+\+|cicc|ptxas|fatbinary|nvlink|__nvcc_device_query|ccache"
 )
 _SHELLS = ("sh", "dash", "bash")

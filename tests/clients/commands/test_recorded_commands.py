@@ -48,6 +48,30 @@ def test_the_store_that_recorded_has_nothing_left_to_build(project):
     assert counts(project.json("warm", "r.jsonl", "--pin=v1", env=home)) == (0, 1, 0)
 
 
+def test_commands_that_differ_only_in_a_generated_header_are_all_built(project):
+    script = generating(project, RANDOM, "int v = V;")
+    script += script.replace("V 7", "V 8")
+    run(project, script, RECORD, env=node("../first"))
+    assert counts(project.json("warm", "r.jsonl", env=node("../new"))) == (2, 0, 0)
+    assert run(project, script, env=node("../new")).counts == (2, 0, 0)
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        "cd build; gcc -c ../src/a.c -I../inc",
+        "gcc -c $PWD/src/b.c -o b.o",
+        "gcc -c $PWD/src/a.c -I$PWD/src/../inc -o a.o",
+    ],
+)
+def test_paths_that_lead_out_of_the_sources_folder(project, script):
+    project.write({"src/a.c": '#include "a.h"\n#include <v.h>', "src/b.c": '#include "../inc/v.h"'})
+    project.write({"src/a.h": "", "inc/v.h": "int v;", "build/x": ""})
+    run(project, script, RECORD)
+    project.run("warm", "r.jsonl", "--strict", env=node("../new"))
+    assert run(project, script, env=node("../new")).counts == HIT
+
+
 def test_a_packages_headers_are_named_and_not_copied(project, tmp_path):
     files = {"lib/__init__.py": "", "lib/include/far.h": "int from_the_package;"}
     first, second = (tmp_path / name / "site-packages" for name in "ab")

@@ -2,6 +2,7 @@
 
 import os
 import pty
+import re
 import shlex
 import shutil
 import signal
@@ -128,6 +129,31 @@ def test_another_assembler_on_path_is_noticed(project):
         assert (result.stderr, result.counts) == ("mine\n", BYPASS)
 
 
+def test_another_linker_on_path_and_an_object_named_like_a_temporary_are_noticed(project):
+    project.write({"main.c": "int f(void); int main(void) { return f() % 100; }"})
+    script = "gcc main.c ccsolver.o -o main 2>&1; ./main; echo $?"
+    for value in (A, B):
+        bare(project, f"{COMPILE} -D'f(x)=f(x) {{ return {value}; }} int g(x)' -o ccsolver.o")
+        assert same_as_bare(project, script, "main").counts == MISS
+    os.mkdir("bin")
+    os.symlink("/bin/false", "bin/ld")
+    same_as_bare(project, "PATH=$PWD/bin:$PATH gcc main.c ccsolver.o -o main 2>&1; echo $?")
+
+
+def test_a_file_that_the_compiler_would_write_in_place_keeps_its_mode_and_links(project):
+    run(project, f"{COMPILE} -MD")
+    os.chmod("f.d", 0o600)
+    assert run(project, f"{COMPILE} -MD").counts == HIT and os.stat("f.d").st_mode & 0o777 == 0o600
+    os.link("f.d", "other")
+    assert run(project, f"{COMPILE} -MD").counts == BYPASS
+
+
+@pytest.mark.parametrize(("code", "counts"), [("#include <stddef.h>", HIT), ("int g(void);", MISS)])
+def test_a_precompiled_header_moves_only_if_it_is_temporary_and_has_no_code(project, code, counts):
+    script = f"d=$(mktemp -d); echo '{code}' >$d/h.h; gcc $d/h.h -o $d/h.h.gch"
+    assert [run(project, script).counts for _ in "12"] == [MISS, counts]
+
+
 def test_copies_of_a_header_are_one_to_pragma_once_only_while_they_are_of_one_age(project):
     head = '#include "a.h"\n#include "b.h"\n#ifdef TWICE\nint twice;\n#endif\n'
     project.write({"f.c": head, "a.h": ONCE, "b.h": ONCE})
@@ -146,6 +172,10 @@ def test_copies_of_a_header_are_one_to_pragma_once_only_while_they_are_of_one_ag
         (f"{COMPILE} -o /dev/null", BYPASS),
         ("gcc -xc - -c -Iinc -o f.o <f.c", BYPASS),
         ("gcc -c f.c 2>&1; echo $?", BYPASS),
+        (f"echo | {COMPILE} -include /dev/stdin", BYPASS),
+        (f"{COMPILE} -o f.c 2>&1; cat f.c", BYPASS),
+        (f"{COMPILE} >&-", BYPASS),
+        ("p=$PWD; mkdir x; cd x; rmdir ../x; gcc -c $p/f.c -I$p/inc -o $p/f.o", BYPASS),
         ("gcc -c gone.c 2>&1; echo $?", BYPASS),
         (f"{COMPILE} -o gone/f.o 2>&1 | sed s/cc.......s//", BYPASS),
         (f"{COMPILE} '-Df=g(void) {{ return *__TIME__; }} int h'", BYPASS),
@@ -256,6 +286,16 @@ def test_a_signal_ends_the_compiler_as_without_kcache(project, number):
     assert not project.entry_files() and run(project, COMPILE).counts == MISS
 
 
+def test_a_stopped_compile_holds_up_no_other(project):
+    project.write({"f.cpp": "#include <regex>"})
+    stopped = project.start("run", "--", "g++", "-c", "f.cpp", start_new_session=True)
+    wait_until(lambda: front_end_below(project, stopped))
+    os.killpg(stopped.pid, signal.SIGSTOP)
+    assert run(project, "timeout 30 g++ -c f.cpp -o other.o").counts == MISS
+    os.killpg(stopped.pid, signal.SIGCONT)
+    finish(stopped)
+
+
 def test_a_header_that_changes_during_the_compile_is_not_stored(project):
     project.write({"f.cpp": f"{FUNCTION}#include <regex>\n"})
     process = project.start("run", "--", "g++", "-c", "f.cpp", "-Iinc")
@@ -292,6 +332,18 @@ def test_nvccs_hash_of_the_path_is_never_another_folders(project, mode, moved):
 
 
 @pytest.mark.nvcc
+@pytest.mark.long
+@pytest.mark.parametrize("mode", ["-fatbin -Xfatbin=-compress-all", "-ptx"])
+def test_a_path_that_a_packages_header_gives_to_device_code_is_noticed(project, mode):
+    header = "__device__ const char* here(const char* f = __builtin_FILE()) { return f; }"
+    source = "#include <here.h>\n__global__ void k(const char** o) { *o = here(); }"
+    project.write({"site-packages/here.h": header, "a/k.cu": source, "b/k.cu": source})
+    for name in "ab":
+        script = f"{nvcc()} -arch=sm_90 {mode} -I$PWD/site-packages $PWD/{name}/k.cu -o out"
+        assert same_as_bare(project, script, "out").counts == MISS
+
+
+@pytest.mark.nvcc
 def test_nvcc_makes_a_library_for_several_targets_and_allow_still_names_it(project):
     project.write({"k.cu": f'{IS_A}{KERNEL}extern "C" int seven() {{ return 7; }}'})
     targets = " ".join(f"-gencode arch=compute_{n},code=sm_{n}" for n in (80, 90))
@@ -309,6 +361,8 @@ def test_nvcc_makes_a_library_for_several_targets_and_allow_still_names_it(proje
 def test_the_freshness_cases_through_nvcc(project, name):
     script = f"{nvcc()} -arch=sm_90 -cubin src/k.cu {shlex.join(CASES[name].options.split())}"
     script = f"rm -f k.cubin; {script}; touch k.cubin"
+    for folder in re.findall(r"-I([abc])\b", CASES[name].options):
+        os.makedirs(folder, exist_ok=True)  # gcc does not search a folder that is missing
     for _, is_cached in steps_of(CASES[name], project.root):
         counts = same_as_bare(project, script, "k.cubin").counts
         # A command takes a header byte for byte, and one that is probed as if it were read.
