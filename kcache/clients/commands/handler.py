@@ -11,6 +11,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from contextvars import copy_context
 from functools import partial
+from importlib import import_module
 from typing import NamedTuple
 
 from kcache.clients.components import Components
@@ -101,9 +102,19 @@ class CommandHandler:
             path_hash = outputs.path_hash(os.path.realpath(job.context.file))
             given = run_state.without_hook(job.environment or {})
             variables = trace.variables_for(given, libraries.path("command_tracer"), path_hash)
-            miss = self._threads.submit(copy_context().run, resolver.explain, job)
+            miss = self._threads.submit(copy_context().run, self._while_it_runs, job)
             self._running[pid] = _Running(job, command, miss, lock.pop_all())
         return [(AnswerTag.VARIABLE, os.fsencode(f"{k}={v}")) for k, v in variables.items()]
+
+    def _while_it_runs(self, job: Job) -> Miss:
+        """Explain a miss, and import what `_finish` needs, while the compiler is at work."""
+        for module in (
+            "tools.command.derivation",
+            "inputs.recording.journal",
+            "inputs.recording.writer",
+        ):
+            import_module(f"kcache.{module}")
+        return self.components.resolver.explain(job)
 
     def _lock(self, job: Job, lock: ExitStack, cancel: Cancel) -> bool:
         """Wait a bounded time for another compile of the request. Return whether there was one."""
