@@ -23,7 +23,7 @@ import os
 import re
 import stat
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cache, lru_cache
 
@@ -223,11 +223,15 @@ class Facts:
                 copy = copies.get(number) if diffs and digest else None
                 yield self._file_change(path, bool(digest), copy and copy.text)
         for _, folder, names in (fact for fact in facts if fact[0] == "absent"):
-            path = self.absolute(self.folders.actual(folder))
-            for name in names.split("/") if self.type_of(path) else ():
-                if self.type_of(f"{path}/{name}"):
-                    shown = _shown(f"{path}/{name}")
-                    yield Change(Reason.HEADER, shown, "is new, where nothing was found before")
+            for path in self._present(self.absolute(self.folders.actual(folder)), names.split("/")):
+                yield Change(Reason.HEADER, _shown(path), "is new, where nothing was found before")
+
+    def _present(self, folder: str, names: list[str]) -> Iterable[str]:
+        """Return the paths of those names that are in a folder, with as few calls as will do."""
+        paths = (f"{folder}/{name}" for name in names)
+        if self._generated_folders and os.path.normpath(folder) in self._generated_folders:
+            return filter(self.type_of, paths)
+        return (x for x in paths if os.access(x, os.F_OK)) if os.access(folder, os.F_OK) else ()
 
     def _file_change(self, path: str, exists: bool, old: str | None) -> Change:
         is_source = os.path.normpath(path) == os.path.normpath(self.job.context.file)
