@@ -97,6 +97,7 @@ def test_an_audit_lists_every_miss_of_its_own_run_and_fails(project):
     assert "k@main" in project.run("run", "--audit", *failing, status=7).stderr
 
 
+@pytest.mark.long
 def test_an_audit_and_a_strict_recording_notice_what_is_left_to_cupy(project):
     program = python("nvrtc('__global__ void timed() {}', '--time=-')")
     said = project.run("run", "--audit", *program, status=1).stderr
@@ -124,6 +125,7 @@ def test_a_frozen_miss_may_turn_out_to_be_a_compile_error(project):
     project.run("warm", "--misses", "--strict", status=1)
 
 
+@pytest.mark.long
 def test_a_read_only_store_says_where_the_miss_went(project, tmp_path):
     large = recorded_on_small_arrays(project)
     (tmp_path / "tmp").mkdir()
@@ -176,6 +178,7 @@ def test_nothing_missed_is_no_error(project):
     project.run("inspect", "--misses", "mistyped.jsonl", status=2)
 
 
+@pytest.mark.long
 def test_an_old_miss_that_no_longer_compiles_does_not_fail_the_remedy(project):
     project.write({"inc/v.h": IS_A})
     project.run("run", *asking_for(SOURCE))

@@ -50,6 +50,7 @@ work(4)
     assert Path("r.jsonl").read_text() == first
 
 
+@pytest.mark.long
 def test_recording_merges_and_survives_a_killed_writer(project):
     project.run("run", "--record=r.jsonl", *python(f"raw_module({IS_A + KERNEL!r})"))
     torn = """open("r.jsonl", "a").write('{"name": "torn", "sou')\n"""

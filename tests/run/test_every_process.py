@@ -50,6 +50,7 @@ def test_a_python_whose_path_was_replaced_is_served(project, change):
     assert audited.stdout == project.run(program=step).stdout
 
 
+@pytest.mark.long
 def test_a_process_that_lost_the_variables_is_named(project):
     project.write({"step.py": CALLS_NVRTC + "time.sleep(1)"})
     app = starting(sys.executable, "step.py", how="env={}")
@@ -77,6 +78,7 @@ def test_a_nested_recording_fills_both(project):
     assert recorded == [1, 2]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("start", ["(env -i {} step.py &); sleep 3", "env -i {} step.py enabled"])
 def test_it_is_named_also_as_a_daemon_or_with_the_c_library_loaded(project, start):
     hook = os.path.join(kcache.__path__[0], "lib", os.uname().machine, "hook.so")

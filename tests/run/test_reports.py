@@ -34,6 +34,7 @@ def test_a_layer_that_is_not_there_is_named_once(project, fault):
         assert layer in project.run("doctor", "-q", status=1, **how).stdout
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("difference", ["GPU", "compiler"])
 def test_a_layer_for_another_gpu_or_compiler_is_named_beside_ours(project, other_nvrtc, difference):
     built = compiling("a", "b", arch="80" if difference == "GPU" else "90")
@@ -154,6 +155,7 @@ def test_a_recording_knows_the_file_that_a_source_was_read_from(project, program
     assert "k.cu changed" in unwrapped(said)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("part", ["v2/entries/*", "v2/entries/*/*/*"])
 def test_a_layer_that_is_unreadable_further_down_fails_a_strict_run(project, part):
     project.run("run", "--cache-dir=layer", *compiling("a"))

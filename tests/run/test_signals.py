@@ -113,6 +113,7 @@ def test_a_subreaper_does_not_adopt_what_it_starts(project, clients):
     assert not project.run("run", "--record=r.jsonl", *app, env={"KCACHE_CLIENTS": clients}).stdout
 
 
+@pytest.mark.long
 def test_what_a_subreaper_has_adopted_ends_while_it_waits(project):
     _, *child = python(COMPILES + "print(flush=True); input()")
     starts = f"child = subprocess.Popen({child}, stdin=-1, stdout=-1); child.stdout.readline()\n"

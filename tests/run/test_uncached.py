@@ -23,6 +23,7 @@ def audited(project, script, *flags, status=0):
     return result.stderr, [(each["client"], each["name"]) for each in missed]
 
 
+@pytest.mark.long
 @pytest.mark.nvcc
 def test_nvcc_that_is_not_served_is_counted_once_and_fails_only_a_strict_audit(
     project, nvcc, monkeypatch

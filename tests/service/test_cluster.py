@@ -64,6 +64,7 @@ def test_workers_that_differ_are_refused_by_name(project, dask, tmp_path, other_
     assert counts(project.json("warm", "--scheduler", dask.address)) == (2, 0, 0)
 
 
+@pytest.mark.long
 def test_a_scheduler_or_a_worker_without_kcache_gets_a_plain_message(project, dask, tmp_path):
     project.write({"site/sitecustomize.py": "import sys; sys.modules['kcache'] = None"})
     project.with_matrix(1)

@@ -108,6 +108,7 @@ def test_an_audit_still_lists_what_was_compiled_speculatively(project):
     assert "2 kernels missed" in program.ask(*SOURCES[:2]).process.communicate()[1]
 
 
+@pytest.mark.long
 def test_the_nearest_manifests_recordings_are_warmed_and_looked_ahead_from(project):
     write_recording(SOURCES)
     project.write({"kcache.toml": 'recordings = ["r.jsonl"]\n[defaults]\narch = "80"'})
@@ -165,6 +166,7 @@ def test_a_recording_is_built_in_the_order_of_its_program(project):
     assert [entry.name[0] for entry in entries(project)] == list("ecadb")
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("layer", ["", "shipped"], ids=["store", "layer"])
 def test_a_release_for_another_gpu_predicts_the_rest_of_the_program(project, layer):
     write_recording(SOURCES)
@@ -191,6 +193,7 @@ def test_each_edit_of_a_header_starts_the_rest_again(project):
     Program(project, "--audit", "-q").ask(*SOURCES).end()
 
 
+@pytest.mark.long
 def test_the_rest_is_fetched_if_the_remote_has_it(project, tmp_path):
     pytest.importorskip("obstore")
     remote = {"KCACHE_REMOTE": f"file://{tmp_path}/remote"}
@@ -264,6 +267,7 @@ def test_a_program_that_adopts_orphans_gets_no_service_before_it_misses(project)
     assert project.run("run", *python(body, subreaper)).stdout == "no child\n"
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("why", ["frozen", "all hit"])
 def test_nothing_is_compiled_speculatively(project, why):
     Program(project).ask(*SOURCES[:2]).end()
@@ -292,6 +296,7 @@ def test_speculative_compiles_never_delay_a_request_and_end_with_the_program(pro
     assert not list(project.store.glob("v1/locks/*"))
 
 
+@pytest.mark.long
 def test_look_ahead_pauses_after_unpredicted_misses_and_resumes_at_a_predicted_one(project):
     listed = [f"#define V {number}{KERNEL}" for number in range(3000)]
     write_recording(listed)

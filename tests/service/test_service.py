@@ -158,6 +158,7 @@ def test_idle_workers_go_and_then_their_host(project):
         )
 
 
+@pytest.mark.long
 def test_a_stopped_service_is_left_for_another(project, running, monkeypatch):
     monkeypatch.setattr(connection, "SILENCE_SECONDS", 3)
     (stopped,) = project.services()

@@ -87,6 +87,7 @@ def test_an_entry_cannot_disown_being_host_code(project):
     assert get(request("k")) and not get(request("k")._replace(is_host_code=True))
 
 
+@pytest.mark.long
 def test_a_large_entry_is_shipped_and_checked_in_little_memory(project, tmp_path):
     pytest.importorskip("obstore")
     size = 96 << 20

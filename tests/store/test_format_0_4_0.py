@@ -2,7 +2,8 @@
 
 `frameworks/` has what Triton 3.9, PyTorch 2.16 and JAX 0.10 made of its app.py: a recording of
 version 4, and bundles of version 3 with entries of format 2. `two-builds/` is a store with two
-signed releases, each with its own build of a kernel that uses `__DATE__`. Never regenerate them.
+signed releases, each with its own build of a kernel that uses `__DATE__`.
+`commands/` has two commands of gcc. Never regenerate them.
 """
 
 import shutil
@@ -51,3 +52,15 @@ def test_a_store_with_two_builds_of_an_entry_keeps_both_releases(project):
     assert project.json("inspect", "dated", old)["entries"][0]["hits"] == 1
     signers = {project.json("list", f"--pin={x}", old)["release"]["signer"] for x in ("v1", "v2")}
     assert len(signers - {None}) == 2
+
+
+def test_a_commands_entry_and_record_open_whole(project):
+    shutil.copytree(REPOSITORY / "tests/fixtures/0.4.0/commands", "old")
+    env = {"KCACHE_DIR": "other"}
+    project.run("import", "old/bundle.kcache", "--pin=v1", env=env)
+    assert project.json("verify", env=env)["checked"] == 2
+    found = project.json("inspect", "made.c@gcc", env=env)["entries"]
+    assert {each["emit"] for each in found} == {"object", "library"}
+    if shutil.which("gcc"):  # one is built or found from its text, and the other found by its key
+        warmed = project.json("warm", "old/app.kcache.jsonl", "--pin=v2", env=env)
+        assert warmed["built"] + warmed["cached"] == 2

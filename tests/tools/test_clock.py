@@ -23,6 +23,7 @@ def built(project, *flags, **env):
     return is_cached, bytes(map(int, re.search(r"= \{(.*)\}", ptx)[1].split(","))).rstrip(b"\0")
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_a_fixed_time_hits_while_what_the_kernel_shows_of_it_holds(project, backend):
     project.write({"k.cu": '#include "v.h"', "v.h": SHOW % "__DATE__"})

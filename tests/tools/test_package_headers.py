@@ -9,6 +9,7 @@ from support import KERNEL, A, B, value_in
 import kcache
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("backend", ["nvrtc", pytest.param("nvcc", marks=pytest.mark.nvcc)])
 def test_an_edit_or_a_new_header_is_noticed_even_with_the_old_size_and_time(
     project, monkeypatch, backend

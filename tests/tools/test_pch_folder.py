@@ -113,6 +113,7 @@ def test_an_nvrtc_that_fails_the_self_check_keeps_none(build):
     assert build() == (A, False) and not pch_files("*.pch")
 
 
+@pytest.mark.long
 def test_a_failed_write_is_not_held_against_a_header(project, build):
     def limited():
         resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20,) * 2)

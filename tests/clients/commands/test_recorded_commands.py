@@ -56,6 +56,7 @@ def test_commands_that_differ_only_in_a_generated_header_are_all_built(project):
     assert run(project, script, env=node("../new")).counts == (2, 0, 0)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "script",
     [
@@ -72,6 +73,7 @@ def test_paths_that_lead_out_of_the_sources_folder(project, script):
     assert run(project, script, env=node("../new")).counts == HIT
 
 
+@pytest.mark.long
 def test_a_packages_headers_are_named_and_not_copied(project, tmp_path):
     files = {"lib/__init__.py": "", "lib/include/far.h": "int from_the_package;"}
     first, second = (tmp_path / name / "site-packages" for name in "ab")
@@ -129,6 +131,7 @@ UNSAFE = {
 }
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", UNSAFE)
 def test_a_recording_runs_nothing_of_its_own(project, name):
     project.write({"f.c": "int v;", "options": "-B."})

@@ -270,6 +270,7 @@ def front_end_below(project, process):
     return next(found, None)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_a_signal_ends_the_compiler_as_without_kcache(project, number):
     project.write({"f.c": WAITS})
@@ -286,6 +287,7 @@ def test_a_signal_ends_the_compiler_as_without_kcache(project, number):
     assert not project.entry_files() and run(project, COMPILE).counts == MISS
 
 
+@pytest.mark.long
 def test_a_stopped_compile_holds_up_no_other(project):
     project.write({"f.cpp": "#include <regex>"})
     stopped = project.start("run", "--", "g++", "-c", "f.cpp", start_new_session=True)
@@ -317,6 +319,7 @@ def test_another_users_object_is_not_used(project):
     assert result.counts == MISS and "code for the host" in result.stderr
 
 
+@pytest.mark.long
 @pytest.mark.nvcc
 @pytest.mark.parametrize(
     ("mode", "moved"), [("-cubin", HIT), ("-ptx", HIT), ("-fatbin", MISS), ("-dc", MISS)]
@@ -343,6 +346,7 @@ def test_a_path_that_a_packages_header_gives_to_device_code_is_noticed(project, 
         assert same_as_bare(project, script, "out").counts == MISS
 
 
+@pytest.mark.long
 @pytest.mark.nvcc
 def test_nvcc_makes_a_library_for_several_targets_and_allow_still_names_it(project):
     project.write({"k.cu": f'{IS_A}{KERNEL}extern "C" int seven() {{ return 7; }}'})

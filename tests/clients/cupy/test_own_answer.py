@@ -44,6 +44,7 @@ PASSED_THROUGH = """
 CACHEABLE = ["-Xptxas=--options-file=ptxas.txt", "-Xcudafe=--list=out.txt", "-Xnvvm=-opt=0"]
 
 
+@pytest.mark.long
 @needs_nvrtc(12, 9)
 def test_a_targets_suffix_is_kept_recorded_and_warmed(project):
     body = f"{VALUE}value(nvrtc({SPECIFIC!r}, '-arch=sm_90a')); value(nvrtc({SPECIFIC!r}))\n"

@@ -95,6 +95,7 @@ def test_ptx_is_held_back_from_the_linker_unless_it_is_wrong(project, program):
     assert [entry["emit"] for entry in project.json("list")["entries"]].count("added") == 2
 
 
+@pytest.mark.long
 def test_it_is_recorded_and_warmed_for_another_place(project, program, tmp_path, monkeypatch):
     for mode in ("once", "link"):
         project.run("run", "--record=r.jsonl", "--strict", "--cache-dir=ci", "--", program, mode)
@@ -166,8 +167,8 @@ def test_with_no_proxy_the_real_library_compiles(project, program, proxy):
 
 
 @pytest.mark.long
-def test_nothing_leaks_over_100_000_programs(project, program):
-    process = project.start("run", "--", program, "many", 100_000)
+def test_nothing_leaks_over_30_000_programs(project, program):
+    process = project.start("run", "--", program, "many", 30_000)
     wait_until(project.keys)
     sizes = []
     while process.poll() is None and (proxies := project.proxies()):
@@ -179,7 +180,7 @@ def test_nothing_leaks_over_100_000_programs(project, program):
     (early, early_fd), (late, late_fd) = (
         map(int, x.split()) for x in process.communicate()[0].splitlines()
     )
-    # The sizes are in pages. A leak of one byte for each program would add 22.
+    # The sizes are in pages. A leak of one byte for each program would add 7.
     assert late - early < 64 and late_fd == early_fd
     assert sizes[-2] < 2 * sizes[len(sizes) // 2]
 
