@@ -50,6 +50,11 @@ def started() -> float:
     return int(given) / 1000 if given.isdecimal() else time.time()
 
 
+def is_run(pid: int) -> bool:
+    """Return whether this is the enclosing `kcache run`, which has stayed as a parent."""
+    return os.environ.get(FLAGS, "").startswith(f"/proc/{pid}/")
+
+
 def paths_in(variable: str) -> tuple[str, ...]:
     """Return the paths in WARM or RECORDING."""
     return tuple(filter(None, os.environ.get(variable, "").split("\n")))

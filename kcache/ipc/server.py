@@ -11,7 +11,7 @@ from contextlib import suppress
 from contextvars import ContextVar
 from typing import Protocol
 
-from kcache.ipc import protocol
+from kcache.ipc import protocol, run_state
 from kcache.ipc.connection import SILENCE_SECONDS
 from kcache.ipc.messages import MessageType
 from kcache.ipc.protocol import Head
@@ -126,9 +126,10 @@ class Server:
         """Return whether it has had no work for long. That is less if a client has adopted it.
 
         Such a client, as PID 1 or a subreaper, may be waiting for all of its children.
+        `kcache run` never does.
         """
         parent = os.getppid()
-        is_adopted = any(pid == parent for pid, _ in self._clients)
+        is_adopted = any(pid == parent for pid, _ in self._clients) and not run_state.is_run(parent)
         if self._handler.is_busy():
             self._last_work = time.monotonic()
         limit = _IDLE_SECONDS_IF_ADOPTED if is_adopted else self._idle_seconds

@@ -2,12 +2,23 @@
 
 import os
 import shutil
+import subprocess
+import time
 from pathlib import Path
 
 import pytest
 from command_runs import COMPILE, HIT, MISS, PROJECT, needs_gcc, nvcc, run, same_as_bare
 from freshness_cases import IS_B
-from support import KERNEL, counts, make_key, node, pip_install, records_in, write_records
+from support import (
+    KERNEL,
+    counts,
+    make_key,
+    node,
+    pip_install,
+    records_in,
+    wait_until,
+    write_records,
+)
 
 pytestmark = needs_gcc
 
@@ -183,3 +194,16 @@ def test_nvcc_is_warmed_for_another_gpu(project):
     assert counts(project.json("warm", "r.jsonl", "--arch=80,86", "--strict", env=new)) == (2, 0, 0)
     assert run(project, script(80), env=new).counts == HIT
     assert b"sm_80" in Path("out").read_bytes()
+
+
+@pytest.mark.long
+def test_the_proxy_stays_for_all_of_a_recording(project):
+    """It knows which compiles have made the inputs of a later link."""
+    project.write(PROJECT)
+    process = project.start(
+        "run", RECORD, "--", "sh", "-c", f"{COMPILE}; read x", stdin=subprocess.PIPE
+    )
+    (proxy,) = wait_until(lambda: project.entry_files() and project.proxies())
+    time.sleep(3)
+    assert project.proxies() == [proxy]
+    process.communicate("\n")
