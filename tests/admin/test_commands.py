@@ -117,6 +117,7 @@ def test_list_filters_sorts_and_fits(project):
     assert table.splitlines()[-1].startswith("3 entries, ")
 
 
+@pytest.mark.long
 def test_rows_come_in_pages_without_gaps(project):
     keys = numbered(project, 70)  # the first page has 64
     project.sql("UPDATE entries SET last_used = 1")

@@ -5,10 +5,12 @@ import sys
 import time
 from pathlib import Path
 
+import pytest
 from cupy_programs import python
 from support import KERNEL, unwrapped
 
 
+@pytest.mark.long
 def test_it_is_measured_and_pruned_and_nothing_else_is(project):
     body = f"for n in range(3): raw_module('#define V %d' % n + {KERNEL!r})"
     project.run(*python(body)[2:], program=[sys.executable])

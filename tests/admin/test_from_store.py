@@ -2,6 +2,7 @@
 
 import shutil
 
+import pytest
 from cupy_programs import python
 from freshness_cases import IS_A, IS_B
 from support import KERNEL, counts
@@ -19,6 +20,7 @@ except compiler.CompileException:
 """
 
 
+@pytest.mark.long
 def test_a_program_runs_frozen_on_another_gpu_with_another_compiler(project, other_nvrtc):
     project.write({"inc/v.h": IS_A})
     project.run("run", *python(BODY))

@@ -1,5 +1,6 @@
 """Entries that are not ordinary kernels, and other corner cases of store maintenance."""
 
+import pytest
 from cupy_programs import python
 from support import KERNEL, altered, read_entry, unwrapped
 
@@ -47,6 +48,7 @@ def test_a_number_of_thousands_of_digits_gets_a_message(project):
     assert "kcache.toml is not valid TOML" in project.run("warm", status=2).stderr
 
 
+@pytest.mark.long
 def test_a_miss_with_a_nearest_entry_is_not_called_unlike_any(project):
     start = "".join(f"#include <cupy/{name}.cuh>\n" for name in ("complex", "carray", "atomics"))
     for flags, value in (((), 1), (("--audit",), 2)):

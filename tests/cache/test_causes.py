@@ -21,6 +21,7 @@ def checked(before, after, arch="sm_90"):
     return outcome.status, outcome.reason, outcome.cause
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("variant", "cause"),
     [

@@ -59,6 +59,7 @@ def test_recording_merges_and_survives_a_killed_writer(project):
     assert counts(project.json("warm", "r.jsonl", "--arch=80,90")) == (2, 2, 0)
 
 
+@pytest.mark.long
 def test_a_recording_replays_in_another_environment_and_folder(project, tmp_path):
     package = PRELUDE + f"""
 import os

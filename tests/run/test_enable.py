@@ -69,6 +69,7 @@ def test_a_plain_python_uses_kcache_until_it_is_disabled(project, python):
     assert project.json("stats")["clients"] == clients
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("how", ["pip", "by hand"])
 def test_uninstalling_undoes_it(project, python, how):
     call(project, python, "-m", "kcache", "enable")

@@ -30,6 +30,7 @@ def starting(*command, how=""):
     return python(f"import subprocess, sys\nsubprocess.run({list(command)}, check=True, {how})")
 
 
+@pytest.mark.long
 @pytest.mark.skipif(os.geteuid(), reason="needs root, to start a worker as another user")
 @pytest.mark.parametrize("flag", ["--audit", "--record=r.jsonl", "--frozen"])
 def test_the_miss_of_a_worker_that_is_another_user_fails_a_strict_check(project, flag):

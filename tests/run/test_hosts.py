@@ -108,6 +108,7 @@ def shell(command):
     return done.returncode, done.stdout, done.stderr
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("host", HOSTS)
 def test_a_host_is_undisturbed(project, host):
     command, files, build = HOSTS[host]

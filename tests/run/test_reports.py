@@ -92,6 +92,7 @@ def test_a_report_is_written_when_a_signal_ends_the_program(project):
     assert (report["misses"], report["status"]) == (1, -signal.SIGTERM)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("allowed", "status"),
     [(["fill_*", "odd"], 0), (["cupy"], 0), (["fill_*"], 1), (["fill", "odd"], 1)],

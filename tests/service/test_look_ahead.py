@@ -214,6 +214,7 @@ def test_with_an_empty_store_the_compiler_is_loaded_before_the_first_miss(projec
     program.end()
 
 
+@pytest.mark.long
 def test_a_compiler_that_was_loaded_early_ends_with_a_program_that_compiles_nothing(project):
     program = Program(project)
     wait_until(project.hosts)

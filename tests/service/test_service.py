@@ -133,6 +133,7 @@ def test_the_ranks_of_a_job_share_one_service_which_is_no_child_of_theirs(projec
     assert (stats["misses"], stats["hits"]) == (8, 10)
 
 
+@pytest.mark.long
 def test_a_hit_starts_no_process(project):
     body = f"nvrtc({IS_A + KERNEL!r})"
     project.run("run", *python(body))

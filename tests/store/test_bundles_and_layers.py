@@ -103,6 +103,7 @@ def forged(members):
     members[1] = info, data
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("change", "said"),
     [
@@ -119,6 +120,7 @@ def test_members_that_do_not_belong_are_refused(exported, change, said):
     assert said in import_error_of(repacked(exported, change))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("has_index", [True, False])
 def test_a_layer_is_read_and_never_written(project, tmp_path, has_index):
     def snapshot():

@@ -50,6 +50,7 @@ DAMAGE = {
 }
 
 
+@pytest.mark.long
 def test_sixteen_processes_compile_once(project):
     project.with_header()
     processes = [project.start(*BUILD, "--json") for _ in range(16)]
@@ -58,6 +59,7 @@ def test_sixteen_processes_compile_once(project):
     assert {result["kernels"][0]["key"] for result in results} == project.keys()
 
 
+@pytest.mark.long
 def test_threads_compile_once(project):
     project.with_header()
     with kcache.Cache() as cache, ThreadPoolExecutor(8) as threads:
@@ -379,6 +381,7 @@ def test_collecting_a_cache_in_the_middle_of_a_flush_does_not_hang(project):
     assert project.json("stats")["hits"] == 1
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "change",
     [

@@ -241,6 +241,7 @@ def test_a_pull_that_is_killed_at_any_point_pins_all_or_nothing(project, stride)
     assert call > 10
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("uploaded", [0, 20, 40])
 def test_a_push_that_is_killed_never_shows_half_a_release(project, remote, uploaded):
     project.with_matrix(40)
@@ -262,6 +263,7 @@ def test_a_push_that_is_killed_never_shows_half_a_release(project, remote, uploa
     assert files_of("node") == files_of(project.store)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("url", "variables"),
     [

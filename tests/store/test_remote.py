@@ -119,6 +119,7 @@ def test_wrong_credentials_warn_once_and_are_never_shown(project, s3, variable):
     )
 
 
+@pytest.mark.long
 def test_a_server_that_stops_answering_costs_one_warning(project, s3):
     project.with_matrix(40)
     s3.process.send_signal(signal.SIGSTOP)

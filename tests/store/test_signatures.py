@@ -70,6 +70,7 @@ def test_no_byte_of_a_signed_bundle_can_be_altered(project):
     assert refused > len(places) // 2  # the rest are in padding
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("attack", "said"),
     [
@@ -102,6 +103,7 @@ def test_a_bundle_that_is_packed_again_is_refused(project, attack, said):
     assert not project.keys() and not list(project.store.glob("v1/[pr]*/*"))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("place", ["layer", "remote"])
 @pytest.mark.parametrize("attack", ["replace", "add", "swap", "flip", "rewrite the document"])
 def test_altered_code_in_a_layer_or_a_remote_is_never_served(project, place, attack):
@@ -159,6 +161,7 @@ def test_signing_does_not_launder_a_layers_forgery(project):
     assert "no trusted release lists it" in said and not Path("new.kcache").exists()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("fault", ["no extra", "no file", "not a key", "a private key"])
 def test_a_missing_extra_or_a_bad_key_never_turns_the_check_off(project, fault):
     project.write({"hide/cryptography/__init__.py": "raise ImportError", "junk.pub": "junk"})

@@ -40,6 +40,7 @@ def test_a_comment_about_the_time_costs_no_hit(project):
     assert [built(project, SOURCE_DATE_EPOCH=n)[0] for n in (0, DAY + 1)] == [False, True]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("clients", ["cupy", "native"])
 def test_a_program_gets_its_own_date_and_time(project, clients):
     pytest.importorskip("cupy")

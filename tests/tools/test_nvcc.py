@@ -135,6 +135,7 @@ def test_with_no_nvcc_the_pinned_build_wins_and_then_the_newest(project):
     assert value() == B
 
 
+@pytest.mark.long
 @needs_nvcc
 def test_its_identity_covers_what_it_runs_and_not_where_that_is(project, tmp_path):
     def status(**env):
@@ -248,6 +249,7 @@ def test_nor_a_folder_that_a_shell_would_act_on(project):
     assert "misread" in project.run("warm", "r.jsonl", "--arch=90", status=2).stderr
 
 
+@pytest.mark.long
 @needs_nvcc
 def test_an_option_that_is_left_out_of_a_recording_is_named(project):
     project.with_header()

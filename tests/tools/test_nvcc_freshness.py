@@ -28,6 +28,7 @@ def build(cache, source="k.cu", **arguments):
     return cache.build(kcache.Kernel(source, backend="nvcc", **arguments), arch="sm_90")[0]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", CASES)
 def test_case(project, name):
     options = CASES[name].options.split()

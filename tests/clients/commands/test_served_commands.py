@@ -69,6 +69,7 @@ def test_a_hit_writes_what_the_compiler_would_and_an_edit_is_named(project):
     assert project.json("stats")["clients"]["commands"] == {"hits": 1, "misses": 3, "bypassed": 0}
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("program", "script"),
     [

@@ -170,6 +170,7 @@ def test_inputs_that_were_held_back_outlive_a_link_that_goes_live(project):
     same_as_bare(project, [["spawn", steps, {"MALLOC_PERTURB_": "165"}]], libraries=OLD_LIBRARIES)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("steps", "cause"),
     [
@@ -261,6 +262,7 @@ def test_a_link_sends_each_input_twice_and_counts_once(project):
     assert (stats["misses"], stats["hits"], stats["entries"]) == (1, 1, 41)
 
 
+@pytest.mark.long
 def test_a_pinned_link_travels_with_its_steps(project):
     steps = linked(ptx("a"), ptx("b"))
     bare = played(project, steps, "--record=r.jsonl", "--cache-dir=ci")
