@@ -141,8 +141,10 @@ def test_a_graph_is_named_for_its_module_and_compared_only_with_its_own(project)
     app = Program(project, MODULES)
     said = app.run(2, env={"KCACHE_LOG": "info"}).stderr
     assert "Ranker [inductor graph]: compiling for host: new" in said
-    assert {name for *_, name in stored(project)} == {"Head", "Ranker", "Table", "Linear"}
+    names = {name for client, _, name in stored(project) if client != "commands"}
+    assert names == {"Head", "Ranker", "Table", "Linear"}
     missed = app.run(1, "--audit", status=1).report["missed"]
+    missed = [x for x in missed if not x["name"].endswith("@g++")]
     assert len(missed) == 8 and {x["reason"] for x in missed} == {"target threads 1 was 2"}
     refusal = project.run("export", "all.kcache", status=1).stderr
     assert "Table (" in refusal and "Head" not in refusal and "Linear" not in refusal

@@ -58,13 +58,12 @@ def noting(*args, **kwargs):
     threads.add(threading.current_thread())
     return real(*args, **kwargs)
 code_generator.ast_to_ttir = noting
-filters = list(warnings.filters)
 tune((1, 2, 4, 8, 16))
-print(threads, warnings.filters == filters)
+print(threads == {threading.main_thread()}, warnings.filters)
 """
     *printed, last = app.run(body).stdout.splitlines()
     assert printed == ["front end"] * 5 + ["[1, 2, 4, 8, 16, 1]"]
-    assert last.startswith("{<_MainThread") and last.endswith(">} True") and last.count("<") == 1
+    assert last.startswith("True") and last == app.stock(body, node("stock")).splitlines()[-1]
 
 
 def test_configurations_may_be_pruned_to_an_iterator(project, app):
