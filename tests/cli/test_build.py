@@ -84,7 +84,7 @@ def test_files_as_editors_save_them_give_the_same_binary(project, encoding):
     files = {"k.cu": f'// café\n#include "v.h"{KERNEL}', "v.h": f"// naïve\n#define V \\\n {A}\n"}
     folder = "my [kernels] é"
     project.write(files | {f"{folder}/{n}": ENCODINGS[encoding](t) for n, t in files.items()})
-    manifest = f'[[kernel]]\nsource = "{folder}/*.cu"\narch = "sm_90"\n'
+    manifest = f'[[kernel]]  # café\nsource = {json.dumps(f"{folder}/*.cu")}\narch = "sm_90"\n'
     project.write({"kcache.toml": ENCODINGS[encoding](manifest)})
     with kcache.Cache("other-store") as cache:
         (outcome,) = cache.warm()

@@ -117,7 +117,7 @@ def test_damage_to_any_file_heals(project, victim, damage):
     with kcache.Cache() as cache:
         (first,) = cache.warm(pin="p")
     project.run("list")
-    (path,) = project.store.glob(f"v?/{victim}")
+    (path,) = {x.resolve() for x in project.store.glob(f"v?/{victim}")}
     DAMAGE[damage](path, path.read_bytes())
     if "entries" in victim:
         assert project.json("verify", status=1)["problems"][0]["key"] == first.key

@@ -285,7 +285,8 @@ def test_a_frozen_deployment_may_still_ship_cupys_own_cache(project):
     project.with_header(A)
     project.run(*program(project)[2:], program=[sys.executable])
     project.run("run", "--frozen", *program(project))
-    assert not project.keys() and not project.json("inspect", "--misses")["misses"]
+    missed = {x["name"] for x in project.json("inspect", "--misses")["misses"]}
+    assert not project.keys() and missed == {"preprocess.cu@nvcc"}  # CuPy runs it for its own key
     project.run("run", *program(project))
     project.with_header(B)  # kcache notices this edit, but CuPy's cache does not
     assert project.run("run", "--frozen", *program(project), status=None).returncode == 1

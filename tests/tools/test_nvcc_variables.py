@@ -32,7 +32,7 @@ def test_a_program_gets_what_nvcc_makes_with_it(project, env, counts):
     env = {name: value.replace("$ROOT", str(project.root)) for name, value in env.items()}
     same_as_stock(project, SHOW, env)
     stats = project.json("stats")
-    assert (stats["hits"], stats["uncacheable"]) == counts
+    assert (stats["clients"]["cupy"]["hits"], stats["uncacheable"]) == counts
 
 
 @pytest.mark.parametrize(

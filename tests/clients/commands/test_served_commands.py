@@ -352,7 +352,8 @@ def test_a_path_that_a_packages_header_gives_to_device_code_is_noticed(project, 
 def test_nvcc_makes_a_library_for_several_targets_and_allow_still_names_it(project):
     project.write({"k.cu": f'{IS_A}{KERNEL}extern "C" int seven() {{ return 7; }}'})
     targets = " ".join(f"-gencode arch=compute_{n},code=sm_{n}" for n in (80, 90))
-    script = f"{nvcc()} {targets} -t2 -shared -Xcompiler -fPIC k.cu -o k.so"
+    libraries = Path(nvcc()).parent.parent / "lib"  # which the wheel's nvcc does not search
+    script = f"{nvcc()} {targets} -t2 -shared -Xcompiler -fPIC -L{libraries} k.cu -o k.so"
     assert run(project, script, "--audit", "--strict", "--allow=nvcc").counts == MISS
     built = Path("k.so").read_bytes()
     os.unlink("k.so")
