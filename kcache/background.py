@@ -32,6 +32,10 @@ def main(role: str, address: str, argument: str, *paths: str) -> None:
         os.setsid()  # so that closing the terminal does not kill this process before it cleans up
     # These paths go last, so that a user's module can't shadow a standard one.
     sys.path += [path for path in paths if path not in sys.path]
+    # Import this very kcache, but any other package from where the starting process would.
+    sys.path.insert(0, os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
+    __import__("kcache")
+    sys.path.append(sys.path.pop(0))
     gc.disable()  # imports leave no garbage, and the collector takes a tenth of their time
     serve = _entry_point(role)
     gc.freeze()

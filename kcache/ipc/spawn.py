@@ -35,7 +35,7 @@ def start(
     a forked child to serve it, and exits at once. Otherwise it serves the descriptor `channel`.
     """
     python = processes.find_python()
-    paths = [os.path.dirname(_PACKAGE), *filter(os.path.isabs, map(str, sys.path))]
+    paths = filter(os.path.isabs, map(str, sys.path))
     # -S skips the environment's start-up hooks, which take time and are the program's business.
     command = [python, "-S", "-P", "-X", f"utf8={sys.flags.utf8_mode}", SCRIPT]
     inherited = run_state.without_hook(os.environ)  # a worker must reach the real compiler

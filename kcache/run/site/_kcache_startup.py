@@ -173,7 +173,7 @@ def proxy_command():
     """
     paths = [path for path in map(str, sys.path) if path[:1] == "/" and "\n" not in path]
     start = [sys.executable, "-E", "-P", _PACKAGE + "/background.py", "proxy", "", ""]
-    return "\n".join(start + [os.path.dirname(_PACKAGE)] + paths)  # noqa: RUF005
+    return "\n".join(start + paths)
 
 
 def _may_load_a_compiler(spec):
