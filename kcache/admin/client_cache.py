@@ -51,8 +51,8 @@ def prune(
     `max_size` is the size from the settings, which applies if `options` give no size and no age.
     Raise UsageError for the options that apply only to the store.
     """
-    if options.stale or options.unpin or options.is_narrowed:
-        flags = "--name, --client, --stale and --unpin"
+    if options.stale or options.unpin or options.is_narrowed or options.keep_pins is not None:
+        flags = "--name, --client, --stale, --unpin and --keep-pins"
         raise UsageError(f"{flags} are about the store, so not for --cupy-cache")
     found, max_age, size = files(cache), options.older_than, options.size_limit(max_size)
     result = Pruned(remaining=len(found), remaining_bytes=sum(file.size for file in found))

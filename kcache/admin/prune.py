@@ -10,7 +10,6 @@ from kcache.admin.inspection import Inspector
 from kcache.inputs.recording.journal import Journal
 from kcache.model.reasons import State
 from kcache.settings import Settings
-from kcache.store import pins
 from kcache.store.eviction import Pruned, Pruner
 from kcache.store.files import Store
 from kcache.store.index import Filter, Index, Row, matching
@@ -35,6 +34,7 @@ class PruneOptions(NamedTuple):
     dry_run: bool = False
     name: str | None = None
     client: str | None = None
+    keep_pins: int | None = None
 
     @property
     def is_narrowed(self) -> bool:
@@ -64,11 +64,13 @@ def prune(
 
     `report` is called for each entry that is removed, or that a dry run would remove.
     """
-    max_size, age, stale, everything, unpin, dry_run, name, client = options
+    max_size, age, stale, everything, unpin, dry_run, name, client, keep_pins = options
     if "" in (name, client):
         raise UsageError("an empty --name or --client would select every entry")
     if everything and options.is_narrowed:
         raise UsageError("--all removes every entry and pin, so it takes no --name or --client")
+    if everything and keep_pins:
+        raise UsageError("--all removes every entry and pin, so it takes no --keep-pins")
     size = options.size_limit(settings.max_size)
     if settings.origins["dir"] != "default" and not os.path.isdir(store.root):
         log.warning("there is no folder %s, so no store was pruned", store.root)
@@ -86,9 +88,8 @@ def prune(
         return inspection.state is State.STALE and not inspection.would_hit
 
     with Index(store) as index:
-        released = {*unpin, *(pins.read_all(store) if everything else ())}
-        pruner = Pruner(index, sorted(released), dry_run, report)
-        pruner.begin()
+        pruner = Pruner(index, dry_run, report)
+        pruner.begin(unpin, 0 if everything else keep_pins)
         named, others_age = matching(name), None if options.is_narrowed else age
         old_misses = Journal(store).prune(0 if everything else others_age, dry_run)
         if everything or (options.is_narrowed and options.is_plain):

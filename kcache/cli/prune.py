@@ -37,7 +37,13 @@ def command(
     client: shared.Client = None,
     unpin: Annotated[
         list[str] | None,
-        Option(metavar="NAME", help="Release a pin first.", autocompletion=shared.complete_pin),
+        Option(
+            metavar="GLOB", help="Release these pins first.", autocompletion=shared.complete_pin
+        ),
+    ] = None,
+    keep_pins: Annotated[
+        int | None,
+        Option(metavar="N", min=0, help="Release all pins but the N last pulled or warmed."),
     ] = None,
     everything: Annotated[
         bool, Option("--all", help="Remove every entry, pin and precompiled header.")
@@ -68,6 +74,7 @@ def command(
         dry_run,
         name,
         client,
+        keep_pins,
     )
 
     def report(row: Row) -> None:

@@ -55,7 +55,6 @@ class Pruner:
     def __init__(
         self,
         index: Index,
-        unpin: Iterable[str] = (),
         dry_run: bool = False,
         report: Callable[[Row], None] = lambda _: None,
         lock_seconds: float = pins.LOCK_SECONDS,
@@ -68,12 +67,12 @@ class Pruner:
         self._gone: set[str] = set()  # the keys that a dry run has pretended to remove
         self._gone_from_disk = 0  # the bytes that they take there
         self._spared: set[str] = set()
-        self._result = Pruned(unpinned=tuple(unpin))
+        self._result = Pruned()
 
-    def begin(self) -> None:
-        for name in self._result.unpinned:
-            pins.read([self._store], name)
+    def begin(self, unpin: Iterable[str], keep_pins: int | None) -> None:
+        """Release the pins that `pins.to_release` chooses, and clear the debris."""
         with self._locked():
+            self._result.unpinned = pins.to_release(self._store, unpin, keep_pins)
             for name, pin in pins.read_all(self._store).items():
                 if name in self._result.unpinned and not self._dry_run:
                     pins.remove(self._store, name)
@@ -114,8 +113,9 @@ class Pruner:
 
     def _remove_rows(self, rows: list[Row], down_to: int) -> None:
         result = self._result
-        all_pins = pins.read_all(self._store)
-        kept = [pin for name, pin in all_pins.items() if name not in result.unpinned]
+        # A pin that this prune has released may have been pulled again since.
+        pretended = result.unpinned if self._dry_run else ()
+        kept = [pin for name, pin in pins.read_all(self._store).items() if name not in pretended]
         # Another prune may have removed entries since the rows were read.
         absent = {row for row in rows if self._store.size(row.address) is None}
         self._index.refresh([row.address for row in absent])

@@ -1,5 +1,6 @@
 """Pins: named sets of keys that `prune` spares. A pin file has a key per line, then a checksum."""
 
+import fnmatch
 import hashlib
 import os
 import re
@@ -17,6 +18,7 @@ LOCK_SECONDS = 60
 
 _MAX_BYTES = 256 << 20  # four million keys; a longer file is damaged
 _FILE = re.compile(r"[\w.~%-]+\.pin", re.ASCII)
+_GLOB = re.compile(r"[*?[]")
 
 
 class Pin(NamedTuple):
@@ -85,6 +87,24 @@ def read(stores: Iterable[Store], name: str) -> tuple[Store, Pin]:
         known.update(pins)
     hint = f"; {suggestion(name, known)}" if known else ""
     raise UsageError(f"there is no pin {name!r}, which `warm --pin` would make{hint}")
+
+
+def to_release(store: Store, patterns: Iterable[str], keep: int | None) -> tuple[str, ...]:
+    """Return the pins that `patterns` select, and of the rest all but the `keep` last written.
+
+    A pattern is a pin's name, or else a glob. Raise UsageError for a plain name that no pin has.
+    """
+    names, chosen = read_all(store).keys(), set()
+    for pattern in patterns:
+        if pattern in names or not _GLOB.search(pattern):
+            read([store], pattern)
+            chosen.add(pattern)
+        else:
+            chosen.update(fnmatch.filter(names, pattern))
+    if keep is not None:
+        written = {name: os.stat(_path(store, name)).st_mtime_ns for name in names - chosen}
+        chosen.update(sorted(written, key=lambda name: (written[name], name), reverse=True)[keep:])
+    return tuple(sorted(chosen))
 
 
 def write(store: Store, name: str, keys: Iterable[str]) -> None:
