@@ -1,11 +1,9 @@
 """Bundles: many entries in one reproducible, gzipped ustar archive.
 
-    kcache-bundle.json   {"format": "kcache-bundle", "version": 3}
-    release              any release's document, which lists exactly the files that follow
-    entries/KEY          entry files, in order of key
-    SHA256               the checksum of all the members above, so that none can go missing
-
-The archive is read as a stream and never extracted, so no name in it is used as a path.
+kcache-bundle.json   {"format": "kcache-bundle", "version": 3}
+release              any release's document, which lists exactly the files that follow
+entries/KEY          entry files, in order of key
+SHA256               the checksum of all the members above, so that none can go missing
 """
 
 import gzip
@@ -14,17 +12,14 @@ import io
 import json
 import os
 import re
-import tarfile
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from functools import partial
 from itertools import chain
 from typing import IO, Any, NamedTuple
 
-from kcache.model import entryfile
 from kcache.model.entry import Entry
-from kcache.store import releases
+from kcache.store import archive, releases
 from kcache.store.files import Address, decode_foreign
 from kcache.store.old_formats import entries as old_entries
 from kcache.store.releases import Release
@@ -33,13 +28,11 @@ from kcache.util.blobs import Blob
 from kcache.util.errors import DamagedError, NewerFormatError
 
 VERSION = 3
-MAX_BYTES = 64 << 30
 
 _FIRST, _RELEASE, _LAST = "kcache-bundle.json", "release", "SHA256"
 _FILE = re.compile(r"[\w-]+/([0-9a-f]{64})")
 # gzip's checksum does not cover its header, so the header is compared with this constant.
 _GZIP_HEADER = b"\x1f\x8b\x08\x00\x00\x00\x00\x00\x00\xff"
-_BLOCK = tarfile.BLOCKSIZE
 _NO_MEMBER = ("", blobs.of(b""))
 
 
@@ -53,8 +46,8 @@ class Bundle(NamedTuple):
 def is_bundle(path: str) -> bool:
     with suppress(OSError, EOFError, zlib.error, ValueError):
         if os.path.isfile(path):
-            with gzip.open(path) as archive:
-                return archive.read(len(_FIRST)) == _FIRST.encode()
+            with gzip.open(path) as unzipped:
+                return unzipped.read(len(_FIRST)) == _FIRST.encode()
     return False
 
 
@@ -65,13 +58,11 @@ def may_replace(path: str) -> bool:
 
 def write(stream: IO[bytes], bundle: Bundle) -> None:
     sha = hashlib.sha256()
-    with gzip.GzipFile("", "wb", compresslevel=6, fileobj=stream, mtime=0) as archive:
+    with archive.zipping(stream) as put:
 
         def add(name: str, file: Blob) -> None:
-            member = tarfile.TarInfo(name)
-            member.size = file.size
-            archive.write(member.tobuf(tarfile.USTAR_FORMAT))
-            archive.writelines(chain(file.chunks(), [bytes(-file.size % _BLOCK)]))
+            for chunk in archive.member(name, file):
+                put(chunk)
             sha.update(_digest(name, file))
 
         add(_FIRST, blobs.of(json.dumps({"format": "kcache-bundle", "version": VERSION}).encode()))
@@ -80,7 +71,7 @@ def write(stream: IO[bytes], bundle: Bundle) -> None:
         for entry in bundle.files:
             add(f"entries/{entry.key}", entry.file)
         add(_LAST, blobs.of(sha.hexdigest().encode()))
-        archive.write(bytes(2 * _BLOCK))
+        put(archive.END)
 
 
 def read(stream: io.BufferedReader, scratch: str | None = None) -> Bundle:
@@ -127,18 +118,13 @@ def _digest(name: str, file: Blob) -> bytes:
 def _checksummed(stream: io.BufferedReader, scratch: str | None) -> Iterator[tuple[str, Blob]]:
     """Yield each member but the last, and then check them against the checksum in that one."""
     sha, members = hashlib.sha256(), _members(stream, scratch)
-    try:
-        for name, file in members:
-            if name == _LAST:
-                if file.read(0, 99) == sha.hexdigest().encode() and next(members, None) is None:
-                    return
-                break
-            yield name, file
-            sha.update(_digest(name, file))
-    except EOFError:
-        raise DamagedError("it is cut short") from None
-    except (zlib.error, gzip.BadGzipFile, tarfile.TarError) as error:
-        raise DamagedError(str(error)) from None
+    for name, file in members:
+        if name == _LAST:
+            if file.read(0, 99) == sha.hexdigest().encode() and next(members, None) is None:
+                return
+            break
+        yield name, file
+        sha.update(_digest(name, file))
     raise DamagedError("members were added, removed or changed")
 
 
@@ -155,34 +141,13 @@ def _header(name: str, data: bytes) -> dict[str, Any]:
     return header
 
 
-class _Member(tarfile.TarInfo):
-    """Refuses all but plain files, before `tarfile` reads an extended header of any size."""
-
-    def _proc_member(self, archive: tarfile.TarFile) -> Any:
-        if self.type != tarfile.REGTYPE:
-            raise DamagedError(f"its member {self.name!r} is a link, or otherwise not a file")
-        if not 0 <= self.size <= entryfile.MAX_BYTES or archive.offset + self.size > MAX_BYTES:
-            raise DamagedError(
-                f"it unpacks beyond the limits of {entryfile.MAX_BYTES >> 20} MiB an entry"
-                f" and {MAX_BYTES >> 30} GiB in all"
-            )
-        return super()._proc_member(archive)  # type: ignore[misc]
-
-
 def _members(stream: io.BufferedReader, scratch: str | None) -> Iterator[tuple[str, Blob]]:
     start = stream.peek(len(_GZIP_HEADER))[: len(_GZIP_HEADER)]
     if not (start and _GZIP_HEADER.startswith(start[:3])):
         raise DamagedError("it is not a kcache bundle")
-    with (
-        gzip.GzipFile(fileobj=stream) as unzipped,
-        tarfile.open(fileobj=unzipped, mode="r|", tarinfo=_Member) as archive,
-    ):
-        for member in archive:
-            if file := archive.extractfile(member):
-                chunks = iter(partial(file.read, blobs.CHUNK_BYTES), b"")
-                yield member.name, blobs.spooled(chunks, scratch)
-        # Reading to the very end also makes gzip check its checksum.
-        if any(archive.fileobj.read(2 * tarfile.RECORDSIZE)) or archive.fileobj.read(1):
-            raise DamagedError("something follows its end")
+    for name, file in archive.members(stream, scratch):
+        if not file:
+            raise DamagedError(f"its member {name!r} is a link, or otherwise not a file")
+        yield name, file
     if not _GZIP_HEADER.startswith(start):
         raise DamagedError("it was altered, or packed again")
