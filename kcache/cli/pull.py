@@ -7,7 +7,7 @@ from kcache.admin import shipping
 from kcache.cli import shared
 from kcache.cli.output import Output
 from kcache.store.bundle import Bundle
-from kcache.store.transfer import Transfer
+from kcache.store.object_transfer import ObjectTransfer
 from kcache.util import units
 from kcache.util.errors import DamagedError, KcacheError, UntrustedError
 
@@ -26,7 +26,7 @@ def command(
     shipping.check_flags(name, None)
     components = shared.assemble(cache_dir)
     settings, stores = components.settings, components.stores
-    transfer = Transfer(shared.remote_of(settings), settings.remote_timeout)
+    transfer = ObjectTransfer(shared.remote_of(settings), settings.remote_timeout)
     try:
         release = transfer.release(name)
         content = Bundle(release, transfer.files(release, stores.own))

@@ -5,7 +5,7 @@ from typer import Option
 from kcache.admin import program_data, shipping
 from kcache.cli import shared
 from kcache.cli.output import Output
-from kcache.store.transfer import Transfer
+from kcache.store.object_transfer import ObjectTransfer
 from kcache.util import units
 from kcache.util.logs import log
 
@@ -28,7 +28,7 @@ def command(
     shipping.check_flags(pin, sign)
     components = shared.assemble(cache_dir)
     settings, stores = components.settings, components.stores
-    transfer = Transfer(shared.remote_of(settings), settings.remote_timeout, may_create=True)
+    transfer = ObjectTransfer(shared.remote_of(settings), settings.remote_timeout, may_create=True)
     if pin is None:
         if not with_data:
             program_data.refuse(stores.own.heads(transfer.lacking(stores.own)[0]))

@@ -4,7 +4,7 @@
     PREFIX/BUCKET/REQUEST/KEY.CHECKSUM   another build of it, or a large one
     PREFIX/releases-v1/NAME.release      a release's document
 
-transfer.py has `push` and `pull`.
+object_transfer.py has `push` and `pull`.
 """
 
 import io

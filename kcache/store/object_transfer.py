@@ -35,7 +35,7 @@ class Pushed(NamedTuple):
     damaged: int  # local entries that were skipped because they are damaged
 
 
-class Transfer:
+class ObjectTransfer:
     """One push or pull. Its methods raise KcacheError on any failure."""
 
     def __init__(self, url: str, timeout: float, may_create: bool = False) -> None:
