@@ -1,6 +1,6 @@
 """Programs that never compile do the same under `kcache run` as without it.
 
-The cases with an old glibc need TEST_OLD_GLIBC: a folder that `.ci/old-glibc` has filled.
+The cases with an old glibc need TEST_OLD_GLIBC: a folder filled as in `.ci/run`.
 """
 
 import ctypes.util
