@@ -13,6 +13,7 @@ import kcache
 from kcache import settings
 from kcache.clients.components import Components
 from kcache.model import targets
+from kcache.model.reasons import Status
 from kcache.util import logs
 from kcache.util.cached import cached
 from kcache.util.errors import UsageError
@@ -127,10 +128,11 @@ class Cache:
         if artifacts:
             found = self._artifacts(artifacts, arch, deployment, check, strict or pin is not None)
             batch.include(*found)
-        if check:
-            return batch.check()
         cluster = Cluster(scheduler, os.urandom(8).hex()) if scheduler else None
-        return batch.run(_checked_jobs(jobs), cluster, pin)
+        outcomes = batch.check() if check else batch.run(_checked_jobs(jobs), cluster, pin)
+        if pin is None and any(each.status is not Status.CACHED for each in outcomes):
+            components.reporter.warn_of_an_unasked_registry()
+        return outcomes
 
     def _batch(
         self,

@@ -13,6 +13,9 @@ from kcache.model.client_table import CLIENTS
 from kcache.util import caller, filesystem, text, units
 from kcache.util.errors import UsageError, suggestion
 
+REMOTES = "oci://HOST/REPOSITORY, file:///folder, or s3://, gs:// or az:// and bucket/prefix"
+
+_REPOSITORY = r"oci://([A-Za-z0-9.-]+|\[[0-9a-f:]+\])(:[0-9]{1,5})?(/[a-z0-9]+([._-]+[a-z0-9]+)*)+"
 _CREDENTIALS = {"s3": "AWS_*", "gs": "GOOGLE_*", "az": "AZURE_*"}  # by the scheme of a remote
 
 
@@ -40,6 +43,16 @@ class Settings(NamedTuple):
     @property
     def enabled_clients(self) -> tuple[str, ...]:
         return tuple(CLIENTS if self.clients == "all" else self.clients.split(","))
+
+    @property
+    def has_a_registry(self) -> bool:
+        """Whether the remote is a container registry, which holds only whole releases."""
+        return self.remote.startswith("oci://")
+
+    @property
+    def lookup_remote(self) -> str:
+        """The remote that a lookup asks, or "" if there is none."""
+        return "" if self.has_a_registry else self.remote
 
     def as_variables(self) -> dict[str, str]:
         """Return the variables that give another process the same stores, with absolute paths."""
@@ -149,8 +162,11 @@ def _positive(value: Any, _: str) -> int:
 def _remote(value: Any, _: str) -> str:
     url = str(value)  # never repeated in a message: it may hold a password
     scheme = url.partition("://")[0]
-    if url and not url.startswith(("s3://", "gs://", "az://", "file:///")):
-        raise UsageError("a remote is file:///folder, or s3://, gs:// or az:// and bucket/prefix")
+    if url and not url.startswith(("s3://", "gs://", "az://", "oci://", "file:///")):
+        raise UsageError(f"a remote is {REMOTES}")
+    if scheme == "oci" and not re.fullmatch(_REPOSITORY, url := url.rstrip("/")):
+        hints = "The tag is a release's name, and the login is `docker login`'s"
+        raise UsageError(f"a registry is oci://HOST/REPOSITORY, in lower case. {hints}")
     if scheme in _CREDENTIALS and ("@" in url or "?" in url):
         raise UsageError(f"put credentials in the {_CREDENTIALS[scheme]} variables, not in the URL")
     return url

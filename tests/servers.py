@@ -238,3 +238,33 @@ class Dask:
     def close(self):
         for process in (*self.workers.values(), self._scheduler):
             stop(process)
+
+
+class Registry:
+    """Docker's own registry. With a password, it has the one user `ci`."""
+
+    PASSWORD = "open sesame"
+    _HTPASSWD = "ci:$2y$04$sC1Rva5UKw9YVNFjtCikMeTtbWKb.6KcK7UViweCwZkAkQhA7k1MG"
+
+    def __init__(self, folder, has_password=False, is_read_only=False):
+        need(shutil.which("docker-registry"), "Docker's registry (`docker-registry`)")
+        (self.port,) = free_ports(1)
+        self.host, self.blobs = f"127.0.0.1:{self.port}", folder / "docker/registry/v2/blobs"
+        storage = {"filesystem": {"rootdirectory": str(folder)}}
+        storage["maintenance"] = {"readonly": {"enabled": is_read_only}}
+        config = {"version": "0.1", "storage": storage, "http": {"addr": self.host}}
+        folder.mkdir(exist_ok=True)
+        if has_password:
+            (folder / "users").write_text(self._HTPASSWD)
+            config["auth"] = {"htpasswd": {"realm": "tests", "path": str(folder / "users")}}
+        (folder / "config.yml").write_text(json.dumps(config))
+        self.process = start(["docker-registry", "serve", folder / "config.yml"], folder / "log")
+        wait_until(lambda: listens(self.port))
+
+    def blob(self, digest):
+        """Return the file in which the registry keeps a blob."""
+        name = digest.removeprefix("sha256:")
+        return self.blobs / "sha256" / name[:2] / name / "data"
+
+    def close(self):
+        stop(self.process)

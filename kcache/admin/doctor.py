@@ -146,7 +146,16 @@ def _pch_folder(pch_folder: PchFolder) -> Iterator[Finding]:
 
 
 def _remote(settings: Settings, stores: Stores) -> Iterator[Finding]:
-    if settings.remote:
+    if settings.has_a_registry:
+        from kcache.admin import shipping
+
+        try:
+            shipping.connect(settings).names()
+            detail = f"{settings.remote}, a registry, which a lookup never asks"
+            yield Finding("remote", NOTE, detail, "`kcache pull NAME` fetches a release")
+        except KcacheError as error:
+            yield Finding("remote", FAULT, str(error), "check KCACHE_REMOTE and Docker's login")
+    elif settings.remote:
         from kcache.store.remote import Remote
 
         try:

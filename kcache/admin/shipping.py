@@ -9,11 +9,13 @@ from kcache.admin import program_data, queries
 from kcache.cache.lookup import Stores
 from kcache.model.entry import Entry
 from kcache.model.entryfile import checksum
-from kcache.settings import Settings
-from kcache.store import eviction, pins, releases, signing, staging
+from kcache.settings import REMOTES, Settings
+from kcache.store import eviction, pins, releases, signing, staging, storage
 from kcache.store.bundle import Bundle
 from kcache.store.files import Address
+from kcache.store.object_transfer import ObjectTransfer
 from kcache.store.releases import Release
+from kcache.store.transfer import Transfer
 from kcache.util import units
 from kcache.util.errors import DamagedError, KcacheError, UntrustedError, UsageError
 from kcache.util.logs import log
@@ -104,6 +106,19 @@ class Selection:
 
     def _as_release(self, name: str) -> Release:
         return Release.of(name, {releases.path(entry): checksum(entry) for entry in self})
+
+
+def connect(settings: Settings, may_create: bool = False) -> Transfer:
+    """Return a transfer for the remote. With `may_create`, make a file:// remote's folder."""
+    if not settings.remote:
+        raise UsageError(f"no remote is set; set KCACHE_REMOTE to {REMOTES}")
+    if not settings.has_a_registry:
+        return ObjectTransfer(settings.remote, settings.remote_timeout, may_create)
+    try:
+        from kcache.store.oci.transfer import ImageTransfer
+    except ImportError:
+        raise storage.needs_the_extra(settings.remote) from None
+    return ImageTransfer(settings.remote, settings.remote_timeout)
 
 
 def check_flags(pin: str | None, key_file: str | None) -> None:

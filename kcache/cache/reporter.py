@@ -16,6 +16,7 @@ from kcache.model.client import Registry
 from kcache.model.entry import Entry, key_ending
 from kcache.model.reasons import Bypass, Miss, Origin, Reason, Requester, Verdict
 from kcache.model.request import COMMANDS, DEFAULT_CLIENT, Job
+from kcache.settings import Settings
 from kcache.util import caller
 from kcache.util.errors import KcacheError, Uncacheable
 from kcache.util.logs import Warnings, log
@@ -31,12 +32,12 @@ class Reporter:
     """Reports one process's hits, misses and bypasses. A failed write never fails a compile."""
 
     def __init__(
-        self, stores: Stores, clients: Registry, warnings: Warnings, is_frozen: bool
+        self, stores: Stores, clients: Registry, warnings: Warnings, settings: Settings
     ) -> None:
         self.warnings = warnings
         self._store, self._usage_log = stores.own, stores.usage_log
         self._clients = clients
-        self._is_frozen = is_frozen
+        self._stores, self._settings, self._is_frozen = stores, settings, settings.frozen
         self._run_started = run_state.started()
         self._recorders: dict[str, Recorder] = {}  # by path
 
@@ -174,6 +175,8 @@ class Reporter:
         ranks share is counted once. `seconds` is how long the compile took.
         """
         self._tell_the_run(job.name, job.context.client, miss, seconds)
+        if not self._recorders and job.context.client != COMMANDS:  # whose stderr is the compiler's
+            self.warn_of_an_unasked_registry()
         with suppress(Exception):
             from kcache.inputs.recording import journal, writer
 
@@ -188,6 +191,16 @@ class Reporter:
                 return f"`kcache warm` can't build it, since {obstacle}. To store it, run {_AUDIT}."
             return f"{self._remedy(path)}\nTo find and build all misses in one run: {_AUDIT}"
         return self._remedy("")
+
+    def warn_of_an_unasked_registry(self) -> None:
+        """After a miss, warn once if the remote is a registry, and no release has been pulled."""
+        if self._settings.has_a_registry:
+            from kcache.store import pins
+
+            with suppress(KcacheError, OSError):
+                if not any(map(pins.read_all, self._stores)):
+                    problem = f"a lookup never asks the registry {self._settings.remote}"
+                    self.warnings.once(f"{problem}; `kcache pull NAME` fetches a release")
 
     def _tell_the_run(self, name: str, client: str, miss: Miss, seconds: float = 0) -> None:
         """Add a miss to the run's log, and warn if a layer should have prevented it."""

@@ -150,7 +150,7 @@ class Resolver:
         for store, entry in self._stores.entries(request, ending):
             seen.append(entry.key)
             yield Answer(entry, origin_of(store))
-        while may_fetch and self._settings.remote and self._service().options.remote:
+        while may_fetch and self._settings.lookup_remote and self._service().options.remote:
             if not (fetched := self._service().fetch_by_key(request, ending, seen)):
                 return
             seen.append(fetched.key)

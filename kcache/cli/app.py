@@ -14,7 +14,7 @@ from kcache.util.errors import UsageError
 # In the order that --help lists them. Each has a module here with a function named `command`.
 COMMANDS = (
     "build", "warm", "list", "inspect", "prune", "verify", "stats", "doctor", "run",
-    "enable", "disable", "export", "import", "push", "pull",
+    "enable", "disable", "export", "import", "push", "pull", "diff",
 )  # fmt: skip
 
 

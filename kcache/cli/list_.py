@@ -37,6 +37,7 @@ def command(
         ),
     ] = "used",
     limit: Annotated[int | None, Option(metavar="N", min=0, help="Show at most N.")] = None,
+    remote: Annotated[bool, Option("--remote", help="List the remote's releases instead.")] = False,
     cache_dir: shared.CacheDir = None,
     as_json: shared.Json = False,
     quiet: shared.Quiet = False,
@@ -51,6 +52,13 @@ def command(
     output = Output(as_json, quiet)
     output.closed_pipe_status = 0
     components = shared.assemble(cache_dir)
+    if remote:
+        if arch or pin is not None or client or stale or sort not in ("used", "name"):
+            raise UsageError(
+                "--remote lists releases by name, so it takes only PATTERN and --limit"
+            )
+        releases.show_remote(output, components, pattern or "", limit)
+        return
     stores, clients = components.stores, components.clients
     rows = queries.rows(stores, pattern, arch or (), sort, None if stale or client else limit, pin)
     if client:

@@ -7,7 +7,6 @@ from kcache.admin import shipping
 from kcache.cli import shared
 from kcache.cli.output import Output
 from kcache.store.bundle import Bundle
-from kcache.store.object_transfer import ObjectTransfer
 from kcache.util import units
 from kcache.util.errors import DamagedError, KcacheError, UntrustedError
 
@@ -26,7 +25,7 @@ def command(
     shipping.check_flags(name, None)
     components = shared.assemble(cache_dir)
     settings, stores = components.settings, components.stores
-    transfer = ObjectTransfer(shared.remote_of(settings), settings.remote_timeout)
+    transfer = shipping.connect(settings)
     try:
         release = transfer.release(name)
         content = Bundle(release, transfer.files(release, stores.own))

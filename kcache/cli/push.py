@@ -7,6 +7,7 @@ from kcache.cli import shared
 from kcache.cli.output import Output
 from kcache.store.object_transfer import ObjectTransfer
 from kcache.util import units
+from kcache.util.errors import UsageError
 from kcache.util.logs import log
 
 
@@ -28,8 +29,10 @@ def command(
     shipping.check_flags(pin, sign)
     components = shared.assemble(cache_dir)
     settings, stores = components.settings, components.stores
-    transfer = ObjectTransfer(shared.remote_of(settings), settings.remote_timeout, may_create=True)
+    transfer = shipping.connect(settings, may_create=True)
     if pin is None:
+        if not isinstance(transfer, ObjectTransfer):
+            raise UsageError("a lookup never asks a registry, so it takes only releases; add --pin")
         if not with_data:
             program_data.refuse(stores.own.heads(transfer.lacking(stores.own)[0]))
         result = transfer.push_all(stores.own)
@@ -49,7 +52,12 @@ def command(
     output.line(
         f"Pushed {pushed}, {result.present} there already{named}; remote: {settings.remote}"
     )
-    output.result(**result._asdict(), **({"pin": pin} if pin else {}))
+    fields = result._asdict() | ({"pin": pin} if pin else {})
+    if result.digest:
+        output.line(f"Image: {settings.remote.removeprefix('oci://')}@{result.digest}")
+    else:
+        del fields["digest"]
+    output.result(**fields)
     if result.damaged:
         damaged = units.count(result.damaged, "damaged entry")
         output.error(f"left out {damaged}; run `kcache verify --repair`")

@@ -1,10 +1,14 @@
-"""Show what a release holds, for `list --pin` and `inspect BUNDLE`."""
+"""Show releases, for `list --remote`, `list --pin` and `inspect BUNDLE`."""
 
+import re
 from collections.abc import Iterator
+from fnmatch import fnmatchcase
+from itertools import islice
 from typing import Any
 
-from kcache.admin.shipping import Contents, Signer
+from kcache.admin.shipping import Contents, Signer, connect
 from kcache.cli.output import Output, one_line
+from kcache.clients.components import Components
 from kcache.model.entry import Entry
 from kcache.store import bundle
 from kcache.store.signing import Trust
@@ -22,8 +26,30 @@ def print_summary(output: Output, name: str | None, contents: Contents, signer: 
     output.field("release", "none" if name is None else one_line(name))
     for label, counts in contents._asdict().items():
         output.field(label, ", ".join(f"{k}: {n:,}" for k, n in sorted(counts.items())))
-    signed_by = f"{signer.signer[:16]} ({_TRUST[signer.trusted]})" if signer.signer else "none"
-    output.field("signer", signed_by)
+    output.field("signer", _signed_by(signer))
+
+
+def _signed_by(signer: Signer) -> str:
+    return f"{signer.signer[:16]} ({_TRUST[signer.trusted]})" if signer.signer else "none"
+
+
+def show_remote(output: Output, components: Components, pattern: str, limit: int | None) -> None:
+    """Print the remote's releases whose names hold `pattern`, or match it as a glob."""
+    transfer = connect(components.settings)
+    listed: list[dict[str, Any]] = []
+    names = [x for x in transfer.names() if pattern.lower() in x.lower() or fnmatchcase(x, pattern)]
+    names.sort(key=lambda name: re.sub(r"\d+", lambda n: n[0].zfill(20), name))  # v9 before v10
+    room = max([4, *(len(one_line(name, 40)) for name in names)])
+    for release in islice(transfer.releases(names), limit):
+        if not listed:
+            output.line(f"{'NAME':<{room}} {'ENTRIES':>8} {'SIZE':>9} SIGNER")
+        signer, size = Signer.of(release, components.stores.trust), transfer.size(release)
+        cells = f"{len(release.files):>8,} {units.format_size(size):>9} {_signed_by(signer)}"
+        output.line(f"{one_line(release.name, 40):<{room}} {cells}")
+        counts = {"entries": len(release.files), "bytes": size}
+        listed.append({"name": release.name, **counts, **signer._asdict()})
+    output.line(f"{units.count(len(listed), 'release')} in {transfer.url}")
+    output.result(releases=listed)
 
 
 def show_bundle(output: Output, path: str, trust: Trust) -> None:

@@ -10,7 +10,7 @@ from kcache import settings
 from kcache.model.client_table import FRAMEWORKS
 from kcache.model.request import DEFAULT_CLIENT
 from kcache.model.targets import GPUS
-from kcache.util.errors import KcacheError, UsageError
+from kcache.util.errors import KcacheError
 
 if TYPE_CHECKING:
     from kcache.clients.components import Components
@@ -150,11 +150,3 @@ Sign = Annotated[
 
 def pin_option(meaning: str) -> Any:
     return Option("--pin", metavar="NAME", help=meaning, autocompletion=complete_pin)
-
-
-def remote_of(chosen: settings.Settings) -> str:
-    """Return the remote's URL, or raise UsageError if none is set."""
-    if not chosen.remote:
-        remedy = "set KCACHE_REMOTE to s3://bucket/prefix, gs://..., az://... or file:///folder"
-        raise UsageError(f"no remote is set; {remedy}")
-    return chosen.remote

@@ -41,7 +41,7 @@ class Components:
         # Noted now, so that a later fork shares its parent's service.
         self.launcher = run_state.launcher()
         self._identity = (self.launcher, run_state.started(), on_behalf_of)
-        self.reporter = Reporter(self.stores, self.clients, warnings, settings.frozen)
+        self.reporter = Reporter(self.stores, self.clients, warnings, settings)
         self.resolver = Resolver(
             self.stores, lambda: self.service, self.reporter, settings, self.speculation
         )
@@ -75,7 +75,7 @@ class Components:
         Do nothing if no compile is likely (frozen, or with a remote), or with look-ahead off.
         """
         settings = self.settings
-        may_compile = not (settings.frozen or settings.remote)
+        may_compile = not (settings.frozen or settings.lookup_remote)
         if not (may_compile and settings.look_ahead and self.stores.are_empty()):
             return
         # PID 1 adopts the service and may wait for it, although it never compiles.

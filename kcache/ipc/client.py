@@ -59,7 +59,7 @@ class ServiceClient:
         self.options = CompileOptions(
             settings.dir,
             layers=settings.layers,
-            remote=settings.remote,
+            remote=settings.lookup_remote,
             remote_timeout=settings.remote_timeout,
             trusted_keys=settings.trusted_keys,
             timeout=settings.timeout,

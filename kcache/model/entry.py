@@ -4,7 +4,7 @@ import json
 import os
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any, ClassVar, NamedTuple, Self
 
 from kcache.model.reasons import Verdict
@@ -85,9 +85,9 @@ class Includes:
         return {"headers": self.headers, "lookups": self.lookups}
 
     @classmethod
-    def from_json(cls, fields: Mapping[str, Any]) -> "Includes":
-        headers = tuple(map(Header._make, fields["headers"]))
-        return cls(headers, tuple(map(Lookup._make, fields["lookups"])))
+    def from_json(cls, given: Mapping[str, Any]) -> "Includes":
+        headers = tuple(map(Header._make, given["headers"]))
+        return cls(headers, tuple(map(Lookup._make, given["lookups"])))
 
 
 class Copy(NamedTuple):
@@ -191,6 +191,10 @@ class Entry(Head):
     files: Mapping[str, bytes] = field(compare=False)  # by relative path; may raise DamagedError
     load_inputs: Callable[[], Inputs] = field(compare=False)
     file: Blob = field(compare=False)  # the encoded entry
+
+    @property
+    def head(self) -> Head:
+        return Head(**{each.name: getattr(self, each.name) for each in fields(Head)})
 
     @property
     def is_old(self) -> bool:

@@ -74,7 +74,7 @@ def read_all(store: Store) -> dict[str, Pin]:
         except OSError as error:  # which must stop a prune, since the pin's entries are unknown
             raise OSError(error.errno, error.strerror, file.path) from None
         keys = frozenset(key.decode() for key in re.findall(rb"(?<!:)[0-9a-f]{64}", data))
-        pins[unquoted(file.name.removesuffix(".pin"))] = Pin(keys, data == _encoded(keys))
+        pins[unquoted(file.name.removesuffix(".pin"))] = Pin(keys, data == encoded(keys))
     return pins
 
 
@@ -102,14 +102,14 @@ def to_release(store: Store, patterns: Iterable[str], keep: int | None) -> tuple
         else:
             chosen.update(fnmatch.filter(names, pattern))
     if keep is not None:
-        written = {name: os.stat(_path(store, name)).st_mtime_ns for name in names - chosen}
+        written = {name: os.stat(path_in(store, name)).st_mtime_ns for name in names - chosen}
         chosen.update(sorted(written, key=lambda name: (written[name], name), reverse=True)[keep:])
     return tuple(sorted(chosen))
 
 
 def write(store: Store, name: str, keys: Iterable[str]) -> None:
     """Write a pin, under the lock. One that stays the same takes no space, and gets a new time."""
-    path, data = _path(store, name), _encoded(frozenset(keys))
+    path, data = path_in(store, name), encoded(frozenset(keys))
     with suppress(OSError):
         if text.read_regular(path, _MAX_BYTES)[0] == data:
             return os.utime(path)
@@ -118,13 +118,13 @@ def write(store: Store, name: str, keys: Iterable[str]) -> None:
 
 def remove(store: Store, name: str) -> None:
     with suppress(FileNotFoundError):
-        os.unlink(_path(store, name))
+        os.unlink(path_in(store, name))
 
 
-def _path(store: Store, name: str) -> str:
+def path_in(store: Store, name: str) -> str:
     return f"{store.shared}/pins/{quoted(name)}.pin"
 
 
-def _encoded(keys: frozenset[str]) -> bytes:
+def encoded(keys: frozenset[str]) -> bytes:
     lines = "".join(f"{key}\n" for key in sorted(keys)).encode()
     return lines + f"sha256:{hashlib.sha256(lines).hexdigest()}\n".encode()

@@ -121,19 +121,22 @@ def _is_well_formed(fields: Mapping[str, object]) -> bool:
 def keep(store: Store, release: Release) -> str | None:
     """Save a release's document in a store, so that the store can serve as a signed layer.
 
-    The file is named for its content too, so that it never replaces the document of other files.
     Return its path, or None if it was there already.
     """
-    data = release.encode()
-    name = f"{pins.quoted(release.name)}.{hashlib.sha256(data).hexdigest()[:16]}.release"
-    file = f"{store.shared}/{FOLDER}/{name}"
+    file = path_in(store, release)
     with suppress(DamagedError):
         if read(file) == release:
             with suppress(OSError):
                 os.utime(file)
             return None
-    store.write(file, data, durable=True)
+    store.write(file, release.encode(), durable=True)
     return file
+
+
+def path_in(store: Store, release: Release) -> str:
+    """Return a document's path. It follows from the content too, so that none replaces another."""
+    digest = hashlib.sha256(release.encode()).hexdigest()[:16]
+    return f"{store.shared}/{FOLDER}/{pins.quoted(release.name)}.{digest}.release"
 
 
 def paths_in(store: Store) -> list[str]:

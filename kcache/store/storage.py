@@ -77,13 +77,8 @@ class Storage:
         return None
 
     def _chunks(self, body: Iterable[bytes]) -> Iterator[bytes]:
-        deadline = time.monotonic() + self._timeout
         with self._as_remote_error():
-            for chunk in map(bytes, body):
-                deadline += len(chunk) / _SLOWEST_BYTES_PER_SECOND
-                if time.monotonic() > deadline:
-                    raise TimeoutError("it is too slow")
-                yield chunk
+            yield from paced(map(bytes, body), self._timeout)
 
     def get(self, path: str, limit: int) -> bytes | None:
         """Return a whole object, as `stream` finds it."""
@@ -115,10 +110,23 @@ class Storage:
         try:
             yield
         except ImportError:
-            remedy = "as in: pip install '.[remote]'"
-            raise RemoteError(f"{self._url} needs the remote extra, {remedy}") from None
+            raise needs_the_extra(self._url) from None
         except Exception as error:  # obstore raises errors of its own and of Python's
             raise RemoteError(f"can't use the remote {self._url}: {_redacted(error)}") from None
+
+
+def paced(chunks: Iterable[bytes], timeout: float) -> Iterator[bytes]:
+    """Pass a download on. Raise TimeoutError once it is `timeout` behind the slowest pace."""
+    deadline = time.monotonic() + timeout
+    for chunk in chunks:
+        deadline += len(chunk) / _SLOWEST_BYTES_PER_SECOND
+        if time.monotonic() > deadline:
+            raise TimeoutError("it is too slow")
+        yield chunk
+
+
+def needs_the_extra(url: str) -> RemoteError:
+    return RemoteError(f"{url} needs the remote extra, as in: pip install '.[remote]'")
 
 
 def _redacted(error: Exception) -> str:

@@ -4,6 +4,7 @@ import hashlib
 import os
 import weakref
 from collections.abc import Callable, Iterable, Iterator
+from typing import IO
 
 from kcache.util import text
 
@@ -65,7 +66,13 @@ def spooled(chunks: Iterable[bytes], folder: str | None = None) -> Blob:
         file.seek(0)
         if size <= CHUNK_BYTES // 4:
             return of(file.read())
-        return _of_descriptor(os.dup(file.fileno()), os.fstat(file.fileno()))
+        return of_temporary(file)
+
+
+def of_temporary(file: IO[bytes]) -> Blob:
+    """Return what has been written to a file, which may then be closed."""
+    file.flush()
+    return _of_descriptor(os.dup(file.fileno()), os.fstat(file.fileno()))
 
 
 def _of_descriptor(fd: int, status: os.stat_result) -> Blob:

@@ -17,7 +17,7 @@ from kcache.util.caller import display_path
 from kcache.util.diffs import unified
 from kcache.util.errors import UsageError
 
-_MOST_TRACED_CHANGES = 20  # an upgraded package changes thousands of headers
+MOST_TRACED_CHANGES = 20  # an upgraded package changes thousands of headers
 
 
 def summary(found: list[Change]) -> str:
@@ -34,12 +34,12 @@ def changes(entry: Entry, job: Job, checker: Checker, diffs: bool = False) -> li
     """
     found = list(request_changes(entry.inputs.request, job, diffs))
     if not job.compiler.matches(entry.tool, entry.compiler):
-        found.append(_compiler_change(entry.compiler, job.compiler))
+        found.append(compiler_change(entry.compiler, job.compiler))
     if entry.tool != job.compiler.tool:  # options and lookups can't be compared across tools
         return [change for change in found if change.kind is not Reason.OPTION]
     if (traced := tools.of(job).changed_inputs(entry, job, diffs)) is not None:
         named = {change[:2] for change in found}
-        return found + [x for x in islice(traced, _MOST_TRACED_CHANGES) if x[:2] not in named]
+        return found + [x for x in islice(traced, MOST_TRACED_CHANGES) if x[:2] not in named]
     includes, replay = entry.inputs.includes, checker.replay(job.compiler, job.context)
     mismatches = () if (freshness := checker.check(entry, job)) else replay.mismatches(includes)
     headers: dict[str, Change] = {}
@@ -56,7 +56,7 @@ def changes(entry: Entry, job: Job, checker: Checker, diffs: bool = False) -> li
     return found
 
 
-def _compiler_change(old: str, compiler: Compiler) -> Change:
+def compiler_change(old: str, compiler: Compiler) -> Change:
     new = compiler.tool + compiler.identity if compiler.missing else compiler.identity
     if short_name(old) != short_name(new):
         old, new = short_name(old), short_name(new)

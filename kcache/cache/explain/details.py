@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 
 from kcache.cache.explain import comparison
 from kcache.cache.explain.relatives import Relative
-from kcache.model.entry import Entry
+from kcache.model.entry import Entry, Head
 from kcache.model.reasons import Change, Miss, Reason
 from kcache.model.request import HASHED, Job
 from kcache.util import diffs
@@ -41,19 +41,25 @@ def explain(relatives: list[Relative], job: Job) -> Miss:
         return Miss(Reason.NEW, Reason.NEW.value)
     now = _described(job.compiler.identity, job.request.arch, {**job.conditions, **job.details})
 
-    def then(entry: Entry) -> dict[str, str]:
-        return _described(entry.compiler, entry.arch, {**entry.conditions, **entry.details})
-
-    compared = [(list(_changes(then(x.entry), now)), x.store, x.entry) for x in relatives]
+    compared = [(list(_changes(_of_entry(x.entry), now)), x.store, x.entry) for x in relatives]
     changes, store, nearest = min(compared, key=lambda x: (x[2].is_old, len(x[0])))
     if not changes:
         return _unchanged(job, nearest)._replace(nearest=nearest.key)
     explanation, layer = comparison.summary(changes), ""
     if store.is_layer and all(each.kind in (Reason.TARGET, Reason.COMPILER) for each in changes):
         layer = f"the layer {store.root} has {job.name}, but here {explanation}"
-    differing = _differing(then(nearest), now)
+    differing = _differing(_of_entry(nearest), now)
     cause = " and ".join(dict.fromkeys(_MEANINGS.get(name, _OPTION)[1] for name in differing))
     return Miss(changes[0].kind, explanation, 0, cause, tuple(changes), nearest.key, layer)
+
+
+def between(old: Head, new: Head) -> list[Change]:
+    """List how the conditions and the details of two of a framework's entries differ."""
+    return list(_changes(_of_entry(old), _of_entry(new)))
+
+
+def _of_entry(entry: Head) -> dict[str, str]:
+    return _described(entry.compiler, entry.arch, {**entry.conditions, **entry.details})
 
 
 def _unchanged(job: Job, nearest: Entry) -> Miss:

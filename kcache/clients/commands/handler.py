@@ -89,7 +89,7 @@ class CommandHandler:
             return []
         (job, command), resolver = found, self.components.resolver
         answer = resolver.find(job)
-        if not answer and self.components.settings.remote:
+        if not answer and self.components.settings.lookup_remote:
             answer = resolver.fetch(job, cancel)
         with ExitStack() as lock:
             if not answer:

@@ -146,7 +146,7 @@ class DropIn:
 
     def may_do_without_nvrtc(self) -> bool:
         """Return whether a store or a remote might supply kernels on a machine with no NVRTC."""
-        has_remote = bool(self._components.settings.remote)
+        has_remote = bool(self._components.settings.lookup_remote)
         return has_remote or not self._components.stores.are_empty()
 
     def bypassed(self, bypass: Bypass) -> None:

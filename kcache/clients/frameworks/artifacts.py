@@ -71,7 +71,7 @@ class ArtifactCache:
 
     def candidates(self, request: ArtifactRequest, conditions: Conditions) -> Iterator[Answer]:
         """Yield each variant that is valid here. Report the one that is taken to `used`."""
-        if self._components.settings.remote or self._is_stored(request):
+        if self._components.settings.lookup_remote or self._is_stored(request):
             yield from self._resolver.candidates(request.job(conditions))
 
     def used(self, request: ArtifactRequest, found: Answer, spent: float = 0) -> None:

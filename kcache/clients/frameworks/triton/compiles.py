@@ -229,7 +229,7 @@ class Compile:
     def _resolved(self, job: Job, stage: str, option_names: set[str]) -> Stages | None:
         parts, miss = components(), None
         may_be_old = any(store.has_entries(old_formats.BUCKETS) for store in parts.stores)
-        if (may_be_old or parts.settings.remote) and not parts.stores.find(job):
+        if (may_be_old or parts.settings.lookup_remote) and not parts.stores.find(job):
             if isinstance(old := self._in_an_old_format(job, stage, option_names), Stages):
                 return old
             miss = old

@@ -1,0 +1,1 @@
+"""Releases in a container registry, each as an image whose files are a store."""
