@@ -14,7 +14,7 @@ from kcache.util.errors import KcacheError
 def main() -> None:
     arguments = sys.argv[1:]
     environment.hold_signals(for_a_command="run" in arguments)
-    if arguments[:2] == ["run", "--"] and arguments[2:]:
+    if arguments[:2] == ["run", "--"] and any(arguments[2:3]):
         # A plain `kcache run -- COMMAND` skips typer, so that the program starts sooner. If this
         # call returns or fails, the full command line below repeats it and reports any error.
         with suppress(KcacheError, OSError, ValueError):

@@ -5,7 +5,7 @@ from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from kcache.admin import queries, shipping
+from kcache.admin import shipping
 from kcache.cache.explain import causes, entries
 from kcache.cache.lookup import Stores
 from kcache.model.entry import Entry, Head, Inputs
@@ -95,7 +95,7 @@ def _contents(settings: Settings, stores: Stores, name: str) -> Contents:
         return Contents(frozenset(entry.key for entry in read_bundle()), read_bundle)
     if is_pinned or not settings.remote:
         chosen = shipping.Selection(stores, None, (), name)
-        return Contents(queries.pin_named(stores, name).keys, lambda _: iter(chosen))
+        return Contents(stores.pin(name).keys, lambda _: iter(chosen))
     transfer = shipping.connect(settings)
     stores.trust.check(release := transfer.release(name))
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from kcache.admin.inspection import Inspector
+from kcache.folders import places
 from kcache.inputs.recording.journal import Journal
 from kcache.model.reasons import State
 from kcache.settings import Settings
@@ -60,7 +61,7 @@ def prune(
     settings: Settings,
     report: Callable[[Row], None],
 ) -> Pruned:
-    """Prune the store's entries and journal, and the user's precompiled headers. Return the counts.
+    """Prune the store's entries and journal, and the user's precompiled headers and folders.
 
     `report` is called for each entry that is removed, or that a dry run would remove.
     """
@@ -103,6 +104,7 @@ def prune(
         pruned = replace(pruner.finish(), misses=old_misses)
     if options.is_narrowed:
         return pruned
+    pruned.debris += places.trim(dry_run)
     if size is not None and pruned.pinned and pruned.remaining_bytes > size:
         log.warning(
             "pins keep %s at %s, over its limit of %s; `kcache prune --unpin NAME` releases one",

@@ -8,11 +8,9 @@ from kcache.cache.lookup import Stores
 from kcache.inputs.sources import resolved
 from kcache.model import targets
 from kcache.settings import Settings
-from kcache.store import pins, releases
 from kcache.store.files import Store
 from kcache.store.index import ORDERS, Filter, Index, Row, matching
 from kcache.util import driver
-from kcache.util.errors import KcacheError
 
 LIST_HINT = "`kcache list` shows what there is"
 
@@ -34,24 +32,10 @@ def rows(
     wanted = resolved(targets.parse(arch))
     if pin is None:
         return select(stores, matching(pattern, wanted), order, limit)
-    keys = pin_named(stores, pin).keys
+    keys = stores.pin(pin).keys
     return (
         row for row in select(stores, matching(pattern, wanted), order, None) if row.key in keys
     )
-
-
-def pin_named(stores: Stores, name: str) -> pins.Pin:
-    """Return the store's or else a layer's pin. Raise UsageError if there is none.
-
-    A pin is not signed. So with trusted keys, raise KcacheError for a layer's pin unless a trusted
-    release there has the same name and entries.
-    """
-    store, pin = pins.read(stores, name)
-    if store.is_layer and stores.trust:
-        same = (x for x in releases.kept_in(store) if (x.name, x.keys) == (name, pin.keys))
-        if not any(map(stores.trust.accepts, same)):
-            raise KcacheError(f"the pin {name!r} of {store.root} is not that of a trusted release")
-    return pin
 
 
 def select(stores: Stores, where: Filter, order: str, limit: int | None) -> Iterator[Row]:

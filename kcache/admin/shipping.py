@@ -32,7 +32,7 @@ class Selection:
         rows = queries.rows(stores, pattern, arch, "name", pin=pin)
         self._files = sorted({row.address for row in rows}, key=lambda address: address.key)
         if pin is not None and not pattern and not arch:
-            pinned = queries.pin_named(stores, pin)
+            pinned = stores.pin(pin)
             if not pinned.intact:
                 raise KcacheError(f"the pin {pin!r} is damaged; make it again with `warm --pin`")
             if lost := len(pinned.keys - {address.key for address in self._files}):
@@ -175,7 +175,7 @@ class Contents(NamedTuple):
 
 def describe_pin(stores: Stores, name: str) -> tuple[Contents, Signer, int]:
     """Return what a pin holds, who has signed it, and how many of its entries are not usable."""
-    pin, usable = queries.pin_named(stores, name), set()
+    pin, usable = stores.pin(name), set()
 
     def files() -> Iterator[Entry]:
         for row in queries.rows(stores, None, (), "name", pin=name):

@@ -19,10 +19,11 @@ from kcache.tools import clock
 from kcache.tools.includes.checker import Checker
 from kcache.tools.includes.replay import Freshness
 from kcache.util.cached import cached
-from kcache.util.errors import DamagedError, UntrustedError
+from kcache.util.errors import DamagedError, KcacheError, UntrustedError
 from kcache.util.logs import Warnings, log
 
 if TYPE_CHECKING:
+    from kcache.store.pins import Pin
     from kcache.store.signing import Trust
 
 
@@ -60,6 +61,22 @@ class Stores:
 
     def are_empty(self) -> bool:
         return not any(store.has_entries() for store in self)
+
+    def pin(self, name: str) -> "Pin":
+        """Return the store's or else a layer's pin. Raise UsageError if there is none.
+
+        A pin is not signed. So with trusted keys, raise KcacheError for a layer's pin unless a
+        trusted release there has the same name and entries.
+        """
+        from kcache.store import pins, releases
+
+        store, pin = pins.read(self, name)
+        if store.is_layer and self.trust:
+            same = (x for x in releases.kept_in(store) if (x.name, x.keys) == (name, pin.keys))
+            if not any(map(self.trust.accepts, same)):
+                problem = "is not that of a trusted release"
+                raise KcacheError(f"the pin {name!r} of {store.root} {problem}")
+        return pin
 
     def find(self, job: Job) -> Answer | None:
         """Return the first fresh entry for the job, or None. The store goes before its layers.

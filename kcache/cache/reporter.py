@@ -15,7 +15,7 @@ from kcache.model import targets
 from kcache.model.client import Registry
 from kcache.model.entry import Entry, key_ending
 from kcache.model.reasons import Bypass, Miss, Origin, Reason, Requester, Verdict
-from kcache.model.request import COMMANDS, DEFAULT_CLIENT, Job
+from kcache.model.request import COMMANDS, DEFAULT_CLIENT, FOLDER, Job
 from kcache.settings import Settings
 from kcache.util import caller
 from kcache.util.errors import KcacheError, Uncacheable
@@ -125,6 +125,13 @@ class Reporter:
         self.missed(job, miss, Verdict.COMPILED)
         if self._is_frozen:
             self.warn_of_frozen_miss(job.name, "the compiler" if client == COMMANDS else client)
+
+    def missed_in_a_folder(self, name: str, miss: Miss) -> None:
+        """Count and journal that a library has added to a folder that was restored."""
+        self._usage_log.missed(Reason.FROZEN if self._is_frozen else miss.kind, FOLDER)
+        self._tell_the_run(name, FOLDER, miss)
+        with suppress(Exception):
+            self._add_to_journal(_sourceless(name, FOLDER), miss)
 
     def made(self, job: Job, entry: Entry) -> None:
         """Note the time that a client took for an entry after its miss, and record the entry."""

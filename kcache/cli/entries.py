@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterable, Sequence
+from itertools import islice
 from typing import Any
 
 from kcache.admin import advice
@@ -157,7 +158,9 @@ def _print_artifact(output: Output, artifact: Entry, row: Row) -> None:
     for name, value in artifact.details.items():
         if name not in ("source", "switches") and value and not value.startswith(HASHED):
             output.field(f"  {name}", value.replace("\n", ", "))
-    output.field("  files", ", ".join(artifact.files))
+    output.field(
+        "  files", ", ".join(islice(artifact.files, 20)) + ", ..." * (len(artifact.files) > 20)
+    )
 
 
 def _print_kernels(output: Output, kernels: list[binaries.Resources]) -> None:

@@ -10,6 +10,14 @@ from kcache.run.checks import Checks
 from kcache.util import units
 from kcache.util.errors import UsageError
 
+_METAVARS = {"--allow": "PATTERN", "--folder": "NAME", "--pin": "NAME"}
+
+
+def _complete_library() -> list[str]:
+    from kcache.folders.libraries import LIBRARIES
+
+    return list(LIBRARIES)
+
 
 def command(
     ctx: Context,
@@ -17,6 +25,17 @@ def command(
     record: Annotated[
         str | None,
         Option(metavar="FILE", help="Add each kernel that it asks for to this recording."),
+    ] = None,
+    folder: Annotated[
+        list[str] | None,
+        Option(
+            metavar="NAME|PATH",
+            help="Record this library's cache folder too, such as vllm's, warp's or jax's.",
+            autocompletion=_complete_library,
+        ),
+    ] = None,
+    pin: Annotated[
+        str | None, shared.pin_option("Put this release's folders in place first.")
     ] = None,
     warm: Annotated[
         list[str] | None,
@@ -55,12 +74,16 @@ def command(
     # `app.main` prints errors as JSON if it saw --json, but that may have been the program's.
     ctx.obj.as_json = as_json
     values = {"--record": [record], "--report": [report_file], "--cache-dir": [cache_dir]}
-    for flag, given in (values | {"--warm": warm, "--allow": allow}).items():
+    for flag, given in (
+        values | {"--warm": warm, "--allow": allow, "--folder": folder, "--pin": [pin]}
+    ).items():
         if taken := next((x for x in given or () if x and x.startswith("--")), None):
-            example = f"kcache run {flag} {'PATTERN' if flag == '--allow' else 'PATH'} -- COMMAND"
+            example = f"kcache run {flag} {_METAVARS.get(flag, 'PATH')} -- COMMAND"
             raise UsageError(f"{flag} needs a value before {taken}, as in `{example}`")
     if audit and frozen:
         raise UsageError("--audit compiles what is missing, so it can't be --frozen")
+    if folder and record is None:
+        raise UsageError("--folder adds to a recording, so it needs --record FILE")
     chosen = settings.load(dir=cache_dir, frozen=False if audit else frozen or None)
     if warm:
         from kcache.run import prefetch
@@ -68,7 +91,9 @@ def command(
         prefetch.start(chosen, warm)
     try:
         report = launch.run(
-            chosen, program, Checks(record, audit, strict, report_file, allow or ())
+            chosen,
+            program,
+            Checks(record, audit, strict, report_file, allow or (), pin, folder or ()),
         )
     except launch.CannotStart as error:
         return output.failure(str(error), error.status)

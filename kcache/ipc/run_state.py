@@ -16,6 +16,7 @@ AUDIT = "KCACHE_RUN_AUDIT"  # a token that identifies this run's misses in the j
 STARTED = "KCACHE_RUN_STARTED"  # in whole milliseconds
 WARM = "KCACHE_RUN_WARM"  # the recordings whose kernels are compiled speculatively, a line each
 FLAGS = "KCACHE_RUN_FLAGS"  # the path and the name of the run log, which is in memory
+FOLDERS = "KCACHE_RUN_FOLDERS"  # the libraries whose folders are recorded or restored, a line each
 CLIENTS = "KCACHE_RUN_CLIENTS"  # the clients that are turned on, joined by commas
 IMPORTS = "KCACHE_RUN_IMPORTS"  # the modules that the import hook watches for
 WATCH = "KCACHE_RUN_WATCH"  # for the C library: see run/uncached.py
@@ -56,7 +57,7 @@ def is_run(pid: int) -> bool:
 
 
 def paths_in(variable: str) -> tuple[str, ...]:
-    """Return the paths in WARM or RECORDING."""
+    """Return the lines of WARM, RECORDING or FOLDERS."""
     return tuple(filter(None, os.environ.get(variable, "").split("\n")))
 
 

@@ -20,6 +20,7 @@ UNNAMED = f"{NO_FOLDER}/kernel.cu"
 DEFAULT_CLIENT, DEFAULT_TOOL = "cupy", "nvrtc"
 TRITON = "triton"  # the name of a tool, and of the client that uses it
 COMMAND, COMMANDS = "command", "commands"  # the tool and the client for nvcc and gcc as processes
+FOLDER = "folder"  # the client and the kind of an entry that holds a library's cache folder
 HOST = "host"  # the target of code that is for no GPU
 HASHED = "sha:"  # starts a condition or a detail that is only a hash, and so not worth showing
 

@@ -12,13 +12,15 @@ from kcache.util.errors import KcacheError
 
 
 class Checks(NamedTuple):
-    """The flags of `kcache run` that ask for a check. The other one, --frozen, is a setting."""
+    """The flags of `kcache run` that say what to record, restore and check, but for --frozen."""
 
     record: str | None = None
     audit: bool = False
     strict: bool = False
     report: str | None = None
     allow: Sequence[str] = ()
+    pin: str | None = None
+    folders: Sequence[str] = ()
 
     def needs_proof(self, settings: Settings) -> bool:
         """Return whether the run is recorded, audited or frozen, and so must use kcache."""

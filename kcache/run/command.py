@@ -1,7 +1,8 @@
 """Run a command under kcache: exec it, or stay as its parent to report on it or to act as PID 1."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
@@ -14,6 +15,7 @@ from kcache.util.errors import KcacheError, UsageError
 
 if TYPE_CHECKING:
     from kcache.inputs.recording.schema import Record
+    from kcache.run.folders import Folders
     from kcache.run.run_log import RunLog
 
 T = TypeVar("T")
@@ -55,8 +57,6 @@ def exec_unless_supervised(settings: Settings, command: list[str], checks: Check
     Return without starting it if this process has to stay as its parent: to check or report on the
     run, or because this is PID 1.
     """
-    if not command[0]:
-        raise UsageError("the command is empty")
     if not checks.needs_supervision(settings) and environment.may_exec():
         before_the_start(settings, checks)
         _starting(environment.exec_command, command, _environment(settings))
@@ -67,9 +67,27 @@ def run(settings: Settings, command: list[str], checks: Checks) -> Report:
 
     If the command needs no supervision, exec it instead, and never return.
     """
-    exec_unless_supervised(settings, command, checks)
-    before_the_start(settings, checks)
-    env, record = _environment(settings), checks.record
+    if not command[0]:
+        raise UsageError("the command is empty")
+    if checks.pin is None and not checks.folders:
+        exec_unless_supervised(settings, command, checks)
+        before_the_start(settings, checks)
+        return _supervised(settings, command, checks, None)
+
+    from kcache.run.folders import Folders
+
+    with Folders(settings, command, checks) as folders:
+        folders.prepare()
+        if not folders:
+            exec_unless_supervised(settings, command, checks)
+        before_the_start(settings, checks)
+        return _supervised(settings, command, checks, folders)
+
+
+def _supervised(
+    settings: Settings, command: list[str], checks: Checks, folders: "Folders | None"
+) -> Report:
+    env, record = _environment(settings) | (folders.variables if folders else {}), checks.record
 
     from kcache.run import supervisor, uncached, unheard
     from kcache.run.run_log import RunLog
@@ -91,6 +109,10 @@ def run(settings: Settings, command: list[str], checks: Checks) -> Report:
     watched = [uncached.WATCHED] if checks.audit or checks.report is not None else []
     watched += [uncached.CLANG] if watched and run_state.COMMANDS in env else ()
     watched += unheard.FRAMEWORK_LIBRARIES if watches else ()
+    if checks.audit or checks.report is not None:
+        from kcache.folders import libraries
+
+        env[run_state.IMPORTS] += f" {libraries.watched_imports()}"
     if watched:
         env[run_state.WATCH] = ":".join(filter(None, [env.get(run_state.WATCH), *watched]))
     log, watcher = RunLog(), unheard.Watcher() if watches else None
@@ -106,17 +128,27 @@ def run(settings: Settings, command: list[str], checks: Checks) -> Report:
     start = partial(supervisor.supervise, on_start=on_start)
     status = _starting(start, command, env | {run_state.FLAGS: log.address})
     log.close(watcher.events if watcher else ())
+    failures: list[str] = []
+    warnings: list[str] = []
+    if folders:
+        with _as_a_process_of_the_run(env, log):
+            failures, warnings = folders.finish(has_succeeded=not status)
     log.forward_to_parent()
 
     from kcache.inputs.recording.journal import Journal
     from kcache.run import verdict
     from kcache.store.files import Store
 
-    _count_uncached(settings, log, env.get(run_state.AUDIT, ""))
+    with _as_a_process_of_the_run(env | {run_state.RECORDING: ""}, log):
+        _count_uncached(settings, log)
     events = log.events()
     unreported = "" if checks.report is None else _write_report(checks.report, events, status)
     misses = Journal(Store(settings.dir)).records(env[run_state.AUDIT]) if checks.audit else []
     judged = verdict.Verdict() if status else verdict.judge(log, events, misses, checks, settings)
+    if failures or warnings:  # which say more than that no process has used kcache
+        fails = failures or checks.strict or not log.has(run_state.USED_KCACHE)
+        said = [*failures, *warnings][0]
+        judged = verdict.Verdict(said) if fails else judged._replace(warning=judged.warning or said)
     if unreported and not judged.failure:  # a warning leaves the command's own failure its status
         judged = verdict.Verdict(warning=unreported) if status else verdict.Verdict(unreported)
     coverage = verdict.coverage(events, settings) if checks.audit else ""
@@ -126,15 +158,26 @@ def run(settings: Settings, command: list[str], checks: Checks) -> Report:
     return Report(status, recorded, misses, *judged, coverage)
 
 
-def _count_uncached(settings: Settings, log: "RunLog", audit: str) -> None:
+@contextmanager
+def _as_a_process_of_the_run(env: dict[str, str], log: "RunLog") -> Iterator[None]:
+    """In the block, report to this run's log, journal and recordings, as its command did."""
+    ours = {name: env.get(name, "") for name in (run_state.AUDIT, run_state.RECORDING)}
+    before = dict(os.environ)
+    os.environ.update(ours | {run_state.FLAGS: log.address})
+    try:
+        yield
+    finally:
+        os.environ.clear()
+        os.environ.update(before)
+
+
+def _count_uncached(settings: Settings, log: "RunLog") -> None:
     """Report the compiles that only the C library has seen, as a client reports a bypass."""
     from kcache.run import uncached
 
     if found := list(uncached.compiles(log.events())):
         from kcache.clients.components import Components
 
-        os.environ |= {run_state.FLAGS: log.address, run_state.AUDIT: audit}
-        os.environ.pop(run_state.RECORDING, None)
         reporter = Components(settings._replace(frozen=False)).reporter
         reporter.client_started()
         for name, client, bypass in found:

@@ -8,6 +8,8 @@ Each event has a `kind`, and these fields:
     bypass     client                       a call that was left to the client
     lost       seconds                      saved time that was spent after all
     uncovered  client, why, by_choice, pid  a framework that kcache does not serve in this run
+    imported   folder                       a library that `--folder` knows by this name
+    shipped    folder                       one whose folder the run has recorded or restored
 
 A miss has `frozen` if compiling was forbidden, `bypass` if the client compiled by itself, and a
 warning in `layer` if a layer should have had the kernel. uncached.py reads the kinds `compiling`
@@ -19,6 +21,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+from kcache.folders.libraries import LIBRARIES
 from kcache.ipc.run_state import Event
 from kcache.model.request import COMMANDS
 from kcache.run import uncached
@@ -42,7 +45,10 @@ def of_kind(events: Sequence[Event], kind: str) -> list[Event]:
 def not_covered(events: Sequence[Event]) -> dict[str, str]:
     """Return why kcache has not served each framework that the run has used, if any."""
     found = {event["client"]: event["why"] for event in of_kind(events, "uncovered")}
-    return found | dict.fromkeys(uncached.unseen_compilers(events), "it compiles unseen")
+    imported = (LIBRARIES[event["folder"]].title for event in of_kind(events, "imported"))
+    shipped = {LIBRARIES[event["folder"]].title for event in of_kind(events, "shipped")}
+    unseen = (x for x in (*uncached.unseen_compilers(events), *imported) if x not in shipped)
+    return found | dict.fromkeys(unseen, "it compiles unseen")
 
 
 def report(events: Sequence[Event]) -> dict[str, Any]:

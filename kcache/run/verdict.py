@@ -1,15 +1,16 @@
 """Decide whether a command that has succeeded under `kcache run` earns a failure or a warning."""
 
 import shlex
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import NamedTuple
 
+from kcache.folders.libraries import LIBRARIES
 from kcache.inputs.recording import schema
 from kcache.inputs.recording.journal import Journal
 from kcache.inputs.recording.schema import Record
 from kcache.ipc import run_state
 from kcache.model.client_table import CLIENTS
-from kcache.model.request import COMMANDS, DEFAULT_CLIENT
+from kcache.model.request import COMMANDS, DEFAULT_CLIENT, FOLDER
 from kcache.run import environment, summary, unheard
 from kcache.run.checks import Checks
 from kcache.run.run_log import RunLog
@@ -86,10 +87,12 @@ def judge(
         name, client = name.rsplit("@", 1) if client == COMMANDS else (name, client)
         warning = (
             f"{client} compiled {name}, which kcache can't cache; `--allow {client}` accepts that"
+            + _folder_advice([client] * (client == "driver"))
         )
     elif uncovered and (checks.audit or checks.strict):
         client, why = uncovered[0]["client"], uncovered[0]["why"]
         warning = f"{client}'s compiles were not seen: {why}; `--allow {client}` accepts that"
+        warning += _folder_advice([client])
         failure = "" if log.has(run_state.USED_KCACHE) else warning
     elif not log.has(run_state.USED_KCACHE):
         failure = (
@@ -97,6 +100,7 @@ def judge(
             f" {'recorded' if checks.record else 'checked'}."
             " For CuPy, its Python needs kcache installed, PYTHONPATH passed on, and no -I, -E or"
             ' -S. Other programs need LD_PRELOAD and KCACHE_RUN_* passed on, and clients = "all".'
+            + _folder_advice(summary.not_covered(events)).replace("; to", " To")
         )
     elif any(event["frozen"] for event in missed):
         warning = (
@@ -120,7 +124,14 @@ def coverage(events: Sequence[run_state.Event], settings: Settings) -> str:
         watched = [name for name in watched if name not in ("native", COMMANDS)]
     said = f"watched: {', '.join(CLIENTS[name].watches for name in watched) or 'nothing'}"
     others = ", ".join(f"{name} ({why})" for name, why in left_out.items())
-    return f"{said}; not covered: {others}" if others else said
+    return f"{said}; not covered: {others}{_folder_advice(left_out)}" if others else said
+
+
+def _folder_advice(subjects: Container[str]) -> str:
+    """Return how to ship the caches of those libraries or clients that `--folder` knows."""
+    names = [name for name, x in LIBRARIES.items() if name in subjects or x.title in subjects]
+    flags = " ".join(f"--folder {name}" for name in names)
+    return f"; to ship what it compiles, record with `{flags}`" if names else ""
 
 
 def _audit_failure(
@@ -132,6 +143,8 @@ def _audit_failure(
             f"kernels such as {example} were missing, but are not in the journal of {settings.dir}"
         )
     failure = f"{units.count(len(records), 'kernel')} missed, and had to be compiled."
+    if grown := [x.get("name", "") for x in records if x.get("client") == FOLDER]:
+        failure += f" Record again with `--folder {shlex.quote(grown[0])}`."
     if any("artifact" in record for record in records):
         failure += " What `warm` can't build gets into a release by a run with --record."
     if not any("source" in record for record in records):

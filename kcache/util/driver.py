@@ -1,9 +1,13 @@
 """Query the CUDA driver through ctypes."""
 
 import ctypes
+import os
+from contextlib import suppress
 from typing import NamedTuple
 
 _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76
+_ANSWER_SECONDS = 60
+_SIGKILL = 9
 
 
 class Gpu(NamedTuple):
@@ -32,6 +36,26 @@ def gpus() -> list[Gpu]:
     if not version() or _library().cuInit(0) or _library().cuDeviceGetCount(ctypes.byref(count)):
         return []
     return [_gpu(_library(), number) for number in range(count.value)]
+
+
+def first_gpu_by_a_child() -> Gpu | None:
+    """Ask a fork for the first visible GPU, so that the driver starts no thread here."""
+    import select
+
+    reading, writing = os.pipe()
+    if not (pid := os.fork()):
+        try:
+            os.write(writing, "{0.capability} {0.name}".format(gpus()[0]).encode())
+        finally:
+            os._exit(0)
+    os.close(writing)
+    with open(reading, "rb") as pipe, suppress(ChildProcessError):
+        if not select.select([pipe], [], [], _ANSWER_SECONDS)[0]:
+            os.kill(pid, _SIGKILL)
+            return None
+        capability, _, name = pipe.read().decode().partition(" ")
+        os.waitpid(pid, 0)
+    return Gpu(name, int(capability)) if name else None
 
 
 def _gpu(cuda: ctypes.CDLL, number: int) -> Gpu:

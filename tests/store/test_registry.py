@@ -122,7 +122,7 @@ def test_the_journey_of_a_fleet(project, registry, monkeypatch):
     for layer in layers:
         subprocess.run(["tar", "-xzf", layer, "-C", "mounted"], check=True)
     pod = {"KCACHE_LAYERS": "mounted", "KCACHE_DIR": "pod"}
-    checked = ("run", "--audit", "--strict", "--report=start.json")
+    checked = ("run", "--audit", "--strict", "--pin=v10", "--report=start.json")
     stock = project.run(*apps["v10"][2:], program=[sys.executable]).stdout
     assert project.run(*checked, *apps["v10"], env=pod).stdout.startswith(stock.strip())
     assert json.loads(Path("start.json").read_text())["hits_by_origin"] == {"layer": 1}
@@ -132,7 +132,7 @@ def test_the_journey_of_a_fleet(project, registry, monkeypatch):
     assert project.json("prune", "--keep-pins=1", "--max-size=0", NODE)["unpinned"] == ["v10"]
     served = project.run("run", "--audit", "--strict", NODE, *apps["v9"])
     assert value_in(bytes.fromhex(served.stdout)) == A and "registry" not in served.stderr
-    project.run("run", "--frozen", NODE, *apps["v10"], status=1)
+    project.run("warm", "v10.jsonl", "--arch=90", "--check", NODE, status=1)
 
 
 def test_logins_are_dockers(project, tmp_path, monkeypatch):

@@ -52,6 +52,11 @@ class Adapter:
 
         return ArtifactCache(components())
 
+    @property
+    def has_a_shipped_folder(self) -> bool:
+        """Whether `kcache run` is recording the framework's own folder, or has restored it."""
+        return self.client in run_state.paths_in(run_state.FOLDERS)
+
     def install(self, version: str, patch: Callable[[], None]) -> None:
         """Call `patch`, which wraps some of the framework's functions.
 
@@ -86,7 +91,9 @@ class Adapter:
         return install
 
     def stand_aside(self, why: str) -> None:
-        """Say once that the framework is left to its own cache, and tell `kcache run`."""
+        """Say once that the framework is left to its own cache, unless a release ships that."""
+        if self.has_a_shipped_folder:
+            return
         if self._warnings.once(f"{self.client} is not covered: {why}", "uncovered"):
             run_state.add_event(
                 "uncovered", pid=os.getpid(), client=self.client, why=why, by_choice=False

@@ -6,6 +6,7 @@ from contextlib import suppress
 from kcache.inputs.recording import jsonl, schema
 from kcache.inputs.recording.reader import RecordReader
 from kcache.inputs.recording.schema import Record
+from kcache.model.request import FOLDER
 from kcache.util.errors import KcacheError
 
 
@@ -13,7 +14,8 @@ class Update:
     """One run's additions to the recording at `path`, which is created if it is missing.
 
     A framework's record is outdated if a file that defines its kernel or graph was edited before
-    the run. The program records it anew if it still needs it.
+    the run. The program records it anew if it still needs it. A folder's record is outdated once
+    the run has recorded that folder anew for the same GPU, with that command or another version.
     """
 
     def __init__(self, path: str) -> None:
@@ -33,10 +35,20 @@ class Update:
 
         def without_outdated(records: list[Record]) -> list[Record]:
             lines = [schema.is_outdated_by_an_edit(x) and jsonl.encoded(x) for x in records]
-            if not has_succeeded and all(line in self._is_outdated for line in lines if line):
+            pairs = list(zip(records, lines, strict=True))
+            new = [record for record, line in pairs if line and line not in self._is_outdated]
+            if not (has_succeeded or new):
                 return records
-            pairs = zip(records, lines, strict=True)
-            return [record for record, line in pairs if not (line and self._is_outdated.get(line))]
+            folders = [record for record in new if record.get("kind") == FOLDER]
+
+            def is_outdated(record: Record, line: bytes) -> bool:
+                return self._is_outdated[line] or any(_replaces(x, record) for x in folders)
+
+            return [
+                x
+                for x, line in pairs
+                if not (line and line in self._is_outdated and is_outdated(x, line))
+            ]
 
         return jsonl.compact(self._path, without_outdated)
 
@@ -45,3 +57,12 @@ class Update:
         with suppress(KcacheError, OSError):
             if os.path.exists(self._path):
                 self.finish(has_succeeded=False)
+
+
+def _replaces(folder: Record, old: Record) -> bool:
+    same = {
+        field
+        for field in ("kind", "name", "made_for", "program", "release")
+        if folder.get(field) == old.get(field)
+    }
+    return same >= {"kind", "name", "made_for"} and ("program" in same or "release" not in same)

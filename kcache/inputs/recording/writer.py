@@ -17,6 +17,7 @@ from kcache.model.reasons import Verdict
 from kcache.model.request import (
     COMMAND,
     DEFAULT_TOOL,
+    FOLDER,
     NO_FOLDER,
     TRITON,
     IncludeContext,
@@ -60,6 +61,7 @@ class RecordWriter:
                 kind=request.emit,
                 made_for=request.arch,
                 artifact=f"{request.digest}/{key}",
+                program=request.framework == FOLDER and job.details.get("command"),
                 release=job.compiler.identity.partition(" ")[2],
                 hashes=self._warn and self._hashes(context.versions),
             )

@@ -90,6 +90,9 @@ def _find(name, path, target, after):
 
 def _install(client, module):
     # type: (str, Any) -> None
+    if client[0] == "@":  # a library that is only noticed
+        _add_event(kind="imported", folder=client[1:])
+        return
     import gc
 
     was_enabled = gc.isenabled()
@@ -129,8 +132,8 @@ def _install(client, module):
 
 def _leave_uncovered(client, why, by_choice):
     # type: (str, str, bool) -> bool
-    """Tell `kcache run` that a client is not covered. Return False if it has been told already."""
-    if client in _uncovered:
+    """Tell `kcache run` that a client is not covered. Return False if that needs no telling."""
+    if client in _uncovered or client in os.environ.get("KCACHE_RUN_FOLDERS", "").split():
         return False
     _uncovered.add(client)
     _add_event(kind="uncovered", client=client, why=why, by_choice=by_choice, pid=os.getpid())

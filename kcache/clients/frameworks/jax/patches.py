@@ -12,11 +12,13 @@ from kcache.clients.frameworks.adapter import components
 from kcache.clients.frameworks.jax import serialization
 from kcache.clients.frameworks.jax.calls import adapter, private
 from kcache.clients.patching import ThreadState, by_name
+from kcache.model.request import digest_of
 
 if TYPE_CHECKING:
     from kcache.clients.frameworks.jax.compiles import Compile
 
 _ARGUMENTS = ("backend", "computation", "devices", "compile_options", "host_callbacks")
+_WRITE_SECONDS = 30
 
 
 class _State(ThreadState):
@@ -70,6 +72,28 @@ def _patch() -> None:
         call, run = _state.compile, partial(original, *args, **kwargs)
         with _state.set(compile=None):  # Python that XLA calls meanwhile may compile too
             return call.executable(run) if call else run()
+
+    if adapter.has_a_shipped_folder:
+        _let_every_process_write(compiler)
+
+
+def _let_every_process_write(compiler: Any) -> None:
+    """Have each process of `jax.distributed` fill the folder, and not only the first.
+
+    The others have executables of their own. They take turns, since JAX writes its files in place.
+    """
+
+    @adapter.wrap(compiler, "_cache_write", "cache_key", "module_name", "executable", "backend")
+    def write_own_folder(original: Any, /, *args: Any, **kwargs: Any) -> None:
+        given = by_name(original, args, kwargs)
+        key = given["cache_key"]
+        with components().stores.own.lock(digest_of([("jax", key)]), _WRITE_SECONDS):
+            original(*args, **kwargs)
+            with adapter.shielded():
+                if private("distributed").global_state.process_id and not given["host_callbacks"]:
+                    made = (given["module_name"], given["executable"], given["backend"])
+                    seconds = int(given["compile_time_secs"])
+                    private("compilation_cache").put_executable_and_time(key, *made, seconds)
 
 
 def _obstacle() -> str:
