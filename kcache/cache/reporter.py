@@ -158,7 +158,8 @@ class Reporter:
         """Report to the journal and `kcache run` that a client needs to compile a kernel itself.
 
         If recording and not frozen, warn that the recording lacks the kernel. A command is exempt,
-        since build tools run some only to see whether they fail.
+        since build tools run some only to see whether they fail, and so is a client whose folder is
+        recorded.
         """
         cause = f"{client} compiles it by itself ({bypass.reason})"
         detail = f": {bypass.detail}" if bypass.detail else ""
@@ -166,7 +167,8 @@ class Reporter:
         self._tell_the_run(kernel, _as_counted(client), miss)
         with suppress(Exception):
             self._add_to_journal(_sourceless(kernel, _as_counted(client)), miss)
-        if self._recorders and not self._is_frozen and client != COMMANDS:
+        is_exempt = client == COMMANDS or client in run_state.paths_in(run_state.FOLDERS)
+        if self._recorders and not (self._is_frozen or is_exempt):
             self._left_out_of_the_recording(kernel, cause + detail, topic=cause + detail)
 
     def missed_while_frozen(self, job: Job, miss: Miss) -> str:

@@ -5,7 +5,7 @@ from typer import Argument
 from kcache.admin import difference
 from kcache.admin.difference import Compared
 from kcache.cli import shared
-from kcache.cli.output import Output, one_line, tool_tag
+from kcache.cli.output import Output, kind_tag, one_line, tool_tag
 
 
 def command(
@@ -47,7 +47,7 @@ def command(
 
 def _print(output: Output, verb: str, entry: Compared) -> None:
     head = entry.head
-    tag = tool_tag(head.tool or f"{head.built.context.client} {head.emit}")
+    tag = tool_tag(head.tool) if head.tool else kind_tag(head.built.context.client, head.emit)
     label = one_line(f"{head.name} {head.defines}".rstrip())
     output.line(f"{verb:<8} {entry.key[:12]}  {head.arch}  {label}{tag}")
 

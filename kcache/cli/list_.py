@@ -11,7 +11,7 @@ from kcache.admin import queries
 from kcache.admin.inspection import Inspector
 from kcache.admin.shipping import describe_pin
 from kcache.cli import releases, shared
-from kcache.cli.output import Output, one_line, timestamp, tool_tag, width
+from kcache.cli.output import Output, kind_tag, one_line, timestamp, tool_tag, width
 from kcache.model.reasons import State
 from kcache.model.request import IncludeContext
 from kcache.store.index import ORDERS, Row
@@ -120,7 +120,7 @@ def _print_table(
         hits = str(row.hits) if row.hits < 100_000 else f"{min(row.hits // 1000, 9999)}k"
         used = units.format_duration(max(0, round(now - row.last_used)))
         tags = tool_tag((row.context or IncludeContext()).tool)
-        tags = tags if row.rebuildable else f" [{row.client} {row.emit}]"
+        tags = tags if row.rebuildable else kind_tag(row.client, row.emit)
         tags += " [error]" if row.failed else ""
         name = _fitted(row.label, tags, name_width)
         line(row.key, name, row.arch, units.format_size(row.size), hits, used, labels[row.store])

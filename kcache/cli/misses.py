@@ -3,7 +3,7 @@
 from typing import Any
 
 from kcache.admin.misses import Missed, by_cause
-from kcache.cli.output import Output, one_line
+from kcache.cli.output import Output, kind_tag, one_line
 from kcache.model.reasons import Reason
 from kcache.util import diffs, units
 
@@ -40,7 +40,7 @@ def print_by_cause(output: Output, misses: list[Missed], with_states: bool = Tru
 def _print(output: Output, missed: Missed, state: str, is_brief: bool) -> None:
     name, arch, miss, count, time, _, defines, client, kind = missed
     when = f"{units.count(count, 'time')}, last {(time or '')[:19].replace('T', ' ')} UTC"
-    tag = f" [{client} {kind}]" if kind else ""
+    tag = kind_tag(client, kind) if kind else ""
     cells = [state and f"{state:<7}", one_line(" ".join([name, *defines])) + tag, arch, when]
     output.line(f"  {'  '.join(filter(None, cells))}", state)
     nearest = f"; the nearest entry is {miss.nearest[:12]}" if miss.nearest else ""

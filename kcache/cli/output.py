@@ -42,6 +42,11 @@ def tool_tag(tool: str) -> str:
     return "" if tool == DEFAULT_TOOL else f" [{tool}]"
 
 
+def kind_tag(client: str, kind: str) -> str:
+    """Return " [CLIENT KIND]", for an entry that no tool can build."""
+    return f" [{kind}]" if client == kind else f" [{client} {kind}]"
+
+
 def timestamp(seconds: float) -> str:
     return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="milliseconds")
 

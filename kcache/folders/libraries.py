@@ -18,6 +18,7 @@ class Library(NamedTuple):
     package: str = ""  # as pip knows it
     module: str = ""  # whose import an audit notices; empty if a client or the C library does that
     defaults: Mapping[str, str] = {}  # more variables to set, unless the user has
+    holds: tuple[str, ...] = ()  # the frameworks whose own folders it keeps inside its folder
 
 
 _FOR_JAX = {
@@ -26,7 +27,7 @@ _FOR_JAX = {
     "JAX_PERSISTENT_CACHE_ENABLE_XLA_CACHES": "none",
 }
 LIBRARIES = {
-    "vllm": Library("vLLM", "VLLM_CACHE_ROOT", "vllm", "vllm"),
+    "vllm": Library("vLLM", "VLLM_CACHE_ROOT", "vllm", "vllm", holds=("inductor", "triton")),
     "tilelang": Library("TileLang", "TILELANG_CACHE_DIR", "tilelang", "tilelang"),
     "warp": Library("Warp", "WARP_CACHE_PATH", "warp-lang", "warp"),
     "cute": Library("CuTe DSL", "CUTE_DSL_CACHE_DIR", "nvidia-cutlass-dsl", "cutlass.cute"),
@@ -34,7 +35,7 @@ LIBRARIES = {
     "numba": Library("numba", "NUMBA_CACHE_DIR", "numba", "numba"),
     "driver": Library("the driver", "CUDA_CACHE_PATH"),
     "jax": Library("JAX", "JAX_COMPILATION_CACHE_DIR", "jaxlib", defaults=_FOR_JAX),
-    "inductor": Library("PyTorch", "TORCHINDUCTOR_CACHE_DIR", "torch"),
+    "inductor": Library("PyTorch", "TORCHINDUCTOR_CACHE_DIR", "torch", holds=("triton",)),
     "triton": Library("Triton", "TRITON_CACHE_DIR", "triton"),
 }
 

@@ -80,8 +80,10 @@ class Folders(ExitStack):
         in_use = self._recorded | {name: each.path for name, each in self._restored.items()}
         for name, path in in_use.items():
             self.variables |= libraries.variables(name, path)
-        if named := [*run_state.paths_in(run_state.FOLDERS), *(in_use.keys() & LIBRARIES.keys())]:
-            self.variables[run_state.FOLDERS] = "\n".join(named)
+        named = [x for name in in_use if name in LIBRARIES for x in (name, *LIBRARIES[name].holds)]
+        if named:
+            outer = run_state.paths_in(run_state.FOLDERS)
+            self.variables[run_state.FOLDERS] = "\n".join([*outer, *named])
 
     def _warn(self, problem: str) -> None:
         if self._checks.strict:

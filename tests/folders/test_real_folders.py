@@ -46,13 +46,14 @@ gathered = multihost_utils.process_allgather(own).tolist()
 sys.stdout.write(f"result {gathered}\\n")
 """
 
-# vLLM's own compile path, with a small model: its kernels for whole models need a GPU.
+# vLLM's own compile path, with a small model: its wheel's kernels for real ones need a GPU.
 VLLM = """
 import os
-os.environ["VLLM_TARGET_DEVICE"] = "cpu"
+os.environ |= {"VLLM_TARGET_DEVICE": "cpu", "CUDA_VISIBLE_DEVICES": "", "VLLM_NO_USAGE_STATS": "1"}
 import torch
 from vllm.compilation.counter import compilation_counter
 from vllm.compilation.decorators import support_torch_compile
+from vllm.compilation.passes.utility.fix_functionalization import FixFunctionalizationPass
 from vllm.config import CompilationConfig, CompilationMode, VllmConfig, set_current_vllm_config
 from vllm.forward_context import set_forward_context
 
@@ -65,9 +66,16 @@ class Model(torch.nn.Module):
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return x + self.down(torch.nn.functional.silu(self.up(x)))
 
-config = VllmConfig()
-config.compilation_config = CompilationConfig(mode=CompilationMode.VLLM_COMPILE, backend="inductor")
-config.compilation_config.custom_ops, config.compilation_config.splitting_ops = ["none"], []
+chosen = CompilationConfig(mode=CompilationMode.VLLM_COMPILE, custom_ops=["none"], splitting_ops=[])
+config = VllmConfig(compilation_config=chosen)
+# The CPU platform has just turned off the mode that GPUs use.
+config.compilation_config.mode = CompilationMode.VLLM_COMPILE
+config.compilation_config.backend = "inductor"
+config.compilation_config.compile_sizes = []
+for name in vars(passes := config.compilation_config.pass_config):
+    if name.startswith(("fuse_", "enable_")):  # which are for GPUs
+        setattr(passes, name, False)
+FixFunctionalizationPass.__call__ = lambda *_: None  # which names operators that need a GPU
 torch.manual_seed(0)
 with set_current_vllm_config(config), torch.inference_mode(), set_forward_context(None, config):
     model = Model(vllm_config=config)
