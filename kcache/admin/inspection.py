@@ -152,7 +152,8 @@ def _judge_artifact(row: Row, entry: Entry) -> Inspection:
     """Judge an artifact by the files that define it. It may still hit after an edit of those."""
     if changes := list(_edits(row.context or entry.built.context)):
         return Inspection(row, entry, State.STALE, changes, would_hit=True)
-    note = f"only {'its library' if row.client == FOLDER else row.client} can tell whether it will ask for this again"
+    asker = "its library" if row.client == FOLDER else row.client
+    note = f"only {asker} can tell whether it will ask for this again"
     return Inspection(row, entry, State.UNKNOWN, [], note)
 
 

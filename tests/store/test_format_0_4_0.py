@@ -3,12 +3,16 @@
 `frameworks/` has what Triton 3.9, PyTorch 2.16 and JAX 0.10 made of its app.py: a recording of
 version 4, and bundles of version 3 with entries of format 2. `two-builds/` is a store with two
 signed releases, each with its own build of a kernel that uses `__DATE__`.
-`commands/` has two commands of gcc. Never regenerate them.
+`commands/` has two commands of gcc. `folders/` has a recording of two folders, and their signed
+release as an image, which skopeo has copied out of a registry. Never regenerate them.
 """
 
 import shutil
+import subprocess
+from contextlib import closing
 
 import pytest
+import servers
 from support import REPOSITORY
 
 
@@ -64,3 +68,18 @@ def test_a_commands_entry_and_record_open_whole(project):
     if shutil.which("gcc"):  # one is built or found from its text, and the other found by its key
         warmed = project.json("warm", "old/app.kcache.jsonl", "--pin=v2", env=env)
         assert warmed["built"] + warmed["cached"] == 2
+
+
+def test_an_image_with_folders_is_pulled_and_restored(project, tmp_path):
+    pytest.importorskip("oras")
+    servers.need(shutil.which("skopeo"), "skopeo")
+    shutil.copytree(REPOSITORY / "tests/fixtures/0.4.0/folders", "old")
+    with closing(servers.Registry(tmp_path / "registry")) as registry:
+        flags = ["--insecure-policy", "copy", "--quiet", "--dest-tls-verify=false"]
+        target = f"docker://{registry.host}/old:folders"
+        subprocess.run(["skopeo", *flags, "dir:old/image", target], check=True)
+        env = {"KCACHE_REMOTE": f"oci://{registry.host}/old", "KCACHE_TRUSTED_KEYS": "old/ci.pub"}
+        assert project.json("pull", "folders", env=env)["pulled"] == 2
+    assert project.json("warm", "old/app.kcache.jsonl", "--check")["cached"] == 2
+    script = 'cat cache/sub/plain; test "$(cat $WARP_CACHE_PATH/where)" = $WARP_CACHE_PATH'
+    assert project.run("run", "--pin=folders", "--", "sh", "-c", script).stdout == "kept\n"
