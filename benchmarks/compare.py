@@ -102,6 +102,10 @@ def generated_recording(path):
     path.write_text("".join(json.dumps(line) + "\n" for line in lines))
 
 
+for setting in ("KCACHE_REMOTE", "KCACHE_LAYERS"):
+    os.environ.pop(setting, None)
+
+
 class Benchmark:
     def __init__(self, folder, arguments):
         self.folder, self.arguments = folder, arguments
@@ -118,7 +122,7 @@ class Benchmark:
         root = self.folder / (name or f"cold-{next(self._numbers)}")
         root = root if self._tree == THIS_TREE else root / "baseline"
         path = os.pathsep.join(filter(None, [str(self._tree), os.environ.get("PYTHONPATH")]))
-        others = {"KCACHE_REMOTE": "", "KCACHE_LAYERS": "", "PYTHONPATH": path}
+        others = {"PYTHONPATH": path} if self._tree != THIS_TREE else {}
         return {name: root / name for name in CACHES} | others
 
     def after(self, name, command, only=("KCACHE_DIR", "XDG_CACHE_HOME")):

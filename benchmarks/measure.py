@@ -10,7 +10,7 @@ import time
 from contextlib import suppress
 from typing import NamedTuple
 
-KCACHE = [sys.executable, "-m", "kcache"]
+KCACHE = [os.path.join(os.path.dirname(sys.executable), "kcache")]
 PR_SET_CHILD_SUBREAPER = 36
 
 

@@ -1,44 +1,18 @@
 // The `kcache` command. It executes `kcache-python`, which is installed beside it and does all the
-// work.
+// work, unless plain_run.c can start the command of a `kcache run` by itself.
 //
 // `kcache run` must start its command with the signal dispositions that it inherited. But Python
 // ignores SIGPIPE and SIGXFSZ at start-up, and keeps no record of their earlier state. So this
 // launcher checks which of the two were ignored, and passes that on in an environment variable.
-//
-// It uses no libc, and so runs on any Linux.
 
-#include <stddef.h>
-#include <sys/syscall.h>
+#include "plain_run.h"
+#include "system.h"
 
 #define SUFFIX "-python"
 #define VARIABLE "_KCACHE_IGNORED_SIGNALS=" // as in kcache/run/environment.py
 #define PROBLEM "kcache: error: can't run kcache-python, which belongs beside this program\n"
 
 enum { SIGPIPE = 13, SIGXFSZ = 25, SIG_IGN = 1, SIG_BLOCK = 0, SIGNAL_SET_SIZE = 8 };
-enum { PATH_MAX = 4096 };
-
-static long system_call(long number, long first, long second, long third, long fourth) {
-#if defined(__x86_64__)
-    register long r10 __asm__("r10") = fourth;
-    __asm__ volatile("syscall"
-                     : "+a"(number)
-                     : "D"(first), "S"(second), "d"(third), "r"(r10)
-                     : "rcx", "r11", "memory");
-    return number;
-#else
-    register long x8 __asm__("x8") = number, x0 __asm__("x0") = first, x1 __asm__("x1") = second;
-    register long x2 __asm__("x2") = third, x3 __asm__("x3") = fourth;
-    __asm__ volatile("svc 0" : "+r"(x0) : "r"(x8), "r"(x1), "r"(x2), "r"(x3) : "memory");
-    return x0;
-#endif
-}
-
-static char *append(char *end, const char *text) {
-    while ((*end = *text++)) {
-        end++;
-    }
-    return end;
-}
 
 static const char *if_ignored(int signal, const char *name) {
     static long action[4]; // the kernel's struct sigaction, whose first word is the handler
@@ -61,19 +35,21 @@ static const char *block_signals_if_first(void) {
 // `stack` is the initial stack: argc, the arguments, a NULL, the environment, and another NULL.
 __attribute__((used)) static void launch(char **stack) {
     static char path[PATH_MAX + sizeof SUFFIX], ignored[sizeof VARIABLE "SIGPIPE SIGXFSZ BLOCKED"];
+    size_t count = (size_t)stack[0];
+    long size = system_call(SYS_readlinkat, 0, (long)"/proc/self/exe", (long)path, PATH_MAX);
+    append(path + (size > 0 ? size : 0), SUFFIX);
+    run_if_plain(stack + 1, stack + count + 2, path);
+
     char *end = append(append(ignored, VARIABLE), if_ignored(SIGPIPE, "SIGPIPE "));
     append(append(end, if_ignored(SIGXFSZ, "SIGXFSZ ")), block_signals_if_first());
 
     // Move the arguments down over argc, which makes room for one more environment variable.
-    size_t count = (size_t)stack[0];
     for (size_t i = 0; i <= count; i++) {
         stack[i] = stack[i + 1];
     }
     char **variables = stack + count + 1;
     variables[0] = ignored;
 
-    long size = system_call(SYS_readlinkat, 0, (long)"/proc/self/exe", (long)path, PATH_MAX);
-    append(path + (size > 0 ? size : 0), SUFFIX);
     system_call(SYS_execve, (long)path, (long)stack, (long)variables, 0);
     system_call(SYS_write, 2, (long)PROBLEM, sizeof PROBLEM - 1, 0);
     system_call(SYS_exit, 127, 0, 0, 0);

@@ -1,0 +1,267 @@
+// Gives a command the environment that kcache/run/environment.py would, in the plainest case: no
+// flag, no config file, no setting but the paths of sound stores, and a kcache in its usual place.
+// At the first doubt it returns, and Python does it all. A test compares the two environments.
+
+#include "plain_run.h"
+
+#include <asm/stat.h>
+#include <linux/errno.h>
+#include <linux/fcntl.h>
+
+#include "constants.h"
+#include "system.h"
+
+#define JOINED(...) joined((const char *[]){__VA_ARGS__, NULL})
+
+enum { MOST_VARIABLES = 4096, OWN_VARIABLES = 16, S_IWOTH = 2 };
+enum { OLDEST_PYTHON = 11, NEWEST_PYTHON = 30 };
+
+static char **given;
+static char texts[1 << 18], *next_text = texts;
+static bool is_full; // some text was cut short, so nothing may be executed
+
+// Returns a copy of `text` up to its first `stop`, or of all of it, after the last text returned.
+static char *copied(const char *text, char stop) {
+    char *start = next_text;
+    for (; *text && *text != stop; text++) {
+        *next_text = *text;
+        is_full = is_full || next_text == texts + sizeof texts - 2;
+        next_text += !is_full;
+    }
+    *next_text = 0;
+    return start;
+}
+
+// Ends the text that starts at `start`, so that later ones don't add to it.
+static char *ended(char *start) {
+    next_text += next_text < texts + sizeof texts - 2;
+    return start;
+}
+
+static char *joined(const char **parts) {
+    char *start = next_text;
+    while (*parts) {
+        copied(*parts++, 0);
+    }
+    return ended(start);
+}
+
+static char *decimal(unsigned long number) {
+    char digits[24], *start = digits + sizeof digits - 1;
+    *start = 0;
+    do {
+        *--start = (char)('0' + number % 10);
+    } while (number /= 10);
+    return JOINED(start);
+}
+
+// Returns the next item of a list that colons separate, and moves `rest` on. NULL is the end.
+static char *next_item(const char **rest) {
+    if (!*rest) {
+        return NULL;
+    }
+    char *item = ended(copied(*rest, ':'));
+    const char *end = after(*rest, item);
+    *rest = end && *end ? end + 1 : NULL;
+    return item;
+}
+
+static bool has_any(const char *text, const char *characters) {
+    for (; *text; text++) {
+        for (const char *each = characters; *each; each++) {
+            if (*text == *each) {
+                return true;
+            }
+        }
+    }
+    return false;
+}
+
+static char *parent(const char *path) {
+    char *copy = JOINED(path), *slash = copy;
+    for (char *at = copy; *at; at++) {
+        slash = *at == '/' ? at : slash;
+    }
+    *slash = 0;
+    return copy;
+}
+
+// Returns a variable's value, or NULL if it is empty or not set. `name` ends in "=".
+static const char *value_of(const char *name) {
+    for (char **each = given; *each; each++) {
+        const char *value = after(*each, name);
+        if (value) {
+            return *value ? value : NULL;
+        }
+    }
+    return NULL;
+}
+
+static bool exists(const char *path) {
+    return !system_call(SYS_faccessat, AT_FDCWD, (long)path, 0, 0);
+}
+
+// Returns whether a path is absolute, and is spelled as Python would spell it.
+static bool is_tidy(const char *path) {
+    for (const char *at = path; *at; at++) {
+        bool is_empty_part = *at == '/' && (!at[1] || at[1] == '/');
+        if (is_empty_part || after(at, "/./") || equal(at, "/.") || after(at, "/..") ||
+            *at <= ' ') {
+            return false;
+        }
+    }
+    return *path == '/';
+}
+
+// Returns one of the user's XDG folders, or "" if that takes more than a look at two variables.
+static const char *users_folder(const char *variable, const char *below_home) {
+    const char *chosen = value_of(variable), *home = value_of("HOME=");
+    const char *path = chosen ? chosen : home ? JOINED(home, below_home) : "";
+    return is_tidy(path) ? path : "";
+}
+
+// Returns 1 for a readable folder that not everyone may write to, 0 if it is absent, or else -1.
+static int state_of(const char *folder) {
+    static struct stat status;
+    long fd = system_call(SYS_openat, AT_FDCWD, (long)folder, O_RDONLY | O_DIRECTORY, 0);
+    if (fd < 0) {
+        return fd == -ENOENT ? 0 : -1;
+    }
+    long failure = system_call(SYS_fstat, fd, (long)&status, 0, 0);
+    system_call(SYS_close, fd, 0, 0, 0);
+    return failure || status.st_mode & S_IWOTH ? -1 : 1;
+}
+
+// Returns whether kcache/store/health.py would have nothing to say of a store.
+static bool is_sound(const char *store, bool must_exist) {
+    bool is_bad = !is_tidy(store) || state_of(store) < 0, has_a_bucket = false;
+    const char *rest = BUCKETS;
+    for (const char *name; (name = next_item(&rest));) {
+        int bucket = state_of(JOINED(store, "/", name));
+        is_bad = is_bad || bucket < 0 || state_of(JOINED(store, "/", name, "/entries")) < 0;
+        has_a_bucket = has_a_bucket || bucket;
+    }
+    return !is_bad && (has_a_bucket || !must_exist);
+}
+
+static bool has_plain_settings(const char *store) {
+    for (char **each = given; *each; each++) {
+        bool is_a_path = after(*each, "KCACHE_DIR=") || after(*each, "KCACHE_LAYERS=") ||
+                         after(*each, "KCACHE_TRUSTED_KEYS=");
+        if ((after(*each, "KCACHE_") && !is_a_path) || after(*each, "PYTHONHOME=")) {
+            return false;
+        }
+    }
+    const char *config = users_folder("XDG_CONFIG_HOME=", "/.config");
+    bool is_plain = *config && !exists(JOINED(config, "/kcache/config.toml"));
+    const char *layers = value_of("KCACHE_LAYERS="), *keys = value_of("KCACHE_TRUSTED_KEYS=");
+    for (const char *path; (path = next_item(&layers));) {
+        is_plain = is_plain && is_sound(path, true);
+    }
+    for (const char *path; (path = next_item(&keys));) {
+        is_plain = is_plain && is_tidy(path);
+    }
+    return is_plain && is_sound(store, false);
+}
+
+// Returns the Python that the script's first line names, or "" if that line is not just a path.
+static const char *python_of(const char *script) {
+    static char start[PATH_MAX];
+    long fd = system_call(SYS_openat, AT_FDCWD, (long)script, O_RDONLY, 0);
+    system_call(SYS_read, fd, (long)start, sizeof start - 1, 0);
+    system_call(SYS_close, fd, 0, 0, 0);
+    const char *line = after(start, "#!"), *python = line ? ended(copied(line, '\n')) : "";
+    const char *name = after(python, parent(python));
+    return is_tidy(python) && name && after(name, "/python") ? python : "";
+}
+
+// Returns the folder of the package that was installed with the script, or "" if that is unclear.
+static const char *package_of(const char *script) {
+    const char *prefix = parent(parent(script)), *found = EDITABLE_PACKAGE;
+    for (int minor = OLDEST_PYTHON; minor <= NEWEST_PYTHON && !*EDITABLE_PACKAGE; minor++) {
+        const char *path = JOINED(prefix, "/lib/python3.", decimal(minor), "/site-packages/kcache");
+        if (exists(path)) {
+            found = *found ? "?" : path;
+        }
+    }
+    return is_tidy(found) && !has_any(found, ":$") ? found : "";
+}
+
+// Returns the folders of PYTHONPATH, each after a line feed, or NULL if Python must look at them.
+static const char *module_path(void) {
+    const char *rest = value_of("PYTHONPATH="), *lines = "";
+    for (const char *folder; (folder = next_item(&rest));) {
+        if (!is_tidy(folder) || exists(JOINED(folder, "/kcache"))) {
+            return NULL;
+        }
+        lines = JOINED(lines, "\n", folder);
+    }
+    return lines;
+}
+
+// Executes a command as a shell would find it. Returns if it is missing or needs any more care.
+static void execute(char **command, char **variables) {
+    bool has_a_path = has_any(*command, "/");
+    const char *folders = has_a_path ? "" : value_of("PATH=");
+    long error = -ENOENT;
+    for (const char *folder;
+         (error == -ENOENT || error == -ENOTDIR) && (folder = next_item(&folders));) {
+        const char *path = JOINED(folder, *folder ? "/" : "", *command);
+        error =
+            is_full ? 0 : system_call(SYS_execve, (long)path, (long)command, (long)variables, 0);
+    }
+}
+
+void run_if_plain(char **arguments, char **inherited, const char *script) {
+    if (!(*arguments && equal(arguments[1], "run") && equal(arguments[2], "--") && arguments[3] &&
+          *arguments[3])) {
+        return;
+    }
+    given = inherited;
+    long pid = system_call(SYS_getpid, 0, 0, 0, 0), starter = system_call(SYS_getppid, 0, 0, 0, 0);
+    const char *cache = users_folder("XDG_CACHE_HOME=", "/.cache"),
+               *chosen = value_of("KCACHE_DIR=");
+    const char *store = chosen ? chosen : *cache ? JOINED(cache, "/kcache") : "";
+    const char *python = python_of(script), *package = package_of(script), *modules = module_path();
+    const char *hook = JOINED(package, "/lib/" MACHINE "/hook.so");
+    const char *preloaded = value_of("LD_PRELOAD="), *python_path = value_of("PYTHONPATH=");
+    if (pid == 1 ||
+        !(*python && *package && modules && exists(hook) && has_plain_settings(store))) {
+        return;
+    }
+    for (const char *at = preloaded; at && *at; at++) {
+        if (after(at, "/hook.so")) { // of an outer `kcache run`, which Python would take out
+            return;
+        }
+    }
+
+    static char *variables[MOST_VARIABLES + OWN_VARIABLES];
+    char **next = variables;
+    for (char **each = given; *each; each++) {
+        if (each - given == MOST_VARIABLES) {
+            return;
+        }
+        if (!after(*each, "KCACHE_DIR=") && !after(*each, "PYTHONPATH=") &&
+            !after(*each, "LD_PRELOAD=")) {
+            *next++ = *each;
+        }
+    }
+    static long now[2]; // seconds and nanoseconds
+    system_call(SYS_clock_gettime, 0, (long)now, 0, 0);
+    const char *site = JOINED(package, "/run/site");
+    *next++ = JOINED("KCACHE_DIR=", store);
+    *next++ = JOINED("PYTHONPATH=", site, python_path ? ":" : "", python_path);
+    *next++ = JOINED("LD_PRELOAD=", preloaded ? preloaded : "", preloaded ? ":" : "", package,
+                     "/lib/libasan.so.detour/../" MACHINE "/hook.so");
+    *next++ = "KCACHE_RUN_CLIENTS=" CLIENTS;
+    *next++ = "KCACHE_RUN_IMPORTS=" IMPORTS;
+    *next++ = JOINED("KCACHE_RUN_LAUNCHER=", starter > 1 ? "" : "alone-",
+                     decimal(starter > 1 ? starter : pid));
+    *next++ = JOINED("KCACHE_RUN_STARTED=", decimal(now[0] * 1000 + now[1] / 1000000));
+    *next++ = JOINED("KCACHE_RUN_HOOK=", hook);
+    *next++ = JOINED("KCACHE_RUN_COMMANDS=", decimal(pid));
+    *next++ = JOINED("KCACHE_RUN_SITE=", site);
+    *next = JOINED("KCACHE_RUN_SPAWN=", python, "\n-E\n-P\n", package, "/background.py\nproxy\n\n",
+                   modules);
+    execute(arguments + 3, variables);
+}

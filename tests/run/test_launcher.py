@@ -1,0 +1,84 @@
+"""The launcher starts a plain `kcache run` with no Python, and to the same effect as Python."""
+
+import os
+import random
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+COMMAND = Path(sys.executable).with_name("kcache")
+STARTED_PYTHON = "import time:"  # as PYTHONPROFILEIMPORTTIME has it print
+
+
+def outcome(program, command, env):
+    """Return what a command has got, with no process id or time, and whether Python ran first."""
+    env = env | {"PYTHONPROFILEIMPORTTIME": "1"}
+    process = subprocess.Popen(
+        [program, "run", "--", *command],
+        env=env,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+    )
+    printed, said = process.communicate(timeout=60)
+    variables = dict(line.partition("=")[::2] for line in printed.split("\0"))
+    assert len(variables) == len(printed.split("\0"))
+    if "KCACHE_RUN_STARTED" in variables:
+        assert abs(int(variables.pop("KCACHE_RUN_STARTED")) / 1000 - time.time()) < 60
+        assert variables.pop("KCACHE_RUN_COMMANDS", str(process.pid)) == str(process.pid)
+    if "KCACHE_RUN_SPAWN" in variables:  # Python also lists the folders that the proxy would find
+        start, _, folders = variables["KCACHE_RUN_SPAWN"].partition("proxy\n\n")
+        added = [x for x in folders.split("\n") if x in env.get("PYTHONPATH", "").split(":") and x]
+        variables["KCACHE_RUN_SPAWN"] = (start, added)
+    errors = [line for line in said.splitlines() if not line.startswith(STARTED_PYTHON)]
+    return (process.returncode, variables, errors), STARTED_PYTHON in said
+
+
+@pytest.mark.short
+def test_the_launcher_and_python_give_a_command_the_same_environment(project):
+    here, rng = str(project.root), random.Random(34)
+    project.write({"layer/v2/entries/x": "", "set/kcache/config.toml": "clients = 'cupy'"})
+    project.write(
+        {"set/.config/kcache/config.toml": "wrong = 1", "bin/script": "env -0", "bin/env": ""}
+    )
+    os.chmod("bin/script", 0o755)
+    os.mkdir("open"), os.chmod("open", 0o777)
+    if not os.geteuid():
+        os.chown("open", 1234, 1234)
+    plain = {
+        "HOME": [here, f"{here}/none"],
+        "PATH": ["/usr/bin:/bin", ":/nowhere:/dev/null:/usr/bin:/bin"],
+        "XDG_CACHE_HOME": [None, "", f"{here}/c"],
+        "XDG_CONFIG_HOME": [None, "", here],
+        "KCACHE_DIR": [None, "", f"{here}/store", f"{here}/layer"],
+        "KCACHE_LAYERS": [None, f"{here}/layer", f"{here}/layer:{here}/layer"],
+        "KCACHE_TRUSTED_KEYS": [None, "/a.pub:/b.pub"],
+        "PYTHONPATH": [None, "", f"{here}/a:{here}/b"],
+        "LD_PRELOAD": [None, "", "libm.so.6"],
+        "LANG": [None, "C.UTF-8"],
+        "command": [["env", "-0"], ["/usr/bin/env", "-0"]],
+    }
+    odd = {
+        "HOME": [None, "", f"{here}/", f"{here}/set", f"{here}/a b"],
+        "PATH": [None, f"{here}/bin:/usr/bin"],
+        "XDG_CACHE_HOME": ["relative", f" {here}"],
+        "XDG_CONFIG_HOME": [f"{here}/set", "set"],
+        "KCACHE_DIR": ["store", "~/s", f"{here}/./s", f"{here}/open", "/" + "x" * 100_000],
+        "KCACHE_LAYERS": ["layer", here, f"{here}/layer:", f"{here}/gone"],
+        "KCACHE_TRUSTED_KEYS": [":", "a.pub"],
+        "KCACHE_MAX_SIZE": ["lots"],
+        "KCACHE_CLIENTS": ["cupy"],
+        "PYTHONPATH": [".", f"{here}::{here}", f"{here}/set"],
+        "LD_PRELOAD": ["/x/kcache/lib/y/hook.so"],
+        "command": [["missing"], [""], ["bin/script"], ["bin/env"]],
+    }
+    for change in [{}] * 10 + [{name: value} for name in odd for value in odd[name]]:
+        env = {name: rng.choice(values) for name, values in plain.items()} | change
+        command = env.pop("command")
+        env = {name: value for name, value in env.items() if value is not None}
+        got, has_started_python = outcome(COMMAND, command, env)
+        assert got == outcome(f"{COMMAND}-python", command, env)[0], env
+        assert change or not (has_started_python or got[0])
