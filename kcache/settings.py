@@ -6,11 +6,9 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-import platformdirs
-
 from kcache.model import targets
 from kcache.model.client_table import CLIENTS
-from kcache.util import caller, filesystem, text, units
+from kcache.util import caller, text, units
 from kcache.util.errors import UsageError, suggestion
 
 REMOTES = "oci://HOST/REPOSITORY, file:///folder, or s3://, gs:// or az:// and bucket/prefix"
@@ -68,6 +66,8 @@ class Settings(NamedTuple):
 
 def cache_folder() -> str:
     """Return kcache's folder in the user's cache, or "" for a user with no home folder."""
+    import platformdirs  # which a program below `kcache run` does without
+
     with suppress(RuntimeError):  # no HOME and no passwd entry, as in many containers
         return platformdirs.user_cache_dir("kcache")
     return ""
@@ -75,6 +75,8 @@ def cache_folder() -> str:
 
 def config_file() -> str:
     """Return the config file's path, or "" for a user with no home folder."""
+    import platformdirs
+
     with suppress(RuntimeError):
         return f"{platformdirs.user_config_dir('kcache')}/config.toml"
     return ""
@@ -85,7 +87,9 @@ def load(**arguments: object) -> Settings:
 
     An argument that is None, or a variable that is empty, counts as not given.
     """
-    path = config_file()
+    folders = (os.environ.get("XDG_CONFIG_HOME", "").strip(), os.path.expanduser("~/.config"))
+    may_exist = any(os.path.exists(f"{folder}/kcache/config.toml") for folder in folders)
+    path = config_file() if may_exist else ""
     file = text.read_toml(path) if os.path.exists(path) else {}
     for key in file.keys() - _SETTINGS.keys():
         raise UsageError(f"{path}: unknown setting {key!r}; {suggestion(key, _SETTINGS)}")
@@ -106,6 +110,8 @@ def load(**arguments: object) -> Settings:
             raise UsageError(f"{where}: {error}") from None
         origins[name] = origin
     if origins["dir"] == "default":
+        from kcache.util import filesystem
+
         folder = cache_folder() or filesystem.private_folder(filesystem.temporary_parent())
         values["dir"] = folder or "/dev/null/kcache-store"  # can't exist, so nothing is stored
     return Settings(**values, origins=origins)

@@ -1,46 +1,74 @@
-"""The `kcache` logger, which carries all of kcache's warnings and traces."""
+"""The `kcache` logger, which carries all of kcache's warnings and traces.
 
-import logging
+A hit logs nothing, so `logging` is imported only for the first record that someone may want.
+"""
+
 import sys
 from contextlib import suppress
 from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any, cast
 
 from kcache.util.errors import KcacheError
 from kcache.util.text import printable
 
-log = logging.getLogger("kcache")
+if TYPE_CHECKING:
+    from logging import Logger, LogRecord
+
+# If a thread sets this, its records are collected in the list for another thread to emit.
+held_back: "ContextVar[list[LogRecord]]" = ContextVar("held_back")
 
 
-def line(record: logging.LogRecord) -> str:
+def line(record: "LogRecord") -> str:
     return f"kcache: {record.levelname.lower()}: {record.getMessage()}\n"
 
 
-class _UnlessConfigured(logging.Handler):
-    """Prints to stderr, unless the program has set up logging of its own."""
+class _LazyLogger:
+    """Stands for the logger, and drops traces while nobody can have asked for them."""
 
-    def emit(self, record: logging.LogRecord) -> None:
-        if not logging.getLogger().handlers and len(log.handlers) == 1:
-            with suppress(OSError, ValueError, AttributeError):  # stderr is full, closed or absent
-                sys.stderr.write(line(record))
+    is_set_up = False
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("debug", "info") and "logging" not in sys.modules:
+            return lambda *_, **__: None
+        import logging
+
+        logger = logging.getLogger("kcache")
+        if self.is_set_up and _filter not in logger.filters:
+            _add_handler(logger)
+        return getattr(logger, name)
 
 
-# If a thread sets this, its records are collected in the list for another thread to emit.
-held_back: ContextVar[list[logging.LogRecord]] = ContextVar("held_back")
+log = cast("Logger", _lazy := _LazyLogger())
 
 
-def _filter(record: logging.LogRecord) -> bool:
+def set_up(level: str | None) -> None:
+    """Have records printed to stderr, unless the program sets up logging of its own."""
+    _lazy.is_set_up = True
+    if level:
+        log.setLevel(level.upper())
+
+
+def _add_handler(logger: "Logger") -> None:
+    import logging
+
+    class UnlessConfigured(logging.Handler):
+        def emit(self, record: "LogRecord") -> None:
+            if not logging.getLogger().handlers and len(logger.handlers) == 1:
+                with suppress(
+                    OSError, ValueError, AttributeError
+                ):  # stderr is full, closed or absent
+                    sys.stderr.write(line(record))
+
+    if not logger.handlers:
+        logger.handlers = [UnlessConfigured()]  # so that two threads can't add one each
+    logger.addFilter(_filter)
+
+
+def _filter(record: "LogRecord") -> bool:
     record.msg, record.args = printable(record.getMessage()), ()
     if (records := held_back.get(None)) is not None:
         records.append(record)
     return records is None
-
-
-def set_up(level: str | None) -> None:
-    log.addFilter(_filter)
-    if not log.handlers:
-        log.addHandler(_UnlessConfigured())
-    if level:
-        log.setLevel(level.upper())
 
 
 class Warnings:

@@ -6,13 +6,15 @@ say, a TimeoutError while kcache was reading a file, kcache would take that for 
 
 import _signal  # type: ignore[import-not-found]
 import _thread
-import logging
 import os
 from collections.abc import Callable
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from kcache.util import logs
 from kcache.util.logs import log
+
+if TYPE_CHECKING:
+    import logging
 
 T = TypeVar("T")
 
