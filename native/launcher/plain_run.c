@@ -177,13 +177,15 @@ static const char *python_of(const char *script) {
 
 // Returns the folder of the package that was installed with the script, or "" if that is unclear.
 static const char *package_of(const char *script) {
-    const char *prefix = parent(parent(script)), *found = EDITABLE_PACKAGE;
-    for (int minor = OLDEST_PYTHON; minor <= NEWEST_PYTHON && !*EDITABLE_PACKAGE; minor++) {
-        const char *path = JOINED(prefix, "/lib/python3.", decimal(minor), "/site-packages/kcache");
-        if (exists(path)) {
+    const char *found = "";
+    for (int minor = OLDEST_PYTHON; minor <= NEWEST_PYTHON; minor++) {
+        const char *path = JOINED(parent(parent(script)), "/lib/python3.", decimal(minor),
+                                  "/site-packages/kcache");
+        if (exists(JOINED(path, "/background.py"))) {
             found = *found ? "?" : path;
         }
     }
+    found = *found ? found : EDITABLE_PACKAGE;
     return is_tidy(found) && !has_any(found, ":$") ? found : "";
 }
 
@@ -223,7 +225,7 @@ void run_if_plain(char **arguments, char **inherited, const char *script) {
                *chosen = value_of("KCACHE_DIR=");
     const char *store = chosen ? chosen : *cache ? JOINED(cache, "/kcache") : "";
     const char *python = python_of(script), *package = package_of(script), *modules = module_path();
-    const char *hook = JOINED(package, "/lib/" MACHINE "/hook.so");
+    const char *hook = JOINED(package, "/lib/", MACHINE, "/hook.so");
     const char *preloaded = value_of("LD_PRELOAD="), *python_path = value_of("PYTHONPATH=");
     if (pid == 1 ||
         !(*python && *package && modules && exists(hook) && has_plain_settings(store))) {
@@ -252,7 +254,7 @@ void run_if_plain(char **arguments, char **inherited, const char *script) {
     *next++ = JOINED("KCACHE_DIR=", store);
     *next++ = JOINED("PYTHONPATH=", site, python_path ? ":" : "", python_path);
     *next++ = JOINED("LD_PRELOAD=", preloaded ? preloaded : "", preloaded ? ":" : "", package,
-                     "/lib/libasan.so.detour/../" MACHINE "/hook.so");
+                     "/lib/libasan.so.detour/../", MACHINE, "/hook.so");
     *next++ = "KCACHE_RUN_CLIENTS=" CLIENTS;
     *next++ = "KCACHE_RUN_IMPORTS=" IMPORTS;
     *next++ = JOINED("KCACHE_RUN_LAUNCHER=", starter > 1 ? "" : "alone-",
