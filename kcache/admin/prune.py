@@ -19,6 +19,8 @@ from kcache.util import units
 from kcache.util.errors import UsageError
 from kcache.util.logs import log
 
+_STAT_CACHE_SECONDS = 7 * 86400
+
 
 class PruneOptions(NamedTuple):
     """The options of `prune`. An entry goes if any one criterion selects it and no pin holds it.
@@ -91,6 +93,7 @@ def prune(
     with Index(store) as index:
         pruner = Pruner(index, dry_run, report)
         pruner.begin(unpin, 0 if everything else keep_pins)
+        pruner.drop_stat_cache(0 if everything else _STAT_CACHE_SECONDS)
         named, others_age = matching(name), None if options.is_narrowed else age
         old_misses = Journal(store).prune(0 if everything else others_age, dry_run)
         if everything or (options.is_narrowed and options.is_plain):

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from kcache import tools
 from kcache.ipc.answer import Answer
-from kcache.model.entry import Entry
+from kcache.model.entry import BUCKET, Entry
 from kcache.model.reasons import Origin
 from kcache.model.request import Job
 from kcache.store.files import Address, Store
@@ -21,6 +21,7 @@ from kcache.tools.includes.replay import Freshness
 from kcache.util.cached import cached
 from kcache.util.errors import DamagedError, KcacheError, UntrustedError
 from kcache.util.logs import Warnings, log
+from kcache.util.stat_cache import StatCache
 
 if TYPE_CHECKING:
     from kcache.store.pins import Pin
@@ -46,7 +47,8 @@ class Stores:
         self.layers = list(others.values())
         self.by_root = {directory: self.own} | others  # in the order in which they are searched
         self.usage_log = UsageLog(self.own)
-        self.checker = Checker()
+        self.stat_cache = StatCache(f"{directory}/{BUCKET}")
+        self.checker = Checker(self.stat_cache)
         self._trusted_keys = trusted_keys
         self._warnings = warnings
 

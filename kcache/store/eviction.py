@@ -2,16 +2,18 @@
 
 import os
 import re
+import time
 from collections.abc import Callable, Container, Iterable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field
 from itertools import islice, product
 
+from kcache.model.entry import BUCKET
 from kcache.store import builds, pins, releases, speculative
 from kcache.store.files import DIGEST, SHARDS, Address, Store
 from kcache.store.folder import BUCKETS
 from kcache.store.index import Filter, Index, Row
-from kcache.util import filesystem, locks
+from kcache.util import filesystem, locks, stat_cache
 from kcache.util.logs import log
 
 _TEMPORARY = re.compile(r"[0-9a-f]{64}(\.[0-9]+)?")
@@ -184,6 +186,16 @@ class Pruner:
                     self._result.debris += _remove_if_unused(file.path, self._dry_run)
         if not self._dry_run:
             _remove_empty_folders(store)
+
+    def drop_stat_cache(self, seconds: float) -> None:
+        """Remove the users' records of statuses that are at least this old, as far as allowed."""
+        users = self._store.children(BUCKET, re.compile(rf"{stat_cache.FOLDER}-\d+"))
+        for user in () if self._dry_run else users:
+            with suppress(OSError):
+                for file in self._store.children(f"{BUCKET}/{user.name}", re.compile(r"\d+")):
+                    if abs(time.time() - file.stat().st_mtime) >= seconds:
+                        os.unlink(file)
+                os.rmdir(user)
 
 
 def _remove_if_unused(path: str, dry_run: bool) -> bool:

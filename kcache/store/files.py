@@ -5,6 +5,7 @@ v2/entries/ab/abcd.../KEY   an entry, in the folder of its request
 v2/entries/.../KEY.SUFFIX   another build of that entry, as a release or another user has it
 v2/pending/REQUEST-KEY      empty marker: the index may not know that this entry came or went
 v2/uses/NAME                a usage log: hits and counts that are not in the index yet
+v2/stat-cache-UID/NUMBER    what a user's lookups have learned from installed files
 v2/index.sqlite
 v1/pins/NAME.pin            keys that prune spares
 v1/releases-v1/FILE         a release document, which may be signed

@@ -11,6 +11,7 @@ from kcache.model.request import Compiler, Hints, IncludeContext, Job, Request
 from kcache.tools.includes.replay import Read, Replay
 from kcache.tools.source_paths import without_line_path
 from kcache.util import text
+from kcache.util.stat_cache import StatCache
 
 if TYPE_CHECKING:
     from kcache.tools.pch_folder import PchFolder
@@ -176,7 +177,9 @@ class Tool(ABC):
         """
         return Replay(context, read, on_trust=bool(compiler.missing))
 
-    def changed_inputs(self, entry: Entry, job: Job, diffs: bool) -> Iterator[Change] | None:
+    def changed_inputs(
+        self, entry: Entry, job: Job, diffs: bool, stat_cache: StatCache | None = None
+    ) -> Iterator[Change] | None:
         """Yield how the job's files differ from an entry's. None leaves that to `replay`.
 
         For an entry of another request, this may yield nothing although they differ.

@@ -22,7 +22,6 @@ import hashlib
 import os
 import re
 import stat
-import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cache, lru_cache
@@ -34,9 +33,10 @@ from kcache.tools import library_identity
 from kcache.tools.command.folders import Folders
 from kcache.util import caller, text
 from kcache.util.diffs import unified
+from kcache.util.stat_cache import StatCache, Statuses, settled_time
 
-_SETTLED_NANOSECONDS = 2 * 10**9  # two writes that are closer may leave a file the same ctime
 _MOST_DIGESTS = 200_000
+_WORTH_A_RECORD = 100  # installed files; fewer are hashed as soon as a record is read
 _LARGE_BYTES = 4 << 20
 _FOR_THE_CALLER = ("variable", "search", "machine", "directory", "output")
 
@@ -61,7 +61,7 @@ def hashed(path: str, is_own: bool, is_program: bool = False) -> tuple[str, os.s
     Only the user's small files are read each time, since their file system may show old times.
     """
     with suppress(OSError, ValueError):
-        settled, before = time.time_ns() - _SETTLED_NANOSECONDS, os.stat(path)
+        settled, before = settled_time(), os.stat(path)
         key = (before.st_dev, before.st_ino, before.st_size, before.st_ctime_ns, is_program)
         is_kept = not is_own or before.st_size > _LARGE_BYTES
         if is_kept and key in _digests:
@@ -204,7 +204,9 @@ class Facts:
         value = self.value(kind, subject) if value is None else value
         return Lookup(kind, SOURCE, f"{subject}\n{value}", ABSENT)
 
-    def changes(self, entry: Entry, diffs: bool) -> Iterator[Change]:
+    def changes(
+        self, entry: Entry, diffs: bool, stat_cache: StatCache | None = None
+    ) -> Iterator[Change]:
         """Yield each way in which the entry's facts and files differ from the job's.
 
         If the job has no `environment`, what only a call of the command can tell is skipped.
@@ -217,11 +219,21 @@ class Facts:
             )
             if not is_skipped and (now := self.value(kind, subject)) != then:
                 yield self._change(kind, subject, then, now)
-        for number, header in enumerate(includes.headers):
-            path = self.absolute(self.folders.actual(header.name))
-            if (digest := self.digest(path, header.own)) != header.digest:
-                copy = copies.get(number) if diffs and digest else None
+        paths = [self.absolute(self.folders.actual(header.name)) for header in includes.headers]
+        installed = [x for x, header in zip(paths, includes.headers, strict=True) if not header.own]
+        key, statuses, are_known = ["command", entry.includes_digest], None, False
+        if stat_cache and len(installed) >= _WORTH_A_RECORD:
+            kept = stat_cache.get(key)
+            are_known = bool(kept and kept[0].paths == list(dict.fromkeys(installed)))
+            statuses = None if are_known else Statuses.of(installed)
+        for number, (path, header) in enumerate(zip(paths, includes.headers, strict=True)):
+            if (header.own or not are_known) and (
+                digest := self.digest(path, header.own)
+            ) != header.digest:
+                copy, statuses = copies.get(number) if diffs and digest else None, None
                 yield self._file_change(path, bool(digest), copy and copy.text)
+        if stat_cache and statuses:
+            stat_cache.put(key, statuses)
         for _, folder, names in (fact for fact in facts if fact[0] == "absent"):
             for path in self._present(self.absolute(self.folders.actual(folder)), names.split("/")):
                 yield Change(Reason.HEADER, _shown(path), "is new, where nothing was found before")

@@ -10,6 +10,7 @@ from kcache.model.request import Compiler, IncludeContext, Job
 from kcache.tools.base import Call, Cost, Parsed, Runner, Tool
 from kcache.tools.command import arguments, compilers, folders, jobs, recordable
 from kcache.tools.command.facts import Facts
+from kcache.util.stat_cache import StatCache
 
 _SECONDS = 1  # a recording has the time of any command that takes much longer
 
@@ -58,13 +59,15 @@ class CommandTool(Tool):
     def source_in(self, file: str) -> str:
         return jobs.source_text(file)
 
-    def changed_inputs(self, entry: Entry, job: Job, diffs: bool) -> Iterator[Change]:
+    def changed_inputs(
+        self, entry: Entry, job: Job, diffs: bool, stat_cache: StatCache | None = None
+    ) -> Iterator[Change]:
         # Another command's folders have other numbers, so its inputs can't be compared.
         then, now = (
             [each for each in request.options if "%" in each]
             for request in (entry.inputs.request, job.request)
         )
-        return Facts(job).changes(entry, diffs) if then == now else iter(())
+        return Facts(job).changes(entry, diffs, stat_cache) if then == now else iter(())
 
 
 TOOL = CommandTool()

@@ -14,12 +14,15 @@ from kcache.tools.includes.replay import (
     folder_of,
     read_header,
 )
+from kcache.util.stat_cache import StatCache
 
 
 class Checker:
     """Checks entries' includes against the disk."""
 
-    def __init__(self) -> None:
+    def __init__(self, stat_cache: StatCache | None = None) -> None:
+        """With `stat_cache`, later processes can reuse a check that needed only installed files."""
+        self._stat_cache = stat_cache
         self._installed = InstalledHeaders()
         self._conditions: dict[str, tuple[Lookup, ...]] = {}  # by the digest of the includes
         self._fresh: dict[object, Freshness] = {}
@@ -49,23 +52,35 @@ class Checker:
 
         Return None if not, or else a `Freshness` that can recheck the headers cheaply.
         """
-        if (changes := tools.of(job).changed_inputs(entry, job, diffs=False)) is not None:
+        changes = tools.of(job).changed_inputs(entry, job, False, self._stat_cache)
+        if changes is not None:
             return None if any(changes) else Freshness({})
         digest, compiler, context = entry.includes_digest, job.compiler, job.context
+        # The path is left out for NVRTC, which has no headers of its own.
+        compiler_path = "" if compiler.tool == DEFAULT_TOOL else compiler.path
+        folders = (folder_of(context.origin), context.search, context.cwd, context.toolkit_prefixes)
+        key = (digest, compiler_path, compiler.missing, folders)
+        if (freshness := self._fresh.get(key)) and not freshness.holds():
+            freshness = None
+        # Only NVRTC's search depends on nothing but the key.
+        records = None if compiler_path else self._stat_cache
+        if not freshness and records and (kept := records.get(key)):
+            freshness, self._conditions[digest] = (
+                Freshness.of(kept[0]),
+                tuple(map(Lookup._make, kept[1])),
+            )
         if digest not in self._conditions:
             self._conditions[digest] = conditions.of(entry.inputs.includes)
         if not all(conditions.holds(condition, context) for condition in self._conditions[digest]):
             return None
-        # The path is left out for NVRTC, which has no headers of its own.
-        compiler_path = "" if compiler.tool == DEFAULT_TOOL else compiler.path
-        folders = (folder_of(context.origin), context.search, context.cwd)
-        key = (digest, compiler_path, compiler.missing, folders)
-        freshness = self._fresh.get(key)
-        if freshness is None or not freshness.holds():
+        if not freshness:
             replay = self.replay(compiler, context)
             if any(replay.mismatches(entry.inputs.includes)):
                 return None
-            if len(self._fresh) > 256:
-                self._fresh.clear()
-            freshness = self._fresh[key] = Freshness(replay.seen)
+            freshness = Freshness(replay.seen)
+            if records and freshness.statuses.paths and not freshness.needs_reading:
+                records.put(key, freshness.statuses, self._conditions[digest])
+        if len(self._fresh) > 256:
+            self._fresh.clear()
+        self._fresh[key] = freshness
         return freshness

@@ -2,17 +2,16 @@
 
 import errno
 import os
-import time
 from collections.abc import Callable, Iterator, Mapping
 from enum import Enum, auto
 from functools import cache
-from itertools import repeat, starmap
+from itertools import starmap
 from typing import NamedTuple
 
 from kcache.model.entry import ABSENT, SOURCE, Includes, Lookup
 from kcache.model.request import IncludeContext, content_digest
 from kcache.tools.includes import conditions
-from kcache.util import text
+from kcache.util import stat_cache, text
 from kcache.util.errors import UsageError
 
 
@@ -33,8 +32,6 @@ class HeaderFile(NamedTuple):
         return _compilable(self.raw)
 
 
-_SETTLED_NANOSECONDS = 2 * 10**9  # two writes that are closer may leave a file the same ctime
-
 TOO_LARGE = HeaderFile(b"#error this file is too large\n", (0, 0), "unreadable")
 
 
@@ -51,12 +48,14 @@ def read_header(path: str, is_installed: bool = False) -> HeaderFile | None:
     For a file over the size limit, return the placeholder TOO_LARGE. `is_installed` says that it
     belongs to a package or the system.
     """
-    settled = time.time_ns() - _SETTLED_NANOSECONDS
+    settled = stat_cache.settled_time()
     try:
         raw, status = text.read_regular(path)
     except OSError as error:
         return TOO_LARGE if error.errno == errno.EFBIG else None
-    signature = _signature(status) if is_installed and status.st_ctime_ns < settled else ()
+    signature = (
+        stat_cache.signature(status) if is_installed and status.st_ctime_ns < settled else ()
+    )
     identity, modified = _identity(status)
     return HeaderFile(raw, identity, content_digest(_compilable(raw)), modified, signature)
 
@@ -65,7 +64,7 @@ def is_unchanged(path: str, file: HeaderFile) -> bool:
     """Return whether `file` is still at `path`, going by its signature, or else by its content."""
     try:
         if file.signature:
-            return _signature(os.stat(path)) == file.signature
+            return stat_cache.signature(os.stat(path)) == file.signature
         raw, status = text.read_regular(path)
     except OSError:
         return False
@@ -74,10 +73,6 @@ def is_unchanged(path: str, file: HeaderFile) -> bool:
 
 def _identity(status: os.stat_result) -> tuple[tuple[int, int], int]:
     return (status.st_dev, status.st_ino), status.st_mtime_ns // 10**9
-
-
-def _signature(status: os.stat_result) -> tuple[int, ...]:
-    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 class InstalledHeaders:
@@ -301,7 +296,7 @@ class Freshness:
     """Rechecks a hit cheaply: its headers are unchanged, and no new one has appeared."""
 
     def __init__(self, seen: Mapping[str, HeaderFile | None]) -> None:
-        self.files = {path: file for path, file in seen.items() if file}
+        self.files = {path: file for path, file in seen.items() if file and not file.signature}
         exists = cache(lambda path: os.access(path, os.F_OK))
 
         def topmost_missing(path: str) -> str:  # one check of that folder covers all below it
@@ -311,11 +306,23 @@ class Freshness:
 
         empty = {topmost_missing(path) for path, file in seen.items() if not file}
         self._not_files = set(filter(exists, empty))
-        self._absent = empty - self._not_files
+        signed = {path: file.signature for path, file in seen.items() if file and file.signature}
+        self.statuses = stat_cache.Statuses(signed, empty - self._not_files)
+
+    @classmethod
+    def of(cls, statuses: stat_cache.Statuses) -> "Freshness":
+        freshness = cls({})
+        freshness.statuses = statuses
+        return freshness
+
+    @property
+    def needs_reading(self) -> bool:
+        """Whether `statuses` are not enough, as for the user's headers, which are in `files`."""
+        return bool(self.files or self._not_files)
 
     def holds(self) -> bool:
         return (
-            all(starmap(is_unchanged, self.files.items()))
-            and not any(map(os.access, self._absent, repeat(os.F_OK)))
+            self.statuses.hold()
+            and all(starmap(is_unchanged, self.files.items()))
             and not any(map(read_header, self._not_files))
         )

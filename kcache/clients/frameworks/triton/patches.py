@@ -13,7 +13,7 @@ from types import ModuleType, SimpleNamespace
 from typing import Any
 
 from kcache.clients.frameworks.adapter import Adapter, rebind, require
-from kcache.clients.frameworks.triton import tuner
+from kcache.clients.frameworks.triton import own_key, tuner
 from kcache.clients.frameworks.triton.calls import adapter, driver, has_stock_manager, state
 from kcache.clients.patching import by_name
 from kcache.ipc import run_state
@@ -29,6 +29,7 @@ def _patch() -> None:
     _patch_compiles(sys.modules["triton.compiler.compiler"])
     _patch_manager(sys.modules["triton.runtime.cache"])
     _patch_builders(sys.modules["triton.runtime.build"])
+    own_key.install(sys.modules["triton.runtime.cache"])
     tuner.install(sys.modules["triton.runtime.autotuner"])
 
 
