@@ -86,7 +86,7 @@ def _naming(name: str) -> Iterator[None]:
 def _contents(settings: Settings, stores: Stores, name: str) -> Contents:
     """Return the pin of that name, or else the bundle at that path, or else a remote release."""
     is_pinned = any(name in pins.read_all(store) for store in stores)
-    if not is_pinned and bundle.is_bundle(name):
+    if not is_pinned and (bundle.is_bundle(name) or name.endswith(".kcache")):
 
         def read_bundle(_: object = None) -> Iterator[Entry]:
             with open(name, "rb") as stream:

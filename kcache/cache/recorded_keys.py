@@ -68,7 +68,8 @@ def outcomes(
                 stores.usage_log.used(hit.entry, hit.entry.built.context, None, by_a_program=False)
             results.append(outcome(Status.CACHED, hit.entry.key, origin=hit.origin, stored=True))
         else:
-            reason = f"{client}'s {kind} needs one run {_where(target)}"
+            subject = f"the {kind}" if client == kind else f"{client}'s {kind}"
+            reason = f"{subject} needs one run {_where(target)}"
             results.append(outcome(Status.MISSING, reason=reason))
     return results, [Address.of(hit.entry) for hit in found.values() if hit]
 

@@ -4,7 +4,7 @@
     files/PATH   each of its files
 
 All folders share one request, so a pin's keys show which of its entries are folders, and a lookup
-needs no index. A key's variant covers the folder's name, its GPU and its content.
+needs no index. A key covers the folder's name, its GPU and its content.
 """
 
 import json
@@ -16,7 +16,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from kcache.model import entryfile
-from kcache.model.entry import Entry, Head, Includes, Inputs, key_ending
+from kcache.model.entry import Entry, Head, Header, Includes, Inputs, key_ending
 from kcache.model.request import (
     FOLDER,
     HOST,
@@ -33,9 +33,8 @@ from kcache.util.errors import DamagedError, KcacheError
 MOST_FILES = 100_000
 MAX_BYTES = 1 << 30
 
-_REQUEST = Request("", (), HOST, FOLDER, framework=FOLDER)
-REQUEST_DIGEST = _REQUEST.digest
-KEY_ENDING = key_ending(REQUEST_DIGEST, {})
+REQUEST = Request("", (), HOST, FOLDER, framework=FOLDER)
+KEY_ENDING = key_ending(REQUEST.digest, {})
 
 _LEADING_OUTSIDE = re.compile(r"/\.{0,2}/|\0")
 
@@ -82,13 +81,16 @@ def job(name: str, arch: str, compiler: str, details: dict[str, str]) -> Job:
     )
 
 
-def pack(path: str, described: Job) -> Entry | None:
+def pack(path: str, real_path: str, described: Job) -> Entry | None:
     """Return the folder at `path` as an entry, or None if it has no file.
 
-    Raise KcacheError if it is over a limit or leads outside, and OSError if it can't be read.
+    `real_path` is where `path` led before the program ran. Raise KcacheError if it is over a limit
+    or leads outside, and OSError if it can't be read.
     """
+    if os.path.realpath(path) != real_path:
+        raise KcacheError("the program has made it a link, which leads outside it")
     found, size = {}, 0
-    for name, status in _walk(os.path.realpath(path), "", ()):
+    for name, status in _walk(real_path, "", ()):
         found[name] = status
         size += status.st_size if stat.S_ISREG(status.st_mode) else 0
         if len(found) > MOST_FILES or size > MAX_BYTES:
@@ -107,21 +109,21 @@ def pack(path: str, described: Job) -> Entry | None:
         name: File(found[name].st_mode & 0o777, found[name].st_mtime_ns, _names(content, path))
         for name, content in data.items()
     }
-    listed = [
-        (name, file.mode, content_digest(data[name].replace(os.fsencode(path), b"\0")))
-        for name, file in files.items()
-    ]
-    summary = f"{units.count(len(data), 'file')} ({units.format_size(size)})"
+    # The files are listed as headers are, so that the key covers them and `diff` names them.
+    digests = {
+        k: content_digest(b"%d " % files[k].mode + v.replace(os.fsencode(path), b"\0"))
+        for k, v in data.items()
+    }
+    listed = Includes(tuple(Header(k, v, True, n, n) for n, (k, v) in enumerate(digests.items())))
     details = {
         **described.details,
-        "content": summary,
-        "files": hashed(json.dumps([folders, listed])),
+        "content": f"{units.count(len(data), 'file')} ({units.format_size(size)})",
     }
-    variant = json.dumps([described.name, details["GPU"], details["files"]])
-    head = Head.of(described._replace(details=details), Includes(), 0, variant=variant)
+    variant = hashed(json.dumps([described.name, details["GPU"], folders]))
+    head = Head.of(described._replace(details=details), listed, 0, variant=variant)
     index = json.dumps({"path": path, "folders": folders, "files": files}).encode()
     stored = {FOLDER: index} | {f"files/{name}": content for name, content in data.items()}
-    entry = entryfile.create(head, Inputs(described.request), stored)
+    entry = entryfile.create(head, Inputs(described.request, listed), stored)
     if entry.file.size > entryfile.MAX_BYTES:
         raise KcacheError(f"compressed, it is over the limit of {entryfile.MAX_BYTES >> 20} MiB")
     return entry

@@ -12,7 +12,7 @@ import json
 import os
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
@@ -29,7 +29,7 @@ class State(NamedTuple):
 
     path: str
     entries: tuple[str, ...] = ()  # the paths of their files, in a store or a layer
-    files: tuple[str, ...] = ()
+    files: Mapping[str, int] = {}  # with their mtimes; one with another time has been changed since
 
     @classmethod
     def of(cls, path: str) -> "State":
@@ -47,7 +47,7 @@ def _state_file(path: str) -> str:
 def _read(state_file: str) -> State | None:
     with suppress(OSError, ValueError, TypeError):
         path, entries, files = json.loads(text.read_regular(state_file, 1 << 30)[0])
-        return State(path, tuple(entries), tuple(files))
+        return State(path, tuple(entries), dict(files))
     return None
 
 

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import NamedTuple
 
 from kcache.folders.packing import Contents
 from kcache.folders.places import State
@@ -13,43 +12,48 @@ from kcache.util.errors import KcacheError
 _NEW_FILE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 
 
-class Restored(NamedTuple):
-    """The result of `restore`, as relative paths."""
-
-    files: set[str]  # all that the folder now holds
-    kept: list[str]  # those that differ from the release's, but are not kcache's to replace
-
-
 def restore(
-    path: str, parts: Sequence[Contents], entries: Sequence[str], is_alone: bool
-) -> Restored:
+    path: str, parts: Sequence[Contents], entries: Sequence[str], is_alone: bool, is_private: bool
+) -> list[str]:
     """Make the folder `path` hold the files of `parts`, of which the later ones win.
 
-    `entries` are the paths that those came from. The files that kcache has put there before are
-    mended, replaced or removed, unless another run is using them. No other file is changed.
+    `entries` are the paths that those came from. Unless another run is using the folder, the files
+    that kcache has put there are mended, replaced or removed. If it `is_private`, so is any file
+    that is in the way. Return the files that stay in place of the release's.
     """
     wanted = {name: part for part in parts for name in part.files}
-    earlier, present = State.of(path), files_in(path)
-    ours, kept = present.intersection(earlier.files), []
-    if is_alone or earlier.entries != tuple(entries):
-        for name in sorted(present if is_alone else present & wanted.keys()):
-            is_ours = is_alone and name in ours
-            if name not in wanted:
-                if is_ours:
-                    present.remove(_removed(path, name))
-            elif not _holds(f"{path}/{name}", wanted[name].read(name, path)):
-                if is_ours:
-                    present.remove(_removed(path, name))
-                else:
-                    kept.append(name)
+    earlier, present, kept = State.of(path), files_in(path), []
+    is_same_release = earlier.entries == tuple(entries)
+    for name in sorted(present) if is_alone or not is_same_release else ():
+        file, is_claimed = f"{path}/{name}", name in earlier.files
+        is_ours = is_private or (is_claimed and os.lstat(file).st_mtime_ns == earlier.files[name])
+        if name not in wanted:
+            if is_alone and is_claimed and is_ours:
+                present.remove(_removed(path, name))
+        elif (there := _start_of(file, data := wanted[name].read(name, path))) != data:
+            if is_alone and (is_ours or (is_claimed and there is not None)):
+                present.remove(_removed(path, name))
+            elif not (is_same_release and is_claimed):  # or the library itself has updated it
+                kept.append(name)
     missing = [name for name in wanted if name not in present]
-    state = State(path, tuple(entries), (*sorted(ours & present), *missing))
-    if missing or is_alone:
-        state.save()  # first, so that a file that a kill has cut short is mended next time
+    if missing or is_alone:  # first, so that a file that a kill has cut short is mended next time
+        times = {
+            name: time
+            for name, time in earlier.files.items()
+            if name in present and (not is_alone or name not in kept)
+        }
+        times |= {name: wanted[name].files[name].modified for name in missing}
+        State(path, tuple(entries) if is_alone else earlier.entries, times).save()
     for folder in sorted({folder for part in parts for folder in part.folders}):
         _make_folder(f"{path}/{folder}")
     _write(path, missing, wanted)
-    return Restored(present.union(missing), kept)
+    return kept
+
+
+def remove_others(path: str, parts: Sequence[Contents]) -> None:
+    """Remove the files that programs have added to a private folder."""
+    for name in files_in(path).difference(*(part.files for part in parts)):
+        _removed(path, name)
 
 
 def files_in(path: str) -> set[str]:
@@ -76,10 +80,12 @@ def _removed(path: str, name: str) -> str:
     return name
 
 
-def _holds(file: str, data: bytes) -> bool:
+def _start_of(file: str, data: bytes) -> bytes | None:
+    """Return a regular file's bytes if they are all or the start of `data`, and otherwise None."""
     with suppress(OSError):
-        return text.read_regular(file, len(data))[0] == data and not os.path.islink(file)
-    return False
+        found = text.read_regular(file, len(data))[0]
+        return found if data.startswith(found) and not os.path.islink(file) else None
+    return None
 
 
 def _make_folder(path: str) -> None:
@@ -94,7 +100,11 @@ def _write(path: str, names: Sequence[str], parts: dict[str, Contents]) -> None:
     for name in names:
         data = (part := parts[name]).read(name, path)
         mode, modified, _ = part.files[name]
-        fd = os.open(f"{path}/{name}", _NEW_FILE, mode & 0o777 | 0o600)
+        try:
+            fd = os.open(f"{path}/{name}", _NEW_FILE, mode & 0o777 | 0o600)
+        except FileExistsError:
+            os.rmdir(f"{path}/{name}")  # an empty folder, as of another release
+            fd = os.open(f"{path}/{name}", _NEW_FILE, mode & 0o777 | 0o600)
         try:
             while data:
                 data = data[os.write(fd, data) :]

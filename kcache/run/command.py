@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
@@ -57,9 +57,13 @@ def exec_unless_supervised(settings: Settings, command: list[str], checks: Check
     Return without starting it if this process has to stay as its parent: to check or report on the
     run, or because this is PID 1.
     """
-    if not checks.needs_supervision(settings) and environment.may_exec():
+    if _may_exec(settings, checks):
         before_the_start(settings, checks)
         _starting(environment.exec_command, command, _environment(settings))
+
+
+def _may_exec(settings: Settings, checks: Checks) -> bool:
+    return not checks.needs_supervision(settings) and environment.may_exec()
 
 
 def run(settings: Settings, command: list[str], checks: Checks) -> Report:
@@ -69,18 +73,15 @@ def run(settings: Settings, command: list[str], checks: Checks) -> Report:
     """
     if not command[0]:
         raise UsageError("the command is empty")
-    if checks.pin is None and not checks.folders:
-        exec_unless_supervised(settings, command, checks)
-        before_the_start(settings, checks)
-        return _supervised(settings, command, checks, None)
+    before_the_start(settings, checks)
+    with ExitStack() as stack:
+        folders = None
+        if checks.pin is not None or checks.folders:
+            from kcache.run.folders import Folders
 
-    from kcache.run.folders import Folders
-
-    with Folders(settings, command, checks) as folders:
-        folders.prepare()
-        if not folders:
-            exec_unless_supervised(settings, command, checks)
-        before_the_start(settings, checks)
+            (folders := stack.enter_context(Folders(settings, command, checks))).prepare()
+        if not folders and _may_exec(settings, checks):
+            _starting(environment.exec_command, command, _environment(settings))
         return _supervised(settings, command, checks, folders)
 
 

@@ -17,7 +17,8 @@ from kcache.folders import aside, libraries, packing, places, restoring
 from kcache.folders.libraries import LIBRARIES
 from kcache.ipc import run_state
 from kcache.ipc.answer import Answer
-from kcache.model.reasons import Miss, Reason
+from kcache.model.entry import Inputs
+from kcache.model.reasons import Miss, Reason, Verdict
 from kcache.model.request import FOLDER, HOST, content_digest, hashed
 from kcache.run.checks import Checks
 from kcache.settings import Settings
@@ -34,7 +35,7 @@ class _InUse(NamedTuple):
 
     path: str
     answers: list[Answer]  # its entries, without their files
-    files: set[str]  # what it held when the command started
+    kept: list[str]  # the files that stay in place of the release's
 
 
 class Folders(ExitStack):
@@ -45,8 +46,9 @@ class Folders(ExitStack):
         self.variables: dict[str, str] = {}  # for the command
         self._settings, self._command, self._checks = settings, command, checks
         self._components = Components(settings)
-        self._recorded: dict[str, str] = {}  # the path of each, by name
+        self._recorded: dict[str, tuple[str, str]] = {}  # the path and the real path, by name
         self._restored: dict[str, _InUse] = {}
+        self._before: dict[str, set[str]] = {}  # a restored folder's files, as the command started
         self._gpu = driver.Gpu("none", 0)
 
     def __bool__(self) -> bool:
@@ -64,20 +66,26 @@ class Folders(ExitStack):
         pinned = self._in_the_pin()
         if names or pinned:
             self._gpu = driver.first_gpu_by_a_child() or self._gpu
-        for name in pinned.keys() - names:
+        for name in sorted(pinned.keys() - names):
             found = self._for_this_machine(name, pinned[name])
             try:
                 self._restore(name, found)
             except (KcacheError, OSError) as error:
                 self._warn(f"the folder {name} is not restored: {_cause(error)}")
+        for name, (path, _, kept) in self._restored.items():
+            self._before[name] = restoring.files_in(path)
+            if kept:
+                files = f"{units.count(len(kept), 'file')} in {path}, such as {kept[0]},"
+                self._warn(f"kept {files} in place of the release's")
         if paths:  # until the command gets them, since one would leave the user's files aside
             signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         for name in names:
             try:
-                self._recorded[name] = self._emptied(name)
+                self._recorded[name] = (path := self._emptied(name), os.path.realpath(path))
             except (KcacheError, OSError) as error:
                 raise KcacheError(f"can't record the folder {name}: {_cause(error)}") from None
-        in_use = self._recorded | {name: each.path for name, each in self._restored.items()}
+        in_use = {name: path for name, (path, _) in self._recorded.items()}
+        in_use |= {name: each.path for name, each in self._restored.items()}
         for name, path in in_use.items():
             self.variables |= libraries.variables(name, path)
         named = [x for name in in_use if name in LIBRARIES for x in (name, *LIBRARIES[name].holds)]
@@ -118,7 +126,7 @@ class Folders(ExitStack):
         if not pinned.intact:
             self._warn(f"the pin {pin!r} is damaged")
         for key in sorted(key for key in pinned.keys if key.endswith(packing.KEY_ENDING)):
-            if each := next(stores.entries(packing.REQUEST_DIGEST, key), None):
+            if each := next(stores.entries(packing.REQUEST.digest, key), None):
                 found[each[1].name].append((each[0], Answer(each[1], origin_of(each[0]))))
             else:
                 self._warn(f"the folder {key[:12]} of the pin {pin!r} is gone or can't be used")
@@ -145,6 +153,7 @@ class Folders(ExitStack):
         else:
             keys = "".join(entry.key for entry in entries)
             path = f"{places.root()}/{name}-{content_digest(keys.encode())[:16]}"
+        is_private = os.path.dirname(path) == places.root()
         parts = list(map(packing.Contents, entries))
         files = [store.path(store.builds(Address.of(x.entry))[0]) for store, x in found]
         with places.turn():
@@ -154,15 +163,12 @@ class Folders(ExitStack):
             else:
                 use.share()
             try:
-                restored = restoring.restore(path, parts, files, use.is_alone)
+                if is_private and use.is_alone and self._checks.audit:
+                    restoring.remove_others(path, parts)  # which would hide what the release lacks
+                kept = restoring.restore(path, parts, files, use.is_alone, is_private)
             finally:
                 use.share()
-        if restored.kept:
-            kept = (
-                f"{units.count(len(restored.kept), 'file')} in {path}, such as {restored.kept[0]}"
-            )
-            log.warning("kept %s, in place of the release's", kept)
-        self._restored[name] = _InUse(path, [_without_files(x) for _, x in found], restored.files)
+        self._restored[name] = _InUse(path, [_without_files(x) for _, x in found], kept)
 
     def _emptied(self, name: str) -> str:
         """Return an empty folder for a library, or else empty the path that `name` is."""
@@ -187,30 +193,35 @@ class Folders(ExitStack):
             reporter.record_into(recording)
         for name in LIBRARIES.keys() & {*self._restored, *self._recorded}:
             run_state.add_event("shipped", folder=name)
-        for name, (path, answers, before) in self._restored.items():
+        for name, (path, answers, _) in self._restored.items():
             reporter.client_started()
-            if added := _added(path, before):
+            if added := _added(path, self._before[name]):
                 said = f"the program added {units.count(len(added), 'file')}, such as {added[0]}"
                 reporter.missed_in_a_folder(name, Miss(Reason.NEW, said, cause=said))
-            for answer in answers if not added else ():
+            for answer in answers:
                 entry = answer.entry
                 job = packing.job(name, entry.arch, entry.compiler, dict(entry.details))
-                self._components.resolver.use(job, answer)
-        for name, path in self._recorded.items():
+                if added:
+                    reporter.requested(job, Verdict.COMPILED, key=entry.key)
+                else:
+                    self._components.resolver.use(job, answer)
+            if added and reporter.recordings:
+                warnings.append(f"the recording lacks what the program added to the folder {name}")
+        for name in self._recorded:
             try:
                 if not has_succeeded:
                     log.warning("the folder %s is not recorded, since the command failed", name)
-                elif not self._store(name, path):
+                elif not self._store(name):
                     warnings.append(f"the program wrote nothing to the folder {name}")
             except (KcacheError, OSError) as error:
                 failures.append(f"the folder {name} is not recorded: {_cause(error)}")
         return failures, warnings
 
-    def _store(self, name: str, path: str) -> bool:
+    def _store(self, name: str) -> bool:
         details = {"GPU": self._gpu.name, "command": hashed(shlex.join(self._command))}
         arch = f"sm_{self._gpu.capability}" if self._gpu.capability else HOST
         job = packing.job(name, arch, _compiler(name), details)
-        if not (entry := packing.pack(path, job)):
+        if not (entry := packing.pack(*self._recorded[name], job)):
             return False
         if problem := self._components.stores.publish(entry):
             raise KcacheError(problem)
@@ -236,7 +247,7 @@ def _cause(error: Exception) -> str:
 
 def _without_files(answer: Answer) -> Answer:
     """Return an answer that does not keep its entry's bytes in memory while the command runs."""
-    inputs = answer.entry.inputs
+    inputs = Inputs(packing.REQUEST)
     light = replace(answer.entry, files={}, file=blobs.of(b""), load_inputs=lambda: inputs)
     return answer._replace(entry=light)
 

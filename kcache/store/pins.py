@@ -86,7 +86,7 @@ def read(stores: Iterable[Store], name: str) -> tuple[Store, Pin]:
             return store, pins[name]
         known.update(pins)
     hint = f"; {suggestion(name, known)}" if known else ""
-    raise UsageError(f"there is no pin {name!r}, which `warm --pin` would make{hint}")
+    raise UsageError(f"there is no pin {name!r}, which `pull` or `warm --pin` would make{hint}")
 
 
 def to_release(store: Store, patterns: Iterable[str], keep: int | None) -> tuple[str, ...]:

@@ -14,6 +14,7 @@ from support import (
     finish,
     make_key,
     node,
+    obey_permissions,
     pip_install,
     read_entry,
     records_in,
@@ -116,12 +117,40 @@ def test_a_rollback_replaces_and_mends_only_what_kcache_has_put_there(project):
             "sub/code": f"{name}\n",
             f"only-{name}": f"{name}\n",
         }
-        project.write({"cache/sub/code": "cut"})
-    project.write({"cache/only-v2": "mine"})
+        os.truncate("cache/sub/code", 1)
+    project.write({"cache/only-v2": "mine", "cache/only-v1": "edited"})
     assert "kept 1 file" in project.run("run", "--pin=v2", "true").stderr
-    assert content("cache")["only-v2"] == "mine"
+    assert "not started" in project.run("run", "--pin=v2", "--strict", "true", status=1).stderr
+    assert content("cache").items() >= {"only-v2": "mine", "only-v1": "edited"}.items()
     (changed,) = project.json("diff", "v1", "v2")["changed"]
-    assert (changed["name"], changed["changes"][0]["input"]) == ("./cache", "files")
+    changes = {(each["input"], each["change"]) for each in changed["changes"]}
+    assert changes == {("only-v1", "removed"), ("only-v2", "added"), ("sub/code", "changed")}
+
+
+def test_a_program_that_replaces_its_folder_neither_ships_nor_harms_other_files(project):
+    project.write({"cache/notes": "mine", "cache/a/fixed/f": "mine", "shared/notes": "theirs"})
+    os.chmod("cache/a/fixed", 0o555)
+    before = content(".")
+    for script, status in (
+        ("ln -s shared cache", 1),
+        ("echo >cache", 1),
+        ("mkdir -p cache/a/fixed", 1),
+    ):
+        command = sh(f"rmdir cache; {script}", place=".")
+        project.run(*RECORD, "--folder=cache", *command, status=status, preexec_fn=obey_permissions)
+        assert content(".").items() >= before.items() and not project.keys()
+    assert os.stat("cache/a/fixed").st_mode & 0o777 == 0o555
+
+
+def test_libraries_may_share_a_folder_and_a_file_may_follow_an_empty_folder(project):
+    script = "echo >$TRITON_CACHE_DIR/t; mkdir $WARP_CACHE_PATH/e; echo >$WARP_CACHE_PATH/w"
+    release(project, "v1", "warp", "--folder=triton", *sh(script))
+    release(project, "v2", "warp", *sh("echo >e"))
+    for inner in ("c/inner", "c"):
+        env = {"TRITON_CACHE_DIR": "c", "WARP_CACHE_PATH": inner}
+        for pin in ("v1", "v1", "v2"):
+            project.run("run", f"--pin={pin}", "--audit", "--strict", "true", env=env)
+        shutil.rmtree("c")
 
 
 def test_ranks_share_one_restore_and_keep_what_they_write(project):
@@ -143,12 +172,15 @@ def test_a_file_that_the_program_adds_is_a_miss(project):
     release(project, "v1", "warp")
     harmless = "touch lock; mkdir __pycache__; echo >__pycache__/a.pyc"
     project.run("run", "--pin=v1", "--audit", "--strict", *sh(harmless))
-    said = unwrapped(project.run("run", "--pin=v1", "--audit", *sh("echo >a"), status=1).stderr)
-    assert "added 1 file, such as a" in said and "`--folder warp`" in said
+    for _ in range(2):
+        said = unwrapped(project.run("run", "--pin=v1", "--audit", *sh("echo >a"), status=1).stderr)
+        assert "added 1 file, such as a" in said and "`--folder warp`" in said
+    said = project.run("run", "--pin=v1", "--record=again.jsonl", *sh("echo >e")).stderr
+    assert "the recording lacks" in said and records_in("again.jsonl") == records_in("app.jsonl")
     project.run("run", "--pin=v1", "--audit", "--allow=warp", *sh("echo >b"))
     project.run("run", "--pin=v1", "--frozen", "--strict", *sh("echo >c"), status=1)
     assert not project.run("run", "--pin=v1", *sh("echo >d")).stderr
-    assert project.json("stats")["clients"]["folder"] == {"hits": 1, "misses": 4, "bypassed": 0}
+    assert project.json("stats")["clients"]["folder"] == {"hits": 1, "misses": 6, "bypassed": 0}
     assert [x["name"] for x in project.json("inspect", "--misses")["misses"]] == ["warp"]
     assert project.json("verify", "--rebuild")["problems"] == []
     assert "sub/code" in project.run("inspect", "warp").stdout
@@ -245,11 +277,10 @@ def test_any_folder_comes_back_the_same_and_no_list_of_files_leads_outside(proje
             name = "/".join(rng.choices(words, k=rng.randint(1, 3))) + ".bin"
             files[name] = b"\0" + os.fsencode(source) + rng.randbytes(rng.choice([0, 9, 9999]))
         project.write({source / name: data for name, data in files.items()})
-        entry = packing.pack(str(source), job)
+        entry = packing.pack(str(source), str(source), job)
         target.mkdir(parents=True)
-        assert restoring.restore(str(target), [packing.Contents(entry)], [], True).files == set(
-            files
-        )
+        assert not restoring.restore(str(target), [packing.Contents(entry)], [], True, False)
+        assert restoring.files_in(str(target)) == set(files)
         assert all((target / name).read_bytes() == data for name, data in files.items())
 
         index = json.loads(entry.binary)

@@ -151,7 +151,8 @@ def test_logins_are_dockers(project, tmp_path, monkeypatch):
         said = project.run("pull", "v1", NODE, status=1).stderr
         assert "refuses this login" in said and wrong not in said and "hush" not in said
         log_in(registry.PASSWORD)
-        assert push(project, "v1")["pushed"] == 1
+        project.write({"netrc": "default login anonymous password none"})
+        assert push(project, "v1", env={"NETRC": "netrc"})["pushed"] == 1
 
         answer = json.dumps({"Username": "ci", "Secret": registry.PASSWORD})
         project.write({"bin/docker-credential-vault": f"#!/bin/sh\necho '{answer}'"})
@@ -159,6 +160,10 @@ def test_logins_are_dockers(project, tmp_path, monkeypatch):
         project.write({"docker/config.json": '\ufeff{"credsStore": "vault"}'})
         with_helper = {"PATH": f"{project.root}/bin:{os.environ['PATH']}"}
         assert project.json("pull", "v1", NODE, env=with_helper)["pulled"] == 1
+        assert "docker-credential-vault" in project.run("list", "--remote", status=1).stderr
+        project.write({"bin/docker-credential-vault": "#!/bin/sh\nexec sleep 60"})
+        impatient = with_helper | {"KCACHE_REMOTE_TIMEOUT": "0.3"}
+        assert "does not answer" in project.run("list", "--remote", env=impatient, status=1).stderr
         project.write({"docker/config.json": "{"})
         assert "config.json" in project.run("list", "--remote", status=1).stderr
 
@@ -203,6 +208,7 @@ def test_a_registry_that_is_down_slow_or_refusing_changes_nothing(project, regis
         "too slow": lambda data: time.sleep(0.02) if data in b'"' else None,
         "answers 503": lambda data: b"HTTP/1.0 503 Busy\r\n\r\n",
         "needs a login (403)": lambda data: b"HTTP/1.0 403 No\r\n\r\n",
+        "is not a registry's": lambda data: b"HTTP/1.0 404 No\r\nContent-Type: text/html\r\n\r\n",
         "not a registry's": lambda data: b"HTTP/1.0 200 OK\r\n\r\n<html>",
     }
     for said, fault in faults.items():
@@ -232,6 +238,8 @@ def test_an_image_that_is_cut_or_altered_changes_nothing(project, registry):
         for damaged in (whole[:-9], whole[:4] + b"\1" + whole[5:], whole + b"\0", whole[::-1]):
             file.write_bytes(damaged)
             assert "Nothing was pulled" in project.run("pull", "v1", NODE, status=1).stderr
+        file.write_bytes(whole[:-9])
+        assert "have that deleted" in project.run("push", "--pin=v1", status=1).stderr
         file.write_bytes(whole)
 
     def flipped(files):

@@ -25,8 +25,6 @@ _MEANINGS = {
     "source": (Reason.SOURCE, "a changed source"),
     "first line": (Reason.SOURCE, "a changed source"),
     "callees": (Reason.SOURCE, "a changed source"),
-    "content": (Reason.SOURCE, "a changed folder"),
-    "files": (Reason.SOURCE, "a changed folder"),
     "signature": (Reason.OPTION, "other shapes or types"),
     "constants": (Reason.OPTION, "other constants"),
 }
@@ -77,7 +75,7 @@ def _unchanged(job: Job, nearest: Entry) -> Miss:
 
 def _described(compiler: str, arch: str, facts: dict[str, str]) -> dict[str, str]:
     switches = dict(line.partition("=")[::2] for line in facts.get("switches", "").splitlines())
-    plain = {k: v for k, v in facts.items() if k not in ("switches", "command")}
+    plain = {k: v for k, v in facts.items() if k not in ("switches", "command", "content")}
     return {"version": compiler.partition(" ")[2], "target": arch, **plain, **switches}
 
 

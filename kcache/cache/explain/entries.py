@@ -14,7 +14,9 @@ from kcache.util.diffs import unified
 def changes(old: Head, then: Inputs, new: Head, now: Inputs) -> list[Change]:
     """Return how `new`, with the inputs `now`, differs from `old`. The list is never empty."""
     if not new.tool:
-        return details.between(old, new) or [Change(Reason.NEW, new.name, "is another variant")]
+        files = (x._replace(kind=Reason.SOURCE) for x in _header_changes(then, now))  # of a folder
+        found = [*details.between(old, new), *islice(files, comparison.MOST_TRACED_CHANGES)]
+        return found or [Change(Reason.NEW, new.name, "is another variant")]
     context = new.built.context
     job = Job(now.request, context, new.name, Compiler(new.tool, "", new.compiler))
     found = list(comparison.request_changes(then.request, job, diffs=True))

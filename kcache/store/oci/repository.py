@@ -9,6 +9,7 @@ import ipaddress
 import json
 import os
 import re
+import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -16,6 +17,7 @@ from urllib.parse import urljoin, urlsplit
 
 import requests
 from oras.auth.token import TokenAuth
+from oras.auth.utils import get_basic_auth
 from oras.logger import logger as oras_logger
 from requests.adapters import HTTPAdapter
 from urllib3 import Retry
@@ -71,12 +73,14 @@ class _Adapter(HTTPAdapter):
 class _Login(TokenAuth):
     """What `docker login` has left for a host, as a password or in a credential helper."""
 
-    def __init__(self, host: str, session: requests.Session) -> None:
+    def __init__(self, host: str, session: requests.Session, timeout: float) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.session, self._tls_verify = session, True
         folder = os.environ.get("DOCKER_CONFIG") or os.path.expanduser("~/.docker")
         self._path, self._host = f"{folder}/config.json", host
+        self._patience = TIMEOUT_FACTOR * timeout
         self.is_known = False
+        oras_logger.log_handler.clear()  # it would print what the errors here say
 
     def answer(self, challenge: requests.Response) -> str:
         """Return the value of an Authorization header that meets a challenge, or ""."""
@@ -86,6 +90,21 @@ class _Login(TokenAuth):
         return str(
             self.authenticate_request(challenge, {}, refresh=True)[0].get("Authorization", "")
         )
+
+    def _get_auth_from_creds_store(self, suffix: str, hostname: str) -> str | None:
+        """Ask a credential helper, as oras does, but with a time limit."""
+        command = [f"docker-credential-{suffix}", "get"]
+        try:
+            done = subprocess.run(
+                command, input=hostname.encode(), capture_output=True, timeout=self._patience
+            )
+        except (OSError, subprocess.TimeoutExpired) as error:
+            why = getattr(error, "strerror", "it does not answer")
+            raise KcacheError(f"can't use {command[0]}, which {self._path} names: {why}") from None
+        if done.returncode:  # it has no login for this host
+            return None
+        login = json.loads(done.stdout)
+        return str(get_basic_auth(login["Username"], login["Secret"]))
 
     def _load(self) -> bool:
         try:
@@ -123,10 +142,10 @@ class Repository:
         server = _DOCKER_HUB[1] if self._host == _DOCKER_HUB[0] else self._host
         self._base = f"{'http' if _is_loopback(url) else 'https'}://{server}/v2/{name}/"
         self._session = requests.Session()
+        self._session.auth = lambda request: request  # or ~/.netrc would replace the login
         for scheme in ("http://", "https://"):
             self._session.mount(scheme, _Adapter(timeout))
-        oras_logger.log_handler.clear()  # it would print what the errors here say
-        self._login, self._authorization = _Login(self._host, self._session), ""
+        self._login, self._authorization = _Login(self._host, self._session, timeout), ""
 
     def tags(self) -> list[str]:
         tags: list[str] = []
@@ -162,7 +181,7 @@ class Repository:
     def upload(self, blob: Blob, digest: str) -> bool:
         """Upload a blob unless the repository has it, and return whether that was done."""
         with self._as_remote_error():
-            if self._request("HEAD", f"blobs/{digest}") is not None:
+            if (size := self._size_of(digest)) in (blob.size, -1):
                 return False
             started = self._required("POST", "blobs/uploads/")
             self._required(
@@ -173,7 +192,14 @@ class Repository:
                 data=_Body(blob),
                 timeout=TIMEOUT_FACTOR * self._timeout,
             )
+            if size is not None and self._size_of(digest) != blob.size:
+                raise OSError(f"its copy of the blob {digest} is damaged; have that deleted")
         return True
+
+    def _size_of(self, digest: str) -> int | None:
+        """Return a blob's size: None if the repository lacks it, or -1 if it does not say."""
+        found = self._request("HEAD", f"blobs/{digest}", {"Accept-Encoding": "identity"})
+        return None if found is None else int(found.headers.get("Content-Length", -1))
 
     def put_manifest(self, tag: str, manifest: bytes) -> None:
         with self._as_remote_error():
@@ -205,6 +231,8 @@ class Repository:
                 f"it {what} ({response.status_code}); `docker login {self._host}` sets one"
             )
         if response.status_code == 404:
+            if "html" in response.headers.get("Content-Type", "") and method == "GET":
+                raise ValueError  # a registry would name the error in JSON
             return None
         if not response.ok:
             codes = re.findall(rb'"code": ?"(\w+)"', self._read(response))
