@@ -1,8 +1,10 @@
-"""Print results to stdout and everything else to stderr, with colour only on a terminal."""
+"""Print results to stdout and everything else to stderr, with colour only on a terminal.
+
+`kcache run` imports this module before its program starts, so slow imports wait until needed.
+"""
 
 import json
 import os
-import shutil
 import signal
 import sys
 from collections.abc import Callable, Iterator
@@ -11,9 +13,6 @@ from datetime import UTC, datetime
 from textwrap import TextWrapper
 from typing import TextIO
 
-import typer
-
-from kcache.model.request import DEFAULT_TOOL
 from kcache.util.errors import KcacheError, UsageError
 from kcache.util.text import printable
 
@@ -39,6 +38,8 @@ def one_line(text: str, width: int = 200) -> str:
 
 def tool_tag(tool: str) -> str:
     """Return " [TOOL]", or "" for NVRTC, to tell apart builds that have the same kernel name."""
+    from kcache.model.request import DEFAULT_TOOL
+
     return "" if tool == DEFAULT_TOOL else f" [{tool}]"
 
 
@@ -52,6 +53,8 @@ def timestamp(seconds: float) -> str:
 
 
 def width() -> int:
+    import shutil
+
     return max(60, shutil.get_terminal_size().columns)
 
 
@@ -245,4 +248,6 @@ def _coloured(text: str, colour: str | None, stream: TextIO) -> str:
     wanted = colour and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
     if not (wanted and stream.isatty()):
         return text
+    import typer
+
     return typer.style(text, fg=colour)

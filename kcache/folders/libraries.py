@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import NamedTuple
 
-from kcache.inputs import source_versions
 from kcache.util.errors import UsageError, suggestion
 
 
@@ -62,6 +61,8 @@ def version(name: str) -> str:
     if name == "driver":
         with suppress(OSError), open("/proc/driver/nvidia/version") as file:
             return "".join(re.findall(r"\d+\.[\d.]+", file.readline())[:1])
+    from kcache.inputs import source_versions  # which would delay the start of every check
+
     installed = name in LIBRARIES and source_versions.of_installed(LIBRARIES[name].package)
     return installed.version if installed else ""
 

@@ -3,13 +3,15 @@
 import os
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 
 from kcache.folders.packing import Contents
 from kcache.folders.places import State
-from kcache.util import text
+from kcache.util import processes, text
 from kcache.util.errors import KcacheError
 
 _NEW_FILE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+_WORTH_A_PROCESS = 1000  # files; threads would spend their time on the interpreter's lock
 
 
 def restore(
@@ -46,7 +48,12 @@ def restore(
         State(path, tuple(entries) if is_alone else earlier.entries, times).save()
     for folder in sorted({folder for part in parts for folder in part.folders}):
         _make_folder(f"{path}/{folder}")
-    _write(path, missing, wanted)
+    size = max(_WORTH_A_PROCESS, -(-len(missing) // min(len(os.sched_getaffinity(0)), 8)))
+    shares = [missing[start : start + size] for start in range(0, len(missing), size)]
+    for failed in processes.in_forks(partial(_write, path, parts=wanted), shares):
+        for name in files_in(path).intersection(failed):
+            os.unlink(f"{path}/{name}")
+        _write(path, failed, wanted)  # again, for its error
     return kept
 
 

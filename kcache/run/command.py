@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from importlib import import_module
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from kcache.ipc import run_state
@@ -51,21 +52,6 @@ class Report(NamedTuple):
     coverage: str = ""  # what an audit has watched, and what it has not
 
 
-def exec_unless_supervised(settings: Settings, command: list[str], checks: Checks) -> None:
-    """Exec the command, or raise CannotStart.
-
-    Return without starting it if this process has to stay as its parent: to check or report on the
-    run, or because this is PID 1.
-    """
-    if _may_exec(settings, checks):
-        before_the_start(settings, checks)
-        _starting(environment.exec_command, command, _environment(settings))
-
-
-def _may_exec(settings: Settings, checks: Checks) -> bool:
-    return not checks.needs_supervision(settings) and environment.may_exec()
-
-
 def run(settings: Settings, command: list[str], checks: Checks) -> Report:
     """Run the command as a child, and report how it ended.
 
@@ -80,7 +66,7 @@ def run(settings: Settings, command: list[str], checks: Checks) -> Report:
             from kcache.run.folders import Folders
 
             (folders := stack.enter_context(Folders(settings, command, checks))).prepare()
-        if not folders and _may_exec(settings, checks):
+        if not (folders or checks.needs_supervision(settings)) and environment.may_exec():
             _starting(environment.exec_command, command, _environment(settings))
         return _supervised(settings, command, checks, folders)
 
@@ -90,7 +76,7 @@ def _supervised(
 ) -> Report:
     env, record = _environment(settings) | (folders.variables if folders else {}), checks.record
 
-    from kcache.run import supervisor, uncached, unheard
+    from kcache.run import supervisor, watched
     from kcache.run.run_log import RunLog
 
     if checks.report is not None:
@@ -107,16 +93,19 @@ def _supervised(
     if run_state.PROXY in env and (record is not None or checks.audit):
         env |= _NO_OTHER_CACHES
     watches = run_state.PROXY in env and checks.needs_every_process(settings)
-    watched = [uncached.WATCHED] if checks.audit or checks.report is not None else []
-    watched += [uncached.CLANG] if watched and run_state.COMMANDS in env else ()
-    watched += unheard.FRAMEWORK_LIBRARIES if watches else ()
+    words = [env.get(run_state.WATCH, ""), *(watched.FRAMEWORK_LIBRARIES if watches else ())]
     if checks.audit or checks.report is not None:
         from kcache.folders import libraries
 
+        words += [*watched.COMPILERS, watched.CLANG if run_state.COMMANDS in env else ""]
         env[run_state.IMPORTS] += f" {libraries.watched_imports()}"
-    if watched:
-        env[run_state.WATCH] = ":".join(filter(None, [env.get(run_state.WATCH), *watched]))
-    log, watcher = RunLog(), unheard.Watcher() if watches else None
+    if any(words):
+        env[run_state.WATCH] = ":".join(filter(None, words))
+    log, watcher = RunLog(), None
+    if watches:
+        from kcache.run.unheard import Watcher
+
+        watcher = Watcher()
 
     def on_start() -> None:
         try:
@@ -125,6 +114,7 @@ def _supervised(
                 watcher.start()
         except RuntimeError:  # at a process limit, there is no thread for them
             log.give_up_hearing()
+        import_module("kcache.run.verdict")  # now, or it would delay the end of the run
 
     start = partial(supervisor.supervise, on_start=on_start)
     status = _starting(start, command, env | {run_state.FLAGS: log.address})

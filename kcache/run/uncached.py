@@ -1,7 +1,7 @@
 """The compiles that kcache can see but not cache: some compiler commands, and the driver's JIT.
 
-The C library is in every process of a run. It logs each command and library whose path has one of
-the words in WATCHED, and this module decides what that means.
+The C library is in every process of a run. It logs each command and library that watched.py
+names, and this module decides what that means.
 """
 
 import os
@@ -14,19 +14,7 @@ from typing import NamedTuple
 from kcache.ipc.run_state import Event
 from kcache.model.reasons import Bypass, BypassReason
 from kcache.model.request import COMMANDS
-
-_COMMANDS = ("nvcc", "ptxas", "ptxas-blackwell")
-_DRIVER_JIT = "libnvidia-ptxjitcompiler."
-# Libraries with a compiler linked into them, by the start of their file names.
-_UNSEEN = {
-    "warp.so": "Warp",
-    "taichi_python.": "Taichi",
-    "libnvinfer.": "TensorRT",
-    "libnvoptix.": "OptiX",
-    "_cutlass_ir.": "CuTe DSL",
-}
-WATCHED = ":".join(f"/{word}" for word in (*_COMMANDS, _DRIVER_JIT, *_UNSEEN))
-CLANG = "/bin/clang"  # to watch as well, if compiler commands are served
+from kcache.run import watched
 
 _CLANG = r"clang(\+\+)?(-[\d.]+)?"
 _INPUTS = (".cu", ".ptx", ".cup", ".ii")
@@ -52,16 +40,16 @@ def compiles(events: Sequence[Event]) -> Iterator[Uncached]:
         elif event["kind"] == "uncovered" and event["client"] == "triton":
             with_stock_triton.add(event["pid"])
         elif event["kind"] == "loaded":
-            path, command = _file_name(event), command_of(event)
+            path, command = _file_name(event), watched.command_of(event)
             is_counted = path != "nvcc" and (event["under_nvcc"] or compiling[event["parent"]])
-            if path in _COMMANDS and not is_counted and (name := _input_of(command)):
+            if path in watched.COMMANDS and not is_counted and (name := _input_of(command)):
                 name = "triton" if path != "nvcc" and event["parent"] in with_stock_triton else name
                 yield Uncached(name, path.partition("-")[0], Bypass(BypassReason.COMMAND))
             elif re.fullmatch(_CLANG, path) and (name := _source_of_clang(command)):
                 bypass = Bypass(BypassReason.COMMAND)
                 if not event["under_nvcc"]:
                     yield Uncached(f"{name}@clang", COMMANDS, bypass)
-            elif path.startswith(_DRIVER_JIT) and not compiling[event["pid"]]:
+            elif path.startswith(watched.DRIVER_JIT) and not compiling[event["pid"]]:
                 program = os.path.basename(command[0]) if command else "a program"
                 detail = "it has loaded its PTX compiler"
                 yield Uncached(f"PTX@{program}", "driver", Bypass(BypassReason.DRIVER, detail))
@@ -70,7 +58,9 @@ def compiles(events: Sequence[Event]) -> Iterator[Uncached]:
 def unseen_compilers(events: Sequence[Event]) -> list[str]:
     """Return the names of the loaded libraries that are known to compile where kcache can't see."""
     files = {_file_name(event) for event in events if event["kind"] == "loaded"}
-    return [name for start, name in _UNSEEN.items() if any(x.startswith(start) for x in files)]
+    return [
+        name for start, name in watched.UNSEEN.items() if any(x.startswith(start) for x in files)
+    ]
 
 
 def _input_of(command: Sequence[str]) -> str:
@@ -97,12 +87,4 @@ def _source_of_clang(command: Sequence[str]) -> str:
 
 
 def _file_name(event: Event) -> str:
-    return os.path.basename(decoded(event["path"]))
-
-
-def command_of(event: Event) -> list[str]:
-    return decoded(event["command"]).split("\0")[:-1]
-
-
-def decoded(hexadecimal: str) -> str:
-    return os.fsdecode(bytes.fromhex(hexadecimal))
+    return os.path.basename(watched.path_of(event))

@@ -16,12 +16,8 @@ from typing import NamedTuple
 
 from kcache.ipc import run_state, spawn
 from kcache.ipc.run_state import Event
-from kcache.model.client_table import FRAMEWORKS
-from kcache.run import uncached
+from kcache.run.watched import FRAMEWORK_LIBRARIES, command_of, path_of
 from kcache.util import processes, text
-
-# The libraries that show that a process has imported a framework, for the C library to watch.
-FRAMEWORK_LIBRARIES = tuple(framework.library for framework in FRAMEWORKS.values())
 
 _MAPPED = ("/libnvrtc.", "/libnvJitLink.", "/libnvvm.", "/nvcc\n", "/ptxas\n", *FRAMEWORK_LIBRARIES)
 _LOST_ITS_VARIABLES = "it has lost the variables of `kcache run`"
@@ -54,7 +50,7 @@ def in_events(events: Sequence[Event]) -> Iterator[Unheard]:
         if event["kind"] == "unheard":
             yield Unheard(tuple(event["command"]), _LOST_ITS_VARIABLES)
         elif event["kind"] == "loaded" and event["pid"] not in heard:
-            path, command = uncached.decoded(event["path"]), uncached.command_of(event)
+            path, command = path_of(event), command_of(event)
             if any(part in path for part in FRAMEWORK_LIBRARIES):
                 yield Unheard(tuple(command), _IGNORES_PYTHONPATH)
 

@@ -5,14 +5,17 @@ import struct
 import sys
 import time
 from _socket import SO_PEERCRED, SOL_SOCKET, socket
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from typing import TypeVar
 
 from kcache.util.errors import NoCompilerError
 
 _TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
 _PR_SET_CHILD_SUBREAPER, _PR_GET_CHILD_SUBREAPER = 36, 37
 _INTERVAL_SECONDS, _FAIR_SHARE = 0.14, 0.4
+
+T = TypeVar("T")
 
 
 def is_running(pid: int) -> bool:
@@ -99,6 +102,36 @@ def _status(pid: int) -> list[bytes]:
     with suppress(OSError), open(f"/proc/{pid}/stat", "rb") as status:
         return status.read().rpartition(b")")[2].split()
     return []
+
+
+def in_forks(work: Callable[[T], object], items: Sequence[T]) -> list[T]:
+    """Call `work` for each item side by side, and return those that a fork has not finished.
+
+    The first item is done in this process, which must have no other thread.
+    """
+    with ExitStack() as at_end:
+        pipes = []
+        for item in items[1:]:
+            reading, writing = os.pipe()
+            pipes.append(at_end.enter_context(open(reading, "rb")))
+            with suppress(OSError):  # at a process limit
+                if pid := os.fork():
+                    at_end.callback(_reap, pid)
+                else:
+                    try:
+                        work(item)
+                        os.write(writing, b"1")
+                    finally:
+                        os._exit(0)
+            os.close(writing)
+        for item in items[:1]:
+            work(item)
+        return [item for item, pipe in zip(items[1:], pipes, strict=True) if not pipe.read()]
+
+
+def _reap(pid: int) -> None:
+    with suppress(ChildProcessError):  # SIGCHLD is being ignored
+        os.waitpid(pid, 0)
 
 
 def find_python() -> str:

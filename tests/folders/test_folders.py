@@ -154,7 +154,7 @@ def test_libraries_may_share_a_folder_and_a_file_may_follow_an_empty_folder(proj
 
 
 def test_ranks_share_one_restore_and_keep_what_they_write(project):
-    release(project, "v1", "warp", *sh("for n in $(seq 500); do echo $n >$n; done"))
+    release(project, "v1", "warp", *sh("for n in $(seq 1500); do echo $n >$n; done"))
     waiting = 'touch "$0/$$"; until test -e "$0/go"; do sleep .05; done'
     script = f"ls | wc -l; stat -c %i-%.9Z 500; echo >>1; {waiting}; wc -l <1"
     os.mkdir("ranks")
@@ -165,7 +165,7 @@ def test_ranks_share_one_restore_and_keep_what_they_write(project):
     project.run("prune", "--all")  # which leaves a folder that is in use
     Path("ranks/go").touch()
     (seen,) = {finish(rank).stdout for rank in ranks}
-    assert seen.split()[::2] == ["500", "4"]
+    assert seen.split()[::2] == ["1500", "4"]
 
 
 def test_a_file_that_the_program_adds_is_a_miss(project):
