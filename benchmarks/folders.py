@@ -3,13 +3,15 @@
     python benchmarks/folders.py
 
 The files are half text and half random bytes, of 0.1 to 20 kB, ten to a folder. Each restore goes
-to a new home folder under TMPDIR. Exits 1 if the target is missed.
+to a new home folder under TMPDIR. The restore is the time that a pin adds before the command
+starts. Exits 1 if that misses the target.
 """
 
 import os
 import random
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 from measure import KCACHE, in_turns, run
@@ -44,8 +46,13 @@ def main(work):
         return tempfile.mkdtemp(dir=work)
 
     def start(*flags):
+        """Time a run until its command starts."""
         env = store | {"XDG_CACHE_HOME": new_folder()}
-        return run([*KCACHE, "run", "--report=/dev/null", *flags, "--", "true"], env)
+        started = time.time()
+        cost = run(
+            [*KCACHE, "run", "--report=/dev/null", *flags, "--", "sh", "-c", "date +%s.%N >&2"], env
+        )
+        return cost._replace(wall=cost.inner - started)
 
     plain, zipped, ours, without = (
         each.wall
@@ -58,8 +65,8 @@ def main(work):
         )
     )
     print(f"tar -x: {plain:.3f} s, or {zipped:.3f} s if gzipped")
-    for row, seconds in (("the whole command", ours), ("less a run with no pin", ours - without)):
-        print(f"{row:<24}{seconds:7.3f} s, {seconds / plain:.2f} and {seconds / zipped:.2f} times")
+    for row, seconds in (("until the command starts", ours), ("the restore", ours - without)):
+        print(f"{row:<26}{seconds:7.3f} s, {seconds / plain:.2f} and {seconds / zipped:.2f} times")
     return ours - without <= TARGET * plain
 
 

@@ -56,7 +56,7 @@ class Contents:
             index = json.loads(entry.files[FOLDER])
             self._path = os.fsencode(index["path"])
             self.folders = list(map(str, index["folders"]))
-            self.files = {k: File._make(map(int, v)) for k, v in index["files"].items()}
+            self.files = {k: File(int(m), int(t), n) for k, (m, t, n) in index["files"].items()}
             names = [*self.folders, *self.files]
             if len(names) > MOST_FILES or not set(self.folders) >= {
                 name.rpartition("/")[0] for name in names if "/" in name

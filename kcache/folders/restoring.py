@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
+from typing import NamedTuple
 
 from kcache.folders.packing import Contents
 from kcache.folders.places import State
@@ -14,14 +15,21 @@ _NEW_FILE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 _WORTH_A_PROCESS = 1000  # files; threads would spend their time on the interpreter's lock
 
 
+class Restored(NamedTuple):
+    """The result of `restore`, as relative paths."""
+
+    files: set[str]  # all that the folder now holds
+    kept: list[str]  # those that stay in place of the release's
+
+
 def restore(
     path: str, parts: Sequence[Contents], entries: Sequence[str], is_alone: bool, is_private: bool
-) -> list[str]:
+) -> Restored:
     """Make the folder `path` hold the files of `parts`, of which the later ones win.
 
     `entries` are the paths that those came from. Unless another run is using the folder, the files
     that kcache has put there are mended, replaced or removed. If it `is_private`, so is any file
-    that is in the way. Return the files that stay in place of the release's.
+    that is in the way.
     """
     wanted = {name: part for part in parts for name in part.files}
     earlier, present, kept = State.of(path), files_in(path), []
@@ -54,7 +62,7 @@ def restore(
         for name in files_in(path).intersection(failed):
             os.unlink(f"{path}/{name}")
         _write(path, failed, wanted)  # again, for its error
-    return kept
+    return Restored(present.union(missing), kept)
 
 
 def remove_others(path: str, parts: Sequence[Contents]) -> None:

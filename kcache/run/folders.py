@@ -48,7 +48,7 @@ class Folders(ExitStack):
         self._components = Components(settings)
         self._recorded: dict[str, tuple[str, str]] = {}  # the path and the real path, by name
         self._restored: dict[str, _InUse] = {}
-        self._before: dict[str, set[str]] = {}  # a restored folder's files, as the command started
+        self._before: set[str] = set()  # the files in those, which may lie inside each other
         self._gpu = driver.Gpu("none", 0)
 
     def __bool__(self) -> bool:
@@ -72,8 +72,7 @@ class Folders(ExitStack):
                 self._restore(name, found)
             except (KcacheError, OSError) as error:
                 self._warn(f"the folder {name} is not restored: {_cause(error)}")
-        for name, (path, _, kept) in self._restored.items():
-            self._before[name] = restoring.files_in(path)
+        for path, _, kept in self._restored.values():
             if kept:
                 files = f"{units.count(len(kept), 'file')} in {path}, such as {kept[0]},"
                 self._warn(f"kept {files} in place of the release's")
@@ -165,9 +164,10 @@ class Folders(ExitStack):
             try:
                 if is_private and use.is_alone and self._checks.audit:
                     restoring.remove_others(path, parts)  # which would hide what the release lacks
-                kept = restoring.restore(path, parts, files, use.is_alone, is_private)
+                present, kept = restoring.restore(path, parts, files, use.is_alone, is_private)
             finally:
                 use.share()
+        self._before.update(f"{path}/{file}" for file in present)
         self._restored[name] = _InUse(path, [_without_files(x) for _, x in found], kept)
 
     def _emptied(self, name: str) -> str:
@@ -195,7 +195,7 @@ class Folders(ExitStack):
             run_state.add_event("shipped", folder=name)
         for name, (path, answers, _) in self._restored.items():
             reporter.client_started()
-            if added := _added(path, self._before[name]):
+            if added := _added(path, self._before):
                 said = f"the program added {units.count(len(added), 'file')}, such as {added[0]}"
                 reporter.missed_in_a_folder(name, Miss(Reason.NEW, said, cause=said))
             for answer in answers:
@@ -255,8 +255,8 @@ def _without_files(answer: Answer) -> Answer:
 def _added(path: str, before: set[str]) -> list[str]:
     """Return the files that are new in a folder. An empty one, such as a lock, does not count."""
     added = []
-    for name in sorted(restoring.files_in(path) - before):
-        with suppress(OSError):
-            if os.lstat(f"{path}/{name}").st_size:
-                added.append(name)
-    return added
+    for name in restoring.files_in(path):
+        if (file := f"{path}/{name}") not in before:
+            with suppress(OSError):
+                added += [name] * bool(os.lstat(file).st_size)
+    return sorted(added)

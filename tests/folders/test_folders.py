@@ -279,7 +279,7 @@ def test_any_folder_comes_back_the_same_and_no_list_of_files_leads_outside(proje
         project.write({source / name: data for name, data in files.items()})
         entry = packing.pack(str(source), str(source), job)
         target.mkdir(parents=True)
-        assert not restoring.restore(str(target), [packing.Contents(entry)], [], True, False)
+        assert not restoring.restore(str(target), [packing.Contents(entry)], [], True, False).kept
         assert restoring.files_in(str(target)) == set(files)
         assert all((target / name).read_bytes() == data for name, data in files.items())
 
