@@ -6,6 +6,7 @@ A hit logs nothing, so `logging` is imported only for the first record that some
 import sys
 from contextlib import suppress
 from contextvars import ContextVar
+from functools import partial
 from typing import TYPE_CHECKING, Any, cast
 
 from kcache.util.errors import KcacheError
@@ -30,8 +31,10 @@ class _LazyLogger:
     def __getattr__(self, name: str) -> Any:
         if name in ("debug", "info") and "logging" not in sys.modules:
             return lambda *_, **__: None
-        import logging
-
+        try:
+            import logging
+        except (ImportError, OSError):  # as with no descriptor left, which must not end a program
+            return partial(_print, name)
         logger = logging.getLogger("kcache")
         if self.is_set_up and _filter not in logger.filters:
             _add_handler(logger)
@@ -46,6 +49,11 @@ def set_up(level: str | None) -> None:
     _lazy.is_set_up = True
     if level:
         log.setLevel(level.upper())
+
+
+def _print(level: str, message: str, *values: object) -> None:
+    with suppress(OSError, ValueError, AttributeError):
+        sys.stderr.write(f"kcache: {level}: {printable(message % values)}\n")
 
 
 def _add_handler(logger: "Logger") -> None:

@@ -41,12 +41,16 @@ class Statuses:
         self.paths, self.signatures, self.absent = list(files), list(files.values()), list(absent)
 
     @classmethod
-    def of(cls, paths: Iterable[str]) -> "Statuses | None":
-        """Return the statuses of files that are about to be read; None if one is new or missing."""
-        with suppress(OSError, ValueError):
-            settled, files = settled_time(), {path: signature(os.stat(path)) for path in paths}
-            return cls(files) if all(each[-1] < settled for each in files.values()) else None
-        return None
+    def of(cls, paths: Iterable[str]) -> "Statuses":
+        """Return the statuses of the files that a record may hold, before they are read."""
+        settled, files = settled_time(), {}
+        for path in paths:
+            with suppress(OSError, ValueError):
+                if (status := signature(os.stat(path)))[-1] < settled and _has_true_times(
+                    path, status
+                ):
+                    files[path] = status
+        return cls(files)
 
     def hold(self) -> bool:
         try:

@@ -18,7 +18,6 @@ def remote(monkeypatch, tmp_path):
     return tmp_path / "remote"
 
 
-@pytest.mark.short
 def test_each_kind_of_change_is_named_wherever_the_releases_are(project, remote):
     plain = f"#define V 1{KERNEL}"
     names = ("same", "gone", "new", "edited")
@@ -69,6 +68,7 @@ def test_each_kind_of_change_is_named_wherever_the_releases_are(project, remote)
     assert "no pin" in project.run("diff", "v1", "v22", env={"KCACHE_REMOTE": ""}, status=2).stderr
 
 
+@pytest.mark.long
 def test_another_compiler_changes_every_entry(project, other_nvrtc):
     project.with_matrix(40)
     project.run("warm", "--pin=v1")

@@ -22,7 +22,11 @@ def test_a_usage_error_is_json_only_if_kcache_was_asked_for_that(project):
     assert not project.run("run", "--audit", "--frozen", "program", "--json", status=2).stdout
 
 
-def test_only_a_plain_run_skips_typer(project):
+def test_a_run_skips_typer_unless_its_flags_need_it(project):
     traced = [sys.executable, "-X", "importtime", "-m", "kcache"]
-    assert "typer" not in project.run("run", "--", "true", program=traced).stderr
-    assert "typer" in project.run("run", "true", program=traced).stderr
+    assert "typer" not in project.run("run", "--report", "r", "true", program=traced).stderr
+    assert "typer" in project.run("run", "--quiet", "true", program=traced).stderr
+    assert "No such option" in project.run("run", "--fro", "true", status=2).stderr
+    for flag in ("--record", "--report", "--cache-dir", "--warm", "--allow", "--folder", "--pin"):
+        said = {project.run("run", *x, flag, "--", "true", status=2).stderr for x in ([], ["-q"])}
+        assert len(said) == 1 and flag in said.pop()

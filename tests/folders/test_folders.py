@@ -76,6 +76,7 @@ def test_a_named_folder_reaches_a_new_node_without_the_users_files(project):
     assert not os.path.exists(path) and "secret" in content("mine")
 
 
+@pytest.mark.long
 def test_the_users_files_come_back_however_the_run_ends(project):
     mine = {"sub/code": "mine", "sub/notes": "mine", "only-v1/in a folder": "mine"}
     project.write({f"cache/{name}": text for name, text in mine.items()})
@@ -127,6 +128,7 @@ def test_a_rollback_replaces_and_mends_only_what_kcache_has_put_there(project):
     assert changes == {("only-v1", "removed"), ("only-v2", "added"), ("sub/code", "changed")}
 
 
+@pytest.mark.long
 def test_a_program_that_replaces_its_folder_neither_ships_nor_harms_other_files(project):
     project.write({"cache/notes": "mine", "cache/a/fixed/f": "mine", "shared/notes": "theirs"})
     os.chmod("cache/a/fixed", 0o555)
@@ -142,6 +144,7 @@ def test_a_program_that_replaces_its_folder_neither_ships_nor_harms_other_files(
     assert os.stat("cache/a/fixed").st_mode & 0o777 == 0o555
 
 
+@pytest.mark.long
 def test_libraries_may_share_a_folder_and_a_file_may_follow_an_empty_folder(project):
     script = "echo >$TRITON_CACHE_DIR/t; mkdir $WARP_CACHE_PATH/e; echo >$WARP_CACHE_PATH/w"
     release(project, "v1", "warp", "--folder=triton", *sh(script))
@@ -168,6 +171,7 @@ def test_ranks_share_one_restore_and_keep_what_they_write(project):
     assert seen.split()[::2] == ["1500", "4"]
 
 
+@pytest.mark.long
 def test_a_file_that_the_program_adds_is_a_miss(project):
     release(project, "v1", "warp")
     harmless = "touch lock; mkdir __pycache__; echo >__pycache__/a.pyc"
@@ -186,6 +190,7 @@ def test_a_file_that_the_program_adds_is_a_miss(project):
     assert "sub/code" in project.run("inspect", "warp").stdout
 
 
+@pytest.mark.long
 def test_recording_again_replaces_only_that_commands_folder(project):
     script = "cat $0/value >code; echo >$1-$(cat $0/value)"
     for value, command in (("1", "a"), ("1", "b"), ("2", "a")):

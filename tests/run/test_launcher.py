@@ -37,7 +37,7 @@ def outcome(program, command, env):
     return (process.returncode, variables, errors), STARTED_PYTHON in said
 
 
-@pytest.mark.short
+@pytest.mark.long
 def test_the_launcher_and_python_give_a_command_the_same_environment(project):
     here, rng = str(project.root), random.Random(34)
     project.write({"layer/v2/entries/x": "", "set/kcache/config.toml": "clients = 'cupy'"})

@@ -168,6 +168,7 @@ def test_logins_are_dockers(project, tmp_path, monkeypatch):
         assert "config.json" in project.run("list", "--remote", status=1).stderr
 
 
+@pytest.mark.long
 def test_a_token_is_fetched_with_the_login_and_never_over_plain_http(project, registry):
     push(project, "v1")
     logins = []
@@ -198,6 +199,7 @@ def test_a_token_is_fetched_with_the_login_and_never_over_plain_http(project, re
         tokens.shutdown()
 
 
+@pytest.mark.long
 def test_a_registry_that_is_down_slow_or_refusing_changes_nothing(project, registry, tmp_path):
     push(project, "v1")
     push(project, "v2", B)
@@ -230,6 +232,7 @@ def test_a_registry_that_is_down_slow_or_refusing_changes_nothing(project, regis
     assert not files_in("node")
 
 
+@pytest.mark.long
 def test_an_image_that_is_cut_or_altered_changes_nothing(project, registry):
     make_key("ci")
     push(project, "v1", A, "--sign=ci.pem")
@@ -260,6 +263,7 @@ def test_an_image_that_is_cut_or_altered_changes_nothing(project, registry):
     assert project.json("pull", "v1", NODE, env=trusting)["pulled"] == 1
 
 
+@pytest.mark.long
 def test_other_images_are_neither_pulled_nor_listed_nor_lost(project, registry):
     push(project, "v1")
     repacked(registry, "v1", 1, lambda files: {"etc/hostname": b"app"}, "app")
@@ -278,6 +282,7 @@ def test_other_images_are_neither_pulled_nor_listed_nor_lost(project, registry):
     assert value_in(project.build(store="node").binary) == B
 
 
+@pytest.mark.long
 def test_a_lookup_does_not_ask_a_registry_and_says_so(project, registry):
     asked = []
     with closing(servers.Relay(registry.port, asked.append)) as relay:

@@ -221,18 +221,18 @@ class Facts:
                 yield self._change(kind, subject, then, now)
         paths = [self.absolute(self.folders.actual(header.name)) for header in includes.headers]
         installed = [x for x, header in zip(paths, includes.headers, strict=True) if not header.own]
-        key, statuses, are_known = ["command", entry.includes_digest], None, False
+        key = ["command", entry.includes_digest, content_digest(os.fsencode("\0".join(installed)))]
+        known, statuses = set(), None  # the files that are known to match, and those to record
         if stat_cache and len(installed) >= _WORTH_A_RECORD:
-            kept = stat_cache.get(key)
-            are_known = bool(kept and kept[0].paths == list(dict.fromkeys(installed)))
-            statuses = None if are_known else Statuses.of(installed)
+            if kept := stat_cache.get(key):
+                known = set(kept[0].paths)
+            else:
+                statuses = Statuses.of(installed)
         for number, (path, header) in enumerate(zip(paths, includes.headers, strict=True)):
-            if (header.own or not are_known) and (
-                digest := self.digest(path, header.own)
-            ) != header.digest:
+            if path not in known and (digest := self.digest(path, header.own)) != header.digest:
                 copy, statuses = copies.get(number) if diffs and digest else None, None
                 yield self._file_change(path, bool(digest), copy and copy.text)
-        if stat_cache and statuses:
+        if stat_cache and statuses and len(statuses.paths) >= _WORTH_A_RECORD:
             stat_cache.put(key, statuses)
         for _, folder, names in (fact for fact in facts if fact[0] == "absent"):
             for path in self._present(self.absolute(self.folders.actual(folder)), names.split("/")):

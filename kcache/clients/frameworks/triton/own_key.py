@@ -37,7 +37,8 @@ def _key(compute: Callable[[], str]) -> str:
             for package in packages:
                 importlib.import_module(package)
             return str(key)
-        statuses = Statuses.of(_all_below(folder))
+        found = Statuses.of(paths := list(_all_below(folder)))
+        statuses = found if found.paths == paths else None
     key = compute()
     if statuses:
         loaded = [name for name in list(sys.modules) if name.startswith(_IMPORTED)]

@@ -1,0 +1,139 @@
+"""What one process has learned from installed files spares the next, and never misleads it."""
+
+import os
+import random
+import shutil
+import sys
+import time
+from pathlib import Path
+
+import pytest
+from support import KERNEL, A, B, node, value_in
+
+from kcache.util import stat_cache
+
+SETTLED = 2.1  # seconds; no record is kept of a newer file
+# For `python -c`, with a command's arguments: it also prints the headers that it opens.
+NOTING_READS = """if True:
+    import sys
+    from kcache.__main__ import main
+    sys.addaudithook(lambda event, x: event == "open" and str(x[0]).endswith(".h") and print(x[0]))
+    main()
+"""
+
+
+@pytest.fixture(autouse=True)
+def true_times(project):
+    path = str(project.root)
+    if not stat_cache._has_true_times(path, stat_cache.signature(os.stat(path))):
+        pytest.skip("no record is kept on this file system")
+
+
+def rewrite(path, text):
+    """Change a file's content in place, and keep its size and its mtime."""
+    before = os.stat(path)
+    Path(path).write_text(text)
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert os.stat(path).st_size == before.st_size
+
+
+def relink(target, path):
+    os.symlink(target, f"{path}.new")
+    os.replace(f"{path}.new", path)
+
+
+CHANGES = {
+    "rewritten": lambda package: rewrite(package / "one/v.h", f"#define V {B}"),
+    "shadowed": lambda package: (package / "first/v.h").write_text(f"#define V {B}"),
+    "relinked": lambda package: relink("other", package / "second"),
+}
+
+
+@pytest.mark.long
+def test_a_later_process_reads_no_installed_header_and_notices_each_change(project):
+    env = {"PYTHONPATH": os.pathsep.join([f"{project.root}/site-packages", *sys.path[1:]])}
+    for name in CHANGES:
+        package = project.root / "site-packages" / name
+        headers = {"one/v.h": f"#define V {A}", "other/v.h": f"#define V {B}", "first/x.h": ""}
+        project.write({package / file: text for file, text in headers.items()})
+        relink("one", package / "second")
+    time.sleep(SETTLED)
+    for name, change in CHANGES.items():
+        package = project.root / "site-packages" / name
+        project.write({"k.cu": f"#include <v.h> // {name}{KERNEL}"})
+
+        def built(package=package):
+            flags = ("--arch=90", f"-I{package}/first", f"-I{package}/second", "-ok.cubin")
+            said = project.run(
+                "build", "k.cu", *flags, program=[sys.executable, "-c", NOTING_READS], env=env
+            )
+            return value_in(Path("k.cubin").read_bytes()), "second/v.h" in said.stdout
+
+        built(), built()
+        assert built() == (A, False)
+        change(package)
+        assert built()[0] == B
+    project.run("prune", "--all")
+    assert not list(project.store.glob("v2/stat-cache*"))
+
+
+def test_a_file_that_is_as_new_as_its_record_or_has_a_made_up_time_gets_none(project):
+    project.write({"v.h": "a"})
+    assert not stat_cache.Statuses.of(["v.h", "/proc/version", "gone"]).paths
+    records = stat_cache.StatCache(str(project.root))
+    for path, changed in (("v.h", 10**18), ("/proc/version", 10**18 + 1)):
+        status = (*stat_cache.signature(os.stat(path))[:4], changed)
+        records.put("key", stat_cache.Statuses({path: status}))
+    assert os.listdir() == ["v.h"]
+
+
+def test_a_damaged_or_foreign_record_is_ignored(project):
+    rng, records = random.Random(34), stat_cache.StatCache(str(project.root))
+    project.write({"v.h": "a"})
+    records.put("key", stat_cache.Statuses({"v.h": stat_cache.signature(os.stat("v.h"))}), [123])
+    (file,) = project.root.glob("stat-cache-*/*")
+    whole = file.read_bytes()
+    for _ in range(300):
+        at = rng.randrange(len(whole))
+        file.write_bytes(
+            whole[:at] + rng.randbytes(rng.randrange(2)) + whole[at + rng.choice([1, 999]) :]
+        )
+        found = records.get("key")
+        assert found is None or found[1] == [123]
+    file.write_bytes(whole)
+    assert records.get("key")[1] == [123] and records.get("other") is None
+    if not os.geteuid():
+        os.chown(file, 1234, 1234)
+        assert records.get("key") is None
+
+
+@pytest.mark.skipif(not shutil.which("gcc"), reason="needs gcc")
+@pytest.mark.long
+def test_a_commands_installed_header_is_noticed_after_a_record(project):
+    headers = {f"site-packages/p/{number}.h": f"// {number}" for number in range(120)}
+    includes = "".join(f'#include "{name}"\n' for name in [*headers, "site-packages/p/v.h"])
+    project.write(
+        headers | {"site-packages/p/v.h": f"#define V {A}", "f.c": f"{includes}int v = V;"}
+    )
+    time.sleep(SETTLED)
+
+    def built():
+        project.run("run", "--", "gcc", "-c", "f.c")
+        return value_in(Path("f.o").read_bytes())
+
+    assert [built() for _ in range(3)] == [A] * 3 and list(project.store.glob("v2/stat-cache*/*"))
+    rewrite("site-packages/p/v.h", f"#define V {B}")
+    assert built() == B and project.json("stats")["hits"] == 2
+
+
+@pytest.mark.frameworks("triton")
+def test_triton_hashes_its_library_once(project):
+    code = """if True:
+        import sys, triton.runtime.cache as cache
+        sys.addaudithook(lambda kind, x: kind == "open" and "libtriton" in str(x) and print("read"))
+        print(cache.triton_key(), sorted(x for x in sys.modules if x.startswith("triton")))"""
+    stock = project.run("-c", code, program=[sys.executable], env=node("stock")).stdout
+    (project.store / "v2").mkdir(parents=True)
+    time.sleep(SETTLED)  # that run may have written bytecode
+    first, second = (project.run("run", "--", sys.executable, "-c", code).stdout for _ in range(2))
+    assert first == stock == f"read\n{second}"
