@@ -44,6 +44,7 @@ def run(command, env=None, cores=None, copies=1):
         with suppress(ChildProcessError):
             while True:
                 endings.append((0, 0, os.wait4(-1, 0)[2]))
+        ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 0)  # or a peer's server would be awaited
         errors.seek(0)
         said = errors.read()
     if any(status for _, status, _ in endings):

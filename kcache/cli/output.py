@@ -13,7 +13,7 @@ from datetime import UTC, datetime
 from textwrap import TextWrapper
 from typing import TextIO
 
-from kcache.util.errors import KcacheError, UsageError
+from kcache.util.errors import KcacheError, UsageError, described
 from kcache.util.text import printable
 
 INTERRUPTED = 128 + signal.SIGINT
@@ -188,8 +188,7 @@ def reported(output: Output, command: Callable[[], int]) -> int:
     except KcacheError as error:
         return output.failure(str(error), 2 if isinstance(error, UsageError) else 1)
     except OSError as error:
-        where = f"{error.filename}: " if error.filename else ""
-        return output.failure(f"{where}{error.strerror or error}", 1)
+        return output.failure(described(error), 1)
     except MemoryError:
         return output.failure("out of memory", 1)
     except UnicodeError as error:

@@ -56,21 +56,25 @@ def name_of(word: str) -> str:
     return path if path.startswith(("/", "../")) else f"./{path}"
 
 
-def version(name: str) -> str:
+def identity(name: str) -> str:
+    """Return a folder's library and its version, to stand for an entry's compiler."""
+    return f"{name} {_version(name)}".rstrip() if name in LIBRARIES else "folder"
+
+
+def _version(name: str) -> str:
     """Return the version of a folder's library in this Python, or "" if that is not known."""
     if name == "driver":
         with suppress(OSError), open("/proc/driver/nvidia/version") as file:
             return "".join(re.findall(r"\d+\.[\d.]+", file.readline())[:1])
     from kcache.inputs import source_versions  # which would delay the start of every check
 
-    installed = name in LIBRARIES and source_versions.of_installed(LIBRARIES[name].package)
+    installed = source_versions.of_installed(LIBRARIES[name].package)
     return installed.version if installed else ""
 
 
 def variables(name: str, path: str) -> dict[str, str]:
-    """Return the variables that make a folder's library use `path`. A plain path needs none."""
-    if not (library := LIBRARIES.get(name)):
-        return {}
+    """Return the variables that make a folder's library use `path`."""
+    library = LIBRARIES[name]
     unset = {k: v for k, v in library.defaults.items() if not os.environ.get(k)}
     return {library.variable: path} | unset
 

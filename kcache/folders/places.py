@@ -11,6 +11,7 @@ import fcntl
 import json
 import os
 import shutil
+import sys
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -19,7 +20,7 @@ from typing import NamedTuple
 from kcache import settings
 from kcache.model.request import content_digest
 from kcache.util import filesystem, locks, text
-from kcache.util.errors import KcacheError
+from kcache.util.errors import KcacheError, UsageError
 
 _WAIT_SECONDS = 60
 
@@ -65,6 +66,24 @@ def root() -> str:
         if filesystem.is_private(path) and os.access(path, os.W_OK):
             return path
     raise KcacheError(f"neither {' nor '.join(_candidates())} is a private folder to write to")
+
+
+def of_path(name: str, chosen: settings.Settings, *files: str | None) -> str:
+    """Return where a folder that is named by its path lies. Raise UsageError unless it is a cache.
+
+    It must not hold any of `files`, or anything else that a run needs.
+    """
+    path, stores = os.path.abspath(os.path.expanduser(name)), (chosen.dir, *chosen.layers)
+    needed = (*stores, ".", os.path.expanduser("~"), sys.prefix, root(), *filter(None, files))
+    clashes = [x for x in needed if holds(path, x)] + [x for x in stores if holds(x, path)]
+    if clashes:
+        other = os.path.abspath(clashes[0])
+        raise UsageError(f"{name} is no cache of its own: it overlaps {other}")
+    return path
+
+
+def holds(folder: str, path: str) -> bool:
+    return f"{os.path.realpath(path)}/".startswith(f"{os.path.realpath(folder).rstrip('/')}/")
 
 
 @contextmanager

@@ -65,7 +65,7 @@ def run(settings: Settings, command: list[str], checks: Checks) -> Report:
         if checks.pin is not None or checks.folders:
             from kcache.run.folders import Folders
 
-            (folders := stack.enter_context(Folders(settings, command, checks))).prepare()
+            folders = Folders(settings, checks, stack)
         if not (folders or checks.needs_supervision(settings)) and environment.may_exec():
             _starting(environment.exec_command, command, _environment(settings))
         return _supervised(settings, command, checks, folders)
@@ -74,7 +74,7 @@ def run(settings: Settings, command: list[str], checks: Checks) -> Report:
 def _supervised(
     settings: Settings, command: list[str], checks: Checks, folders: "Folders | None"
 ) -> Report:
-    env, record = _environment(settings) | (folders.variables if folders else {}), checks.record
+    env, record = _environment(settings) | (folders.variables() if folders else {}), checks.record
 
     from kcache.run import supervisor, watched
     from kcache.run.run_log import RunLog
@@ -123,7 +123,7 @@ def _supervised(
     warnings: list[str] = []
     if folders:
         with _as_a_process_of_the_run(env, log):
-            failures, warnings = folders.finish(has_succeeded=not status)
+            failures, warnings = folders.finish(command, has_succeeded=not status)
     log.forward_to_parent()
 
     from kcache.inputs.recording.journal import Journal

@@ -159,6 +159,13 @@ class CannotCheck(KcacheError):
     """`verify` can't recompile or load an entry here, so it counts it as unchecked, not faulty."""
 
 
+def described(error: Exception) -> str:
+    """Return an error's message. That of an OSError is its file and its cause, with no number."""
+    if isinstance(error, OSError):
+        return f"{error.filename}: " * bool(error.filename) + str(error.strerror or error)
+    return str(error)
+
+
 def suggestion(word: str, valid: Iterable[str]) -> str:
     """Return the hint for an unknown word: the closest valid word, or else the list of them."""
     import difflib
