@@ -143,7 +143,7 @@ class Bench:
             times.append([run(each, env).inner for each in (bare, ours, ours)])
         peer, missed, stored = map(statistics.median, zip(*times, strict=True))
         self.add("300 PTX inputs: stored", stored, peer, 5)
-        self.add("300 PTX inputs: a miss", missed, peer, 0)
+        self.add("300 PTX inputs: a miss", missed, peer, 0.9)
 
 
 def main():

@@ -39,7 +39,8 @@ class Folders:
 
     def variables(self) -> dict[str, str]:
         """Return the variables that lead the command's libraries to their folders."""
-        found, named = {}, list(run_state.paths_in(run_state.FOLDERS))
+        found: dict[str, str] = {}
+        named = list(run_state.paths_in(run_state.FOLDERS))
         for name in sorted(self._paths.keys() & LIBRARIES.keys()):
             found |= libraries.variables(name, self._paths[name])
             named += [name, *LIBRARIES[name].holds]
