@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from importlib import import_module
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
@@ -76,6 +76,8 @@ def _supervised(
 ) -> Report:
     env, record = _environment(settings) | (folders.variables() if folders else {}), checks.record
 
+    import threading
+
     from kcache.run import supervisor, watched
     from kcache.run.run_log import RunLog
 
@@ -114,7 +116,8 @@ def _supervised(
                 watcher.start()
         except RuntimeError:  # at a process limit, there is no thread for them
             log.give_up_hearing()
-        import_module("kcache.run.verdict")  # now, or it would delay the end of the run
+        with suppress(RuntimeError):
+            threading.Thread(target=_import_the_verdict).start()
 
     start = partial(supervisor.supervise, on_start=on_start)
     status = _starting(start, command, env | {run_state.FLAGS: log.address})
@@ -147,6 +150,12 @@ def _supervised(
         None if record is None else update.finish(has_succeeded=not (status or judged.failure))
     )
     return Report(status, recorded, misses, *judged, coverage)
+
+
+def _import_the_verdict() -> None:
+    """Import what the end of a run needs. On the main thread, that would hold signals up."""
+    with suppress(Exception):  # which the main thread will meet again
+        import_module("kcache.run.verdict")
 
 
 @contextmanager

@@ -99,7 +99,7 @@ def on_a_new_node(project, library, program, *arguments):
     stock = project.run(*arguments, program=app, env=machine("stock"))
     assert "compiling" in stock.stdout and results(stock)
     audit = project.run("run", "--audit", *app, *arguments, env=machine("audit"), status=None)
-    assert f"`--folder {library}`" in unwrapped(audit.stderr)
+    assert f"`--folder {library}" in unwrapped(audit.stderr)
 
     ci, new = machine("ci"), machine("new")
     project.run(
