@@ -124,7 +124,8 @@ def test_the_journey_of_a_fleet(project, registry, monkeypatch):
     pod = {"KCACHE_LAYERS": "mounted", "KCACHE_DIR": "pod"}
     checked = ("run", "--audit", "--strict", "--pin=v10", "--report=start.json")
     stock = project.run(*apps["v10"][2:], program=[sys.executable]).stdout
-    assert project.run(*checked, *apps["v10"], env=pod).stdout.startswith(stock.strip())
+    mounted = project.run(*checked, *apps["v10"], env=pod).stdout
+    assert value_in(bytes.fromhex(mounted)) == value_in(bytes.fromhex(stock))
     assert json.loads(Path("start.json").read_text())["hits_by_origin"] == {"layer": 1}
 
     for name in ("v9", "v10", "v9"):  # the last is a rollback
