@@ -5,11 +5,15 @@ import random
 import shutil
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from support import KERNEL, A, B, node, value_in
+from support import KERNEL, A, B, altered, jobs_of, node, read_entry, value_in
 
+import kcache
+from kcache.model.entry import ABSENT, Lookup
+from kcache.tools.includes.checker import Checker
 from kcache.util import stat_cache
 
 SETTLED = 2.1  # seconds; no record is kept of a newer file
@@ -75,6 +79,26 @@ def test_a_later_process_reads_no_installed_header_and_notices_each_change(proje
         assert built()[0] == B
     project.run("prune", "--all")
     assert not list(project.store.glob("v2/stat-cache*"))
+
+
+def test_a_check_for_cupy_does_not_vouch_for_a_caller_that_can_see_a_headers_folder(project):
+    kernel = kcache.Kernel(f"#include <vector_types.h>\n#define V {A}{KERNEL}")
+    (job,) = jobs_of(kernel)
+    with kcache.Cache() as cache:
+        cache.build(kernel, arch="sm_90")
+    (entry,) = map(read_entry, project.entry_files())
+    includes = entry.inputs.includes
+    elsewhere = Lookup("shown found in", 0, "/another/folder", ABSENT)
+    includes = replace(includes, lookups=(*includes.lookups, elsewhere))
+    entry = altered(
+        entry, inputs=entry.inputs._replace(includes=includes), includes_digest=includes.digest
+    )
+    records = stat_cache.StatCache(str(project.root))
+    assert Checker(records).check(entry, job)
+    if not list(project.root.glob("stat-cache-*/*")):
+        pytest.skip("no record is kept of this installation's headers")
+    native = job._replace(context=job.context._replace(library="libnvrtc.so"))
+    assert not Checker(records).check(entry, native)
 
 
 def test_a_file_that_is_as_new_as_its_record_or_has_a_made_up_time_gets_none(project):

@@ -59,7 +59,9 @@ class Checker:
         # The path is left out for NVRTC, which has no headers of its own.
         compiler_path = "" if compiler.tool == DEFAULT_TOOL else compiler.path
         folders = (folder_of(context.origin), context.search, context.cwd, context.toolkit_prefixes)
-        key = (digest, compiler_path, compiler.missing, folders)
+        # A native caller's result may show a header's folder, as that caller has spelled it.
+        spellings = context.is_native and tuple(map(context.spelled, context.search))
+        key = (digest, compiler_path, compiler.missing, folders, spellings)
         if (freshness := self._fresh.get(key)) and not freshness.holds():
             freshness = None
         # Only NVRTC's search depends on nothing but the key.
