@@ -75,6 +75,8 @@ class Reporter:
             if by_a_program and not self._is_frozen and entry.built.time > self._run_started:
                 usage_log.missed(miss.kind, job.context.client)
                 answer = answer._replace(miss=miss)
+        if entry.has_data:
+            run_state.add_event("data", client=job.context.client)
         is_hit = not (answer.miss or entry.emit == targets.ADDED or requester is Requester.WARM)
         saved = max(0, entry.built.seconds - spent)
         usage_log.used(entry, job.context, answer.origin if is_hit else None, saved, by_a_program)
@@ -138,6 +140,8 @@ class Reporter:
         self._usage_log.used(entry, entry.built.context, None)
         self._usage_log.compiled(entry.built.seconds)
         run_state.add_event("compiled", seconds=entry.built.seconds)
+        if entry.has_data:
+            run_state.add_event("data", client=job.context.client)
         self.requested(job, Verdict.COMPILED, entry.built.seconds, entry.key)
 
     def warn_of_frozen_miss(self, name: str, client: str) -> None:

@@ -81,7 +81,7 @@ def job(name: str, arch: str, compiler: str, details: dict[str, str]) -> Job:
     )
 
 
-def pack(path: str, real_path: str, described: Job) -> Entry | None:
+def pack(path: str, real_path: str, described: Job, has_data: bool = False) -> Entry | None:
     """Return the folder at `path` as an entry, or None if it has no file.
 
     `real_path` is where `path` led before the program ran. Raise KcacheError if it is over a limit
@@ -119,8 +119,10 @@ def pack(path: str, real_path: str, described: Job) -> Entry | None:
         **described.details,
         "content": f"{units.count(len(data), 'file')} ({units.format_size(size)})",
     }
-    variant = hashed(json.dumps([described.name, details["GPU"], folders]))
-    head = Head.of(described._replace(details=details), listed, 0, variant=variant)
+    variant = hashed(json.dumps([described.name, details["GPU"], folders, has_data]))
+    head = Head.of(
+        described._replace(details=details), listed, 0, variant=variant, has_data=has_data
+    )
     index = json.dumps({"path": path, "folders": folders, "files": files}).encode()
     stored = {FOLDER: index} | {f"files/{name}": content for name, content in data.items()}
     entry = entryfile.create(head, Inputs(described.request, listed), stored)

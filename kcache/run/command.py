@@ -126,7 +126,7 @@ def _supervised(
     warnings: list[str] = []
     if folders:
         with _as_a_process_of_the_run(env, log):
-            failures, warnings = folders.finish(command, has_succeeded=not status)
+            failures, warnings = folders.finish(command, log.events(), has_succeeded=not status)
     log.forward_to_parent()
 
     from kcache.inputs.recording.journal import Journal

@@ -7,6 +7,7 @@ from kcache.clients.components import Components
 from kcache.folders import libraries
 from kcache.folders.libraries import LIBRARIES
 from kcache.ipc import run_state
+from kcache.model.client_table import FRAMEWORKS
 from kcache.run.checks import Checks
 from kcache.run.recorded_folders import RecordedFolders
 from kcache.run.restored_folders import RestoredFolders
@@ -46,18 +47,24 @@ class Folders:
             named += [name, *LIBRARIES[name].holds]
         return found | {run_state.FOLDERS: "\n".join(named)}
 
-    def finish(self, command: Sequence[str], has_succeeded: bool) -> tuple[list[str], list[str]]:
+    def finish(
+        self, command: Sequence[str], events: Sequence[run_state.Event], has_succeeded: bool
+    ) -> tuple[list[str], list[str]]:
         """Report the restored folders and store the recorded. Return the failures and warnings."""
         for recording in run_state.paths_in(run_state.RECORDING):
             self._components.reporter.record_into(recording)
         for name in self._paths.keys() & LIBRARIES.keys():
             run_state.add_event("shipped", folder=name)
         failures, warnings = [], self._restored.report()
+        with_data = {event["client"] for event in events if event["kind"] == "data"}
         for name in self._recorded.paths:
+            # A path may be any framework's folder.
+            inside = {name, *LIBRARIES[name].holds} if name in LIBRARIES else FRAMEWORKS.keys()
+            has_data = not with_data.isdisjoint(inside)
             try:
                 if not has_succeeded:
                     log.warning("the folder %s is not recorded, since the command failed", name)
-                elif not self._recorded.store(name, command, self._gpu):
+                elif not self._recorded.store(name, command, self._gpu, has_data):
                     warnings.append(f"the program wrote nothing to the folder {name}")
             except (KcacheError, OSError) as error:
                 failures.append(f"the folder {name} is not recorded: {described(error)}")

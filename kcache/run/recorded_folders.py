@@ -50,12 +50,12 @@ class RecordedFolders:
                 raise KcacheError(f"can't record the folder {name}: {described(error)}") from None
             self._real_paths[name] = os.path.realpath(path)
 
-    def store(self, name: str, command: Sequence[str], gpu: Gpu) -> bool:
+    def store(self, name: str, command: Sequence[str], gpu: Gpu, has_data: bool) -> bool:
         """Store and record a folder. Return False if it has no file, and raise on a failure."""
         details = {"GPU": gpu.name, "command": hashed(shlex.join(command))}
         arch = f"sm_{gpu.capability}" if gpu.capability else HOST
         job = packing.job(name, arch, libraries.identity(name), details)
-        if not (entry := packing.pack(self.paths[name], self._real_paths[name], job)):
+        if not (entry := packing.pack(self.paths[name], self._real_paths[name], job, has_data)):
             return False
         if problem := self._components.stores.publish(entry):
             raise KcacheError(problem)

@@ -8,6 +8,7 @@ Each event has a `kind`, and these fields:
     bypass     client                       a call that was left to the client
     lost       seconds                      saved time that was spent after all
     uncovered  client, why, by_choice, pid  a framework that kcache does not serve in this run
+    data       client                       it has built the program's arrays into a result
     imported   folder                       a library that `--folder` knows by this name
     shipped    folder                       one whose folder the run has recorded or restored
 

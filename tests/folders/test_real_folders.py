@@ -130,3 +130,13 @@ def test_jax_in_two_processes(project):
 @pytest.mark.long
 def test_vllm(project):
     on_a_new_node(project, "vllm", VLLM)
+
+
+@pytest.mark.frameworks("jax")
+def test_a_folder_with_the_programs_arrays_ships_only_if_asked(project):
+    project.write({"app.py": JAX.replace("x * 3 + rank", "x + (x[0] * numpy.arange(99.0)).sum()")})
+    app = (sys.executable, "app.py", *free_ports(1))
+    project.run("run", "--record=app.jsonl", "--folder=jax", *app)
+    project.run("warm", "app.jsonl", "--pin=v1")
+    assert "arrays are built into" in project.run("export", "b", "--pin=v1", status=1).stderr
+    project.run("export", "b", "--pin=v1", "--with-data")

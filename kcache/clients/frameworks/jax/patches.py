@@ -4,6 +4,7 @@ That is below JAX's own persistent cache, so a folder that the program has chose
 written as JAX decides.
 """
 
+import os
 from functools import partial
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
@@ -12,6 +13,7 @@ from kcache.clients.frameworks.adapter import components
 from kcache.clients.frameworks.jax import serialization
 from kcache.clients.frameworks.jax.calls import adapter, private
 from kcache.clients.patching import ThreadState, by_name
+from kcache.ipc import run_state
 from kcache.model.request import digest_of
 
 if TYPE_CHECKING:
@@ -44,6 +46,7 @@ def _patch() -> None:
 
             if obstacle := _obstacle():
                 adapter.stand_aside(obstacle)
+                _report_data(by_name(original, args, kwargs)["computation"])
             else:
                 call = Compile(by_name(original, args, kwargs))
         with _state.set(compile=call):
@@ -94,6 +97,15 @@ def _let_every_process_write(compiler: Any) -> None:
                     made = (given["module_name"], given["executable"], given["backend"])
                     seconds = int(given["compile_time_secs"])
                     private("compilation_cache").put_executable_and_time(key, *made, seconds)
+
+
+def _report_data(module: Any) -> None:
+    """If folders are being recorded, tell `kcache run` that a module holds the program's arrays."""
+    from kcache.clients.frameworks.jax import modules
+
+    is_recording = run_state.FOLDERS in os.environ and run_state.paths_in(run_state.RECORDING)
+    if is_recording and modules.Text(module).has_data:
+        run_state.add_event("data", client=adapter.client)
 
 
 def _obstacle() -> str:
