@@ -13,6 +13,7 @@ import re
 import stat
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from typing import NamedTuple
 
 from kcache.model import entryfile
@@ -74,7 +75,7 @@ class Contents:
 
 
 def job(name: str, arch: str, compiler: str, details: dict[str, str]) -> Job:
-    request = Request("", (), arch, FOLDER, framework=FOLDER)
+    request = replace(REQUEST, arch=arch)
     context = IncludeContext(tool=FOLDER, client=FOLDER)
     return Job(
         request, context, name, Compiler("", "", compiler), is_host_code=True, details=details

@@ -140,14 +140,11 @@ class _Files(Mapping[str, bytes]):
     def __getitem__(self, name: str) -> bytes:
         size, start, end = self._places[name]
         data = self._file.read(start, end)
-        try:
-            data = (
-                data
-                if size == end - start
-                else zlib.decompressobj().decompress(data, abs(size) + 1)
-            )
-        except zlib.error as error:
-            raise DamagedError(f"malformed files: {error!r}") from None
+        if size != end - start:
+            try:  # in one call, since a folder has thousands of small files
+                data = zlib.decompressobj().decompress(data, abs(size) + 1)
+            except zlib.error as error:
+                raise DamagedError(f"malformed files: {error!r}") from None
         if len(data) != size:
             raise DamagedError(f"its file {name!r} has the wrong size")
         return data

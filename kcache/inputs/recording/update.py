@@ -34,21 +34,19 @@ class Update:
         """
 
         def without_outdated(records: list[Record]) -> list[Record]:
-            lines = [schema.is_outdated_by_an_edit(x) and jsonl.encoded(x) for x in records]
+            lines = [jsonl.encoded(x) if schema.is_outdated_by_an_edit(x) else b"" for x in records]
             pairs = list(zip(records, lines, strict=True))
             new = [record for record, line in pairs if line and line not in self._is_outdated]
             if not (has_succeeded or new):
                 return records
             folders = [record for record in new if record.get("kind") == FOLDER]
 
-            def is_outdated(record: Record, line: bytes) -> bool:
-                return self._is_outdated[line] or any(_replaces(x, record) for x in folders)
+            def stays(record: Record, line: bytes) -> bool:
+                if line not in self._is_outdated:  # it is new, or can't be outdated
+                    return True
+                return not (self._is_outdated[line] or any(_replaces(x, record) for x in folders))
 
-            return [
-                x
-                for x, line in pairs
-                if not (line and line in self._is_outdated and is_outdated(x, line))
-            ]
+            return [record for record, line in pairs if stays(record, line)]
 
         return jsonl.compact(self._path, without_outdated)
 
@@ -60,9 +58,10 @@ class Update:
 
 
 def _replaces(folder: Record, old: Record) -> bool:
-    same = {
-        field
-        for field in ("kind", "name", "made_for", "program", "release")
-        if folder.get(field) == old.get(field)
-    }
-    return same >= {"kind", "name", "made_for"} and ("program" in same or "release" not in same)
+    """Return whether a folder's new record takes the place of an earlier record."""
+
+    def same(field: str) -> bool:
+        return folder.get(field) == old.get(field)
+
+    is_that_folder = same("kind") and same("name") and same("made_for")
+    return is_that_folder and (same("program") or not same("release"))

@@ -67,10 +67,8 @@ class Checker:
         # Only NVRTC's search depends on nothing but the key.
         records = None if compiler_path else self._stat_cache
         if not freshness and records and (kept := records.get(key)):
-            freshness, self._conditions[digest] = (
-                Freshness.of(kept[0]),
-                tuple(map(Lookup._make, kept[1])),
-            )
+            freshness = Freshness.of(kept[0])
+            self._conditions[digest] = tuple(map(Lookup._make, kept[1]))
         if digest not in self._conditions:
             self._conditions[digest] = conditions.of(entry.inputs.includes)
         if not all(conditions.holds(condition, context) for condition in self._conditions[digest]):
