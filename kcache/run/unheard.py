@@ -94,6 +94,9 @@ class Watcher:
         self._suspects &= running
 
     def _look_at(self, pid: int) -> None:
+        # In the middle of an exec, a process shows neither a command line nor its variables.
+        if not (command_line := _read(pid, "cmdline")):
+            return
         variables = _read(pid, "environ")
         has_log = f"{run_state.FLAGS}=" in variables
         if has_log and re.search("(^|\0)LD_PRELOAD=[^\0]*/(hook|command_tracer).so", variables):
@@ -104,11 +107,16 @@ class Watcher:
             return
         # A process that sets its title pads over its variables, and still has them elsewhere.
         is_padded = "\0\0" in variables or (variables and "=" not in variables)
-        command, mapped = _read(pid, "cmdline").split("\0")[:-1], _read(pid, "maps")
-        is_heard = "/hook.so" in mapped and (has_log or is_padded)
-        if not is_heard and any(part in mapped for part in _MAPPED):
+        mapped = _read(pid, "maps")
+        if "/hook.so" in mapped and (has_log or is_padded):
+            return
+        is_same_program = (command_line, variables) == (
+            _read(pid, "cmdline"),
+            _read(pid, "environ"),
+        )
+        if is_same_program and any(part in mapped for part in _MAPPED):
             self._suspects.remove(pid)
-            self.events.append({"kind": "unheard", "command": command})
+            self.events.append({"kind": "unheard", "command": command_line.split("\0")[:-1]})
 
 
 def _is_kcaches(pid: int) -> bool:

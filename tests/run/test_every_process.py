@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import sys
 from pathlib import Path
 
@@ -87,3 +88,18 @@ def test_it_is_named_also_as_a_daemon_or_with_the_c_library_loaded(project, star
     project.write({"step.py": loads + CALLS_NVRTC + "time.sleep(1)"})
     app = starting("sh", "-c", start.format(sys.executable))
     assert "was not heard" in project.run("run", "--audit", "--strict", *app, status=1).stderr
+
+
+@pytest.mark.long
+def test_a_process_in_the_middle_of_an_exec_is_not_taken_for_one_that_was_not_heard(project):
+    shutil.copy("/bin/true", "ptxas")
+    code = """if True:
+        import os, subprocess
+        from kcache.run import unheard
+        unheard._SHORTEST_PAUSE_SECONDS = unheard._PAUSE_FACTOR = 0
+        watcher = unheard.Watcher()
+        watcher.start()
+        heard = os.environ | {"KCACHE_RUN_FLAGS": "x"}
+        subprocess.run(["sh", "-c", "for n in $(seq 3000); do ./ptxas; done"], env=heard)
+        print(watcher.events)"""
+    assert project.run("run", "--", sys.executable, "-c", code).stdout == "[]\n"
