@@ -3,6 +3,7 @@
 import os
 import random
 import shutil
+import subprocess
 import sys
 import time
 from dataclasses import replace
@@ -105,10 +106,34 @@ def test_a_file_that_is_as_new_as_its_record_or_has_a_made_up_time_gets_none(pro
     project.write({"v.h": "a"})
     assert not stat_cache.Statuses.of(["v.h", "/proc/version", "gone"]).paths
     records = stat_cache.StatCache(str(project.root))
-    for path, changed in (("v.h", 10**18), ("/proc/version", 10**18 + 1)):
-        status = (*stat_cache.signature(os.stat(path))[:4], changed)
-        records.put("key", stat_cache.Statuses({path: status}))
+    records.put(
+        "key", stat_cache.Statuses({"/proc/version": (os.stat("/proc").st_dev, 0, 0, 0, 1)})
+    )
     assert os.listdir() == ["v.h"]
+
+
+@pytest.mark.long
+def test_a_record_of_an_images_files_holds_only_while_that_image_is_mounted(project):
+    """Two reproducible images give their files the same statuses, whatever those hold."""
+    if not stat_cache._mount_of("/") or not shutil.which("debugfs"):
+        pytest.skip("needs Linux 6.8 and e2fsprogs")
+    header, records, found = f"{project.root}/disk/v.h", stat_cache.StatCache(str(project.root)), []
+    os.mkdir("disk")
+    for value in (A, B):
+        project.write({"tree/v.h": f"#define V {value}"})
+        subprocess.run(["mkfs.ext4", "-qF", "-dtree", "image", "8M"], check=True)
+        times = "".join(f"sif v.h {x} 20200101\nsif v.h {x}_extra 0\n" for x in ("ctime", "mtime"))
+        subprocess.run(["debugfs", "-wf-", "image"], input=times.encode(), check=True)
+        if subprocess.run(["mount", "-oloop,ro", "image", "disk"]).returncode:
+            pytest.skip("needs the right to mount an image")
+        try:
+            assert records.get("key") is None
+            found.append(stat_cache.Statuses.of([header]))
+            records.put("key", found[-1], value)
+            assert records.get("key")[1] == value
+        finally:
+            subprocess.run(["umount", "disk"], check=True)
+    assert found[0].signatures[0][1:] == found[1].signatures[0][1:]
 
 
 def test_a_damaged_or_foreign_record_is_ignored(project):
