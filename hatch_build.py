@@ -14,7 +14,7 @@ from pathlib import Path
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 MACHINES = ("x86_64", "aarch64")
-LIBRARIES = ("hook", "client", "command_tracer", "gcc_tracer", "getenv_tracer")
+LIBRARIES = ("hook", "client", "command_tracer", "gcc_tracer", "getenv_tracer", "statuses")
 FLAGS = ["-std=gnu11", "-O2", "-Wall", "-Wextra", "-Werror", "-fPIC", "-fvisibility=hidden"]
 WITHOUT_LIBC = ("hook", "launcher")  # these must work whichever libc the system has
 

@@ -8,20 +8,22 @@ those holds only while that image stays mounted.
 
 import json
 import os
+import struct
 import time
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from itertools import repeat, starmap
+from functools import cache
+from itertools import starmap
 from operator import attrgetter
 from typing import Any
 
-from kcache.util import text
+from kcache.util import libraries, text
 
 FOLDER = "stat-cache"  # in a bucket, with a user's id appended
 
 _SETTLED_NANOSECONDS = 2 * 10**9  # two writes that are closer may leave a file the same ctime
-_VERSION = 2  # of the records, and of the rules by which their values were found
+_VERSION = 3  # of the records, and of the rules by which their values were found
 _SLOTS = 1024  # a key's file follows from its hash, which bounds the folder
 # The magic numbers of ext2 to ext4, XFS, Btrfs, ZFS, F2FS, tmpfs and overlayfs.
 _WITH_TRUE_TIMES = {0xEF53, 0x58465342, 0x9123683E, 0x2FC12FC1, 0xF2F52010, 0x1021994, 0x794C7630}
@@ -29,6 +31,7 @@ _AT_FDCWD, _STATX_MNT_ID_UNIQUE = -100, 0x4000
 
 Signature = tuple[int, ...]
 signature = attrgetter("st_dev", "st_ino", "st_size", "st_mtime_ns", "st_ctime_ns")
+_ROW, _ABSENT = struct.Struct("5Q"), (0,) * 5
 
 
 def settled_time() -> int:
@@ -39,8 +42,16 @@ def settled_time() -> int:
 class Statuses:
     """The signatures of some files, and paths at which there was nothing."""
 
-    def __init__(self, files: Mapping[str, Signature], absent: Iterable[str] = ()) -> None:
-        self.paths, self.signatures, self.absent = list(files), list(files.values()), list(absent)
+    def __init__(self, paths: bytes = b"", signatures: bytes = b"") -> None:
+        """The arguments are packed as native/statuses takes them."""
+        self.paths, self.signatures = paths, signatures
+
+    @classmethod
+    def packed(cls, files: Mapping[str, Signature], absent: Iterable[str] = ()) -> "Statuses":
+        paths = sorted([*files, *absent], key=os.path.split)  # so that each folder is opened once
+        numbers = [x % 2**64 for path in paths for x in files.get(path, _ABSENT)]
+        listed = os.fsencode("".join(f"{path}\0" for path in paths))
+        return cls(listed, struct.pack(f"{len(numbers)}Q", *numbers))
 
     @classmethod
     def of(cls, paths: Iterable[str]) -> "Statuses":
@@ -51,14 +62,29 @@ class Statuses:
                 status = signature(os.stat(path))
                 if status[-1] < settled and _has_true_times(path, status):
                     files[path] = status
-        return cls(files)
+        return cls.packed(files)
+
+    @property
+    def files(self) -> dict[str, Signature]:
+        paths, rows = os.fsdecode(self.paths).split("\0")[:-1], _ROW.iter_unpack(self.signatures)
+        return {path: row for path, row in zip(paths, rows, strict=True) if row != _ABSENT}
 
     def hold(self) -> bool:
-        try:
-            now = list(map(signature, map(os.stat, self.paths)))
-        except OSError:
-            return False
-        return now == self.signatures and not any(map(os.access, self.absent, repeat(os.F_OK)))
+        """Return whether nothing has changed, or False if kcache's library can't be loaded."""
+        count = self.paths.count(0)
+        with suppress(OSError):
+            is_whole = len(self.signatures) == count * _ROW.size
+            return is_whole and (not count or _native_check()(self.paths, self.signatures, count))
+        return False
+
+
+@cache
+def _native_check() -> Callable[[bytes, bytes, int], bool]:
+    import ctypes
+
+    check = ctypes.CDLL(libraries.path("statuses") or "/").kcache_statuses_hold
+    check.restype = ctypes.c_bool
+    return check
 
 
 class StatCache:
@@ -75,23 +101,24 @@ class StatCache:
             checksum, _, rest = data.partition(b"\n")
             is_ours = status.st_uid == os.geteuid() and rest.startswith(label)
             if is_ours and int(checksum) == zlib.crc32(rest):
-                paths, signatures, absent, mounts, value = json.loads(rest[len(label) :])
-                statuses = Statuses(dict(zip(paths, map(tuple, signatures), strict=True)), absent)
+                fields, _, packed = rest[len(label) :].partition(b"\n")
+                size, mounts, value = json.loads(fields)
+                statuses = Statuses(packed[:size], packed[size:])
                 is_same_image = all(_mount_of(path) == mount for path, mount in mounts.items())
                 return (statuses, value) if is_same_image and statuses.hold() else None
         return None
 
     def put(self, key: object, statuses: Statuses, value: object = None) -> None:
         """Keep a value that was learned from files whose statuses were settled before that."""
-        files = list(zip(statuses.paths, statuses.signatures, strict=True))
+        files = statuses.files.items()
         # An image of a file system, also one below an overlay, has whole seconds for its ctimes.
         in_images = {device: path for path, (device, *_, ctime) in files if ctime % 10**9 == 0}
         mounts = {path: _mount_of(path) for path in in_images.values()}
         if not (all(starmap(_has_true_times, files)) and all(mounts.values())):
             return
         path, label = self._slot(key)
-        fields = [statuses.paths, statuses.signatures, statuses.absent, mounts, value]
-        rest = label + json.dumps(fields, separators=(",", ":")).encode()
+        fields = json.dumps([len(statuses.paths), mounts, value]).encode()
+        rest = b"".join([label, fields, b"\n", statuses.paths, statuses.signatures])
         with suppress(OSError):
             os.mkdir(self._folder, 0o755)
         # Written in place, since the checksum shows a record that is cut short or mixed.

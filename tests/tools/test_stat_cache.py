@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -104,10 +105,10 @@ def test_a_check_for_cupy_does_not_vouch_for_a_caller_that_can_see_a_headers_fol
 
 def test_a_file_that_is_as_new_as_its_record_or_has_a_made_up_time_gets_none(project):
     project.write({"v.h": "a"})
-    assert not stat_cache.Statuses.of(["v.h", "/proc/version", "gone"]).paths
+    assert not stat_cache.Statuses.of(["v.h", "/proc/version", "gone"]).files
     records = stat_cache.StatCache(str(project.root))
     records.put(
-        "key", stat_cache.Statuses({"/proc/version": (os.stat("/proc").st_dev, 0, 0, 0, 1)})
+        "key", stat_cache.Statuses.packed({"/proc/version": (os.stat("/proc").st_dev, 0, 0, 0, 1)})
     )
     assert os.listdir() == ["v.h"]
 
@@ -133,13 +134,41 @@ def test_a_record_of_an_images_files_holds_only_while_that_image_is_mounted(proj
             assert records.get("key")[1] == value
         finally:
             subprocess.run(["umount", "disk"], check=True)
-    assert found[0].signatures[0][1:] == found[1].signatures[0][1:]
+    assert found[0].files[header][1:] == found[1].files[header][1:]
+
+
+def test_statuses_hold_exactly_while_python_sees_the_same_ones(project):
+    rng = random.Random(34)
+    names = ["a", "b", "\xe9", "\udcff", "link", "x" * 255]
+    paths = ["/".join(rng.choices([*names, ".."], k=rng.randint(1, 3))) for _ in range(60)]
+    paths += ["a/", "/", "y" * 5000 + "/a", *(f"{project.root}/{x}" for x in names)]
+    changes = [
+        lambda path: Path(path).write_text("a" * rng.randrange(3)),
+        lambda path: os.symlink(rng.choice(names), path),
+        lambda path: os.utime(path, ns=(0, -rng.randrange(10**12))),
+        *(os.mkdir, os.mkdir, os.unlink, os.rmdir),
+    ]
+
+    def seen(chosen):
+        return {x: stat_cache.signature(os.stat(x)) for x in chosen if os.path.exists(x)}
+
+    answers, descriptors = set(), len(os.listdir("/proc/self/fd"))
+    for _ in range(1000):
+        before = seen(chosen := {x for x in rng.sample(paths, 8) if not x.endswith("..")})
+        statuses = stat_cache.Statuses.packed(before, chosen - before.keys())
+        with suppress(OSError):
+            rng.choice(changes)("/".join(rng.choices(names, k=rng.randint(1, 2))))
+        answers.add(holds := statuses.hold())
+        assert holds == (seen(chosen) == before)
+    assert len(answers) == 2 and len(os.listdir("/proc/self/fd")) == descriptors
 
 
 def test_a_damaged_or_foreign_record_is_ignored(project):
     rng, records = random.Random(34), stat_cache.StatCache(str(project.root))
     project.write({"v.h": "a"})
-    records.put("key", stat_cache.Statuses({"v.h": stat_cache.signature(os.stat("v.h"))}), [123])
+    records.put(
+        "key", stat_cache.Statuses.packed({"v.h": stat_cache.signature(os.stat("v.h"))}), [123]
+    )
     (file,) = project.root.glob("stat-cache-*/*")
     whole = file.read_bytes()
     for _ in range(300):

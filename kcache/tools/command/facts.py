@@ -225,14 +225,14 @@ class Facts:
         known, statuses = set(), None  # the files that are known to match, and those to record
         if stat_cache and len(installed) >= _WORTH_A_RECORD:
             if kept := stat_cache.get(key):
-                known = set(kept[0].paths)
+                known = set(kept[0].files)
             else:
                 statuses = Statuses.of(installed)
         for number, (path, header) in enumerate(zip(paths, includes.headers, strict=True)):
             if path not in known and (digest := self.digest(path, header.own)) != header.digest:
                 copy, statuses = copies.get(number) if diffs and digest else None, None
                 yield self._file_change(path, bool(digest), copy and copy.text)
-        if stat_cache and statuses and len(statuses.paths) >= _WORTH_A_RECORD:
+        if stat_cache and statuses and len(statuses.files) >= _WORTH_A_RECORD:
             stat_cache.put(key, statuses)
         for _, folder, names in (fact for fact in facts if fact[0] == "absent"):
             for path in self._present(self.absolute(self.folders.actual(folder)), names.split("/")):

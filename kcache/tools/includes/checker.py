@@ -78,7 +78,7 @@ class Checker:
             if any(replay.mismatches(entry.inputs.includes)):
                 return None
             freshness = Freshness(replay.seen)
-            if records and freshness.statuses.paths and not freshness.needs_reading:
+            if records and freshness.statuses.files and not freshness.needs_reading:
                 records.put(key, freshness.statuses, self._conditions[digest])
         if len(self._fresh) > 256:
             self._fresh.clear()

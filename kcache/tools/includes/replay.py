@@ -307,7 +307,7 @@ class Freshness:
         empty = {topmost_missing(path) for path, file in seen.items() if not file}
         self._not_files = set(filter(exists, empty))
         signed = {path: file.signature for path, file in seen.items() if file and file.signature}
-        self.statuses = stat_cache.Statuses(signed, empty - self._not_files)
+        self.statuses = stat_cache.Statuses.packed(signed, empty - self._not_files)
 
     @classmethod
     def of(cls, statuses: stat_cache.Statuses) -> "Freshness":

@@ -38,7 +38,7 @@ def _key(compute: Callable[[], str]) -> str:
                 importlib.import_module(package)
             return str(key)
         found = Statuses.of(paths := list(_all_below(folder)))
-        statuses = found if found.paths == paths else None
+        statuses = found if found.files.keys() == set(paths) else None
     key = compute()
     if statuses:
         loaded = [name for name in list(sys.modules) if name.startswith(_IMPORTED)]
