@@ -11,7 +11,7 @@ from kcache.admin import client_cache
 from kcache.cache.lookup import Stores
 from kcache.ipc.client import ServiceClient
 from kcache.model.client import Registry
-from kcache.model.reasons import Finding, Health
+from kcache.model.findings import Finding, Health
 from kcache.model.request import COMMAND, DEFAULT_CLIENT, DEFAULT_TOOL, TRITON, Compiler
 from kcache.settings import Settings
 from kcache.store import health, releases, signing

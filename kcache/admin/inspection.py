@@ -29,7 +29,7 @@ from kcache.model.request import (
     Job,
 )
 from kcache.store.index import Row
-from kcache.tools.includes.replay import folder_of
+from kcache.tools.includes.headers import folder_of
 from kcache.util import text
 from kcache.util.caller import display_path
 from kcache.util.diffs import unified

@@ -20,7 +20,7 @@ from kcache.model.reasons import Miss, Origin, Reason, Requester, Status, Verdic
 from kcache.model.request import COMMAND, Compiler, Job
 from kcache.store.files import Address
 from kcache.tools import clock
-from kcache.tools.base import Precompile
+from kcache.tools.running import Precompile
 from kcache.tools.source_paths import relocated
 from kcache.util import units
 from kcache.util.errors import CompileError, KcacheError, UnknownTargetError

@@ -17,7 +17,7 @@ from kcache.store.files import Address, Store
 from kcache.store.usage import UsageLog
 from kcache.tools import clock
 from kcache.tools.includes.checker import Checker
-from kcache.tools.includes.replay import Freshness
+from kcache.tools.includes.headers import Freshness
 from kcache.util.cached import cached
 from kcache.util.errors import DamagedError, KcacheError, UntrustedError
 from kcache.util.logs import Warnings, log

@@ -17,7 +17,7 @@ from kcache.model.reasons import Miss, Origin, Requester, Verdict
 from kcache.model.request import Job
 from kcache.settings import Settings
 from kcache.tools import clock, variables
-from kcache.tools.base import Precompile
+from kcache.tools.running import Precompile
 from kcache.util.errors import FrozenMissError, NoCompilerError
 
 if TYPE_CHECKING:  # a hit imports nothing of the service

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from kcache import tools
 from kcache.model.request import Job
-from kcache.tools.base import Cost, Precompile
+from kcache.tools.running import Cost, Precompile
 
 _SLOW_SECONDS = 1
 _MOST_FOR_LATER_RUNS = 4  # PCHs that a batch builds only for later runs; each is large

@@ -4,7 +4,7 @@ from kcache import settings
 from kcache.admin import doctor
 from kcache.cli import shared
 from kcache.cli.output import Output
-from kcache.model.reasons import Health
+from kcache.model.findings import Health
 from kcache.model.request import DEFAULT_TOOL
 from kcache.run import enabling, self_test
 from kcache.util import units

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from kcache.model.entry import Entry
 from kcache.model.reasons import Miss, Origin
-from kcache.tools.includes.replay import Freshness
+from kcache.tools.includes.headers import Freshness
 
 
 class Answer(NamedTuple):

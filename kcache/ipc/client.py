@@ -23,8 +23,8 @@ from kcache.model.request import Compiler, Job
 from kcache.settings import Settings
 from kcache.store.files import decode
 from kcache.tools import variables
-from kcache.tools.base import Features, Precompile
 from kcache.tools.pch_folder import PchFolder
+from kcache.tools.running import Features, Precompile
 from kcache.util import blobs
 from kcache.util.errors import InternalError, NoCompilerError
 from kcache.util.logs import Warnings

@@ -7,8 +7,8 @@ from typing import NamedTuple
 from kcache.model.client import Profile
 from kcache.model.reasons import Miss
 from kcache.model.request import Compiler
-from kcache.tools.base import Precompile, RunOptions
 from kcache.tools.pch_folder import PchFolder
+from kcache.tools.running import Precompile, RunOptions
 
 
 class MessageType(StrEnum):

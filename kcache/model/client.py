@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from kcache.model.reasons import Finding
+from kcache.model.findings import Finding
 from kcache.model.request import Compiler, Hints, IncludeContext, SourceVersion
 from kcache.util import packages
 from kcache.util.cached import cached

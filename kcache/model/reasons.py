@@ -131,20 +131,3 @@ class Miss(NamedTuple):
     changes: tuple[Change, ...] = ()  # since the nearest entry
     nearest: str = ""  # that entry's key
     layer: str = ""  # a warning, if a layer is unusable, or has it for another GPU or compiler
-
-
-class Health(StrEnum):
-    """How `doctor` rates a finding. Only a fault makes it fail."""
-
-    OK = "ok"
-    NOTE = "note"
-    FAULT = "fault"
-
-
-class Finding(NamedTuple):
-    """One line of `doctor`."""
-
-    subject: str
-    status: Health
-    detail: str
-    remedy: str | None = None

@@ -8,7 +8,7 @@ from importlib import metadata
 
 from kcache.ipc import run_state
 from kcache.model.client_table import watched_imports
-from kcache.model.reasons import Finding, Health
+from kcache.model.findings import Finding, Health
 from kcache.util import filesystem
 from kcache.util.errors import KcacheError
 

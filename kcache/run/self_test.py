@@ -6,7 +6,7 @@ import sys
 import tempfile
 from collections.abc import Sequence
 
-from kcache.model.reasons import Finding, Health
+from kcache.model.findings import Finding, Health
 from kcache.run import environment
 from kcache.util import libraries
 

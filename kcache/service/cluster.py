@@ -12,7 +12,7 @@ from kcache.model.request import Compiler, Job
 from kcache.service.pool import Check, Pool
 from kcache.service.slots import Slots
 from kcache.store.files import decode
-from kcache.tools.base import Precompile
+from kcache.tools.running import Precompile
 from kcache.util import blobs
 from kcache.util.errors import CompileError, InternalError, KcacheError, NoCompilerError, UsageError
 from kcache.util.logs import log

@@ -29,7 +29,7 @@ from kcache.model import entryfile
 from kcache.model.entry import Entry, Head, Includes, Inputs
 from kcache.model.request import Clock, Compiler, Job
 from kcache.tools import clock
-from kcache.tools.base import Runner, ToolOutput
+from kcache.tools.running import Runner, ToolOutput
 
 _PR_SET_PDEATHSIG = 1
 # The fields that a tool's output and an entry have in common.

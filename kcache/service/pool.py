@@ -21,7 +21,7 @@ from kcache.ipc.server import TICK_SECONDS, is_readable
 from kcache.model import entryfile, targets
 from kcache.model.entry import Entry
 from kcache.model.request import Compiler, Job
-from kcache.tools.base import Features, Precompile
+from kcache.tools.running import Features, Precompile
 from kcache.util import blobs, libraries
 from kcache.util.errors import InternalError, NoCompilerError, Starved, UnknownTargetError
 from kcache.util.processes import StarvationMonitor

@@ -13,8 +13,8 @@ from kcache.model.request import DEFAULT_TOOL, Compiler, Job
 from kcache.service import capacity
 from kcache.service.pool import Check, Pool
 from kcache.service.slots import Memory, Slots
-from kcache.tools.base import Precompile
 from kcache.tools.pch_folder import PchFolder
+from kcache.tools.running import Precompile
 
 if TYPE_CHECKING:
     from kcache.service.cluster import DaskWorkers

@@ -6,7 +6,7 @@ Both are taken out of a request and put back for each caller, so that a moved pr
 import re
 
 from kcache.model.request import IncludeContext
-from kcache.tools.includes.replay import folder_of
+from kcache.tools.includes.headers import folder_of
 
 _LEADING_LINE = re.compile(
     r'[ \t\n]*#[ \t]*line[ \t]+([1-9][0-9]{0,8})[ \t]+"((?:[^"\\\n]|\\.)++)"[ \t]*\n'

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from kcache.cache import schedule
-from kcache.tools.base import Cost, Precompile
+from kcache.tools.running import Cost, Precompile
 
 CUB = Cost(1.8, "cub", shared_seconds=1.7)
 

@@ -14,7 +14,8 @@ PACKER = """
 import bz2, subprocess, zlib
 from kcache.model.entry import Includes
 from kcache.model.request import Compiler, Job, Request
-from kcache.tools.base import Cost, Features, Parsed, Tool, ToolOutput
+from kcache.tools.base import Parsed, Tool
+from kcache.tools.running import Cost, Features, ToolOutput
 
 class Packer(Tool):
     features = Features([90], True, False)

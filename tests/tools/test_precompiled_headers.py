@@ -15,8 +15,8 @@ from kcache.clients.components import Components
 from kcache.ipc.messages import CompileOptions
 from kcache.service.pool import Pool
 from kcache.tools import binaries as binary
-from kcache.tools.base import Precompile
 from kcache.tools.nvrtc.pch import leading_includes
+from kcache.tools.running import Precompile
 
 CUPY_HEAD = "#include <cupy/complex.cuh>\n#include <cupy/carray.cuh>\n"
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from kcache import tools
 from kcache.clients.cupy import installation
 from kcache.model.client import Client, OwnCache, Profile
-from kcache.model.reasons import Finding, Health
+from kcache.model.findings import Finding, Health
 from kcache.model.request import DEFAULT_CLIENT, Compiler, Hints, SourceVersion
 from kcache.tools import library_identity, variables
 from kcache.util.cached import cached

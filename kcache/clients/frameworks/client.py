@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from kcache.inputs import source_versions
 from kcache.model.client import Client, Profile
 from kcache.model.client_table import FRAMEWORKS
-from kcache.model.reasons import Finding, Health
+from kcache.model.findings import Finding, Health
 from kcache.model.request import TRITON, Compiler
 from kcache.util import packages
 from kcache.util.errors import NoCompilerError, UsageError

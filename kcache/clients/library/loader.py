@@ -19,7 +19,7 @@ from kcache.clients.library.module import Module, SharedModule
 from kcache.inputs import kernel as kernels
 from kcache.inputs.kernel import Kernel, KernelSpec
 from kcache.model.request import Job
-from kcache.tools.includes.replay import Freshness
+from kcache.tools.includes.headers import Freshness
 from kcache.tools.source_paths import relocated
 from kcache.util import signals, text
 from kcache.util.errors import InternalError, NoCompilerError

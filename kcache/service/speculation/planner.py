@@ -17,7 +17,7 @@ from kcache.model import targets
 from kcache.model.request import Job
 from kcache.service.speculation.compile_queue import CompileQueue, SpeculativeCompile
 from kcache.store import speculative
-from kcache.tools.base import Precompile
+from kcache.tools.running import Precompile
 from kcache.util import caller
 
 # Predicted compiles pause after this many unpredicted misses in a row. They resume at a miss that

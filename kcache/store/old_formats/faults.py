@@ -13,7 +13,7 @@ from kcache.model.reasons import Miss, Reason
 from kcache.model.request import TRITON, Job
 from kcache.store.old_formats.entries import OldArtifact, OldEntry
 from kcache.tools import clock
-from kcache.tools.includes.replay import Freshness
+from kcache.tools.includes.headers import Freshness
 
 MISS = Miss(
     Reason.COMPILER,

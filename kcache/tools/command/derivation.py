@@ -9,12 +9,12 @@ from kcache.model import entryfile
 from kcache.model.entry import Copy, Header, Includes, Lookup
 from kcache.model.request import Job, content_digest
 from kcache.tools import clock, variables
-from kcache.tools.base import ToolOutput
 from kcache.tools.command import compilers, facts, folders, outputs, recordable
 from kcache.tools.command.arguments import Command
 from kcache.tools.command.facts import Facts
 from kcache.tools.command.shown_paths import ShownPaths
 from kcache.tools.command.trace import Trace
+from kcache.tools.running import ToolOutput
 from kcache.util import text
 from kcache.util.errors import Cause, Uncacheable
 

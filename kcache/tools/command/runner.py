@@ -10,11 +10,11 @@ import subprocess
 import tempfile
 
 from kcache.model.request import Compiler, Job
-from kcache.tools.base import Features, RunOptions, ToolOutput
 from kcache.tools.command import compilers, folders, jobs, outputs, recordable, trace
 from kcache.tools.command.arguments import Command, Option
 from kcache.tools.command.derivation import Derivation
 from kcache.tools.command.facts import Facts
+from kcache.tools.running import Features, RunOptions, ToolOutput
 from kcache.util import filesystem, libraries, text
 from kcache.util.errors import InternalError, NoCompilerError, Uncacheable
 

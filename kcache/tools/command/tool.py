@@ -7,9 +7,10 @@ from kcache.model import targets
 from kcache.model.entry import Entry
 from kcache.model.reasons import Change
 from kcache.model.request import Compiler, IncludeContext, Job
-from kcache.tools.base import Call, Cost, Parsed, Runner, Tool
+from kcache.tools.base import Call, Parsed, Tool
 from kcache.tools.command import arguments, compilers, folders, jobs, recordable
 from kcache.tools.command.facts import Facts
+from kcache.tools.running import Cost, Runner
 from kcache.util.stat_cache import StatCache
 
 _SECONDS = 1  # a recording has the time of any command that takes much longer

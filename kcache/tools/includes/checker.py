@@ -6,14 +6,14 @@ from kcache import tools
 from kcache.model.entry import Entry, Lookup
 from kcache.model.request import DEFAULT_TOOL, Compiler, IncludeContext, Job
 from kcache.tools.includes import conditions
-from kcache.tools.includes.replay import (
+from kcache.tools.includes.headers import (
     Freshness,
     HeaderFile,
     InstalledHeaders,
-    Replay,
     folder_of,
     read_header,
 )
+from kcache.tools.includes.replay import Replay
 from kcache.util.stat_cache import StatCache
 
 

@@ -13,7 +13,8 @@ from collections.abc import Iterator
 from kcache.model.entry import ABSENT, SOURCE, Copy, Header, Includes, Lookup
 from kcache.model.request import Request
 from kcache.tools.includes import conditions
-from kcache.tools.includes.replay import NOWHERE, HeaderFile, Place, Replay, SameFiles, folder_of
+from kcache.tools.includes.headers import HeaderFile, folder_of
+from kcache.tools.includes.replay import NOWHERE, Place, Replay, SameFiles
 from kcache.tools.includes.trace import Trace
 from kcache.util import text
 from kcache.util.cached import cached

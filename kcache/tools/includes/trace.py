@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from kcache.model.request import NO_FOLDER, IncludeContext
-from kcache.tools.includes.replay import TOO_LARGE, HeaderFile, folder_of, read_header
+from kcache.tools.includes.headers import TOO_LARGE, HeaderFile, folder_of, read_header
 from kcache.util import text
 from kcache.util.cached import cached
 

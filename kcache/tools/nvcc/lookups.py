@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from kcache.model.entry import ABSENT, SOURCE, Copy, Header, Includes, Lookup
 from kcache.model.request import Request
 from kcache.tools.includes.derivation import LookupRecorder
-from kcache.tools.includes.replay import Read, folder_of
+from kcache.tools.includes.headers import Read, folder_of
 from kcache.tools.nvcc.replay import GccReplay, portable
 from kcache.tools.nvcc.tracer import GccTracer
 from kcache.tools.option_syntax import values_of

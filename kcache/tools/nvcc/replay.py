@@ -9,7 +9,8 @@ from collections.abc import Iterable, Iterator
 
 from kcache.model.entry import ABSENT, SOURCE, Includes, Lookup
 from kcache.model.request import IncludeContext, content_digest
-from kcache.tools.includes.replay import Difference, HeaderFile, Mismatch, Place, Read, Replay
+from kcache.tools.includes.headers import HeaderFile, Read
+from kcache.tools.includes.replay import Difference, Mismatch, Place, Replay
 from kcache.util import text
 
 _ROOT = "$CUDA"  # in place of the folder that nvcc is installed in, which may move

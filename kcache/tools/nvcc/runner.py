@@ -10,9 +10,8 @@ from contextlib import contextmanager, suppress
 
 from kcache.model.request import NO_FOLDER, Clock, Compiler, IncludeContext, Job
 from kcache.tools import clock, ptxas, variables
-from kcache.tools.base import Features, RunOptions, ToolOutput
 from kcache.tools.includes import conditions
-from kcache.tools.includes.replay import InstalledHeaders
+from kcache.tools.includes.headers import InstalledHeaders
 from kcache.tools.includes.trace import Trace
 from kcache.tools.nvcc import options, toolchain
 from kcache.tools.nvcc.lookups import derive
@@ -20,6 +19,7 @@ from kcache.tools.nvcc.options import SOURCE_NAME
 from kcache.tools.nvcc.replay import GccReplay
 from kcache.tools.nvcc.tracer import GccTracer, write_source
 from kcache.tools.option_syntax import embeds_paths
+from kcache.tools.running import Features, RunOptions, ToolOutput
 from kcache.tools.source_paths import line_directive
 from kcache.util.errors import (
     CompilerReplacedError,

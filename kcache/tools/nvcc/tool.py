@@ -3,11 +3,13 @@
 from collections.abc import Iterable
 
 from kcache.model.request import NO_FOLDER, Compiler, IncludeContext, Job, Request
-from kcache.tools.base import Call, Cost, Parsed, Runner, Tool
-from kcache.tools.includes.replay import Read, Replay
+from kcache.tools.base import Call, Parsed, Tool
+from kcache.tools.includes.headers import Read
+from kcache.tools.includes.replay import Replay
 from kcache.tools.nvcc import options, toolchain, variables
 from kcache.tools.nvcc.replay import GccReplay
 from kcache.tools.option_syntax import check_c_strings, embeds_paths, values_of
+from kcache.tools.running import Cost, Runner
 from kcache.tools.source_paths import without_line_path
 from kcache.util import text
 from kcache.util.errors import Cause, NoCompilerError, Uncacheable, UsageError

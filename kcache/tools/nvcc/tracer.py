@@ -13,7 +13,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 
 from kcache.model.request import NO_FOLDER
-from kcache.tools.includes.replay import HeaderFile
+from kcache.tools.includes.headers import HeaderFile
 from kcache.tools.includes.trace import Trace
 from kcache.tools.nvcc.options import SOURCE_NAME
 from kcache.tools.variables import LOG

@@ -14,7 +14,6 @@ from kcache.model import targets
 from kcache.model.entry import SOURCE, Includes
 from kcache.model.request import Compiler, Job, Request
 from kcache.tools import library_identity
-from kcache.tools.base import Features, RunOptions, ToolOutput
 from kcache.tools.includes import conditions
 from kcache.tools.includes.derivation import LookupRecorder
 from kcache.tools.includes.replay import NOWHERE, Replay
@@ -22,6 +21,7 @@ from kcache.tools.includes.trace import Trace
 from kcache.tools.nvjitlink import chain, inputs
 from kcache.tools.nvjitlink.library import LinkFailed, LinkHandle
 from kcache.tools.observed_library import ObservedLibrary, captured
+from kcache.tools.running import Features, RunOptions, ToolOutput
 from kcache.util import text
 from kcache.util.errors import InternalError
 

@@ -7,8 +7,9 @@ from kcache.model import targets
 from kcache.model.entry import Entry
 from kcache.model.request import Compiler, Job, Request
 from kcache.tools import library_identity, ptxas
-from kcache.tools.base import KEEP_MEMORY_MAPPED, Call, Cost, Parsed, Runner, Tool
+from kcache.tools.base import KEEP_MEMORY_MAPPED, Call, Parsed, Tool
 from kcache.tools.nvjitlink import chain, inputs
+from kcache.tools.running import Cost, Runner
 from kcache.util.errors import UsageError
 
 NAME = "nvjitlink"

@@ -9,7 +9,8 @@ from kcache.model.request import IncludeContext, Request
 from kcache.tools.binaries import holds_source_name, holds_text
 from kcache.tools.includes.conditions import FILE_MACROS, SHOWN, kinds_for_file_macros
 from kcache.tools.includes.derivation import LookupRecorder
-from kcache.tools.includes.replay import HeaderFile, Replay
+from kcache.tools.includes.headers import HeaderFile
+from kcache.tools.includes.replay import Replay
 from kcache.tools.includes.trace import Trace
 from kcache.tools.nvrtc import options
 from kcache.tools.option_syntax import values_of

@@ -5,9 +5,9 @@ import re
 from kcache.model.entry import Inputs
 from kcache.model.request import Clock, Compiler, Job
 from kcache.tools import clock
-from kcache.tools.base import Features, RunOptions, ToolOutput
 from kcache.tools.includes import conditions
-from kcache.tools.includes.replay import HeaderFile, Replay
+from kcache.tools.includes.headers import HeaderFile
+from kcache.tools.includes.replay import Replay
 from kcache.tools.includes.trace import Trace
 from kcache.tools.nvrtc import advice, lookups, options
 from kcache.tools.nvrtc.library import Nvrtc
@@ -16,6 +16,7 @@ from kcache.tools.nvrtc.pch.heap import Heap
 from kcache.tools.nvrtc.self_test import tracking_works
 from kcache.tools.nvrtc.traced import CompileResult, TracedNvrtc
 from kcache.tools.observed_library import ObservedLibrary
+from kcache.tools.running import Features, RunOptions, ToolOutput
 from kcache.tools.source_paths import line_directive
 from kcache.util.errors import InternalError, NoCompilerError, UnknownTargetError
 

@@ -6,9 +6,10 @@ from functools import lru_cache
 
 from kcache.model.request import NO_FOLDER, Compiler, IncludeContext, Job, Request, digest_of
 from kcache.tools import library_identity
-from kcache.tools.base import KEEP_MEMORY_MAPPED, Call, Cost, Parsed, Runner, Tool
+from kcache.tools.base import KEEP_MEMORY_MAPPED, Call, Parsed, Tool
 from kcache.tools.nvrtc import options
 from kcache.tools.option_syntax import check_c_strings, embeds_paths
+from kcache.tools.running import Cost, Runner
 from kcache.tools.source_paths import without_line_path
 from kcache.util import text
 from kcache.util.errors import Cause, Uncacheable, UsageError

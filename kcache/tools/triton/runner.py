@@ -12,8 +12,8 @@ from kcache.model import targets
 from kcache.model.entry import Includes
 from kcache.model.request import Compiler, Job
 from kcache.tools import variables
-from kcache.tools.base import Features, RunOptions, ToolOutput
 from kcache.tools.observed_library import captured
+from kcache.tools.running import Features, RunOptions, ToolOutput
 from kcache.tools.triton import ir, options, outputs
 from kcache.util import filesystem
 from kcache.util.errors import CompilerReplacedError, InternalError, NoCompilerError

@@ -14,7 +14,8 @@ from functools import lru_cache
 from kcache.model import targets
 from kcache.model.request import TRITON, Compiler, Job, Request, digest_of
 from kcache.tools import elf, library_identity, variables
-from kcache.tools.base import Call, Cost, Parsed, Runner, Tool
+from kcache.tools.base import Call, Parsed, Tool
+from kcache.tools.running import Cost, Runner
 from kcache.tools.triton import options
 from kcache.util import text
 from kcache.util.errors import Cause, NoCompilerError, Uncacheable

@@ -9,7 +9,6 @@ from contextlib import suppress
 from dataclasses import replace
 
 from kcache.model.request import Compiler, IncludeContext, Job, digest_of
-from kcache.tools.base import Precompile, RunOptions
 from kcache.tools.includes.checker import Checker
 from kcache.tools.includes.trace import Trace
 from kcache.tools.nvrtc.pch import leading_includes, pch_file
@@ -18,6 +17,7 @@ from kcache.tools.nvrtc.pch.pch_file import Pch
 from kcache.tools.nvrtc.pch.self_test import PchSelfTest
 from kcache.tools.nvrtc.traced import CompileResult, TracedNvrtc
 from kcache.tools.pch_folder import PchFolder, note_use
+from kcache.tools.running import Precompile, RunOptions
 from kcache.util.locks import locked
 
 _SCRATCH_BYTES = 1 << 30

@@ -5,8 +5,8 @@ import re
 from typing import NamedTuple
 
 from kcache.model.request import Hints, IncludeContext, Job, Request, digest_of
-from kcache.tools.base import Cost
-from kcache.tools.includes.replay import folder_of
+from kcache.tools.includes.headers import folder_of
+from kcache.tools.running import Cost
 from kcache.tools.source_paths import line_directive
 
 # A backslash or its trigraph may join a line to the next, so comments with either are not skipped.

@@ -15,7 +15,8 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from kcache.model.request import Job
-from kcache.tools.includes.replay import Freshness, HeaderFile, Replay
+from kcache.tools.includes.headers import Freshness, HeaderFile
+from kcache.tools.includes.replay import Replay
 from kcache.tools.includes.trace import NOTES, SENTINEL_FOLDER, Trace
 
 FORMAT = "2"  # hashed into each file's name, so releases with other formats never open it
