@@ -6,9 +6,8 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from kcache.model import targets
 from kcache.model.client_table import CLIENTS
-from kcache.util import caller, text, units
+from kcache.util import caller, text
 from kcache.util.errors import UsageError, suggestion
 
 REMOTES = "oci://HOST/REPOSITORY, file:///folder, or s3://, gs:// or az:// and bucket/prefix"
@@ -93,7 +92,8 @@ def load(**arguments: object) -> Settings:
     file = text.read_toml(path) if os.path.exists(path) else {}
     for key in file.keys() - _SETTINGS.keys():
         raise UsageError(f"{path}: unknown setting {key!r}; {suggestion(key, _SETTINGS)}")
-    values, origins = {}, {}
+    values: dict[str, Any] = {}
+    origins = {}
     for name, (parse, default) in _SETTINGS.items():
         variable = f"KCACHE_{name.upper()}"
         candidates = [
@@ -104,7 +104,8 @@ def load(**arguments: object) -> Settings:
         ]
         origin, value = next((origin, value) for origin, value in candidates if value is not None)
         try:
-            values[name] = parse(value, os.path.dirname(path) if origin == path else "")
+            base = os.path.dirname(path) if origin == path else ""
+            values[name] = default if origin == "default" else parse(value, base)
         except UsageError as error:
             where = {"argument": name, path: f"{path}: {name}"}.get(origin, origin)
             raise UsageError(f"{where}: {error}") from None
@@ -137,10 +138,14 @@ def _key_files(value: Any, base: str) -> tuple[str, ...]:
 
 
 def _targets(value: Any, _: str) -> tuple[str, ...]:
+    from kcache.model import targets
+
     return targets.parse(value if isinstance(value, list | tuple) else str(value))
 
 
 def _size(value: Any, _: str) -> int:
+    from kcache.util import units
+
     return units.parse_size(str(value))
 
 
@@ -152,6 +157,8 @@ def _switch(value: Any, _: str) -> bool:
 
 
 def _seconds(value: Any, _: str) -> float:
+    from kcache.util import units
+
     spelled = str(value).strip()
     seconds = units.parse_duration(f"{spelled}s" if spelled[-1:].isdigit() else spelled)
     if not 0 < seconds <= 7 * 86400:
@@ -194,21 +201,21 @@ def _clients(value: Any, base: str) -> str:
     return "all" if "all" in chosen else ",".join(name for name in CLIENTS if name in chosen)
 
 
-# Each setting's parser and default. A parser takes the value and the folder that relative paths
-# start in: the config file's folder, or "" for the working directory.
+# Each setting's parser and parsed default. A parser takes the value and the folder that relative
+# paths start in: the config file's folder, or "" for the working directory.
 _SETTINGS: dict[str, tuple[Callable[[Any, str], Any], object]] = {
     "dir": (_folder, "/"),  # the real default depends on the user, and is filled in last
     "arch": (_targets, ()),
-    "max_size": (_size, "5 GiB"),
+    "max_size": (_size, 5 << 30),
     "auto_prune": (_switch, False),
     "frozen": (_switch, False),
     "layers": (_folders, ()),
     "remote": (_remote, ""),
-    "remote_timeout": (_seconds, 10),
+    "remote_timeout": (_seconds, 10.0),
     "trusted_keys": (_key_files, ()),
-    "timeout": (_seconds, 600),
+    "timeout": (_seconds, 600.0),
     "pch": (_switch, True),
-    "header_cache_size": (_size, "1 GiB"),
+    "header_cache_size": (_size, 1 << 30),
     "look_ahead": (_switch, True),
     "clients": (_clients, "all"),
     "max_leases": (_positive, 8),

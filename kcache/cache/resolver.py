@@ -17,7 +17,6 @@ from kcache.model.reasons import Miss, Origin, Requester, Verdict
 from kcache.model.request import Job
 from kcache.settings import Settings
 from kcache.tools import clock, variables
-from kcache.tools.running import Precompile
 from kcache.util.errors import FrozenMissError, NoCompilerError
 
 if TYPE_CHECKING:  # a hit imports nothing of the service
@@ -131,6 +130,7 @@ class Resolver:
         answer's `freshness` is None if the final entry is stale too.
         """
         from kcache.ipc.messages import Goal
+        from kcache.tools.running import Precompile
 
         job, started = clock.stamped(job), time.monotonic()
         answer = self._checked(job, self._service().build(job, options, cancel), started)

@@ -16,8 +16,9 @@ def install(chosen: components.Components) -> None:
     if _has("cupy") or not _has_a_framework():
         patches.install(chosen)
     components.installed["components"] = chosen
-    startup = importlib.import_module("kcache.run.site._kcache_startup")
-    startup.watch_imports(watched_imports(), list(chosen.settings.enabled_clients))
+    if "_kcache_startup" not in sys.modules:  # which `kcache run` or `enable` has started
+        startup = importlib.import_module("kcache.run.site._kcache_startup")
+        startup.watch_imports(watched_imports(), list(chosen.settings.enabled_clients))
 
 
 def _has(package: str) -> bool:

@@ -27,7 +27,7 @@ STOP = "--kcache-stop"
 
 # The kinds of `Lookup` that search for a relative name.
 _BY_A_RELATIVE_NAME = ("beside", "search", "first", "cwd", "next", "restart")
-_REMARKS = re.compile(r"(?:nvrtc: warning: .*\n)*")
+_REMARKS = r"(?:nvrtc: warning: .*\n)*"
 
 
 class NvrtcCall(NamedTuple):
@@ -132,7 +132,7 @@ def log(stored: str, built: IncludeContext, here: IncludeContext, remarks: str) 
     """
     if not stored:
         return remarks
-    on_canonical_options = _REMARKS.match(stored)
+    on_canonical_options = re.match(_REMARKS, stored)
     assert on_canonical_options is not None
     later = [x for x in on_canonical_options[0].splitlines(True) if x not in remarks]
     rest = stored[on_canonical_options.end() :]

@@ -8,13 +8,15 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from kcache.model.findings import Finding
 from kcache.model.request import Compiler, Hints, IncludeContext, SourceVersion
 from kcache.util import packages
 from kcache.util.cached import cached
 from kcache.util.errors import NoCompilerError
+
+if TYPE_CHECKING:
+    from kcache.model.findings import Finding
 
 
 class Profile(NamedTuple):
@@ -124,7 +126,7 @@ class Client(ABC):
         """Return where the client, even if not installed, keeps its own cache; empty if nowhere."""
         return OwnCache("", "")
 
-    def findings(self) -> Iterable[Finding]:
+    def findings(self) -> Iterable["Finding"]:
         """Check the client's installation, for `doctor`."""
         return ()
 

@@ -183,14 +183,14 @@ class Head:
         )
 
 
-@dataclass(frozen=True, kw_only=True, repr=False)
+@dataclass(frozen=True, kw_only=True, repr=False, eq=False)  # entries compare by their heads
 class Entry(Head):
     """What a compiler or a framework has made for a request, and what that depends on."""
 
     bucket: ClassVar[str] = BUCKET
-    files: Mapping[str, bytes] = field(compare=False)  # by relative path; may raise DamagedError
-    load_inputs: Callable[[], Inputs] = field(compare=False)
-    file: Blob = field(compare=False)  # the encoded entry
+    files: Mapping[str, bytes]  # by relative path; may raise DamagedError
+    load_inputs: Callable[[], Inputs]
+    file: Blob  # the encoded entry
 
     @property
     def head(self) -> Head:

@@ -32,7 +32,7 @@ GPUS = {
 }
 
 _EXAMPLES = "sm_90, 9.0, compute_90, H100 or native"
-_TARGET = re.compile(r"(sm|compute)?[_-]?(?:(\d{2,3})|(\d{1,2})\.(\d))([af]?)(\+ptx)?", re.ASCII)
+_TARGET = r"(?a)(sm|compute)?[_-]?(?:(\d{2,3})|(\d{1,2})\.(\d))([af]?)(\+ptx)?"
 _AS_NVRTC_WRITES_IT = re.compile(r"(sm|compute)_(\d{2,3})([af]?)", re.ASCII)
 
 
@@ -46,7 +46,7 @@ def parse(spellings: str | float | Iterable[str]) -> tuple[str, ...]:
             targets.append(f"sm_{gpu}")
         elif word.lower() == NATIVE:
             targets.append(NATIVE)
-        elif match := _TARGET.fullmatch(word.lower()):
+        elif match := re.fullmatch(_TARGET, word.lower()):
             kind, digits, major, minor, variant, with_ptx = match.groups()
             version = f"{digits or major + minor}{variant}"
             targets.append(f"{kind or 'sm'}_{version}")

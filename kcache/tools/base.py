@@ -2,17 +2,19 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from kcache.model.entry import Entry
 from kcache.model.reasons import Change
 from kcache.model.request import Compiler, Hints, IncludeContext, Job, Request
 from kcache.tools.includes.headers import Read
-from kcache.tools.includes.replay import Replay
-from kcache.tools.running import Cost, Runner
 from kcache.tools.source_paths import without_line_path
 from kcache.util import text
 from kcache.util.stat_cache import StatCache
+
+if TYPE_CHECKING:  # a hit needs none of these
+    from kcache.tools.includes.replay import Replay
+    from kcache.tools.running import Cost, Runner
 
 # For a tool's `environment`: stops malloc from returning memory to the system. The compiler
 # libraries free and reallocate the same memory for every kernel, and would otherwise take a page
@@ -78,11 +80,11 @@ class Tool(ABC):
         """Return the call's job, in canonical form. Raise UsageError if it can't be cached."""
 
     @abstractmethod
-    def cost(self, job: Job) -> Cost:
+    def cost(self, job: Job) -> "Cost":
         """Estimate how long the job takes to compile, for scheduling."""
 
     @abstractmethod
-    def start(self, compiler: Compiler, scratch: str) -> Runner:
+    def start(self, compiler: Compiler, scratch: str) -> "Runner":
         """Load that exact build, or raise NoCompilerError. `scratch` is for its temporary files."""
 
     def pch_seed(self, job: Job) -> Job:
@@ -95,12 +97,14 @@ class Tool(ABC):
 
     def replay(
         self, compiler: Compiler, context: IncludeContext, read: Read, read_system: Read
-    ) -> Replay:
+    ) -> "Replay":
         """Return a `Replay` that finds headers by this tool's rules; by default, NVRTC's.
 
         `read` reads headers, including the toolkit's. Only nvcc uses `read_system`, which is
         for the folders that come with nvcc or its host compiler.
         """
+        from kcache.tools.includes.replay import Replay
+
         return Replay(context, read, on_trust=bool(compiler.missing))
 
     def changed_inputs(

@@ -4,6 +4,8 @@ import hashlib
 import os
 import re
 import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from kcache.tools import elf
 from kcache.util.errors import NoCompilerError
@@ -28,7 +30,9 @@ def of(library: str, title: str) -> str:
     `title` is its first word. Raise NoCompilerError if the file can't be read as a library.
     """
     if (now := signature(library)) not in _known:
-        _known[now] = _read(library)
+        with _reading(library) as file:
+            version = file.search(".rodata", elf.CUDA_VERSION) or "of unknown version"
+        _known[now] = f"{version} (build {build_of(library)})"
     return f"{title} {_known[now]}"
 
 
@@ -54,14 +58,19 @@ def fingerprint(path: str) -> str:
     return f"{size} {hashlib.sha256(samples).hexdigest()}"
 
 
-def _read(library: str) -> str:
+def build_of(library: str) -> str:
+    """Return a library's build id, or else its hash. Raise NoCompilerError as `of` does."""
+    with _reading(library) as file:
+        if build := file.content(".note.gnu.build-id")[16:].hex():
+            return build
+        with open(library, "rb") as stream:
+            return hashlib.file_digest(stream, "sha256").hexdigest()[:40]
+
+
+@contextmanager
+def _reading(library: str) -> Iterator[elf.Elf]:
     try:
         with elf.mapped(library) as file:
-            build = file.content(".note.gnu.build-id")[16:].hex()
-            version = file.search(".rodata", elf.CUDA_VERSION)
-        if not build:
-            with open(library, "rb") as stream:
-                build = hashlib.file_digest(stream, "sha256").hexdigest()[:40]
+            yield file
     except (OSError, ValueError, LookupError, struct.error) as error:
         raise NoCompilerError(f"can't read {library}: {error}; reinstall it") from None
-    return f"{version or 'of unknown version'} (build {build})"

@@ -8,10 +8,8 @@ import re
 from kcache.model.request import IncludeContext
 from kcache.tools.includes.headers import folder_of
 
-_LEADING_LINE = re.compile(
-    r'[ \t\n]*#[ \t]*line[ \t]+([1-9][0-9]{0,8})[ \t]+"((?:[^"\\\n]|\\.)++)"[ \t]*\n'
-)
-_INCLUDES_ITSELF = re.compile(r"include\w*[\s(]*__FILE__")
+_LEADING_LINE = r'[ \t\n]*#[ \t]*line[ \t]+([1-9][0-9]{0,8})[ \t]+"((?:[^"\\\n]|\\.)++)"[ \t]*\n'
+_INCLUDES_ITSELF = r"include\w*[\s(]*__FILE__"
 
 
 def without_line_path(source: str) -> tuple[str, str]:
@@ -20,7 +18,7 @@ def without_line_path(source: str) -> tuple[str, str]:
     Line numbers are preserved. Return `(source, "")` if there is no such directive, or if the
     source needs the path to find itself, as in `#include __FILE__`.
     """
-    if not (match := _LEADING_LINE.match(source)) or _includes_itself(source):
+    if not (match := re.match(_LEADING_LINE, source)) or _includes_itself(source):
         return source, ""
     number, rest = int(match[1]), source[match.end() :]
     return (rest if number == 1 else f"#line {number}\n{rest}"), match[2]
@@ -35,7 +33,7 @@ def line_directive(context: IncludeContext) -> str:
 
 
 def _includes_itself(source: str) -> bool:
-    return "__FILE__" in source and bool(_INCLUDES_ITSELF.search(source))
+    return "__FILE__" in source and bool(re.search(_INCLUDES_ITSELF, source))
 
 
 def relocated(log: str, built: IncludeContext, here: IncludeContext) -> str:

@@ -2,25 +2,24 @@
 
 import os
 from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
 
 from kcache import tools
 from kcache.clients.cupy import installation
 from kcache.model.client import Client, OwnCache, Profile
-from kcache.model.findings import Finding, Health
 from kcache.model.request import DEFAULT_CLIENT, Compiler, Hints, SourceVersion
 from kcache.tools import library_identity, variables
 from kcache.util.cached import cached
-from kcache.util.errors import INSTALL_HINT, CompilerReplacedError, NoCompilerError
+from kcache.util.errors import CompilerReplacedError, NoCompilerError
+
+if TYPE_CHECKING:
+    from kcache.model.findings import Finding
 
 NVRTC, NVCC, LINKER = "nvrtc", "nvcc", "nvjitlink"
 
-_SUPPORTED = ("13.6.", "14.0.", "14.1.", "14.2.", "14.3.")
 # The files in CuPy's own cache: binaries, and perhaps their sources. Each is named by a SHA-1, or
 # in older releases an MD5.
 _CACHED_NAMES = r"([0-9a-f]{40}|[0-9a-f]{32}(_2)?)\.(cubin|ltoir|hsaco)(\.cu|\.cpp)?"
-_FALLBACK_NOTE = (
-    "if the drop-in does not recognise it, `kcache run` serves it through the C library"
-)
 _LINK = 'data cubin "cupy.ptx"\nfile library "libcudadevrt.a"\n'
 _INDEX_IS_32_BIT = r"(?:CArray<[\w:<> ]+, \d+, [01]|CIndexer<\d+), ([01])>"
 _START = "".join(f"#include <cupy/{name}.cuh>\n" for name in ("complex", "carray", "atomics"))
@@ -71,7 +70,7 @@ def _for_nvrtc(afresh: bool) -> Profile:
     """Return CuPy's NVRTC profile. With `afresh`, ignore the NVRTC that this process loaded."""
     package, version = installation.cupy()
     identify = tools.named(NVRTC).identify
-    compiler = _or_absent(NVRTC, lambda: identify(installation.nvrtc(package, version, afresh)))
+    compiler = or_absent(NVRTC, lambda: identify(installation.nvrtc(package, version, afresh)))
     return Profile(
         version,
         compiler,
@@ -84,7 +83,7 @@ def _for_nvrtc(afresh: bool) -> Profile:
     )
 
 
-def _or_absent(tool: str, find: Callable[[], Compiler]) -> Compiler:
+def or_absent(tool: str, find: Callable[[], Compiler]) -> Compiler:
     """Return `find()`, or a placeholder that can't compile if the compiler is not installed.
 
     This process's values of the environment variables that kcache tracks for `tool` are added to
@@ -154,7 +153,7 @@ class CupyClient(Client):
             raise NoCompilerError(f"kcache does not know how CuPy would use {tool}")
         version, nvrtc, *_ = self.profile(NVRTC)
         folders = toolkit.device_runtime_folders(version, nvrtc)
-        linker = _or_absent(LINKER, lambda: toolkit.linker(nvrtc))
+        linker = or_absent(LINKER, lambda: toolkit.linker(nvrtc))
         return Profile(version, linker, before=folders)
 
     def notice_upgrade(self) -> None:
@@ -167,32 +166,7 @@ class CupyClient(Client):
     def own_cache(self) -> OwnCache:
         return OwnCache(installation.cache_folder(), _CACHED_NAMES)
 
-    def findings(self) -> Iterator[Finding]:
-        profile = self.profile(NVRTC)
-        if runtime := installation.with_runtime_headers(profile.folders):
-            yield Finding("headers", Health.OK, runtime)
-        else:
-            detail = "the CUDA runtime's headers are missing"
-            yield Finding("headers", Health.FAULT, detail, INSTALL_HINT)
-        yield Finding("CuPy", *_verdict(profile))
-        linker = self.profile(LINKER)
-        if not linker.folders:
-            detail = "libcudadevrt.a is missing, so -dc kernels for NVRTC can't be linked"
-            yield Finding("linking", Health.NOTE, detail, INSTALL_HINT)
+    def findings(self) -> Iterator["Finding"]:
+        from kcache.clients.cupy import findings
 
-
-def _verdict(profile: Profile) -> tuple[Health, str, str | None]:
-    """Return what `doctor` says of CuPy: its health, a description, and advice or None."""
-    if not (version := profile.version):
-        return Health.NOTE, "not installed", INSTALL_HINT
-    if profile.compiler.missing:
-        return Health.OK, version, None
-    remedy = f"put {os.path.dirname(profile.compiler.path)} on LD_LIBRARY_PATH, or upgrade CuPy"
-    if not (library := installation.nvrtc_that_cupy_loads()):
-        return Health.FAULT, f"{version} can't load NVRTC", remedy
-    loaded = _or_absent(NVRTC, lambda: tools.named(NVRTC).identify(library))
-    if loaded.identity != profile.compiler.identity:
-        return Health.FAULT, f"{version} loads another NVRTC: {library}", remedy
-    if not version.startswith(_SUPPORTED):
-        return Health.NOTE, f"{version} is not among 13.6 to 14.3", _FALLBACK_NOTE
-    return Health.OK, version, None
+        return findings.of(self)

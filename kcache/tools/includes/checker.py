@@ -1,6 +1,7 @@
 """Check that an entry's includes are unchanged, and cache the work for the next entry."""
 
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 from kcache import tools
 from kcache.model.entry import Entry, Lookup
@@ -13,8 +14,10 @@ from kcache.tools.includes.headers import (
     folder_of,
     read_header,
 )
-from kcache.tools.includes.replay import Replay
 from kcache.util.stat_cache import StatCache
+
+if TYPE_CHECKING:
+    from kcache.tools.includes.replay import Replay
 
 
 class Checker:
@@ -32,7 +35,7 @@ class Checker:
         compiler: Compiler,
         context: IncludeContext,
         substitutes: Mapping[str, str] | None = None,
-    ) -> Replay:
+    ) -> "Replay":
         """Return a `Replay` with the compiler's search rules and this checker's cached headers.
 
         `substitutes`, if given, maps each of the user's headers to the file to read in its place.

@@ -3,16 +3,19 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import lru_cache
+from typing import TYPE_CHECKING
 
 from kcache.model.request import NO_FOLDER, Compiler, IncludeContext, Job, Request, digest_of
 from kcache.tools import library_identity
 from kcache.tools.base import KEEP_MEMORY_MAPPED, Call, Parsed, Tool
 from kcache.tools.nvrtc import options
 from kcache.tools.option_syntax import check_c_strings, embeds_paths
-from kcache.tools.running import Cost, Runner
 from kcache.tools.source_paths import without_line_path
 from kcache.util import text
 from kcache.util.errors import Cause, Uncacheable, UsageError
+
+if TYPE_CHECKING:
+    from kcache.tools.running import Cost, Runner
 
 NAME = "nvrtc"
 
@@ -39,7 +42,7 @@ class NvrtcTool(Tool):
     def needs_linking(self, request: Request) -> bool:
         return options.is_relocatable(request.options, request.emit)
 
-    def cost(self, job: Job) -> Cost:
+    def cost(self, job: Job) -> "Cost":
         from kcache.tools.nvrtc.pch import leading_includes
 
         return leading_includes.cost(job)
@@ -50,7 +53,7 @@ class NvrtcTool(Tool):
         includes = leading_includes.split(job.request, job.hints).prefix
         return job._replace(request=replace(job.request, source=includes, name_expressions=()))
 
-    def start(self, compiler: Compiler, scratch: str) -> Runner:
+    def start(self, compiler: Compiler, scratch: str) -> "Runner":
         from kcache.tools.nvrtc.runner import NvrtcRunner
 
         return NvrtcRunner(compiler, scratch)

@@ -95,7 +95,7 @@ def _identify(folder: str, assignments: str, _signature: object) -> Compiler:
                 facts.append((program, library_identity.fingerprint(ptxas)))
     except OSError as error:
         raise NoCompilerError(f"can't read {error.filename}: {error.strerror}") from None
-    facts.append(("library", library_identity.of(f"{folder}/_C/libtriton.so", "libtriton")))
+    facts.append(("library", library_identity.build_of(f"{folder}/_C/libtriton.so")))
     build = digest_of(sorted(facts))[:40]
     return Compiler(TRITON, folder, f"{name} (build {build})", variables=assignments)
 
