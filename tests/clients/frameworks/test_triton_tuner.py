@@ -66,6 +66,25 @@ print(threads == {threading.main_thread()}, warnings.filters)
     assert last.startswith("True") and last == app.stock(body, node("stock")).splitlines()[-1]
 
 
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
+def test_a_launcher_that_needs_gcc_is_made_beside_the_front_ends(app):
+    body = """
+import threading
+driver, beside = triton.runtime.driver.active, []
+def noting(source, metadata, real=driver.launcher_cls):
+    if threading.current_thread() is not threading.main_thread():
+        beside.append((metadata.num_warps, metadata.global_scratch_size, len(launches)))
+        raise RuntimeError("which only a launch may report")
+    return real(source, metadata)
+driver.launcher_cls = noting
+tune()
+print(beside if hasattr(triton.backends.nvidia.driver, "make_launcher") else beside or None)
+"""
+    result = app.run(body)
+    assert result.stdout.splitlines()[-2:] in ([TUNED, "[(4, 0, 0)]"], [TUNED, "None"])
+    assert not result.stderr
+
+
 def test_configurations_may_be_pruned_to_an_iterator(project, app):
     if tuple(map(int, version("triton").split(".")[:2])) > (3, 6):
         pytest.skip("this Triton takes only a list")

@@ -10,6 +10,7 @@ import sys
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 from kcache import tools
@@ -18,7 +19,7 @@ from kcache.clients.frameworks import defining_files
 from kcache.clients.frameworks.adapter import components
 from kcache.clients.frameworks.client import FrameworksClient
 from kcache.clients.frameworks.triton import hooks
-from kcache.clients.frameworks.triton.calls import Written, adapter, state
+from kcache.clients.frameworks.triton.calls import Written, adapter, driver, state
 from kcache.inputs import source_versions
 from kcache.model.reasons import Bypass, Miss, Requester, Verdict
 from kcache.model.request import TRITON, IncludeContext, Job, SourceVersion
@@ -84,6 +85,12 @@ class Compile:
         if request := self._request:
             self._request = None
             self._stages = request()
+
+    def build_launcher(self) -> None:
+        """Have Triton make the launcher of a call that is resolved, so that a launch finds it."""
+        if self._front_end and self._stages:
+            metadata = SimpleNamespace(**{**self._front_end[2], **self._stages.metadata})
+            driver().launcher_cls(self._source, metadata)
 
     def finish(self) -> Any:
         """Return the compiled kernel. Repeat the call if Triton has read a damaged file.

@@ -1,7 +1,7 @@
 """Compile a tuner's configurations at once, before it benchmarks them in turn.
 
 Each front end runs on the tuner's own thread, as it would anyway. Other threads only wait for the
-service's workers, so the program's warning filters and current device stay as they are.
+service's workers and for gcc, so the program's warning filters and current device stay as they are.
 """
 
 import os
@@ -51,7 +51,7 @@ def compiled(
             started[call.identity] = call
             if len(threads) >= _MOST_WAITING:
                 threads.pop(0).join()
-            thread = threading.Thread(target=call.resolve, daemon=True)
+            thread = threading.Thread(target=_resolve, args=(call, not threads), daemon=True)
             thread.start()  # at a process limit this raises, and `finish` resolves the call
             threads.append(thread)
         raise _Collected
@@ -63,6 +63,15 @@ def compiled(
     for thread in threads:
         thread.join()
     return started
+
+
+def _resolve(call: Compile, is_first: bool) -> None:
+    """Resolve a call. Up to Triton 3.7, gcc builds a launcher, which the configurations share."""
+    call.resolve()
+    has_launchers = hasattr(sys.modules.get("triton.backends.nvidia.driver"), "make_launcher")
+    if is_first and has_launchers and not calls.knobs().build.impl:
+        with suppress(Exception):  # which the first launch will meet again
+            call.build_launcher()
 
 
 def finished(started: dict[object, Compile | Exception], call: Compile) -> Any:
