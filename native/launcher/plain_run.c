@@ -10,81 +10,12 @@
 
 #include "constants.h"
 #include "system.h"
-
-#define JOINED(...) joined((const char *[]){__VA_ARGS__, NULL})
+#include "texts.h"
 
 enum { MOST_VARIABLES = 4096, OWN_VARIABLES = 16, S_IWOTH = 2 };
 enum { OLDEST_PYTHON = 11, NEWEST_PYTHON = 30 };
 
 static char **given;
-static char texts[1 << 18], *next_text = texts;
-static bool is_full; // some text was cut short, so nothing may be executed
-
-// Returns a copy of `text` up to its first `stop`, or of all of it, after the last text returned.
-static char *copied(const char *text, char stop) {
-    char *start = next_text;
-    for (; *text && *text != stop; text++) {
-        *next_text = *text;
-        is_full = is_full || next_text == texts + sizeof texts - 2;
-        next_text += !is_full;
-    }
-    *next_text = 0;
-    return start;
-}
-
-// Ends the text that starts at `start`, so that later ones don't add to it.
-static char *ended(char *start) {
-    next_text += next_text < texts + sizeof texts - 2;
-    return start;
-}
-
-static char *joined(const char **parts) {
-    char *start = next_text;
-    while (*parts) {
-        copied(*parts++, 0);
-    }
-    return ended(start);
-}
-
-static char *decimal(unsigned long number) {
-    char digits[24], *start = digits + sizeof digits - 1;
-    *start = 0;
-    do {
-        *--start = (char)('0' + number % 10);
-    } while (number /= 10);
-    return JOINED(start);
-}
-
-// Returns the next item of a list that colons separate, and moves `rest` on. NULL is the end.
-static char *next_item(const char **rest) {
-    if (!*rest) {
-        return NULL;
-    }
-    char *item = ended(copied(*rest, ':'));
-    const char *end = after(*rest, item);
-    *rest = end && *end ? end + 1 : NULL;
-    return item;
-}
-
-static bool has_any(const char *text, const char *characters) {
-    for (; *text; text++) {
-        for (const char *each = characters; *each; each++) {
-            if (*text == *each) {
-                return true;
-            }
-        }
-    }
-    return false;
-}
-
-static char *parent(const char *path) {
-    char *copy = JOINED(path), *slash = copy;
-    for (char *at = copy; *at; at++) {
-        slash = *at == '/' ? at : slash;
-    }
-    *slash = 0;
-    return copy;
-}
 
 // Returns a variable's value, or NULL if it is empty or not set. `name` ends in "=".
 static const char *value_of(const char *name) {
@@ -170,7 +101,7 @@ static const char *python_of(const char *script) {
     long fd = system_call(SYS_openat, AT_FDCWD, (long)script, O_RDONLY, 0);
     system_call(SYS_read, fd, (long)start, sizeof start - 1, 0);
     system_call(SYS_close, fd, 0, 0, 0);
-    const char *line = after(start, "#!"), *python = line ? ended(copied(line, '\n')) : "";
+    const char *line = after(start, "#!"), *python = line ? up_to(line, '\n') : "";
     const char *name = after(python, parent(python));
     return is_tidy(python) && name && after(name, "/python") ? python : "";
 }
