@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import os
 import sys
 
 
@@ -18,7 +19,11 @@ def main() -> None:
         from kcache.cli import output, running
 
         if run := running.parsed(arguments[1:]):
-            sys.exit(output.reported(output.Output(), run))
+            # Python's teardown would add 6 ms to the command. Later exit handlers run before this.
+            status: list[int] = []
+            atexit.register(lambda: status and os._exit(*status))
+            status.append(output.reported(output.Output(), run))
+            sys.exit(*status)
     from kcache.cli import app
 
     sys.exit(app.main(arguments))

@@ -59,7 +59,11 @@ def run(settings: Settings, command: list[str], checks: Checks) -> Report:
     """
     if not command[0]:
         raise UsageError("the command is empty")
+    if environment.STARTED:  # the launcher has made the checks
+        return _supervised(settings, command, checks, None)
     before_the_start(settings, checks)
+    if checks.report is not None:
+        _check_report_path(checks.report, checks.record)
     with ExitStack() as stack:
         folders = None
         if checks.pin is not None or checks.folders:
@@ -81,8 +85,6 @@ def _supervised(
     from kcache.run import supervisor, watched
     from kcache.run.run_log import RunLog
 
-    if checks.report is not None:
-        _check_report_path(checks.report, record)
     if record is not None:
         from kcache.inputs.recording.update import Update
 

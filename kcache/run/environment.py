@@ -12,6 +12,7 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from importlib import import_module
+from typing import NamedTuple
 
 from kcache.ipc import run_state
 from kcache.model import client_table
@@ -84,6 +85,20 @@ def exec_command(command: list[str], env: dict[str, str]) -> None:
         for number, handler in ours.items():
             signal.signal(number, handler)
 
+
+class Started(NamedTuple):
+    """A command that native/launcher has started as this process's child, with what it needs."""
+
+    log_name: str
+    pid: int
+    helper_pid: int  # that of `GroupSignals`, or 0
+    log_fd: int
+    socket_fd: int
+    helper_fd: int
+
+
+_log_name, *_numbers = os.environ.pop("_KCACHE_STARTED", "").split(" ")
+STARTED = Started._make([_log_name, *map(int, _numbers)]) if _numbers else None
 
 # native/launcher lists here which of SIGPIPE and SIGXFSZ were ignored before Python started.
 # `python -m kcache` has no launcher, so both are then assumed to have had their default action.

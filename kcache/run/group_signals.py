@@ -16,13 +16,15 @@ _ANSWER_SECONDS = 5
 _QUESTION = struct.Struct("2i")  # a signal's number and its sender
 # It answers each question with 1 if that signal came, after waiting a moment for it. It forgets one
 # that nobody has asked about for 0.2 s, since that was sent to it alone, as by `pkill python`.
-_SCRIPT = """import os, select, struct, _signal
+# It starts only at a first byte, since the one who asks may take longer than that to start.
+SCRIPT = """import os, select, struct, _signal
 seen, idle = [], 0
 def take(seconds):
     global idle
     while got := _signal.sigtimedwait(_signal.valid_signals(), seconds):
         seen.append(struct.pack("2i", got.si_signo, got.si_pid))
         idle = seconds = 0
+os.read(0, 1)
 while True:
     if not select.select([0], [], [], 0.1)[0]:
         idle += 1
@@ -39,20 +41,26 @@ while True:
 
 
 class GroupSignals:
-    """Create it with all signals blocked, so that its process has them blocked from the start."""
+    """Start it with all signals blocked, so that its process has them blocked from the start."""
 
-    def __init__(self, command: list[str]) -> None:
+    def __init__(self, pid: int, channel: socket.socket) -> None:
+        self._pid, self._channel = pid, channel
+        with suppress(OSError):
+            channel.send(b"\0", socket.MSG_NOSIGNAL)
+
+    @classmethod
+    def start(cls, command: list[str]) -> "GroupSignals":
         """The process gets `command` as arguments, so that `pkill -f` takes it with the command."""
-        self._channel, theirs = socket.socketpair()
-        self._pid = 0
+        pid, (ours, theirs) = 0, socket.socketpair()
         silenced = [(os.POSIX_SPAWN_OPEN, fd, os.devnull, os.O_WRONLY, 0) for fd in (1, 2)]
         with theirs, suppress(OSError):  # at a process limit, every signal counts as this one's
-            self._pid = os.posix_spawn(
+            pid = os.posix_spawn(
                 sys.executable,
-                [sys.executable, "-I", "-S", "-c", _SCRIPT, *command],
+                [sys.executable, "-I", "-S", "-c", SCRIPT, *command],
                 {k: v for k, v in os.environ.items() if k == "LD_LIBRARY_PATH"},
                 file_actions=[(os.POSIX_SPAWN_DUP2, theirs.fileno(), 0), *silenced],
             )
+        return cls(pid, ours)
 
     def has_received(self, received: signal.struct_siginfo) -> bool:
         with suppress(OSError):

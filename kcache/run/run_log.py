@@ -7,6 +7,7 @@ from collections.abc import Iterable
 
 from kcache.ipc import run_state
 from kcache.ipc.run_state import EVENTS_START, Event
+from kcache.run import environment
 from kcache.util import filesystem
 
 _LONGEST_MESSAGE = 1 << 20
@@ -20,12 +21,16 @@ class RunLog:
     """
 
     def __init__(self) -> None:
-        self._name = f"kcache-{os.urandom(24).hex()}"
-        self._fd = filesystem.memory_file(self._name)
-        os.ftruncate(self._fd, EVENTS_START)
+        if started := environment.STARTED:
+            self._name, self._fd = started.log_name, started.log_fd
+            self._socket = socket.socket(fileno=started.socket_fd)
+        else:
+            self._name = f"kcache-{os.urandom(24).hex()}"
+            self._fd = filesystem.memory_file(self._name)
+            os.ftruncate(self._fd, EVENTS_START)
+            self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+            self._socket.bind(run_state.socket_address(self._name))
         self.address = f"/proc/{os.getpid()}/fd/{self._fd} {self._name}"
-        self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
-        self._socket.bind(run_state.socket_address(self._name))
         self._sent: list[bytes] = []
         self._own_events: list[Event] = []
         self._listener = threading.Thread(target=self._listen, daemon=True)

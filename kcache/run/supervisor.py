@@ -3,6 +3,7 @@
 import ctypes
 import os
 import signal
+import socket
 from collections.abc import Callable
 from contextlib import closing, suppress
 from typing import Any
@@ -16,14 +17,18 @@ _PR_SET_PDEATHSIG = 1
 
 
 def supervise(command: list[str], env: dict[str, str], on_start: Callable[[], None]) -> int:
-    """Run the command and return its exit status, which is negative if a signal ended it.
+    """Run the command, unless it runs already. Return its status, or -N if signal N ended it.
 
     `on_start` is called once the command runs. Any thread that it starts has all signals blocked.
     """
-    on_child = signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-    pid = _start(command, env, on_child)
-    with closing(GroupSignals(command)) as group:
+    if started := environment.STARTED:
+        channel = socket.socket(fileno=started.helper_fd)
+        pid, group = started.pid, GroupSignals(started.helper_pid, channel)
+    else:
+        on_child = signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        pid, group = _start(command, env, on_child), GroupSignals.start(command)
+    with closing(group):
         on_start()
         return _pass_signals_on(pid, group)
 

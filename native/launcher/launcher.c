@@ -1,5 +1,5 @@
 // The `kcache` command. It executes `kcache-python`, which is installed beside it and does all the
-// work, unless plain_run.c can start the command of a `kcache run` by itself.
+// work, except that plain_run.c may start the command of a `kcache run` by itself.
 //
 // `kcache run` must start its command with the signal dispositions that it inherited. But Python
 // ignores SIGPIPE and SIGXFSZ at start-up, and keeps no record of their earlier state. So this
@@ -12,7 +12,7 @@
 #define VARIABLE "_KCACHE_IGNORED_SIGNALS=" // as in kcache/run/environment.py
 #define PROBLEM "kcache: error: can't run kcache-python, which belongs beside this program\n"
 
-enum { SIGPIPE = 13, SIGXFSZ = 25, SIG_IGN = 1, SIG_BLOCK = 0, SIGNAL_SET_SIZE = 8 };
+enum { SIGPIPE = 13, SIGXFSZ = 25, SIG_IGN = 1 };
 
 static const char *if_ignored(int signal, const char *name) {
     static long action[4]; // the kernel's struct sigaction, whose first word is the handler
@@ -38,7 +38,7 @@ __attribute__((used)) static void launch(char **stack) {
     size_t count = (size_t)stack[0];
     long size = system_call(SYS_readlinkat, 0, (long)"/proc/self/exe", (long)path, PATH_MAX);
     append(path + (size > 0 ? size : 0), SUFFIX);
-    run_if_plain(stack + 1, stack + count + 2, path);
+    const char *started = run_if_plain(stack + 1, stack + count + 2, path);
 
     char *end = append(append(ignored, VARIABLE), if_ignored(SIGPIPE, "SIGPIPE "));
     append(append(end, if_ignored(SIGXFSZ, "SIGXFSZ ")), block_signals_if_first());
@@ -48,7 +48,7 @@ __attribute__((used)) static void launch(char **stack) {
         stack[i] = stack[i + 1];
     }
     char **variables = stack + count + 1;
-    variables[0] = ignored;
+    variables[0] = started ? (char *)started : ignored;
 
     system_call(SYS_execve, (long)path, (long)stack, (long)variables, 0);
     system_call(SYS_write, 2, (long)PROBLEM, sizeof PROBLEM - 1, 0);

@@ -1,6 +1,6 @@
-// Gives a command the environment that kcache/run/environment.py would, in the plainest case: no
-// flag, no config file, no setting but the paths of sound stores, and a kcache in its usual place.
-// At the first doubt it returns, and Python does it all. A test compares the two environments.
+// Gives a command the environment that kcache/run would, in the plainest cases: few flags or none,
+// no config file, no setting but `frozen` and the paths of sound stores, and a kcache in its usual
+// place. At the first doubt it returns, and Python does it all. A test compares the two.
 
 #include "plain_run.h"
 
@@ -8,12 +8,18 @@
 #include <linux/errno.h>
 #include <linux/fcntl.h>
 
+#include "command.h"
 #include "constants.h"
 #include "system.h"
 #include "texts.h"
 
-enum { MOST_VARIABLES = 4096, OWN_VARIABLES = 16, S_IWOTH = 2 };
+enum { MOST_VARIABLES = 4096, OWN_VARIABLES = 16 };
+enum { S_IFMT = 0170000, S_IFREG = 0100000, S_IWOTH = 2, W_OK = 2 };
 enum { OLDEST_PYTHON = 11, NEWEST_PYTHON = 30 };
+
+struct flags {
+    bool is_frozen, is_strict, has_report;
+};
 
 static char **given;
 
@@ -79,7 +85,8 @@ static bool has_plain_settings(const char *store) {
     for (char **each = given; *each; each++) {
         bool is_a_path = after(*each, "KCACHE_DIR=") || after(*each, "KCACHE_LAYERS=") ||
                          after(*each, "KCACHE_TRUSTED_KEYS=");
-        if ((after(*each, "KCACHE_") && !is_a_path) || after(*each, "PYTHONHOME=")) {
+        bool is_known = is_a_path || equal(*each, "KCACHE_FROZEN=1");
+        if ((after(*each, "KCACHE_") && !is_known) || after(*each, "PYTHONHOME=")) {
             return false;
         }
     }
@@ -132,25 +139,43 @@ static const char *module_path(void) {
     return lines;
 }
 
-// Executes a command as a shell would find it. Returns if it is missing or needs any more care.
-static void execute(char **command, char **variables) {
-    bool has_a_path = has_any(*command, "/");
-    const char *folders = has_a_path ? "" : value_of("PATH=");
-    long error = -ENOENT;
-    for (const char *folder;
-         (error == -ENOENT || error == -ENOTDIR) && (folder = next_item(&folders));) {
-        const char *path = JOINED(folder, *folder ? "/" : "", *command);
-        error =
-            is_full ? 0 : system_call(SYS_execve, (long)path, (long)command, (long)variables, 0);
-    }
+// Returns whether a report can replace what is at a path: an ordinary file, or nothing.
+static bool may_be_a_report(const char *path) {
+    static struct stat status;
+    long failure =
+        system_call(SYS_newfstatat, AT_FDCWD, (long)path, (long)&status, AT_SYMLINK_NOFOLLOW);
+    const char *folder = has_any(path, "/") ? parent(path) : ".";
+    return *path && *path != '-' && !after(path, "/dev/std") &&
+           (failure ? failure == -ENOENT : (status.st_mode & S_IFMT) == S_IFREG) &&
+           !system_call(SYS_faccessat, AT_FDCWD, (long)folder, W_OK, 0);
 }
 
-void run_if_plain(char **arguments, char **inherited, const char *script) {
-    if (!(*arguments && equal(arguments[1], "run") && equal(arguments[2], "--") && arguments[3] &&
-          *arguments[3])) {
-        return;
+// Reads the words after `run`. Returns those of the command, or NULL to leave them all to Python.
+static char **read_flags(char **words, struct flags *flags) {
+    for (; *words && !equal(*words, "--"); words++) {
+        const char *report = equal(*words, "--report") ? *++words : after(*words, "--report=");
+        if (report && may_be_a_report(report)) {
+            flags->has_report = true;
+        } else if (!report && equal(*words, "--frozen")) {
+            flags->is_frozen = true;
+        } else if (!report && equal(*words, "--strict")) {
+            flags->is_strict = true;
+        } else {
+            return NULL;
+        }
     }
+    return *words && words[1] && *words[1] ? words + 1 : NULL;
+}
+
+const char *run_if_plain(char **arguments, char **inherited, const char *script) {
     given = inherited;
+    struct flags flags = {.is_frozen = value_of("KCACHE_FROZEN=")};
+    char **words =
+        *arguments && equal(arguments[1], "run") ? read_flags(arguments + 2, &flags) : NULL;
+    // With both flags, Python must watch the command's processes from their first moment on.
+    if (!words || (flags.is_frozen && flags.is_strict)) {
+        return NULL;
+    }
     long pid = system_call(SYS_getpid, 0, 0, 0, 0), starter = system_call(SYS_getppid, 0, 0, 0, 0);
     const char *cache = users_folder("XDG_CACHE_HOME=", "/.cache"),
                *chosen = value_of("KCACHE_DIR=");
@@ -158,13 +183,12 @@ void run_if_plain(char **arguments, char **inherited, const char *script) {
     const char *python = python_of(script), *package = package_of(script), *modules = module_path();
     const char *hook = JOINED(package, "/lib/", MACHINE, "/hook.so");
     const char *preloaded = value_of("LD_PRELOAD="), *python_path = value_of("PYTHONPATH=");
-    if (pid == 1 ||
-        !(*python && *package && modules && exists(hook) && has_plain_settings(store))) {
-        return;
+    if (!(*python && *package && modules && exists(hook) && has_plain_settings(store))) {
+        return NULL;
     }
     for (const char *at = preloaded; at && *at; at++) {
         if (after(at, "/hook.so")) { // of an outer `kcache run`, which Python would take out
-            return;
+            return NULL;
         }
     }
 
@@ -172,10 +196,10 @@ void run_if_plain(char **arguments, char **inherited, const char *script) {
     char **next = variables;
     for (char **each = given; *each; each++) {
         if (each - given == MOST_VARIABLES) {
-            return;
+            return NULL;
         }
         if (!after(*each, "KCACHE_DIR=") && !after(*each, "PYTHONPATH=") &&
-            !after(*each, "LD_PRELOAD=")) {
+            !after(*each, "LD_PRELOAD=") && !after(*each, "KCACHE_FROZEN=")) {
             *next++ = *each;
         }
     }
@@ -187,7 +211,13 @@ void run_if_plain(char **arguments, char **inherited, const char *script) {
     *next++ = JOINED("LD_PRELOAD=", preloaded ? preloaded : "", preloaded ? ":" : "", package,
                      "/lib/libasan.so.detour/../", MACHINE, "/hook.so");
     *next++ = "KCACHE_RUN_CLIENTS=" CLIENTS;
-    *next++ = "KCACHE_RUN_IMPORTS=" IMPORTS;
+    *next++ = JOINED("KCACHE_RUN_IMPORTS=" IMPORTS, flags.has_report ? " " REPORTED_IMPORTS : "");
+    if (flags.has_report) {
+        *next++ = "KCACHE_RUN_WATCH=" REPORTED_COMPILERS;
+    }
+    if (flags.is_frozen) {
+        *next++ = "KCACHE_FROZEN=1";
+    }
     *next++ = JOINED("KCACHE_RUN_LAUNCHER=", starter > 1 ? "" : "alone-",
                      decimal(starter > 1 ? starter : pid));
     *next++ = JOINED("KCACHE_RUN_STARTED=", decimal(now[0] * 1000 + now[1] / 1000000));
@@ -196,5 +226,11 @@ void run_if_plain(char **arguments, char **inherited, const char *script) {
     *next++ = JOINED("KCACHE_RUN_SITE=", site);
     *next = JOINED("KCACHE_RUN_SPAWN=", python, "\n-E\n-P\n", package, "/background.py\nproxy\n\n",
                    modules);
-    execute(arguments + 3, variables);
+    struct command command = {words, variables, value_of("PATH=")};
+    bool may_fail_on_a_layer = flags.is_strict && value_of("KCACHE_LAYERS=");
+    if (pid == 1 || flags.is_frozen || flags.has_report || may_fail_on_a_layer) {
+        return start_as_child(command, python);
+    }
+    execute(command);
+    return NULL;
 }

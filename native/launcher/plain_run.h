@@ -1,5 +1,6 @@
 #pragma once
 
-// Executes the command of a plain `kcache run -- COMMAND`, and so spares it the start of Python.
-// Returns if Python has anything to decide or to report. `script` is the path of kcache-python.
-void run_if_plain(char **arguments, char **inherited, const char *script);
+// Starts the command of a plain `kcache run`, and so spares it the wait for Python. `script` is the
+// path of kcache-python. Returns NULL if Python has anything to decide or to report before that. If
+// Python has work when the command ends, returns the variable that hands the command over to it.
+const char *run_if_plain(char **arguments, char **inherited, const char *script);

@@ -6,7 +6,7 @@
 #include <stddef.h>
 #include <sys/syscall.h>
 
-enum { PATH_MAX = 4096 };
+enum { PATH_MAX = 4096, SIG_BLOCK = 0, SIG_SETMASK = 2, SIGNAL_SET_SIZE = 8 };
 
 // Returns the call's result, or an error's number negated.
 static inline long system_call(long number, long first, long second, long third, long fourth) {

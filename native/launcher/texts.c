@@ -3,15 +3,15 @@
 #include "system.h"
 
 static char texts[1 << 18], *next_text = texts;
-bool is_full;
+
+bool is_full(void) { return next_text > texts + sizeof texts - PATH_MAX; }
 
 // Returns a copy of `text` up to its first `stop`, or of all of it, after the last text returned.
 static char *copied(const char *text, char stop) {
     char *start = next_text;
     for (; *text && *text != stop; text++) {
         *next_text = *text;
-        is_full = is_full || next_text == texts + sizeof texts - 2;
-        next_text += !is_full;
+        next_text += next_text < texts + sizeof texts - 2;
     }
     *next_text = 0;
     return start;

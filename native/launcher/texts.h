@@ -6,7 +6,9 @@
 
 #define JOINED(...) joined((const char *[]){__VA_ARGS__, NULL})
 
-extern bool is_full; // some text was cut short, so nothing may be executed
+// Returns whether the buffer is nearly used up. Some text may then be cut short, now or soon, so no
+// command may be started.
+bool is_full(void);
 
 // Returns a copy of `text` up to its first `stop`, or of all of it.
 char *up_to(const char *text, char stop);

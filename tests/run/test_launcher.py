@@ -2,6 +2,8 @@
 
 import os
 import random
+import re
+import signal
 import subprocess
 import sys
 import time
@@ -10,14 +12,13 @@ from pathlib import Path
 import pytest
 
 COMMAND = Path(sys.executable).with_name("kcache")
-STARTED_PYTHON = "import time:"  # as PYTHONPROFILEIMPORTTIME has it print
 
 
-def outcome(program, command, env):
+def outcome(program, flags, command, env):
     """Return what a command has got, with no process id or time, and whether Python ran first."""
-    env = env | {"PYTHONPROFILEIMPORTTIME": "1"}
+    Path("r.json").unlink(missing_ok=True)
     process = subprocess.Popen(
-        [program, "run", "--", *command],
+        [program, "run", *flags, "--", *command],
         env=env,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
@@ -29,12 +30,17 @@ def outcome(program, command, env):
     if "KCACHE_RUN_STARTED" in variables:
         assert abs(int(variables.pop("KCACHE_RUN_STARTED")) / 1000 - time.time()) < 60
         assert variables.pop("KCACHE_RUN_COMMANDS", str(process.pid)) == str(process.pid)
+    if log := variables.get("KCACHE_RUN_FLAGS"):
+        assert re.fullmatch(rf"/proc/{process.pid}/fd/\d+ kcache-[0-9a-f]{{48}}", log)
+        variables["KCACHE_RUN_FLAGS"] = ""
+    has_started_python = False
     if "KCACHE_RUN_SPAWN" in variables:  # Python also lists the folders that the proxy would find
         start, _, folders = variables["KCACHE_RUN_SPAWN"].partition("proxy\n\n")
+        has_started_python = "site-packages" in folders
         added = [x for x in folders.split("\n") if x in env.get("PYTHONPATH", "").split(":") and x]
         variables["KCACHE_RUN_SPAWN"] = (start, added)
-    errors = [line for line in said.splitlines() if not line.startswith(STARTED_PYTHON)]
-    return (process.returncode, variables, errors), STARTED_PYTHON in said
+    report = Path("r.json").exists() and Path("r.json").read_text()
+    return (process.returncode, variables, said, report), has_started_python
 
 
 @pytest.mark.long
@@ -59,6 +65,13 @@ def test_the_launcher_and_python_give_a_command_the_same_environment(project):
         "PYTHONPATH": [None, "", f"{here}/a:{here}/b"],
         "LD_PRELOAD": [None, "", "libm.so.6"],
         "LANG": [None, "C.UTF-8"],
+        "flags": [
+            [],
+            ["--strict"],
+            ["--frozen"],
+            ["--report=r.json", "--strict"],
+            ["--report", "r.json"],
+        ],
         "command": [["env", "-0"], ["/usr/bin/env", "-0"]],
     }
     odd = {
@@ -71,14 +84,40 @@ def test_the_launcher_and_python_give_a_command_the_same_environment(project):
         "KCACHE_TRUSTED_KEYS": [":", "a.pub"],
         "KCACHE_MAX_SIZE": ["lots"],
         "KCACHE_CLIENTS": ["cupy"],
+        "KCACHE_FROZEN": ["1", "0", "", "maybe"],
+        "flags": [
+            *(["--frozen", "--strict"], ["--froz"], ["--allow=x"], ["--report"], ["--report="]),
+            *(
+                ["--report", "--frozen"],
+                ["--report=none/r"],
+                ["--report=open"],
+                ["--report=/dev/stderr"],
+            ),
+        ],
         "PYTHONPATH": [".", f"{here}::{here}", f"{here}/set"],
         "LD_PRELOAD": ["/x/kcache/lib/y/hook.so"],
         "command": [["missing"], [""], ["bin/script"], ["bin/env"]],
     }
-    for change in [{}] * 10 + [{name: value} for name in odd for value in odd[name]]:
+    for change in [{}] * 20 + [{name: value} for name in odd for value in odd[name]]:
         env = {name: rng.choice(values) for name, values in plain.items()} | change
-        command = env.pop("command")
+        flags, command = env.pop("flags"), env.pop("command")
         env = {name: value for name, value in env.items() if value is not None}
-        got, has_started_python = outcome(COMMAND, command, env)
-        assert got == outcome(f"{COMMAND}-python", command, env)[0], env
-        assert change or not (has_started_python or got[0])
+        got, has_started_python = outcome(COMMAND, flags, command, env)
+        assert got == outcome(f"{COMMAND}-python", flags, command, env)[0], (flags, env)
+        assert change or ("KCACHE_RUN_SPAWN" in got[1] and not has_started_python)
+
+
+@pytest.mark.parametrize("flag", ["--strict", "--report=r.json"])
+def test_a_command_inherits_only_what_the_launcher_has_inherited(project, flag):
+    shows = "ls /proc/self/fd; grep '^Sig[BI]' /proc/self/status"
+
+    def prepare():
+        signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
+
+    for how in ({}, {"preexec_fn": prepare}, {"preexec_fn": lambda: os.close(0)}):
+        bare = subprocess.check_output(["bash", "-c", shows], text=True, **how)
+        assert (
+            project.run("run", flag, "--", "bash", "-c", shows, program=[COMMAND], **how).stdout
+            == bare
+        )

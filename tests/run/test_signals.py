@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -35,12 +36,16 @@ def state(pid):
     return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0]
 
 
+@pytest.fixture(params=["", "-python"], ids=["started by the launcher", "started by Python"])
+def start(project, request):
+    return partial(project.start, *SUPERVISED, program=[f"{COMMAND}{request.param}"])
+
+
 @pytest.mark.parametrize(
     ("send", "arguments"), [(os.kill, []), (os.killpg, []), (os.killpg, ["leaves the group"])]
 )
-def test_each_signal_arrives_once(project, send, arguments):
-    program = (sys.executable, "-c", LISTENER, *arguments)
-    process = project.start(*SUPERVISED, *program, start_new_session=True)
+def test_each_signal_arrives_once(start, send, arguments):
+    process = start(sys.executable, "-c", LISTENER, *arguments, start_new_session=True)
     process.stdout.readline()
     wait_until(lambda: len(children(process.pid)) == 2)
     for number in CATCHABLE:
@@ -56,6 +61,29 @@ def test_each_signal_arrives_once(project, send, arguments):
     assert finish(process).stdout == ""
 
 
+@pytest.mark.long
+def test_a_signal_to_the_group_arrives_once_although_the_parent_is_slow_to_start(project):
+    slow = "import sys, time; 'kcache-python' in sys.orig_argv[1] and time.sleep(1.5)"
+    project.write({"slow/sitecustomize.py": slow})
+    env = {"PYTHONPATH": project.root / "slow"}
+    program = (sys.executable, "-Ic", LISTENER)
+    process = project.start(*SUPERVISED, *program, program=[COMMAND], env=env, process_group=0)
+    process.stdout.readline()
+    assert "Threads:\t1\n" in Path(f"/proc/{process.pid}/status").read_text()  # it still sleeps
+    os.killpg(process.pid, signal.SIGUSR1)
+    os.kill(process.pid, signal.SIGUSR2)
+    queue(process.pid, signal.SIGRTMAX, 99)
+    assert finish(process).stdout == f"{signal.SIGUSR1:d} 0\n{signal.SIGUSR2:d} 0\n"
+
+
+def test_the_command_dies_with_its_parent(start):
+    process = start("sh", "-c", "echo $$; exec sleep 100")
+    pid = int(process.stdout.readline())
+    process.kill()
+    process.communicate(timeout=30)
+    wait_until(lambda: not os.path.exists(f"/proc/{pid}") or state(pid) == "Z")
+
+
 def test_a_signal_to_all_the_children_does_not_hide_a_later_one(project):
     process = project.start(*SUPERVISED, sys.executable, "-c", LISTENER)
     process.stdout.readline()
@@ -68,9 +96,9 @@ def test_a_signal_to_all_the_children_does_not_hide_a_later_one(project):
 
 
 @pytest.mark.parametrize("send", [os.kill, os.killpg])
-def test_the_parent_stops_and_goes_on_with_the_program(project, send):
+def test_the_parent_stops_and_goes_on_with_the_program(start, send):
     script = "echo $$; read line; exit 7"
-    process = project.start(*SUPERVISED, "sh", "-c", script, process_group=0, stdin=subprocess.PIPE)
+    process = start("sh", "-c", script, process_group=0, stdin=subprocess.PIPE)
     both = (process.pid, int(process.stdout.readline()))
     for number, is_stopped in ((signal.SIGTSTP, True), (signal.SIGCONT, False)) * 2:
         send(process.pid, number)
