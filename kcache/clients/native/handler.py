@@ -140,9 +140,10 @@ class CallHandler:
         session = f"{self._pid} {handle.hex()}"
         if links.adds_an_input(call):
             earlier = last[CallTag.CHAIN].decode()
-            verdict, was_tried = link.step(earlier, session, components, cancel)
             if not earlier:
                 self._compiled_links.discard(handle)
+            is_open = handle in self._compiled_links
+            verdict, was_tried = link.step(earlier, session, is_open, components, cancel)
             if was_tried:
                 self._compiled_links.add(handle)
             if verdict == chain.SILENT:

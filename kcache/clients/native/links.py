@@ -110,21 +110,23 @@ class LinkCall:
                 raise Uncacheable(Cause.LINK_INPUT, f"{path} changed while it was being linked")
 
     def step(
-        self, earlier: str, session: str, components: Components, cancel: Cancel
+        self, earlier: str, session: str, is_open: bool, components: Components, cancel: Cancel
     ) -> tuple[bytes, bool]:
         """Return a verdict on the last input, and whether a worker was asked for it.
 
         The verdict is SILENT if nvJitLink accepts the input with no message, NOT_OPEN if the worker
         lacks the earlier inputs, and otherwise NOT_SILENT, as for any miss while frozen. `earlier`
-        is the digest of the inputs that this call leaves out, and `session` identifies the link.
+        is the digest of the inputs that this call leaves out, and `session` identifies the link. If
+        that `is_open` in a worker, the worker needs each further input, so none is looked up.
         """
         job = self._job(self._added, targets.ADDED, {}, may_name_files=False)
-        known = job._replace(request=chain.step_request(job.request, self.chain(earlier)))
-        is_stored = components.resolver.find(known) or components.resolver.fetch(known, cancel)
-        if is_stored or self._is_accepted_in_an_old_format(components):
-            return chain.SILENT, False
-        if components.settings.frozen:
-            return chain.NOT_SILENT, False
+        if not is_open:
+            known = job._replace(request=chain.step_request(job.request, self.chain(earlier)))
+            is_stored = components.resolver.find(known) or components.resolver.fetch(known, cancel)
+            if is_stored or self._is_accepted_in_an_old_format(components):
+                return chain.SILENT, False
+            if components.settings.frozen:
+                return chain.NOT_SILENT, False
         job = job._replace(request=replace(job.request, paths=(earlier,)))
         return components.service.add_link_inputs(job, session, cancel).binary, True
 
