@@ -25,6 +25,7 @@ import kcache
 from kcache import settings
 from kcache.clients import registry
 from kcache.inputs import sources
+from kcache.run import enabling
 from kcache.util import driver
 
 HERE = Path(__file__).resolve().parent
@@ -49,13 +50,22 @@ class Row(NamedTuple):
 
 
 STOCK, COMPILING, PLAIN = ("CuPy, cold", "wall"), ("CuPy, cold", "inner"), ("plain NVRTC", "wall")
+FULL = ("CuPy, full", "wall")
+FLAGS = {
+    "frozen": ["--frozen"],
+    "strict": ["--strict"],
+    "report": ["--report", "report.json"],
+    "frozen-strict": ["--frozen", "--strict"],
+}
 ROWS = {
     "cold": Row("Nothing at all: run", ("run, cold", "wall"), STOCK, 3, cores=16),
     "pch": Row("Nothing at all: run", ("run, cold", "wall"), ("CuPy with PCH, cold", "wall"), 1),
     "other": Row("After another program: run", ("run, after another", "wall"), STOCK, 3, cores=16),
     "target": Row("Known for another GPU: run", ("run, new GPU", "wall"), STOCK, 9, cores=16),
     "ahead": Row("Empty store: run --warm", ("run --warm", "wall"), STOCK, 11, cores=16),
-    "full": Row("Full store: run", ("run, full", "wall"), ("CuPy, full", "wall"), 0.97),
+    "full": Row("Full store: run", ("run, full", "wall"), FULL, 1),
+    "enabled": Row("Full store: enabled", ("enabled, full", "wall"), FULL, 1),
+    **{x: Row(f"Full store: run --{x}", (f"run --{x}", "wall"), FULL, 0.97) for x in FLAGS},
     "hits": Row("Full store: compile path", ("run, full", "inner"), ("CuPy, full", "inner"), 1),
     "core": Row("Full store: compile path", ("run, full", "inner"), ("cuda.core, full", "inner")),
     "floor": Row("Full store: compile path", ("run, full", "inner"), ("from memory", "inner")),
@@ -265,8 +275,21 @@ class Benchmark:
         self.time(
             ("CuPy, full", lambda _: run(stock, self.caches("stock"))),
             ("run, full", lambda _: run(ours, self.caches("full"))),
+            ("enabled, full", lambda _: self.enabled(stock)),
+            *((f"run --{name}", partial(self.with_flags, name, stock)) for name in FLAGS),
             repeats=HIT_REPEATS,
         )
+
+    def enabled(self, command):
+        enabling.enable()
+        try:
+            return run(command, self.caches("full"))
+        finally:
+            enabling.disable()
+
+    def with_flags(self, name, command, _turn):
+        flags = [self.folder / word if word.endswith(".json") else word for word in FLAGS[name]]
+        return run([*KCACHE, "run", *flags, "--", *command], self.caches("full"))
 
     def loading(self, kernels):
         core = [*PEER, "cuda_core", kernels, self.folder / "cuda-core"]
@@ -336,6 +359,8 @@ def main():
     parser, arguments = parse_arguments()
     for tree in filter(None, [THIS_TREE, arguments.baseline]):
         compileall.compile_dir(tree / "kcache", quiet=2)  # as an installer has done for the peers
+    if enabling.is_enabled():
+        parser.error("the peers would use kcache too; run `kcache disable`")
     gpus = driver.gpus()
     subject = arguments.subject or (HERE / "workload.py" if gpus else None)
     script = subject if subject and subject.suffix == ".py" else None

@@ -1,9 +1,10 @@
 """Time Triton, torch.compile and JAX on a new node with their release, beside their own caches.
 
-    python benchmarks/frameworks.py [triton|ranks|inductor|llama|vit|jax|import]... [--repeat N]
+    python benchmarks/frameworks.py [ROW]... [--repeat N]
 
-Needs a GPU, and packages with compiled bytecode. Each run has a new home and temporary folder,
-unless its row says that a folder is kept. Exits 1 if a target is missed.
+The rows are triton, ranks, fla, fla-cold, inductor, llama, vit, jax and import. They need a GPU,
+and packages with compiled bytecode. Each run has a new home and temporary folder, unless its row
+says that a folder is kept or that it is a restart. Exits 1 if a target is missed.
 """
 
 import argparse
@@ -16,8 +17,11 @@ from pathlib import Path
 
 from measure import KCACHE, in_turns, run
 
+from kcache.util import driver
+
 PROGRAMS = Path(__file__).resolve().parent / "programs"
 RANKS = 8
+WARM_REPEATS = 5  # times as many runs for a start that differs little from its peer
 
 
 class Benchmark:
@@ -33,15 +37,15 @@ class Benchmark:
         return places | {"KCACHE_DIR": home / "store", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
 
     def with_release(self, program):
-        """Record, pin and export a program. Return a function that times it on a new node."""
+        """Record, pin and export a program. Return a function that deploys it and times it."""
         ci = self.node()
         recording, bundle = ci["HOME"] / "app.jsonl", ci["HOME"] / "v1.kcache"
         run([*KCACHE, "run", "--record", recording, "--", *program], ci)
         run([*KCACHE, "warm", recording, "--strict", "--pin=v1"], ci)
         run([*KCACHE, "export", bundle, "--pin=v1"], ci)
 
-        def start(*flags):
-            run([*KCACHE, "import", bundle, "--pin=v1"], node := self.node())
+        def start(*flags, node=None):
+            run([*KCACHE, "import", bundle, "--pin=v1"], node := node or self.node())
             return run([*KCACHE, "run", *flags, "--", *program], node)
 
         start("--audit", "--strict", "--allow=cudnn", "--allow=driver")
@@ -82,11 +86,43 @@ class Benchmark:
         print(f"{RANKS} ranks, {cost.wall:.1f} s: {len(compiled)} compiles", end="")
         print(f" of {len(set(compiled))} kernels and launchers", flush=True)
 
-    def _beside_a_kept_folder(self, label, script, kept):
+    def fla(self):
+        program, kept, node = [sys.executable, PROGRAMS / "delta_rule.py"], self.node(), self.node()
+        kept["TRITON_CACHE_AUTOTUNING"] = 1
+        released, _ = self.with_release(program), run(program, kept)
+        released(node=node)
+        by_hand, again = in_turns(
+            WARM_REPEATS * self._repeat,
+            lambda: run(program, kept),
+            lambda: run([*KCACHE, "run", "--", *program], node),
+        )
+        (first,) = in_turns(self._repeat, released)
+        self.row("fla with its release, restarted; folder kept", again.inner, by_hand.inner, 1)
+        self.row("fla with its release; folder kept", first.inner, by_hand.inner, 1)
+        print(f"Whole processes: {again.wall:.2f} s restarted, {first.wall:.2f} s new, ", end="")
+        print(f"{by_hand.wall:.2f} s kept")
+
+    def fla_cold(self):
+        program = [sys.executable, PROGRAMS / "delta_rule.py"]
+        ours, recording = [*KCACHE, "run", "--", *program], self._folder / "fla.jsonl"
+        run([*KCACHE, "run", "--record", recording, "--", *program], self.node())
+        warm = [*KCACHE, "warm", recording, f"--arch={driver.gpus()[0].capability}"]
+
+        def warmed():
+            run(warm, (node := self.node()) | {"CUDA_VISIBLE_DEVICES": ""})
+            return run(ours, node)
+
+        cold, first, tuning = in_turns(
+            self._repeat, lambda: run(program, self.node()), lambda: run(ours, self.node()), warmed
+        )
+        self.row("fla's first run; stock, cold", first.inner, cold.inner, 2.5)
+        self.row("fla after warm with no GPU; stock, cold", tuning.inner, cold.inner, 3.5)
+
+    def _beside_a_kept_folder(self, label, script, kept, target=1 / 1.1, repeats=1):
         program = [sys.executable, PROGRAMS / script]
         released, cold = self.with_release(program), run(program, kept)
-        by_hand, ours = in_turns(self._repeat, lambda: run(program, kept), released)
-        self.row(f"{label} with its release; folder kept", ours.wall, by_hand.wall, 1 / 1.1)
+        by_hand, ours = in_turns(repeats * self._repeat, lambda: run(program, kept), released)
+        self.row(f"{label} with its release; folder kept", ours.wall, by_hand.wall, target)
         print(f"{label}, stock and cold: {cold.wall:.2f} s")
         if not math.isnan(ours.inner):
             self.row(f"{label}'s first step alone", ours.inner, by_hand.inner, 1 / 1.1)
@@ -104,14 +140,14 @@ class Benchmark:
         kept = self.node()
         kept["JAX_COMPILATION_CACHE_DIR"] = kept["HOME"] / "jax"
         kept["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = 0
-        self._beside_a_kept_folder("JAX", "gradient.py", kept)
+        self._beside_a_kept_folder("JAX", "gradient.py", kept, 0.97, WARM_REPEATS)
 
     def importing(self):
         timed = "import sys, time; t = time.perf_counter(); import torch; "
         program = [sys.executable, "-c", timed + "print(time.perf_counter() - t, file=sys.stderr)"]
         node = self.node()
         stock, ours = in_turns(
-            5 * self._repeat,
+            WARM_REPEATS * self._repeat,
             lambda: run(program, node),
             lambda: run([*KCACHE, "run", "--", *program], node),
         )
@@ -119,7 +155,7 @@ class Benchmark:
 
 
 def main():
-    rows = ["triton", "ranks", "inductor", "llama", "vit", "jax", "import"]
+    rows = ["triton", "ranks", "fla", "fla-cold", "inductor", "llama", "vit", "jax", "import"]
     parser = argparse.ArgumentParser(usage=__doc__)
     parser.add_argument("rows", nargs="*", default=rows)
     parser.add_argument("--repeat", type=int, default=3)
@@ -130,7 +166,7 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         benchmark = Benchmark(Path(folder), arguments.repeat)
         for name in arguments.rows:
-            getattr(benchmark, "importing" if name == "import" else name)()
+            getattr(benchmark, "importing" if name == "import" else name.replace("-", "_"))()
     sys.exit(not benchmark.is_all_met)
 
 

@@ -294,3 +294,13 @@ def test_any_folder_comes_back_the_same_and_no_list_of_files_leads_outside(proje
         index["files"][bad] = [0o644, 0, 0]
         with pytest.raises(DamagedError):
             packing.Contents(altered(entry, json.dumps(index).encode()))
+
+
+@pytest.mark.gpu
+def test_a_child_names_the_gpu_and_leaves_its_parent_without_the_drivers_threads(project):
+    code = """if True:
+        import os
+        from kcache.util import driver
+        found, threads = driver.first_gpu_by_a_child(), len(os.listdir("/proc/self/task"))
+        print(found == driver.gpus()[0], threads)"""
+    assert project.run("-c", code, program=[sys.executable]).stdout == "True 1\n"
