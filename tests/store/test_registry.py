@@ -22,7 +22,6 @@ import servers
 from cupy_programs import python
 from support import KERNEL, A, B, make_key, unwrapped, value_in
 
-from kcache.store.oci import image
 from kcache.util.errors import DamagedError
 
 NODE = "--cache-dir=node"
@@ -303,6 +302,8 @@ def test_a_lookup_does_not_ask_a_registry_and_says_so(project, registry):
 
 
 def test_a_mangled_manifest_is_read_or_refused():
+    from kcache.store.oci import image  # which needs oras
+
     rng = random.Random(33)
     layer = {"digest": f"sha256:{'a' * 64}", "size": 9}
     junk = [None, -1, 1e999, "../x", [], {}, [layer], layer | {"digest": "../../v2"}, "9" * 5000]

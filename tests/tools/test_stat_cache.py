@@ -51,6 +51,7 @@ def relink(target, path):
 CHANGES = {
     "rewritten": lambda package: rewrite(package / "one/v.h", f"#define V {B}"),
     "shadowed": lambda package: (package / "first/v.h").write_text(f"#define V {B}"),
+    "linked to": lambda package: (package / "later.h").write_text(f"#define V {B}"),
     "relinked": lambda package: relink("other", package / "second"),
 }
 
@@ -63,6 +64,8 @@ def test_a_later_process_reads_no_installed_header_and_notices_each_change(proje
         headers = {"one/v.h": f"#define V {A}", "other/v.h": f"#define V {B}", "first/x.h": ""}
         project.write({package / file: text for file, text in headers.items()})
         relink("one", package / "second")
+        if name == "linked to":
+            relink("../later.h", package / "first/v.h")
     time.sleep(SETTLED)
     for name, change in CHANGES.items():
         package = project.root / "site-packages" / name

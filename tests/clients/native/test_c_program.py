@@ -190,5 +190,11 @@ def test_the_libraries_need_no_glibc_after_2_28(machine):
     folder = Path(libraries.path("hook")).parent.with_name(machine)
     versions = {p.stem: re.findall(rb"GLIBC_2\.(\d+)", p.read_bytes()) for p in folder.iterdir()}
     assert not versions.pop("hook")
-    assert versions.keys() == {"client", "command_tracer", "gcc_tracer", "getenv_tracer"}
+    assert versions.keys() == {
+        "client",
+        "command_tracer",
+        "gcc_tracer",
+        "getenv_tracer",
+        "statuses",
+    }
     assert max(int(each) for needed in versions.values() for each in needed) <= 28
