@@ -5,7 +5,7 @@ The names in `__all__` are the public interface. Every submodule is private.
 
 from importlib import import_module
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 TYPE_CHECKING = False  # spares every program under `kcache run` the import of typing
 if TYPE_CHECKING:

@@ -18,12 +18,13 @@ import kcache
 
 FIXTURES = Path(__file__).resolve().parent / "fixtures"
 COMMANDS = ["build", "warm", "list", "inspect", "prune", "verify", "stats", "doctor", "run"]
-COMMANDS += ["export", "import", "push", "pull"]
+COMMANDS += ["export", "import", "push", "pull", "enable", "disable", "diff"]
 CALLS = [
     *["build k.cu --arch=90"] * 2, "warm --pin=p", "warm --check --arch=80", "list", "export b",
     "import b", "inspect k.cu --arch=80 --source --log", "stats", "doctor", "push",
     "warm r.jsonl --arch=90 --strict --cache-dir=s", "inspect r.jsonl --arch=90 --cache-dir=s",
-    "warm --from-store --arch=89 --cache-dir=s",
+    "warm --from-store --arch=89 --cache-dir=s", "warm --pin=p --cache-dir=s",
+    "warm r.jsonl --arch=90 --pin=q --cache-dir=s", "diff p q --cache-dir=s",
     "inspect --misses misses.jsonl", "prune --cupy-cache --dry-run", "edit",
     "inspect k", "damage", "verify", "prune", "list --sort=wrong",
 ]  # fmt: skip

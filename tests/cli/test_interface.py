@@ -12,7 +12,7 @@ import kcache
 def test_all_that_was_public_in_a_release_still_is(project):
     pytest.importorskip("obstore")
     today = project.run(REPOSITORY / "tests/interface.py", program=[sys.executable]).stdout
-    for release in ("0.1.0", "0.2.0", "0.3.0"):
+    for release in ("0.1.0", "0.2.0", "0.3.0", "0.4.0"):
         released = (REPOSITORY / f"tests/fixtures/interface-{release}.txt").read_text().splitlines()
         assert len(released) > 400 and [x for x in released if x not in today.splitlines()] == []
 
