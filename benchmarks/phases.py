@@ -1,4 +1,4 @@
-"""Split a CuPy program's start with a full cache into phases, with and without kcache.
+"""Split a CuPy program's start with a full cache into phases, and show what kcache adds to each.
 
     python benchmarks/phases.py SCRIPT.py [REPEATS]
 
@@ -7,11 +7,11 @@ It needs a GPU. It fills both caches first, unless KCACHE_DIR and CUPY_CACHE_DIR
 
 import json
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from statistics import median
 
 from measure import KCACHE
 
@@ -53,14 +53,15 @@ def phases(command, env):
 
 def main(script, repeats=15):
     stock = [sys.executable, "-c", PROGRAM, script]
-    commands = (stock, [*KCACHE, "run", "--", *stock])
+    commands = (stock, [*KCACHE, "run", "--", *stock], [*KCACHE, "run", "--frozen", "--", *stock])
     with tempfile.TemporaryDirectory() as folder:
         env = {name: f"{folder}/{name}" for name in ("KCACHE_DIR", "CUPY_CACHE_DIR")} | os.environ
         turns = [[phases(each, env) for each in commands] for _ in range(int(repeats) + 1)][1:]
-    print(f"{'Medians, in ms':<32}{'stock':>8}{'kcache':>8}{'lost':>8}")
+    print(f"{'Medians, in ms':<32}{'stock':>8}{'run':>8}{'frozen':>8}")
     for name in turns[0][0]:
-        peer, ours = (1000 * statistics.median(turn[n][name] for turn in turns) for n in (0, 1))
-        print(f"{name:<32}{peer:8.0f}{ours:8.0f}{ours - peer:8.0f}")
+        peer = median(stock[name] for stock, *_ in turns)
+        lost = (median(turn[n][name] - turn[0][name] for turn in turns) for n in (1, 2))
+        print(f"{name:<32}{1000 * peer:8.0f}", *(f"{1000 * each:+7.0f}" for each in lost))
 
 
 if __name__ == "__main__":
