@@ -48,6 +48,36 @@ tune(do_bench=lambda launch, quantiles: by_warps(launch, quantiles), cache_resul
     assert {kind for _, kind, _ in stored(project)} == {"cubin"}
 
 
+BENCH = """
+def wrapping(inner, sign=1):
+    def bench(launch, quantiles):
+        measure = inner or __import__("triton").runtime.driver.active.get_benchmarker()
+        return [sign * x for x in measure(launch, quantiles)]
+    return bench
+"""
+
+
+def test_a_packages_benchmark_is_kept_if_asked_for_and_only_while_it_is_the_same(project, app):
+    project.write({"site/bench.py": BENCH, "site/bench-1.0.dist-info/RECORD": "bench.py,,"})
+    path = {"PYTHONPATH": os.pathsep.join([f"{project.root}/site", os.getenv("PYTHONPATH", "")])}
+    calls = ["wrapping(None), cache_results=True", "wrapping(None, -1), cache_results=True"]
+    calls += ["wrapping(by_warps, 2), cache_results=True", "wrapping(None, 3)"]
+    body = "from bench import wrapping\n" + "".join(
+        f"tune((4, 2, 8, {extra}), do_bench={call})\n"
+        for extra, call in zip((1, 16, 32, 1), calls, strict=True)
+    )
+    first = launches(app.run(body, "--record=app.jsonl", env=path))
+    project.run("warm", "app.jsonl", "--arch=90", "--pin=v1")
+    assert launches(app.run(body, env=new_container(project) | path)) == ["[1]", "[16]", *first[2:]]
+    reversed_ = body.replace("wrapping(None)", "wrapping(None, -1)")
+    assert (
+        launches(app.run(reversed_, env=new_container(project, "a") | path))[0] == "[4, 2, 8, 1, 8]"
+    )
+    project.write({"site/bench.py": BENCH.replace("sign * x", "-sign * x")})
+    edited = launches(app.run(body, env=new_container(project, "b") | path))
+    assert edited[:2] == ["[4, 2, 8, 1, 8]", "[4, 2, 8, 16, 2]"]
+
+
 @pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
 def test_each_front_end_runs_once_and_on_the_tuners_own_thread(project, app):
     body = """

@@ -25,6 +25,7 @@ class Tuning(NamedTuple):
 
     request: ArtifactRequest  # without its key
     is_asked_for: bool  # the program has told Triton to keep it
+    do_bench: str = ""  # its identity, unless it is Triton's own
 
 
 class _State(ThreadState):

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from kcache.clients.frameworks import conditions, own_folder
 from kcache.clients.frameworks.adapter import Adapter, components
 from kcache.clients.frameworks.artifacts import ArtifactRequest, Conditions, Kind
-from kcache.clients.frameworks.triton.calls import Written, adapter, driver, state
+from kcache.clients.frameworks.triton.calls import Tuning, Written, adapter, driver, state
 from kcache.ipc.answer import Answer
 from kcache.model.request import content_digest
 from kcache.util import filesystem
@@ -109,7 +109,7 @@ class Manager:
         """Describe a tuning or a launcher. Return None for a file that is left to Triton."""
         key = f"{self._folder.key}/{filename}"
         if filename.endswith(_TUNING) and state.tuning:
-            needs = partial(conditions.of_a_tuning, driver().get_current_device())
+            needs = partial(_conditions_of, state.tuning, driver().get_current_device())
             request = state.tuning.request._replace(framework_key=key)
             return _Lookup(request, needs, state.tuning.is_asked_for)
         if filename.endswith(".so") and state.is_own_library and not Adapter.is_fresh_cache:
@@ -136,3 +136,9 @@ class Manager:
 
     def _path(self, filename: str) -> str:
         return os.path.join(self._folder.cache_dir, filename)
+
+
+def _conditions_of(tuning: Tuning, device: int) -> dict[str, str]:
+    return conditions.of_a_tuning(device) | (
+        {"do_bench": tuning.do_bench} if tuning.do_bench else {}
+    )

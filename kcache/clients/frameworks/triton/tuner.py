@@ -78,12 +78,12 @@ def install(autotuner: ModuleType) -> None:
     @adapter.wrap(tuner_class, "check_disk_cache", "tuning_key", "configs", "bench_fn")
     def check_disk_cache(original: Any, tuner: Any, key: Any, configs: Any, run: Any) -> Any:
         keywords, _tuning.keywords = _tuning.keywords, {}
-        request = _request(tuner, key, configs)
+        tuning = _described(tuner, key, configs)
         if _TURNED_ON not in vars(tuner):
-            with state.set(tuning=request and Tuning(request, is_asked_for=True)):
+            with state.set(tuning=tuning):
                 return original(tuner, key, configs, run)
         check = partial(original, tuner)
-        if request and _look_up(check, request, tuner, key, keywords, configs, run):
+        if tuning and _look_up(check, tuning.request, tuner, key, keywords, configs, run):
             return True
         if key not in tuner.cache:
             run()
@@ -105,7 +105,7 @@ def _note_choice(tuner: Any, choice: bool | None) -> Any:
     return tuner
 
 
-def _request(tuner: Any, key: Any, configs: Any) -> ArtifactRequest | None:
+def _described(tuner: Any, key: Any, configs: Any) -> Tuning | None:
     """Describe a tuning, without the framework's key. Return None if it is not to be stored."""
     from kcache.clients.frameworks import defining_files
 
@@ -113,7 +113,8 @@ def _request(tuner: Any, key: Any, configs: Any) -> ArtifactRequest | None:
         if not calls.has_stock_manager() or vars(tuner).get(_CHOICE) is False:
             return None
         function = calls.jit_function(tuner)
-        if obstacle := _obstacle(tuner, key, configs):
+        do_bench = _do_bench_of(tuner)
+        if obstacle := _obstacle(key, configs, do_bench):
             adapter.bypassed(function.__name__, obstacle, compiles=False)
             return None
         details = {
@@ -127,17 +128,28 @@ def _request(tuner: Any, key: Any, configs: Any) -> ArtifactRequest | None:
         arch = f"sm_{target.arch}" if target.backend == "cuda" else str(target.arch)
         versions = defining_files.versions([function]) or defining_files.of_the_caller()
         about = (function.__name__, adapter.version, arch, "", details, versions)
-        return ArtifactRequest(adapter.client, Kind.TUNING, "", *about)
+        request = ArtifactRequest(adapter.client, Kind.TUNING, "", *about)
+        return Tuning(request, _TURNED_ON not in vars(tuner), do_bench or "")
     return None
 
 
-def _obstacle(tuner: Any, key: Any, configs: Any) -> str:
-    """Return why a tuning can't be kept, or ""."""
+def _do_bench_of(tuner: Any) -> str | None:
+    """Return "" for Triton's own benchmark, the identity of another that may be kept, or None."""
+    from kcache.clients.frameworks.triton import benchmarks
+
     stock = sys.modules["triton.runtime.autotuner"].Autotuner
+    if getattr(tuner._bench, "__func__", None) is not stock._bench:
+        return None
+    if tuner.do_bench == calls.driver().get_benchmarker():
+        return ""
+    return None if _TURNED_ON in vars(tuner) else benchmarks.identity(tuner.do_bench)
+
+
+def _obstacle(key: Any, configs: Any, do_bench: str | None) -> str:
+    """Return why a tuning can't be kept, or ""."""
     if Adapter.is_fresh_cache:
         return "the program tunes under fresh_cache"
-    is_stock_bench = getattr(tuner._bench, "__func__", None) is stock._bench
-    if not is_stock_bench or tuner.do_bench != calls.driver().get_benchmarker():
+    if do_bench is None:
         return "its tuner has a do_bench of its own"
     if not (isinstance(configs, Sequence) and _survives_json(key, configs)):
         return "Triton can't store this tuning"
