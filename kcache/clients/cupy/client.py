@@ -70,7 +70,7 @@ def _for_nvrtc(afresh: bool) -> Profile:
     """Return CuPy's NVRTC profile. With `afresh`, ignore the NVRTC that this process loaded."""
     package, version = installation.cupy()
     identify = tools.named(NVRTC).identify
-    compiler = or_absent(NVRTC, lambda: identify(installation.nvrtc(package, version, afresh)))
+    compiler = _or_absent(NVRTC, lambda: identify(installation.nvrtc(package, version, afresh)))
     return Profile(
         version,
         compiler,
@@ -83,7 +83,7 @@ def _for_nvrtc(afresh: bool) -> Profile:
     )
 
 
-def or_absent(tool: str, find: Callable[[], Compiler]) -> Compiler:
+def _or_absent(tool: str, find: Callable[[], Compiler]) -> Compiler:
     """Return `find()`, or a placeholder that can't compile if the compiler is not installed.
 
     This process's values of the environment variables that kcache tracks for `tool` are added to
@@ -153,7 +153,7 @@ class CupyClient(Client):
             raise NoCompilerError(f"kcache does not know how CuPy would use {tool}")
         version, nvrtc, *_ = self.profile(NVRTC)
         folders = toolkit.device_runtime_folders(version, nvrtc)
-        linker = or_absent(LINKER, lambda: toolkit.linker(nvrtc))
+        linker = _or_absent(LINKER, lambda: toolkit.linker(nvrtc))
         return Profile(version, linker, before=folders)
 
     def notice_upgrade(self) -> None:
@@ -169,4 +169,7 @@ class CupyClient(Client):
     def findings(self) -> Iterator["Finding"]:
         from kcache.clients.cupy import findings
 
-        return findings.of(self)
+        def identify(library: str) -> Compiler:
+            return _or_absent(NVRTC, lambda: tools.named(NVRTC).identify(library))
+
+        return findings.of(self.profile(NVRTC), self.profile(LINKER), identify)

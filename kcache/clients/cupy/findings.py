@@ -1,13 +1,12 @@
 """What `doctor` says of CuPy's installation."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
-from kcache import tools
 from kcache.clients.cupy import installation
-from kcache.clients.cupy.client import LINKER, NVRTC, CupyClient, or_absent
 from kcache.model.client import Profile
 from kcache.model.findings import Finding, Health
+from kcache.model.request import Compiler
 from kcache.util.errors import INSTALL_HINT
 
 _SUPPORTED = ("13.6.", "14.0.", "14.1.", "14.2.", "14.3.")
@@ -16,21 +15,22 @@ _FALLBACK_NOTE = (
 )
 
 
-def of(client: CupyClient) -> Iterator[Finding]:
-    profile = client.profile(NVRTC)
+def of(profile: Profile, linker: Profile, identify: Callable[[str], Compiler]) -> Iterator[Finding]:
+    """Check the profiles of NVRTC and the linker. `identify` takes the path of an NVRTC."""
     if runtime := installation.with_runtime_headers(profile.folders):
         yield Finding("headers", Health.OK, runtime)
     else:
         detail = "the CUDA runtime's headers are missing"
         yield Finding("headers", Health.FAULT, detail, INSTALL_HINT)
-    yield Finding("CuPy", *_verdict(profile))
-    linker = client.profile(LINKER)
+    yield Finding("CuPy", *_verdict(profile, identify))
     if not linker.folders:
         detail = "libcudadevrt.a is missing, so -dc kernels for NVRTC can't be linked"
         yield Finding("linking", Health.NOTE, detail, INSTALL_HINT)
 
 
-def _verdict(profile: Profile) -> tuple[Health, str, str | None]:
+def _verdict(
+    profile: Profile, identify: Callable[[str], Compiler]
+) -> tuple[Health, str, str | None]:
     """Return what `doctor` says of CuPy: its health, a description, and advice or None."""
     if not (version := profile.version):
         return Health.NOTE, "not installed", INSTALL_HINT
@@ -39,8 +39,7 @@ def _verdict(profile: Profile) -> tuple[Health, str, str | None]:
     remedy = f"put {os.path.dirname(profile.compiler.path)} on LD_LIBRARY_PATH, or upgrade CuPy"
     if not (library := installation.nvrtc_that_cupy_loads()):
         return Health.FAULT, f"{version} can't load NVRTC", remedy
-    loaded = or_absent(NVRTC, lambda: tools.named(NVRTC).identify(library))
-    if loaded.identity != profile.compiler.identity:
+    if identify(library).identity != profile.compiler.identity:
         return Health.FAULT, f"{version} loads another NVRTC: {library}", remedy
     if not version.startswith(_SUPPORTED):
         return Health.NOTE, f"{version} is not among 13.6 to 14.3", _FALLBACK_NOTE
