@@ -6,7 +6,7 @@ import shutil
 import subprocess
 import sys
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -116,28 +116,52 @@ def test_a_file_that_is_as_new_as_its_record_or_has_a_made_up_time_gets_none(pro
     assert os.listdir() == ["v.h"]
 
 
+@contextmanager
+def mounted(*options, changes=""):
+    """Mount a new ext4 image on `disk`. `options` are for mkfs, and `changes` for debugfs."""
+    if not stat_cache._mount_of("/") or not shutil.which("debugfs"):
+        pytest.skip("needs Linux 6.8 and e2fsprogs")
+    os.makedirs("disk", exist_ok=True)
+    subprocess.run(["mkfs.ext4", "-qF", *options, "image", "8M"], check=True)
+    subprocess.run(["debugfs", "-wf-", "image"], input=changes.encode(), check=True)
+    if subprocess.run(["mount", "-oloop", "image", "disk"]).returncode:
+        pytest.skip("needs the right to mount an image")
+    try:
+        yield
+    finally:
+        subprocess.run(["umount", "--lazy", "disk"], check=True)
+
+
 @pytest.mark.long
 def test_a_record_of_an_images_files_holds_only_while_that_image_is_mounted(project):
     """Two reproducible images give their files the same statuses, whatever those hold."""
-    if not stat_cache._mount_of("/") or not shutil.which("debugfs"):
-        pytest.skip("needs Linux 6.8 and e2fsprogs")
     header, records, found = f"{project.root}/disk/v.h", stat_cache.StatCache(str(project.root)), []
-    os.mkdir("disk")
+    times = "".join(f"sif v.h {x} 20200101\nsif v.h {x}_extra 0\n" for x in ("ctime", "mtime"))
     for value in (A, B):
         project.write({"tree/v.h": f"#define V {value}"})
-        subprocess.run(["mkfs.ext4", "-qF", "-dtree", "image", "8M"], check=True)
-        times = "".join(f"sif v.h {x} 20200101\nsif v.h {x}_extra 0\n" for x in ("ctime", "mtime"))
-        subprocess.run(["debugfs", "-wf-", "image"], input=times.encode(), check=True)
-        if subprocess.run(["mount", "-oloop,ro", "image", "disk"]).returncode:
-            pytest.skip("needs the right to mount an image")
-        try:
+        with mounted("-dtree", changes=times):
             assert records.get("key") is None
             found.append(stat_cache.Statuses.of([header]))
             records.put("key", found[-1], value)
             assert records.get("key")[1] == value
-        finally:
-            subprocess.run(["umount", "disk"], check=True)
     assert found[0].files[header][1:] == found[1].files[header][1:]
+
+
+@pytest.mark.long
+def test_a_header_that_is_rewritten_within_one_tick_of_the_clock_is_noticed(project, monkeypatch):
+    header, site = "disk/site-packages/p/v.h", project.root / "disk/site-packages"
+    kernel = kcache.Kernel("#include <v.h>" + KERNEL, include=[site / "p"])
+    with mounted("-I128"), kcache.Cache() as living:  # such small inodes hold whole seconds
+        project.write({header: f"#define V {A}"})
+        monkeypatch.syspath_prepend(site)
+        statuses = []
+        for value in (A, B) * 10:
+            rewrite(header, f"#define V {value}")
+            statuses.append(stat_cache.signature(os.stat(header)))
+            with kcache.Cache() as new:  # which has only the store's records
+                for cache in (living, new):
+                    assert value_in(cache.build(kernel, arch="sm_90")[0].binary) == value
+    assert len(set(statuses)) < len(statuses)
 
 
 def test_statuses_hold_exactly_while_python_sees_the_same_ones(project):
