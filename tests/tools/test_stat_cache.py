@@ -164,6 +164,29 @@ def test_a_header_that_is_rewritten_within_one_tick_of_the_clock_is_noticed(proj
     assert len(set(statuses)) < len(statuses)
 
 
+@pytest.mark.long
+def test_a_header_that_a_new_layer_of_an_overlay_adds_is_noticed(project, monkeypatch):
+    """The folders of an overlay show their top layer's status, whatever lies below that."""
+    files = {
+        "top/p/a/other.h": "",
+        "base/p/b/v.h": f"#define V {A}",
+        "mid/p/a/v.h": f"#define V {B}",
+    }
+    project.write(files)
+    (site := project.root / "site-packages").mkdir()
+    monkeypatch.syspath_prepend(site)
+    kernel = kcache.Kernel("#include <v.h>" + KERNEL, include=[site / "p/a", site / "p/b"])
+    time.sleep(SETTLED)
+    for layers, value in (("top:base", A), ("top:mid:base", B)):
+        if subprocess.run(["mount", "-toverlay", f"-olowerdir={layers}", "none", site]).returncode:
+            pytest.skip("needs the right to mount an overlay")
+        try:
+            with kcache.Cache() as cache:
+                assert value_in(cache.build(kernel, arch="sm_90")[0].binary) == value
+        finally:
+            subprocess.run(["umount", "--lazy", site], check=True)
+
+
 def test_statuses_hold_exactly_while_python_sees_the_same_ones(project):
     rng = random.Random(34)
     names = ["a", "b", "\xe9", "\udcff", "link", "x" * 255]

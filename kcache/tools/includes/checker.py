@@ -80,7 +80,7 @@ class Checker:
             replay = self.replay(compiler, context)
             if any(replay.mismatches(entry.inputs.includes)):
                 return None
-            freshness = Freshness(replay.seen, context.toolkit_prefixes)
+            freshness = Freshness(replay.seen)
             if records and freshness.statuses.files and not freshness.needs_reading:
                 records.put(key, freshness.statuses, self._conditions[digest])
         if len(self._fresh) > 256:

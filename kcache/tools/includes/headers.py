@@ -97,10 +97,7 @@ Read = Callable[[str], HeaderFile | None]
 class Freshness:
     """Rechecks a hit cheaply: its headers are unchanged, and no new one has appeared."""
 
-    def __init__(
-        self, seen: Mapping[str, HeaderFile | None], installed: tuple[str, ...] = ()
-    ) -> None:
-        """`installed` are the path prefixes of folders that seldom change."""
+    def __init__(self, seen: Mapping[str, HeaderFile | None]) -> None:
         self.files = {path: file for path, file in seen.items() if file and not file.signature}
         exists = cache(lambda path: os.access(path, os.F_OK))
 
@@ -112,13 +109,7 @@ class Freshness:
         empty = {topmost_missing(path) for path, file in seen.items() if not file}
         self._not_files = set(filter(exists, empty))
         signed = {path: file.signature for path, file in seen.items() if file and file.signature}
-        # A new name changes its folder's status, so one check of that covers all those in it. A
-        # link is checked by itself, since what it leads to can appear elsewhere.
-        folders = {folder_of(path) for path in empty if path.startswith(installed)}
-        folder_signatures = stat_cache.Statuses.of(folders).files
-        covered = {x for x in empty if folder_of(x) in folder_signatures and not os.path.lexists(x)}
-        absent = empty - covered - self._not_files
-        self.statuses = stat_cache.Statuses.packed(signed | folder_signatures, absent)
+        self.statuses = stat_cache.Statuses.packed(signed, empty - self._not_files)
 
     @classmethod
     def of(cls, statuses: stat_cache.Statuses) -> "Freshness":
