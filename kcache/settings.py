@@ -81,14 +81,15 @@ def config_file() -> str:
     return ""
 
 
-def load(**arguments: object) -> Settings:
+def load(*, skips_file: bool = False, **arguments: object) -> Settings:
     """Read and validate all settings, or raise UsageError.
 
-    An argument that is None, or a variable that is empty, counts as not given.
+    An argument that is None, or a variable that is empty, counts as not given. So does the config
+    file, with `skips_file`.
     """
     folders = (os.environ.get("XDG_CONFIG_HOME", "").strip(), os.path.expanduser("~/.config"))
     may_exist = any(os.path.exists(f"{folder}/kcache/config.toml") for folder in folders)
-    path = config_file() if may_exist else ""
+    path = config_file() if may_exist and not skips_file else ""
     file = text.read_toml(path) if os.path.exists(path) else {}
     for key in file.keys() - _SETTINGS.keys():
         raise UsageError(f"{path}: unknown setting {key!r}; {suggestion(key, _SETTINGS)}")

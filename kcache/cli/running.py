@@ -7,6 +7,7 @@ from functools import partial
 from kcache import settings
 from kcache.cli.output import Output
 from kcache.run import command as launch
+from kcache.run import environment
 from kcache.run.checks import Checks
 from kcache.util import units
 from kcache.util.errors import UsageError
@@ -69,7 +70,12 @@ def run(
         raise UsageError("--audit compiles what is missing, so it can't be --frozen")
     if checks.folders and record is None:
         raise UsageError("--folder adds to a recording, so it needs --record FILE")
-    chosen = settings.load(dir=cache_dir, frozen=False if audit else frozen or None)
+    # The launcher has found no config file, so any that is there now is the command's own work.
+    chosen = settings.load(
+        skips_file=bool(environment.STARTED),
+        dir=cache_dir,
+        frozen=False if audit else frozen or None,
+    )
     if warm:
         from kcache.run import prefetch
 

@@ -16,7 +16,7 @@ _ANSWER_SECONDS = 5
 _QUESTION = struct.Struct("2i")  # a signal's number and its sender
 # It answers each question with 1 if that signal came, after waiting a moment for it. It forgets one
 # that nobody has asked about for 0.2 s, since that was sent to it alone, as by `pkill python`.
-# It starts only at a first byte, since the one who asks may take longer than that to start.
+# It waits for a first byte, so that it forgets nothing while its parent is still starting.
 SCRIPT = """import os, select, struct, _signal
 seen, idle = [], 0
 def take(seconds):

@@ -21,12 +21,14 @@ def supervise(command: list[str], env: dict[str, str], on_start: Callable[[], No
 
     `on_start` is called once the command runs. Any thread that it starts has all signals blocked.
     """
+    on_child = signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
     if started := environment.STARTED:
         channel = socket.socket(fileno=started.helper_fd)
         pid, group = started.pid, GroupSignals(started.helper_pid, channel)
+        # Raise if the command has ended while SIGCHLD was ignored, since its status is then lost.
+        os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
     else:
-        on_child = signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         pid, group = _start(command, env, on_child), GroupSignals.start(command)
     with closing(group):
         on_start()
@@ -37,13 +39,6 @@ def _pass_signals_on(pid: int, group: GroupSignals) -> int:
     """Forward signals until process `pid` ends, and stop with it under job control."""
     stop, is_stopped = 0, False  # the stop signal that was last received, and the command's state
     while True:
-        received = signal.sigwaitinfo(signal.valid_signals())
-        number = received.si_signo
-        if number != signal.SIGCHLD or received.si_code <= 0:  # unless it is the kernel's news
-            has_it = group.has_received(received) and os.getpgid(pid) == os.getpgrp()
-            if not (has_it or _is_overtaken(number) or received.si_pid in (pid, os.getpid())):
-                _forward(pid, received)
-            stop = number if number in _STOPPING else 0 if number == signal.SIGCONT else stop
         while (change := os.waitpid(-1, os.WNOHANG | os.WUNTRACED | os.WCONTINUED))[0]:
             if change[0] != pid:  # as PID 1, reap orphans too
                 continue
@@ -54,6 +49,13 @@ def _pass_signals_on(pid: int, group: GroupSignals) -> int:
             _take_default_action(stop)
             signal.pthread_sigmask(signal.SIG_BLOCK, [stop])
             stop = 0
+        received = signal.sigwaitinfo(signal.valid_signals())
+        number = received.si_signo
+        if number != signal.SIGCHLD or received.si_code <= 0:  # unless it is the kernel's news
+            has_it = group.has_received(received) and os.getpgid(pid) == os.getpgrp()
+            if not (has_it or _is_overtaken(number) or received.si_pid in (pid, os.getpid())):
+                _forward(pid, received)
+            stop = number if number in _STOPPING else 0 if number == signal.SIGCONT else stop
 
 
 def _is_overtaken(number: int) -> bool:

@@ -121,3 +121,22 @@ def test_a_command_inherits_only_what_the_launcher_has_inherited(project, flag):
             project.run("run", flag, "--", "bash", "-c", shows, program=[COMMAND], **how).stdout
             == bare
         )
+
+
+@pytest.mark.parametrize("content", ["frozen = true", "wrong = 1"])
+def test_a_config_file_that_the_command_writes_is_not_its_parents(project, content):
+    script = f"mkdir kcache; echo {content} > kcache/config.toml; sleep 0.5"
+    flags, env = ("--strict", "--report=r.json"), {"XDG_CONFIG_HOME": project.root}
+    assert not project.run(
+        "run", *flags, "--", "sh", "-c", script, program=[COMMAND], env=env
+    ).stderr
+
+
+@pytest.mark.parametrize(("action", "script"), [("DFL", "exit 7"), ("IGN", "sleep 2; exit 7")])
+def test_the_commands_end_is_noticed_whatever_pythons_start_does_to_sigchld(
+    project, action, script
+):
+    code = f"import signal; signal.signal(signal.SIGCHLD, signal.SIG_{action})"
+    project.write({"site/sitecustomize.py": code})
+    how = {"program": [COMMAND], "env": {"PYTHONPATH": project.root / "site"}}
+    project.run("run", "--report=r.json", "--", "sh", "-c", script, status=7, **how)
