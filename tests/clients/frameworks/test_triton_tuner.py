@@ -73,7 +73,8 @@ def test_a_packages_benchmark_is_kept_if_asked_for_and_only_while_it_is_the_same
     assert (
         launches(app.run(reversed_, env=new_container(project, "a") | path))[0] == "[4, 2, 8, 1, 8]"
     )
-    project.write({"site/bench.py": BENCH.replace("sign * x", "-sign * x")})
+    upgrade = f"open('site/bench.py', 'w').write({BENCH.replace('sign * x', '-sign * x')!r})"
+    app.run(body.replace("\n", f"\n{upgrade}\n", 1), env=new_container(project, "living") | path)
     edited = launches(app.run(body, env=new_container(project, "b") | path))
     assert edited[:2] == ["[4, 2, 8, 1, 8]", "[4, 2, 8, 16, 2]"]
 
@@ -104,7 +105,7 @@ driver, beside = triton.runtime.driver.active, []
 def noting(source, metadata, real=driver.launcher_cls):
     if threading.current_thread() is not threading.main_thread():
         beside.append((metadata.num_warps, metadata.global_scratch_size, len(launches)))
-        raise RuntimeError("which only a launch may report")
+        triton.runtime.build.compile_module_from_src("#error only a launch may say so", "launcher")
     return real(source, metadata)
 driver.launcher_cls = noting
 tune()

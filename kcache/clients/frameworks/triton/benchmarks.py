@@ -1,7 +1,7 @@
 """Identify a tuner's `do_bench`, which decides the winner and is not in Triton's key."""
 
 from functools import partial
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any
 
 from kcache.clients.frameworks import user_code
@@ -31,4 +31,11 @@ def _described(value: Any) -> object:
     defaults = [*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()]
     if not (release and text and all(is_a(each, *PLAIN) for each in defaults)):
         return None
-    return release[0].version, text.version, value.__code__.co_firstlineno, defaults
+    return release[0].version, text.version, _loaded(value.__code__), defaults
+
+
+def _loaded(code: object) -> object:
+    """Describe code as it was imported, since its file may have been replaced after that."""
+    if not isinstance(code, CodeType):
+        return repr(code)
+    return code.co_firstlineno, code.co_code, code.co_names, list(map(_loaded, code.co_consts))

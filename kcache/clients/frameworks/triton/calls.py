@@ -36,6 +36,7 @@ class _State(ThreadState):
     # Set while tuner.py compiles ahead: takes over `triton.compile`, and is given a `Compile`.
     divert: Callable[[Any], Any] | None = None
     is_own_library = False  # a shared library is being built from nothing but what its key covers
+    is_ahead = False  # it is built before a launch needs it, which builds it again after a failure
     launcher_lock = ExitStack()
 
 

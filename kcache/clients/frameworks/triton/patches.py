@@ -88,13 +88,17 @@ def _patch_builders(build: ModuleType) -> None:
         adapter.wrap(build, name, "name")(compile_library)
         rebind(build, name)
 
-    def check_call(*args: Any, **kwargs: Any) -> int:
+    def check_call(command: list[str], **kwargs: Any) -> int:
         """Keep the client `commands` out of a launcher's build, which would count twice."""
         if state.is_own_library and not Adapter.is_fresh_cache and has_stock_manager():
             kwargs.setdefault(
                 "env", {k: v for k, v in os.environ.items() if k != run_state.COMMANDS}
             )
-        return subprocess.check_call(*args, **kwargs)
+        if state.is_ahead:  # a failure's messages are left to the next try
+            built = subprocess.run(command, check=True, stderr=subprocess.PIPE, **kwargs)
+            os.write(2, built.stderr)
+            return 0
+        return subprocess.check_call(command, **kwargs)
 
     vars(build)["subprocess"] = SimpleNamespace(**vars(subprocess) | {"check_call": check_call})
 

@@ -70,8 +70,9 @@ def _resolve(call: Compile, is_first: bool) -> None:
     call.resolve()
     has_launchers = hasattr(sys.modules.get("triton.backends.nvidia.driver"), "make_launcher")
     if is_first and has_launchers and not calls.knobs().build.impl:
-        with suppress(Exception):  # which the first launch will meet again
+        with state.set(is_ahead=True), suppress(Exception):  # which a launch will meet again
             call.build_launcher()
+        state.launcher_lock.close()
 
 
 def finished(started: dict[object, Compile | Exception], call: Compile) -> Any:
