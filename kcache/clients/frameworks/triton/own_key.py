@@ -10,6 +10,7 @@ from typing import Any
 
 from kcache.clients.frameworks.adapter import components, rebind
 from kcache.clients.frameworks.triton.calls import adapter
+from kcache.model.request import hashed
 from kcache.util.stat_cache import Statuses
 
 # Hashing imports the packages below these, so a key that was kept must import them too.
@@ -32,23 +33,25 @@ def _key(compute: Callable[[], str]) -> str:
     folder, statuses = os.path.dirname(str(sys.modules["triton"].__file__)), None
     with adapter.shielded():
         records = components().stores.stat_cache
-        if kept := records.get(["triton_key", folder]):
+        paths = sorted(_files_below(folder))
+        subject = ["triton_key", hashed("\0".join(paths))]
+        if kept := records.get(subject):
             key, packages = kept[1]
             for package in packages:
                 importlib.import_module(package)
             return str(key)
-        found = Statuses.of(paths := list(_all_below(folder)))
+        found = Statuses.of(paths)
         statuses = found if found.files.keys() == set(paths) else None
     key = compute()
     if statuses:
         loaded = [name for name in list(sys.modules) if name.startswith(_IMPORTED)]
         packages = [name for name in loaded if hasattr(sys.modules[name], "__path__")]
-        records.put(["triton_key", folder], statuses, [key, packages])
+        records.put(subject, statuses, [key, packages])
     return key
 
 
-def _all_below(folder: str) -> Iterator[str]:
-    """Yield each file and folder of a package. A folder's status shows that a file was added."""
+def _files_below(folder: str) -> Iterator[str]:
+    """Yield a package's files. In an overlay, a folder's status need not show that one was added."""
     for parent, folders, files in os.walk(folder, followlinks=True):
         folders[:] = [name for name in folders if name != "__pycache__"]
-        yield from (parent, *(f"{parent}/{name}" for name in files))
+        yield from (f"{parent}/{name}" for name in files)
