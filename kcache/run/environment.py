@@ -1,7 +1,7 @@
 """The environment that makes a command's processes load the drop-in and the C library.
 
 Every `kcache run` imports this module before the program starts, so it imports very little.
-native/launcher/plain_run.c sets the same variables, in the cases that need no Python.
+native/launcher/plain_run.c sets the same variables, for a command that it starts itself.
 """
 
 import errno

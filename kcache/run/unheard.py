@@ -110,10 +110,8 @@ class Watcher:
         mapped = _read(pid, "maps")
         if "/hook.so" in mapped and (has_log or is_padded):
             return
-        is_same_program = (command_line, variables) == (
-            _read(pid, "cmdline"),
-            _read(pid, "environ"),
-        )
+        again = _read(pid, "cmdline"), _read(pid, "environ")
+        is_same_program = again == (command_line, variables)
         if is_same_program and any(part in mapped for part in _MAPPED):
             self._suspects.remove(pid)
             self.events.append({"kind": "unheard", "command": command_line.split("\0")[:-1]})

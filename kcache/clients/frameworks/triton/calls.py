@@ -36,7 +36,7 @@ class _State(ThreadState):
     # Set while tuner.py compiles ahead: takes over `triton.compile`, and is given a `Compile`.
     divert: Callable[[Any], Any] | None = None
     is_own_library = False  # a shared library is being built from nothing but what its key covers
-    is_ahead = False  # it is built before a launch needs it, which builds it again after a failure
+    is_ahead = False  # that library is a launcher, and no launch needs it yet
     launcher_lock = ExitStack()
 
 

@@ -139,6 +139,5 @@ class Manager:
 
 
 def _conditions_of(tuning: Tuning, device: int) -> dict[str, str]:
-    return conditions.of_a_tuning(device) | (
-        {"do_bench": tuning.do_bench} if tuning.do_bench else {}
-    )
+    benchmark = {"do_bench": tuning.do_bench} if tuning.do_bench else {}
+    return conditions.of_a_tuning(device) | benchmark

@@ -51,7 +51,7 @@ def _key(compute: Callable[[], str]) -> str:
 
 
 def _files_below(folder: str) -> Iterator[str]:
-    """Yield a package's files. In an overlay, a folder's status need not show that one was added."""
+    """Yield a package's files. In an overlay, a folder's status need not show a new one."""
     for parent, folders, files in os.walk(folder, followlinks=True):
         folders[:] = [name for name in folders if name != "__pycache__"]
         yield from (f"{parent}/{name}" for name in files)
