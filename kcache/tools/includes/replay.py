@@ -7,12 +7,7 @@ from typing import NamedTuple
 from kcache.model.entry import ABSENT, SOURCE, Includes, Lookup
 from kcache.model.request import IncludeContext
 from kcache.tools.includes import conditions
-from kcache.tools.includes.headers import (
-    HeaderFile,
-    Read,
-    folder_of,
-    read_header,
-)
+from kcache.tools.includes.headers import HeaderFile, Read, folder_of, read_header
 from kcache.util import text
 
 
