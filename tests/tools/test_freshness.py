@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 from freshness_cases import CASES, IS_A, IS_B, steps_of
-from support import KERNEL, A, B, value_in
+from support import KERNEL, A, B, released, value_in
 
 import kcache
 
@@ -21,6 +21,17 @@ def test_case(project, name):
             assert value_in(outcome.binary) == value
             assert (checked.status == "cached") == is_cached
             assert long_lived.build(kernel, arch="sm_90")[0].key == outcome.key
+
+
+@pytest.mark.parametrize("release", ["", "0.3.0"])
+def test_a_header_beside_a_moved_source_is_found_though_its_old_place_was_tried_before(
+    project, release
+):
+    source = '#if __has_include(<d/v.h>)\n#endif\n#include "v.h"' + KERNEL
+    project.write({"inc/d/k.cu": source, "inc/v.h": IS_A, "src/k.cu": source, "src/v.h": IS_B})
+    env = released(release) if release else None
+    project.run("build", "inc/d/k.cu", "-Iinc", "--arch=90", "--no-cupy-defaults", env=env)
+    assert value_in(project.build("src/k.cu", include=["inc"], cupy_defaults=False).binary) == B
 
 
 def test_moving_the_project_and_the_store_still_hits(project, tmp_path, monkeypatch):

@@ -8,7 +8,7 @@ import math
 import os
 import re
 
-from kcache.model.entry import Entry
+from kcache.model.entry import SOURCE, Entry
 from kcache.model.reasons import Miss, Reason
 from kcache.model.request import TRITON, Job
 from kcache.store.old_formats.entries import OldArtifact, OldEntry
@@ -33,6 +33,8 @@ _MOST_OWN_ELEMENTS = 7
 
 def fault(entry: Entry, job: Job) -> str:
     """Return what an earlier release may have got wrong in the entry for this job, or ""."""
+    if isinstance(entry, OldEntry) and _lacks_a_lookup(entry):
+        return "a header that was sought twice"
     if isinstance(entry, OldEntry) and entry.is_before_0_3_0 and entry.tool == "nvrtc":
         from kcache.store.old_formats import nvrtc
 
@@ -40,6 +42,20 @@ def fault(entry: Entry, job: Job) -> str:
     if isinstance(entry, OldEntry) and entry.is_before_0_3_0 and entry.tool == "nvcc":
         return "a relative folder in a variable" if _misses_a_folder(entry, job) else ""
     return "its key" if is_never_served(entry) else ""
+
+
+def _lacks_a_lookup(entry: Entry) -> bool:
+    """Return whether a search for DIR/NAME may have hidden that "NAME" was sought beside a file."""
+    request, includes, copies = entry.inputs
+    searched = {x.spelling for x in includes.lookups if x.kind == "search"}
+    beside = {(x.origin, x.spelling) for x in includes.lookups if x.kind == "beside"}
+    texts = [(includes.headers[number].same_folder, x.text) for number, x in copies.items()]
+    return any(
+        name in searched and any(other.endswith(f"/{name}") for other in searched)
+        for origin, text in [(SOURCE, request.source), *texts]
+        for name in re.findall(r'include[\s(]*"([^"\n]+)"', text)
+        if (origin, name) not in beside
+    )
 
 
 def _misses_a_folder(entry: Entry, job: Job) -> bool:

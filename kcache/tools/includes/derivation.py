@@ -149,7 +149,7 @@ class LookupRecorder:
                 continue
             folder = folder_of(place.path)
             if number == SOURCE or self._first_in_folder.setdefault(folder, number) == number:
-                untraced = self._searched_in(folder) | self._read_below(folder)
+                untraced = self._searched_in(folder) | self._traced_below(folder)
                 for spelling in sorted(self._beside[folder] | untraced):
                     self.ask("beside", number, spelling, place)
             for spelling in sorted(self._next[place.path]) if number != SOURCE else ():
@@ -169,15 +169,16 @@ class LookupRecorder:
         searched = {name for name in trace.searched if f"{folder}/{name}" in self._tried(name)}
         return searched | {name for name in onward if f"{folder}/{name}" in trace.files}
 
-    def _read_below(self, folder: str) -> set[str]:
-        """Return the traced headers below `folder` that the user's code may name, relative to it.
+    def _traced_below(self, folder: str) -> set[str]:
+        """Return the traced paths below `folder` that the user's code may name, relative to it.
 
-        A file in `folder` may have included one again with no trace. A toolkit's folder gives none.
+        A file in `folder` may have tried one again with no trace, whether it holds a header or
+        nothing. A toolkit's folder gives none.
         """
         if f"{folder}/".startswith(self._trace.context.toolkit_prefixes):
             return set()
         below = (path for path in self._trace.files if path.startswith(f"{folder}/"))
-        spellings = (path[len(folder) + 1 :] for path in below if self._trace.files[path])
+        spellings = (path[len(folder) + 1 :] for path in below)
         return {spelling for spelling in spellings if self._may_be_written(os.fsencode(spelling))}
 
     def _may_be_written(self, spelling: bytes) -> bool:
