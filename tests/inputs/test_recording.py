@@ -207,7 +207,7 @@ def test_warm_starts_with_the_kernel_that_took_longest_when_it_was_recorded(proj
 @pytest.mark.long
 def test_a_slow_kernel_is_recorded_with_its_time_once(project):
     each = 'extern "C" __global__ void k%d(double* p) { *p = sin(*p) + tgamma(p[%d]); }'
-    slow = "".join(each % (n, n) for n in range(120))
+    slow = "".join(each % (n, n) for n in range(200))
     program = python(f"nvrtc({slow!r}); nvrtc({IS_A + KERNEL!r})")
     project.run("run", "--record=r.jsonl", *program)
     longest = max(read_entry(path).built.seconds for path in project.entry_files())

@@ -167,8 +167,8 @@ def test_with_no_proxy_the_real_library_compiles(project, program, proxy):
 
 
 @pytest.mark.long
-def test_nothing_leaks_over_15_000_programs(project, program):
-    process = project.start("run", "--", program, "many", 15_000)
+def test_nothing_leaks_over_30_000_programs(project, program):
+    process = project.start("run", "--", program, "many", 30_000)
     wait_until(project.keys)
     sizes = []
     while process.poll() is None and (proxies := project.proxies()):
@@ -180,7 +180,7 @@ def test_nothing_leaks_over_15_000_programs(project, program):
     (early, early_fd), (late, late_fd) = (
         map(int, x.split()) for x in process.communicate()[0].splitlines()
     )
-    # The sizes are in pages. A leak of the smallest block for each program would add over 100.
+    # The sizes are in pages. A leak of one byte for each program would add 7.
     assert late - early < 64 and late_fd == early_fd
     assert sizes[-2] < 2 * sizes[len(sizes) // 2]
 
