@@ -4,8 +4,9 @@ import os
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import cache
-from typing import IO, Any
+from typing import IO
+
+from kcache.util import libraries
 
 CACHEDIR_TAG = (
     b"Signature: 8a477f597d28d172789f06886806bc55\n# This folder is a cache made by kcache.\n"
@@ -83,13 +84,6 @@ def replacing(path: str) -> Iterator[IO[bytes]]:
 _CLOSE_ON_EXEC = 1
 
 
-@cache
-def _libc() -> Any:
-    import ctypes
-
-    return ctypes.CDLL(None, use_errno=True)
-
-
 def memory_file(name: str) -> int:
     """Create an in-memory file, and return its descriptor.
 
@@ -97,7 +91,7 @@ def memory_file(name: str) -> int:
     """
     import ctypes
 
-    fd: int = _libc().memfd_create(name.encode(), _CLOSE_ON_EXEC)
+    fd: int = libraries.libc().memfd_create(name.encode(), _CLOSE_ON_EXEC)
     if fd < 0:
         raise OSError(ctypes.get_errno(), "can't make a file in memory")
     return fd

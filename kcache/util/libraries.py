@@ -4,6 +4,7 @@ import os
 import re
 from contextlib import suppress
 from functools import cache
+from typing import Any
 
 FOLDER = f"{os.path.dirname(os.path.dirname(os.path.abspath(__file__)))}/lib"
 
@@ -15,6 +16,14 @@ def path(name: str) -> str:
     """
     library = f"{FOLDER}/{os.uname().machine}/{name}.so"
     return library if os.path.exists(library) else ""
+
+
+@cache
+def libc() -> Any:
+    """Return the C library, which every process has loaded, as a `ctypes.CDLL`."""
+    import ctypes
+
+    return ctypes.CDLL(None, use_errno=True)
 
 
 def for_preloading(name: str) -> str:

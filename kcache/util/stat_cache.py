@@ -82,6 +82,7 @@ class Statuses:
 def _native_check() -> Callable[[bytes, bytes, int], bool]:
     import ctypes
 
+    # With no library, "/" raises OSError, where "" would open the program itself.
     check = ctypes.CDLL(libraries.path("statuses") or "/").kcache_statuses_hold
     check.restype = ctypes.c_bool
     return check
@@ -146,7 +147,7 @@ def _file_system_of(path: str) -> int:
     import ctypes
 
     status = (ctypes.c_long * 32)()  # struct statfs, whose first field is the magic number
-    return 0 if ctypes.CDLL(None).statfs(os.fsencode(path), status) else status[0] & 0xFFFFFFFF
+    return 0 if libraries.libc().statfs(os.fsencode(path), status) else status[0] & 0xFFFFFFFF
 
 
 def _mount_of(path: str) -> str:
@@ -154,8 +155,7 @@ def _mount_of(path: str) -> str:
     import ctypes
 
     status = (ctypes.c_uint64 * 32)()  # struct statx, with its mask first and the mount's id 19th
-    statx = ctypes.CDLL(None).statx
-    statx(_AT_FDCWD, os.fsencode(path), 0, _STATX_MNT_ID_UNIQUE, status)
+    libraries.libc().statx(_AT_FDCWD, os.fsencode(path), 0, _STATX_MNT_ID_UNIQUE, status)
     with suppress(OSError), open("/proc/sys/kernel/random/boot_id", "rb") as boot:
         return f"{boot.read().hex()} {status[18]}" if status[0] & _STATX_MNT_ID_UNIQUE else ""
     return ""

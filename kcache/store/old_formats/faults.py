@@ -46,6 +46,8 @@ def fault(entry: Entry, job: Job) -> str:
 
 def _lacks_a_lookup(entry: Entry) -> bool:
     """Return whether a search for DIR/NAME may have hidden that "NAME" was sought beside a file."""
+    from kcache.store.old_formats.nvrtc import QUOTED_NAME
+
     request, includes, copies = entry.inputs
     searched = {x.spelling for x in includes.lookups if x.kind == "search"}
     beside = {(x.origin, x.spelling) for x in includes.lookups if x.kind == "beside"}
@@ -53,7 +55,7 @@ def _lacks_a_lookup(entry: Entry) -> bool:
     return any(
         name in searched and any(other.endswith(f"/{name}") for other in searched)
         for origin, text in [(SOURCE, request.source), *texts]
-        for name in re.findall(r'include[\s(]*"([^"\n]+)"', text)
+        for name in QUOTED_NAME.findall(text)
         if (origin, name) not in beside
     )
 

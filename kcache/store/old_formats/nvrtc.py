@@ -11,7 +11,7 @@ from kcache.tools.option_syntax import values_of
 from kcache.tools.source_paths import relocated
 
 _QUOTED_INCLUDE = re.compile(r"include\w*+[\s(]*+[^<]")
-_QUOTED_NAME = re.compile(r'include[\s(]*"([^"\n]+)"')
+QUOTED_NAME = re.compile(r'include[\s(]*"([^"\n]+)"')
 _MAKES_177_AN_ERROR = re.compile(r"--diag-error=.*\b177\b")
 _STATED_VERSION = re.compile(rb"Cuda compilation tools, release [\d.]+, V([\d.]+)")
 
@@ -33,7 +33,7 @@ def _facts(inputs: Inputs) -> _Facts:
     _, includes, copies = inputs
     own_paths = tuple(copy.path for copy in copies.values())
     beside = [lookup for lookup in includes.lookups if lookup.kind == "beside"]
-    named = {name for copy in copies.values() for name in _QUOTED_NAME.findall(copy.text)}
+    named = {name for copy in copies.values() for name in QUOTED_NAME.findall(copy.text)}
     # A name with no folder is safe, since that header is beside its includer.
     unasked = {name for name in named if "/" in name} - {lookup.spelling for lookup in beside}
     return _Facts(
@@ -63,7 +63,7 @@ def _fault_of_0_1_0(
     stated = _STATED_VERSION.match(binary, max(0, binary.find(b"Cuda compilation tools")))
     if facts.has_include_next:
         return "#include_next"
-    named = set(_QUOTED_NAME.findall(request.source)) if facts.own_paths else set()
+    named = set(QUOTED_NAME.findall(request.source)) if facts.own_paths else set()
     if facts.hides_a_lookup or _names_any(named - facts.asked_by_source, facts.own_paths):
         return "a header that is included twice"
     if facts.has_linked_headers and pch:

@@ -81,7 +81,7 @@ class Checker:
             if any(replay.mismatches(entry.inputs.includes)):
                 return None
             freshness = Freshness(replay.seen)
-            if records and freshness.statuses.files and not freshness.needs_reading:
+            if records and not freshness.needs_reading and freshness.statuses.files:
                 records.put(key, freshness.statuses, self._conditions[digest])
         if len(self._fresh) > 256:
             self._fresh.clear()
